@@ -1,0 +1,29 @@
+PYTHON ?= python3
+EXPERIMENT ?= experiments/lora/llama-r8
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: run test lint format setup
+
+run: $(READY)
+	$(BIN)/python run.py $(EXPERIMENT)
+
+test: lint
+	$(BIN)/python -m pytest -n 2
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: $(READY)
+	$(BIN)/ruff format .
+	$(BIN)/ruff check --fix .
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "adapterbench needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,21 @@
+"""Measures what a PEFT adapter costs at inference, against its base model."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from adapterbench.errors import InputError
+
+if TYPE_CHECKING:
+    from adapterbench.api import run
+    from adapterbench.results.reading import load
+
+__all__ = ["InputError", "load", "run"]
+
+_HOMES = {"run": "adapterbench.api", "load": "adapterbench.results.reading"}
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that `--help` need not wait for numpy and pydantic.
+    if name not in _HOMES:
+        raise AttributeError(f"module 'adapterbench' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)

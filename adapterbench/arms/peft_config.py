@@ -1,0 +1,162 @@
+"""Turns an adapter's JSON into a PEFT config that fits the base, or says why it does not."""
+
+import dataclasses
+import re
+import types
+import typing
+from enum import Enum
+from typing import Any
+
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PromptLearningConfig
+from torch import nn
+
+from adapterbench.errors import InputError, first_line, show, suggest
+from adapterbench.events import Note, Report
+from adapterbench.experiment.adapter import AdapterSpec
+
+_DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
+_NEED_DATA = ("corda", "eva", "lora_ga", "astra")
+# These would point PEFT at another model, or at files, on the word of the config alone.
+_REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
+
+
+def build_config(
+    spec: AdapterSpec, model: Any, task_type: str, model_source: str, report: Report
+) -> Any:
+    config_class = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
+    values = _known_values(spec, config_class, report)
+    if (given := values.get("task_type")) not in (None, task_type):
+        raise spec.error(
+            "task_type", f'{show(given)} does not fit the task. Use "{task_type}" or null.'
+        )
+    values["task_type"] = task_type
+    # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
+    # The other methods are built trainable, to learn which parameters those are.
+    values["inference_mode"] = issubclass(config_class, PromptLearningConfig)
+    if "tokenizer_name_or_path" in {field.name for field in dataclasses.fields(config_class)}:
+        values["tokenizer_name_or_path"] = model_source
+    _check_types(spec, config_class, values)
+    _check_initialisation(spec, values)
+    _check_targets(spec, model)
+    if issubclass(config_class, PromptLearningConfig) and not spec.weights:
+        _forget_other_base(spec, values, model.config.get_text_config(), report)
+    try:
+        return config_class(**values)
+    except (ValueError, TypeError, ImportError) as error:
+        raise refusal(spec, error) from error
+
+
+def refusal(spec: AdapterSpec, error: Exception) -> InputError:
+    """PEFT's own complaint, with the fields that it speaks of."""
+    if isinstance(error, ImportError):
+        install = {"sklearn": "scikit-learn"}.get(error.name or "", error.name)
+        fix = f" Install it with `pip install {install}`." if install else ""
+        return spec.error("peft_type", f"this method needs a package: {first_line(error)}{fix}")
+    named = [key for key in spec.config if re.search(rf"\b{re.escape(key)}\b", str(error))]
+    return spec.error(
+        ", ".join(named) or "peft_type",
+        f"PEFT cannot build this {spec.config['peft_type']} adapter: {first_line(error)}",
+    )
+
+
+def recorded(config: PeftConfig) -> dict[str, Any]:
+    """The config as it was used, in plain and repeatable JSON."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {str(key): plain(item) for key, item in value.items()}
+        if isinstance(value, set | list | tuple):
+            return [plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+        if isinstance(value, Enum):
+            return value.value
+        return value if isinstance(value, str | int | float | None) else str(value)
+
+    return dict(plain(config.to_dict()))
+
+
+def _known_values(spec: AdapterSpec, config_class: Any, report: Report) -> dict[str, Any]:
+    known = {field.name: field for field in dataclasses.fields(config_class)}
+    for key, value in spec.config.items():
+        if key not in known and key not in _REPLACED and value not in (None, False, "", [], {}):
+            hint = suggest(key, known, "It may come from another version of PEFT.")
+            report(Note(f"{spec.source}: {key}: unknown to this PEFT, and ignored. {hint}"))
+    usable = {name for name, field in known.items() if field.init} - set(_REPLACED)
+    return {key: value for key, value in spec.config.items() if key in usable}
+
+
+def _check_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -> None:
+    """PEFT checks few types: "use_dora": "false" would switch DoRA on."""
+    try:
+        hints = typing.get_type_hints(config_class)
+    except (NameError, TypeError):
+        return
+    for key, value in values.items():
+        hint = hints.get(key)
+        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
+        kinds = set(typing.get_args(hint) if is_union else [hint]) - {type(None)}
+        if value is None:
+            continue
+        if kinds == {bool} and not isinstance(value, bool):
+            raise spec.error(key, f"{show(value)} is not valid: use true or false.")
+        if kinds <= {int, float} and type(value) not in (int, float):
+            raise spec.error(key, f"{show(value)} is not valid: use a number.")
+
+
+def _check_initialisation(spec: AdapterSpec, values: dict[str, Any]) -> None:
+    method = values.get("init_lora_weights")
+    if isinstance(method, str) and method.lower() in _NEED_DATA:
+        if not (spec.weights and method.lower() == "eva"):
+            raise spec.error(
+                "init_lora_weights",
+                f"{show(method)} needs a pass over training data first. Use true, which costs the "
+                "same at inference, or bring the adapter converted to a plain LoRA.",
+            )
+        # EVA leaves the base alone, so trained weights replace all that it did.
+        values["init_lora_weights"] = True
+    if values.get("shadow_model") not in (None, "mirror"):
+        raise spec.error("shadow_model", 'an experiment may not load a second model. Use "mirror".')
+
+
+def _check_targets(spec: AdapterSpec, model: nn.Module) -> None:
+    """PEFT adapts the entries that match and says nothing about the rest."""
+    names = [name for name, _ in model.named_modules() if name]
+    leaves = sorted({name.rpartition(".")[2] for name in names if not name[-1].isdigit()})
+    for field in ("target_modules", "modules_to_save"):
+        value = spec.config.get(field)
+        if isinstance(value, str):
+            matches = any(re.fullmatch(value, name) or name.endswith(value) for name in names)
+            unmatched = [] if matches or value == "all-linear" else [value]
+        else:
+            unmatched = [
+                entry
+                for entry in value or []
+                if not any(name == entry or name.endswith(f".{entry}") for name in names)
+            ]
+        if unmatched:
+            hint = suggest(unmatched[0], leaves, f"Its modules are {', '.join(leaves)}.")
+            raise spec.error(field, f"{show(unmatched[0])} matches no module of the base. {hint}")
+
+
+def _forget_other_base(
+    spec: AdapterSpec, values: dict[str, Any], base: Any, report: Report
+) -> None:
+    """A saved prompt-learning config carries the shape of the base that it was made for."""
+    given = {key: values.pop(key) for key in _DERIVED_FROM_BASE if key in values}
+    heads = getattr(base, "num_attention_heads", None)
+    kv_heads = getattr(base, "num_key_value_heads", None) or heads
+    width = getattr(base, "hidden_size", None)
+    head_width = getattr(base, "head_dim", None) or (width or 0) // (heads or 1)
+    fitting = {
+        "token_dim": (None, width, head_width * (kv_heads or 0)),
+        "num_layers": (None, getattr(base, "num_hidden_layers", None)),
+        "num_attention_heads": (None, heads, kv_heads),
+    }
+    if stale := [f"{key}={value}" for key, value in given.items() if value not in fitting[key]]:
+        if values.get("encoder_hidden_size") == given.get("token_dim"):
+            values.pop("encoder_hidden_size", None)
+        report(
+            Note(
+                f"{spec.source}: {', '.join(stale)}: saved for another model, so derived again "
+                "from this base. Remove these fields."
+            )
+        )

@@ -1,0 +1,41 @@
+"""Controls with a cost of known size, to check that the measurement finds it."""
+
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from adapterbench.arms import Arm
+from adapterbench.workloads.interface import Marks, Request
+
+
+def plant(
+    control: Arm,
+    costs: Mapping[str, Mapping[int, float]],
+    clock: Callable[[], float] = time.perf_counter,
+) -> Arm:
+    """`costs` holds seconds, by category and then by step."""
+
+    def run(request: Request, marks: Marks) -> Any:
+        return control.run(request, _Delayed(marks, costs[request.category], clock))
+
+    return replace(control, run=run)
+
+
+class _Delayed(Marks):
+    def __init__(self, marks: Marks, costs: Mapping[int, float], clock: Callable[[], float]):
+        self._marks, self._costs, self._clock = marks, costs, clock
+        self._step = 0
+
+    def end_slice(self) -> None:
+        self._marks.end_slice()
+
+    def end_step(self, phase: str) -> None:
+        if cost := self._costs.get(self._step):
+            self._marks.settle()
+            # Spinning is exact to a microsecond, where sleeping overshoots.
+            until = self._clock() + cost
+            while self._clock() < until:
+                pass
+        self._step += 1
+        self._marks.end_step(phase)

@@ -1,0 +1,52 @@
+"""The command line: one file per command. It parses and prints, and decides nothing."""
+
+import json
+import sys
+import traceback
+from typing import NoReturn
+
+import typer
+
+from adapterbench.cli import calibrate, run
+from adapterbench.cli.options import BAD_INPUT, INTERRUPTED
+from adapterbench.errors import InputError
+
+COMMANDS = {"calibrate": calibrate.command}
+_TAKE_A_VALUE = {"--set"}
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    program = "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    settings = {"help_option_names": ["-h", "--help"]}
+    if name := _take_command(words):
+        app.command(context_settings=settings)(COMMANDS[name])
+        program += f" {name}"
+    else:
+        app.command(context_settings=settings, no_args_is_help=True)(run.command)
+    try:
+        app(args=words, prog_name=program)
+    except InputError as error:
+        from adapterbench.views.text import printable
+
+        if {"-v", "--verbose"} & set(words):
+            traceback.print_exc()
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        if "--json" in words:
+            print(json.dumps({"error": str(error)}))
+        sys.exit(BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(INTERRUPTED)
+    sys.exit(0)
+
+
+def _take_command(words: list[str]) -> str | None:
+    """Running experiments needs no command, so the first plain word may be one or a path."""
+    for position, word in enumerate(words):
+        if not word.startswith("-") and not (position and words[position - 1] in _TAKE_A_VALUE):
+            return words.pop(position) if word in COMMANDS else None
+    return None

@@ -1,0 +1,30 @@
+"""The error for bad input, and the wording that its messages share."""
+
+import difflib
+import json
+from collections.abc import Iterable
+
+
+class InputError(ValueError):
+    """Something that the user can fix. The message names the file, the field and the way out."""
+
+
+def show(value: object, limit: int = 80) -> str:
+    """A value as it would stand in a JSON file, short enough for a message."""
+    text = json.dumps(value, ensure_ascii=False, default=str)
+    return text if len(text) <= limit else text[: limit - 3] + "..."
+
+
+def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
+    """A sentence that offers the nearest known word, or `otherwise` when none is near."""
+    by_lower = {name.lower(): name for name in sorted(known)}
+    near = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
+    return f"Did you mean {show(by_lower[near[0]])}?" if near else otherwise
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's exception."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    # A first line that ends in a colon only announces the cause.
+    gist = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
+    return gist[:500] or type(error).__name__

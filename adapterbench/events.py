@@ -1,0 +1,133 @@
+"""What a worker reports as it goes. Sent one by one, so a fault loses nothing measured before."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Literal
+
+from adapterbench.results.format import Hardware, MemoryLog, ModelInfo, Prompt
+from adapterbench.stats.samples import Generation
+
+StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    seconds_left: float | None = None
+
+
+@dataclass(frozen=True)
+class Note:
+    """A warning for the result, with advice."""
+
+    text: str
+
+
+@dataclass(frozen=True)
+class Skipped:
+    arm: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Prompts:
+    by_category: dict[str, list[Prompt]]
+
+
+@dataclass(frozen=True)
+class Peak:
+    """MiB that one arm needs for one category, and what the process held with all arms loaded."""
+
+    arm: str
+    category: str
+    ram: float
+    process_ram: float
+    allocated: float | None
+    reserved: float | None
+
+
+@dataclass(frozen=True)
+class Timed:
+    generation: Generation
+    outputs: dict[str, str] | None
+    """What each arm produced; sent with a prompt's first run only."""
+
+
+@dataclass(frozen=True)
+class Planted:
+    """A calibration arm's known cost: seconds, by category and then by step."""
+
+    arm: str
+    costs: dict[str, dict[int, float]]
+
+
+@dataclass(frozen=True)
+class Stopped:
+    reason: StopReason
+
+
+@dataclass(frozen=True)
+class Failure:
+    cause: str
+    bad_input: bool = False
+
+
+Event = (
+    Progress
+    | Note
+    | Skipped
+    | Prompts
+    | Peak
+    | Timed
+    | Planted
+    | Stopped
+    | Hardware
+    | MemoryLog
+    | ModelInfo
+)
+Report = Callable[[Event], None]
+
+
+@dataclass
+class Measurements:
+    """All events so far."""
+
+    stage: str = "start"
+    hardware: Hardware = field(default_factory=Hardware)
+    model: ModelInfo = field(default_factory=ModelInfo)
+    prompts: dict[str, list[Prompt]] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+    memory_logs: list[MemoryLog] = field(default_factory=list)
+    peaks: list[Peak] = field(default_factory=list)
+    generations: list[Generation] = field(default_factory=list)
+    outputs: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
+    planted: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
+    stopped_by: StopReason | None = None
+    warnings: list[str] = field(default_factory=list)
+
+    def add(self, event: Event) -> None:
+        match event:
+            case Progress():
+                self.stage = event.stage
+            case Note() if event.text not in self.warnings:
+                self.warnings.append(event.text)
+            case Skipped():
+                self.skipped[event.arm] = event.reason
+            case Prompts():
+                self.prompts = event.by_category
+            case Peak():
+                self.peaks.append(event)
+            case Timed(generation, outputs):
+                self.generations.append(generation)
+                if outputs:
+                    self.outputs[generation.category, generation.prompt] = outputs
+            case Planted():
+                self.planted[event.arm] = event.costs
+            case Stopped():
+                self.stopped_by = event.reason
+            case Hardware():
+                self.hardware = event
+            case MemoryLog():
+                self.memory_logs.append(event)
+            case ModelInfo():
+                self.model = event

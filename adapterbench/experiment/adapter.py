@@ -1,0 +1,110 @@
+"""Reads an adapter's files, and checks all that can be checked without PEFT."""
+
+import ast
+import re
+from dataclasses import dataclass
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from adapterbench.errors import InputError, show, suggest
+from adapterbench.experiment.jsonfile import label, read_object
+from adapterbench.experiment.suite import ADAPTER_FILE
+
+WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+MODULE_LISTS = ("target_modules", "exclude_modules", "modules_to_save", "feedforward_modules")
+_POSITIVE = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
+# These methods take r=0 to mean that another field sets the size.
+_RANK_MAY_BE_ZERO = ("OFT", "SUPERTUNING")
+# PEFT would import a module, unpickle a file or load a model that these fields name.
+_UNSAFE = {
+    "megatron_config": "makes PEFT import the module that megatron_core names",
+    "prompt_tuning_init_state_dict_path": "makes PEFT unpickle a file",
+    "tokenizer_kwargs": "can make PEFT run a tokenizer's remote code",
+    "adapters": "makes PEFT load files from outside this folder",
+}
+
+
+@dataclass(frozen=True)
+class AdapterSpec:
+    source: str
+    config: dict[str, Any]
+    weights: Path | None
+
+    def error(self, field: str, problem: str) -> InputError:
+        return InputError(f"{self.source}: {field}: {problem}")
+
+
+def read_adapter(folder: Path) -> AdapterSpec:
+    path = folder / ADAPTER_FILE
+    config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
+    weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    spec = AdapterSpec(label(path), config, weights)
+    config["peft_type"] = _method(spec)
+    _check_module_lists(spec)
+    _check_sizes(spec)
+    for field, danger in _UNSAFE.items():
+        if config.get(field):
+            raise spec.error(field, f"{danger}, which an experiment may not do. Remove the field.")
+    return spec
+
+
+@cache
+def known_methods() -> frozenset[str]:
+    """The members of `peft.PeftType`, read from its source since importing PEFT imports torch."""
+    try:
+        package = find_spec("peft")
+        source = Path(str(package and package.origin)).parent / "utils" / "peft_types.py"
+        classes = [n for n in ast.parse(source.read_bytes()).body if isinstance(n, ast.ClassDef)]
+    except (OSError, SyntaxError):
+        return frozenset()
+    members = (line for node in classes if node.name == "PeftType" for line in node.body)
+    return frozenset(ast.unparse(m.targets[0]) for m in members if isinstance(m, ast.Assign))
+
+
+def _method(spec: AdapterSpec) -> str:
+    given = spec.config.get("peft_type")
+    if given is None and spec.config.keys() & {"fine_tune_type", "lora_parameters"}:
+        raise InputError(
+            f"{spec.source}: this is an MLX adapter, not a PEFT one. Convert it to PEFT's format."
+        )
+    if not isinstance(given, str):
+        problem = "missing" if given is None else f"{show(given)} is not a name"
+        raise spec.error("peft_type", f'{problem}. Name the method, such as "peft_type": "LORA".')
+    method = given.strip().upper().replace("-", "_")
+    if method == "DORA":
+        raise spec.error("peft_type", 'DoRA is written as "LORA" with "use_dora": true.')
+    if known_methods() and method not in known_methods():
+        hint = suggest(method, known_methods(), f"Use one of {', '.join(sorted(known_methods()))}.")
+        raise spec.error("peft_type", f"{show(given)} is no method of the installed PEFT. {hint}")
+    return method
+
+
+def _check_module_lists(spec: AdapterSpec) -> None:
+    for field in MODULE_LISTS:
+        value = spec.config.get(field)
+        if isinstance(value, str):
+            try:
+                re.compile(value)
+            except re.error as error:
+                raise spec.error(
+                    field, f"{show(value)} is not a valid regex: {error}. Or give a list of names."
+                ) from None
+        elif value is not None:
+            if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+                raise spec.error(field, f'{show(value)} is not a list of names, like ["q_proj"].')
+            if regex := next((name for name in value if re.search(r"[*+?|^$\\(\[]", name)), None):
+                raise spec.error(
+                    field,
+                    f"{show(regex)} is a regex, and PEFT reads a list's entries as plain names. "
+                    f'Give a regex as a plain string: "{field}": {show(regex)}.',
+                )
+
+
+def _check_sizes(spec: AdapterSpec) -> None:
+    for field in _POSITIVE:
+        value = spec.config.get(field)
+        lowest = 0 if spec.config["peft_type"] in _RANK_MAY_BE_ZERO else 1
+        if value is not None and (type(value) is not int or value < lowest):
+            raise spec.error(field, f"{show(value)} is not valid: use a whole number above 0.")

@@ -1,0 +1,123 @@
+"""Merges layers of settings, and traces a bad value back to the layer that gave it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar, get_args
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from adapterbench.errors import InputError, show, suggest
+from adapterbench.experiment.jsonfile import MAX_DEPTH, parse_json, read_object
+
+DEFAULTS_FILE = "default_benchmark_params.json"
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Layer:
+    source: str
+    values: Mapping[str, Any]
+    folder: Path | None = None
+    """Where the file lies. None for the user's own words, such as `--set`."""
+
+
+def packaged_defaults() -> Layer:
+    package = Path(__file__).parents[1]
+    # A wheel carries the file inside the package; a checkout keeps it beside the package.
+    folder = package if (package / DEFAULTS_FILE).exists() else package.parent
+    return Layer("the packaged defaults", read_object(folder / DEFAULTS_FILE), folder)
+
+
+def parse_assignments(assignments: Sequence[str]) -> list[Layer]:
+    """One layer for each `--set KEY=VALUE`, so that later ones win."""
+    layers = []
+    for assignment in assignments:
+        key, equals, text = assignment.partition("=")
+        parts = [part.strip() for part in key.split(".")]
+        if not equals or not all(parts) or len(parts) > MAX_DEPTH:
+            raise InputError(f"--set {show(assignment)}: expected KEY=VALUE, such as seed=1.")
+        try:
+            value = parse_json(text, f"--set {key}")
+        except InputError:
+            value = text
+        # A commit hash or a tag can look like a number.
+        if parts == ["revision"] and isinstance(value, int | float):
+            value = text
+        for part in reversed(parts):
+            value = {part: value}
+        layers.append(Layer("--set", value))
+    return layers
+
+
+def merge_layers(layers: Sequence[Layer]) -> dict[str, Any]:
+    merged: dict[str, Any] = {}
+    for layer in layers:
+        categories = merged.get("category_generation_params")
+        if "max_new_tokens" in layer.values and isinstance(categories, dict):
+            for params in categories.values():
+                if isinstance(params, dict):
+                    params.pop("max_new_tokens", None)
+        merged = merge(merged, layer.values)
+    return merged
+
+
+def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """Objects merge key by key, anything else is replaced, and comments are dropped."""
+    merged = dict(earlier)
+    for key, value in later.items():
+        if str(key).startswith("_"):
+            continue
+        if isinstance(value, Mapping):
+            below = merged.get(key)
+            value = merge(below if isinstance(below, Mapping) else {}, value)
+        merged[key] = value
+    return merged
+
+
+def origin(layers: Sequence[Layer], *keys: str | int) -> Layer:
+    """The last of the layers that go furthest along a path of keys."""
+
+    def reach(layer: Layer) -> int:
+        value: Any = layer.values
+        for depth, key in enumerate(keys):
+            if not isinstance(value, Mapping) or key not in value:
+                return depth
+            value = value[key]
+        return len(keys)
+
+    return max(reversed(layers), key=reach)
+
+
+def validate_layers(model: type[Model], layers: Sequence[Layer]) -> Model:
+    try:
+        return model(**merge_layers(layers))
+    except ValidationError as error:
+        problems = [_describe(model, problem, layers) for problem in error.errors()[:10]]
+        raise InputError("\n".join(problems)) from None
+
+
+def _describe(model: type[BaseModel], problem: ErrorDetails, layers: Sequence[Layer]) -> str:
+    keys = problem["loc"]
+    message = problem["msg"].removeprefix("Value error, ")
+    if not keys:
+        at_fault = [origin(layers, key) for key in message.partition(":")[0].split(", ")]
+        sources = dict.fromkeys(layer.source for layer in at_fault if layer is not layers[0])
+        return f"{' and '.join(sources)}: {message}."
+    place = f"{origin(layers, *keys).source}: {'.'.join(map(str, keys))}"
+    if problem["type"] == "extra_forbidden":
+        known = _keys_beside(model, keys)
+        hint = suggest(str(keys[-1]), known, f"The keys are: {', '.join(known)}.")
+        return f"{place}: unknown key. {hint}"
+    if problem["type"] in ("model_type", "dict_type"):
+        message = 'it should be an object, {"key": ...}'
+    message = message.replace("Input should", "it should").replace("'", '"')
+    return f"{place}: {show(problem['input'])} is not valid: {message[0].lower()}{message[1:]}."
+
+
+def _keys_beside(model: type[BaseModel], keys: Sequence[str | int]) -> list[str]:
+    if len(keys) == 1:
+        return list(model.model_fields)
+    nested = get_args(model.model_fields[str(keys[0])].annotation)[-1]
+    return list(nested.model_fields)

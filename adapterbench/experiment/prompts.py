@@ -1,0 +1,43 @@
+"""Reads a prompts file: `{"category": ["prompt", ...], ...}`."""
+
+from pathlib import Path
+
+from adapterbench.errors import InputError, show
+from adapterbench.experiment.jsonfile import MIB, label, read_object
+
+DEFAULT_PROMPTS = Path(__file__).with_name("default_prompts.json")
+MAX_PROMPTS_BYTES = 32 * MIB
+MAX_PROMPTS = 10_000
+MAX_CATEGORIES = 100
+
+
+def read_prompts(path: Path) -> dict[str, list[str]]:
+    source = label(path)
+    given = read_object(path, MAX_PROMPTS_BYTES)
+    prompts = {name: texts for name, texts in given.items() if not name.startswith("_")}
+    if not prompts:
+        raise InputError(f'{source}: no prompts. Write them as {{"short": ["A prompt"]}}.')
+    if len(prompts) > MAX_CATEGORIES:
+        raise InputError(f"{source}: more categories than the limit of {MAX_CATEGORIES}.")
+    if sum(len(texts) for texts in prompts.values() if isinstance(texts, list)) > MAX_PROMPTS:
+        raise InputError(f"{source}: more prompts than the limit of {MAX_PROMPTS:,}.")
+    for name, texts in prompts.items():
+        _check_text(name, f"{source}: a category's name")
+        if not isinstance(texts, list) or not texts:
+            raise InputError(
+                f'{source}: {name}: {show(texts)} is not valid: list one or more prompts, ["..."].'
+            )
+        for number, text in enumerate(texts, 1):
+            _check_text(text, f"{source}: {name}: prompt {number}")
+    return prompts
+
+
+def _check_text(text: object, place: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"{place}: {show(text)} is not text. Put it in double quotes.")
+    if not text.strip():
+        raise InputError(f"{place} is empty. Write it or remove it.")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(f"{place} holds half of a \\u surrogate pair. Remove it.") from None

@@ -1,0 +1,163 @@
+"""The settings of an experiment: their names, types and ranges."""
+
+import json
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+
+from adapterbench.experiment.jsonfile import read_object
+from adapterbench.experiment.layers import Layer, packaged_defaults, validate_layers
+from adapterbench.files import write_atomically
+
+_DTYPE_SPELLINGS = {
+    **dict.fromkeys(["fp32", "f32", "float"], "float32"),
+    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
+    "bf16": "bfloat16",
+}
+
+
+def _word(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _dtype(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    name = _word(value).removeprefix("torch.")
+    return _DTYPE_SPELLINGS.get(name, name)
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+Whole = Annotated[int, BeforeValidator(_whole)]
+TokenCount = Annotated[Whole, Field(ge=1, le=100_000)]
+Seconds = Annotated[float, Field(gt=0, le=1e6)]
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+ArmName = Annotated[
+    Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
+]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class GenerationParams(_Strict):
+    """Arguments of `generate`. The list is closed: others run code or make the work unequal."""
+
+    max_new_tokens: TokenCount | None = None
+    do_sample: bool | None = None
+    temperature: Annotated[float, Field(gt=0)] | None = None
+    top_k: Annotated[Whole, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
+    no_repeat_ngram_size: Annotated[Whole, Field(ge=0)] | None = None
+    num_beams: Annotated[Whole, Field(ge=1, le=1024)] | None = None
+    length_penalty: float | None = None
+    use_cache: bool | None = None
+
+
+class BenchmarkConfig(_Strict):
+    """Validated settings. Their defaults are in `default_benchmark_params.json` alone."""
+
+    model_id: Text
+    revision: Text | None
+    task: Literal["text-generation"]
+    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+    device: Annotated[str, BeforeValidator(_word)]
+    num_threads: Annotated[Whole, Field(ge=1, le=4096)] | None
+    use_4bit: bool
+    use_8bit: bool
+    random_weights: bool
+    autocast_adapter_dtype: bool
+    seed: Annotated[Whole, Field(ge=0, lt=2**32)]
+    prompts_file: Text | None
+    max_new_tokens: TokenCount
+    category_generation_params: dict[str, GenerationParams]
+    arms: Annotated[list[ArmName], Field(min_length=1)]
+    pairing: Annotated[Literal["step", "run"], BeforeValidator(_word)]
+    warmup_runs: Annotated[Whole, Field(ge=0, le=10_000)]
+    num_inference_runs: Annotated[Whole, Field(ge=1, le=1_000_000)]
+    precision_pct: Annotated[float, Field(gt=0, le=100)] | None
+    time_budget_s: Seconds | None
+    timeout_s: Seconds | None
+
+    def __init__(self, /, **values: Any) -> None:
+        super().__init__(**{**packaged_defaults().values, **values})
+
+    @field_validator("device")
+    @classmethod
+    def _known_device(cls, device: str) -> str:
+        if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d{1,2})?", device):
+            raise ValueError("use auto, cpu, mps, cuda or xpu, or one GPU such as cuda:1")
+        return device
+
+    @field_validator("arms")
+    @classmethod
+    def _compared_arms(cls, arms: list[str]) -> list[str]:
+        compared = [arm for arm in dict.fromkeys(arms) if arm != "base"]
+        if not compared:
+            raise ValueError('base always runs; add an arm to compare with it, such as "adapter"')
+        return compared
+
+    @model_validator(mode="after")
+    def _compatible(self) -> Self:
+        # Each message starts with the keys at fault, which lets the error name their files.
+        if self.use_4bit and self.use_8bit:
+            raise ValueError("use_4bit, use_8bit: both are true. Turn one of them off")
+        if "unquantized" in self.arms and not self.quantized:
+            raise ValueError('arms: "unquantized" needs use_4bit or use_8bit. Turn one of them on')
+        if self.random_weights and self.quantized:
+            raise ValueError(
+                "random_weights, use_4bit, use_8bit: quantization needs the real weights. "
+                "Turn one of them off"
+            )
+        if self.precision_pct and self.time_budget_s is None:
+            raise ValueError(
+                "precision_pct, time_budget_s: an aim may be out of reach, so it needs a budget. "
+                "Set time_budget_s"
+            )
+        return self
+
+    @property
+    def quantized(self) -> bool:
+        return self.use_4bit or self.use_8bit
+
+    def generation_params(self, category: str) -> dict[str, Any]:
+        """What `generate` gets for a category, whatever the checkpoint would prefer."""
+        own = self.category_generation_params.get(category, GenerationParams())
+        fixed = {"max_new_tokens": self.max_new_tokens, "do_sample": False, "use_cache": True}
+        return fixed | own.model_dump(exclude_none=True)
+
+    @classmethod
+    def from_layers(cls, *layers: Layer) -> Self:
+        return validate_layers(cls, [packaged_defaults(), *layers])
+
+    @classmethod
+    def from_dict(cls, config_dict: dict[str, Any]) -> Self:
+        return cls.from_layers(Layer("settings", config_dict))
+
+    @classmethod
+    def from_json(cls, json_path: str | os.PathLike[str]) -> Self:
+        return cls.from_layers(Layer(str(json_path), read_object(Path(json_path))))
+
+    def to_dict(self) -> dict[str, Any]:
+        categories = self.category_generation_params.items()
+        given = {name: params.model_dump(exclude_none=True) for name, params in categories}
+        return self.model_dump() | {"category_generation_params": given}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        write_atomically(Path(path), json.dumps(self.to_dict(), indent=2) + "\n")
+
+    def merge_from_dict(self, config_dict: dict[str, Any]) -> None:
+        """Lays `config_dict` over these settings, in place. Bad values change nothing."""
+        merged = self.from_layers(Layer("settings", self.to_dict()), Layer("settings", config_dict))
+        for name, value in merged:
+            setattr(self, name, value)

@@ -1,0 +1,89 @@
+"""Finds experiment folders, their suite and their names."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from adapterbench.errors import InputError, suggest
+from adapterbench.experiment.jsonfile import label
+
+ADAPTER_FILE = "adapter_config.json"
+PARAMS_FILE = "benchmark_params.json"
+
+
+def absolute(path: str | os.PathLike[str]) -> Path:
+    """Links are not followed, so a linked experiment keeps the name and suite of its link."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
+
+
+def suite_root(folder: Path) -> Path:
+    top = _experiments_folder(folder)
+    return top.parent if top else Path.cwd()
+
+
+def experiment_name(folder: Path) -> str:
+    top = _experiments_folder(folder)
+    if top is None:
+        return folder.name
+    method, *rest = folder.relative_to(top).parts
+    return f"{method}--{'-'.join(rest)}" if rest else method
+
+
+def find_experiments(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
+    """The experiment folders at or below the paths, each once."""
+    folders = list(dict.fromkeys(found for path in paths for found in _at_or_below(absolute(path))))
+    for top in {top for folder in folders if (top := _experiments_folder(folder))}:
+        # A folder that is not being run would still have its result replaced.
+        _check_names(folders, dict.fromkeys([*folders, *_walk(top)]))
+    _check_names(folders, folders)
+    return folders
+
+
+def require_inside(path: Path, roots: Iterable[Path], place: str) -> None:
+    """Experiment folders come from strangers, so they may not reach other files of this machine."""
+    if not any(Path(os.path.realpath(path)).is_relative_to(root.resolve()) for root in roots):
+        raise InputError(f"{place}: leads outside the suite. Copy the file into the suite.")
+
+
+def _experiments_folder(folder: Path) -> Path | None:
+    return next((parent for parent in folder.parents if parent.name == "experiments"), None)
+
+
+def _at_or_below(path: Path) -> list[Path]:
+    if path.name in (ADAPTER_FILE, PARAMS_FILE) and os.path.isfile(path):
+        path = path.parent
+    if not os.path.exists(path):
+        near = next(parent for parent in path.parents if os.path.isdir(parent))
+        wanted = path.relative_to(near).parts[0]
+        hint = suggest(wanted, next(os.walk(near), ("", [], []))[1], "Check the path.")
+        raise InputError(f"{label(path)}: no such folder. {hint}")
+    if not path.is_dir():
+        raise InputError(f"{label(path)}: not a folder. Give the folder that holds {ADAPTER_FILE}.")
+    if found := _walk(path):
+        return found
+    raise InputError(f"{label(path)}: no {ADAPTER_FILE} in or below this folder. Add one.")
+
+
+def _walk(top: Path) -> list[Path]:
+    found = []
+    for folder, children, files in os.walk(top):
+        children[:] = sorted(child for child in children if not child.startswith("."))
+        if ADAPTER_FILE in files:
+            found.append(Path(folder))
+            # What lies inside an experiment, such as a Trainer's checkpoints, belongs to it.
+            children.clear()
+    return found
+
+
+def _check_names(wanted: list[Path], everything: Iterable[Path]) -> None:
+    def key(folder: Path) -> tuple[Path, str]:
+        # Names that differ only in case are one file on Windows and macOS.
+        return suite_root(folder), experiment_name(folder).casefold()
+
+    owners = {key(folder): folder for folder in wanted}
+    for folder in everything:
+        if (owner := owners.get(key(folder), folder)) != folder:
+            raise InputError(
+                f"{label(folder)} and {label(owner)} would both be named "
+                f"{experiment_name(folder)}. Rename one of them."
+            )

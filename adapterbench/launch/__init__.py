@@ -1,0 +1,117 @@
+"""Runs an experiment in a worker process, and saves a result however that ends."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapterbench.events import Event, Failure, Measurements, Progress, Report
+from adapterbench.experiment import Experiment
+from adapterbench.files import write_atomically
+from adapterbench.launch.lock import device_lock
+from adapterbench.launch.signals import Cancellation
+from adapterbench.launch.supervisor import supervise
+from adapterbench.results.assemble import assemble
+from adapterbench.results.encode import encode
+from adapterbench.results.format import BenchmarkResult, BenchmarkStatus
+from adapterbench.results.provenance import Provenance
+from adapterbench.results.store import TEMPORARY, keep_earlier, rescue
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: BenchmarkResult
+    path: Path | None
+    """None if no place at all took the file."""
+    save_error: str | None
+    """Why the result is not in the folder where it belongs."""
+    bad_input: bool
+    interrupted: bool
+
+
+def run_experiment(
+    experiment: Experiment,
+    progress: Report = lambda event: None,
+    verbose: bool = False,
+    job: str = "adapterbench.measure:measure",
+) -> Outcome:
+    with Cancellation() as cancellation:
+        record = _Record(experiment)
+
+        def report(event: Event) -> None:
+            record.add(event)
+            progress(event)
+
+        failure: Failure | None
+        try:
+            with cancellation.allowed(), device_lock(experiment.settings.device, report):
+                record.begin()
+                report(Progress("start"))
+                failure = supervise(job, experiment, report, verbose)
+            status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
+        except KeyboardInterrupt:
+            status = BenchmarkStatus.CANCELLED
+            failure = Failure(f"stopped by {cancellation.signal or 'SIGINT'}")
+        except OSError as error:
+            status, failure = BenchmarkStatus.FAILED, Failure(f"{type(error).__name__}: {error}")
+        result = record.result(status, failure)
+        path, save_error = _save(result, experiment)
+        if path:
+            record.end()
+    interrupted = status is BenchmarkStatus.CANCELLED or cancellation.signal is not None
+    return Outcome(result, path, save_error, bool(failure and failure.bad_input), interrupted)
+
+
+class _Record:
+    """What is known so far, mirrored in `<name>.running.json` while the run lasts."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._provenance = Provenance.of(experiment)
+        self._measurements = Measurements()
+        self._file = experiment.root / TEMPORARY / f"{experiment.name}.running.json"
+        self._started = time.monotonic()
+        self._begun = False
+        self._written_stage: str | None = None
+        self._next_write = 0.0
+
+    def begin(self) -> None:
+        """Until the device is ours, a running file of this name may be another run's."""
+        self._begun, self._started = True, time.monotonic()
+        with suppress(OSError):
+            # One that is still there is all that a killed run left.
+            keep_earlier(self._file)
+
+    def add(self, event: Event) -> None:
+        self._measurements.add(event)
+        now, stage = time.monotonic(), self._measurements.stage
+        if self._begun and (stage != self._written_stage or now >= self._next_write):
+            with suppress(OSError):
+                write_atomically(self._file, encode(self.result(BenchmarkStatus.RUNNING).to_dict()))
+            self._written_stage = stage
+            # The worker waits meanwhile, so writing may take a hundredth of the time at most.
+            took = time.monotonic() - now
+            self._next_write = now + (100 * took if self._measurements.generations else 0)
+
+    def end(self) -> None:
+        if self._begun:
+            with suppress(OSError):
+                self._file.unlink()
+
+    def result(self, status: BenchmarkStatus, failure: Failure | None = None) -> BenchmarkResult:
+        return assemble(
+            self._experiment,
+            self._provenance,
+            self._measurements,
+            status,
+            error=failure.cause if failure else None,
+            duration=time.monotonic() - self._started,
+        )
+
+
+def _save(result: BenchmarkResult, experiment: Experiment) -> tuple[Path | None, str | None]:
+    try:
+        return result.save(), None
+    except OSError as error:
+        reason = f"{error.filename2 or error.filename or experiment.root}: {error.strerror}"
+        return rescue(experiment.name, encode(result.to_dict()), experiment.root), reason

@@ -1,0 +1,41 @@
+"""Runs a calibration in a worker, and says what this machine can resolve."""
+
+from dataclasses import replace
+
+from adapterbench.errors import InputError
+from adapterbench.events import Event, Measurements, Progress, Report
+from adapterbench.experiment import Experiment
+from adapterbench.launch.lock import device_lock
+from adapterbench.launch.signals import Cancellation
+from adapterbench.launch.supervisor import supervise
+from adapterbench.results.calibration import Calibration, summarise_calibration
+from adapterbench.stats.calibration import SHAPES, SIZES_PCT
+
+
+def run_calibration(experiment: Experiment, progress: Report, verbose: bool) -> Calibration:
+    measured = Measurements()
+
+    def report(event: Event) -> None:
+        measured.add(event)
+        progress(event)
+
+    controls = _with_controls(experiment)
+    device = experiment.settings.device
+    with Cancellation() as cancellation, cancellation.allowed(), device_lock(device, report):
+        report(Progress("start"))
+        failure = supervise("adapterbench.measure.calibrate:calibrate", controls, report, verbose)
+    if failure and failure.bad_input:
+        raise InputError(failure.cause)
+    return summarise_calibration(experiment.settings, measured, failure)
+
+
+def _with_controls(experiment: Experiment) -> Experiment:
+    """There are more arms than in the experiment, so the budget grows to give each as many runs."""
+    settings = experiment.settings
+    scale = (2 + len(SHAPES) * len(SIZES_PCT)) / (1 + len(settings.arms))
+    changes = {
+        "arms": ["control"],
+        "time_budget_s": settings.time_budget_s and settings.time_budget_s * scale,
+        "timeout_s": settings.timeout_s and settings.timeout_s * scale,
+    }
+    return replace(experiment, adapter=None, settings=settings.model_copy(update=changes))

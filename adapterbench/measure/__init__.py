@@ -1,0 +1,18 @@
+"""The measuring passes. Each runs on its own, so that none disturbs another."""
+
+from adapterbench.events import Report
+from adapterbench.experiment import Experiment
+from adapterbench.measure.bench import set_up
+from adapterbench.measure.memory import log_memory, measure_memory
+from adapterbench.measure.sampling import SamplingPlan
+from adapterbench.measure.timing import time_in_lockstep, warm_up
+
+
+def measure(experiment: Experiment, report: Report) -> None:
+    settings = experiment.settings
+    with set_up(experiment, report) as bench:
+        measure_memory(bench.arms, bench.requests, bench.device, report)
+        # The memory pass ran every arm on every category, so it was the first warm-up run.
+        warm_up(bench, settings.warmup_runs - 1, report)
+        time_in_lockstep(bench, SamplingPlan(settings, bench.prompt_counts), report)
+        log_memory("benchmark_complete", bench.device, report)

@@ -1,0 +1,79 @@
+"""Everything loaded and ready to be measured."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+
+from adapterbench.arms import Arm, Parts, build_arms
+from adapterbench.arms.sharing import checksum
+from adapterbench.devices import Device, select_device
+from adapterbench.events import Progress, Report
+from adapterbench.experiment import Experiment
+from adapterbench.measure.lockstep import Scheduler
+from adapterbench.measure.memory import log_memory
+from adapterbench.measure.size import describe_models
+from adapterbench.workloads import load_workload
+from adapterbench.workloads.interface import Requests, Workload
+
+
+@dataclass(frozen=True)
+class Bench:
+    workload: Workload
+    arms: list[Arm]
+    requests: Requests
+    scheduler: Scheduler
+
+    @property
+    def device(self) -> Device:
+        return self.workload.device
+
+    @property
+    def prompt_counts(self) -> dict[str, int]:
+        return {category: len(group) for category, group in self.requests.items()}
+
+
+@contextmanager
+def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
+    settings = experiment.settings
+    device = _open_device(experiment)
+    report(device.describe())
+    log_memory("start", device, report)
+
+    report(Progress("load_model"))
+    workload = load_workload(experiment, device)
+    device.narrow_to({parameter.device for parameter in workload.model.parameters()})
+    original = checksum(workload.model)
+    report(device.describe())
+    report(describe_models(workload))
+    log_memory("base_model_loaded", device, report)
+
+    report(Progress("build_arms"))
+    parts = Parts(workload, report)
+    if experiment.adapter:
+        report(describe_models(workload, parts.adapted))
+        log_memory("peft_model_loaded", device, report)
+    arms = build_arms(parts, settings.arms, report)
+    # An adapter that no arm uses would otherwise be billed to all of them.
+    del parts
+    requests = workload.prepare([arm.model for arm in arms], report)
+
+    torch.manual_seed(settings.seed)
+    # The order of turns is not seeded: repeating it would repeat its accidents in every run.
+    scheduler = Scheduler(settings.pairing, random.Random(), device.synchronize)
+    # Grad mode belongs to the thread, which all greenlets share, so it is set outside them.
+    with torch.no_grad():
+        yield Bench(workload, arms, requests, scheduler)
+    if checksum(workload.model) != original:
+        raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
+
+
+def _open_device(experiment: Experiment) -> Device:
+    if experiment.settings.num_threads:
+        torch.set_num_threads(experiment.settings.num_threads)
+    try:
+        return select_device(experiment.settings.device)
+    except LookupError as error:
+        raise experiment.error("device", str(error)) from None

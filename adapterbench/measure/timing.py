@@ -1,0 +1,57 @@
+"""The timing pass: warm up, then run the arms in lockstep until the sampling plan says stop."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from adapterbench.events import Progress, Report, Stopped, Timed
+from adapterbench.measure.bench import Bench
+from adapterbench.measure.neighbours import watching_neighbours
+from adapterbench.measure.sampling import SamplingPlan
+from adapterbench.stats.samples import Generation
+from adapterbench.workloads.interface import Request
+
+
+def warm_up(bench: Bench, runs: int, report: Report) -> None:
+    for _ in range(runs):
+        for group in bench.requests.values():
+            report(Progress("warm_up"))
+            time_once(bench, group[0])
+
+
+def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
+    seen = set()
+    with _collector_paused(), watching_neighbours(bench.device, report):
+        for category, index in plan:
+            report(Progress("timing", plan.seconds_left()))
+            request = bench.requests[category][index]
+            generation, outputs = time_once(bench, request)
+            texts = None
+            if (category, index) not in seen:
+                seen.add((category, index))
+                texts = {arm: bench.workload.render(request, out) for arm, out in outputs.items()}
+            plan.record(generation)
+            report(Timed(generation, texts))
+            gc.collect(0)
+    report(Stopped(plan.stopped_by))
+
+
+def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any]]:
+    jobs = {arm.name: partial(arm.run, request) for arm in bench.arms}
+    times, outputs = bench.scheduler.run(jobs)
+    lockstep = bench.scheduler.pairing == "step"
+    return Generation(request.category, request.index, request.size, times, lockstep), outputs
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A collection walks the objects of all arms, and would be billed to the running one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

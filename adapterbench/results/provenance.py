@@ -1,0 +1,117 @@
+"""Where a result came from: the suite's commit, the packages and the system."""
+
+import hashlib
+import json
+import os
+import platform
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any, Self
+from urllib.parse import urlparse
+from urllib.request import url2pathname
+
+from adapterbench.experiment import Experiment
+from adapterbench.results.format import Git
+from adapterbench.results.store import RESULT_FOLDERS
+
+PACKAGES = ("transformers", "peft", "datasets", "bitsandbytes", "torch", "adapterbench")
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Read once, at the start, so that switching branch during a run changes nothing."""
+
+    timestamp: str
+    git: Git
+    packages: dict[str, str | None]
+    system: dict[str, str | None]
+    weights_digest: str | None
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> Self:
+        packages = {}
+        for name in PACKAGES:
+            packages[f"{name}-version"], packages[f"{name}-commit-hash"] = package_version(name)
+        digest = None
+        if experiment.adapter and experiment.adapter.weights:
+            with suppress(OSError), experiment.adapter.weights.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        return cls(
+            timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
+            git=git_state(experiment.root),
+            packages=packages,
+            system=describe_system(),
+            weights_digest=digest,
+        )
+
+
+def describe_system() -> dict[str, str | None]:
+    return {
+        "system": platform.system(),
+        "release": platform.release(),
+        "version": platform.version(),
+        "machine": platform.machine(),
+        "processor": platform.processor(),
+        "python": platform.python_version(),
+    }
+
+
+def git_state(folder: Path) -> Git:
+    """All None outside a repository; no branch on a detached HEAD; no commit before the first."""
+    state = Git()
+    with suppress(*_git_errors()), _repository(folder) as repo:
+        commit = repo.git.rev_parse("--verify", "--quiet", "HEAD", with_exceptions=False)
+        results = [f":(exclude,literal){folder.resolve() / name}" for name in RESULT_FOLDERS]
+        changes = repo.git.status("--porcelain", "--untracked-files=all", "--", ".", *results)
+        branch = repo.git.branch("--show-current")
+        state = Git(branch=branch or None, commit=commit or None, dirty=bool(changes))
+    return state
+
+
+def package_version(name: str) -> tuple[str | None, str | None]:
+    """The version and, for a checkout or a git URL, the commit. Imports nothing of the package."""
+    try:
+        distribution = metadata.distribution(name)
+    except metadata.PackageNotFoundError:
+        return None, _imported_commit(name)
+    source = json.loads(distribution.read_text("direct_url.json") or "{}")
+    commit = _imported_commit(name) or source.get("vcs_info", {}).get("commit_id")
+    if not commit and "dir_info" in source:
+        commit = _commit_tracking(Path(url2pathname(urlparse(source["url"]).path)))
+    return distribution.version, commit
+
+
+def _imported_commit(name: str) -> str | None:
+    spec = util.find_spec(name)
+    if not (spec and spec.origin) or {"site-packages", "dist-packages"} & set(
+        Path(spec.origin).parts
+    ):
+        return None
+    return _commit_tracking(Path(spec.origin).parent)
+
+
+def _commit_tracking(folder: Path) -> str | None:
+    """A folder that merely lies inside some repository is not a checkout of it."""
+    with suppress(*_git_errors()), _repository(folder) as repo:
+        if repo.git.ls_files("--", str(folder.resolve())):
+            return str(repo.git.rev_parse("HEAD"))
+    return None
+
+
+def _repository(folder: Path) -> Any:
+    return _gitpython().Repo(folder.resolve(), search_parent_directories=True, expand_vars=False)
+
+
+def _git_errors() -> tuple[type[Exception], ...]:
+    return _gitpython().GitError, OSError, ValueError
+
+
+def _gitpython() -> Any:
+    # Without this, the import fails on a machine that has no git.
+    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
+    import git
+
+    return git

@@ -1,0 +1,149 @@
+"""An arm's overhead: each phase is estimated apart, and they recombine into total time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adapterbench.stats.estimate import Estimate, mean_of
+from adapterbench.stats.samples import BASE, Generation, by_category
+from adapterbench.stats.weights import Array, ambient_weights, discounted_time, robust_weights
+
+Weighting = Callable[[Array, Array], Array]
+Rows = NDArray[np.bool_]
+
+_LIKE_SIZE = 1.2
+_JACKKNIFE_GROUPS = 20
+_ONE_SIDED_Z = 3.0
+_LONE_GENERATION_FREEDOM = 4
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One arm against the base in one category."""
+
+    total: Estimate
+    phases: dict[str, Estimate]
+    times: dict[str, float]
+    """The arm's seconds by phase: the base's, times the estimated ratio."""
+
+    @property
+    def total_time(self) -> float:
+        return sum(self.times.values())
+
+
+def compare(generations: Sequence[Generation], arm: str) -> dict[str, Comparison]:
+    """By category."""
+    tables = {name: _Table(group, arm) for name, group in by_category(generations).items()}
+    phases = {phase for table in tables.values() for phase in table.phases}
+    weightings = {phase: _choose_weighting(list(tables.values()), phase) for phase in phases}
+    return {name: _estimate(table, weightings) for name, table in tables.items()}
+
+
+def overall(generations: Sequence[Generation], arm: str) -> Estimate:
+    return mean_of([comparison.total for comparison in compare(generations, arm).values()])
+
+
+class _Table:
+    """One category's times: for each phase, a row per generation and a column per slice."""
+
+    def __init__(self, generations: Sequence[Generation], arm: str) -> None:
+        def times(phase: str, name: str) -> Array:
+            rows = [[t for step in g.times[phase][name] for t in step] for g in generations]
+            return np.array(rows, dtype=np.float64).clip(min=1e-9)
+
+        self.phases = {p: (times(p, arm), times(p, BASE)) for p in generations[0].times}
+        self.lockstep = generations[0].lockstep
+        self.all_rows: Rows = np.ones(len(generations), dtype=bool)
+        self._groups: list[tuple[Rows, int]] = []
+        sizes = np.array([generation.size for generation in generations])
+        prompts = np.array([generation.prompt for generation in generations])
+        left = self.all_rows.copy()
+        while left.any():
+            # A long prompt is slow by right, and must not be discounted beside a short one.
+            rows = left & (sizes <= _LIKE_SIZE * sizes[left].min())
+            self._groups.append((rows, len(set(prompts[rows]))))
+            left &= ~rows
+
+    def repeats(self, phase: str, kept: Rows) -> Iterator[tuple[Array, Array, int]]:
+        """The arm's and the base's times for each group of like prompts, and the group's size."""
+        arm, base = self.phases[phase]
+        for rows, prompts in self._groups:
+            if (rows := rows & kept).any():
+                yield arm[rows], base[rows], prompts
+
+    def overhead(self, phase: str, weighting: Weighting, kept: Rows) -> float:
+        extra = total = 0.0
+        for arm, base, prompts in self.repeats(phase, kept):
+            weights = prompts * weighting(arm, base)
+            extra += (weights * (arm - base)).sum()
+            total += (weights * base).sum()
+        return float(100 * extra / total)
+
+    def base_time(self, phase: str) -> float:
+        groups = list(self.repeats(phase, self.all_rows))
+        total = sum(n * (robust_weights(base, base) * base).sum() for _, base, n in groups)
+        return float(total / sum(n for _, _, n in groups))
+
+
+def _choose_weighting(tables: Sequence[_Table], phase: str) -> Weighting:
+    """Robust weights, unless what they would discount is too one-sided to be noise."""
+    discounted = np.concatenate(
+        [
+            discounted_time(arm, base).ravel()
+            for table in tables
+            if phase in table.phases
+            for arm, base, _ in table.repeats(phase, table.all_rows)
+        ]
+    )
+    one_sided = abs(discounted.sum()) > _ONE_SIDED_Z * np.sqrt((discounted**2).sum())
+    return ambient_weights if one_sided else robust_weights
+
+
+def _estimate(table: _Table, weightings: dict[str, Weighting]) -> Comparison:
+    base_times = np.array([table.base_time(phase) for phase in table.phases])
+    shares = base_times / base_times.sum()
+
+    def overheads(kept: Rows) -> Array:
+        """By phase, and last in total."""
+        by_phase = np.array([table.overhead(p, weightings[p], kept) for p in table.phases])
+        return np.append(by_phase, shares @ by_phase)
+
+    values = overheads(table.all_rows)
+    if len(table.all_rows) > 1:
+        variances, freedom = _jackknife(overheads, len(table.all_rows))
+    else:
+        variances, freedom = _within_one_generation(table, shares)
+    *phases, total = (
+        Estimate(float(value), None if variances is None else float(variances[index]), freedom)
+        for index, value in enumerate(values)
+    )
+    return Comparison(
+        total,
+        dict(zip(table.phases, phases, strict=True)),
+        {p: float(base_times[i] * (1 + values[i] / 100)) for i, p in enumerate(table.phases)},
+    )
+
+
+def _jackknife(statistic: Callable[[Rows], Array], count: int) -> tuple[Array | None, int]:
+    """Leaves out whole generations, since the steps within one are correlated.
+
+    With many, it leaves out runs of consecutive ones, which also covers slower correlation.
+    """
+    groups = min(count, _JACKKNIFE_GROUPS)
+    group_of = np.arange(count) * groups // count
+    replicates = np.array([statistic(group_of != left_out) for left_out in range(groups)])
+    return (groups - 1) * replicates.var(axis=0), groups - 1
+
+
+def _within_one_generation(table: _Table, shares: Array) -> tuple[Array | None, int]:
+    """With nothing to leave out, the scatter between slices has to serve, on few degrees."""
+    pairs = [(arm[0], base[0]) for arm, base in table.phases.values()]
+    freedom = sum(len(base) - 1 for _, base in pairs)
+    if not (freedom and table.lockstep):
+        return None, 1
+    logs = [np.log(arm / base) for arm, base in pairs]
+    noise = sum(((ratios - ratios.mean()) ** 2).sum() for ratios in logs) / freedom
+    by_phase = np.array([100**2 * noise * (a**2).sum() / b.sum() ** 2 for a, b in pairs])
+    return np.append(by_phase, shares**2 @ by_phase), min(freedom, _LONE_GENERATION_FREEDOM)

@@ -1,0 +1,59 @@
+"""An overhead with its uncertainty, and the verdict that follows."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Literal
+
+from scipy.special import ndtri, stdtrit
+
+SAME_WITHIN_PCT = 1.0
+
+# What no sampling within one process can see: where its objects and weights happen to lie, and how
+# the machine's state of the minute weighs dispatch against arithmetic. Both are standard
+# deviations; docs/performance.md has the evidence.
+BETWEEN_RUNS_POINTS = 0.15
+BETWEEN_RUNS_SHARE = 0.03
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In percent. `variance` is that within the run, and None if the samples cannot give one."""
+
+    value: float
+    variance: float | None = None
+    degrees_of_freedom: float = 1.0
+
+    def half_width(self, confidence: float = 0.95) -> float | None:
+        if self.variance is None:
+            return None
+        # Each part has its own quantile. Pooling their degrees of freedom would reward a variance
+        # that is small by luck, which with few generations is common.
+        point = (1 + confidence) / 2
+        within = stdtrit(self.degrees_of_freedom, point) * math.sqrt(self.variance)
+        between = ndtri(point) * math.hypot(BETWEEN_RUNS_POINTS, BETWEEN_RUNS_SHARE * self.value)
+        return math.hypot(within, between)
+
+    def interval(self) -> tuple[float, float] | None:
+        half = self.half_width()
+        return None if half is None else (max(self.value - half, -100.0), self.value + half)
+
+    def verdict(self) -> Literal["slower", "faster", "same", "unsure"]:
+        if (interval := self.interval()) is None:
+            return "unsure"
+        low, high = interval
+        if low >= -SAME_WITHIN_PCT and high <= SAME_WITHIN_PCT:
+            return "same"
+        return "slower" if low > 0 else "faster" if high < 0 else "unsure"
+
+
+def mean_of(estimates: Sequence[Estimate]) -> Estimate:
+    """Of estimates from separate samples of one run."""
+    value = fmean(estimate.value for estimate in estimates)
+    variances = [e.variance for e in estimates if e.variance is not None]
+    if len(variances) < len(estimates):
+        return Estimate(value)
+    spread = sum(v**2 / e.degrees_of_freedom for v, e in zip(variances, estimates, strict=True))
+    freedom = sum(variances) ** 2 / spread if spread else 1.0
+    return Estimate(value, sum(variances) / len(estimates) ** 2, freedom)

@@ -1,0 +1,41 @@
+"""Raw timings."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+BASE = "base"
+
+Steps = list[list[float]]
+"""Seconds, by step and then by slice of that step. A step that was not cut has one slice."""
+
+
+@dataclass(frozen=True)
+class Generation:
+    """One input, run once by every arm."""
+
+    category: str
+    prompt: int
+    size: int
+    """How large the input is. Only inputs of like size are repeats of each other."""
+    times: dict[str, dict[str, Steps]]
+    """By phase, then by arm."""
+    lockstep: bool = True
+    """Whether the arms took turns within it, rather than running one after the other."""
+
+    @property
+    def arms(self) -> list[str]:
+        return list(next(iter(self.times.values())))
+
+    @property
+    def steps(self) -> int:
+        return sum(len(by_arm[BASE]) for by_arm in self.times.values())
+
+    def total(self, arm: str) -> float:
+        return sum(sum(step) for by_arm in self.times.values() for step in by_arm[arm])
+
+
+def by_category(generations: Iterable[Generation]) -> dict[str, list[Generation]]:
+    groups: dict[str, list[Generation]] = {}
+    for generation in generations:
+        groups.setdefault(generation.category, []).append(generation)
+    return groups

@@ -1,0 +1,37 @@
+"""How much more to sample for an interval of a given width."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapterbench.stats.compare import overall
+from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.samples import BASE, Generation
+
+PILOT_ROUNDS = 3
+_GROWTHS = (1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
+_MARGIN = 0.8
+
+
+def growth_needed(generations: Sequence[Generation], aim: float, pilot: bool) -> float:
+    """By what factor the sample should grow before the next look; 1 means that it is enough.
+
+    Stopping as soon as an interval looks tight would select the ones that are tight by luck. So
+    the pilot only plans, the plan aims below the target, and the looks are few and far apart.
+    """
+    estimates = [overall(generations, arm) for arm in generations[0].arms if arm != BASE]
+    if not pilot and all(_reaches(estimate, 1, aim) for estimate in estimates):
+        return 1.0
+    growths = (growth for growth in _GROWTHS if growth >= 2 or not pilot)
+    enough = (g for g in growths if all(_reaches(e, g, _MARGIN * aim) for e in estimates))
+    return next(enough, _GROWTHS[-1])
+
+
+def _reaches(estimate: Estimate, growth: float, aim: float) -> bool:
+    if estimate.variance is None:
+        return False
+    expected = replace(
+        estimate,
+        variance=estimate.variance / growth,
+        degrees_of_freedom=estimate.degrees_of_freedom * growth,
+    )
+    return (expected.half_width() or 0) <= aim

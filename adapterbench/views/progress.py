@@ -1,0 +1,74 @@
+"""Progress on standard error. It is drawn only on an event, when no step is being timed."""
+
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from rich.console import Console
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.table import Table
+
+from adapterbench.events import Event, Progress
+from adapterbench.views.text import printable
+
+_STAGES = {
+    "waiting": "waiting for another run on this device to finish",
+    "start": "starting",
+    "load_model": "loading the model (the first time, downloading it)",
+    "build_arms": "building the arms",
+    "memory": "measuring memory",
+    "warm_up": "warming up",
+    "sizing": "sizing the planted costs",
+    "timing": "timing",
+}
+_PLAIN_EVERY_S = 15
+
+
+class ProgressView:
+    """One line that is redrawn on a terminal, and plain lines anywhere else."""
+
+    def __init__(
+        self, screen: Console, name: str, plain: bool, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._screen, self._name, self._clock = screen, printable(name), clock
+        self._stage = ""
+        self._stage_began = self._printed = 0.0
+        self._live = None
+        if screen.is_terminal and not screen.is_dumb_terminal and not plain:
+            self._live = Live(console=screen, auto_refresh=False, transient=True)
+
+    def __enter__(self) -> "ProgressView":
+        if self._live:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._live:
+            with suppress(OSError):
+                self._live.stop()
+
+    def __call__(self, event: Event) -> None:
+        if isinstance(event, Progress):
+            # A closed terminal or pipe is no reason to lose a run. Rich exits on a broken pipe.
+            with suppress(OSError, SystemExit):
+                self._draw(event)
+
+    def _draw(self, event: Progress) -> None:
+        now, left = self._clock(), event.seconds_left
+        if changed := event.stage != self._stage:
+            self._stage, self._stage_began = event.stage, now
+        line = f"{self._name}: {_STAGES.get(event.stage, event.stage)}"
+        if left is not None:
+            line += (
+                f", about {left:.0f} s left" if left < 120 else f", about {left / 60:.0f} min left"
+            )
+        if self._live:
+            row = Table.grid(padding=(0, 1))
+            spent = now - self._stage_began
+            bar = "" if left is None else ProgressBar(spent + left + 1e-9, spent, width=20)
+            row.add_row(line, bar)
+            self._live.update(row, refresh=True)
+        elif changed or now - self._printed >= _PLAIN_EVERY_S:
+            self._printed = now
+            self._screen.print(line, soft_wrap=True)

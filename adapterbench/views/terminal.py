@@ -1,0 +1,147 @@
+"""A result on one screen."""
+
+import io
+from collections.abc import Iterator
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus
+from adapterbench.stats.samples import BASE
+from adapterbench.views.text import (
+    console,
+    interval,
+    milliseconds,
+    number,
+    percent,
+    printable,
+    table,
+)
+
+_SUBJECTS = {
+    "adapter": "The adapter",
+    "merged": "Merged, it",
+    "control": "The control",
+    "unquantized": "The unquantized model",
+}
+_STOPS = {
+    "time_budget_s": "until time_budget_s was spent",
+    "num_inference_runs": "all that num_inference_runs asks for",
+    "precision_pct": "until precision_pct was reached",
+}
+
+
+def show_summary(screen: Console, name: str, result: BenchmarkResult) -> None:
+    for part in _summary(name, result):
+        # Sentences are left to the terminal to wrap, so that a search finds them whole.
+        screen.print(part, soft_wrap=not isinstance(part, Table))
+
+
+def summary_text(name: str, result: BenchmarkResult) -> str:
+    buffer = io.StringIO()
+    show_summary(console(buffer), name, result)
+    return buffer.getvalue()
+
+
+def _summary(name: str, result: BenchmarkResult) -> Iterator[RenderableType]:
+    run, info = result.run_info, result.generation_info
+    yield _heading(name, result)
+    if run.status is not BenchmarkStatus.SUCCESS:
+        cause = f": {run.error}" if run.error else ""
+        yield Text(printable(f"{run.status.title()} at stage {run.stage}{cause}"), "bold red")
+    timed = {name: arm for name, arm in info.arms.items() if arm.total_time is not None}
+    if timed and run.status is not BenchmarkStatus.SUCCESS:
+        yield "The figures are from the samples so far."
+    for arm_name, arm in info.arms.items():
+        if arm.skipped:
+            yield printable(f"No {arm_name} arm: {arm.skipped.rstrip('.')}.")
+        elif arm.overhead_pct is not None:
+            yield Text(printable(_answer(arm_name, arm)), "bold")
+    if not info.arms and info.overall.inference_overhead_pct is not None:
+        yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
+    if timed:
+        yield from ("", _by_category(timed), "", _by_arm(timed), "")
+    yield from _footer(result)
+    for warning in run.warnings:
+        yield Text(printable(f"Warning: {warning}"), "yellow")
+
+
+def _heading(name: str, result: BenchmarkResult) -> str:
+    hardware, meta = result.run_info.hardware, result.meta_info
+    facts = [*(meta.base_dtypes or []), hardware.accelerator_type]
+    if hardware.device == "cpu":
+        facts.append(f"{hardware.num_threads} thread{'s' if hardware.num_threads != 1 else ''}")
+    if meta.base_weights == "random":
+        facts.append("random weights")
+    detail = ", ".join(fact for fact in facts if fact)
+    return printable(f"{name} on {meta.model_id}" + (f" ({detail})" if detail else ""))
+
+
+def _answer(name: str, arm: Arm) -> str:
+    subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
+    if arm.overhead_ci_pct is None:
+        return (
+            f"{subject} differs from the base by {percent(value)}, too few steps for an interval."
+        )
+    claim = {
+        "slower": f"takes {value:.1f}% longer than the base",
+        "faster": f"takes {-value:.1f}% less time than the base",
+        "same": f"is as fast as the base: {percent(value)}",
+    }.get(arm.verdict or "", f"cannot be told from the base: {percent(value)}")
+    return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
+
+
+def _by_category(arms: dict[str, Arm]) -> Table:
+    grid = table("Category", "Arm", "Base ms", "Arm ms", "Overhead", "95% interval", "Verdict")
+    for category, base in arms[BASE].by_category.items():
+        label = printable(category)
+        for name, arm in arms.items():
+            figures = arm.by_category[category]
+            if name != BASE and figures.total_time is not None:
+                grid.add_row(
+                    label,
+                    printable(name),
+                    milliseconds(base.total_time),
+                    milliseconds(figures.total_time),
+                    percent(figures.overhead_pct),
+                    interval(figures.overhead_ci_pct),
+                    figures.verdict,
+                )
+                label = ""
+    return grid
+
+
+def _by_arm(arms: dict[str, Arm]) -> Table:
+    accelerated = any(arm.peak_accelerator_memory_mb is not None for arm in arms.values())
+    peaks = ["Peak RAM MiB", "Peak GPU MiB"][: 1 + accelerated]
+    grid = table("Arm", "First token ms", "Next token ms", "Tokens/s", *peaks)
+
+    for name, arm in arms.items():
+        memory = [arm.peak_ram_memory_mb, arm.peak_accelerator_memory_mb][: 1 + accelerated]
+        grid.add_row(
+            printable(name),
+            milliseconds(arm.time_to_first_token),
+            milliseconds(arm.time_per_output_token),
+            number(arm.tokens_per_second, 1),
+            *map(number, memory),
+        )
+    return grid
+
+
+def _footer(result: BenchmarkResult) -> Iterator[str]:
+    meta, sampling = result.meta_info, result.generation_info.sampling
+    counts, size = meta.parameters, meta.model_size
+    if counts.base_params is not None:
+        mib = number(size.base_model_size_mb, 1)
+        yield f"Base:    {counts.base_params:,} parameters, {mib} MiB"
+    if counts.trainable_params is not None:
+        weights = f", {meta.adapter_weights} weights" if meta.adapter_weights else ""
+        yield (
+            f"Adapter: {counts.trainable_params:,} parameters ({counts.param_ratio or 0:.2%}), "
+            f"{number(size.adapter_size_mb, 2)} MiB{weights}"
+        )
+    if sampling:
+        why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
+        count = f"{sampling.generations} generation{'s' if sampling.generations != 1 else ''}"
+        yield f"Timed:   {count} per arm in {sampling.timed_s:.1f} s{why}"

@@ -1,0 +1,52 @@
+"""How figures and untrusted strings are written."""
+
+import re
+from typing import IO
+
+from rich.console import Console
+from rich.table import Table
+
+from adapterbench.results.format import Interval
+
+MISSING = "-"
+
+
+def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
+    """Prints strings as they are: names and errors may hold anything, markup included."""
+    screen = Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not screen.is_terminal:
+        screen.width = 100
+    return screen
+
+
+def table(first: str, *others: str) -> Table:
+    grid = Table(box=None, pad_edge=False, header_style="bold")
+    grid.add_column(first, overflow="fold")
+    for heading in others:
+        grid.add_column(heading, justify="right", overflow="fold")
+    return grid
+
+
+def printable(text: str) -> str:
+    """Without control characters, with which a stranger's text could drive the terminal."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+
+
+def percent(value: float | None) -> str:
+    return MISSING if value is None else f"{value:+z.1f}%"
+
+
+def interval(bounds: Interval | None) -> str:
+    return MISSING if bounds is None else f"{bounds[0]:+z.1f} to {bounds[1]:+z.1f}"
+
+
+def milliseconds(seconds: float | None) -> str:
+    if seconds is None:
+        return MISSING
+    # Four digits, so that two times agree with the overhead printed beside them.
+    decimals = 0 if seconds >= 1 else 1 if seconds >= 0.1 else 2 if seconds >= 0.01 else 3
+    return f"{seconds * 1000:.{decimals}f}"
+
+
+def number(value: float | None, decimals: int = 0) -> str:
+    return MISSING if value is None else f"{value:,.{decimals}f}"

@@ -1,0 +1,82 @@
+"""Cuts a long step into slices between the model's blocks, so that arms alternate more often.
+
+A pair of slices is about as noisy, in percent, as a pair of whole steps, and there are many more
+of them. This is for the CPU only: on an accelerator, waiting in mid-step would stop the host from
+running ahead of the device, and so change the time that is being measured.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from adapterbench.devices import MIB, cpu_cache_bytes
+from adapterbench.tensors import size_in_bytes, tensors_of
+
+# From about this many tokens on, arithmetic outweighs reading the weights.
+_TOKENS_PER_READ = 64
+
+
+@dataclass(frozen=True)
+class Cuts:
+    """Cut after these members of the list of blocks with this name."""
+
+    blocks: str = ""
+    after: tuple[int, ...] = ()
+
+
+def plan_cuts(models: Sequence[nn.Module], tokens: int) -> Cuts:
+    """The first model is the base."""
+    lists = {n: m for n, m in models[0].named_modules() if isinstance(m, nn.ModuleList) and len(m)}
+    if not lists:
+        return Cuts()
+    name = max(lists, key=lambda name: size_in_bytes(tensors_of(lists[name])))
+    count = len(lists[name])
+    if any(len(_blocks(model, name)) != count for model in models):
+        return Cuts()
+    # Arms share weights. A slice that fits the cache would be served from it for all arms but the
+    # first, and so run faster than it does in a model on its own.
+    enough = max(64 * MIB, 1.25 * cpu_cache_bytes()) / max(1, tokens / _TOKENS_PER_READ)
+    per_block = size_in_bytes(tensors_of(lists[name])) / count
+    outside = size_in_bytes(tensors_of(models[0])) - per_block * count
+    stride = math.ceil(enough / max(per_block, 1))
+    ends = range(stride, count + 1, stride)
+    return Cuts(name, tuple(n - 1 for n in ends if (count - n) * per_block + outside >= enough))
+
+
+class Slicer:
+    """Calls `end_slice` at each cut, at most once a step however often the model runs in it."""
+
+    def __init__(self, model: nn.Module, end_slice: Callable[[], None]) -> None:
+        self._model, self._end_slice = model, end_slice
+        self._cuts = Cuts()
+        self._hooks: list[RemovableHandle] = []
+        self._left = 0
+
+    def begin_step(self, cuts: Cuts) -> None:
+        if cuts is not self._cuts:
+            self.close()
+            blocks = _blocks(self._model, cuts.blocks) if cuts.after else []
+            self._hooks = [blocks[index].register_forward_hook(self._cut) for index in cuts.after]
+            self._cuts = cuts
+        self._left = len(cuts.after)
+
+    def close(self) -> None:
+        for hook in self._hooks:
+            hook.remove()
+
+    def _cut(self, *_: Any) -> None:
+        if self._left:
+            self._left -= 1
+            self._end_slice()
+
+
+def _blocks(model: Any, name: str) -> list[nn.Module]:
+    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
+    try:
+        return list(inner.get_submodule(name))
+    except (AttributeError, TypeError):
+        return []
