@@ -1,0 +1,1 @@
+"""Shows the targets for precision and speed. docs/performance.md has the commands."""

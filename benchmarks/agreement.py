@@ -1,0 +1,66 @@
+"""Whether lockstep moves the answer: step pairing against plain, whole generations.
+
+The model is small, so that a switch between arms is as large a part of a step as it can be. The two
+ways alternate in short blocks, so that both see the same state of the machine.
+"""
+
+import argparse
+import random
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+from adapterbench.experiment import load_one
+from adapterbench.measure.bench import set_up
+from adapterbench.measure.timing import time_once, warm_up
+from adapterbench.stats.compare import overall
+from benchmarks.common import plain_generate, print_table
+from benchmarks.small_model import DORA, LORA, PREFIX, PROMPTS, save_small_model, write_experiment
+
+WHOLE_PAIRS_PER_BLOCK = 4
+
+
+def compare_ways(folder: Path, seconds: float) -> list[str]:
+    stepped, whole = [], []
+    with set_up(load_one(folder), lambda event: None) as bench:
+        warm_up(bench, 3, lambda event: None)
+        request = bench.requests["short"][0]
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            stepped.append(time_once(bench, request)[0])
+            for _ in range(WHOLE_PAIRS_PER_BLOCK):
+                order = random.sample(bench.arms, 2)
+                took = {arm.name: plain_generate(arm.model, request) for arm in order}
+                whole.append((took["base"], took["adapter"]))
+    base, adapter = np.array(whole).T
+    ratio = adapter.sum() / base.sum()
+    error = 100 * np.sqrt(((adapter - ratio * base) ** 2).sum()) / base.sum()
+    step, plain = overall(stepped, "adapter"), 100 * (ratio - 1)
+    return [
+        f"{step.value:+.2f} ({(step.variance or 0) ** 0.5:.2f})",
+        f"{plain:+.2f} ({error:.2f})",
+        str(len(whole)),
+        f"{step.value - plain:+.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=80, help="for each method")
+    seconds = parser.parse_args().seconds
+    rows = []
+    with tempfile.TemporaryDirectory() as scratch:
+        model = save_small_model(Path(scratch, "model"))
+        for name, adapter in {"LoRA": LORA, "DoRA": DORA, "Prefix tuning": PREFIX}.items():
+            prompts = {"short": PROMPTS["short"]}
+            folder = write_experiment(
+                Path(scratch, name), model, adapter, prompts, arms=["adapter"], max_new_tokens=8
+            )
+            rows.append([name, *compare_ways(folder, seconds)])
+    print_table(["Method", "Step, % (SE)", "Whole, % (SE)", "Whole pairs", "Difference"], rows)
+
+
+if __name__ == "__main__":
+    main()
