@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -20,7 +20,8 @@ from adapterbench.workloads.interface import Marks, Request, Workload
 class Arm:
     name: str
     model: nn.Module
-    run: Callable[[Request, Marks], Any]
+    run: Callable[[nn.Module, Request, Marks], Any]
+    """Takes `model`, or a copy of it."""
 
 
 class Unavailable(Exception):
@@ -41,7 +42,6 @@ class Parts:
 
 
 def base(parts: Parts) -> nn.Module:
-    # A copy like every other arm, so that no arm differs by the way its Python objects were made.
     return shared_copy(parts.workload.model)
 
 
@@ -84,12 +84,8 @@ def build_arms(parts: Parts, names: list[str], report: Report) -> list[Arm]:
         except Unavailable as reason:
             report(Skipped(name, str(reason)))
         else:
-            arms.append(make_arm(name, model, parts.workload))
+            # PEFT leaves modules in training mode, where dropout would be timed. And torch picks
+            # some kernels by whether a weight wants a gradient, even where none is recorded.
+            model.eval().requires_grad_(False)
+            arms.append(Arm(name, model, parts.workload.run))
     return arms
-
-
-def make_arm(name: str, model: nn.Module, workload: Workload) -> Arm:
-    # PEFT leaves modules in training mode, where dropout would be timed. And torch picks some
-    # kernels by whether a weight wants a gradient, even where none is recorded.
-    model.eval().requires_grad_(False)
-    return Arm(name, model, partial(workload.run, model))

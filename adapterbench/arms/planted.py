@@ -16,8 +16,8 @@ def plant(
 ) -> Arm:
     """`costs` holds seconds, by category and then by step."""
 
-    def run(request: Request, marks: Marks) -> Any:
-        return control.run(request, _Delayed(marks, costs[request.category], clock))
+    def run(model: Any, request: Request, marks: Marks) -> Any:
+        return control.run(model, request, _Delayed(marks, costs[request.category], clock))
 
     return replace(control, run=run)
 

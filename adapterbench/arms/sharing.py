@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from adapterbench.tensors import Place, tensors_of, unique
@@ -15,9 +16,9 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def shared_copy(model: Module) -> Module:
     """New modules and new tensor objects over the same memory."""
-    held = [value for module in model.modules() for value in vars(module).values()]
-    tensors = [*tensors_of(model), *(value for value in held if isinstance(value, Tensor))]
-    return copy.deepcopy(model, {id(tensor): _alias(tensor) for tensor in tensors})
+    parameters = {id(parameter): _alias(parameter) for parameter in model.parameters()}
+    with _AliasOnCopy():
+        return copy.deepcopy(model, parameters)
 
 
 def derive(model: nn.Module, change: Callable[[Any], Module]) -> Module:
@@ -55,9 +56,14 @@ def checksum(model: nn.Module) -> list[int]:
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def _alias(tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, nn.Parameter):
-        return tensor.detach()
+class _AliasOnCopy(TorchFunctionMode):
+    """Reaches plain tensors wherever a module keeps them, such as in a quantizer's state."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def _alias(tensor: nn.Parameter) -> Tensor:
     # The constructors of quantized parameters would quantize again.
     alias: Tensor = Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
     vars(alias).update(vars(tensor))

@@ -97,7 +97,7 @@ def _stop(worker: subprocess.Popen[bytes]) -> None:
 def _environment() -> dict[str, str]:
     # The worker must import the same packages as this process, installed or not.
     here = str(Path(__file__).parents[2])
-    paths = [path for path in sys.path[1:] if path]
+    paths = [path for path in sys.path if path]
     return {
         "HF_HUB_DISABLE_TELEMETRY": "1",
         "TOKENIZERS_PARALLELISM": "false",

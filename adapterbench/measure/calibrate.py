@@ -2,9 +2,7 @@
 
 from dataclasses import replace
 
-from adapterbench.arms import make_arm
 from adapterbench.arms.planted import plant
-from adapterbench.arms.sharing import shared_copy
 from adapterbench.events import Planted, Progress, Report
 from adapterbench.experiment import Experiment
 from adapterbench.measure.bench import set_up
@@ -30,8 +28,7 @@ def calibrate(experiment: Experiment, report: Report) -> None:
                     category: spread_cost(shape, size / 100 * once.total(BASE), once.steps)
                     for category, once in sizing.items()
                 }
-                control = make_arm(name, shared_copy(bench.workload.model), bench.workload)
-                arms.append(plant(control, costs))
+                arms.append(plant(replace(bench.arms[0], name=name), costs))
                 report(Planted(name, costs))
         plan = SamplingPlan(settings, bench.prompt_counts)
         time_in_lockstep(replace(bench, arms=arms), plan, report)

@@ -1,8 +1,9 @@
 """The memory pass: each arm runs alone, and is billed only for what it would need on its own."""
 
 import gc
+import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 from adapterbench.arms import Arm
@@ -34,6 +35,7 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
     foreign = {arm.name: _held_by_others(arm, arms) for arm in arms}
     kept_ram: Counter[str] = Counter()
     kept_device: Counter[str] = Counter()
+    seconds_left = _countdown(len(largest) * len(arms))
     gc.collect()
     # Frozen objects are not walked again, which makes the collections below instant.
     gc.freeze()
@@ -41,8 +43,8 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
         before = read_at_rest(device)
         for request in largest:
             for arm in arms:
-                report(Progress("memory"))
-                peak = peak_during(partial(arm.run, request, Marks()), device)
+                report(Progress("memory", next(seconds_left)))
+                peak = peak_during(partial(arm.run, arm.model, request, Marks()), device)
                 if request is largest[-1]:
                     log_memory(f"{arm.name}_generation", device, report)
                 not_its_ram = foreign[arm.name][0] + _left_by_others(kept_ram, arm)
@@ -63,6 +65,12 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
                 before = after
     finally:
         gc.unfreeze()
+
+
+def _countdown(runs: int) -> Iterator[float | None]:
+    started = time.monotonic()
+    for done in range(runs):
+        yield (time.monotonic() - started) / done * (runs - done) if done else None
 
 
 def _held_by_others(arm: Arm, arms: Sequence[Arm]) -> tuple[int, int]:

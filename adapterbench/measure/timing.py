@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from adapterbench.arms.sharing import shared_copy
 from adapterbench.events import Progress, Report, Stopped, Timed
 from adapterbench.measure.bench import Bench
 from adapterbench.measure.neighbours import watching_neighbours
@@ -39,7 +40,11 @@ def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
 
 
 def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any]]:
-    jobs = {arm.name: partial(arm.run, request) for arm in bench.arms}
+    # Two copies of one model differ by up to a percent, by where their Python objects lie. New
+    # copies each time, made in a new order, turn that bias into noise that the interval can see.
+    shuffled = bench.scheduler.rng.sample(bench.arms, len(bench.arms))
+    copies = {arm.name: shared_copy(arm.model) for arm in shuffled}
+    jobs = {arm.name: partial(arm.run, copies[arm.name], request) for arm in bench.arms}
     times, outputs = bench.scheduler.run(jobs)
     lockstep = bench.scheduler.pairing == "step"
     return Generation(request.category, request.index, request.size, times, lockstep), outputs

@@ -112,13 +112,16 @@ def _estimate(table: _Table, weightings: dict[str, Weighting]) -> Comparison:
 
     values = overheads(table.all_rows)
     if len(table.all_rows) > 1:
-        variances, freedom = _jackknife(overheads, len(table.all_rows))
+        *phases, total = (
+            Estimate(float(value), float(own @ own), len(own) - 1, tuple(own.tolist()))
+            for value, own in zip(values, _jackknife(overheads, len(table.all_rows)).T, strict=True)
+        )
     else:
         variances, freedom = _within_one_generation(table, shares)
-    *phases, total = (
-        Estimate(float(value), None if variances is None else float(variances[index]), freedom)
-        for index, value in enumerate(values)
-    )
+        *phases, total = (
+            Estimate(float(value), None if variances is None else float(variances[i]), freedom)
+            for i, value in enumerate(values)
+        )
     return Comparison(
         total,
         dict(zip(table.phases, phases, strict=True)),
@@ -126,7 +129,7 @@ def _estimate(table: _Table, weightings: dict[str, Weighting]) -> Comparison:
     )
 
 
-def _jackknife(statistic: Callable[[Rows], Array], count: int) -> tuple[Array | None, int]:
+def _jackknife(statistic: Callable[[Rows], Array], count: int) -> Array:
     """Leaves out whole generations, since the steps within one are correlated.
 
     With many, it leaves out runs of consecutive ones, which also covers slower correlation.
@@ -134,7 +137,7 @@ def _jackknife(statistic: Callable[[Rows], Array], count: int) -> tuple[Array | 
     groups = min(count, _JACKKNIFE_GROUPS)
     group_of = np.arange(count) * groups // count
     replicates = np.array([statistic(group_of != left_out) for left_out in range(groups)])
-    return (groups - 1) * replicates.var(axis=0), groups - 1
+    return np.asarray((replicates.mean(axis=0) - replicates) * np.sqrt((groups - 1) / groups))
 
 
 def _within_one_generation(table: _Table, shares: Array) -> tuple[Array | None, int]:

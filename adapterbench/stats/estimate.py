@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import fmean
 from typing import Literal
 
@@ -24,6 +25,8 @@ class Estimate:
     value: float
     variance: float | None = None
     degrees_of_freedom: float = 1.0
+    influence: tuple[float, ...] = ()
+    """How each stretch of the run moves the value. The squares add up to `variance`."""
 
     def half_width(self, confidence: float = 0.95) -> float | None:
         if self.variance is None:
@@ -49,11 +52,14 @@ class Estimate:
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    """Of estimates from separate samples of one run."""
+    """Of estimates whose samples were taken in turns during one run."""
     value = fmean(estimate.value for estimate in estimates)
     variances = [e.variance for e in estimates if e.variance is not None]
     if len(variances) < len(estimates):
         return Estimate(value)
     spread = sum(v**2 / e.degrees_of_freedom for v, e in zip(variances, estimates, strict=True))
     freedom = sum(variances) ** 2 / spread if spread else 1.0
-    return Estimate(value, sum(variances) / len(estimates) ** 2, freedom)
+    # A slow change moves all of them at once, and does not average out between them.
+    stretches = zip_longest(*(estimate.influence for estimate in estimates), fillvalue=0.0)
+    together = sum(sum(stretch) ** 2 for stretch in stretches)
+    return Estimate(value, max(sum(variances), together) / len(estimates) ** 2, freedom)

@@ -8,10 +8,10 @@ running ahead of the device, and so change the time that is being measured.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
 from adapterbench.devices import MIB, cpu_cache_bytes
 from adapterbench.tensors import size_in_bytes, tensors_of
@@ -53,25 +53,31 @@ class Slicer:
     def __init__(self, model: nn.Module, end_slice: Callable[[], None]) -> None:
         self._model, self._end_slice = model, end_slice
         self._cuts = Cuts()
-        self._hooks: list[RemovableHandle] = []
+        self._wrapped: list[nn.Module] = []
         self._left = 0
 
     def begin_step(self, cuts: Cuts) -> None:
         if cuts is not self._cuts:
             self.close()
             blocks = _blocks(self._model, cuts.blocks) if cuts.after else []
-            self._hooks = [blocks[index].register_forward_hook(self._cut) for index in cuts.after]
+            self._wrapped = [blocks[index] for index in cuts.after]
+            for block in self._wrapped:
+                # A forward hook would send the block's every call down torch's slow path.
+                vars(block)["forward"] = partial(self._then_cut, block.forward)
             self._cuts = cuts
         self._left = len(cuts.after)
 
     def close(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
+        while self._wrapped:
+            own = vars(self._wrapped.pop())
+            own["forward"] = own["forward"].args[0]
 
-    def _cut(self, *_: Any) -> None:
+    def _then_cut(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
         if self._left:
             self._left -= 1
             self._end_slice()
+        return output
 
 
 def _blocks(model: Any, name: str) -> list[nn.Module]:
