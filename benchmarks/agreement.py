@@ -5,6 +5,7 @@ ways alternate in short blocks, so that both see the same state of the machine.
 """
 
 import argparse
+import gc
 import random
 import tempfile
 import time
@@ -12,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from adapterbench.arms.sharing import shared_copy
 from adapterbench.experiment import load_one
 from adapterbench.measure.bench import set_up
 from adapterbench.measure.timing import time_once, warm_up
@@ -27,12 +29,16 @@ def compare_ways(folder: Path, seconds: float) -> list[str]:
     with set_up(load_one(folder), lambda event: None) as bench:
         warm_up(bench, 3, lambda event: None)
         request = bench.requests["short"][0]
+        # One full collection takes as long as ten generations, and would swamp the plain sums.
+        gc.collect()
+        gc.freeze()
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             stepped.append(time_once(bench, request)[0])
+            # Plain runs need new copies too, or they would measure one accident of layout.
+            models = [(arm.name, shared_copy(arm.model)) for arm in random.sample(bench.arms, 2)]
             for _ in range(WHOLE_PAIRS_PER_BLOCK):
-                order = random.sample(bench.arms, 2)
-                took = {arm.name: plain_generate(arm.model, request) for arm in order}
+                took = {name: plain_generate(m, request) for name, m in random.sample(models, 2)}
                 whole.append((took["base"], took["adapter"]))
     base, adapter = np.array(whole).T
     ratio = adapter.sum() / base.sum()

@@ -5,10 +5,13 @@ has imported torch, which would otherwise take most of the time.
 """
 
 import argparse
+import gc
 import multiprocessing
 import tempfile
 from pathlib import Path
 from statistics import fmean, median, stdev
+
+import transformers
 
 from adapterbench.events import Measurements
 from adapterbench.experiment import load_one
@@ -31,6 +34,10 @@ def main() -> None:
     parser.add_argument("--trials", type=int, default=100)
     trials = parser.parse_args().trials
     rows = []
+    # transformers imports these on first use, which would be once in every trial.
+    for name in ("LlamaForCausalLM", "PreTrainedTokenizerFast"):
+        getattr(transformers, name)
+    gc.freeze()
     pool = multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1)
     with tempfile.TemporaryDirectory() as scratch, pool:
         # In a child too: threads that torch has started do not survive a fork.
@@ -39,7 +46,7 @@ def main() -> None:
             Path(scratch, "control"),
             model,
             arms=["control"],
-            num_inference_runs=4,
+            num_inference_runs=3,
             max_new_tokens=8,
         )
         for load in CONDITIONS:

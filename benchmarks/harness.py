@@ -6,16 +6,16 @@ the model's blocks and head, where all of the harness runs, with the harness and
 
 import time
 from collections.abc import Callable
+from functools import partial
 from statistics import median
 from typing import Any
 
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.measure.bench import set_up
-from adapterbench.measure.timing import time_once
 from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate
 
-REPEATS = 8
+REPEATS = 12
 
 
 def main() -> None:
@@ -32,15 +32,15 @@ def main() -> None:
         return call
 
     with set_up(experiment, lambda event: None) as bench:
-        del bench.arms[1:]
-        model: Any = bench.arms[0].model
+        arm = bench.arms[0]
+        model: Any = arm.model
         parts = [*model.model.layers, model.lm_head]
         for part in parts:
             part.forward = recorded(part.forward)
         request = bench.requests["short"][0]
         ways: dict[str, Callable[[], object]] = {
             "plain": lambda: plain_generate(model, request),
-            "harness": lambda: time_once(bench, request),
+            "harness": lambda: bench.scheduler.run({"base": partial(arm.run, model, request)}),
         }
         outside: dict[str, list[float]] = {way: [] for way in ways}
         steps = []
@@ -53,9 +53,7 @@ def main() -> None:
                 outside[way].append(steps[-1] - sum(end - start for start, end in own))
     added = median(outside["harness"]) - median(outside["plain"])
     step = median(steps)
-    print(
-        f"The harness adds {added * 1e3:.2f} ms to a step of {step * 1e3:.1f} ms: {added / step:.2%}"
-    )
+    print(f"Adds {added * 1e3:.2f} ms to a step of {step * 1e3:.1f} ms: {added / step:.2%}")
 
 
 if __name__ == "__main__":

@@ -9,10 +9,12 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from benchmarks.common import DEFAULT_EXPERIMENT, OUTPUT, fresh_process, print_table
+from benchmarks.estimators import alternatives
 from benchmarks.neighbour import CONDITIONS, condition
 
 METHODS = ("step", "sequential", "run")
 LOG = OUTPUT / "precision.jsonl"
+HEADINGS = "Machine|Method|Runs|Overhead, %|SD|Bias|Hold their mean|Half-width|Wall, s|Timed"
 Row = dict[str, Any]
 
 
@@ -30,6 +32,7 @@ def measure_once(method: str, load: str, log: list[Row]) -> Row:
                 "interval": figures["overall"]["inference_overhead_ci_pct"],
                 "timed_s": figures["sampling"]["timed_s"],
                 "merged": figures["arms"]["merged"]["overhead_pct"],
+                "estimators": alternatives(printed["results"][0]["path"]),
             }
     return {"method": method, "condition": load, "wall_s": took, **row}
 
@@ -56,6 +59,18 @@ def summarise(rows: list[Row], reference: float) -> list[object]:
     ]
 
 
+def print_estimators(groups: list[list[Row]]) -> None:
+    def cell(rows: list[Row], name: str) -> str:
+        values = [row["estimators"][name] for row in rows]
+        return f"{fmean(values):+.2f} ({stdev(values):.2f})"
+
+    print("\nThe same samples by other estimators, as mean (SD):\n")
+    print_table(
+        ["Estimator", *(rows[0]["condition"] for rows in groups)],
+        ([name, *(cell(rows, name) for rows in groups)] for name in groups[0][0]["estimators"]),
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10, help="for each method and condition")
@@ -77,10 +92,8 @@ def main() -> None:
     if groups := [rows for rows in groups if len(rows) > 1]:
         reference = fmean(row["overhead"] for row in groups[0])
         print(f"Bias is against the mean of the first row, {reference:+.2f}%.\n")
-        headings = (
-            "Machine|Method|Runs|Overhead, %|SD|Bias|Hold their mean|Half-width|Wall, s|Timed"
-        )
-        print_table(headings.split("|"), (summarise(rows, reference) for rows in groups))
+        print_table(HEADINGS.split("|"), (summarise(rows, reference) for rows in groups))
+        print_estimators([rows for rows in groups if rows[0]["method"] == "step"])
 
 
 if __name__ == "__main__":

@@ -1,0 +1,35 @@
+"""What simpler estimators make of a saved result's raw times."""
+
+from collections.abc import Callable
+from statistics import fmean, median
+
+from adapterbench import load
+from adapterbench.results.raw import generations_of
+from adapterbench.stats.compare import overall
+from adapterbench.stats.samples import Generation, by_category
+
+
+def ratio_of_sums(group: list[Generation]) -> float:
+    return sum(g.total("adapter") for g in group) / sum(g.total("base") for g in group)
+
+
+def median_of_step_ratios(group: list[Generation]) -> float:
+    return median(
+        sum(adapter) / sum(base)
+        for generation in group
+        for by_arm in generation.times.values()
+        for adapter, base in zip(by_arm["adapter"], by_arm["base"], strict=True)
+    )
+
+
+def alternatives(path: str) -> dict[str, float]:
+    generations = generations_of(load(path))
+
+    def percent(ratio: Callable[[list[Generation]], float]) -> float:
+        return 100 * (fmean(map(ratio, by_category(generations).values())) - 1)
+
+    return {
+        "adapterbench": overall(generations, "adapter").value,
+        "ratio of sums": percent(ratio_of_sums),
+        "median of step ratios": percent(median_of_step_ratios),
+    }
