@@ -1,0 +1,99 @@
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from hypothesis import settings
+from support import QUICK, ROOT, git
+
+from adapterbench.cli import main
+from benchmarks.small_model import LORA, save_small_model, write_experiment
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+# The tests run side by side, and a tiny model gains nothing from threads.
+os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    """Each test has its own working directory and its own device locks."""
+    scratch, suite = tmp_path / "scratch", tmp_path / "suite"
+    scratch.mkdir()
+    suite.mkdir()
+    monkeypatch.setenv("TMPDIR", str(scratch))
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
+    monkeypatch.delenv("FORCE_COLOR", raising=False)
+    monkeypatch.chdir(suite)
+
+
+@pytest.fixture
+def suite(tmp_path):
+    return tmp_path / "suite"
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return save_small_model(tmp_path_factory.mktemp("tiny"), num_hidden_layers=2)
+
+
+@pytest.fixture
+def experiment(suite, tiny_model):
+    """Writes an experiment on the tiny model, and returns its folder."""
+
+    def write(adapter=LORA, name="lora/tiny", model=tiny_model, prompts=None, **params):
+        prompts = prompts or {"short": ["Hi there"], "long": ["Go on. " * 9, "And so? " * 8]}
+        folder = suite / "experiments" / name
+        return write_experiment(folder, model, adapter, prompts, **QUICK | params)
+
+    return write
+
+
+@pytest.fixture
+def repository(suite):
+    """Commits the suite as it stands to a new repository, on main."""
+
+    def commit():
+        git(suite, "init", "--initial-branch=main")
+        git(suite, "add", "-A")
+        git(suite, "commit", "--allow-empty", "-m", "Start")
+        return git(suite, "rev-parse", "HEAD")
+
+    return commit
+
+
+@pytest.fixture
+def cli(capfd):
+    def run(*arguments):
+        capfd.readouterr()
+        with pytest.raises(SystemExit) as ended:
+            main([str(argument) for argument in arguments])
+        out, err = capfd.readouterr()
+        return SimpleNamespace(
+            code=ended.value.code, out=out, err=err, json=lambda: json.loads(out)
+        )
+
+    return run
+
+
+@pytest.fixture
+def spawn():
+    """Starts `run.py` as a process of its own, and leaves none behind."""
+    started = []
+
+    def start(*arguments):
+        command = [sys.executable, str(ROOT / "run.py"), *map(str, arguments)]
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+        started.append(psutil.Popen(command, text=True, start_new_session=True, **pipes))
+        return started[-1]
+
+    yield start
+    for process in started:
+        if process.poll() is None:
+            process.kill()
+            process.communicate()

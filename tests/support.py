@@ -1,0 +1,79 @@
+import subprocess
+import time
+from pathlib import Path
+
+import numpy as np
+
+from adapterbench.events import Measurements
+from adapterbench.experiment import load_one
+from adapterbench.results.assemble import assemble
+from adapterbench.results.format import BenchmarkStatus
+from adapterbench.results.provenance import Provenance
+from adapterbench.stats.samples import Generation
+
+ROOT = Path(__file__).parents[1]
+QUICK = {"num_inference_runs": 2, "max_new_tokens": 4, "device": "cpu"}
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
+
+
+def git(folder, *arguments):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    command = ["git", *identity, "-c", "commit.gpgsign=false", *arguments]
+    done = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
+    return done.stdout.strip()
+
+
+def wait_for(condition, seconds=180):
+    end = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < end, "gave up waiting"
+        time.sleep(0.05)
+    return value
+
+
+def ignore(event):
+    pass
+
+
+def result_of(experiment, measured):
+    return assemble(
+        experiment, Provenance.of(experiment), measured, BenchmarkStatus.SUCCESS, None, 1
+    )
+
+
+def run_here(folder):
+    """A whole run, less the worker process and the seconds that it takes to import torch."""
+    from adapterbench.measure import measure
+
+    experiment, measured = load_one(folder), Measurements()
+    measure(experiment, measured.add)
+    return result_of(experiment, measured)
+
+
+def synthetic(rng, rounds=6, cost=None, noise=None, categories=(2.0, 20.0), steps=16):
+    """Generations whose decode step takes 1 s, and whose prefill takes as `categories` say.
+
+    `cost(index of the generation, true times)` gives the arm's true times, and
+    `noise(rng, count)` a factor for each step of the base and of the arm.
+    """
+    count = rounds * len(categories) * steps
+    factors = (noise or white)(rng, count).reshape(-1, steps, 2)
+    generations = []
+    for index, factor in enumerate(factors):
+        prefill = categories[index % len(categories)]
+        true = np.array([prefill] + [1.0] * (steps - 1))
+        arm = cost(index, true.copy()) if cost else true
+        both = {"base": true * factor[:, 0], "adapter": arm * factor[:, 1]}
+        times = {"prefill": {name: [[t[0]]] for name, t in both.items()}}
+        if steps > 1:
+            times["decode"] = {name: t[1:, None].tolist() for name, t in both.items()}
+        generations.append(Generation(f"prefill {prefill:g}", 0, int(prefill), times))
+    return generations
+
+
+def white(rng, count):
+    return np.exp(rng.normal(0, 0.03, (count, 2)))
+
+
+def silent(rng, count):
+    return np.ones((count, 2))
