@@ -12,7 +12,8 @@ from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.suite import experiment_name, find_experiments
 from adapterbench.measure.bench import set_up
-from adapterbench.tensors import unique
+from adapterbench.measure.timing import time_once
+from adapterbench.tensors import tensors_of, unique
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 IDS = torch.arange(1, 9)[None]
@@ -51,6 +52,18 @@ def test_arms_own_only_the_weights_that_they_change(experiment):
     own = {n.split(".")[-2] for n, p in merged.named_parameters() if unique([p]).keys() - shared}
     assert own == {"q_proj", "v_proj"}
     assert not any("peft" in type(m).__module__ for m in [*base.modules(), *merged.modules()])
+
+
+def test_each_generation_runs_on_new_copies_over_the_same_weights(experiment):
+    seen = []
+    with set_up(load_one(experiment(arms=["control"], use_8bit=True)), ignore) as bench:
+        master = bench.arms[0].model
+        master(IDS)
+        master.register_forward_pre_hook(lambda model, args: seen.append(model))
+        for _ in range(2):
+            time_once(bench, bench.requests["short"][0])
+    assert len({id(model) for model in [master, *seen]}) == 3
+    assert all(unique(tensors_of(m)).keys() == unique(tensors_of(master)).keys() for m in seen)
 
 
 def test_a_write_to_the_base_voids_the_run(experiment):

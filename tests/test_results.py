@@ -113,10 +113,11 @@ def test_the_fingerprint_follows_what_was_measured(experiment):
 
 @pytest.fixture
 def from_samples(experiment):
-    def build(cost=None, noise=silent, prompts=1, **params):
+    def build(cost=None, noise=silent, prompts=1, stopped_by=None, **params):
         generations = synthetic(np.random.default_rng(0), 12, cost, noise)
         measured = Measurements(
             generations=generations,
+            stopped_by=stopped_by,
             prompts={g.category: [Prompt(prompt_tokens=g.size)] * prompts for g in generations},
         )
         return result_of(load_one(experiment(arms=["adapter"], **params)), measured)
@@ -152,6 +153,7 @@ def slowing(rng, count):
         ({"noise": white, "precision_pct": 0.35}, "Raise time_budget_s"),
         ({"precision_pct": 0.1}, "aim above that"),
         ({"prompts": 3}, "after 2 of 6 prompts"),
+        ({"stopped_by": "time_budget_s", "num_inference_runs": 50}, "after 12.0 of 50 runs"),
     ],
 )
 def test_warnings(from_samples, options, warning):

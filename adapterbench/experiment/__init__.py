@@ -41,6 +41,10 @@ class Experiment:
     def overridden(self) -> bool:
         return any(layer.folder is None for layer in self.layers)
 
+    def chose(self, key: str) -> bool:
+        """Whether a setting was given, rather than left at the packaged default."""
+        return any(key in layer.values for layer in self.layers[1:])
+
     def error(self, key: str, problem: str) -> InputError:
         """Blames a setting, in the file that gave it."""
         return InputError(f"{origin(self.layers, *key.split('.')).source}: {key}: {problem}")

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from adapterbench.events import Measurements
-from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment import Experiment
 from adapterbench.results.format import GenerationInfo
 from adapterbench.stats import trends
 from adapterbench.stats.estimate import Estimate
@@ -13,16 +13,16 @@ _DRIFT = 1.25
 _COLD = 1.3
 
 
-def advise(settings: BenchmarkConfig, measured: Measurements, figures: GenerationInfo) -> list[str]:
+def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
     if not measured.generations:
         return []
-    return [*_shortfalls(settings, measured, figures), *_trends(measured)]
+    return [*_shortfalls(experiment, measured, figures), *_trends(measured)]
 
 
 def _shortfalls(
-    settings: BenchmarkConfig, measured: Measurements, figures: GenerationInfo
+    experiment: Experiment, measured: Measurements, figures: GenerationInfo
 ) -> Iterator[str]:
-    aim = settings.precision_pct
+    aim, runs = experiment.settings.precision_pct, experiment.settings.num_inference_runs
     for name, arm in figures.arms.items():
         if arm.overhead_pct is None:
             continue
@@ -39,6 +39,13 @@ def _shortfalls(
     timed = len({(generation.category, generation.prompt) for generation in measured.generations})
     if timed < (prompts := sum(map(len, measured.prompts.values()))):
         yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
+    elif (
+        measured.stopped_by == "time_budget_s"
+        and not aim
+        and experiment.chose("num_inference_runs")
+    ):
+        done = len(measured.generations) / prompts
+        yield f"time_budget_s ran out after {done:.1f} of {runs} runs. Raise it to do them all."
 
 
 def _trends(measured: Measurements) -> Iterator[str]:

@@ -36,7 +36,7 @@ def assemble(
     figures = generation_info(experiment.settings, measured)
     warnings = list(measured.warnings)
     if status is BenchmarkStatus.SUCCESS:
-        warnings += advise(experiment.settings, measured, figures)
+        warnings += advise(experiment, measured, figures)
     result = BenchmarkResult(
         headline={
             name: Overhead(**{key: arm[key] for key in Overhead.model_fields})

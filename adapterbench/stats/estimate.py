@@ -11,7 +11,7 @@ from scipy.special import ndtri, stdtrit
 
 SAME_WITHIN_PCT = 1.0
 
-# What no sampling within one process can see: where its objects and weights happen to lie, and how
+# What no sampling within one process can see: where its weights happen to lie, and how
 # the machine's state of the minute weighs dispatch against arithmetic. Both are standard
 # deviations; docs/performance.md has the evidence.
 BETWEEN_RUNS_POINTS = 0.15

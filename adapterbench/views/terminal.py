@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus
+from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, Overhead
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import (
     console,
@@ -58,6 +58,8 @@ def _summary(name: str, result: BenchmarkResult) -> Iterator[RenderableType]:
             yield printable(f"No {arm_name} arm: {arm.skipped.rstrip('.')}.")
         elif arm.overhead_pct is not None:
             yield Text(printable(_answer(arm_name, arm)), "bold")
+            if arm_name == "adapter" and arm.prefill and arm.decode:
+                yield f"  Prefill {_with_interval(arm.prefill)}, decode {_with_interval(arm.decode)}."
     if not info.arms and info.overall.inference_overhead_pct is not None:
         yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
     if timed:
@@ -90,6 +92,11 @@ def _answer(name: str, arm: Arm) -> str:
         "same": f"is as fast as the base: {percent(value)}",
     }.get(arm.verdict or "", f"cannot be told from the base: {percent(value)}")
     return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
+
+
+def _with_interval(overhead: Overhead) -> str:
+    bounds = f" ({interval(overhead.overhead_ci_pct)})" if overhead.overhead_ci_pct else ""
+    return percent(overhead.overhead_pct) + bounds
 
 
 def _by_category(arms: dict[str, Arm]) -> Table:
