@@ -59,7 +59,8 @@ def _summary(name: str, result: BenchmarkResult) -> Iterator[RenderableType]:
         elif arm.overhead_pct is not None:
             yield Text(printable(_answer(arm_name, arm)), "bold")
             if arm_name == "adapter" and arm.prefill and arm.decode:
-                yield f"  Prefill {_with_interval(arm.prefill)}, decode {_with_interval(arm.decode)}."
+                prefill, decode = _with_interval(arm.prefill), _with_interval(arm.decode)
+                yield f"  Prefill {prefill}, decode {decode}."
     if not info.arms and info.overall.inference_overhead_pct is not None:
         yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
     if timed:
