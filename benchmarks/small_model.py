@@ -10,7 +10,7 @@ PREFIX = {"peft_type": "PREFIX_TUNING", "num_virtual_tokens": 20}
 PROMPTS = {"short": ["Why is that so?"], "medium": ["Tell me more. " * 4], "long": ["Go on. " * 18]}
 
 
-def save_small_model(folder: Path, **shape: int) -> Path:
+def save_small_model(folder: Path, **shape: Any) -> Path:
     import torch
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast

@@ -153,6 +153,7 @@ def slowing(rng, count):
         ({"noise": white, "precision_pct": 0.35}, "Raise time_budget_s"),
         ({"precision_pct": 0.1}, "aim above that"),
         ({"prompts": 3}, "after 2 of 6 prompts"),
+        ({"stopped_by": "time_budget_s", "num_inference_runs": 10}, None),
         ({"stopped_by": "time_budget_s", "num_inference_runs": 50}, "after 12.0 of 50 runs"),
     ],
 )

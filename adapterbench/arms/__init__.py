@@ -1,6 +1,6 @@
 """The models under comparison, built from one loaded base. A new arm is one function here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -75,7 +75,7 @@ BUILDERS: dict[str, Callable[[Parts], nn.Module]] = {
 }
 
 
-def build_arms(parts: Parts, names: list[str], report: Report) -> list[Arm]:
+def build_arms(parts: Parts, names: Sequence[str], report: Report) -> list[Arm]:
     """The base first, then each of `names` that is available."""
     arms = []
     for name in [BASE, *names]:

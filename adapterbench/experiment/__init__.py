@@ -42,8 +42,8 @@ class Experiment:
         return any(layer.folder is None for layer in self.layers)
 
     def chose(self, key: str) -> bool:
-        """Whether a setting was given, rather than left at the packaged default."""
-        return any(key in layer.values for layer in self.layers[1:])
+        """Whether a setting differs from the packaged default."""
+        return bool(getattr(self.settings, key) != self.layers[0].values[key])
 
     def error(self, key: str, problem: str) -> InputError:
         """Blames a setting, in the file that gave it."""
