@@ -22,6 +22,10 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     return f"Did you mean {show(by_lower[near[0]])}?" if near else otherwise
 
 
+def is_out_of_memory(error: BaseException) -> bool:
+    return "MemoryError" in type(error).__name__ or "can't allocate memory" in str(error)
+
+
 def first_line(error: BaseException) -> str:
     """The gist of a library's exception."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Literal
 
-from adapterbench.results.format import Hardware, MemoryLog, ModelInfo, Prompt
+from adapterbench.results.format import Compilation, Hardware, MemoryLog, ModelInfo, Prompt, Quality
 from adapterbench.stats.samples import Generation
 
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
@@ -47,6 +47,23 @@ class Peak:
 
 
 @dataclass(frozen=True)
+class Weighed:
+    arm: str
+    size_bytes: int
+
+
+@dataclass(frozen=True)
+class Compiled:
+    arm: str
+    compilation: Compilation
+
+
+@dataclass(frozen=True)
+class Scored:
+    by_arm: dict[str, Quality]
+
+
+@dataclass(frozen=True)
 class Timed:
     generation: Generation
     outputs: dict[str, str] | None
@@ -78,6 +95,9 @@ Event = (
     | Skipped
     | Prompts
     | Peak
+    | Weighed
+    | Compiled
+    | Scored
     | Timed
     | Planted
     | Stopped
@@ -99,6 +119,9 @@ class Measurements:
     skipped: dict[str, str] = field(default_factory=dict)
     memory_logs: list[MemoryLog] = field(default_factory=list)
     peaks: list[Peak] = field(default_factory=list)
+    sizes: dict[str, int] = field(default_factory=dict)
+    compilations: dict[str, Compilation] = field(default_factory=dict)
+    quality: dict[str, Quality] | None = None
     generations: list[Generation] = field(default_factory=list)
     outputs: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
     planted: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
@@ -117,6 +140,12 @@ class Measurements:
                 self.prompts = event.by_category
             case Peak():
                 self.peaks.append(event)
+            case Weighed():
+                self.sizes[event.arm] = event.size_bytes
+            case Compiled():
+                self.compilations[event.arm] = event.compilation
+            case Scored():
+                self.quality = event.by_arm
             case Timed(generation, outputs):
                 self.generations.append(generation)
                 if outputs:

@@ -13,6 +13,11 @@ def place(tensor: Tensor) -> Place:
     return str(tensor.device), tensor.data_ptr()
 
 
+def unwrapped(model: Any) -> Any:
+    """The transformers model inside a PEFT model, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:
     """Parameters and buffers, and the scales that bitsandbytes keeps beside them."""
     for module in model.modules():

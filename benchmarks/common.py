@@ -25,9 +25,9 @@ def fresh_process(*arguments: object) -> tuple[Any, float]:
 
 def plain_generate(model: Any, request: Any) -> float:
     """Seconds for one `generate`, with nothing of the harness in it."""
-    ids, params = request.payload.input_ids, request.payload.params
+    call = request.payload
     started = time.perf_counter()
-    model.generate(input_ids=ids, attention_mask=ids.new_ones(ids.shape), **params)
+    model.generate(input_ids=call.input_ids, attention_mask=call.attention_mask, **call.params)
     return time.perf_counter() - started
 
 

@@ -13,6 +13,7 @@ from adapterbench.stats.samples import Generation
 
 ROOT = Path(__file__).parents[1]
 QUICK = {"num_inference_runs": 2, "max_new_tokens": 4, "device": "cpu"}
+IDS = [1, 2, 3, 4, 5, 6, 7, 8]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 
@@ -48,6 +49,19 @@ def run_here(folder):
     experiment, measured = load_one(folder), Measurements()
     measure(experiment, measured.add)
     return result_of(experiment, measured)
+
+
+def logits_by_arm(folder):
+    """Each arm's predictions after the tokens `IDS`."""
+    import torch
+
+    from adapterbench.measure.bench import set_up
+
+    with set_up(load_one(folder), ignore) as bench:
+        assert not any(module.training for arm in bench.arms for module in arm.model.modules())
+        return {
+            arm.name: bench.workload.predict(arm.model, torch.tensor(IDS)) for arm in bench.arms
+        }
 
 
 def synthetic(rng, rounds=6, cost=None, noise=None, categories=(2.0, 20.0), steps=16):

@@ -49,8 +49,8 @@ def test_stored_results_open_whole(file):
     assert "Base:" in summary_text("stored", result)
 
 
-def test_the_version_1_experiment_opens_whole():
-    folder = FIXTURES / "v1" / "experiments" / "lora" / "all-settings"
+@pytest.mark.parametrize("folder", sorted(FIXTURES.glob("*/experiments/*/*")), ids=lambda f: f.name)
+def test_stored_experiments_open_whole(folder):
     given = json.loads((folder / "benchmark_params.json").read_text())
     assert holds(load_one(folder).settings.to_dict(), given)
 

@@ -3,11 +3,13 @@ import shutil
 import pytest
 import torch
 from support import ignore, run_here
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, GenerationConfig
 
+from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.measure.bench import set_up
 from adapterbench.measure.timing import time_once
+from adapterbench.tensors import unwrapped
 from adapterbench.workloads import slices
 from benchmarks.small_model import LORA, PREFIX, save_small_model
 
@@ -64,6 +66,62 @@ def test_generation_params_by_category(experiment, params):
     categories = run_here(experiment(category_generation_params=own)).generation_info.by_category
     assert [category.metrics.generated_tokens for category in categories.values()] == [6, 4]
     assert params.items() <= categories["short"].generation_params.items()
+
+
+@pytest.mark.parametrize("adapter", [LORA | {"init_lora_weights": False}, PREFIX])
+def test_a_padded_batch_gives_each_prompt_its_own_output(experiment, tmp_path, adapter):
+    # Large weights make the output depend on every position.
+    model = save_small_model(tmp_path / "lively", num_hidden_layers=2, initializer_range=0.5)
+    options = {"model": model, "prompts": {"short": ["Hi", "A longer one than that", "Go on"]}}
+    alone, batched = (run_here(experiment(adapter, batch_size=n, **options)) for n in (1, 4))
+    samples = [result.generation_info.by_category["short"].samples for result in (alone, batched)]
+    assert [s.generated_text for s in samples[0]] == [s.generated_text for s in samples[1]]
+    assert len({s.generated_text["base"] for s in samples[0]}) == 3
+    assert [(s.prompt_tokens, s.padded_tokens) for s in samples[1]] == [(2, 22), (22, 22), (5, 22)]
+    arm = batched.generation_info.arms["adapter"]
+    assert arm.tokens_per_second == pytest.approx(4 * 4 / arm.total_time, rel=1e-4)
+    assert batched.generation_info.quality == alone.generation_info.quality
+
+
+@pytest.mark.parametrize(
+    "settings", [{"attn_implementation": "eager"}, {"cache_implementation": "static"}]
+)
+def test_attention_and_cache_reach_every_arm(experiment, settings):
+    seen = set()
+
+    def look(module, args, kwargs):
+        caches = [type(value).__name__ for value in kwargs.values() if isinstance(value, Cache)]
+        seen.add((module.config._attn_implementation, *caches))
+
+    with set_up(load_one(experiment(**settings)), ignore) as bench:
+        for arm in bench.arms:
+            unwrapped(arm.model).model.register_forward_pre_hook(look, with_kwargs=True)
+        time_once(bench, bench.requests["short"][0])
+    static = "cache_implementation" in settings
+    assert seen == {("sdpa", "StaticCache") if static else ("eager", "DynamicCache")}
+
+
+def test_beams_for_all_categories_but_one(experiment):
+    own = {"long": {"num_beams": 1}}
+    with set_up(load_one(experiment(num_beams=3, category_generation_params=own)), ignore) as bench:
+        rows = []
+        embeddings = bench.arms[0].model.get_input_embeddings()
+        embeddings.register_forward_pre_hook(lambda module, args: rows.append(len(args[0])))
+        for group in bench.requests.values():
+            time_once(bench, group[0])
+    assert rows == [3] * 4 + [1] * 4
+
+
+def test_random_weights_need_only_a_config(experiment, tiny_model, tmp_path):
+    (tmp_path / "shape").mkdir()
+    shutil.copy(tiny_model / "config.json", tmp_path / "shape")
+    result = run_here(experiment(model=tmp_path / "shape", random_weights=True))
+    assert result.meta_info.base_weights == "random"
+    assert result.generation_info.quality is None
+    assert first_sample(result).prompt_tokens == 2
+    assert "no tokenizer" in result.run_info.warnings[0]
+    with pytest.raises(InputError, match=r"model_id: .* cannot be loaded"):
+        run_here(experiment(model=tmp_path / "shape"))
 
 
 def test_a_prompt_is_cut_to_fit_with_output_and_virtual_tokens(experiment):

@@ -9,18 +9,22 @@ import torch
 from torch import nn
 
 from adapterbench.arms.adapter import Adapted, attach_adapter
+from adapterbench.arms.refusals import refusal
 from adapterbench.arms.sharing import derive, shared_copy
-from adapterbench.errors import first_line
-from adapterbench.events import Report, Skipped
+from adapterbench.errors import first_line, is_out_of_memory
+from adapterbench.events import Report, Skipped, Weighed
 from adapterbench.stats.samples import BASE
+from adapterbench.tensors import size_in_bytes, tensors_of
 from adapterbench.workloads.interface import Marks, Request, Workload
+
+Run = Callable[[nn.Module, Request, Marks], Any]
 
 
 @dataclass(frozen=True)
 class Arm:
     name: str
     model: nn.Module
-    run: Callable[[nn.Module, Request, Marks], Any]
+    run: Run
     """Takes `model`, or a copy of it."""
 
 
@@ -51,14 +55,20 @@ def adapter(parts: Parts) -> nn.Module:
 
 def merged(parts: Parts) -> nn.Module:
     method, model = parts.adapted.config["peft_type"], parts.adapted.model
-    if not hasattr(model, "merge_and_unload"):
+    if not hasattr(model, "merge_and_unload") or method == "XLORA":
         raise Unavailable(f"{method} has no weight update to merge into the base")
     try:
         folded: nn.Module = derive(model, lambda copy: copy.merge_and_unload())
-    except torch.OutOfMemoryError:
-        raise
-    except (NotImplementedError, ValueError, TypeError, AttributeError, RuntimeError) as error:
-        raise Unavailable(f"PEFT cannot merge this {method}: {first_line(error)}") from error
+        if parts.workload.experiment.settings.quantized:
+            # Some methods merge without complaint, into weights that no longer fit their scales.
+            token = torch.zeros(1, dtype=torch.long, device=next(folded.parameters()).device)
+            with torch.no_grad():
+                parts.workload.predict(shared_copy(folded).eval(), token)
+    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        why = f": {first_line(error)}" if str(error) else ""
+        raise Unavailable(f"PEFT cannot merge this {method}{why}") from error
     return folded
 
 
@@ -87,5 +97,28 @@ def build_arms(parts: Parts, names: Sequence[str], report: Report) -> list[Arm]:
             # PEFT leaves modules in training mode, where dropout would be timed. And torch picks
             # some kernels by whether a weight wants a gradient, even where none is recorded.
             model.eval().requires_grad_(False)
-            arms.append(Arm(name, model, parts.workload.run))
+            workload = parts.workload
+            arms.append(
+                Arm(name, model, _explained(workload) if name == "adapter" else workload.run)
+            )
+            report(Weighed(name, size_in_bytes(tensors_of(model))))
     return arms
+
+
+def _explained(workload: Workload) -> Run:
+    """The base runs first. If the adapter then fails at its first try, the method is at fault."""
+    has_run = False
+
+    def run(model: nn.Module, request: Request, marks: Marks) -> Any:
+        nonlocal has_run
+        try:
+            output = workload.run(model, request, marks)
+        except Exception as error:
+            spec = workload.experiment.adapter
+            if has_run or spec is None or is_out_of_memory(error):
+                raise
+            raise refusal(spec, workload, "generate with", error) from error
+        has_run = True
+        return output
+
+    return run

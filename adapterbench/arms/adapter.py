@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 from peft import get_peft_model
+from peft.tuners.adaption_prompt import AdaptedAttention
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import load_peft_weights
 from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
-from adapterbench.arms.peft_config import build_config, recorded, refusal
-from adapterbench.arms.sharing import derive
-from adapterbench.errors import InputError, first_line
+from adapterbench import methods
+from adapterbench.arms.peft_config import build_config, recorded
+from adapterbench.arms.refusals import refusal
+from adapterbench.arms.sharing import derive, shared_copy
+from adapterbench.errors import InputError, is_out_of_memory
 from adapterbench.events import Report
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.jsonfile import label
+from adapterbench.saved_weights import load_weights
 from adapterbench.tensors import count_parameters
 from adapterbench.workloads.interface import Workload
 
@@ -25,6 +27,7 @@ class Adapted:
     model: nn.Module
     config: dict[str, Any]
     trained: bool
+    revision: str | None
     trainable_params: int
     parameters: list[Tensor]
     """What the adapter adds to the base, as opposed to base weights that it rewrote."""
@@ -34,24 +37,26 @@ class Adapted:
 
 def attach_adapter(workload: Workload, spec: AdapterSpec, report: Report) -> Adapted:
     experiment = workload.experiment
-    config = build_config(spec, workload.model, workload.peft_task_type, experiment.model, report)
+    autocast = experiment.settings.autocast_adapter_dtype
     inherited: list[Tensor] = []
 
     def attach(base: Any) -> Any:
         inherited.extend([*base.parameters(), *base.buffers()])
         torch.manual_seed(experiment.settings.seed)
         try:
-            autocast = experiment.settings.autocast_adapter_dtype
-            model = get_peft_model(base, config, autocast_adapter_dtype=autocast)
-        except torch.OutOfMemoryError:
-            raise
+            with methods.supplied(spec, base, workload.encode, shared_copy) as extras:
+                config = build_config(spec, extras, workload, report)
+                model = get_peft_model(base, config, autocast_adapter_dtype=autocast)
         except Exception as error:
-            raise refusal(spec, error) from error
+            if isinstance(error, InputError) or is_out_of_memory(error):
+                raise
+            raise refusal(spec, workload, "build", error) from error
         if spec.weights:
-            _load_weights(model, spec)
+            load_weights(model, spec, autocast)
         return model
 
     model = derive(workload.model, attach)
+    config = model.active_peft_config
     old = {id(tensor) for tensor in inherited}
 
     def added(named: Any) -> list[Tensor]:
@@ -62,45 +67,15 @@ def attach_adapter(workload: Workload, spec: AdapterSpec, report: Report) -> Ada
     config.inference_mode = True
     return Adapted(
         model=model,
-        config=recorded(config) | {"base_model_name_or_path": experiment.settings.model_id},
+        config=recorded(config, spec, experiment.settings.model_id),
         trained=spec.weights is not None,
+        revision=spec.revision,
         trainable_params=count_parameters(trainable),
         parameters=parameters,
         buffers=added(model.named_buffers()),
         modules=[
             name
             for name, module in model.get_base_model().named_modules()
-            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+            if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper | AdaptedAttention)
         ],
     )
-
-
-def _load_weights(model: Any, spec: AdapterSpec) -> None:
-    assert spec.weights
-    file, folder = label(spec.weights), str(spec.weights.parent)
-    try:
-        # PEFT unpickles a .bin with weights_only, so it cannot run code.
-        count = len(load_peft_weights(folder, device="cpu"))
-    except Exception as error:
-        raise InputError(
-            f"{file}: not a file of plain tensors ({type(error).__name__}). Save the adapter "
-            "again, or fetch it with `git lfs pull` if this is a pointer."
-        ) from error
-    if not count:
-        raise InputError(f"{file}: holds no tensors. Save the adapter again, or remove the file.")
-    try:
-        outcome = model.load_adapter(folder, "default", is_trainable=True, torch_device="cpu")
-    except (RuntimeError, KeyError, ValueError) as error:
-        raise InputError(
-            f"{file}: does not fit this base and config: {first_line(error)} Set model_id to the "
-            "model that it was trained on."
-        ) from error
-    for keys, problem in (
-        (outcome.unexpected_keys, "of its tensors load into nothing"),
-        (outcome.missing_keys, "of the adapter's tensors are missing"),
-    ):
-        if keys:
-            raise InputError(
-                f"{file}: {len(keys)} {problem}, such as {keys[0]}. Use the config and the base "
-                "that it was saved with."
-            )

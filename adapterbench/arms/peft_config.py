@@ -10,21 +10,27 @@ from typing import Any
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PromptLearningConfig
 from torch import nn
 
-from adapterbench.errors import InputError, first_line, show, suggest
+from adapterbench.arms.limits import check_limits
+from adapterbench.errors import show, suggest
 from adapterbench.events import Note, Report
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.tensors import unwrapped
+from adapterbench.workloads.interface import Workload
 
 _DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
+# These have no encoder, and PEFT skips their initialisation in inference mode.
+_START_FROM_WORDS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
 _NEED_DATA = ("corda", "eva", "lora_ga", "astra")
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
 
 
 def build_config(
-    spec: AdapterSpec, model: Any, task_type: str, model_source: str, report: Report
+    spec: AdapterSpec, extras: dict[str, Any], workload: Workload, report: Report
 ) -> Any:
+    model, task_type = unwrapped(workload.model), workload.peft_task_type
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
-    values = _known_values(spec, config_class, report)
+    values = _known_values(spec, config_class, report) | extras
     if (given := values.get("task_type")) not in (None, task_type):
         raise spec.error(
             "task_type", f'{show(given)} does not fit the task. Use "{task_type}" or null.'
@@ -32,34 +38,20 @@ def build_config(
     values["task_type"] = task_type
     # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
     # The other methods are built trainable, to learn which parameters those are.
-    values["inference_mode"] = issubclass(config_class, PromptLearningConfig)
+    from_words = spec.config["peft_type"] in _START_FROM_WORDS and not spec.weights
+    values["inference_mode"] = issubclass(config_class, PromptLearningConfig) and not from_words
     if "tokenizer_name_or_path" in {field.name for field in dataclasses.fields(config_class)}:
-        values["tokenizer_name_or_path"] = model_source
+        values["tokenizer_name_or_path"] = workload.experiment.model
     _check_types(spec, config_class, values)
     _check_initialisation(spec, values)
     _check_targets(spec, model)
-    if issubclass(config_class, PromptLearningConfig) and not spec.weights:
+    check_limits(spec, model)
+    if issubclass(config_class, PromptLearningConfig):
         _forget_other_base(spec, values, model.config.get_text_config(), report)
-    try:
-        return config_class(**values)
-    except (ValueError, TypeError, ImportError) as error:
-        raise refusal(spec, error) from error
+    return config_class(**values)
 
 
-def refusal(spec: AdapterSpec, error: Exception) -> InputError:
-    """PEFT's own complaint, with the fields that it speaks of."""
-    if isinstance(error, ImportError):
-        install = {"sklearn": "scikit-learn"}.get(error.name or "", error.name)
-        fix = f" Install it with `pip install {install}`." if install else ""
-        return spec.error("peft_type", f"this method needs a package: {first_line(error)}{fix}")
-    named = [key for key in spec.config if re.search(rf"\b{re.escape(key)}\b", str(error))]
-    return spec.error(
-        ", ".join(named) or "peft_type",
-        f"PEFT cannot build this {spec.config['peft_type']} adapter: {first_line(error)}",
-    )
-
-
-def recorded(config: PeftConfig) -> dict[str, Any]:
+def recorded(config: PeftConfig, spec: AdapterSpec, model_id: str) -> dict[str, Any]:
     """The config as it was used, in plain and repeatable JSON."""
 
     def plain(value: Any) -> Any:
@@ -71,7 +63,14 @@ def recorded(config: PeftConfig) -> dict[str, Any]:
             return value.value
         return value if isinstance(value, str | int | float | None) else str(value)
 
-    return dict(plain(config.to_dict()))
+    values = dict(plain(config.to_dict())) | {"base_model_name_or_path": model_id}
+    if values.get("tokenizer_name_or_path"):
+        values["tokenizer_name_or_path"] = model_id
+    if values.get("adapters"):
+        values["adapters"] = spec.config.get("adapters") or dict.fromkeys(
+            values["adapters"], "fresh"
+        )
+    return values
 
 
 def _known_values(spec: AdapterSpec, config_class: Any, report: Report) -> dict[str, Any]:
@@ -141,7 +140,7 @@ def _forget_other_base(
     spec: AdapterSpec, values: dict[str, Any], base: Any, report: Report
 ) -> None:
     """A saved prompt-learning config carries the shape of the base that it was made for."""
-    given = {key: values.pop(key) for key in _DERIVED_FROM_BASE if key in values}
+    given = {key: values[key] for key in _DERIVED_FROM_BASE if key in values}
     heads = getattr(base, "num_attention_heads", None)
     kv_heads = getattr(base, "num_key_value_heads", None) or heads
     width = getattr(base, "hidden_size", None)
@@ -151,7 +150,15 @@ def _forget_other_base(
         "num_layers": (None, getattr(base, "num_hidden_layers", None)),
         "num_attention_heads": (None, heads, kv_heads),
     }
-    if stale := [f"{key}={value}" for key, value in given.items() if value not in fitting[key]]:
+    stale = [f"{key}={value}" for key, value in given.items() if value not in fitting[key]]
+    if spec.weights:
+        if stale:
+            problem = "these weights are for another model. Set model_id to their own base."
+            raise spec.error(", ".join(stale), problem)
+        return
+    for key in given:
+        del values[key]
+    if stale:
         if values.get("encoder_hidden_size") == given.get("token_dim"):
             values.pop("encoder_hidden_size", None)
         report(

@@ -67,6 +67,9 @@ def _alias(tensor: nn.Parameter) -> Tensor:
     # The constructors of quantized parameters would quantize again.
     alias: Tensor = Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
     vars(alias).update(vars(tensor))
+    # On some CPUs a 4-bit layer repacks its weight on first use, and notes that in this state.
+    if state := vars(tensor).get("quant_state"):
+        vars(alias)["quant_state"] = copy.copy(state)
     return alias
 
 

@@ -2,7 +2,8 @@
 
 import ast
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,9 +11,10 @@ from typing import Any
 
 from adapterbench.errors import InputError, show, suggest
 from adapterbench.experiment.jsonfile import label, read_object
-from adapterbench.experiment.suite import ADAPTER_FILE
+from adapterbench.experiment.suite import ADAPTER_FILE, require_inside
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+TOKENIZER_CONFIG = "tokenizer_config.json"
 MODULE_LISTS = ("target_modules", "exclude_modules", "modules_to_save", "feedforward_modules")
 _POSITIVE = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
 # These methods take r=0 to mean that another field sets the size.
@@ -22,7 +24,6 @@ _UNSAFE = {
     "megatron_config": "makes PEFT import the module that megatron_core names",
     "prompt_tuning_init_state_dict_path": "makes PEFT unpickle a file",
     "tokenizer_kwargs": "can make PEFT run a tokenizer's remote code",
-    "adapters": "makes PEFT load files from outside this folder",
 }
 
 
@@ -31,23 +32,65 @@ class AdapterSpec:
     source: str
     config: dict[str, Any]
     weights: Path | None
+    revision: str | None = None
+    """The commit, for an adapter from the hub."""
+    experts: tuple["AdapterSpec", ...] = ()
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """A trainer saves the tokenizer beside the weights, with any new tokens and template."""
+        folder = self.weights and self.weights.parent
+        return folder if folder and (folder / TOKENIZER_CONFIG).exists() else None
 
     def error(self, field: str, problem: str) -> InputError:
         return InputError(f"{self.source}: {field}: {problem}")
 
 
-def read_adapter(folder: Path) -> AdapterSpec:
+def read_adapter(folder: Path, roots: Sequence[Path] = ()) -> AdapterSpec:
+    """Links in the folder must stay inside `roots`, if there are any."""
+    spec = _read_one(folder, roots)
+    return replace(spec, experts=_experts(spec, folder, roots))
+
+
+def _read_one(folder: Path, roots: Sequence[Path]) -> AdapterSpec:
+    for entry in folder.iterdir() if roots else ():
+        require_inside(entry, roots, label(entry))
     path = folder / ADAPTER_FILE
     config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
     weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
     spec = AdapterSpec(label(path), config, weights)
     config["peft_type"] = _method(spec)
+    if not weights and (stray := sorted(folder.glob("adapter*.safetensors*"))):
+        raise InputError(
+            f"{label(stray[0])}: these weights would be ignored. Rename them to {WEIGHT_FILES[0]}."
+        )
     _check_module_lists(spec)
     _check_sizes(spec)
     for field, danger in _UNSAFE.items():
         if config.get(field):
             raise spec.error(field, f"{danger}, which an experiment may not do. Remove the field.")
     return spec
+
+
+def _experts(spec: AdapterSpec, folder: Path, roots: Sequence[Path]) -> tuple[AdapterSpec, ...]:
+    """X-LoRA's adapters, by a path from its folder or from the suite root."""
+    given = spec.config.get("adapters") if spec.config["peft_type"] == "XLORA" else None
+    if not isinstance(given or {}, dict):
+        raise spec.error("adapters", f'{show(given)} is not valid: use {{"name": "folder"}}.')
+    experts = []
+    for name, path in (given or {}).items():
+        places = [start / str(path) for start in (folder, *(roots or [Path.cwd()]))]
+        place = next((p for p in places if (p / ADAPTER_FILE).is_file()), None)
+        if place:
+            require_inside(place, roots or [folder, Path.cwd()], f"{spec.source}: adapters.{name}")
+            experts.append(_read_one(place, roots))
+        if not (place and experts[-1].weights and experts[-1].config["peft_type"] == "LORA"):
+            raise spec.error(
+                f"adapters.{name}",
+                f"{show(path)} is not a folder with a trained LoRA. Copy it into this one, or "
+                "remove adapters to get fresh experts.",
+            )
+    return tuple(experts)
 
 
 @cache

@@ -12,6 +12,10 @@ from adapterbench.errors import InputError, show, suggest
 from adapterbench.experiment.jsonfile import MAX_DEPTH, parse_json, read_object
 
 DEFAULTS_FILE = "default_benchmark_params.json"
+# A commit hash, a tag or a data set's config can look like a number.
+_NAMES = ("revision", "adapter_revision", "dataset.config", "dataset.split", "dataset.column")
+# A layer that sets one of these drops what earlier layers gave for the other.
+_RIVALS = {"prompts_file": "dataset", "dataset": "prompts_file"}
 Model = TypeVar("Model", bound=BaseModel)
 
 
@@ -42,8 +46,7 @@ def parse_assignments(assignments: Sequence[str]) -> list[Layer]:
             value = parse_json(text, f"--set {key}")
         except InputError:
             value = text
-        # A commit hash or a tag can look like a number.
-        if parts == ["revision"] and isinstance(value, int | float):
+        if ".".join(parts) in _NAMES and isinstance(value, int | float):
             value = text
         for part in reversed(parts):
             value = {part: value}
@@ -59,8 +62,18 @@ def merge_layers(layers: Sequence[Layer]) -> dict[str, Any]:
             for params in categories.values():
                 if isinstance(params, dict):
                     params.pop("max_new_tokens", None)
-        merged = merge(merged, layer.values)
+        values = _in_full(layer)
+        for key, rival in _RIVALS.items():
+            if values.get(key):
+                merged[rival] = None
+        merged = merge(merged, values)
     return merged
+
+
+def _in_full(layer: Layer) -> Mapping[str, Any]:
+    """A data set may be given by its name alone."""
+    name = layer.values.get("dataset")
+    return {**layer.values, "dataset": {"name": name}} if isinstance(name, str) else layer.values
 
 
 def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
@@ -80,7 +93,7 @@ def origin(layers: Sequence[Layer], *keys: str | int) -> Layer:
     """The last of the layers that go furthest along a path of keys."""
 
     def reach(layer: Layer) -> int:
-        value: Any = layer.values
+        value: Any = _in_full(layer)
         for depth, key in enumerate(keys):
             if not isinstance(value, Mapping) or key not in value:
                 return depth
@@ -109,7 +122,11 @@ def _describe(model: type[BaseModel], problem: ErrorDetails, layers: Sequence[La
     if problem["type"] == "extra_forbidden":
         known = _keys_beside(model, keys)
         hint = suggest(str(keys[-1]), known, f"The keys are: {', '.join(known)}.")
+        if len(keys) > 1 and keys[-1] in model.model_fields:
+            hint = "It belongs at the top level."
         return f"{place}: unknown key. {hint}"
+    if problem["type"] == "missing":
+        return f"{place}: missing. Add it."
     if problem["type"] in ("model_type", "dict_type"):
         message = 'it should be an object, {"key": ...}'
     message = message.replace("Input should", "it should").replace("'", '"')
@@ -119,5 +136,5 @@ def _describe(model: type[BaseModel], problem: ErrorDetails, layers: Sequence[La
 def _keys_beside(model: type[BaseModel], keys: Sequence[str | int]) -> list[str]:
     if len(keys) == 1:
         return list(model.model_fields)
-    nested = get_args(model.model_fields[str(keys[0])].annotation)[-1]
-    return list(nested.model_fields)
+    kinds = get_args(model.model_fields[str(keys[0])].annotation)
+    return [key for kind in kinds for key in getattr(kind, "model_fields", ())]

@@ -1,5 +1,6 @@
 """Reads a prompts file: `{"category": ["prompt", ...], ...}`."""
 
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from adapterbench.errors import InputError, show
@@ -9,6 +10,10 @@ DEFAULT_PROMPTS = Path(__file__).with_name("default_prompts.json")
 MAX_PROMPTS_BYTES = 32 * MIB
 MAX_PROMPTS = 10_000
 MAX_CATEGORIES = 100
+LENGTH_CATEGORIES = ("short", "medium", "long")
+
+Conversation = list[dict[str, str]]
+PromptSet = Mapping[str, Sequence[str | Conversation]]
 
 
 def read_prompts(path: Path) -> dict[str, list[str]]:
@@ -22,17 +27,17 @@ def read_prompts(path: Path) -> dict[str, list[str]]:
     if sum(len(texts) for texts in prompts.values() if isinstance(texts, list)) > MAX_PROMPTS:
         raise InputError(f"{source}: more prompts than the limit of {MAX_PROMPTS:,}.")
     for name, texts in prompts.items():
-        _check_text(name, f"{source}: a category's name")
+        check_text(name, f"{source}: a category's name")
         if not isinstance(texts, list) or not texts:
             raise InputError(
                 f'{source}: {name}: {show(texts)} is not valid: list one or more prompts, ["..."].'
             )
         for number, text in enumerate(texts, 1):
-            _check_text(text, f"{source}: {name}: prompt {number}")
+            check_text(text, f"{source}: {name}: prompt {number}")
     return prompts
 
 
-def _check_text(text: object, place: str) -> None:
+def check_text(text: object, place: str) -> None:
     if not isinstance(text, str):
         raise InputError(f"{place}: {show(text)} is not text. Put it in double quotes.")
     if not text.strip():

@@ -10,6 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_valida
 
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import Layer, packaged_defaults, validate_layers
+from adapterbench.experiment.prompts import MAX_PROMPTS
 from adapterbench.files import write_atomically
 
 _DTYPE_SPELLINGS = {
@@ -38,6 +39,9 @@ Whole = Annotated[int, BeforeValidator(_whole)]
 TokenCount = Annotated[Whole, Field(ge=1, le=100_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+Beams = Annotated[Whole, Field(ge=1, le=1024)]
+Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2"]
 ArmName = Annotated[
     Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
 ]
@@ -59,9 +63,34 @@ class GenerationParams(_Strict):
     typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
     repetition_penalty: Annotated[float, Field(gt=0)] | None = None
     no_repeat_ngram_size: Annotated[Whole, Field(ge=0)] | None = None
-    num_beams: Annotated[Whole, Field(ge=1, le=1024)] | None = None
+    num_beams: Beams | None = None
     length_penalty: float | None = None
     use_cache: bool | None = None
+
+
+class DatasetSettings(_Strict):
+    name: Text
+    config: Text | None = None
+    split: Text | None = None
+    column: Text | None = None
+    template: Text | None = None
+    num_samples: Annotated[Whole, Field(ge=1, le=MAX_PROMPTS)] = 12
+    max_rows: Annotated[Whole, Field(ge=1)] | None = None
+    category_column: Text | None = None
+    length_limits: list[TokenCount] = [64, 256]
+
+    @field_validator("length_limits")
+    @classmethod
+    def _ascending(cls, limits: list[int]) -> list[int]:
+        if len(limits) != 2 or limits[0] >= limits[1]:
+            raise ValueError("give the most tokens of a short and of a medium prompt: [64, 256]")
+        return limits
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.column and self.template:
+            raise ValueError("column and template are both set. Keep one")
+        return self
 
 
 class BenchmarkConfig(_Strict):
@@ -69,16 +98,28 @@ class BenchmarkConfig(_Strict):
 
     model_id: Text
     revision: Text | None
+    adapter_id: Text | None
+    adapter_revision: Text | None
     task: Literal["text-generation"]
-    dtype: Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+    dtype: Dtype
     device: Annotated[str, BeforeValidator(_word)]
     num_threads: Annotated[Whole, Field(ge=1, le=4096)] | None
     use_4bit: bool
+    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], BeforeValidator(_word)]
+    bnb_4bit_use_double_quant: bool
+    bnb_4bit_compute_dtype: Dtype
     use_8bit: bool
     random_weights: bool
     autocast_adapter_dtype: bool
+    torch_compile: bool
+    attn_implementation: Annotated[Attention, BeforeValidator(_word)]
+    cache_implementation: Annotated[Literal["dynamic", "static"], BeforeValidator(_word)]
     seed: Annotated[Whole, Field(ge=0, lt=2**32)]
     prompts_file: Text | None
+    dataset: DatasetSettings | None
+    chat_template: bool
+    batch_size: Annotated[Whole, Field(ge=1, le=4096)]
+    num_beams: Beams
     max_new_tokens: TokenCount
     category_generation_params: dict[str, GenerationParams]
     arms: Annotated[list[ArmName], Field(min_length=1)]
@@ -88,6 +129,8 @@ class BenchmarkConfig(_Strict):
     precision_pct: Annotated[float, Field(gt=0, le=100)] | None
     time_budget_s: Seconds | None
     timeout_s: Seconds | None
+    quality: bool
+    quality_tokens: Annotated[Whole, Field(ge=2)] | None
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{**packaged_defaults().values, **values})
@@ -114,11 +157,8 @@ class BenchmarkConfig(_Strict):
             raise ValueError("use_4bit, use_8bit: both are true. Turn one of them off")
         if "unquantized" in self.arms and not self.quantized:
             raise ValueError('arms: "unquantized" needs use_4bit or use_8bit. Turn one of them on')
-        if self.random_weights and self.quantized:
-            raise ValueError(
-                "random_weights, use_4bit, use_8bit: quantization needs the real weights. "
-                "Turn one of them off"
-            )
+        if self.prompts_file and self.dataset:
+            raise ValueError("prompts_file, dataset: both are set. Keep one")
         if self.precision_pct and self.time_budget_s is None:
             raise ValueError(
                 "precision_pct, time_budget_s: an aim may be out of reach, so it needs a budget. "
@@ -133,8 +173,13 @@ class BenchmarkConfig(_Strict):
     def generation_params(self, category: str) -> dict[str, Any]:
         """What `generate` gets for a category, whatever the checkpoint would prefer."""
         own = self.category_generation_params.get(category, GenerationParams())
-        fixed = {"max_new_tokens": self.max_new_tokens, "do_sample": False, "use_cache": True}
-        return fixed | own.model_dump(exclude_none=True)
+        return {
+            "max_new_tokens": self.max_new_tokens,
+            "num_beams": self.num_beams,
+            "do_sample": False,
+            "use_cache": True,
+            **own.model_dump(exclude_none=True),
+        }
 
     @classmethod
     def from_layers(cls, *layers: Layer) -> Self:

@@ -65,14 +65,18 @@ def _at_or_below(path: Path) -> list[Path]:
 
 
 def _walk(top: Path) -> list[Path]:
-    found = []
+    found, with_params = [], []
     for folder, children, files in os.walk(top):
         children[:] = sorted(child for child in children if not child.startswith("."))
         if ADAPTER_FILE in files:
             found.append(Path(folder))
             # What lies inside an experiment, such as a Trainer's checkpoints, belongs to it.
             children.clear()
-    return found
+        elif PARAMS_FILE in files:
+            with_params.append(Path(folder))
+    # Settings alone are an experiment too: they may name an adapter_id, or compare quantization.
+    above = {parent for folder in found for parent in folder.parents}
+    return sorted([*found, *(folder for folder in with_params if folder not in above)])
 
 
 def _check_names(wanted: list[Path], everything: Iterable[Path]) -> None:

@@ -14,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from adapterbench.errors import InputError, first_line
+from adapterbench.errors import InputError, first_line, is_out_of_memory
 from adapterbench.events import Event, Failure
 
 _PR_SET_PDEATHSIG = 1
@@ -65,7 +65,7 @@ def _failure(error: Exception) -> Failure:
     if isinstance(error, InputError):
         return Failure(str(error), bad_input=True)
     cause = f"{type(error).__name__}: {first_line(error)}"
-    if "MemoryError" in type(error).__name__ or "can't allocate memory" in cause:
+    if is_out_of_memory(error):
         cause = f"out of memory ({cause}). Use a smaller model or dtype, or shorter prompts."
     return Failure(cause)
 

@@ -4,6 +4,7 @@ from adapterbench.events import Report
 from adapterbench.experiment import Experiment
 from adapterbench.measure.bench import set_up
 from adapterbench.measure.memory import log_memory, measure_memory
+from adapterbench.measure.quality import measure_quality
 from adapterbench.measure.sampling import SamplingPlan
 from adapterbench.measure.timing import time_in_lockstep, warm_up
 
@@ -15,4 +16,6 @@ def measure(experiment: Experiment, report: Report) -> None:
         # The memory pass ran every arm on every category, so it was the first warm-up run.
         warm_up(bench, settings.warmup_runs - 1, report)
         time_in_lockstep(bench, SamplingPlan(settings, bench.prompt_counts), report)
+        if settings.quality:
+            measure_quality(bench, report)
         log_memory("benchmark_complete", bench.device, report)

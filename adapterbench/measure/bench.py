@@ -10,8 +10,9 @@ import torch
 from adapterbench.arms import Arm, Parts, build_arms
 from adapterbench.arms.sharing import checksum
 from adapterbench.devices import Device, select_device
-from adapterbench.events import Progress, Report
+from adapterbench.events import Note, Progress, Report
 from adapterbench.experiment import Experiment
+from adapterbench.measure.compilation import compile_arms
 from adapterbench.measure.lockstep import Scheduler
 from adapterbench.measure.memory import log_memory
 from adapterbench.measure.size import describe_models
@@ -38,6 +39,8 @@ class Bench:
 @contextmanager
 def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
     settings = experiment.settings
+    for warning in experiment.warnings:
+        report(Note(warning))
     device = _open_device(experiment)
     report(device.describe())
     log_memory("start", device, report)
@@ -65,6 +68,8 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
     scheduler = Scheduler(settings.pairing, random.Random(), device.synchronize)
     # Grad mode belongs to the thread, which all greenlets share, so it is set outside them.
     with torch.no_grad():
+        if settings.torch_compile:
+            compile_arms(arms, requests, experiment, report)
         yield Bench(workload, arms, requests, scheduler)
     if checksum(workload.model) != original:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")

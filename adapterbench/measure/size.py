@@ -3,7 +3,7 @@
 from adapterbench.arms.adapter import Adapted
 from adapterbench.devices import MIB
 from adapterbench.results.format import ModelInfo, ModelSize, Parameters
-from adapterbench.tensors import count_parameters, dtypes, size_in_bytes, tensors_of
+from adapterbench.tensors import count_parameters, dtypes, size_in_bytes, tensors_of, unwrapped
 from adapterbench.workloads.interface import Workload
 
 
@@ -13,6 +13,7 @@ def describe_models(workload: Workload, adapted: Adapted | None = None) -> Model
     info = ModelInfo(
         model_revision=workload.revision,
         base_weights="random" if workload.experiment.settings.random_weights else "pretrained",
+        attn_implementation=unwrapped(workload.model).config._attn_implementation,
         parameters=Parameters(base_params=base_params),
         model_size=ModelSize(
             base_model_bytes=base_bytes, base_model_size_mb=round(base_bytes / MIB, 4)
@@ -28,6 +29,7 @@ def describe_models(workload: Workload, adapted: Adapted | None = None) -> Model
         info.model_size.adapter_bytes = adapter_bytes
         info.model_size.adapter_size_mb = round(adapter_bytes / MIB, 4)
         info.adapter_weights = "trained" if adapted.trained else "fresh"
+        info.adapter_revision = adapted.revision
         info.adapter_dtypes = dtypes(adapted.parameters)
         info.adapted_modules = adapted.modules
         info.peft_config = adapted.config

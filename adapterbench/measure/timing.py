@@ -9,10 +9,13 @@ from typing import Any
 from adapterbench.arms.sharing import shared_copy
 from adapterbench.events import Progress, Report, Stopped, Timed
 from adapterbench.measure.bench import Bench
+from adapterbench.measure.compilation import graphs_compiled
 from adapterbench.measure.neighbours import watching_neighbours
 from adapterbench.measure.sampling import SamplingPlan
 from adapterbench.stats.samples import Generation
 from adapterbench.workloads.interface import Request
+
+_TRIES = 3
 
 
 def warm_up(bench: Bench, runs: int, report: Report) -> None:
@@ -28,7 +31,7 @@ def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
         for category, index in plan:
             report(Progress("timing", plan.seconds_left()))
             request = bench.requests[category][index]
-            generation, outputs = time_once(bench, request)
+            generation, outputs = _time_steady_state(bench, request)
             texts = None
             if (category, index) not in seen:
                 seen.add((category, index))
@@ -37,6 +40,18 @@ def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
             report(Timed(generation, texts))
             gc.collect(0)
     report(Stopped(plan.stopped_by))
+
+
+def _time_steady_state(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any]]:
+    """Repeats a generation in which torch compiled something."""
+    for _ in range(_TRIES):
+        graphs = graphs_compiled()
+        timed = time_once(bench, request)
+        if graphs_compiled() == graphs:
+            return timed
+    raise bench.workload.experiment.error(
+        "torch_compile", "this adapter compiles again in every generation. Turn it off."
+    )
 
 
 def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any]]:

@@ -16,7 +16,24 @@ _COLD = 1.3
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
     if not measured.generations:
         return []
-    return [*_shortfalls(experiment, measured, figures), *_trends(measured)]
+    return [*_outputs(figures), *_shortfalls(experiment, measured, figures), *_trends(measured)]
+
+
+def _outputs(figures: GenerationInfo) -> Iterator[str]:
+    quality = figures.quality or {}
+    for name, own in quality.items():
+        if own.perplexity is None and own.kl_divergence is None and (own.tokens or 0) > 1:
+            yield (
+                f"The logits of {name} are not finite, so it has no quality figures. Check the "
+                "weights, or use a wider dtype."
+            )
+    merged = quality.get("merged")
+    if merged and (drift := merged.against_adapter) and drift.unchanged is False:
+        yield (
+            f"Merging changes the output: against the unmerged adapter, top-1 agreement is "
+            f"{drift.top1_agreement:.1%} and KL divergence {drift.kl_divergence:.2g}. Merge into "
+            "a float32 base and quantize afterwards, or deploy it unmerged."
+        )
 
 
 def _shortfalls(

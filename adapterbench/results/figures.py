@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from adapterbench.events import Measurements, Peak
+from adapterbench.experiment.jsonfile import MIB
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.results.format import (
     Arm,
@@ -26,7 +27,9 @@ from adapterbench.stats.samples import BASE, Generation, by_category
 
 def generation_info(settings: BenchmarkConfig, measured: Measurements) -> GenerationInfo:
     groups = by_category(measured.generations)
-    arms = {name: _arm(name, groups, measured) for name in [BASE, *settings.arms]}
+    arms = {
+        name: _arm(name, groups, measured, settings.batch_size) for name in [BASE, *settings.arms]
+    }
     # PEFT's format has one comparison. It is the adapter's, or null in a run without that arm.
     base, adapter = arms[BASE], arms.get("adapter", Arm())
     samples = samples_of(measured)
@@ -50,6 +53,7 @@ def generation_info(settings: BenchmarkConfig, measured: Measurements) -> Genera
         overall=overall,
         sampling=_sampling(settings, measured, arms),
         arms=arms,
+        quality=measured.quality,
         memory=Memory(
             peak_ram_memory_mb=adapter.peak_ram_memory_mb,
             peak_accelerator_memory_mb=adapter.peak_accelerator_memory_mb,
@@ -60,7 +64,7 @@ def generation_info(settings: BenchmarkConfig, measured: Measurements) -> Genera
     )
 
 
-def _arm(name: str, groups: dict[str, list[Generation]], measured: Measurements) -> Arm:
+def _arm(name: str, groups: dict[str, list[Generation]], measured: Measurements, batch: int) -> Arm:
     if name in measured.skipped:
         return Arm(skipped=measured.skipped[name])
     peaks = [peak for peak in measured.peaks if peak.arm == name]
@@ -71,14 +75,25 @@ def _arm(name: str, groups: dict[str, list[Generation]], measured: Measurements)
             name,
             [timed[category]] if category in timed else [],
             [peak for peak in peaks if peak.category == category],
+            batch,
         )
         for category in measured.prompts
     }
-    return Arm(**dict(_figures(name, list(timed.values()), peaks)), by_category=by_category)
+    size = measured.sizes.get(name)
+    return Arm(
+        **dict(_figures(name, list(timed.values()), peaks, batch)),
+        size_mb=size and round(size / MIB, 4),
+        size_bytes=size,
+        compile=measured.compilations.get(name),
+        by_category=by_category,
+    )
 
 
 def _figures(
-    arm: str, timed: Sequence[tuple[Comparison, list[Generation]]], peaks: Sequence[Peak]
+    arm: str,
+    timed: Sequence[tuple[Comparison, list[Generation]]],
+    peaks: Sequence[Peak],
+    batch: int,
 ) -> ArmFigures:
     """For one category, or as the mean over several."""
     figures = ArmFigures(
@@ -91,7 +106,7 @@ def _figures(
     comparisons = [comparison for comparison, _ in timed]
     figures.total_time = _mean(c.total_time for c in comparisons)
     figures.time_to_first_token = _mean(c.times["prefill"] for c in comparisons)
-    figures.tokens_per_second = _mean(group[0].steps / c.total_time for c, group in timed)
+    figures.tokens_per_second = _mean(batch * group[0].steps / c.total_time for c, group in timed)
     if decoding := [(c, group) for c, group in timed if "decode" in c.times]:
         figures.time_per_output_token = _mean(
             c.times["decode"] / len(group[0].times["decode"][arm]) for c, group in decoding

@@ -73,9 +73,35 @@ class ArmFigures(Overhead):
     peak_accelerator_reserved_mb: float | None = None
 
 
+class Compilation(Section):
+    time: float
+    graphs: int
+    graph_breaks: int
+    graph_break_reasons: list[str] = []
+
+
 class Arm(ArmFigures):
     skipped: str | None = None
+    size_mb: float | None = None
+    size_bytes: int | None = None
+    compile: Compilation | None = None
     by_category: dict[str, ArmFigures] = {}
+
+
+class Difference(Section):
+    """Between two arms' predictions for the same tokens."""
+
+    kl_divergence: float | None = None
+    top1_agreement: float | None = None
+    mean_logit_difference: float | None = None
+    max_logit_difference: float | None = None
+    unchanged: bool | None = None
+
+
+class Quality(Difference):
+    perplexity: float | None = None
+    tokens: int | None = None
+    against_adapter: Difference | None = None
 
 
 class Metrics(Section):
@@ -100,6 +126,7 @@ class Prompt(Section):
     prompt: str | None = None
     prompt_tokens: int | None = None
     cut_from_tokens: int | None = None
+    padded_tokens: int | None = None
 
 
 class Sample(Prompt):
@@ -141,6 +168,7 @@ class GenerationInfo(Section):
     overall: Metrics = Metrics()
     sampling: Sampling | None = None
     arms: dict[str, Arm] = {}
+    quality: dict[str, Quality] | None = None
     memory: Memory = Memory()
     by_category: dict[str, Category] = {}
 
@@ -199,6 +227,8 @@ class ModelFacts(Section):
     model_revision: str | None = None
     base_weights: Literal["pretrained", "random"] | None = None
     adapter_weights: Literal["trained", "fresh"] | None = None
+    adapter_revision: str | None = None
+    attn_implementation: str | None = None
     parameters: Parameters = Parameters()
     model_size: ModelSize = ModelSize()
     base_dtypes: list[str] | None = None

@@ -35,16 +35,17 @@ class Provenance:
         packages = {}
         for name in PACKAGES:
             packages[f"{name}-version"], packages[f"{name}-commit-hash"] = package_version(name)
-        digest = None
-        if experiment.adapter and experiment.adapter.weights:
-            with suppress(OSError), experiment.adapter.weights.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256").hexdigest()
+        digest = ""
+        for spec in (experiment.adapter, *experiment.adapter.experts) if experiment.adapter else ():
+            if spec.weights:
+                with suppress(OSError), spec.weights.open("rb") as file:
+                    digest += hashlib.file_digest(file, "sha256").hexdigest()
         return cls(
             timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
             git=git_state(experiment.root),
             packages=packages,
             system=describe_system(),
-            weights_digest=digest,
+            weights_digest=digest or None,
         )
 
 

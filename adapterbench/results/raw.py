@@ -47,7 +47,7 @@ def generations_of(result: BenchmarkResult) -> list[Generation]:
                         phase: {arm: [[t] for t in steps] for arm, steps in by_arm.items()}
                         for phase, by_arm in run.step_times.items()
                     }
-                    size = sample.prompt_tokens or 1
+                    size = sample.padded_tokens or sample.prompt_tokens or 1
                     found[run.order] = Generation(name, index, size, times, lockstep)
     return [found[order] for order in sorted(found)]
 

@@ -17,10 +17,12 @@ _STAGES = {
     "start": "starting",
     "load_model": "loading the model (the first time, downloading it)",
     "build_arms": "building the arms",
+    "compile": "compiling, which can take minutes for each arm",
     "memory": "measuring memory",
     "warm_up": "warming up",
     "sizing": "sizing the planted costs",
     "timing": "timing",
+    "quality": "comparing the outputs",
 }
 _PLAIN_EVERY_S = 15
 

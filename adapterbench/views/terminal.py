@@ -7,7 +7,7 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, Overhead
+from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, Overhead, Quality
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import (
     console,
@@ -16,6 +16,8 @@ from adapterbench.views.text import (
     number,
     percent,
     printable,
+    rough,
+    share,
     table,
 )
 
@@ -61,10 +63,14 @@ def _summary(name: str, result: BenchmarkResult) -> Iterator[RenderableType]:
             if arm_name == "adapter" and arm.prefill and arm.decode:
                 prefill, decode = _with_interval(arm.prefill), _with_interval(arm.decode)
                 yield f"  Prefill {prefill}, decode {decode}."
+            if output := _output(arm_name, info.quality or {}):
+                yield f"  {output}"
     if not info.arms and info.overall.inference_overhead_pct is not None:
         yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
     if timed:
         yield from ("", _by_category(timed), "", _by_arm(timed), "")
+    if any(own.unchanged is False for own in (info.quality or {}).values()):
+        yield from (_by_quality(info.quality or {}), "")
     yield from _footer(result)
     for warning in run.warnings:
         yield Text(printable(f"Warning: {warning}"), "yellow")
@@ -75,6 +81,11 @@ def _heading(name: str, result: BenchmarkResult) -> str:
     facts = [*(meta.base_dtypes or []), hardware.accelerator_type]
     if hardware.device == "cpu":
         facts.append(f"{hardware.num_threads} thread{'s' if hardware.num_threads != 1 else ''}")
+    settings = result.run_info.benchmark_config or {}
+    if settings.get("batch_size", 1) != 1:
+        facts.append(f"batches of {settings['batch_size']}")
+    if settings.get("torch_compile"):
+        facts.append("compiled")
     if meta.base_weights == "random":
         facts.append("random weights")
     detail = ", ".join(fact for fact in facts if fact)
@@ -93,6 +104,18 @@ def _answer(name: str, arm: Arm) -> str:
         "same": f"is as fast as the base: {percent(value)}",
     }.get(arm.verdict or "", f"cannot be told from the base: {percent(value)}")
     return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
+
+
+def _output(name: str, quality: dict[str, Quality]) -> str | None:
+    if (own := quality.get(name)) is None:
+        return None
+    difference, other = (own.against_adapter, "unmerged") if own.against_adapter else (own, "base")
+    if difference.unchanged is False:
+        agreement = share(difference.top1_agreement)
+        return f"It predicts the same token as the {other} model {agreement} of the time."
+    if difference.unchanged and name == "adapter":
+        return "It is the identity on the prompts compared: the output is the base's."
+    return None
 
 
 def _with_interval(overhead: Overhead) -> str:
@@ -123,8 +146,7 @@ def _by_category(arms: dict[str, Arm]) -> Table:
 def _by_arm(arms: dict[str, Arm]) -> Table:
     accelerated = any(arm.peak_accelerator_memory_mb is not None for arm in arms.values())
     peaks = ["Peak RAM MiB", "Peak GPU MiB"][: 1 + accelerated]
-    grid = table("Arm", "First token ms", "Next token ms", "Tokens/s", *peaks)
-
+    grid = table("Arm", "First token ms", "Next token ms", "Tokens/s", "Size MiB", *peaks)
     for name, arm in arms.items():
         memory = [arm.peak_ram_memory_mb, arm.peak_accelerator_memory_mb][: 1 + accelerated]
         grid.add_row(
@@ -132,7 +154,21 @@ def _by_arm(arms: dict[str, Arm]) -> Table:
             milliseconds(arm.time_to_first_token),
             milliseconds(arm.time_per_output_token),
             number(arm.tokens_per_second, 1),
+            number(arm.size_mb, 1),
             *map(number, memory),
+        )
+    return grid
+
+
+def _by_quality(quality: dict[str, Quality]) -> Table:
+    grid = table("Arm", "Perplexity", "KL to base", "Same top token", "Largest logit change")
+    for name, own in quality.items():
+        grid.add_row(
+            printable(name),
+            number(own.perplexity, 2),
+            rough(own.kl_divergence),
+            share(own.top1_agreement),
+            rough(own.max_logit_difference),
         )
     return grid
 
@@ -149,6 +185,13 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
             f"Adapter: {counts.trainable_params:,} parameters ({counts.param_ratio or 0:.2%}), "
             f"{number(size.adapter_size_mb, 2)} MiB{weights}"
         )
+    compiled = [
+        f"{printable(name)} {c.time:.0f} s with {c.graph_breaks} graph breaks"
+        for name, arm in result.generation_info.arms.items()
+        if (c := arm.compile)
+    ]
+    if compiled:
+        yield f"Compile: {', '.join(compiled)}; not in the times above"
     if sampling:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
         count = f"{sampling.generations} generation{'s' if sampling.generations != 1 else ''}"

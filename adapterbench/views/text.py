@@ -36,6 +36,14 @@ def percent(value: float | None) -> str:
     return MISSING if value is None else f"{value:+z.1f}%"
 
 
+def share(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.1%}"
+
+
+def rough(value: float | None) -> str:
+    return MISSING if value is None else f"{value:.3g}"
+
+
 def interval(bounds: Interval | None) -> str:
     return MISSING if bounds is None else f"{bounds[0]:+z.1f} to {bounds[1]:+z.1f}"
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from adapterbench.devices import Device
 from adapterbench.events import Report
@@ -51,6 +51,10 @@ class Workload(ABC):
         """Loads the base once more, with weights of its own."""
 
     @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Token ids, for a method that is built from text."""
+
+    @abstractmethod
     def prepare(self, models: Sequence[nn.Module], report: Report) -> Requests:
         """The inputs by category, in a form that every one of `models` can take."""
 
@@ -61,3 +65,11 @@ class Workload(ABC):
     @abstractmethod
     def render(self, request: Request, output: Any) -> str:
         """What `run` returned, for people to read."""
+
+    @abstractmethod
+    def passages(self, requests: Requests) -> list[Tensor]:
+        """The token ids on which the arms' predictions are compared."""
+
+    @abstractmethod
+    def predict(self, model: nn.Module, passage: Tensor) -> Tensor:
+        """The logits after each token of a passage."""

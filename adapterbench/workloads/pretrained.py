@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from transformers import AutoConfig, BitsAndBytesConfig
 from adapterbench.devices import Device
 from adapterbench.errors import InputError, first_line, show
 from adapterbench.experiment import Experiment
+from adapterbench.hub import explain_refusal
 
 
 class Checkpoint:
@@ -40,18 +42,24 @@ class Checkpoint:
     def load_model(self, auto_class: Any, device: Device, quantized: bool) -> Any:
         settings = self.experiment.settings
         config = self.load(AutoConfig)
-        self._refuse_hub_kernels(config)
         dtype = _dtype(settings.dtype, config, device)
-        if settings.random_weights:
-            return self._random_model(auto_class, config, dtype, device)
-        arguments = {"dtype": dtype, "output_loading_info": True, **device.placement()}
+        arguments = {"dtype": dtype, **self._attention(config, device)}
         if quantized:
+            compute = settings.bnb_4bit_compute_dtype
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=settings.use_4bit,
                 load_in_8bit=settings.use_8bit,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_compute_dtype=dtype,
+                bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
+                bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
+                bnb_4bit_compute_dtype=dtype if compute == "auto" else getattr(torch, compute),
             )
+        if settings.quantized and getattr(config, "quantization_config", None):
+            raise self.error(
+                "is quantized already. Turn use_4bit and use_8bit off, or name the original."
+            )
+        if settings.random_weights:
+            return self._random_model(auto_class, config, arguments, device)
+        arguments |= {"output_loading_info": True, **device.placement()}
         model, loading = self.load(auto_class, **arguments)
         if missing := sorted(loading["missing_keys"]):
             raise self.error(
@@ -68,19 +76,40 @@ class Checkpoint:
         model_id = self.experiment.settings.model_id
         return self.experiment.error("model_id", f"{show(model_id, 200)} {problem}")
 
-    def _random_model(self, auto_class: Any, config: Any, dtype: Any, device: Device) -> Any:
+    def _random_model(
+        self, auto_class: Any, config: Any, arguments: dict[str, Any], device: Device
+    ) -> Any:
         placement = device.placement()["device_map"]
+        first = placement[""] if isinstance(placement, dict) else device.kind
+        plain = {key: value for key, value in arguments.items() if key != "quantization_config"}
         trust = self.experiment.trust_remote_code
         torch.manual_seed(self.experiment.settings.seed)
-        first = placement[""] if isinstance(placement, dict) else device.kind
-        with self._explained(), torch.device(first):
-            return auto_class.from_config(config, dtype=dtype, trust_remote_code=trust)
+        with self._explained():
+            with torch.device(first):
+                model = auto_class.from_config(config, trust_remote_code=trust, **plain)
+            if plain == arguments:
+                return model
+            # transformers quantizes only what it loads.
+            return type(model).from_pretrained(
+                None, config=config, state_dict=model.state_dict(), device_map=first, **arguments
+            )
 
-    def _refuse_hub_kernels(self, config: Any) -> None:
-        """An attention implementation named like a repository is downloaded and imported."""
-        name = str(getattr(config, "_attn_implementation", None))
-        if "/" in name and not self.experiment.trust_remote_code:
-            raise self.error(f"asks for the code in {show(name)}. Pass --trust-remote-code.")
+    def _attention(self, config: Any, device: Device) -> dict[str, str]:
+        """transformers downloads and imports a kernel that it lacks, or one named as a repo."""
+        wanted = self.experiment.settings.attn_implementation
+        name = str(getattr(config, "_attn_implementation", None)) if wanted == "auto" else wanted
+        lacking = "flash" in name and (device.kind == "cpu" or not find_spec("flash_attn"))
+        if wanted != "auto" and lacking:
+            raise self.experiment.error(
+                "attn_implementation",
+                f'{show(name)} needs a GPU and `pip install flash-attn`. Or use "sdpa".',
+            )
+        if ("/" in name or lacking) and not self.experiment.trust_remote_code:
+            raise self.error(
+                f"asks for the code in {show(name)}. Pass --trust-remote-code, or set "
+                "attn_implementation."
+            )
+        return {} if wanted == "auto" else {"attn_implementation": wanted}
 
     @contextmanager
     def _explained(self) -> Iterator[None]:
@@ -90,35 +119,11 @@ class Checkpoint:
             raise self._explain(error) from error
 
     def _explain(self, error: BaseException) -> InputError:
-        causes = [error]
-        while (cause := causes[-1].__cause__) and cause not in causes:
-            causes.append(cause)
-
-        def caused_by(kind: type) -> bool:
-            return any(isinstance(cause, kind) for cause in causes)
-
-        model_id, revision = self.experiment.settings.model_id, self.experiment.settings.revision
-        statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes}
-        if caused_by(errors.GatedRepoError):
-            return self.error(
-                f"is gated. Accept its terms at https://huggingface.co/{model_id}, then run "
-                "`hf auth login` or set HF_TOKEN."
-            )
-        if caused_by(errors.RevisionNotFoundError):
-            return self.experiment.error(
-                "revision", f"{model_id} has no {show(revision)}. Name a branch, tag or commit."
-            )
-        if caused_by(errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
-            at = f" at revision {show(revision)}" if revision else ""
-            return self.error(
-                f"is neither a folder nor a model that the hub will give you{at}. Check the "
-                "spelling; for a private or gated model, run `hf auth login` or set HF_TOKEN."
-            )
-        if caused_by(errors.LocalEntryNotFoundError):
-            return self.error(
-                "is not in the cache, and the hub cannot be reached. Check the connection and "
-                "HF_HUB_OFFLINE, or give a local folder."
-            )
+        settings = self.experiment.settings
+        if problem := explain_refusal(error, "model", settings.model_id, settings.revision):
+            return self.error(problem)
+        if settings.attn_implementation != "auto" and "attention" in str(error).lower():
+            return self.experiment.error("attn_implementation", first_line(error))
         if "trust_remote_code" in str(error):
             return self.error("runs code of its own. If you trust it, pass --trust-remote-code.")
         if "Unrecognized configuration class" in str(error):

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 
 from adapterbench.devices import MIB, cpu_cache_bytes
-from adapterbench.tensors import size_in_bytes, tensors_of
+from adapterbench.tensors import size_in_bytes, tensors_of, unwrapped
 
 # From about this many tokens on, arithmetic outweighs reading the weights.
 _TOKENS_PER_READ = 64
@@ -81,8 +81,7 @@ class Slicer:
 
 
 def _blocks(model: Any, name: str) -> list[nn.Module]:
-    inner = model.get_base_model() if hasattr(model, "get_base_model") else model
     try:
-        return list(inner.get_submodule(name))
+        return list(unwrapped(model).get_submodule(name))
     except (AttributeError, TypeError):
         return []

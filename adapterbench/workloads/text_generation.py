@@ -3,31 +3,42 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import zip_longest
 from statistics import median_low
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import (
     AutoModelForCausalLM,
-    AutoTokenizer,
     GenerationConfig,
     StoppingCriteria,
     StoppingCriteriaList,
 )
 
+from adapterbench import methods
 from adapterbench.devices import Device
 from adapterbench.events import Note, Prompts, Report
 from adapterbench.experiment import Experiment
 from adapterbench.results.format import Prompt
+from adapterbench.tensors import unwrapped
 from adapterbench.workloads.interface import Marks, Request, Requests, Workload
 from adapterbench.workloads.pretrained import Checkpoint
+from adapterbench.workloads.prompting import Encoded, Prompter
 from adapterbench.workloads.slices import Cuts, Slicer, plan_cuts
+from adapterbench.workloads.vocabulary import fit_vocabulary
+
+QUALITY_TOKENS = 8192
+# The default prompts are made for timing, and a default run should spend its time on that.
+QUALITY_TOKENS_BY_DEFAULT = 200
+# Each arm's logits for a passage are held at once.
+LONGEST_PASSAGE = 1024
 
 
 @dataclass(frozen=True)
 class _Call:
-    input_ids: torch.Tensor
+    input_ids: Tensor
+    attention_mask: Tensor
     params: dict[str, Any]
     prefill_cuts: Cuts
     decode_cuts: Cuts
@@ -40,72 +51,131 @@ class TextGeneration(Workload):
         super().__init__(experiment, device)
         self._checkpoint = Checkpoint(experiment)
         self.revision = self._checkpoint.revision
-        self.model = self.load_model(experiment.settings.quantized)
-        self._tokenizer = self._checkpoint.load(AutoTokenizer)
+        self._resized: str | None = None
+        self.model = model = self.load_model(experiment.settings.quantized)
+        self._prompter = Prompter(self._checkpoint, len(model.get_input_embeddings().weight))
 
-    def load_model(self, quantized: bool) -> nn.Module:
-        model: nn.Module = self._checkpoint.load_model(AutoModelForCausalLM, self.device, quantized)
+    def load_model(self, quantized: bool) -> Any:
+        model = self._checkpoint.load_model(AutoModelForCausalLM, self.device, quantized)
         # The checkpoint's own wishes (sampling, no cache, an end-of-text token) would let the arms
-        # do unequal work.
-        model.generation_config = GenerationConfig()  # type: ignore[assignment]
+        # do unequal work. And with a static cache, transformers would compile unasked.
+        model.generation_config = GenerationConfig(disable_compile=True)
+        model.config.get_text_config().use_cache = True
+        adapter, seed = self.experiment.adapter, self.experiment.settings.seed
+        self._resized = fit_vocabulary(model, adapter, seed)
         return model
 
+    def encode(self, text: str) -> list[int]:
+        return self._prompter.encode(text)
+
     def prepare(self, models: Sequence[nn.Module], report: Report) -> Requests:
-        settings = self.experiment.settings
-        sliced = self.device.kind == "cpu" and settings.pairing == "step"
-        decode_cuts = plan_cuts(models, tokens=1) if sliced else Cuts()
-        where = next(self.model.parameters()).device
+        notes = [self._resized, *map(methods.caveat, models)]
+        if self._prompter.stands_in:
+            notes.append("The model has no tokenizer, so each word or mark counts as one token.")
+        for note in filter(None, notes):
+            report(Note(note))
         requests: Requests = {}
         described: dict[str, list[Prompt]] = {}
-        for category, texts in self.experiment.prompts.items():
-            params = settings.generation_params(category)
-            room = self._room(models, category, params["max_new_tokens"])
-            encoded = [self._encode(text, room) for text in texts]
-            described[category] = [prompt for _, prompt in encoded]
-            if cut := sum(prompt.cut_from_tokens is not None for _, prompt in encoded):
-                report(
-                    Note(
-                        f'{cut} of {len(texts)} "{category}" prompts were cut to {room} tokens, to '
-                        "fit the context with the output and any virtual tokens."
-                    )
-                )
-            typical = median_low(len(ids) for ids, _ in encoded)
-            prefill_cuts = plan_cuts(models, typical) if sliced else Cuts()
-            requests[category] = [
-                Request(
-                    category,
-                    index,
-                    size=len(ids),
-                    payload=_Call(
-                        torch.tensor([ids], device=where), params, prefill_cuts, decode_cuts
-                    ),
-                )
-                for index, (ids, _) in enumerate(encoded)
-            ]
+        for category, prompts in self._prompter.by_category().items():
+            requests[category], described[category] = self._batch(models, category, prompts, report)
         report(Prompts(described))
         return requests
 
     def run(self, model: Any, request: Request, marks: Marks) -> Any:
         call: _Call = request.payload
+        # transformers would keep a static cache as long as that of the longest category so far.
+        vars(unwrapped(model)).pop("_previous_max_cache_length", None)
         with closing(Slicer(model, marks.end_slice)) as slicer:
             slicer.begin_step(call.prefill_cuts)
             return model.generate(
                 input_ids=call.input_ids,
-                attention_mask=torch.ones_like(call.input_ids),
+                attention_mask=call.attention_mask,
                 stopping_criteria=StoppingCriteriaList([_MarkTokens(call, marks, slicer)]),
+                **methods.call_arguments(model, call.input_ids, call.params["num_beams"]),
                 **call.params,
             )
 
     def render(self, request: Request, output: Any) -> str:
-        return str(self._tokenizer.decode(output[0, request.size :]))
+        return self._prompter.decode(output[0, request.size :].tolist())
 
-    def _room(self, models: Sequence[Any], category: str, new_tokens: int) -> int | None:
+    def passages(self, requests: Requests) -> list[Tensor]:
+        settings = self.experiment.settings
+        own_prompts = settings.prompts_file or settings.dataset
+        left = settings.quality_tokens or (
+            QUALITY_TOKENS if own_prompts else QUALITY_TOKENS_BY_DEFAULT
+        )
+        longest, chosen = min(left, LONGEST_PASSAGE), []
+        for request in (r for turn in zip_longest(*requests.values()) for r in turn if r):
+            call: _Call = request.payload
+            ids = call.input_ids[0][call.attention_mask[0].bool()][:longest]
+            if len(ids) <= left:
+                left -= len(ids)
+                chosen.append(ids)
+        return chosen
+
+    def predict(self, model: nn.Module, passage: Tensor) -> Tensor:
+        ids = passage[None]
+        output = model(
+            input_ids=ids, attention_mask=torch.ones_like(ids), **methods.call_arguments(model, ids)
+        )
+        # Virtual tokens come first, and have logits of their own.
+        logits: Tensor = output.logits[0, -len(passage) :]
+        return logits
+
+    def _batch(
+        self, models: Sequence[nn.Module], category: str, prompts: list[Encoded], report: Report
+    ) -> tuple[list[Request], list[Prompt]]:
+        """Each prompt leads one batch, which the prompts after it fill."""
+        settings = self.experiment.settings
+        params = settings.generation_params(category)
+        virtual = max(map(methods.virtual_tokens, models))
+        room = self._room(category, params["max_new_tokens"], virtual)
+        rows = [torch.tensor(prompt.ids[:room]) for prompt in prompts]
+        if cut := sum(len(row) < len(p.ids) for row, p in zip(rows, prompts, strict=True)):
+            report(
+                Note(
+                    f'{cut} of {len(prompts)} "{category}" prompts were cut to {room} tokens, to '
+                    "fit the context with the output and any virtual tokens."
+                )
+            )
+        if settings.cache_implementation == "static":
+            length = max(map(len, rows)) + virtual + params["max_new_tokens"]
+            params |= {"cache_implementation": "static", "max_cache_len": length}
+        # A cut inside a compiled model would break its graph.
+        sliced = self.device.kind == "cpu" and settings.pairing == "step"
+        cuts = [
+            plan_cuts(models, tokens * settings.batch_size)
+            if sliced and not settings.torch_compile
+            else Cuts()
+            for tokens in (median_low(map(len, rows)), 1)
+        ]
+        requests, described = [], []
+        for index, (row, prompt) in enumerate(zip(rows, prompts, strict=True)):
+            batch = [rows[(index + n) % len(rows)] for n in range(settings.batch_size)]
+            ids = self._pad(batch, self._prompter.pad_id)
+            mask = self._pad([torch.ones_like(each) for each in batch], 0)
+            requests.append(Request(category, index, ids.shape[1], _Call(ids, mask, params, *cuts)))
+            described.append(
+                Prompt(
+                    prompt=prompt.text,
+                    prompt_tokens=len(row),
+                    cut_from_tokens=len(prompt.ids) if len(row) < len(prompt.ids) else None,
+                    padded_tokens=ids.shape[1] if len(batch) > 1 else None,
+                )
+            )
+        return requests, described
+
+    def _pad(self, rows: list[Tensor], value: int) -> Tensor:
+        """On the left, so that every row's last token is its own."""
+        padded = nn.utils.rnn.pad_sequence(rows, True, value, padding_side="left")
+        return padded.to(next(self.model.parameters()).device)
+
+    def _room(self, category: str, new_tokens: int, virtual: int) -> int | None:
         """How many prompt tokens fit, or None for a model with no limit."""
-        context = getattr(models[0].config.get_text_config(), "max_position_embeddings", None)
+        config = unwrapped(self.model).config.get_text_config()
+        context = getattr(config, "max_position_embeddings", None)
         if not context or context < 0:
             return None
-        configs = [getattr(model, "active_peft_config", None) for model in models]
-        virtual = max(getattr(config, "num_virtual_tokens", None) or 0 for config in configs)
         if (room := int(context - virtual - new_tokens)) >= 1:
             return room
         problem = (
@@ -117,16 +187,6 @@ class TextGeneration(Workload):
         own = new_tokens != self.experiment.settings.max_new_tokens
         prefix = f"category_generation_params.{category}." if own else ""
         raise self.experiment.error(f"{prefix}max_new_tokens", problem)
-
-    def _encode(self, text: str, room: int | None) -> tuple[list[int], Prompt]:
-        ids = self._tokenizer(text)["input_ids"]
-        if not ids:
-            raise self._checkpoint.error(
-                "has a tokenizer that gives no tokens for a prompt. Save its tokenizer with it."
-            )
-        kept = ids[:room]
-        cut_from = len(ids) if len(kept) < len(ids) else None
-        return kept, Prompt(prompt=text, prompt_tokens=len(kept), cut_from_tokens=cut_from)
 
 
 class _MarkTokens(StoppingCriteria):

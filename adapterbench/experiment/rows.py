@@ -1,0 +1,174 @@
+"""Streams the rows of a data set.
+
+`datasets` reads the hub, Parquet and folders. Text formats are read here: its readers guess types,
+so that a prompt "NA" or "2024-01-01" changes, and their errors name no line.
+"""
+
+import csv
+import itertools
+import json
+import re
+import tempfile
+from collections.abc import Collection, Generator, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+from adapterbench.errors import InputError, first_line, show, suggest
+from adapterbench.experiment.jsonfile import MIB, label, parse_json, read_json
+from adapterbench.experiment.prompts import MAX_PROMPTS_BYTES
+from adapterbench.experiment.settings import DatasetSettings
+from adapterbench.hub import explain_refusal, not_given
+
+Row = dict[str, Any]
+Rows = Generator[tuple[str, Row], None, None]
+"""Each row with its place, such as "line 3"."""
+
+TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
+FORMATS = (*TEXT_FORMATS, ".parquet")
+MAX_LINE = 4 * MIB
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_TITLE_LINES = 20
+_UNDECODED = re.compile("[\udc80-\udcff\x00]")
+
+
+def column_key(name: object) -> str:
+    return str(name).strip().casefold()
+
+
+def text_rows(path: Path, columns: Collection[str]) -> Rows:
+    """A table's header is the first line that holds one of `columns`."""
+    kind = path.suffix.lower()
+    if kind in (".csv", ".tsv"):
+        yield from _table(path, columns)
+    elif kind == ".txt":
+        yield from ((f"line {n}", {"text": line}) for n, line in enumerate(_lines(path), 1))
+    elif next((line for line in _lines(path) if line.strip()), "").lstrip().startswith("["):
+        for number, value in enumerate(read_json(path, MAX_PROMPTS_BYTES), 1):
+            yield f"row {number}", _row(value, f"{label(path)}: row {number}")
+    else:
+        yield from _json_lines(path)
+
+
+def library_rows(source: str | Path, settings: DatasetSettings, place: str) -> Rows:
+    import datasets
+
+    with ExitStack() as stack:
+        arguments: dict[str, Any] = {"path": str(source), "name": settings.config}
+        if isinstance(source, Path):
+            arguments["cache_dir"] = stack.enter_context(tempfile.TemporaryDirectory())
+            if source.is_file():
+                arguments |= {"path": "parquet", "name": None, "data_files": _literal(source)}
+        # The first would call a counter that is not on the hub, and the second import torch.
+        for switch in ("HF_UPDATE_DOWNLOAD_COUNTS", "TORCH_AVAILABLE"):
+            stack.callback(setattr, datasets.config, switch, getattr(datasets.config, switch))
+            setattr(datasets.config, switch, False)
+        try:
+            splits = datasets.load_dataset(streaming=True, **arguments)
+            split = settings.split or ("train" if "train" in splits else next(iter(splits)))
+            if split not in splits:
+                hint = suggest(split, splits, f"It has {', '.join(splits)}.")
+                raise InputError(f"{place} has no split {show(split)}. {hint}")
+            # Images and sound are no prompts, and decoding them needs other packages.
+            for number, row in enumerate(splits[split].with_format(None).decode(False), 1):
+                yield f"row {number}", row
+        except InputError:
+            raise
+        except Exception as error:
+            problem = explain_refusal(error, "data set", settings.name, None)
+            if not problem and isinstance(error, datasets.exceptions.DatasetNotFoundError):
+                problem = not_given("data set")
+            raise InputError(
+                f"{place} {problem or f'cannot be read: {first_line(error)}'}"
+            ) from error
+
+
+def _literal(path: Path) -> str:
+    """`datasets` takes a file's name for a pattern."""
+    return re.sub(r"[\[*?]", r"[\g<0>]", str(path))
+
+
+def _lines(path: Path) -> Iterator[str]:
+    try:
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                if _UNDECODED.search(line):
+                    raise UnicodeError(f"line {number}: ")
+                if len(line) > MAX_LINE and not line.lstrip().startswith("["):
+                    raise InputError(f"{label(path)}: line {number}: over the limit of 4 MiB.")
+                yield line.lstrip("\ufeff")
+    except OSError as error:
+        raise InputError(f"{label(path)}: cannot be read: {error.strerror}.") from None
+    except UnicodeError as error:
+        line = "" if isinstance(error, UnicodeDecodeError) else str(error)
+        raise InputError(
+            f"{label(path)}: {line}not UTF-8 or UTF-16 text. Save the file as UTF-8."
+        ) from None
+
+
+def _json_lines(path: Path) -> Rows:
+    for number, line in enumerate(_lines(path), 1):
+        if not (line := line.strip().removesuffix(",")):
+            continue
+        place = f"{label(path)}: line {number}"
+        try:
+            value = json.loads(line)
+        except (ValueError, RecursionError):
+            try:
+                value = parse_json(line, place)
+            except InputError:
+                raise InputError(
+                    f"{place}: {show(line, 40)} is not valid JSON. Write one object on each line, "
+                    "or one list of objects."
+                ) from None
+        yield f"line {number}", _row(value, place)
+
+
+def _row(value: Any, place: str) -> Row:
+    if isinstance(value, str):
+        return {"text": value}
+    if not isinstance(value, dict):
+        raise InputError(f'{place}: {show(value)} is not a row. Write {{"prompt": "..."}}.')
+    return value
+
+
+def _table(path: Path, columns: Collection[str]) -> Rows:
+    skipped, separator = _find_header(path, columns)
+    lines = itertools.islice(_lines(path), skipped, None)
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
+    limit = csv.field_size_limit(MAX_LINE)
+    start = skipped + 1
+    try:
+        header = [column_key(name) for name in next(reader, [])]
+        if twice := next((name for name in columns if header.count(name) > 1), None):
+            raise csv.Error(f"two columns are named {show(twice)}")
+        start = skipped + reader.line_num + 1
+        for cells in reader:
+            if any(cell.strip() for cell in cells[len(header) :]):
+                raise csv.Error(f"{len(cells)} cells, where the header has {len(header)}")
+            # Files that were joined repeat their header.
+            if [column_key(cell) for cell in cells] != header:
+                yield f"line {start}", dict(itertools.zip_longest(header, cells[: len(header)]))
+            start = skipped + reader.line_num + 1
+    except csv.Error as error:
+        raise InputError(
+            f"{label(path)}: line {start}: {error}. Put text in double quotes, and write a quote "
+            'inside it as "".'
+        ) from None
+    finally:
+        csv.field_size_limit(limit)
+
+
+def _find_header(path: Path, columns: Collection[str]) -> tuple[int, str]:
+    """How many lines stand above the header, and its separator."""
+    guesses = []
+    for index, line in enumerate(itertools.islice(_lines(path), _TITLE_LINES)):
+        for separator in _NO_SEPARATOR + _SEPARATORS:
+            cells = {column_key(cell.strip().strip('"')) for cell in line.split(separator)} - {""}
+            if cells:
+                named = not cells.isdisjoint(columns)
+                guesses.append(((named, -index, len(cells)), (index, separator)))
+    return max(guesses, key=lambda guess: guess[0])[1] if guesses else (0, ",")

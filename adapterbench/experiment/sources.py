@@ -1,0 +1,113 @@
+"""Finds the model, the adapter and the prompts that settings name."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from adapterbench.errors import InputError, show
+from adapterbench.experiment.adapter import AdapterSpec, read_adapter
+from adapterbench.experiment.dataset import sample_prompts
+from adapterbench.experiment.download import download_adapter
+from adapterbench.experiment.layers import Layer, origin
+from adapterbench.experiment.prompts import DEFAULT_PROMPTS, PromptSet, read_prompts
+from adapterbench.experiment.rows import FORMATS
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment.suite import ADAPTER_FILE, absolute, require_inside
+from adapterbench.hub import HUB_ID
+
+
+@dataclass(frozen=True)
+class _Named:
+    """A setting's value, taken as a path."""
+
+    path: Path
+    place: str
+    roots: list[Path]
+    """Where it must stay. The user's own words, unlike a file, may lead anywhere."""
+
+    def confined(self) -> Path:
+        if self.roots:
+            require_inside(self.path, self.roots, self.place)
+        return self.path
+
+
+@dataclass(frozen=True)
+class Sources:
+    settings: BenchmarkConfig
+    layers: Sequence[Layer]
+    root: Path
+
+    def model(self) -> str:
+        """A hub id, or the absolute path of a folder."""
+        named = self._locate("model_id", self.settings.model_id)
+        if os.path.isfile(named.path / "config.json"):
+            return str(named.path)
+        if os.path.isfile(named.path / ADAPTER_FILE):
+            raise InputError(f"{named.place} is an adapter. Name it in adapter_id.")
+        if os.path.isdir(named.path):
+            raise InputError(
+                f"{named.place} has no config.json. Give a folder made by save_pretrained."
+            )
+        if not HUB_ID.fullmatch(self.settings.model_id):
+            raise InputError(
+                f'{named.place} is neither a folder nor a hub id of the form "owner/name". '
+                "Name the base with --set model_id=..."
+            )
+        return self.settings.model_id
+
+    def adapter(self, adapter_id: str) -> AdapterSpec:
+        named = self._locate("adapter_id", adapter_id)
+        if os.path.isfile(named.path / ADAPTER_FILE):
+            return read_adapter(named.confined(), named.roots)
+        if os.path.exists(named.path):
+            raise InputError(f"{named.place} is not a folder that holds an {ADAPTER_FILE}.")
+        folder, commit = download_adapter(adapter_id, self.settings.adapter_revision, named.place)
+        source = f"{adapter_id}/{ADAPTER_FILE}"
+        return replace(read_adapter(folder), source=source, revision=commit)
+
+    def prompts(self) -> tuple[PromptSet, list[str]]:
+        """The prompts, and any warnings about them."""
+        if self.settings.dataset:
+            return self._dataset(self.settings.dataset.name)
+        if self.settings.prompts_file is None:
+            return read_prompts(DEFAULT_PROMPTS), []
+        named = self._locate("prompts_file", self.settings.prompts_file)
+        if not os.path.exists(named.confined()):
+            raise _no_such_file(named)
+        if named.path.suffix.lower() in set(FORMATS) - {".json", ".txt"}:
+            raise InputError(f"{named.place} is a table, not a prompts file. Name it in dataset.")
+        return read_prompts(named.path), []
+
+    def _dataset(self, name: str) -> tuple[PromptSet, list[str]]:
+        named = self._locate("dataset.name", name)
+        is_file = named.path.suffix.lower() in FORMATS
+        if not os.path.exists(named.path):
+            # A name without an owner could be one of `datasets`' own readers, such as "json".
+            if is_file or "/" not in name or not HUB_ID.fullmatch(name):
+                raise _no_such_file(named, ', or a hub id of the form "owner/name"')
+            return sample_prompts(self.settings, name, named.place)
+        if named.confined().is_dir():
+            # Its card may name files anywhere, on this machine or on other hosts.
+            if named.roots:
+                raise InputError(f"{named.place} is a folder. Name a file in it, or use --set.")
+        elif not (is_file and named.path.is_file()):
+            raise InputError(f"{named.place} is not a {', '.join(FORMATS)} file. Convert it.")
+        return sample_prompts(self.settings, named.path, named.place)
+
+    def _locate(self, key: str, value: str) -> _Named:
+        """A relative path starts at the file that gives it, else at the suite root."""
+        layer = origin(self.layers, *key.split("."))
+        text = os.path.expanduser(value.replace("\\", "/"))
+        places = [absolute(start / text) for start in (layer.folder or Path.cwd(), self.root)]
+        return _Named(
+            path=next((place for place in places if os.path.exists(place)), places[0]),
+            place=f"{layer.source}: {key}: {show(value, 200)}",
+            roots=[self.root, layer.folder] if layer.folder else [],
+        )
+
+
+def _no_such_file(named: _Named, other_way: str = "") -> InputError:
+    return InputError(
+        f"{named.place}: no such file. Give a path from that folder or the suite root{other_way}."
+    )

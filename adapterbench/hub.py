@@ -1,0 +1,41 @@
+"""Says why the model hub did not give what was asked for."""
+
+import re
+
+HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+def explain_refusal(error: BaseException, kind: str, name: str, revision: str | None) -> str | None:
+    """The rest of a sentence that starts with `name`, or None if the hub was not the cause."""
+    from huggingface_hub import errors
+
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+
+    def caused_by(*kinds: type) -> bool:
+        return any(isinstance(cause, kinds) for cause in causes)
+
+    statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes}
+    if caused_by(errors.GatedRepoError):
+        page = f"https://huggingface.co/{'datasets/' * (kind == 'data set')}{name}"
+        return f"is gated. Accept its terms at {page}, then {_LOG_IN}."
+    if caused_by(errors.RevisionNotFoundError):
+        return f'has no revision "{revision}". Name a branch, tag or commit.'
+    if caused_by(errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
+        return not_given(kind, revision)
+    if caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
+        return (
+            "is not in the cache, and the hub cannot be reached. Check the connection and "
+            "HF_HUB_OFFLINE, or give a local path."
+        )
+    return None
+
+
+def not_given(kind: str, revision: str | None = None) -> str:
+    at = f' at revision "{revision}"' if revision else ""
+    return (
+        f"is no local {kind}, and the hub will not give it to you{at}. Check the spelling; "
+        f"if it is private or gated, {_LOG_IN}."
+    )

@@ -1,0 +1,119 @@
+"""The quality pass: every arm predicts the same tokens, and is compared with the base."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from adapterbench.errors import first_line
+from adapterbench.events import Note, Progress, Report, Scored
+from adapterbench.measure.bench import Bench
+from adapterbench.results.format import Difference, Quality
+from adapterbench.results.raw import significant
+from adapterbench.stats.samples import BASE
+
+# Of the largest logit. Summing in another order moves float32 logits by about a tenth of this.
+ROUNDING = 1e-4
+_ROWS_AT_ONCE = 32
+
+
+def measure_quality(bench: Bench, report: Report) -> None:
+    if bench.workload.experiment.settings.random_weights:
+        return
+    try:
+        # These calls have other shapes than the timed ones, and would compile again.
+        with torch.compiler.set_stance("force_eager"):
+            report(Scored(_score(bench, report)))
+    except RuntimeError as error:
+        report(
+            Note(
+                f"Quality could not be measured: {first_line(error)} The times stand. Lower "
+                "quality_tokens, or turn quality off."
+            )
+        )
+
+
+def _score(bench: Bench, report: Report) -> dict[str, Quality]:
+    losses: dict[str, _Loss] = defaultdict(_Loss)
+    gaps: dict[tuple[str, str], _Gap] = defaultdict(_Gap)
+    passages = bench.workload.passages(bench.requests)
+    # The adapter goes before its merged form, which is compared with it.
+    arms = sorted(bench.arms, key=lambda arm: arm.name == "merged")
+    for passage in passages:
+        report(Progress("quality"))
+        kept: dict[str, Tensor] = {}
+        for arm in arms:
+            logits = bench.workload.predict(arm.model, passage)
+            losses[arm.name].add(logits, passage)
+            for other in (BASE, "adapter") if arm.name == "merged" else (BASE,):
+                if other in kept:
+                    gaps[arm.name, other].add(logits, kept[other])
+            if arm.name in (BASE, "adapter"):
+                kept[arm.name] = logits
+    return {
+        name: Quality(
+            **dict(gaps[name, BASE].difference()),
+            perplexity=losses[name].perplexity(),
+            tokens=sum(map(len, passages)),
+            against_adapter=gaps[name, "adapter"].difference()
+            if (name, "adapter") in gaps
+            else None,
+        )
+        for name in (arm.name for arm in bench.arms)
+    }
+
+
+@dataclass
+class _Loss:
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, logits: Tensor, passage: Tensor) -> None:
+        following = passage[1:].to(logits.device).split(_ROWS_AT_ONCE)
+        for rows, targets in zip(logits[:-1].split(_ROWS_AT_ONCE), following, strict=True):
+            loss = torch.nn.functional.cross_entropy(rows.float(), targets, reduction="sum")
+            self.total += float(loss)
+            self.count += len(targets)
+
+    def perplexity(self) -> float | None:
+        # Past 700, the exponential overflows.
+        known = self.count and self.total / self.count < 700
+        return significant(math.exp(self.total / self.count)) if known else None
+
+
+@dataclass
+class _Gap:
+    count: int = 0
+    agreeing: int = 0
+    divergence: float = 0.0
+    distance: float = 0.0
+    largest: float = 0.0
+    scale: float = 0.0
+
+    def add(self, logits: Tensor, reference: Tensor) -> None:
+        pieces = zip(logits.split(_ROWS_AT_ONCE), reference.split(_ROWS_AT_ONCE), strict=True)
+        for piece, reference_piece in pieces:
+            own, other = piece.to(reference.device).float(), reference_piece.float()
+            # Some models rule tokens out with minus infinity, in both arms alike.
+            apart = torch.where(own == other, 0, own - other).abs()
+            log_other = other.log_softmax(-1)
+            terms = log_other.exp() * (log_other - own.log_softmax(-1))
+            self.count += len(own)
+            self.agreeing += int((own.argmax(-1) == other.argmax(-1)).sum())
+            self.divergence += float(torch.where(other == -math.inf, 0, terms).sum())
+            self.distance += float(apart.mean(-1).sum())
+            self.largest = max(self.largest, float(apart.max()))
+            self.scale = max(self.scale, float(other.amax(-1).abs().max()))
+
+    def difference(self) -> Difference:
+        if not self.count or not math.isfinite(self.divergence + self.distance):
+            return Difference()
+        return Difference(
+            kl_divergence=significant(max(self.divergence, 0) / self.count),
+            top1_agreement=significant(self.agreeing / self.count),
+            mean_logit_difference=significant(self.distance / self.count),
+            max_logit_difference=significant(self.largest),
+            unchanged=self.largest <= ROUNDING * self.scale,
+        )
