@@ -113,7 +113,9 @@ def test_sampling_follows_the_seed_and_holds_only_the_sample(with_data):
 
 def test_instructions_with_an_optional_input(with_data):
     rows = [{"instruction": "Add.", "input": "1 {2}"}, {"instruction": "Greet.", "input": ""}]
-    folder = with_data("alpaca.jsonl", [*rows, {"instruction": "Go."}, {"instruction": " "}])
+    folder = with_data(
+        "alpaca.jsonl", [*rows, {"instruction": "Go."}, {"instruction": " ", "input": "x"}]
+    )
     assert prompts_of(folder)["all"] == [
         "### Instruction:\nAdd.\n\n### Input:\n1 {2}\n\n### Response:\n",
         "### Instruction:\nGreet.\n\n### Response:\n",

@@ -42,8 +42,15 @@ def check_limits(spec: AdapterSpec, model: Any) -> None:
 
 
 def likely_cause(spec: AdapterSpec, model: Any) -> tuple[str, str] | None:
-    """For when PEFT has failed. Whether these sizes matter depends on the method."""
-    return next(chain(_divisors(spec, model), _ranks(spec, model)), None)
+    """For when PEFT has failed. Whether these values matter depends on the method."""
+    return next(chain(_nulls(spec), _divisors(spec, model), _ranks(spec, model)), None)
+
+
+def _nulls(spec: AdapterSpec) -> Problems:
+    defaults = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
+    for field, value in spec.config.items():
+        if value is None and type(default := getattr(defaults, field, None)) in (int, float):
+            yield field, f"null is not a number. Give one, or remove the field to get {default}."
 
 
 def _indices(spec: AdapterSpec, model: Any) -> Problems:

@@ -148,6 +148,8 @@ def _check_module_lists(spec: AdapterSpec) -> None:
 def _check_sizes(spec: AdapterSpec) -> None:
     for field in _POSITIVE:
         value = spec.config.get(field)
+        if isinstance(value, float) and value.is_integer():
+            value = spec.config[field] = int(value)
         lowest = 0 if spec.config["peft_type"] in _RANK_MAY_BE_ZERO else 1
         if value is not None and (type(value) is not int or value < lowest):
             raise spec.error(field, f"{show(value)} is not valid: use a whole number above 0.")

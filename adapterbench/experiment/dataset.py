@@ -109,6 +109,8 @@ class _Reader:
             self._template = _INSTRUCTION_FOR_CHAT if self._chat else _INSTRUCTION
 
     def _prompt(self, row: Row, where: str) -> str | Conversation:
+        if self._column == "instruction" and not self._text(row, self._column, where):
+            return ""
         if self._template:
             values = {name: self._text(row, name, where) for name in _fields(self._template)}
             return _fill(self._template, values)

@@ -27,7 +27,12 @@ def compile_arms(
 ) -> None:
     from torch._dynamo.exc import BackendCompilerFailed
     from torch._dynamo.utils import calculate_time_spent, counters
+    from torch.fx.experimental import _config as shapes
 
+    # Only lengths vary. Otherwise torch also traces for other floats, and ties together two sizes
+    # that happen to be equal, each of which costs another compilation.
+    torch._dynamo.config.specialize_float = True
+    shapes.use_duck_shape = False
     for arm in arms:
         report(Progress("compile"))
         model = unwrapped(arm.model)
