@@ -46,6 +46,8 @@ def caveat(model: Any) -> str | None:
             f"PEFT has no quantized layer for {_method(model)}, and takes the packed weights for "
             "plain ones. The output may be wrong: compare its quality with an unquantized run."
         )
+    if getattr(getattr(model, "active_peft_config", None), "alora_invocation_tokens", None):
+        return "An activated LoRA works only after its invocation tokens. Put them in the prompts."
     butterfly = _method(model) == "BOFT" and model.active_peft_config.boft_n_butterfly_factor > 1
     if butterfly and not all(vars(m).get("fbd_cuda_available", True) for m in model.modules()):
         return "BOFT's CUDA kernel did not build, so PEFT ran it with boft_n_butterfly_factor=1."

@@ -83,6 +83,13 @@ def test_the_adapter_can_keep_the_dtype_of_the_base(experiment):
     assert meta.adapter_dtypes == ["bfloat16"]
 
 
+def test_a_pattern_that_matches_nothing_gets_a_warning(experiment):
+    adapter = LORA | {"rank_pattern": {"q_proj": 2, "v_prj": 2}, "exclude_modules": ["k_prj"]}
+    excluded, pattern, *_ = run_here(experiment(adapter)).run_info.warnings
+    assert 'exclude_modules: "k_prj" matches no module' in excluded
+    assert 'rank_pattern: "v_prj" matches no module' in pattern
+
+
 def test_a_config_from_another_model_or_version_runs_with_warnings(experiment):
     saved = PREFIX | {"token_dim": 3072, "num_layers": 28, "enable_lora": None, "future": 3}
     run = run_here(experiment(saved)).run_info

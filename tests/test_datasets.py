@@ -122,7 +122,7 @@ def test_instructions_with_an_optional_input(with_data):
         "### Instruction:\nGo.\n\n### Response:\n",
     ]
     own = json.dumps("{{Q}} {instruction}\n\nWith {input}")
-    first, second, _ = prompts_of(folder, f"dataset.template={own}")["all"]
+    first, second, *_ = prompts_of(folder, f"dataset.template={own}")["all"]
     assert (first, second) == ("{Q} Add.\n\nWith 1 {2}", "{Q} Greet.")
 
 

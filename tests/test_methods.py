@@ -116,8 +116,12 @@ def test_a_missing_package_names_its_install_command(experiment, monkeypatch):
         run_here(experiment({"peft_type": "ADAMSS", "r": 8}))
 
 
-def test_a_method_that_overrides_the_settings_is_named(experiment):
-    assert "without a cache" in run_here(experiment(XLORA)).run_info.warnings[0]
+@pytest.mark.parametrize(
+    ("adapter", "words"),
+    [(XLORA, "without a cache"), (LORA | {"alora_invocation_tokens": [5]}, "invocation tokens")],
+)
+def test_a_method_that_does_other_work_than_asked_is_named(experiment, adapter, words):
+    assert words in run_here(experiment(adapter)).run_info.warnings[0]
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel may build")

@@ -139,6 +139,12 @@ def test_pickled_weights_cannot_run_code(experiment, suite):
     assert not (suite / "ran").exists()
 
 
+def test_weights_saved_before_training_get_a_warning(trained):
+    file = trained[0] / WEIGHTS
+    save_file({key: torch.zeros_like(tensor) for key, tensor in load_file(file).items()}, file)
+    assert "leave the output unchanged" in run_here(trained[0]).run_info.warnings[0]
+
+
 def test_misnamed_weights_are_not_ignored(trained):
     (trained[0] / WEIGHTS).rename(trained[0] / "adapter_model (1).safetensors")
     with pytest.raises(InputError, match=f"would be ignored. Rename them to {WEIGHTS}"):

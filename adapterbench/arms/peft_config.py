@@ -4,6 +4,7 @@ import dataclasses
 import re
 import types
 import typing
+from collections.abc import Iterator
 from enum import Enum
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import nn
 from adapterbench.arms.limits import check_limits
 from adapterbench.errors import show, suggest
 from adapterbench.events import Note, Report
-from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.adapter import MODULE_PATTERNS, AdapterSpec
 from adapterbench.tensors import unwrapped
 from adapterbench.workloads.interface import Workload
 
@@ -44,7 +45,7 @@ def build_config(
         values["tokenizer_name_or_path"] = workload.experiment.model
     _check_types(spec, config_class, values)
     _check_initialisation(spec, values)
-    _check_targets(spec, model)
+    _check_targets(spec, model, report)
     check_limits(spec, model)
     if issubclass(config_class, PromptLearningConfig):
         _forget_other_base(spec, values, model.config.get_text_config(), report)
@@ -112,28 +113,43 @@ def _check_initialisation(spec: AdapterSpec, values: dict[str, Any]) -> None:
             )
         # EVA leaves the base alone, so trained weights replace all that it did.
         values["init_lora_weights"] = True
+    if values.get("arrow_config"):
+        raise spec.error("arrow_config", "Arrow routes between several adapters. Measure one.")
     if values.get("shadow_model") not in (None, "mirror"):
         raise spec.error("shadow_model", 'an experiment may not load a second model. Use "mirror".')
 
 
-def _check_targets(spec: AdapterSpec, model: nn.Module) -> None:
+def _check_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> None:
     """PEFT adapts the entries that match and says nothing about the rest."""
-    names = [name for name, _ in model.named_modules() if name]
-    leaves = sorted({name.rpartition(".")[2] for name in names if not name[-1].isdigit()})
-    for field in ("target_modules", "modules_to_save"):
-        value = spec.config.get(field)
-        if isinstance(value, str):
-            matches = any(re.fullmatch(value, name) or name.endswith(value) for name in names)
-            unmatched = [] if matches or value == "all-linear" else [value]
-        else:
-            unmatched = [
-                entry
-                for entry in value or []
-                if not any(name == entry or name.endswith(f".{entry}") for name in names)
-            ]
-        if unmatched:
-            hint = suggest(unmatched[0], leaves, f"Its modules are {', '.join(leaves)}.")
-            raise spec.error(field, f"{show(unmatched[0])} matches no module of the base. {hint}")
+    modules = [name for name, _ in model.named_modules() if name]
+    parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    for field in ("target_modules", "modules_to_save", "target_parameters", "exclude_modules"):
+        kind, names = ("parameter", parameters) if "parameters" in field else ("module", modules)
+        if (entry := next(_unmatched(spec.config.get(field), names), None)) is None:
+            continue
+        depth = 2 if kind == "parameter" else 1
+        ends = sorted({".".join(n.split(".")[-depth:]) for n in names if not n[-1].isdigit()})
+        hint = suggest(entry, ends, f"Its {kind}s are {', '.join(ends)}.")
+        error = spec.error(field, f"{show(entry)} matches no {kind} of the base. {hint}")
+        if field != "exclude_modules":
+            raise error
+        report(Note(str(error)))
+    # AdaLoRA's pattern is a record of its training, by other names.
+    for field in () if spec.config["peft_type"] == "ADALORA" else MODULE_PATTERNS:
+        for key in spec.config.get(field) or ():
+            if not any(re.match(rf"(.*\.)?({key})$", name) for name in modules + parameters):
+                report(
+                    Note(f"{spec.source}: {field}: {show(key)} matches no module, and is ignored.")
+                )
+
+
+def _unmatched(value: str | list[str] | None, names: list[str]) -> Iterator[str]:
+    if not isinstance(value, str):
+        yield from (e for e in value or [] if not any(f".{n}".endswith(f".{e}") for n in names))
+    elif value != "all-linear" and not any(
+        re.fullmatch(value, n) or n.endswith(value) for n in names
+    ):
+        yield value
 
 
 def _forget_other_base(

@@ -16,6 +16,11 @@ def refusal(spec: AdapterSpec, workload: Workload, action: str, error: Exception
     if isinstance(error, ImportError):
         fix = f" Install it with `pip install {error.name}`." if error.name else ""
         return spec.error("peft_type", f"this method needs a package: {said}.{fix}")
+    if layer := re.match(r"Target module (\w+).* is not supported", str(error), re.DOTALL):
+        quantized = workload.experiment.settings.quantized
+        fix = "Name other layers" + (", or turn quantization off." if quantized else ".")
+        problem = f"PEFT's {spec.config['peft_type']} cannot adapt a {layer[1]}. {fix}"
+        return spec.error("target_modules", problem)
     if cause := likely_cause(spec, workload.model):
         return spec.error(cause[0], f"{cause[1]} PEFT said: {said}.")
     experiment = workload.experiment

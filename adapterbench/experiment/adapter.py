@@ -15,8 +15,23 @@ from adapterbench.experiment.suite import ADAPTER_FILE, require_inside
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_CONFIG = "tokenizer_config.json"
-MODULE_LISTS = ("target_modules", "exclude_modules", "modules_to_save", "feedforward_modules")
+MODULE_LISTS = (
+    "target_modules",
+    "exclude_modules",
+    "modules_to_save",
+    "feedforward_modules",
+    "target_parameters",
+)
+MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")
 _POSITIVE = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
+_ADD_TOKENS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CARTRIDGE")
+# PEFT has no default for these. Each comes with an example.
+_REQUIRED: dict[str, dict[str, object]] = {
+    **{method: {"num_virtual_tokens": 20} for method in _ADD_TOKENS},
+    "ADAPTION_PROMPT": {"adapter_len": 10, "adapter_layers": 2},
+    "ADALORA": {"total_step": 1000},
+    "TRAINABLE_TOKENS": {"token_indices": [0, 1]},
+}
 # These methods take r=0 to mean that another field sets the size.
 _RANK_MAY_BE_ZERO = ("OFT", "SUPERTUNING")
 # PEFT would import a module, unpickle a file or load a model that these fields name.
@@ -54,7 +69,8 @@ def read_adapter(folder: Path, roots: Sequence[Path] = ()) -> AdapterSpec:
 
 def _read_one(folder: Path, roots: Sequence[Path]) -> AdapterSpec:
     for entry in folder.iterdir() if roots else ():
-        require_inside(entry, roots, label(entry))
+        if not entry.is_dir():
+            require_inside(entry, roots, label(entry))
     path = folder / ADAPTER_FILE
     config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
     weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
@@ -65,7 +81,7 @@ def _read_one(folder: Path, roots: Sequence[Path]) -> AdapterSpec:
             f"{label(stray[0])}: these weights would be ignored. Rename them to {WEIGHT_FILES[0]}."
         )
     _check_module_lists(spec)
-    _check_sizes(spec)
+    _check_values(spec)
     for field, danger in _UNSAFE.items():
         if config.get(field):
             raise spec.error(field, f"{danger}, which an experiment may not do. Remove the field.")
@@ -145,7 +161,7 @@ def _check_module_lists(spec: AdapterSpec) -> None:
                 )
 
 
-def _check_sizes(spec: AdapterSpec) -> None:
+def _check_values(spec: AdapterSpec) -> None:
     for field in _POSITIVE:
         value = spec.config.get(field)
         if isinstance(value, float) and value.is_integer():
@@ -153,3 +169,11 @@ def _check_sizes(spec: AdapterSpec) -> None:
         lowest = 0 if spec.config["peft_type"] in _RANK_MAY_BE_ZERO else 1
         if value is not None and (type(value) is not int or value < lowest):
             raise spec.error(field, f"{show(value)} is not valid: use a whole number above 0.")
+    for field, example in _REQUIRED.get(spec.config["peft_type"], {}).items():
+        if not spec.config.get(field):
+            raise spec.error(field, f'missing. Add it, such as "{field}": {show(example)}.')
+    for field, value in spec.config.items():
+        if field.endswith("dropout") and isinstance(value, int | float) and not 0 <= value <= 1:
+            raise spec.error(field, f"{value} is not valid: use a probability from 0 to 1.")
+        if field in MODULE_PATTERNS and not isinstance(value, dict | None):
+            raise spec.error(field, f'{show(value)} is not valid: use {{"q_proj": 16}}.')

@@ -16,11 +16,14 @@ _COLD = 1.3
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
     if not measured.generations:
         return []
-    return [*_outputs(figures), *_shortfalls(experiment, measured, figures), *_trends(measured)]
+    return [*_outputs(measured), *_shortfalls(experiment, measured, figures), *_trends(measured)]
 
 
-def _outputs(figures: GenerationInfo) -> Iterator[str]:
-    quality = figures.quality or {}
+def _outputs(measured: Measurements) -> Iterator[str]:
+    quality = measured.quality or {}
+    trained = measured.model.adapter_weights == "trained"
+    if trained and "adapter" in quality and quality["adapter"].unchanged:
+        yield "The saved weights leave the output unchanged. Were they saved before training?"
     for name, own in quality.items():
         if own.perplexity is None and own.kl_divergence is None and (own.tokens or 0) > 1:
             yield (
@@ -31,8 +34,8 @@ def _outputs(figures: GenerationInfo) -> Iterator[str]:
     if merged and (drift := merged.against_adapter) and drift.unchanged is False:
         yield (
             f"Merging changes the output: against the unmerged adapter, top-1 agreement is "
-            f"{drift.top1_agreement:.1%} and KL divergence {drift.kl_divergence:.2g}. Merge into "
-            "a float32 base and quantize afterwards, or deploy it unmerged."
+            f"{drift.top1_agreement:.1%} and KL divergence {drift.kl_divergence:.2g}. Deploy it "
+            "unmerged, or merge it into untied float32 weights and convert them afterwards."
         )
 
 
