@@ -29,17 +29,20 @@ def compare_ways(folder: Path, seconds: float) -> list[str]:
     with set_up(load_one(folder), lambda event: None) as bench:
         warm_up(bench, 3, lambda event: None)
         request = bench.requests["short"][0]
-        # One full collection takes as long as ten generations, and would swamp the plain sums.
-        gc.collect()
-        gc.freeze()
+        # A collection takes as long as several generations, and would swamp the plain sums.
+        gc.disable()
         end = time.monotonic() + seconds
         while time.monotonic() < end:
             stepped.append(time_once(bench, request)[0])
             # Plain runs need new copies too, or they would measure one accident of layout.
             models = [(arm.name, shared_copy(arm.model)) for arm in random.sample(bench.arms, 2)]
+            for _, own in models:
+                plain_generate(own, request)
             for _ in range(WHOLE_PAIRS_PER_BLOCK):
                 took = {name: plain_generate(m, request) for name, m in random.sample(models, 2)}
                 whole.append((took["base"], took["adapter"]))
+            gc.collect(0)
+        gc.enable()
     base, adapter = np.array(whole).T
     ratio = adapter.sum() / base.sum()
     error = 100 * np.sqrt(((adapter - ratio * base) ** 2).sum()) / base.sum()
@@ -54,7 +57,7 @@ def compare_ways(folder: Path, seconds: float) -> list[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=80, help="for each method")
+    parser.add_argument("--seconds", type=float, default=120, help="for each method")
     seconds = parser.parse_args().seconds
     rows = []
     with tempfile.TemporaryDirectory() as scratch:

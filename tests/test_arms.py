@@ -58,6 +58,16 @@ def test_each_generation_runs_on_new_copies_over_the_same_weights(experiment):
     assert all(unique(tensors_of(m)).keys() == unique(tensors_of(master)).keys() for m in seen)
 
 
+@pytest.mark.parametrize(("last_took", "calls"), [(0.01, 8), (1.0, 4)])
+def test_a_brief_generation_first_runs_untimed_on_its_copies(experiment, last_took, calls):
+    seen = []
+    with set_up(load_one(experiment()), ignore) as bench:
+        bench.arms[0].model.register_forward_pre_hook(lambda model, args: seen.append(model))
+        bench.last_took["short"] = last_took
+        generation, _ = time_once(bench, bench.requests["short"][0])
+    assert (len(seen), len(set(seen)), generation.steps) == (calls, 1, 4)
+
+
 def test_a_write_to_the_base_voids_the_run(experiment):
     with pytest.raises(RuntimeError, match="wrote into the base"):  # noqa: SIM117
         with set_up(load_one(experiment()), ignore) as bench:

@@ -56,6 +56,14 @@ def test_step_pairing_takes_turns_in_a_fresh_order():
     assert 80 < rounds.count("ab") < 120
 
 
+def test_short_steps_are_taken_several_to_a_turn_and_timed_one_by_one():
+    clock, log = Clock(), []
+    jobs = {"a": job("a", clock, 1, log, 10), "b": job("b", clock, 3, log, 10)}
+    times, _ = Scheduler("step", random.Random(0), clock=clock, shortest_turn=3).run(jobs)
+    assert {"".join(log[start : start + 6]) for start in (2, 8, 14)} <= {"aaabbb", "bbbaaa"}
+    assert times["decode"] == {"a": [[1]] * 9, "b": [[3]] * 9}
+
+
 def test_run_pairing_takes_whole_generations():
     assert run_two("run", 4)[2] in ("aaaabbbb", "bbbbaaaa")
 

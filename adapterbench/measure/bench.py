@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -13,7 +13,7 @@ from adapterbench.devices import Device, select_device
 from adapterbench.events import Note, Progress, Report
 from adapterbench.experiment import Experiment
 from adapterbench.measure.compilation import compile_arms
-from adapterbench.measure.lockstep import Scheduler
+from adapterbench.measure.lockstep import SHORTEST_TURN_S, Scheduler
 from adapterbench.measure.memory import log_memory
 from adapterbench.measure.size import describe_models
 from adapterbench.workloads import load_workload
@@ -26,6 +26,8 @@ class Bench:
     arms: list[Arm]
     requests: Requests
     scheduler: Scheduler
+    last_took: dict[str, float] = field(default_factory=dict)
+    """The base's seconds for the latest generation of each category."""
 
     @property
     def device(self) -> Device:
@@ -65,7 +67,9 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
 
     torch.manual_seed(settings.seed)
     # The order of turns is not seeded: repeating it would repeat its accidents in every run.
-    scheduler = Scheduler(settings.pairing, random.Random(), device.synchronize)
+    scheduler = Scheduler(
+        settings.pairing, random.Random(), device.synchronize, shortest_turn=SHORTEST_TURN_S
+    )
     # Grad mode belongs to the thread, which all greenlets share, so it is set outside them.
     with torch.no_grad():
         if settings.torch_compile:

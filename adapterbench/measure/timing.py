@@ -1,6 +1,7 @@
 """The timing pass: warm up, then run the arms in lockstep until the sampling plan says stop."""
 
 import gc
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,9 +13,10 @@ from adapterbench.measure.bench import Bench
 from adapterbench.measure.compilation import graphs_compiled
 from adapterbench.measure.neighbours import watching_neighbours
 from adapterbench.measure.sampling import SamplingPlan
-from adapterbench.stats.samples import Generation
-from adapterbench.workloads.interface import Request
+from adapterbench.stats.samples import BASE, Generation
+from adapterbench.workloads.interface import Marks, Request
 
+BRIEF_S = 0.15
 _TRIES = 3
 
 
@@ -60,9 +62,16 @@ def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any
     shuffled = bench.scheduler.rng.sample(bench.arms, len(bench.arms))
     copies = {arm.name: shared_copy(arm.model) for arm in shuffled}
     jobs = {arm.name: partial(arm.run, copies[arm.name], request) for arm in bench.arms}
+    # Copying leaves the caches cold, which costs about a millisecond. Only a brief generation
+    # notices that, and can also afford to run twice.
+    if bench.last_took.get(request.category, math.inf) < BRIEF_S:
+        for arm in shuffled:
+            jobs[arm.name](Marks())
     times, outputs = bench.scheduler.run(jobs)
     lockstep = bench.scheduler.pairing == "step"
-    return Generation(request.category, request.index, request.size, times, lockstep), outputs
+    generation = Generation(request.category, request.index, request.size, times, lockstep)
+    bench.last_took[request.category] = generation.total(BASE)
+    return generation, outputs
 
 
 @contextmanager
