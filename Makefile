@@ -3,7 +3,7 @@ EXPERIMENT ?= experiments/lora/llama-r8
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: run test lint format setup
+.PHONY: run test lint format schemas setup
 
 run: $(READY)
 	$(BIN)/python run.py $(EXPERIMENT)
@@ -15,10 +15,14 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@if command -v actionlint >/dev/null; then actionlint; else echo 'No actionlint: workflows not linted.'; fi
 
 format: $(READY)
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+schemas: $(READY)
+	$(BIN)/python -m schemas.generate
 
 setup: $(READY)
 

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,7 @@ class Device:
     """The CPU, whose answers also serve wherever an accelerator has none of its own."""
 
     kind = "cpu"
+    has_values = True
 
     def synchronize(self) -> None:
         """Waits for queued work, so that it is billed to the arm that queued it."""
@@ -135,6 +137,13 @@ class Mps(Device):
         return super().describe().model_copy(update={"num_accelerators": 1})
 
 
+class Meta(Device):
+    """Tensors with shapes alone, on which a model of any size is built at once."""
+
+    kind = "meta"
+    has_values = False
+
+
 def select_device(name: str) -> Device:
     """Raises LookupError, with what there is, for a device that this machine lacks."""
     present = [kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()]
@@ -151,6 +160,16 @@ def select_device(name: str) -> Device:
     if index and int(index) >= count:
         raise LookupError(f"there is no {name}. The last one is {kind}:{count - 1}.")
     return Gpus(kind, [int(index)] if index else list(range(count)))
+
+
+def open_device(name: str, num_threads: int | None) -> Device:
+    if num_threads:
+        torch.set_num_threads(num_threads)
+    return select_device(name)
+
+
+def report_hardware(choice: tuple[str, int | None], report: Callable[[Hardware], None]) -> None:
+    report(open_device(*choice).describe())
 
 
 def usable_cores() -> int:

@@ -2,11 +2,31 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class InputError(ValueError):
     """Something that the user can fix. The message names the file, the field and the way out."""
+
+
+def raise_all(errors: Iterable[InputError]) -> None:
+    """Raises them as one, a line each, so that one look finds every slip."""
+    if messages := list(dict.fromkeys(map(str, errors))):
+        raise InputError("\n".join(messages))
+
+
+@contextmanager
+def noting(problems: list[str]) -> Iterator[None]:
+    """Adds an `InputError`'s lines to `problems`, and goes on."""
+    try:
+        yield
+    except InputError as error:
+        problems += [line for line in str(error).splitlines() if line not in problems]
+
+
+def missing_extra(what: str, extra: str) -> str:
+    return f"{what} needs the {extra} extra. In the checkout, run `pip install '.[{extra}]'`."
 
 
 def show(value: object, limit: int = 80) -> str:
@@ -18,7 +38,9 @@ def show(value: object, limit: int = 80) -> str:
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
     """A sentence that offers the nearest known word, or `otherwise` when none is near."""
     by_lower = {name.lower(): name for name in sorted(known)}
-    near = difflib.get_close_matches(word.lower()[:200], by_lower, n=1)
+    near = difflib.get_close_matches(word.lower()[:200], by_lower)
+    # Swapped letters are the likeliest slip.
+    near.sort(key=lambda name: sorted(name) != sorted(word.lower()))
     return f"Did you mean {show(by_lower[near[0]])}?" if near else otherwise
 
 

@@ -1,9 +1,22 @@
-"""Says why the model hub did not give what was asked for."""
+"""Asks the model hub for a commit, and says why it did not give what was asked for."""
 
+import os
 import re
+from pathlib import Path
+
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
+
+
+def resolve_revision(model: str, revision: str | None, file: str = "config.json") -> str | None:
+    """The commit that a revision stands for now, or None for a local folder."""
+    from huggingface_hub import hf_hub_download
+
+    if os.path.isdir(model):
+        return None
+    return Path(hf_hub_download(model, file, revision=revision)).parent.name
 
 
 def explain_refusal(error: BaseException, kind: str, name: str, revision: str | None) -> str | None:

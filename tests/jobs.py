@@ -4,16 +4,20 @@ import os
 import signal
 import sys
 import time
+from pathlib import Path
 
 import numpy as np
 from support import git, synthetic
 
 from adapterbench.events import Progress, Prompts, Skipped, Timed
-from adapterbench.results.format import Prompt
+from adapterbench.results.format import Hardware, Prompt
+
+HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
 
 
 def succeed(experiment, report):
     generations = synthetic(np.random.default_rng(0), rounds=2)
+    report(HARDWARE)
     report(Prompts({g.category: [Prompt(prompt="Hi", prompt_tokens=g.size)] for g in generations}))
     report(Skipped("merged", "there is no model"))
     report(Progress("timing"))
@@ -54,4 +58,14 @@ def send_megabytes(experiment, report):
 
 def switch_branch(experiment, report):
     git(experiment.root, "switch", "-c", "later")
+    succeed(experiment, report)
+
+
+def wait_for_a_sign(experiment, report):
+    """Leaves a file in $SIGNS, and goes on when there is one named "go"."""
+    signs = Path(os.environ["SIGNS"])
+    (signs / f"{experiment.name} {os.getppid()} {os.getpid()}").touch()
+    while not (signs / "go").exists():
+        report(Progress("timing"))
+        time.sleep(0.05)
     succeed(experiment, report)

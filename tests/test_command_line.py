@@ -63,7 +63,7 @@ def test_json_for_several_experiments_of_which_one_is_bad(experiment, cli):
         "success",
     )
     assert good["run_info"]["benchmark_config"]["seed"] == 5
-    assert {"path": good["path"], **load(good["path"]).to_dict()} == good
+    assert {"path": good["path"], "cached": False, **load(good["path"]).to_dict()} == good
     assert all(
         line.startswith(("lora--", "Error", "Saved")) for line in run.err.split("\n") if line
     )

@@ -207,3 +207,11 @@ def test_what_the_hub_lacks_is_one_message(hub, experiment, spawn, setting):
     err = run.communicate()[1]
     assert (run.returncode, err.count("\n")) == (2, 1), err
     assert '"owner/none" is no local' in err
+
+
+def test_check_leaves_a_hub_adapters_weights_on_the_hub(hub, experiment, spawn, tmp_path):
+    run = spawn("check", without_model_id(experiment(name="mine/hub", adapter_id="owner/lora")))
+    out, err = run.communicate()
+    assert (run.returncode, "0 errors" in out) == (0, True), out + err
+    fetched = {file.name for file in tmp_path.glob("**/snapshots/*/*")}
+    assert fetched == {"adapter_config.json"}

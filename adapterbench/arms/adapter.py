@@ -51,7 +51,7 @@ def attach_adapter(workload: Workload, spec: AdapterSpec, report: Report) -> Ada
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
             raise refusal(spec, workload, "build", error) from error
-        if spec.weights:
+        if spec.weights_at_hand:
             load_weights(model, spec, autocast)
         return model
 

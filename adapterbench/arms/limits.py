@@ -8,7 +8,7 @@ from typing import Any
 
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PEFT_TYPE_TO_TUNER_MAPPING
 
-from adapterbench.errors import show
+from adapterbench.errors import InputError, show
 from adapterbench.experiment.adapter import AdapterSpec
 
 _DIVISORS = (
@@ -31,14 +31,25 @@ Problems = Iterator[tuple[str, str]]
 """Each is a field, and what is wrong with it."""
 
 
-def check_limits(spec: AdapterSpec, model: Any) -> None:
+def matches(targets: str | list[str], name: str) -> bool:
+    """Whether `target_modules` picks the module of this name."""
+    if targets == "all-linear":
+        return "." in name
+    if isinstance(targets, str):
+        return bool(re.fullmatch(targets, name))
+    return any(f".{name}".endswith(f".{target}") for target in targets)
+
+
+def beyond_limits(spec: AdapterSpec, model: Any) -> Iterator[InputError]:
     """What PEFT would pass over, or meet on a GPU as an assertion that ends the process."""
     splits = spec.config["peft_type"] in _SPLIT_METHODS or str(
         spec.config.get("init_lora_weights")
     ).startswith(_SPLIT_INITIALISATIONS)
     ranks = _ranks(spec, model) if splits and not spec.weights else ()
-    if problem := next(chain(_indices(spec, model), ranks), None):
-        raise spec.error(*problem)
+    first: dict[str, str] = {}
+    for field, problem in chain(_indices(spec, model), ranks):
+        first.setdefault(field, problem)
+    return (spec.error(*problem) for problem in first.items())
 
 
 def likely_cause(spec: AdapterSpec, model: Any) -> tuple[str, str] | None:
@@ -106,16 +117,8 @@ def _targets(spec: AdapterSpec, model: Any) -> dict[str, tuple[int, int]]:
     tuner = PEFT_TYPE_TO_TUNER_MAPPING[spec.config["peft_type"]]
     usual = getattr(tuner, "target_module_mapping", {}).get(model.config.model_type)
     targets = spec.config.get("target_modules") or usual or []
-
-    def chosen(name: str) -> bool:
-        if targets == "all-linear":
-            return "." in name
-        if isinstance(targets, str):
-            return bool(re.fullmatch(targets, name))
-        return any(f".{name}".endswith(f".{target}") for target in targets)
-
     return {
         name.rpartition(".")[2]: (module.out_features, module.in_features)
         for name, module in model.named_modules()
-        if hasattr(module, "in_features") and chosen(name)
+        if hasattr(module, "in_features") and matches(targets, name)
     }

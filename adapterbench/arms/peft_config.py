@@ -11,19 +11,23 @@ from typing import Any
 from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PromptLearningConfig
 from torch import nn
 
-from adapterbench.arms.limits import check_limits
-from adapterbench.errors import show, suggest
+from adapterbench.arms.limits import beyond_limits, matches
+from adapterbench.errors import InputError, raise_all, show, suggest
 from adapterbench.events import Note, Report
 from adapterbench.experiment.adapter import MODULE_PATTERNS, AdapterSpec
+from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.tensors import unwrapped
 from adapterbench.workloads.interface import Workload
 
 _DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
 # These have no encoder, and PEFT skips their initialisation in inference mode.
 _START_FROM_WORDS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
+_EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 _NEED_DATA = ("corda", "eva", "lora_ga", "astra")
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
+
+Errors = Iterator[InputError]
 
 
 def build_config(
@@ -32,10 +36,16 @@ def build_config(
     model, task_type = unwrapped(workload.model), workload.peft_task_type
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
     values = _known_values(spec, config_class, report) | extras
-    if (given := values.get("task_type")) not in (None, task_type):
-        raise spec.error(
-            "task_type", f'{show(given)} does not fit the task. Use "{task_type}" or null.'
-        )
+    raise_all(
+        [
+            *_unknown_overrides(spec, config_class),
+            *_wrong_task(spec, task_type),
+            *_wrong_types(spec, config_class, values),
+            *_unsupported(spec, values),
+            *_unmatched_targets(spec, model, report),
+            *beyond_limits(spec, model),
+        ]
+    )
     values["task_type"] = task_type
     # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
     # The other methods are built trainable, to learn which parameters those are.
@@ -43,10 +53,9 @@ def build_config(
     values["inference_mode"] = issubclass(config_class, PromptLearningConfig) and not from_words
     if "tokenizer_name_or_path" in {field.name for field in dataclasses.fields(config_class)}:
         values["tokenizer_name_or_path"] = workload.experiment.model
-    _check_types(spec, config_class, values)
-    _check_initialisation(spec, values)
-    _check_targets(spec, model, report)
-    check_limits(spec, model)
+    if str(values.get("init_lora_weights")).lower() == "eva":
+        # EVA leaves the base alone, so trained weights replace all that it did.
+        values["init_lora_weights"] = True
     if issubclass(config_class, PromptLearningConfig):
         _forget_other_base(spec, values, model.config.get_text_config(), report)
     return config_class(**values)
@@ -77,14 +86,30 @@ def recorded(config: PeftConfig, spec: AdapterSpec, model_id: str) -> dict[str, 
 def _known_values(spec: AdapterSpec, config_class: Any, report: Report) -> dict[str, Any]:
     known = {field.name: field for field in dataclasses.fields(config_class)}
     for key, value in spec.config.items():
-        if key not in known and key not in _REPLACED and value not in (None, False, "", [], {}):
+        if key not in {*known, *_REPLACED, *spec.overridden} and value not in _EMPTY:
             hint = suggest(key, known, "It may come from another version of PEFT.")
             report(Note(f"{spec.source}: {key}: unknown to this PEFT, and ignored. {hint}"))
     usable = {name for name, field in known.items() if field.init} - set(_REPLACED)
     return {key: value for key, value in spec.config.items() if key in usable}
 
 
-def _check_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -> None:
+def _unknown_overrides(spec: AdapterSpec, config_class: Any) -> Errors:
+    """A file may come from another PEFT. A field on the command line is meant for this one."""
+    known = [field.name for field in dataclasses.fields(config_class)]
+    for key in spec.overridden.keys() - set(known):
+        hint = suggest(
+            key, [*known, *BenchmarkConfig.model_fields], f"Its fields are {', '.join(known)}."
+        )
+        yield spec.error(key, f"{spec.config['peft_type']} has no such field. {hint}")
+
+
+def _wrong_task(spec: AdapterSpec, task_type: str | None) -> Errors:
+    if (given := spec.config.get("task_type")) not in (None, task_type):
+        fitting = f'"{task_type}" or null' if task_type else "null"
+        yield spec.error("task_type", f"{show(given)} does not fit the task. Use {fitting}.")
+
+
+def _wrong_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -> Errors:
     """PEFT checks few types: "use_dora": "false" would switch DoRA on."""
     try:
         hints = typing.get_type_hints(config_class)
@@ -97,43 +122,40 @@ def _check_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -
         if value is None:
             continue
         if kinds == {bool} and not isinstance(value, bool):
-            raise spec.error(key, f"{show(value)} is not valid: use true or false.")
+            yield spec.error(key, f"{show(value)} is not valid: use true or false.")
         if kinds <= {int, float} and type(value) not in (int, float):
-            raise spec.error(key, f"{show(value)} is not valid: use a number.")
+            yield spec.error(key, f"{show(value)} is not valid: use a number.")
 
 
-def _check_initialisation(spec: AdapterSpec, values: dict[str, Any]) -> None:
-    method = values.get("init_lora_weights")
-    if isinstance(method, str) and method.lower() in _NEED_DATA:
-        if not (spec.weights and method.lower() == "eva"):
-            raise spec.error(
-                "init_lora_weights",
-                f"{show(method)} needs a pass over training data first. Use true, which costs the "
-                "same at inference, or bring the adapter converted to a plain LoRA.",
-            )
-        # EVA leaves the base alone, so trained weights replace all that it did.
-        values["init_lora_weights"] = True
+def _unsupported(spec: AdapterSpec, values: dict[str, Any]) -> Errors:
+    method = str(values.get("init_lora_weights"))
+    if method.lower() in _NEED_DATA and not (spec.weights and method.lower() == "eva"):
+        yield spec.error(
+            "init_lora_weights",
+            f"{show(method)} needs a pass over training data first. Use true, which costs the "
+            "same at inference, or bring the adapter converted to a plain LoRA.",
+        )
     if values.get("arrow_config"):
-        raise spec.error("arrow_config", "Arrow routes between several adapters. Measure one.")
+        yield spec.error("arrow_config", "Arrow routes between several adapters. Measure one.")
     if values.get("shadow_model") not in (None, "mirror"):
-        raise spec.error("shadow_model", 'an experiment may not load a second model. Use "mirror".')
+        yield spec.error("shadow_model", 'an experiment may not load a second model. Use "mirror".')
 
 
-def _check_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> None:
+def _unmatched_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> Errors:
     """PEFT adapts the entries that match and says nothing about the rest."""
     modules = [name for name, _ in model.named_modules() if name]
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for field in ("target_modules", "modules_to_save", "target_parameters", "exclude_modules"):
         kind, names = ("parameter", parameters) if "parameters" in field else ("module", modules)
-        if (entry := next(_unmatched(spec.config.get(field), names), None)) is None:
-            continue
-        depth = 2 if kind == "parameter" else 1
-        ends = sorted({".".join(n.split(".")[-depth:]) for n in names if not n[-1].isdigit()})
-        hint = suggest(entry, ends, f"Its {kind}s are {', '.join(ends)}.")
-        error = spec.error(field, f"{show(entry)} matches no {kind} of the base. {hint}")
-        if field != "exclude_modules":
-            raise error
-        report(Note(str(error)))
+        for entry in _unmatched(spec.config.get(field), names):
+            depth = 2 if kind == "parameter" else 1
+            ends = sorted({".".join(n.split(".")[-depth:]) for n in names if not n[-1].isdigit()})
+            hint = suggest(entry, ends, f"Its {kind}s are {', '.join(ends)}.")
+            error = spec.error(field, f"{show(entry)} matches no {kind} of the base. {hint}")
+            if field == "exclude_modules":
+                report(Note(str(error)))
+            else:
+                yield error
     # AdaLoRA's pattern is a record of its training, by other names.
     for field in () if spec.config["peft_type"] == "ADALORA" else MODULE_PATTERNS:
         for key in spec.config.get(field) or ():
@@ -145,10 +167,9 @@ def _check_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> None:
 
 def _unmatched(value: str | list[str] | None, names: list[str]) -> Iterator[str]:
     if not isinstance(value, str):
-        yield from (e for e in value or [] if not any(f".{n}".endswith(f".{e}") for n in names))
-    elif value != "all-linear" and not any(
-        re.fullmatch(value, n) or n.endswith(value) for n in names
-    ):
+        yield from (entry for entry in value or [] if not any(matches([entry], n) for n in names))
+    # Some methods take a string for a name's end, where the others take it for a regex.
+    elif not any(matches(value, name) or name.endswith(value) for name in names):
         yield value
 
 

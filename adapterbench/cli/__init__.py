@@ -3,21 +3,27 @@
 import json
 import sys
 import traceback
+from collections.abc import Callable
 from typing import NoReturn
 
 import typer
 
-from adapterbench.cli import calibrate, run
-from adapterbench.cli.options import BAD_INPUT, INTERRUPTED
+from adapterbench.cli import calibrate, check, diff, new, options, report, run
 from adapterbench.errors import InputError
 
-COMMANDS = {"calibrate": calibrate.command}
-_TAKE_A_VALUE = {"--set"}
+COMMANDS: dict[str, Callable[..., None]] = {
+    "new": new.command,
+    "check": check.command,
+    "diff": diff.command,
+    "report": report.command,
+    "calibrate": calibrate.command,
+}
+_TAKE_A_VALUE = {"--set", "--sweep", "--changed", "--cluster", "--threshold", "--output", "-o"}
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments)
-    program = "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"
+    program = options.program()
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
@@ -38,9 +44,9 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         print(printable(f"Error: {error}"), file=sys.stderr)
         if "--json" in words:
             print(json.dumps({"error": str(error)}))
-        sys.exit(BAD_INPUT)
+        sys.exit(options.BAD_INPUT)
     except KeyboardInterrupt:
-        sys.exit(INTERRUPTED)
+        sys.exit(options.INTERRUPTED)
     sys.exit(0)
 
 

@@ -1,5 +1,6 @@
 """The options and exit statuses that all commands share."""
 
+import sys
 from typing import Annotated
 
 import typer
@@ -19,3 +20,11 @@ Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show library log
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the base model run code of its own.")
 ]
+Changed = Annotated[
+    str | None,
+    typer.Option("--changed", metavar="REF", help="Only the folders that differ from a git ref."),
+]
+
+
+def program() -> str:
+    return "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"

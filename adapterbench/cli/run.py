@@ -1,87 +1,101 @@
 """`run.py PATH...`"""
 
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from adapterbench.cli import options
+from adapterbench.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
+    from adapterbench.experiment.selection import Selection
     from adapterbench.launch import Outcome
 
 
 def command(
     paths: Annotated[
-        list[str],
+        list[str] | None,
         typer.Argument(metavar="PATH...", help="Experiment folders, or folders above some."),
-    ],
+    ] = None,
     assignments: options.Assignments = None,
+    sweeps: Annotated[
+        list[str] | None,
+        typer.Option("--sweep", metavar="KEY=V1,V2", help="Run every combination of the values."),
+    ] = None,
+    changed: options.Changed = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Also run what has an up-to-date result.")
+    ] = False,
+    cluster: Annotated[
+        str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of a Dask scheduler.")
+    ] = None,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Measure what a PEFT adapter costs at inference, against its base model.
 
-    An experiment is a folder with an adapter_config.json, such as experiments/lora/llama-r8.
+    An experiment is a folder with an adapter_config.json, such as experiments/lora/llama-r8. A
+    suite of several skips those that have an up-to-date result.
 
     \b
     Other commands, each with its own --help:
+      new METHOD/NAME    Write an experiment folder.
+      check [PATH...]    List every problem of experiments, without running them.
+      diff [OLD [NEW]]   Compare two sets of results.
+      report [PATH...]   Write a leaderboard with charts.
       calibrate [PATH]   Show how small an overhead this machine can resolve.
 
     Exit status: 0 success, 1 a failed run, 2 bad input, 130 interrupted.
     """
-    from adapterbench.experiment import load_experiment
+    if not paths and changed is None:
+        raise InputError("Name an experiment, such as experiments/lora/llama-r8, or experiments/.")
+    if cluster is not None and not find_spec("distributed"):
+        raise InputError(missing_extra("--cluster", "cluster"))
+
     from adapterbench.experiment.layers import parse_assignments
-    from adapterbench.experiment.suite import find_experiments
+    from adapterbench.experiment.selection import select
+    from adapterbench.experiment.sweep import parse_sweeps
 
-    overrides = parse_assignments(assignments or [])
-    # All are read before any is run, so that a slip in the last does not cost the wait.
-    experiments = [
-        load_experiment(f, overrides, trust_remote_code) for f in find_experiments(paths)
-    ]
+    overrides, points = parse_assignments(assignments or []), parse_sweeps(sweeps or [])
+    selection = select(paths or [], overrides, points, changed, trust_remote_code)
 
-    from adapterbench.launch import run_experiment
-    from adapterbench.results.encode import encode
+    from adapterbench.views.outcomes import OutcomeView
+
+    view = OutcomeView(selection, as_json)
+    statuses = [options.BAD_INPUT if selection.refused else options.SUCCESS]
+    try:
+        for outcome in _run(selection, force, cluster, verbose):
+            view.add(outcome)
+            statuses.append(_exit_status(outcome))
+    except KeyboardInterrupt:
+        statuses.append(options.INTERRUPTED)
+    except ConnectionError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        statuses.append(options.FAILED)
+    view.finish()
+    raise typer.Exit(max(statuses))
+
+
+def _run(
+    selection: "Selection", force: bool, cluster: str | None, verbose: bool
+) -> Iterator["Outcome"]:
+    from adapterbench.launch.suite import Here, Place, run_suite
+    from adapterbench.views.outcomes import say
     from adapterbench.views.progress import ProgressView
     from adapterbench.views.text import console
 
-    outcomes: list[Outcome] = []
-    for experiment in experiments:
-        with ProgressView(console(stderr=True), experiment.name, plain=verbose) as progress:
-            outcome = run_experiment(experiment, progress, verbose)
-        outcomes.append(outcome)
-        _show(experiment.name, outcome, as_json, after_another=len(outcomes) > 1)
-        if outcome.interrupted:
-            break
-    if as_json:
-        results = [{"path": o.path and str(o.path), **o.result.to_dict()} for o in outcomes]
-        sys.stdout.write(encode({"results": results}))
-    raise typer.Exit(max(map(_exit_status, outcomes)))
+    with ExitStack() as stack:
+        place: Place = Here(lambda e: ProgressView(console(stderr=True), e.name, verbose), verbose)
+        if cluster is not None and selection.experiments:
+            from adapterbench.launch.cluster import connect
 
-
-def _show(name: str, outcome: "Outcome", as_json: bool, after_another: bool) -> None:
-    from adapterbench.experiment.jsonfile import label
-    from adapterbench.results.encode import encode
-    from adapterbench.views.terminal import show_summary
-    from adapterbench.views.text import console, printable
-
-    run = outcome.result.run_info
-    screen = console(stderr=as_json or run.status != "success")
-    if after_another:
-        screen.print()
-    if outcome.bad_input:
-        screen.print(printable(f"Error: {run.error}"), soft_wrap=True)
-    elif not as_json or run.status != "success":
-        show_summary(screen, name, outcome.result)
-    if outcome.save_error:
-        message = f"The result could not be written where it belongs ({outcome.save_error})."
-        console(stderr=True).print(printable(message), soft_wrap=True)
-    if outcome.path:
-        screen.print(printable(f"Saved:   {label(outcome.path)}"), soft_wrap=True)
-    elif not as_json:
-        console(stderr=True).print("No other folder took it either, so it follows on stdout.")
-        sys.stdout.write(encode(outcome.result.to_dict()))
+            place = stack.enter_context(connect(cluster, say, verbose))
+        yield from run_suite(selection.experiments, place, force or not selection.is_suite)
 
 
 def _exit_status(outcome: "Outcome") -> int:

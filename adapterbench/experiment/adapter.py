@@ -2,15 +2,16 @@
 
 import ast
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from adapterbench.errors import InputError, show, suggest
-from adapterbench.experiment.jsonfile import label, read_object
+from adapterbench.errors import InputError, raise_all, show, suggest
+from adapterbench.experiment.jsonfile import label, read_object, whole
+from adapterbench.experiment.layers import Layer, merge
 from adapterbench.experiment.suite import ADAPTER_FILE, require_inside
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -26,7 +27,7 @@ MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")
 _POSITIVE = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
 _ADD_TOKENS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CARTRIDGE")
 # PEFT has no default for these. Each comes with an example.
-_REQUIRED: dict[str, dict[str, object]] = {
+REQUIRED: dict[str, dict[str, object]] = {
     **{method: {"num_virtual_tokens": 20} for method in _ADD_TOKENS},
     "ADAPTION_PROMPT": {"adapter_len": 10, "adapter_layers": 2},
     "ADALORA": {"total_step": 1000},
@@ -50,6 +51,13 @@ class AdapterSpec:
     revision: str | None = None
     """The commit, for an adapter from the hub."""
     experts: tuple["AdapterSpec", ...] = ()
+    overridden: Mapping[str, str] = field(default_factory=dict)
+    """The option that gave a field, where it is not the file's."""
+
+    @property
+    def weights_at_hand(self) -> bool:
+        """`check` leaves a hub adapter's weights where they are."""
+        return bool(self.weights and self.weights.exists())
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -57,34 +65,37 @@ class AdapterSpec:
         folder = self.weights and self.weights.parent
         return folder if folder and (folder / TOKENIZER_CONFIG).exists() else None
 
-    def error(self, field: str, problem: str) -> InputError:
-        return InputError(f"{self.source}: {field}: {problem}")
+    def error(self, key: str, problem: str) -> InputError:
+        if option := self.overridden.get(key):
+            return InputError(f"{option}: adapter.{key}: {problem}")
+        return InputError(f"{self.source}: {key}: {problem}")
 
 
-def read_adapter(folder: Path, roots: Sequence[Path] = ()) -> AdapterSpec:
+def read_adapter(
+    folder: Path, roots: Sequence[Path] = (), overrides: Sequence[Layer] = ()
+) -> AdapterSpec:
     """Links in the folder must stay inside `roots`, if there are any."""
-    spec = _read_one(folder, roots)
+    spec = _read_one(folder, roots, overrides)
     return replace(spec, experts=_experts(spec, folder, roots))
 
 
-def _read_one(folder: Path, roots: Sequence[Path]) -> AdapterSpec:
+def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = ()) -> AdapterSpec:
     for entry in folder.iterdir() if roots else ():
         if not entry.is_dir():
             require_inside(entry, roots, label(entry))
     path = folder / ADAPTER_FILE
     config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
+    for layer in overrides:
+        config = merge(config, layer.values)
     weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
-    spec = AdapterSpec(label(path), config, weights)
+    overridden = {key: layer.source for layer in overrides for key in layer.values}
+    spec = AdapterSpec(label(path), config, weights, overridden=overridden)
     config["peft_type"] = _method(spec)
     if not weights and (stray := sorted(folder.glob("adapter*.safetensors*"))):
         raise InputError(
             f"{label(stray[0])}: these weights would be ignored. Rename them to {WEIGHT_FILES[0]}."
         )
-    _check_module_lists(spec)
-    _check_values(spec)
-    for field, danger in _UNSAFE.items():
-        if config.get(field):
-            raise spec.error(field, f"{danger}, which an experiment may not do. Remove the field.")
+    raise_all([*_bad_module_lists(spec), *_bad_values(spec)])
     return spec
 
 
@@ -140,40 +151,51 @@ def _method(spec: AdapterSpec) -> str:
     return method
 
 
-def _check_module_lists(spec: AdapterSpec) -> None:
-    for field in MODULE_LISTS:
-        value = spec.config.get(field)
+def _bad_module_lists(spec: AdapterSpec) -> Iterator[InputError]:
+    for key in MODULE_LISTS:
+        value = spec.config.get(key)
         if isinstance(value, str):
-            try:
-                re.compile(value)
-            except re.error as error:
-                raise spec.error(
-                    field, f"{show(value)} is not a valid regex: {error}. Or give a list of names."
-                ) from None
-        elif value is not None:
-            if not isinstance(value, list) or not all(isinstance(name, str) for name in value):
-                raise spec.error(field, f'{show(value)} is not a list of names, like ["q_proj"].')
-            if regex := next((name for name in value if re.search(r"[*+?|^$\\(\[]", name)), None):
-                raise spec.error(
-                    field,
-                    f"{show(regex)} is a regex, and PEFT reads a list's entries as plain names. "
-                    f'Give a regex as a plain string: "{field}": {show(regex)}.',
-                )
+            yield from _bad_regex(spec, key, value, "Or give a list of names.")
+        elif value is None:
+            continue
+        elif not isinstance(value, list) or not all(isinstance(name, str) for name in value):
+            yield spec.error(key, f'{show(value)} is not a list of names, like ["q_proj"].')
+        elif regex := next((name for name in value if re.search(r"[*+?|^$\\(\[]", name)), None):
+            yield spec.error(
+                key,
+                f"{show(regex)} is a regex, and PEFT reads a list's entries as plain names. "
+                f'Give a regex as a plain string: "{key}": {show(regex)}.',
+            )
+    for key in MODULE_PATTERNS:
+        if not isinstance(value := spec.config.get(key), dict | None):
+            yield spec.error(key, f'{show(value)} is not valid: use {{"q_proj": 16}}.')
+            continue
+        for pattern in value or ():
+            yield from _bad_regex(spec, key, pattern, "Or give a module's name.")
 
 
-def _check_values(spec: AdapterSpec) -> None:
-    for field in _POSITIVE:
-        value = spec.config.get(field)
-        if isinstance(value, float) and value.is_integer():
-            value = spec.config[field] = int(value)
-        lowest = 0 if spec.config["peft_type"] in _RANK_MAY_BE_ZERO else 1
-        if value is not None and (type(value) is not int or value < lowest):
-            raise spec.error(field, f"{show(value)} is not valid: use a whole number above 0.")
-    for field, example in _REQUIRED.get(spec.config["peft_type"], {}).items():
-        if not spec.config.get(field):
-            raise spec.error(field, f'missing. Add it, such as "{field}": {show(example)}.')
-    for field, value in spec.config.items():
-        if field.endswith("dropout") and isinstance(value, int | float) and not 0 <= value <= 1:
-            raise spec.error(field, f"{value} is not valid: use a probability from 0 to 1.")
-        if field in MODULE_PATTERNS and not isinstance(value, dict | None):
-            raise spec.error(field, f'{show(value)} is not valid: use {{"q_proj": 16}}.')
+def _bad_regex(spec: AdapterSpec, key: str, pattern: str, other_way: str) -> Iterator[InputError]:
+    try:
+        re.compile(pattern)
+    except re.error as error:
+        yield spec.error(key, f"{show(pattern)} is not a valid regex: {error}. {other_way}")
+
+
+def _bad_values(spec: AdapterSpec) -> Iterator[InputError]:
+    lowest = 0 if spec.config["peft_type"] in _RANK_MAY_BE_ZERO else 1
+    for key in _POSITIVE:
+        if spec.config.get(key) is not None:
+            value = spec.config[key] = whole(spec.config[key])
+            if type(value) is not int or value < lowest:
+                yield spec.error(key, f"{show(value)} is not valid: use a whole number above 0.")
+    for key, example in REQUIRED.get(spec.config["peft_type"], {}).items():
+        if spec.config.get(key) in (None, [], "") or (
+            key not in _POSITIVE and not spec.config[key]
+        ):
+            yield spec.error(key, f'missing. Add it, such as "{key}": {show(example)}.')
+    for key, value in spec.config.items():
+        if key.endswith("dropout") and isinstance(value, int | float) and not 0 <= value <= 1:
+            yield spec.error(key, f"{value} is not valid: use a probability from 0 to 1.")
+        if value and key in _UNSAFE:
+            problem = f"{_UNSAFE[key]}, which an experiment may not do. Remove the field."
+            yield spec.error(key, problem)

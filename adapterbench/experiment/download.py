@@ -1,6 +1,5 @@
 """Fetches an adapter from the hub into its cache."""
 
-import os
 from pathlib import Path
 
 from adapterbench.errors import InputError, first_line
@@ -11,9 +10,10 @@ from adapterbench.hub import HUB_ID, explain_refusal
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "chat_template.jinja")
 
 
-def download_adapter(adapter_id: str, revision: str | None, place: str) -> tuple[Path, str]:
+def download_adapter(
+    adapter_id: str, revision: str | None, place: str, config_only: bool = False
+) -> tuple[Path, str]:
     """The folder and the commit of "owner/name" or "owner/name/subfolder"."""
-    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     from huggingface_hub import errors, hf_hub_download
 
     parts = adapter_id.split("/")
@@ -37,7 +37,7 @@ def download_adapter(adapter_id: str, revision: str | None, place: str) -> tuple
     if (config := fetch(ADAPTER_FILE, revision)) is None:
         raise InputError(f"{place} has no {ADAPTER_FILE}. For a whole model, use model_id.")
     commit = config.parents[len(inside)].name
-    if not any(fetch(name, commit) for name in WEIGHT_FILES):
+    if not (config_only or any(fetch(name, commit) for name in WEIGHT_FILES)):
         raise InputError(f"{place} has no {' or '.join(WEIGHT_FILES)} that can be fetched.")
     if fetch(TOKENIZER_CONFIG, commit):
         for name in _TOKENIZER_FILES:

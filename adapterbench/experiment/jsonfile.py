@@ -34,6 +34,11 @@ def label(path: Path) -> str:
         return str(path)
 
 
+def whole(value: Any) -> Any:
+    """Some tools write 8 as 8.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> Any:
     return parse_json(_read_text(path, max_bytes), label(path))
 

@@ -34,24 +34,37 @@ def packaged_defaults() -> Layer:
     return Layer("the packaged defaults", read_object(folder / DEFAULTS_FILE), folder)
 
 
-def parse_assignments(assignments: Sequence[str]) -> list[Layer]:
+def parse_assignments(assignments: Sequence[str], option: str = "--set") -> list[Layer]:
     """One layer for each `--set KEY=VALUE`, so that later ones win."""
     layers = []
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
         parts = [part.strip() for part in key.split(".")]
         if not equals or not all(parts) or len(parts) > MAX_DEPTH:
-            raise InputError(f"--set {show(assignment)}: expected KEY=VALUE, such as seed=1.")
+            raise InputError(f"{option} {show(assignment)}: expected KEY=VALUE, such as seed=1.")
         try:
-            value = parse_json(text, f"--set {key}")
+            value = parse_json(text, f"{option} {key}")
         except InputError:
             value = text
         if ".".join(parts) in _NAMES and isinstance(value, int | float):
             value = text
         for part in reversed(parts):
             value = {part: value}
-        layers.append(Layer("--set", value))
+        layers.append(Layer(option, value))
     return layers
+
+
+def split_overrides(overrides: Sequence[Layer]) -> tuple[list[Layer], list[Layer]]:
+    """What they say of the settings, and under "adapter" of the adapter's config."""
+    settings, adapter = [], []
+    for layer in overrides:
+        values = dict(layer.values)
+        if not isinstance(fields := values.pop("adapter", {}), Mapping):
+            raise InputError(f"{layer.source}: adapter: name a field, such as adapter.r=16.")
+        settings.append(Layer(layer.source, values))
+        if fields:
+            adapter.append(Layer(layer.source, fields))
+    return settings, adapter
 
 
 def merge_layers(layers: Sequence[Layer]) -> dict[str, Any]:
@@ -80,7 +93,7 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
     """Objects merge key by key, anything else is replaced, and comments are dropped."""
     merged = dict(earlier)
     for key, value in later.items():
-        if str(key).startswith("_"):
+        if str(key).startswith("_") or key == "$schema":
             continue
         if isinstance(value, Mapping):
             below = merged.get(key)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
-from adapterbench.experiment.jsonfile import read_object
+from adapterbench.experiment.jsonfile import read_object, whole
 from adapterbench.experiment.layers import Layer, packaged_defaults, validate_layers
 from adapterbench.experiment.prompts import MAX_PROMPTS
 from adapterbench.files import write_atomically
@@ -31,11 +31,7 @@ def _dtype(value: Any) -> Any:
     return _DTYPE_SPELLINGS.get(name, name)
 
 
-def _whole(value: Any) -> Any:
-    return int(value) if isinstance(value, float) and value.is_integer() else value
-
-
-Whole = Annotated[int, BeforeValidator(_whole)]
+Whole = Annotated[int, BeforeValidator(whole)]
 TokenCount = Annotated[Whole, Field(ge=1, le=100_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]

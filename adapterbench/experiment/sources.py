@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapterbench.errors import InputError, show
-from adapterbench.experiment.adapter import AdapterSpec, read_adapter
+from adapterbench.experiment.adapter import WEIGHT_FILES, AdapterSpec, read_adapter
 from adapterbench.experiment.dataset import sample_prompts
 from adapterbench.experiment.download import download_adapter
 from adapterbench.experiment.layers import Layer, origin
@@ -37,6 +37,8 @@ class Sources:
     settings: BenchmarkConfig
     layers: Sequence[Layer]
     root: Path
+    fetch: bool = True
+    """Whether to download an adapter's weights and a data set's rows."""
 
     def model(self) -> str:
         """A hub id, or the absolute path of a folder."""
@@ -56,15 +58,18 @@ class Sources:
             )
         return self.settings.model_id
 
-    def adapter(self, adapter_id: str) -> AdapterSpec:
+    def adapter(self, adapter_id: str, overrides: Sequence[Layer]) -> AdapterSpec:
         named = self._locate("adapter_id", adapter_id)
         if os.path.isfile(named.path / ADAPTER_FILE):
-            return read_adapter(named.confined(), named.roots)
+            return read_adapter(named.confined(), named.roots, overrides)
         if os.path.exists(named.path):
             raise InputError(f"{named.place} is not a folder that holds an {ADAPTER_FILE}.")
-        folder, commit = download_adapter(adapter_id, self.settings.adapter_revision, named.place)
+        revision = self.settings.adapter_revision
+        folder, commit = download_adapter(adapter_id, revision, named.place, not self.fetch)
+        spec = read_adapter(folder, overrides=overrides)
+        weights = spec.weights or folder / WEIGHT_FILES[0]
         source = f"{adapter_id}/{ADAPTER_FILE}"
-        return replace(read_adapter(folder), source=source, revision=commit)
+        return replace(spec, source=source, weights=weights, revision=commit)
 
     def prompts(self) -> tuple[PromptSet, list[str]]:
         """The prompts, and any warnings about them."""
@@ -86,7 +91,7 @@ class Sources:
             # A name without an owner could be one of `datasets`' own readers, such as "json".
             if is_file or "/" not in name or not HUB_ID.fullmatch(name):
                 raise _no_such_file(named, ', or a hub id of the form "owner/name"')
-            return sample_prompts(self.settings, name, named.place)
+            return sample_prompts(self.settings, name, named.place) if self.fetch else ({}, [])
         if named.confined().is_dir():
             # Its card may name files anywhere, on this machine or on other hosts.
             if named.roots:

@@ -1,12 +1,13 @@
 """Finds experiment folders, their suite and their names."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from adapterbench.errors import InputError, suggest
+from adapterbench.errors import InputError, raise_all, suggest
 from adapterbench.experiment.jsonfile import label
 
+EXPERIMENTS = "experiments"
 ADAPTER_FILE = "adapter_config.json"
 PARAMS_FILE = "benchmark_params.json"
 
@@ -21,6 +22,17 @@ def suite_root(folder: Path) -> Path:
     return top.parent if top else Path.cwd()
 
 
+def current_suite() -> Path:
+    """The suite that the working directory is in, for a command that names no experiment."""
+    here = Path.cwd()
+    for folder in (here, *here.parents):
+        if (folder / EXPERIMENTS).is_dir():
+            return folder
+        if (folder / ".git").exists():
+            break
+    return here
+
+
 def experiment_name(folder: Path) -> str:
     top = _experiments_folder(folder)
     if top is None:
@@ -31,12 +43,30 @@ def experiment_name(folder: Path) -> str:
 
 def find_experiments(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
     """The experiment folders at or below the paths, each once."""
-    folders = list(dict.fromkeys(found for path in paths for found in _at_or_below(absolute(path))))
-    for top in {top for folder in folders if (top := _experiments_folder(folder))}:
-        # A folder that is not being run would still have its result replaced.
-        _check_names(folders, dict.fromkeys([*folders, *_walk(top)]))
-    _check_names(folders, folders)
+    folders = list(dict.fromkeys(found for path in paths for found in at_or_below(absolute(path))))
+    raise_all(name_clashes(folders))
     return folders
+
+
+def with_siblings(folders: list[Path]) -> list[Path]:
+    """The folders, and then the other experiments of their suites."""
+    tops = {top for folder in folders if (top := _experiments_folder(folder))}
+    return list(dict.fromkeys([*folders, *(f for top in sorted(tops) for f in _walk(top))]))
+
+
+def name_clashes(folders: list[Path]) -> Iterator[InputError]:
+    def key(folder: Path) -> tuple[Path, str]:
+        # Names that differ only in case are one file on Windows and macOS.
+        return suite_root(folder), experiment_name(folder).casefold()
+
+    owners = {key(folder): folder for folder in folders}
+    # A folder that is not being run would still have its result replaced.
+    for folder in with_siblings(folders):
+        if (owner := owners.get(key(folder), folder)) != folder:
+            yield InputError(
+                f"{label(folder)} and {label(owner)} would both be named "
+                f"{experiment_name(folder)}. Rename one of them."
+            )
 
 
 def require_inside(path: Path, roots: Iterable[Path], place: str) -> None:
@@ -46,10 +76,10 @@ def require_inside(path: Path, roots: Iterable[Path], place: str) -> None:
 
 
 def _experiments_folder(folder: Path) -> Path | None:
-    return next((parent for parent in folder.parents if parent.name == "experiments"), None)
+    return next((parent for parent in folder.parents if parent.name == EXPERIMENTS), None)
 
 
-def _at_or_below(path: Path) -> list[Path]:
+def at_or_below(path: Path) -> list[Path]:
     if path.name in (ADAPTER_FILE, PARAMS_FILE) and os.path.isfile(path):
         path = path.parent
     if not os.path.exists(path):
@@ -77,17 +107,3 @@ def _walk(top: Path) -> list[Path]:
     # Settings alone are an experiment too: they may name an adapter_id, or compare quantization.
     above = {parent for folder in found for parent in folder.parents}
     return sorted([*found, *(folder for folder in with_params if folder not in above)])
-
-
-def _check_names(wanted: list[Path], everything: Iterable[Path]) -> None:
-    def key(folder: Path) -> tuple[Path, str]:
-        # Names that differ only in case are one file on Windows and macOS.
-        return suite_root(folder), experiment_name(folder).casefold()
-
-    owners = {key(folder): folder for folder in wanted}
-    for folder in everything:
-        if (owner := owners.get(key(folder), folder)) != folder:
-            raise InputError(
-                f"{label(folder)} and {label(owner)} would both be named "
-                f"{experiment_name(folder)}. Rename one of them."
-            )

@@ -17,24 +17,29 @@ from adapterbench.results.format import BenchmarkResult, BenchmarkStatus
 from adapterbench.results.provenance import Provenance
 from adapterbench.results.store import TEMPORARY, keep_earlier, rescue
 
+MEASURE = "adapterbench.measure:measure"
+
 
 @dataclass(frozen=True)
 class Outcome:
     result: BenchmarkResult
     path: Path | None
     """None if no place at all took the file."""
-    save_error: str | None
+    save_error: str | None = None
     """Why the result is not in the folder where it belongs."""
-    bad_input: bool
-    interrupted: bool
+    bad_input: bool = False
+    interrupted: bool = False
+    cached: bool = False
+    """Nothing ran, since this result was there already."""
 
 
 def run_experiment(
     experiment: Experiment,
     progress: Report = lambda event: None,
     verbose: bool = False,
-    job: str = "adapterbench.measure:measure",
+    job: str = MEASURE,
 ) -> Outcome:
+    timeout = experiment.settings.timeout_s
     with Cancellation() as cancellation:
         record = _Record(experiment)
 
@@ -47,7 +52,7 @@ def run_experiment(
             with cancellation.allowed(), device_lock(experiment.settings.device, report):
                 record.begin()
                 report(Progress("start"))
-                failure = supervise(job, experiment, report, verbose)
+                failure = supervise(job, experiment, report, verbose, timeout)
             status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
         except KeyboardInterrupt:
             status = BenchmarkStatus.CANCELLED
@@ -55,7 +60,7 @@ def run_experiment(
         except OSError as error:
             status, failure = BenchmarkStatus.FAILED, Failure(f"{type(error).__name__}: {error}")
         result = record.result(status, failure)
-        path, save_error = _save(result, experiment)
+        path, save_error = save_anywhere(result, experiment)
         if path:
             record.end()
     interrupted = status is BenchmarkStatus.CANCELLED or cancellation.signal is not None
@@ -109,7 +114,9 @@ class _Record:
         )
 
 
-def _save(result: BenchmarkResult, experiment: Experiment) -> tuple[Path | None, str | None]:
+def save_anywhere(
+    result: BenchmarkResult, experiment: Experiment
+) -> tuple[Path | None, str | None]:
     try:
         return result.save(), None
     except OSError as error:

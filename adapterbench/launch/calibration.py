@@ -23,7 +23,8 @@ def run_calibration(experiment: Experiment, progress: Report, verbose: bool) -> 
     device = experiment.settings.device
     with Cancellation() as cancellation, cancellation.allowed(), device_lock(device, report):
         report(Progress("start"))
-        failure = supervise("adapterbench.measure.calibrate:calibrate", controls, report, verbose)
+        job = "adapterbench.measure.calibrate:calibrate"
+        failure = supervise(job, controls, report, verbose, controls.settings.timeout_s)
     if failure and failure.bad_input:
         raise InputError(failure.cause)
     return summarise_calibration(experiment.settings, measured, failure)

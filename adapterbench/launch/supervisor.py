@@ -10,18 +10,20 @@ import sys
 import tempfile
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
 from adapterbench.events import Failure, Report
-from adapterbench.experiment import Experiment
 
 _CLOSED = object()
 
 
-def supervise(job: str, experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
-    """Runs `job`, a "module:function" that takes the experiment and a `Report`, in a worker."""
+def supervise(
+    job: str, order: Any, report: Callable[[Any], None], verbose: bool, timeout: float | None
+) -> Failure | None:
+    """Runs `job`, a "module:function" that takes `order` and `report`, in a worker."""
     kills_before = _oom_kills()
     with tempfile.TemporaryFile() as log:
         worker = subprocess.Popen(
@@ -35,7 +37,7 @@ def supervise(job: str, experiment: Experiment, report: Report, verbose: bool) -
             start_new_session=True,
         )
         try:
-            ending = _relay(worker, (job, experiment), experiment.settings.timeout_s, report)
+            ending = _relay(worker, (job, order), timeout, report)
             if ending is _CLOSED:
                 with suppress(subprocess.TimeoutExpired):
                     worker.wait(5)

@@ -45,7 +45,7 @@ def main() -> None:
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
-    job_name, experiment = pickle.load(incoming)
+    job_name, order = pickle.load(incoming)
     parent = _Parent(incoming, outgoing)
     try:
         # Importing torch and transformers makes a million objects, and none of them is garbage.
@@ -53,7 +53,7 @@ def main() -> None:
         job = pkgutil.resolve_name(job_name)
         gc.freeze()
         gc.enable()
-        job(experiment, parent.report)
+        job(order, parent.report)
     except Exception as error:
         traceback.print_exc()
         parent.report(_failure(error))

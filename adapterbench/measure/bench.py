@@ -9,7 +9,7 @@ import torch
 
 from adapterbench.arms import Arm, Parts, build_arms
 from adapterbench.arms.sharing import checksum
-from adapterbench.devices import Device, select_device
+from adapterbench.devices import Device, open_device
 from adapterbench.events import Note, Progress, Report
 from adapterbench.experiment import Experiment
 from adapterbench.measure.compilation import compile_arms
@@ -80,9 +80,7 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
 
 
 def _open_device(experiment: Experiment) -> Device:
-    if experiment.settings.num_threads:
-        torch.set_num_threads(experiment.settings.num_threads)
     try:
-        return select_device(experiment.settings.device)
+        return open_device(experiment.settings.device, experiment.settings.num_threads)
     except LookupError as error:
         raise experiment.error("device", str(error)) from None

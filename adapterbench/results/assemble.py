@@ -1,22 +1,17 @@
 """Measurements become a result."""
 
-import hashlib
-import json
-import os
-import re
-from pathlib import Path
-from typing import Any
-
 from adapterbench.events import Measurements
 from adapterbench.experiment import Experiment
 from adapterbench.results.advice import advise
 from adapterbench.results.figures import generation_info
+from adapterbench.results.fingerprint import fingerprint, without_local_paths
 from adapterbench.results.format import (
     BenchmarkResult,
     BenchmarkStatus,
     MetaInfo,
     Overhead,
     RunInfo,
+    Sweep,
 )
 from adapterbench.results.provenance import Provenance
 
@@ -31,7 +26,7 @@ def assemble(
 ) -> BenchmarkResult:
     """Works on whatever has been measured so far."""
     root = experiment.root
-    settings = _without_local_paths(experiment.settings.to_dict(), root)
+    settings = without_local_paths(experiment.settings.to_dict(), root)
     given_config = experiment.adapter.config if experiment.adapter else None
     figures = generation_info(experiment.settings, measured)
     warnings = list(measured.warnings)
@@ -46,16 +41,28 @@ def assemble(
         run_info=RunInfo(
             experiment_name=experiment.name,
             status=status,
-            error=_without_local_paths(error, root),
+            error=without_local_paths(error, root),
             stage=None if status is BenchmarkStatus.SUCCESS else measured.stage,
-            warnings=_without_local_paths(warnings, root),
+            warnings=without_local_paths(warnings, root),
             timestamp=provenance.timestamp,
             duration=round(duration, 1),
             git=provenance.git,
             overridden=experiment.overridden,
-            fingerprint=_fingerprint(experiment, settings, provenance, measured),
+            sweep=experiment.sweep
+            and Sweep(
+                experiment=experiment.sweep[0],
+                point=without_local_paths(dict(experiment.sweep[1]), root),
+            ),
+            fingerprint=fingerprint(
+                experiment,
+                settings,
+                provenance.weights_digest,
+                measured.model.model_revision,
+                provenance.packages,
+                measured.hardware,
+            ),
             hardware=measured.hardware,
-            peft_config=_without_local_paths(measured.model.peft_config or given_config, root),
+            peft_config=without_local_paths(measured.model.peft_config or given_config, root),
             benchmark_config=settings,
         ),
         generation_info=figures,
@@ -68,34 +75,3 @@ def assemble(
     )
     result._root = root
     return result
-
-
-def _fingerprint(
-    experiment: Experiment, settings: dict[str, Any], provenance: Provenance, measured: Measurements
-) -> str:
-    """Equal for two runs that measured the same thing on the same kind of machine."""
-    # The suite's own commit moves with every result that is committed.
-    packages = provenance.packages | {"adapterbench-commit-hash": None}
-    parts = [
-        settings,
-        experiment.adapter and experiment.adapter.config,
-        provenance.weights_digest,
-        experiment.prompts,
-        measured.model.model_revision,
-        packages,
-        measured.hardware.model_dump(exclude={"ram_mb"}),
-    ]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
-
-
-def _without_local_paths(value: Any, root: Path) -> Any:
-    """Results are shared, and the paths of the suite and of home would name the user."""
-    if isinstance(value, dict):
-        return {key: _without_local_paths(item, root) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_local_paths(item, root) for item in value]
-    if isinstance(value, str):
-        for folder, stand_in in ((str(root), "."), (os.path.expanduser("~"), "~")):
-            if Path(folder).parent != Path(folder):
-                value = re.sub(rf"(?<![\w.~]){re.escape(folder)}(?![\w.-])", stand_in, value)
-    return value

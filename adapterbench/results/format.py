@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
 
 from adapterbench.files import write_atomically
 from adapterbench.results.encode import encode
-from adapterbench.results.store import result_folder, store
+from adapterbench.results.store import is_official, result_folder, store
 
 SCHEMA_VERSION = 1
 
@@ -192,6 +192,11 @@ class Hardware(Section):
     ram_mb: float | None = None
 
 
+class Sweep(Section):
+    experiment: str
+    point: dict[str, Any]
+
+
 class RunInfo(Section):
     experiment_name: str | None = None
     status: BenchmarkStatus
@@ -202,6 +207,7 @@ class RunInfo(Section):
     duration: float | None = None
     git: Git = Git()
     overridden: bool | None = None
+    sweep: Sweep | None = None
     fingerprint: str | None = None
     hardware: Hardware = Hardware()
     peft_config: dict[str, Any] | None = None
@@ -266,7 +272,7 @@ class BenchmarkResult(Section):
             write_atomically(Path(path), text)
             return Path(path)
         run = self.run_info
-        official = run.git.branch == "main" and not run.overridden
+        official = is_official(run.git.branch, run.overridden)
         name = Path(run.experiment_name or "result").name
         if run.status is BenchmarkStatus.RUNNING:
             name += ".running"

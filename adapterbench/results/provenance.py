@@ -1,19 +1,20 @@
 """Where a result came from: the suite's commit, the packages and the system."""
 
-import hashlib
 import json
-import os
 import platform
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata, util
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
+from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
+from adapterbench.repository import repository
+from adapterbench.results.fingerprint import weights_digest
 from adapterbench.results.format import Git
 from adapterbench.results.store import RESULT_FOLDERS
 
@@ -32,21 +33,20 @@ class Provenance:
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
-        packages = {}
-        for name in PACKAGES:
-            packages[f"{name}-version"], packages[f"{name}-commit-hash"] = package_version(name)
-        digest = ""
-        for spec in (experiment.adapter, *experiment.adapter.experts) if experiment.adapter else ():
-            if spec.weights:
-                with suppress(OSError), spec.weights.open("rb") as file:
-                    digest += hashlib.file_digest(file, "sha256").hexdigest()
         return cls(
             timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
             git=git_state(experiment.root),
-            packages=packages,
+            packages=describe_packages(),
             system=describe_system(),
-            weights_digest=digest or None,
+            weights_digest=weights_digest(experiment),
         )
+
+
+def describe_packages() -> dict[str, str | None]:
+    packages = {}
+    for name in PACKAGES:
+        packages[f"{name}-version"], packages[f"{name}-commit-hash"] = package_version(name)
+    return packages
 
 
 def describe_system() -> dict[str, str | None]:
@@ -63,12 +63,11 @@ def describe_system() -> dict[str, str | None]:
 def git_state(folder: Path) -> Git:
     """All None outside a repository; no branch on a detached HEAD; no commit before the first."""
     state = Git()
-    with suppress(*_git_errors()), _repository(folder) as repo:
-        commit = repo.git.rev_parse("--verify", "--quiet", "HEAD", with_exceptions=False)
+    with suppress(InputError), repository(folder) as repo:
         results = [f":(exclude,literal){folder.resolve() / name}" for name in RESULT_FOLDERS]
         changes = repo.git.status("--porcelain", "--untracked-files=all", "--", ".", *results)
         branch = repo.git.branch("--show-current")
-        state = Git(branch=branch or None, commit=commit or None, dirty=bool(changes))
+        state = Git(branch=branch or None, commit=repo.commit("HEAD"), dirty=bool(changes))
     return state
 
 
@@ -96,23 +95,7 @@ def _imported_commit(name: str) -> str | None:
 
 def _commit_tracking(folder: Path) -> str | None:
     """A folder that merely lies inside some repository is not a checkout of it."""
-    with suppress(*_git_errors()), _repository(folder) as repo:
+    with suppress(InputError), repository(folder) as repo:
         if repo.git.ls_files("--", str(folder.resolve())):
-            return str(repo.git.rev_parse("HEAD"))
+            return repo.commit("HEAD")
     return None
-
-
-def _repository(folder: Path) -> Any:
-    return _gitpython().Repo(folder.resolve(), search_parent_directories=True, expand_vars=False)
-
-
-def _git_errors() -> tuple[type[Exception], ...]:
-    return _gitpython().GitError, OSError, ValueError
-
-
-def _gitpython() -> Any:
-    # Without this, the import fails on a machine that has no git.
-    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
-    import git
-
-    return git

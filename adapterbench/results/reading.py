@@ -26,11 +26,23 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {0: _from_unvers
 
 def load(path: str | os.PathLike[str]) -> BenchmarkResult:
     """Reads a result file."""
-    file = Path(path)
+    result = parse(read_bytes(path), path)
+    if (folder := Path(path).absolute().parent).name in RESULT_FOLDERS:
+        result._root = folder.parent
+    return result
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
-        document = json.loads(file.read_bytes())
+        return Path(path).read_bytes()
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+
+
+def parse(data: bytes, path: str | os.PathLike[str], step_times: bool = True) -> BenchmarkResult:
+    """The step times are most of a file, and no view needs them."""
+    try:
+        document = json.loads(data, object_hook=None if step_times else _without_step_times)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {first_line(error)}.") from None
     if not isinstance(document, dict) or not isinstance(document.get("run_info"), dict):
@@ -42,13 +54,17 @@ def load(path: str | os.PathLike[str]) -> BenchmarkResult:
             f"to {SCHEMA_VERSION}. Upgrade adapterbench."
         )
     for step in range(version, SCHEMA_VERSION):
-        MIGRATIONS[step](document, file)
+        MIGRATIONS[step](document, Path(path))
     try:
-        result = BenchmarkResult.model_validate(document | {"schema_version": SCHEMA_VERSION})
+        return BenchmarkResult.model_validate(document | {"schema_version": SCHEMA_VERSION})
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
         raise InputError(f"{path}: {field}: {problem['msg']}. The file is damaged.") from None
-    if (folder := file.absolute().parent).name in RESULT_FOLDERS:
-        result._root = folder.parent
-    return result
+
+
+def _without_step_times(section: dict[str, Any]) -> dict[str, Any]:
+    if "order" in section and "step_times" in section:
+        del section["step_times"]
+        section.pop("slice_times", None)
+    return section

@@ -13,8 +13,11 @@ TRACKED, TEMPORARY, CANCELLED = "results", "temporary_results", "cancelled_resul
 RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
 
 
+def is_official(branch: str | None, overridden: bool | None) -> bool:
+    return branch == "main" and not overridden
+
+
 def result_folder(status: str, official: bool) -> str:
-    """An official run is one on `main` with no setting overridden."""
     if status == "success" and official:
         return TRACKED
     if status == "cancelled" or (status == "failed" and official):

@@ -45,6 +45,11 @@ def overall(generations: Sequence[Generation], arm: str) -> Estimate:
     return mean_of([comparison.total for comparison in compare(generations, arm).values()])
 
 
+def degrees_of_freedom(generations: int) -> int:
+    """Of a category's estimate. A lone generation of very few steps has fewer."""
+    return min(generations, _JACKKNIFE_GROUPS) - 1 if generations > 1 else _LONE_GENERATION_FREEDOM
+
+
 class _Table:
     """One category's times: for each phase, a row per generation and a column per slice."""
 

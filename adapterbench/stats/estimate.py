@@ -27,6 +27,19 @@ class Estimate:
     degrees_of_freedom: float = 1.0
     influence: tuple[float, ...] = ()
     """How each stretch of the run moves the value. The squares add up to `variance`."""
+    between_runs: float | None = None
+    """A standard deviation, where it is not the usual one for an overhead of this size."""
+
+    @classmethod
+    def from_interval(cls, value: float, high: float, degrees_of_freedom: float) -> "Estimate":
+        """Undoes `interval`, whose lower end may have been cut off."""
+        floor = cls(value, 0.0).half_width() or 0.0
+        within = max((high - value) ** 2 - floor**2, 0.0) / stdtrit(degrees_of_freedom, 0.975) ** 2
+        return cls(value, float(within), degrees_of_freedom)
+
+    @property
+    def between(self) -> float:
+        return self.between_runs or math.hypot(BETWEEN_RUNS_POINTS, BETWEEN_RUNS_SHARE * self.value)
 
     def half_width(self, confidence: float = 0.95) -> float | None:
         if self.variance is None:
@@ -35,20 +48,41 @@ class Estimate:
         # that is small by luck, which with few generations is common.
         point = (1 + confidence) / 2
         within = stdtrit(self.degrees_of_freedom, point) * math.sqrt(self.variance)
-        between = ndtri(point) * math.hypot(BETWEEN_RUNS_POINTS, BETWEEN_RUNS_SHARE * self.value)
-        return math.hypot(within, between)
+        return math.hypot(within, ndtri(point) * self.between)
 
     def interval(self) -> tuple[float, float] | None:
         half = self.half_width()
         return None if half is None else (max(self.value - half, -100.0), self.value + half)
 
     def verdict(self) -> Literal["slower", "faster", "same", "unsure"]:
-        if (interval := self.interval()) is None:
-            return "unsure"
-        low, high = interval
-        if low >= -SAME_WITHIN_PCT and high <= SAME_WITHIN_PCT:
-            return "same"
-        return "slower" if low > 0 else "faster" if high < 0 else "unsure"
+        return verdict_on(self.interval())
+
+
+def verdict_on(
+    interval: tuple[float, float] | None,
+) -> Literal["slower", "faster", "same", "unsure"]:
+    if interval is None:
+        return "unsure"
+    low, high = interval
+    if low >= -SAME_WITHIN_PCT and high <= SAME_WITHIN_PCT:
+        return "same"
+    return "slower" if low > 0 else "faster" if high < 0 else "unsure"
+
+
+def difference(old: Estimate, new: Estimate) -> Estimate:
+    """Of estimates from separate runs."""
+    value, between = new.value - old.value, math.hypot(old.between, new.between)
+    if old.variance is None or new.variance is None:
+        return Estimate(value)
+    freedom = pooled_freedom([old, new])
+    return Estimate(value, old.variance + new.variance, freedom, between_runs=between)
+
+
+def pooled_freedom(estimates: Sequence[Estimate]) -> float:
+    """Welch's degrees of freedom for a sum."""
+    variances = [(e.variance or 0.0, e.degrees_of_freedom) for e in estimates]
+    spread = sum(variance**2 / freedom for variance, freedom in variances)
+    return sum(variance for variance, _ in variances) ** 2 / spread if spread else 1.0
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
@@ -57,8 +91,7 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     variances = [e.variance for e in estimates if e.variance is not None]
     if len(variances) < len(estimates):
         return Estimate(value)
-    spread = sum(v**2 / e.degrees_of_freedom for v, e in zip(variances, estimates, strict=True))
-    freedom = sum(variances) ** 2 / spread if spread else 1.0
+    freedom = pooled_freedom(estimates)
     # A slow change moves all of them at once, and does not average out between them.
     stretches = zip_longest(*(estimate.influence for estimate in estimates), fillvalue=0.0)
     together = sum(sum(stretch) ** 2 for stretch in stretches)

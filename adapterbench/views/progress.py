@@ -1,13 +1,14 @@
 """Progress on standard error. It is drawn only on an event, when no step is being timed."""
 
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 from rich.console import Console
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
+from rich.text import Text
 
 from adapterbench.events import Event, Progress
 from adapterbench.views.text import printable
@@ -74,3 +75,13 @@ class ProgressView:
         elif changed or now - self._printed >= _PLAIN_EVERY_S:
             self._printed = now
             self._screen.print(line, soft_wrap=True)
+
+
+@contextmanager
+def saying(screen: Console, verb: str, plain: bool) -> Iterator[Callable[[str], None]]:
+    """Shows what is being worked on, on a terminal only."""
+    if plain or not screen.is_terminal or screen.is_dumb_terminal:
+        yield lambda name: None
+        return
+    with Live(console=screen, auto_refresh=False, transient=True) as live:
+        yield lambda name: live.update(Text(printable(f"{name}: {verb}")), refresh=True)

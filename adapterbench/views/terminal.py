@@ -11,6 +11,7 @@ from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, O
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import (
     console,
+    counted,
     interval,
     milliseconds,
     number,
@@ -19,6 +20,7 @@ from adapterbench.views.text import (
     rough,
     share,
     table,
+    with_interval,
 )
 
 _SUBJECTS = {
@@ -80,7 +82,7 @@ def _heading(name: str, result: BenchmarkResult) -> str:
     hardware, meta = result.run_info.hardware, result.meta_info
     facts = [*(meta.base_dtypes or []), hardware.accelerator_type]
     if hardware.device == "cpu":
-        facts.append(f"{hardware.num_threads} thread{'s' if hardware.num_threads != 1 else ''}")
+        facts.append(counted(hardware.num_threads or 0, "thread"))
     settings = result.run_info.benchmark_config or {}
     if settings.get("batch_size", 1) != 1:
         facts.append(f"batches of {settings['batch_size']}")
@@ -119,8 +121,7 @@ def _output(name: str, quality: dict[str, Quality]) -> str | None:
 
 
 def _with_interval(overhead: Overhead) -> str:
-    bounds = f" ({interval(overhead.overhead_ci_pct)})" if overhead.overhead_ci_pct else ""
-    return percent(overhead.overhead_pct) + bounds
+    return with_interval(overhead.overhead_pct, overhead.overhead_ci_pct)
 
 
 def _by_category(arms: dict[str, Arm]) -> Table:
@@ -194,5 +195,5 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
         yield f"Compile: {', '.join(compiled)}; not in the times above"
     if sampling:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
-        count = f"{sampling.generations} generation{'s' if sampling.generations != 1 else ''}"
+        count = counted(sampling.generations, "generation")
         yield f"Timed:   {count} per arm in {sampling.timed_s:.1f} s{why}"

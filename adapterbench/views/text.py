@@ -48,6 +48,14 @@ def interval(bounds: Interval | None) -> str:
     return MISSING if bounds is None else f"{bounds[0]:+z.1f} to {bounds[1]:+z.1f}"
 
 
+def with_interval(value: float | None, bounds: Interval | None) -> str:
+    return percent(value) + (f" ({interval(bounds)})" if bounds else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' if count != 1 else ''}"
+
+
 def milliseconds(seconds: float | None) -> str:
     if seconds is None:
         return MISSING

@@ -1,21 +1,19 @@
 """Loads a transformers model, and explains why when that fails."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import errors, hf_hub_download
+from huggingface_hub import errors
 from safetensors import SafetensorError
 from transformers import AutoConfig, BitsAndBytesConfig
 
 from adapterbench.devices import Device
 from adapterbench.errors import InputError, first_line, show
 from adapterbench.experiment import Experiment
-from adapterbench.hub import explain_refusal
+from adapterbench.hub import explain_refusal, resolve_revision
 
 
 class Checkpoint:
@@ -23,12 +21,8 @@ class Checkpoint:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        self.revision = None
-        if not os.path.isdir(experiment.model):
-            with self._explained():
-                wanted = experiment.settings.revision
-                config = hf_hub_download(experiment.model, "config.json", revision=wanted)
-            self.revision = Path(config).parent.name
+        with self._explained():
+            self.revision = resolve_revision(experiment.model, experiment.settings.revision)
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:
         with self._explained():
@@ -44,7 +38,7 @@ class Checkpoint:
         config = self.load(AutoConfig)
         dtype = _dtype(settings.dtype, config, device)
         arguments = {"dtype": dtype, **self._attention(config, device)}
-        if quantized:
+        if quantized and device.has_values:
             compute = settings.bnb_4bit_compute_dtype
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=settings.use_4bit,
@@ -57,7 +51,7 @@ class Checkpoint:
             raise self.error(
                 "is quantized already. Turn use_4bit and use_8bit off, or name the original."
             )
-        if settings.random_weights:
+        if settings.random_weights or not device.has_values:
             return self._random_model(auto_class, config, arguments, device)
         arguments |= {"output_loading_info": True, **device.placement()}
         model, loading = self.load(auto_class, **arguments)
@@ -98,6 +92,9 @@ class Checkpoint:
         """transformers downloads and imports a kernel that it lacks, or one named as a repo."""
         wanted = self.experiment.settings.attn_implementation
         name = str(getattr(config, "_attn_implementation", None)) if wanted == "auto" else wanted
+        if not device.has_values and "/" not in name:
+            # Which kernels there are depends on the machine that will run it.
+            return {"attn_implementation": "eager"}
         lacking = "flash" in name and (device.kind == "cpu" or not find_spec("flash_attn"))
         if wanted != "auto" and lacking:
             raise self.experiment.error(

@@ -10,7 +10,7 @@ from adapterbench.saved_weights import read_weights
 
 def fit_vocabulary(model: Any, spec: AdapterSpec | None, seed: int) -> str | None:
     """Resizes the embeddings in place, and says so if it did."""
-    if not (spec and spec.weights):
+    if not (spec and spec.weights_at_hand):
         return None
     own, width = model.get_input_embeddings().weight.shape
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
@@ -27,7 +27,7 @@ def fit_vocabulary(model: Any, spec: AdapterSpec | None, seed: int) -> str | Non
     if saved == own:
         return None
     torch.manual_seed(seed)
-    model.resize_token_embeddings(saved)
+    model.resize_token_embeddings(saved, mean_resizing=model.device.type != "meta")
     return (
         f"The adapter was trained with a vocabulary of {saved:,} tokens, so every arm's was "
         f"resized to that from {own:,}."

@@ -1,0 +1,143 @@
+"""Finds what is wrong with experiments, without downloading weights or timing anything."""
+
+import json
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from adapterbench.check.findings import Findings, Fit
+from adapterbench.check.freshness import orphans, result_warnings
+from adapterbench.errors import noting
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.loading import inspect_folder
+from adapterbench.experiment.selection import changed_folders
+from adapterbench.experiment.suite import (
+    ADAPTER_FILE,
+    EXPERIMENTS,
+    absolute,
+    at_or_below,
+    name_clashes,
+    with_siblings,
+)
+from adapterbench.launch.supervisor import supervise
+from adapterbench.results.fingerprint import weights_digest
+
+_SECONDS_EACH = 120
+
+
+@dataclass
+class Check(Findings):
+    checked: list[str] = field(default_factory=list)
+    not_built: list[str] = field(default_factory=list)
+    """Their methods need real weights, so only their fields and targets were checked."""
+
+
+@dataclass(frozen=True)
+class Checker:
+    trust_remote_code: bool = False
+    verbose: bool = False
+    progress: Callable[[str], None] = lambda name: None
+
+    def check(self, paths: Sequence[str], changed: str | None = None) -> Check:
+        found, folders = Check(), list[Path]()
+        for path in map(absolute, paths):
+            with noting(found.errors):
+                folders += [folder for folder in at_or_below(path) if folder not in folders]
+                found.warnings += _overlooked(path, folders)
+                if path.name == EXPERIMENTS or (path / EXPERIMENTS).is_dir():
+                    root = path.parent if path.name == EXPERIMENTS else path
+                    found.warnings += orphans(root, folders)
+        if changed is not None:
+            folders = changed_folders(folders, changed)
+        found.checked = [label(folder) for folder in folders]
+        found.errors += map(str, name_clashes(folders))
+
+        everything = {
+            folder: inspect_folder(folder, (), self.trust_remote_code, fetch=False)
+            for folder in with_siblings(folders)
+        }
+        sound = {f: own for f, (own, problems) in everything.items() if own and not problems}
+        alike = _alike(sound, folders)
+        wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
+        loaded = {folder: own for folder in wanted if (own := everything[folder][0])}
+        fits = dict(zip(loaded, self.fit(list(loaded.values())), strict=True))
+        for folder in folders:
+            experiment, problems = everything[folder]
+            fit = fits.get(folder, Fit())
+            found.errors += [*problems, *(_placed(folder, error) for error in fit.errors)]
+            notes = [*(experiment.warnings if experiment else ()), *fit.warnings]
+            found.warnings += (_placed(folder, note) for note in notes)
+            if folder in sound and not fit.errors:
+                found.warnings += result_warnings(folder, sound[folder])
+                if sound[folder].adapter and not fit.built:
+                    found.not_built.append(label(folder))
+        for group in alike:
+            found.errors += _duplicates({f: (sound[f], fits[f]) for f in group}, folders)
+        found.errors = list(dict.fromkeys(found.errors))
+        found.warnings = list(dict.fromkeys(found.warnings))
+        return found
+
+    def fit(self, experiments: Sequence[Experiment]) -> list[Fit]:
+        """One worker does all. If an experiment ends it, another takes up the rest."""
+        fits: list[Fit] = []
+
+        def receive(fit: Fit) -> None:
+            fits.append(fit)
+            if len(fits) < len(experiments):
+                self.progress(experiments[len(fits)].name)
+
+        while rest := experiments[len(fits) :]:
+            self.progress(rest[0].name)
+            job, timeout = "adapterbench.check.hollow:fit_all", _SECONDS_EACH * (len(rest) + 1)
+            if failure := supervise(job, rest, receive, self.verbose, timeout):
+                fits.append(Fit([f"could not be checked: {failure.cause}"], base_loaded=True))
+        return fits[: len(experiments)]
+
+
+def _placed(folder: Path, message: str) -> str:
+    """A message that starts with a file is placed already."""
+    source = message.partition(": ")[0]
+    return message if os.path.isfile(source) else f"{label(folder)}: {message}"
+
+
+def _alike(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> list[list[Path]]:
+    """Groups that differ at most in the fields of one method's config."""
+    groups: dict[str, list[Path]] = {}
+    for folder, own in experiments.items():
+        settings = own.settings.to_dict() | {"model_id": own.model, "adapter_id": None}
+        if own.prompts:
+            settings |= {"prompts_file": None}
+        adapter = own.adapter and [own.adapter.config["peft_type"], own.adapter.revision]
+        key = json.dumps([str(own.root), settings, own.prompts, adapter], sort_keys=True)
+        groups.setdefault(key, []).append(folder)
+    return [group for group in groups.values() if len(group) > 1 and set(group) & set(wanted)]
+
+
+def _duplicates(group: dict[Path, tuple[Experiment, Fit]], wanted: Sequence[Path]) -> Iterator[str]:
+    firsts: dict[str, Path] = {}
+    # The one that was not asked about is the original.
+    for folder in sorted(group, key=lambda folder: folder in wanted):
+        experiment, fit = group[folder]
+        spec = experiment.adapter
+        config = dict(fit.config or (spec.config if spec else {}))
+        if isinstance(targets := config.get("target_modules"), list):
+            config["target_modules"] = sorted(set(targets))
+        unfetched = spec and spec.revision and spec.source
+        weights = unfetched or (spec and spec.weights and weights_digest(experiment))
+        key = json.dumps([config | {"task_type": None}, weights], sort_keys=True)
+        if (first := firsts.setdefault(key, folder)) != folder and folder in wanted:
+            yield (
+                f"{label(folder)}: measures the same as {label(first)}. Change its adapter or "
+                "settings, or remove it."
+            )
+
+
+def _overlooked(top: Path, experiments: Sequence[Path]) -> Iterator[str]:
+    """A config under a near name makes no experiment, so a suite would pass over it."""
+    known = set(experiments)
+    for file in sorted(top.rglob("*[Aa]dapter*[Cc]onfig*")) if top.is_dir() else ():
+        hidden = any(part.startswith(".") for part in file.relative_to(top).parts)
+        if file.suffix in (".json", ".txt") and not hidden and known.isdisjoint(file.parents):
+            yield f"{label(file)}: is in no experiment. Rename it to {ADAPTER_FILE}."

@@ -1,0 +1,54 @@
+"""Tracked results that are missing, stale or orphaned. A contributor's folder has none yet."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from adapterbench.errors import InputError, show
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.suite import experiment_name
+from adapterbench.results.fingerprint import describes, settings_beside, weights_digest
+from adapterbench.results.format import BenchmarkResult
+from adapterbench.results.reading import load
+from adapterbench.results.shelf import json_files
+from adapterbench.results.store import TRACKED
+
+
+def result_warnings(folder: Path, experiment: Experiment) -> Iterator[str]:
+    file = experiment.root / TRACKED / f"{experiment.name}.json"
+    if not file.exists():
+        yield f"{label(folder)}: has no result in {TRACKED}/ yet. A run on main makes one."
+        return
+    try:
+        change = _change(load(label(file)), experiment)
+    except InputError as error:
+        yield str(error)
+    else:
+        if change:
+            yield f"{label(file)}: is stale: {change}. Run {label(folder)} on main again."
+
+
+def orphans(root: Path, folders: Sequence[Path]) -> Iterator[str]:
+    names = set(map(experiment_name, folders))
+    for file in json_files(root / TRACKED):
+        if file.stem not in names:
+            yield f"{label(file)}: is orphaned: no experiment has its name. Remove or rename it."
+
+
+def _change(result: BenchmarkResult, experiment: Experiment) -> str | None:
+    """Other hardware or packages make no result stale: it says what it was measured with."""
+    recorded = result.run_info.benchmark_config or {}
+    changes = [
+        f"{key} was {show(recorded.get(key), 40)} and is {show(value, 40)}"
+        for key, value in settings_beside(result, experiment).items()
+        if recorded.get(key) != value
+    ]
+    if changes:
+        return ", ".join(changes[:3])
+    spec = experiment.adapter
+    if spec and spec.revision != result.meta_info.adapter_revision:
+        return "the adapter on the hub has changed"
+    at_hand = experiment.prompts and not (spec and spec.weights and not spec.weights_at_hand)
+    if at_hand and not describes(result, experiment, weights_digest(experiment)):
+        return "the adapter, the prompts or the model's files have changed"
+    return None

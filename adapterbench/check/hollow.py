@@ -1,0 +1,63 @@
+"""The worker's side of `check`: builds each adapter on a base that has shapes and no weights."""
+
+import copy
+import json
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+
+from adapterbench.arms.adapter import attach_adapter
+from adapterbench.check.findings import Fit
+from adapterbench.devices import Meta
+from adapterbench.errors import InputError, first_line, noting
+from adapterbench.events import Event, Note
+from adapterbench.experiment import Experiment
+from adapterbench.workloads import load_workload
+from adapterbench.workloads.interface import Workload
+
+
+def fit_all(experiments: Sequence[Experiment], report: Callable[[Fit], None]) -> None:
+    bases: dict[str, Workload] = {}
+    for experiment in experiments:
+        fit = Fit()
+        with noting(fit.errors), warnings.catch_warnings(action="ignore"):
+            if (key := _base_key(experiment)) not in bases:
+                bases[key] = load_workload(experiment, Meta())
+            fit.base_loaded = True
+            workload = copy.copy(bases[key])
+            workload.experiment = experiment
+            _try_on(workload, fit)
+        report(fit)
+
+
+def _try_on(workload: Workload, fit: Fit) -> None:
+    def note(event: Event) -> None:
+        if isinstance(event, Note):
+            fit.warnings.append(event.text)
+
+    models = [workload.model]
+    if spec := workload.experiment.adapter:
+        try:
+            with torch.device("meta"):
+                adapted = attach_adapter(workload, spec, note)
+        except InputError as error:
+            if not _needs_values(error.__cause__):
+                fit.errors += str(error).splitlines()
+        else:
+            fit.built, fit.config = True, adapted.config
+            models.append(adapted.model)
+    workload.prepare(models, note)
+
+
+def _needs_values(error: BaseException | None) -> bool:
+    """Some methods start from the base's weights, by an SVD or by their sizes."""
+    return error is not None and "meta" in first_line(error).lower()
+
+
+def _base_key(experiment: Experiment) -> str:
+    """Equal for experiments that differ only in a fresh adapter."""
+    weights = experiment.adapter and experiment.adapter.weights
+    sources = [layer.source for layer in experiment.layers]
+    parts = [experiment.model, experiment.settings.to_dict(), experiment.prompts, weights, sources]
+    return json.dumps(parts, default=str)

@@ -1,0 +1,62 @@
+"""`run.py diff [OLD [NEW]]`"""
+
+import math
+import sys
+from typing import Annotated
+
+import typer
+
+from adapterbench.cli import options
+from adapterbench.errors import InputError
+
+
+def command(
+    old: Annotated[
+        str | None,
+        typer.Argument(
+            metavar="[OLD]", help="A file, a folder, a git ref or REF:PATH. Default: main."
+        ),
+    ] = None,
+    new: Annotated[
+        str | None,
+        typer.Argument(metavar="[NEW]", help="The same. Default: the newest local results."),
+    ] = None,
+    threshold: Annotated[
+        float,
+        typer.Option(metavar="POINTS", help="The rise in overhead that counts as a regression."),
+    ] = 1.0,
+    as_markdown: Annotated[
+        bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")
+    ] = False,
+    as_json: options.AsJson = False,
+    verbose: options.Verbose = False,
+) -> None:
+    """Compare two sets of results.
+
+    Exits 1 if an overhead rose past the threshold by more than chance allows over the whole suite,
+    or if an experiment that succeeded now fails.
+    """
+    if not 0 <= threshold < math.inf:
+        raise InputError(f"--threshold {threshold:g}: give points of overhead, 0 or more.")
+    if as_json and as_markdown:
+        raise InputError("--json and --markdown are both set. Keep one.")
+
+    from adapterbench.experiment.suite import current_suite
+    from adapterbench.results import shelf
+    from adapterbench.results.diff import diff
+    from adapterbench.results.encode import encode
+    from adapterbench.views.diff import describe_diff
+    from adapterbench.views.document import markdown, show
+    from adapterbench.views.text import console
+
+    root = current_suite()
+    before = shelf.on_main(root) if old is None else shelf.from_anywhere(old, root)
+    after = shelf.local(root) if new is None else shelf.from_anywhere(new, root)
+    found = diff(before, after, threshold, only_newer=old is None)
+    if as_json:
+        sys.stdout.write(encode(found.model_dump(mode="json")))
+    elif as_markdown:
+        sys.stdout.write(markdown(describe_diff(found)))
+    else:
+        show(console(), describe_diff(found))
+    raise typer.Exit(options.FAILED if found.regressions else options.SUCCESS)

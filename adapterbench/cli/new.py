@@ -1,0 +1,41 @@
+"""`run.py new METHOD/NAME [KEY=VALUE...]`"""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from adapterbench.cli import options
+
+
+def command(
+    name: Annotated[str, typer.Argument(metavar="METHOD/NAME", help="Such as lora/llama-r16.")],
+    fields: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="[KEY=VALUE...]", help="Adapter fields and settings: r=16 batch_size=4."
+        ),
+    ] = None,
+    as_json: options.AsJson = False,
+    verbose: options.Verbose = False,
+    trust_remote_code: options.TrustRemoteCode = False,
+) -> None:
+    """Write a minimal experiment folder, checked against its base. It never overwrites one."""
+    from adapterbench.check import Checker
+    from adapterbench.experiment.jsonfile import label
+    from adapterbench.experiment.layers import parse_assignments
+    from adapterbench.results.encode import encode
+    from adapterbench.scaffold import create
+    from adapterbench.views.progress import saying
+    from adapterbench.views.text import console, printable
+
+    with saying(console(stderr=True), "checking", plain=verbose) as progress:
+        checker = Checker(trust_remote_code, verbose, progress)
+        created = create(name, parse_assignments(fields or [], "new"), checker)
+    folder, files = label(created.folder), [label(file) for file in created.files]
+    if as_json:
+        sys.stdout.write(encode({"folder": folder, "files": files, "warnings": created.warnings}))
+        return
+    lines = [f"Wrote {file}" for file in files] + [f"Warning: {w}" for w in created.warnings]
+    lines.append(f"To measure it: {options.program()} {folder}")
+    console().print(printable("\n".join(lines)), soft_wrap=True)

@@ -1,0 +1,211 @@
+"""Puts an experiment together from its settings, adapter and prompts."""
+
+import os
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from adapterbench.errors import InputError, noting, show, suggest
+from adapterbench.experiment.adapter import AdapterSpec, read_adapter
+from adapterbench.experiment.jsonfile import label, read_object
+from adapterbench.experiment.layers import (
+    DEFAULTS_FILE,
+    Layer,
+    origin,
+    packaged_defaults,
+    split_overrides,
+)
+from adapterbench.experiment.prompts import LENGTH_CATEGORIES, PromptSet
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment.sources import Sources
+from adapterbench.experiment.suite import (
+    ADAPTER_FILE,
+    PARAMS_FILE,
+    experiment_name,
+    find_experiments,
+    require_inside,
+    suite_root,
+)
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    root: Path
+    settings: BenchmarkConfig
+    layers: Sequence[Layer]
+    model: str
+    """What to load: a hub id, or the absolute path of a folder."""
+    prompts: PromptSet
+    adapter: AdapterSpec | None
+    warnings: Sequence[str] = ()
+    trust_remote_code: bool = False
+    sweep: tuple[str, Mapping[str, Any]] | None = None
+    """The name of the experiment that this is a point of, and the point's values."""
+
+    @property
+    def overridden(self) -> bool:
+        return any(layer.folder is None for layer in self.layers)
+
+    def chose(self, key: str) -> bool:
+        """Whether a setting differs from the packaged default."""
+        return bool(getattr(self.settings, key) != self.layers[0].values[key])
+
+    def error(self, key: str, problem: str) -> InputError:
+        """Blames a setting, in the file that gave it."""
+        return InputError(f"{origin(self.layers, *key.split('.')).source}: {key}: {problem}")
+
+
+def load_experiment(
+    folder: Path, overrides: Sequence[Layer] = (), trust_remote_code: bool = False
+) -> Experiment:
+    experiment, problems = inspect_folder(folder, overrides, trust_remote_code, fetch=True)
+    if problems:
+        raise InputError("\n".join(problems))
+    assert experiment
+    return experiment
+
+
+def inspect_folder(
+    folder: Path, overrides: Sequence[Layer], trust_remote_code: bool, fetch: bool
+) -> tuple[Experiment | None, list[str]]:
+    """Every problem of the folder's files, and the experiment that their sound parts make."""
+    root, problems = suite_root(folder), list[str]()
+    suite, own = list[Layer](), list[Layer]()
+    to_settings, to_adapter = split_overrides(overrides)
+    with noting(problems):
+        suite = _file_layer(root / DEFAULTS_FILE)
+    with noting(problems):
+        require_inside(folder / PARAMS_FILE, [root, folder], label(folder / PARAMS_FILE))
+        _refuse_misnamed_params(folder)
+        own = _file_layer(folder / PARAMS_FILE)
+    unreadable = bool(problems)
+    own += to_settings
+    sources = _sound_sources(root, [*suite, *own], problems)
+    sources = replace(sources, fetch=fetch and not problems)
+
+    adapter, warnings = None, list[str]()
+    # Without the settings, there is no telling whether an adapter is missing.
+    if not problems or os.path.lexists(folder / ADAPTER_FILE):
+        with noting(problems):
+            adapter, warnings = _choose_adapter(folder, sources, to_adapter)
+    if (trained := _trained_base(adapter)) and not any("model_id" in o.values for o in own):
+        sources = _sound_sources(root, [*suite, *trained, *own], problems)
+    sources = replace(sources, fetch=fetch and not problems)
+    experiment = _assemble(experiment_name(folder), sources, problems)
+    if unreadable or not experiment:
+        return None, problems
+    warnings += experiment.warnings
+    return replace(
+        experiment, adapter=adapter, warnings=warnings, trust_remote_code=trust_remote_code
+    ), problems
+
+
+def load_one(
+    path: str | os.PathLike[str], overrides: Sequence[Layer] = (), trust_remote_code: bool = False
+) -> Experiment:
+    folders = find_experiments([path])
+    if len(folders) > 1:
+        raise InputError(f"{path}: holds {len(folders)} experiments. Name one of their folders.")
+    return load_experiment(folders[0], overrides, trust_remote_code)
+
+
+def load_defaults(overrides: Sequence[Layer] = (), trust_remote_code: bool = False) -> Experiment:
+    """The working directory's default settings, with no adapter."""
+    problems: list[str] = []
+    sources = _sources(Path.cwd(), [*_file_layer(Path.cwd() / DEFAULTS_FILE), *overrides])
+    experiment = _assemble("defaults", sources, problems)
+    if problems or not experiment:
+        raise InputError("\n".join(problems))
+    return replace(experiment, trust_remote_code=trust_remote_code)
+
+
+def _sources(root: Path, layers: list[Layer]) -> Sources:
+    return Sources(BenchmarkConfig.from_layers(*layers), [packaged_defaults(), *layers], root)
+
+
+def _sound_sources(root: Path, layers: list[Layer], problems: list[str]) -> Sources:
+    """Bad settings are noted and left out, so that the rest can still be looked at."""
+    with noting(problems):
+        return _sources(root, layers)
+    sound: list[Layer] = []
+    for layer in layers:
+        for key, value in layer.values.items():
+            with suppress(InputError):
+                BenchmarkConfig.from_layers(*sound, one := replace(layer, values={key: value}))
+                sound.append(one)
+    return _sources(root, sound)
+
+
+def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | None:
+    """With no adapter yet. Its prompts are empty if they were not fetched, or are at fault."""
+    settings, model, warnings = sources.settings, None, list[str]()
+    prompts: PromptSet = {}
+    with noting(problems):
+        model = sources.model()
+    with noting(problems):
+        prompts, warnings = sources.prompts()
+        if settings.dataset and not settings.dataset.category_column:
+            _check_categories(sources, LENGTH_CATEGORIES)
+        elif prompts:
+            _check_categories(sources, prompts)
+    if model is None:
+        return None
+    return Experiment(name, sources.root, settings, sources.layers, model, prompts, None, warnings)
+
+
+def _choose_adapter(
+    folder: Path, sources: Sources, overrides: Sequence[Layer]
+) -> tuple[AdapterSpec | None, list[str]]:
+    file = folder / ADAPTER_FILE
+    has_own = os.path.lexists(file)
+    if adapter_id := sources.settings.adapter_id:
+        replaced = [f"adapter_id replaces {label(file)}."] * has_own
+        return sources.adapter(adapter_id, overrides), replaced
+    if has_own:
+        return read_adapter(folder, [sources.root, folder], overrides), []
+    if overrides or set(sources.settings.arms) <= {"adapter", "merged"}:
+        raise InputError(
+            f"{label(folder)}: no {ADAPTER_FILE}. Add one, set adapter_id, or compare "
+            'quantization alone with "arms": ["unquantized"].'
+        )
+    return None, []
+
+
+def _check_categories(sources: Sources, categories: Iterable[str]) -> None:
+    layers, known = sources.layers, list(categories)
+    giver = origin(layers, "dataset" if sources.settings.dataset else "prompts_file")
+    for category in sources.settings.category_generation_params.keys() - set(known):
+        layer = origin(layers, "category_generation_params", category)
+        # A suite's defaults may well name categories that one experiment's own prompts lack.
+        if layer.folder != sources.root or layers.index(layer) >= layers.index(giver):
+            hint = suggest(category, known, f"The categories are {show(known)}.")
+            raise InputError(
+                f"{layer.source}: category_generation_params.{category}: "
+                f"the prompts have no such category. {hint}"
+            )
+
+
+def _file_layer(path: Path) -> list[Layer]:
+    return [Layer(label(path), read_object(path), path.parent)] if os.path.lexists(path) else []
+
+
+def _trained_base(adapter: AdapterSpec | None) -> list[Layer]:
+    """Trained weights only fit the base that they were trained on."""
+    if not (adapter and adapter.weights and adapter.config.get("base_model_name_or_path")):
+        return []
+    config = adapter.config
+    values = {"model_id": config["base_model_name_or_path"], "revision": config.get("revision")}
+    return [Layer(f"{adapter.source} (base_model_name_or_path)", values, adapter.weights.parent)]
+
+
+def _refuse_misnamed_params(folder: Path) -> None:
+    """A settings file under a near name would be ignored, and the defaults measured instead."""
+    if (folder / PARAMS_FILE).exists():
+        return
+    for path in folder.iterdir():
+        if re.fullmatch(r"benchmarks?[_ -]?param\w*\.json(\.txt)?", path.name, re.IGNORECASE):
+            raise InputError(f"{label(path)}: this would be ignored. Rename it to {PARAMS_FILE}.")

@@ -1,0 +1,86 @@
+"""`--sweep KEY=V1,V2`: a grid of overrides, and a name for each point of it."""
+
+import hashlib
+import itertools
+import json
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from adapterbench.errors import InputError, show
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.layers import Layer, parse_assignments
+
+MAX_POINTS = 1000
+_LONGEST_SUFFIX = 120
+_TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|[\[\]{},]')
+
+
+@dataclass(frozen=True)
+class Point:
+    layers: Sequence[Layer] = ()
+    values: dict[str, Any] = field(default_factory=dict)
+
+    def name(self, experiment: str) -> str:
+        """Safe as a file name anywhere. Where that loses something, a hash keeps points apart."""
+        exact = "".join(f"+{key}={plain(value)}" for key, value in self.values.items())
+        safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", exact)[:_LONGEST_SUFFIX]
+        if safe != exact or exact != exact.lower():
+            safe += "-" + hashlib.sha256(json.dumps(exact).encode()).hexdigest()[:6]
+        return experiment + safe
+
+    def mark(self, experiment: Experiment) -> Experiment:
+        if not self.values:
+            return experiment
+        return replace(
+            experiment, name=self.name(experiment.name), sweep=(experiment.name, self.values)
+        )
+
+
+def plain(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def parse_sweeps(sweeps: Sequence[str]) -> list[Point]:
+    """Every combination. With no sweep, that is one point that changes nothing."""
+    axes: dict[str, list[tuple[Layer, Any]]] = {}
+    for sweep in sweeps:
+        given, _, text = sweep.partition("=")
+        key, items = ".".join(part.strip() for part in given.split(".")), _split(text)
+        if not all([*items, *key.split(".")]):
+            raise InputError(
+                f"--sweep {show(sweep)}: expected KEY=V1,V2, such as adapter.r=8,64, with no space."
+            )
+        if key in axes:
+            raise InputError(f"--sweep: {key}: given twice. Put its values in one list.")
+        layers = parse_assignments([f"{key}={item}" for item in items], "--sweep")
+        distinct = {plain(_leaf(layer, key)): layer for layer in layers}
+        axes[key] = [(layer, _leaf(layer, key)) for layer in distinct.values()]
+    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
+        raise InputError(f"--sweep: {count:,} combinations, and the limit is {MAX_POINTS:,}.")
+    # Keys in one order, so that the order of the options does not rename the results.
+    keys = sorted(axes)
+    return [
+        Point([layer for layer, _ in chosen], dict(zip(keys, (v for _, v in chosen), strict=True)))
+        for chosen in itertools.product(*(axes[key] for key in keys))
+    ]
+
+
+def _split(text: str) -> list[str]:
+    """At the commas that lie outside JSON's strings, lists and objects."""
+    items, depth, start = [], 0, 0
+    for token in _TOKENS.finditer(text):
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token[0], 0)
+        if token[0] == "," and depth == 0:
+            items.append(text[start : token.start()].strip())
+            start = token.end()
+    return [*items, text[start:].strip()]
+
+
+def _leaf(layer: Layer, key: str) -> Any:
+    value: Any = layer.values
+    for part in key.split("."):
+        value = value[part]
+    return value

@@ -1,0 +1,144 @@
+"""Sends experiments to Dask workers, one to each at a time, and saves results as they arrive."""
+
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from distributed import Client, KilledWorker, wait
+
+from adapterbench.errors import InputError, first_line, show
+from adapterbench.events import Failure
+from adapterbench.experiment import Experiment
+from adapterbench.launch import MEASURE, Outcome, remote, save_anywhere
+from adapterbench.launch.machine import Choice, Machine
+from adapterbench.launch.parcel import Parcel
+from adapterbench.launch.signals import Cancellation
+from adapterbench.results.assemble import assemble
+from adapterbench.results.format import BenchmarkStatus
+from adapterbench.results.provenance import Provenance
+
+CONNECT_TIMEOUT_S = 15
+_POLL_S = 1.0
+
+
+@dataclass(frozen=True)
+class _Sent:
+    experiment: Experiment
+    provenance: Provenance
+    worker: str
+
+
+@dataclass(frozen=True)
+class Cluster:
+    client: Any
+    say: Callable[[str], None]
+    verbose: bool = False
+    job: str = MEASURE
+
+    def machines(self, choice: Choice) -> list[Machine]:
+        self._workers()
+        answers = self.client.run(remote.describe, choice, on_error="return")
+        return [m for answer in answers.values() if isinstance(answer, list) for m in answer]
+
+    def run(self, experiments: Sequence[Experiment]) -> Iterator[Outcome]:
+        waiting = deque(experiments)
+        sent: dict[Any, _Sent] = {}
+        with Cancellation() as cancellation:
+            while waiting or sent:
+                with cancellation.allowed():
+                    workers = self._workers()
+                    idle = [w for w in workers if all(w != s.worker for s in sent.values())]
+                    # A lost worker's experiment is already queued on another.
+                    for worker in idle[: min(len(waiting), max(len(workers) - len(sent), 0))]:
+                        future, record = self._send(waiting.popleft(), worker)
+                        sent[future] = record
+                    with suppress(TimeoutError):
+                        wait(list(sent), _POLL_S, return_when="FIRST_COMPLETED")
+                for future in [future for future in sent if future.done()]:
+                    if delivery := self._collect(future):
+                        yield _save(sent.pop(future), delivery)
+
+    def _workers(self) -> list[str]:
+        """Waits while there are none, as in a batch system's queue."""
+        said = False
+        while not (workers := sorted(self.client.nthreads())):
+            if not said:
+                self.say("Waiting for a worker to join the cluster.")
+            said = True
+            time.sleep(_POLL_S)
+        return workers
+
+    def _send(self, experiment: Experiment, worker: str) -> tuple[Any, _Sent]:
+        self.say(f"{experiment.name}: sent to {worker}")
+        record = _Sent(experiment, Provenance.of(experiment), worker)
+        future = self.client.submit(
+            remote.measure,
+            Parcel.of(experiment),
+            self.job,
+            self.verbose,
+            workers=[worker],
+            # This is what lets Dask run it again elsewhere if the worker is lost.
+            allow_other_workers=True,
+            pure=False,
+        )
+        return future, record
+
+    def _collect(self, future: Any) -> remote.Delivery | None:
+        """None if the worker was lost with the finished run, which Dask then repeats."""
+        try:
+            delivery: remote.Delivery = future.result(timeout=CONNECT_TIMEOUT_S)
+        except TimeoutError:
+            return None
+        except KilledWorker:
+            cause = "every worker that tried it was lost. See their logs, and their memory limits."
+        except Exception as error:
+            if future.cancelled():
+                raise OSError("the scheduler dropped the work") from error
+            cause = (
+                f"the worker could not run it ({type(error).__name__}: {first_line(error)}). "
+                "Install the same adapterbench on every worker."
+            )
+        else:
+            return delivery
+        return remote.Delivery(Failure(cause))
+
+
+@contextmanager
+def connect(address: str, say: Callable[[str], None], verbose: bool) -> Iterator[Cluster]:
+    """Leaving it withdraws whatever is still running."""
+    try:
+        client = Client(address, timeout=CONNECT_TIMEOUT_S)
+    except (OSError, ValueError, RuntimeError) as error:
+        raise InputError(
+            f"--cluster {show(address, 200)}: no Dask scheduler answers ({first_line(error)}). "
+            "Give the address that `dask scheduler` printed, such as tcp://host:8786."
+        ) from error
+    try:
+        yield Cluster(client, say, verbose)
+    except Exception as error:
+        if isinstance(error, OSError) or client.status != "running":
+            raise ConnectionError(
+                f"The cluster was lost ({first_line(error)}). Finished results are saved, and the "
+                "same command resumes."
+            ) from error
+        raise
+    finally:
+        with suppress(OSError):
+            client.close(timeout=CONNECT_TIMEOUT_S)
+
+
+def _save(sent: _Sent, delivery: remote.Delivery) -> Outcome:
+    failure = delivery.failure
+    result = assemble(
+        sent.experiment,
+        replace(sent.provenance, packages=delivery.packages, system=delivery.system),
+        delivery.measured,
+        BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS,
+        failure.cause if failure else None,
+        delivery.duration,
+    )
+    path, save_error = save_anywhere(result, sent.experiment)
+    return Outcome(result, path, save_error, bad_input=bool(failure and failure.bad_input))

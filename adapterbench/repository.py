@@ -1,0 +1,96 @@
+"""All that is asked of git."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from adapterbench.errors import InputError, first_line, show, suggest
+
+
+@dataclass(frozen=True)
+class Stored:
+    """One version of a file."""
+
+    name: str
+    blob: str
+    commit: str
+
+
+class Repository:
+    """Paths are absolute, or relative to the folder that it was opened in."""
+
+    def __init__(self, repo: Any, folder: Path) -> None:
+        self.git, self._folder = repo.git, folder
+        self._top = Path(repo.working_tree_dir or repo.git_dir).resolve()
+
+    def commit(self, ref: str) -> str | None:
+        found = self.git.rev_parse(
+            "--verify", "--quiet", "--end-of-options", f"{ref}^{{commit}}", with_exceptions=False
+        )
+        return str(found) or None
+
+    def require_commit(self, ref: str, problem: str = "is no git ref") -> str:
+        if commit := self.commit(ref):
+            return commit
+        known = self.git.for_each_ref("--format=%(refname:short)").split()
+        hint = suggest(ref, known, "Name a branch, tag or commit.")
+        raise InputError(f"{show(ref, 200)} {problem}. {hint}")
+
+    def changed_since(self, commit: str) -> list[Path]:
+        """Files that differ from the commit's: committed since, edited, removed or untracked."""
+        tracked = self.git.diff("--name-only", "--no-renames", "-z", commit, "--")
+        untracked = self.git.ls_files("--others", "--exclude-standard", "-z")
+        return [self._top / name for name in f"{tracked}\0{untracked}".split("\0") if name]
+
+    def files_at(self, commit: str, path: str) -> list[Stored]:
+        """The file at `path`, or those directly inside the folder there."""
+        for spec in (self._spec(path) + "/", self._spec(path)):
+            listing = self.git.ls_tree("-z", commit, "--", spec)
+            entries = (entry.split(maxsplit=3) for entry in listing.split("\0") if entry)
+            if files := [Stored(e[3], e[2], commit) for e in entries if e[1] == "blob"]:
+                return files
+        return []
+
+    def versions(self, path: str) -> Iterator[Stored]:
+        """Of the files below `path`, along the current branch, newest first."""
+        options = ("--first-parent", "-m", "--root", "--raw", "--no-abbrev", "--no-renames", "-z")
+        log = self.git.log(*options, "--format=%H", "--diff-filter=AM", "--", self._spec(path))
+        words, commit = iter(log.split("\0")), ""
+        for word in words:
+            if word.strip().startswith(":"):
+                yield Stored(next(words), word.split()[3], commit)
+            else:
+                commit = word.strip()
+
+    def read(self, file: Stored) -> bytes:
+        return bytes(self.git.get_object_data(file.blob)[3])
+
+    def _spec(self, path: str) -> str:
+        inside = os.path.relpath((self._folder / path).resolve(), self._top)
+        return f":(literal){Path(inside).as_posix()}"
+
+
+@contextmanager
+def repository(folder: Path) -> Iterator[Repository]:
+    """Raises `InputError` outside a repository, without git, and whenever git fails."""
+    # Without this, the import fails on a machine that has no git.
+    os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
+    import git
+
+    try:
+        with git.Repo(folder.resolve(), search_parent_directories=True, expand_vars=False) as repo:
+            yield Repository(repo, folder)
+    except InputError:
+        raise
+    except (git.InvalidGitRepositoryError, git.NoSuchPathError):
+        raise NoRepository(f"{folder} is in no git repository.") from None
+    except (git.GitError, OSError, ValueError) as error:
+        said = str(getattr(error, "stderr", "")).strip() or first_line(error)
+        raise InputError(f"git failed: {said}") from error
+
+
+class NoRepository(InputError):
+    pass

@@ -1,0 +1,149 @@
+"""A diff for people: the answer first, then the figures, then what else differs."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+from adapterbench.errors import show
+from adapterbench.results.diff import ArmChange, Change, Diff
+from adapterbench.results.likeness import Difference
+from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
+from adapterbench.views.text import (
+    MISSING,
+    counted,
+    interval,
+    number,
+    percent,
+    rough,
+    share,
+    with_interval,
+)
+
+_FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
+    "peak_ram_memory_mb": ("Peak RAM MiB", number),
+    "peak_accelerator_memory_mb": ("Peak GPU MiB", number),
+    "adapter_size_mb": ("Adapter MiB", partial(number, decimals=2)),
+    "perplexity": ("Perplexity", partial(number, decimals=2)),
+    "kl_divergence": ("KL to base", lambda value: rough(value and round(value, 6))),
+    "top1_agreement": ("Same top", share),
+}
+_IN_BOTH = ("compared", "not comparable", "too noisy")
+_MOST_NAMES = 3
+
+
+def describe_diff(diff: Diff) -> Iterator[Block]:
+    def having(*statuses: str) -> list[Change]:
+        return [change for change in diff.experiments if change.status in statuses]
+
+    yield Heading(f"From {diff.old} to {diff.new}")
+    yield Paragraph(_answer(diff), "bold red" if diff.regressions else "bold")
+    if both := sorted(having(*_IN_BOTH), key=lambda change: not change.regression):
+        yield _overheads(both)
+        yield from _how_to_read(diff, both)
+    if failed := having("failed"):
+        yield Heading("Failed", 4)
+        yield Items([f"{change.name}: {change.error or 'no cause recorded'}" for change in failed])
+    for title, changes in (("Added", having("added")), ("No longer failing", having("mended"))):
+        if changes:
+            yield from (Heading(title, 4), _newcomers(changes))
+    if measured := [*both, *having("added", "mended")]:
+        yield from (Heading("Memory, size and quality", 4), _figures(measured))
+    for title, key in (("Not comparable, because of", "unlike"), ("What else differs", "differs")):
+        if lines := _differences(both, key):
+            yield from (Heading(title, 4), Items(lines))
+    if removed := having("removed"):
+        yield from (Heading("Removed", 4), Items([", ".join(change.name for change in removed)]))
+    if diff.skipped:
+        yield from (Heading("Skipped", 4), Items(diff.skipped))
+
+
+def _answer(diff: Diff) -> str:
+    counts = Counter(change.status for change in diff.experiments)
+    tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    if diff.regressions:
+        return f"{counted(diff.regressions, 'regression')} ({tally})."
+    return f"{'No regression' if diff.comparisons else 'Nothing to judge'} ({tally})."
+
+
+def _overheads(changes: Sequence[Change]) -> Grid:
+    rows = [
+        [
+            "" if index else change.name,
+            name,
+            percent(arm.old_pct),
+            percent(arm.new_pct),
+            MISSING if arm.change_points is None else f"{arm.change_points:+z.1f}",
+            interval(arm.change_ci_points),
+            _verdict(change, arm),
+        ]
+        for change in changes
+        for index, (name, arm) in enumerate(change.arms.items())
+    ]
+    return Grid(["Experiment", "Arm", "Old", "New", "Change", "Interval", "Verdict"], rows, 2)
+
+
+def _verdict(change: Change, arm: ArmChange) -> str:
+    if arm.old_pct is None or arm.new_pct is None:
+        return "new arm" if arm.old_pct is None else "arm gone"
+    if change.status != "compared":
+        return change.status
+    return "REGRESSION" if arm.regression else arm.verdict or "too noisy"
+
+
+def _how_to_read(diff: Diff, changes: Sequence[Change]) -> Iterator[Block]:
+    if diff.comparisons:
+        joint = f"All {diff.comparisons} intervals hold together" if diff.comparisons > 1 else ""
+        yield Paragraph(
+            f"Changes are in points of overhead. {joint or 'The interval holds'} 19 times in 20. "
+            f"A regression is a rise of over {diff.threshold:g} whose interval is above zero."
+        )
+    if any(change.status == "too noisy" for change in changes):
+        yield Paragraph(
+            "A result with no interval is too noisy to judge: timing the base and then the "
+            "adapter can move an overhead by tens of points. Measure it again with adapterbench."
+        )
+
+
+def _newcomers(changes: Sequence[Change]) -> Grid:
+    rows = [
+        ["" if index else change.name, name, with_interval(arm.new_pct, arm.new_ci_pct)]
+        for change in changes
+        for index, (name, arm) in enumerate(change.arms.items())
+    ]
+    return Grid(["Experiment", "Arm", "Overhead (95% interval)"], rows, 2)
+
+
+def _figures(changes: Sequence[Change]) -> Grid:
+    def cell(arm: ArmChange, key: str) -> str:
+        old, new = map(_FIGURES[key][1], arm.figures.get(key, (None, None)))
+        return new if old == new or arm.old_pct is None else f"{old} to {new}"
+
+    rows = [
+        ["" if index else change.name, name, *(cell(arm, key) for key in _FIGURES)]
+        for change in changes
+        for index, (name, arm) in enumerate(change.arms.items())
+    ]
+    return Grid(["Experiment", "Arm", *(heading for heading, _ in _FIGURES.values())], rows, 2)
+
+
+def _differences(changes: Sequence[Change], key: str) -> list[str]:
+    """A new package or machine is said once, not for each experiment."""
+    owners: dict[str, list[str]] = {}
+    for change in changes:
+        for difference in getattr(change, key):
+            owners.setdefault(_sentence(difference), []).append(change.name)
+    return [f"{sentence}{_whose(names, len(changes))}" for sentence, names in owners.items()]
+
+
+def _sentence(difference: Difference) -> str:
+    if difference.kind == "prompts":
+        return "prompts: they are not the same"
+    old, new = (show(value, 60) for value in (difference.old, difference.new))
+    return f"{difference.kind}: {difference.key} {old} to {new}"
+
+
+def _whose(names: Sequence[str], everyone: int) -> str:
+    if len(names) == everyone:
+        return " (all)" if everyone > 1 else ""
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return f" ({', '.join(names[:_MOST_NAMES])}{more})"

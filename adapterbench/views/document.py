@@ -1,0 +1,120 @@
+"""Paragraphs, lists and tables of plain text, for a terminal or as Markdown."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rich.console import Console
+from rich.text import Text
+
+from adapterbench.views.text import MISSING, printable, table
+
+# What no Markdown renderer gives a meaning to. GitHub also links addresses, users and issues.
+_INERT = re.compile(r"""(?:[^\W_]|[ ,;+%()=/'"±.-]|(?<=[^\W_])_(?=[^\W_])|:(?= |$))*""")
+_ACTIVE = re.compile(r"www\.|\bGH-\d|^\s|^[-+=](?:[\s=-]|$)|^\d+[.)](?:\s|$)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    level: int = 3
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    text: str
+    style: str = ""
+
+
+@dataclass(frozen=True)
+class Items:
+    items: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Grid:
+    headings: Sequence[str]
+    rows: Sequence[Sequence[str]]
+    left: int = 1
+    """How many columns hold words, and so are set flush left."""
+
+    def trimmed(self) -> "Grid":
+        """Without the columns that hold nothing."""
+        kept = [
+            index
+            for index in range(len(self.headings))
+            if index < self.left or any(row[index] not in ("", MISSING) for row in self.rows)
+        ]
+        headings, *rows = ([row[index] for index in kept] for row in (self.headings, *self.rows))
+        return Grid(headings, rows, self.left)
+
+
+Block = Heading | Paragraph | Items | Grid
+
+
+def show(screen: Console, blocks: Iterable[Block]) -> None:
+    previous: Block | None = None
+    for block in blocks:
+        if previous and not isinstance(previous, Heading):
+            screen.print()
+        match block:
+            case Heading(text):
+                screen.print(Text(printable(text), "bold"), soft_wrap=True)
+            case Paragraph(text, style):
+                screen.print(Text(printable(text), style), soft_wrap=True)
+            case Items(items):
+                screen.print("\n".join(f"  {_one_line(item)}" for item in items), soft_wrap=True)
+            case Grid():
+                _show_grid(screen, block.trimmed())
+        previous = block
+
+
+def markdown(blocks: Iterable[Block]) -> str:
+    return "\n\n".join(map(_markdown, blocks)) + "\n"
+
+
+def literal(text: str) -> str:
+    """Markdown that shows `text` as it is."""
+    text = _one_line(text)
+    if _INERT.fullmatch(text) and not _ACTIVE.search(text):
+        return text
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
+
+
+def _show_grid(screen: Console, grid: Grid) -> None:
+    own = table(*map(_one_line, grid.headings))
+    for column in own.columns[: grid.left]:
+        column.justify = "left"
+    for row in grid.rows:
+        own.add_row(*map(_one_line, row))
+    # In a file or a pipe, a folded name could not be searched for.
+    width = screen.width
+    screen.width = width if screen.is_terminal else 1000
+    screen.print(own)
+    screen.width = width
+
+
+def _markdown(block: Block) -> str:
+    match block:
+        case Heading(text, level):
+            return f"{'#' * level} {literal(text)}"
+        case Paragraph(text, style):
+            return f"**{literal(text)}**" if "bold" in style else literal(text)
+        case Items(items):
+            return "\n".join(f"- {literal(item)}" for item in items)
+    grid = block.trimmed()
+    rule = ["---" if index < grid.left else "--:" for index in range(len(grid.headings))]
+    headings, *rows = ([_cell(text) for text in row] for row in (grid.headings, *grid.rows))
+    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
+
+
+def _cell(text: str) -> str:
+    if text == MISSING:
+        return text
+    # A backslash before a bar could undo the bar's escape.
+    return literal(text.replace("\\|", "\\ |")).replace("|", "\\|")
+
+
+def _one_line(text: str) -> str:
+    return printable(re.sub(r"[\r\n\u2028\u2029]+", " ", text))

@@ -1,0 +1,32 @@
+"""A report, in the format that its file's extension names."""
+
+import pkgutil
+from pathlib import Path
+
+from adapterbench.errors import InputError
+from adapterbench.files import write_atomically
+from adapterbench.results.board import Board
+
+# Imported on use, since only two of them need the chart libraries.
+_FORMATS = {
+    ".html": "page:render",
+    ".htm": "page:render",
+    ".md": "plain:as_markdown",
+    ".markdown": "plain:as_markdown",
+    ".csv": "plain:as_csv",
+    ".svg": "page:leading_chart",
+}
+
+
+def require_format(path: Path) -> str:
+    if path.suffix.lower() not in _FORMATS:
+        raise InputError(f"--output {path}: name a .html, .md, .csv or .svg file.")
+    return _FORMATS[path.suffix.lower()]
+
+
+def write_report(board: Board, path: Path) -> None:
+    text = pkgutil.resolve_name(f"{__name__}.{require_format(path)}")(board)
+    try:
+        write_atomically(path, text)
+    except OSError as error:
+        raise InputError(f"--output {path}: cannot be written: {error.strerror}.") from None

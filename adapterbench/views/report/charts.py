@@ -1,0 +1,209 @@
+"""The charts of a report. Each is SVG, or None where there is too little to draw."""
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import altair as alt
+
+from adapterbench.experiment.sweep import plain
+from adapterbench.results.board import Curve, Group, point_of
+from adapterbench.results.diff import figures_of, overheads
+from adapterbench.results.format import Interval
+from adapterbench.results.shelf import Entry
+from adapterbench.views.report import tables
+from adapterbench.views.report.drawing import (
+    COLOURS,
+    HEIGHT,
+    WIDTH,
+    Row,
+    Ruler,
+    colour,
+    dots,
+    label_those_that_fit,
+    start,
+    svg,
+)
+from adapterbench.views.text import number, printable, with_interval
+
+_OVERHEAD = "Overhead, %"
+_ROW_HEIGHT = 17
+
+
+def overhead_chart(group: Group, titled: bool = False) -> str:
+    rows = [row for entry in group.entries for row in _by_arm(entry)]
+    return _intervals(group, rows, 620 if titled else 940, titled)
+
+
+def phase_chart(group: Group) -> str | None:
+    rows = [
+        _row(entry.name, phase, own.overhead_pct, own.overhead_ci_pct)
+        for entry in group.entries
+        for phase, own in tables.phases(tables.subject(entry.result)[1]).items()
+        if own.overhead_pct is not None
+    ]
+    return _intervals(group, rows, 940) if len({row["series"] for row in rows}) > 1 else None
+
+
+def parameter_chart(group: Group) -> str | None:
+    return _scatter(group, "trainable_params", "Trainable parameters", "~s")
+
+
+def size_chart(group: Group) -> str | None:
+    return _scatter(group, "adapter_size_mb", "Memory that the adapter holds, MiB", "~g")
+
+
+def memory_chart(group: Group) -> str | None:
+    on_cpu = group.conditions.hardware["device"] == "cpu"
+    rows = [
+        {"name": entry.name, "stage": log.stage.replace("_", " "), "mib": mib}
+        | {"about": f"{entry.name}: {number(mib)} MiB at {log.stage}"}
+        for entry in group.entries
+        for log in entry.result.generation_info.memory.memory_logs
+        for mib in [log.ram_mb if on_cpu else log.accelerator_allocated_mb]
+    ]
+    if not rows:
+        return None
+    stages = list(dict.fromkeys(printable(str(row["stage"])) for row in rows))
+    stages.sort(key=lambda stage: stage == "benchmark complete")
+    kind = "RAM" if on_cpu else "Accelerator memory"
+    base = start().encode(
+        x=alt.X("stage:N", sort=stages, title=None, axis=alt.Axis(labelAngle=0)),
+        y=alt.Y("mib:Q", title=f"{kind} of the process, MiB"),
+        detail="name:N",
+    )
+    if few := len(group.entries) <= len(COLOURS):
+        base = base.encode(color=colour("name", [entry.name for entry in group.entries]))
+    style = {"color": COLOURS[0], "opacity": 1 if few else 0.35}
+    chart = base.mark_line(strokeWidth=1.2, aria=False, **style) + dots(base, size=30, **style)
+    return svg(chart.properties(width=2 * WIDTH + 40, height=HEIGHT - 40), rows)
+
+
+def sweep_chart(curve: Curve) -> str:
+    """Along the key with the most numbers, with a line for each combination of the others."""
+    values = {key: [point_of(entry)[key] for entry in curve.entries] for key in curve.keys}
+    numeric = {k for k, own in values.items() if all(type(v) in (int, float) for v in own)}
+    along = max(curve.keys, key=lambda k: (k in numeric, len(set(map(plain, values[k])))))
+    rows = []
+    for entry in curve.entries:
+        point = point_of(entry)
+        rest = ", ".join(f"{key}={plain(point[key])}" for key in curve.keys if key != along)
+        x = point[along] if along in numeric else plain(point[along])
+        for row in _by_arm(entry):
+            rows.append(row | {"x": x, "series": ", ".join(filter(None, [row["series"], rest]))})
+    if along in numeric:
+        ticks = sorted(set(values[along]))
+        kind: Any = "log" if ticks[0] > 0 and ticks[-1] >= 8 * ticks[0] else "linear"
+        scale = alt.Scale(type=kind, zero=False, nice=False, padding=20)
+        across = alt.X("x:Q", scale=scale, axis=alt.Axis(title=printable(along), values=ticks))
+    else:
+        axis = alt.Axis(title=printable(along), labelAngle=0, labelLimit=2 * WIDTH // len(rows))
+        across = alt.X("x:N", sort=None, axis=axis)
+    chart = _curves(rows, across, _ruler(rows).encoding(_OVERHEAD), joined=along in numeric)
+    return svg(chart.properties(width=2 * WIDTH - 120, height=HEIGHT), rows)
+
+
+def history_chart(histories: dict[str, list[Group]]) -> str:
+    """A line joins only runs under like conditions."""
+    rows = [
+        row
+        | {"x": f"{entry.started:%y-%m-%d %H:%M:%S}", "run": f"{index} {row['series']}"}
+        | {"about": f"{row['about']} on {tables.machine(group.conditions)}"}
+        for groups in histories.values()
+        for index, group in enumerate(groups)
+        for entry in group.entries
+        for row in _by_arm(entry)
+    ]
+    day = "slice(datum.value, 0, 8)"
+    across = alt.X("x:O", axis=alt.Axis(title=None, labelAngle=0, labelExpr=day, labelOverlap=True))
+    panel = _curves(rows, across, {"title": _OVERHEAD}, joined=True, line="run")
+    panels = panel.properties(width=210, height=120).facet(
+        alt.Facet("name:N", title=None, header=alt.Header(labelFontSize=12, labelLimit=240)),
+        columns=4,
+    )
+    return svg(panels.resolve_scale(x="independent", y="independent"), rows)
+
+
+def _row(name: str, series: str, value: float, bounds: Interval | None) -> Row:
+    low, high = bounds or (value, value)
+    about = f"{name}, {series}: {with_interval(value, bounds)}"
+    return {"name": name, "series": series, "y": value, "low": low, "high": high, "about": about}
+
+
+def _by_arm(entry: Entry) -> Iterator[Row]:
+    for arm, own in overheads(entry.result).items():
+        yield _row(entry.name, "unmerged" if arm == "adapter" else arm, *own)
+
+
+def _ruler(rows: Sequence[Row]) -> Ruler:
+    return Ruler.around([r["y"] for r in rows], [r[end] for r in rows for end in ("low", "high")])
+
+
+def _series(rows: Sequence[Row]) -> list[str]:
+    names = dict.fromkeys(row["series"] for row in rows)
+    return sorted(names, key=lambda name: not name.startswith("unmerged"))
+
+
+def _intervals(group: Group, rows: list[Row], width: int, titled: bool = False) -> str:
+    """A line of the chart for each experiment, in the leaderboard's order."""
+    series, ruler = _series(rows), _ruler(rows)
+    order = {entry.name: place for place, entry in enumerate(group.entries)}
+    rows = sorted(rows, key=lambda row: order[row["name"]])
+    across = ruler.encoding(_OVERHEAD, orient="top")
+    base = start().encode(
+        y=alt.Y("name:N", sort=None, axis=alt.Axis(title=None, grid=True, gridOpacity=0.6)),
+        color=colour("series", series),
+    )
+    zero = alt.Chart({"values": [{"y": 0}]}).mark_rule(color="#8c959f", aria=False)
+    chart = alt.layer(
+        base.mark_rule(strokeWidth=2, opacity=0.75, aria=False).encode(
+            x=alt.X("low:Q", **across), x2="high:Q"
+        ),
+        zero.encode(x=alt.X("y:Q", **across)),
+        dots(base, size=40).encode(x=alt.X("y:Q", **across)),
+    ).properties(width=width, height=alt.Step(_ROW_HEIGHT if len(order) > 12 else 28))
+    if titled:
+        about = f"Extra time over the base, with 95% intervals. {tables.subtitle(group.conditions)}"
+        heading = printable(tables.title(group.conditions))
+        chart = chart.properties(title=alt.Title(heading, subtitle=printable(about)))
+    return svg(chart, rows)
+
+
+def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
+    rows = []
+    for entry in group.entries:
+        arm = tables.subject(entry.result)[0]
+        if (cost := figures_of(entry.result, arm)[figure] or 0) > 0:
+            row = _row(entry.name, arm, *overheads(entry.result)[arm])
+            rows.append(row | {"x": cost, "about": f"{row['about']} at {cost:,}"})
+    if len(rows) < 2:
+        return None
+    low = math.floor(math.log10(min(row["x"] for row in rows)))
+    high = math.floor(math.log10(max(row["x"] for row in rows)) + 0.3) + 1
+    axis = alt.Axis(title=title, values=[10**n for n in range(low, high + 1)], format=digits)
+    x = alt.X("x:Q", scale=alt.Scale(type="log", domain=[10**low, 10**high]), axis=axis)
+    ruler = _ruler(rows)
+    places = [((math.log10(r["x"]) - low) / (high - low), ruler.position(r["y"])) for r in rows]
+    label_those_that_fit(rows, places)
+    up, base = ruler.encoding(_OVERHEAD), start().encode(x=x)
+    at = base.encode(y=alt.Y("y:Q", **up))
+    chart = alt.layer(
+        base.mark_rule(color=COLOURS[0], opacity=0.5, aria=False).encode(
+            y=alt.Y("low:Q", **up), y2="high:Q"
+        ),
+        dots(at, color=COLOURS[0], size=36, opacity=0.85),
+        at.mark_text(align="left", dx=6, fontSize=10, aria=False).encode(text="label:N"),
+    )
+    return svg(chart.properties(width=WIDTH, height=HEIGHT), rows)
+
+
+def _curves(
+    rows: list[Row], x: alt.X, up: dict[str, Any], joined: bool, line: str = "series"
+) -> Any:
+    base = start().encode(x=x, color=colour("series", _series(rows)))
+    at = base.encode(y=alt.Y("y:Q", **up))
+    bars = base.mark_rule(opacity=0.7, aria=False)
+    layers = [bars.encode(y=alt.Y("low:Q", **up), y2="high:Q"), dots(at, size=40)]
+    if joined:
+        layers.insert(0, at.mark_line(strokeWidth=1.5, aria=False).encode(detail=f"{line}:N"))
+    return alt.layer(*layers)

@@ -1,0 +1,47 @@
+"""A report as one HTML page that needs nothing else."""
+
+import base64
+import hashlib
+from pathlib import Path
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+from markupsafe import Markup
+
+from adapterbench.errors import InputError
+from adapterbench.results.board import Board
+from adapterbench.results.likeness import Conditions
+from adapterbench.views.report import charts, plain, tables
+from adapterbench.views.text import counted, printable
+
+_HERE = Path(__file__).parent
+
+
+def render(board: Board) -> str:
+    environment = Environment(
+        loader=FileSystemLoader(_HERE),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        finalize=lambda value: printable(value) if type(value) is str else value,
+    )
+    script = (_HERE / "page.js").read_text(encoding="utf-8")
+    return environment.get_template("page.html.j2").render(
+        board=board,
+        tables=tables,
+        charts=charts,
+        plain=plain,
+        counted=counted,
+        conditions_of=Conditions.of,
+        style=Markup((_HERE / "page.css").read_text(encoding="utf-8")),
+        script=Markup(script),
+        # The page's policy lets this script run and no other.
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+    )
+
+
+def leading_chart(board: Board) -> str:
+    """That of the largest leaderboard, for a README."""
+    if not board.groups:
+        raise InputError("There is no leaderboard to draw. Write sweeps to an .html file.")
+    return charts.overhead_chart(board.groups[0], titled=True) + "\n"

@@ -1,0 +1,107 @@
+"""A report as Markdown, and as CSV."""
+
+import csv
+import io
+from collections.abc import Iterator
+from typing import Any
+
+from adapterbench.experiment.sweep import plain
+from adapterbench.results.board import Board, point_of
+from adapterbench.results.diff import figures_of, overheads
+from adapterbench.results.format import Arm
+from adapterbench.results.likeness import Conditions
+from adapterbench.results.shelf import Entry
+from adapterbench.views.document import Block, Heading, Items, Paragraph, markdown
+from adapterbench.views.report import tables
+from adapterbench.views.text import printable
+
+ABOUT = (
+    "An overhead is the extra time over the base model, with its 95% interval. Each table holds "
+    "one model doing the same work on the same hardware, so compare within a table. Where two "
+    "intervals overlap, the order may be chance."
+)
+UNRANKED = "These have no interval, so they are too noisy to rank."
+
+
+def as_markdown(board: Board) -> str:
+    return markdown(_blocks(board))
+
+
+def as_csv(board: Board) -> str:
+    """A row for each arm of each result. Only rows of one `group` may be ranked together."""
+    group_of = {id(e): number for number, g in enumerate(board.groups, 1) for e in g.entries}
+    rows = [row for entry in board.entries for row in _rows(entry, group_of.get(id(entry)))]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list({k: 0 for row in rows for k in row}), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    return text.getvalue()
+
+
+def _blocks(board: Board) -> Iterator[Block]:
+    yield from (Heading("What adapters cost at inference", 1), Paragraph(ABOUT))
+    for group in board.groups:
+        yield Heading(tables.title(group.conditions), 2)
+        yield Paragraph(tables.subtitle(group.conditions))
+        yield tables.leaderboard(group).as_grid()
+    for curve in board.sweeps:
+        yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}", 2)
+        yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.")
+        yield tables.sweep_table(curve).as_grid()
+    if board.histories:
+        yield from (Heading("History", 2), tables.history_table(board.histories).as_grid())
+    if board.unranked:
+        yield from (Heading("Not ranked", 2), Paragraph(UNRANKED))
+        yield tables.unranked_table(board.unranked).as_grid()
+    warnings = [f"{e.name}: {text}" for e in board.entries for text in e.result.run_info.warnings]
+    failures = [f"{entry.name}: {entry.result.run_info.error}" for entry in board.failed]
+    for heading, items in {
+        "Failed": failures,
+        "Warnings": warnings,
+        "Skipped": board.skipped,
+    }.items():
+        if items:
+            yield from (Heading(heading, 2), Items(items))
+
+
+def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
+    result, run = entry.result, entry.result.run_info
+    conditions = Conditions.of(result)
+    row = {
+        "experiment": entry.name,
+        "group": group,
+        "status": run.status.value,
+        "method": tables.method(result),
+        "task": conditions.work["task"],
+        "model_id": result.meta_info.model_id,
+        "hardware": tables.machine(conditions) if run.hardware.device else None,
+        "timestamp": run.timestamp,
+        "sweep": plain(point_of(entry)) if run.sweep else None,
+        "error": run.error,
+    }
+    if run.status != "success":
+        yield row
+        return
+    for name, (value, bounds) in overheads(result).items():
+        arm = result.generation_info.arms.get(name, Arm())
+        low, high = bounds or (None, None)
+        yield row | {
+            "arm": name,
+            "overhead_pct": value,
+            "overhead_low_pct": low,
+            "overhead_high_pct": high,
+            "verdict": arm.verdict,
+            **{f"{phase}_pct": own.overhead_pct for phase, own in tables.phases(arm).items()},
+            "total_time": arm.total_time,
+            "time_to_first_token": arm.time_to_first_token,
+            "time_per_output_token": arm.time_per_output_token,
+            "tokens_per_second": arm.tokens_per_second,
+            **figures_of(result, name),
+        }
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)

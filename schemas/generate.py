@@ -1,0 +1,71 @@
+"""Writes the JSON Schemas from the product's own types: `make schemas`."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from adapterbench.experiment.layers import packaged_defaults
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.results.format import BenchmarkResult
+
+HERE = Path(__file__).parent
+DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
+COMMENTS: dict[str, Any] = {"^_": {}}
+_BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "exclusiveMaximum"}
+
+
+def settings_schema() -> dict[str, Any]:
+    """For one layer of settings, in which any key may be left to the layers below."""
+    schema: dict[str, Any] = _standard(BenchmarkConfig.model_json_schema())
+    for part in (schema, *schema["$defs"].values()):
+        part.pop("required", None)
+        part["patternProperties"] = COMMENTS
+    manual = (HERE.parent / "docs" / "settings.md").read_text(encoding="utf-8")
+    meanings = {
+        key: re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", meaning)
+        for keys, meaning in re.findall(r"^\| (`.+?`) \| (.+) \|$", manual, re.MULTILINE)
+        for key in re.findall(r"`(\w+)`", keys)
+    }
+    settings = schema["properties"]
+    for key, setting in settings.items():
+        setting |= {"default": packaged_defaults().values[key], "description": meanings[key]}
+    settings["dataset"]["anyOf"].insert(0, {"type": "string"})
+    settings["category_generation_params"]["patternProperties"] = COMMENTS
+    settings["$schema"] = {"type": "string"}
+    return (
+        DIALECT
+        | schema
+        | {"title": "adapterbench settings", "description": "See docs/settings.md."}
+    )
+
+
+def result_schema() -> dict[str, Any]:
+    schema: dict[str, Any] = _standard(BenchmarkResult.model_json_schema())
+    return (
+        DIALECT | schema | {"title": "adapterbench result", "description": "See docs/results.md."}
+    )
+
+
+def files() -> dict[Path, str]:
+    schemas = {"benchmark_params": settings_schema(), "result": result_schema()}
+    return {
+        HERE / f"{name}.schema.json": json.dumps(schema, indent=1) + "\n"
+        for name, schema in schemas.items()
+    }
+
+
+def _standard(node: Any) -> Any:
+    """pydantic titles every field, and keeps its own names for the bounds of a converted number."""
+    if isinstance(node, list):
+        return [_standard(item) for item in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        _BOUNDS.get(k, k): _standard(v) for k, v in node.items() if k not in ("title", "default")
+    }
+
+
+if __name__ == "__main__":
+    for path, text in files().items():
+        path.write_text(text, encoding="utf-8")
