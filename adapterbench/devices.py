@@ -42,6 +42,16 @@ class Device:
         """The arguments of `from_pretrained` that put a model here."""
         return {"device_map": {"": self.kind}}
 
+    def first(self) -> str:
+        """Where a model goes that is not spread over several."""
+        return self.kind
+
+    def restart_peak(self) -> None:
+        """Like `reset_peak`, in the middle of a run, so that cached memory stays."""
+
+    def uuids(self) -> list[str]:
+        return []
+
     def narrow_to(self, used: set[torch.device]) -> None:
         """From now on, watches only the devices that the model landed on."""
 
@@ -80,12 +90,21 @@ class Gpus(Device):
 
     def reset_peak(self) -> None:
         self._api.empty_cache()
+        self.restart_peak()
+
+    def restart_peak(self) -> None:
         for index in self.indices:
             self._api.reset_peak_memory_stats(index)
 
+    def first(self) -> str:
+        return f"{self.kind}:{self.indices[0]}"
+
+    def uuids(self) -> list[str]:
+        return [str(self._api.get_device_properties(index).uuid) for index in self.indices]
+
     def placement(self) -> dict[str, Any]:
         if len(self.indices) == 1:
-            return {"device_map": {"": f"{self.kind}:{self.indices[0]}"}}
+            return {"device_map": {"": self.first()}}
         # Filling one GPU before the next keeps a model whole where it fits. The rest of each is
         # left for activations, caches and the merged arm's weights.
         room = {index: int(0.8 * self._api.mem_get_info(index)[0]) for index in self.indices}
@@ -99,8 +118,7 @@ class Gpus(Device):
             return 0
         listing = _output("nvidia-smi", "--query-compute-apps=gpu_uuid", "--format=csv,noheader")
         # Indices and process ids differ inside a container, so match by UUID and count.
-        uuids = [str(self._api.get_device_properties(index).uuid) for index in self.indices]
-        return sum(max(listing.count(uuid) - 1, 0) for uuid in uuids)
+        return sum(max(listing.count(uuid) - 1, 0) for uuid in self.uuids())
 
     def describe(self) -> Hardware:
         cards = [self._api.get_device_properties(index) for index in self.indices]

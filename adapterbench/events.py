@@ -2,9 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Any, Literal
 
-from adapterbench.results.format import Compilation, Hardware, MemoryLog, ModelInfo, Prompt, Quality
+from adapterbench.results.format import (
+    Compilation,
+    Consumption,
+    Energy,
+    Hardware,
+    MemoryLog,
+    ModelInfo,
+    Prompt,
+    Quality,
+    Stage,
+)
 from adapterbench.stats.samples import Generation
 
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
@@ -35,6 +45,40 @@ class Prompts:
 
 
 @dataclass(frozen=True)
+class Load:
+    """What one run of a category does, in its task's unit."""
+
+    delivers: float
+    volumes: dict[str, float]
+    """By stage."""
+    params: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    """What the figures need to know of a task."""
+
+    unit: str = "tokens"
+    stages: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    """The phases that make up each."""
+    by_category: dict[str, Load] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A stage before the runs."""
+
+    name: str
+    stage: Stage
+
+
+@dataclass(frozen=True)
+class Metered:
+    energy: Energy
+    by_stage: dict[str, Consumption] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Peak:
     """MiB that one arm needs for one category, and what the process held with all arms loaded."""
 
@@ -44,6 +88,8 @@ class Peak:
     process_ram: float
     allocated: float | None
     reserved: float | None
+    by_phase: dict[str, tuple[float, float | None]] = field(default_factory=dict)
+    """RAM and accelerator memory."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +140,9 @@ Event = (
     | Note
     | Skipped
     | Prompts
+    | Work
+    | Staged
+    | Metered
     | Peak
     | Weighed
     | Compiled
@@ -116,6 +165,9 @@ class Measurements:
     hardware: Hardware = field(default_factory=Hardware)
     model: ModelInfo = field(default_factory=ModelInfo)
     prompts: dict[str, list[Prompt]] = field(default_factory=dict)
+    work: Work = field(default_factory=Work)
+    stages: dict[str, Stage] = field(default_factory=dict)
+    metered: Metered | None = None
     skipped: dict[str, str] = field(default_factory=dict)
     memory_logs: list[MemoryLog] = field(default_factory=list)
     peaks: list[Peak] = field(default_factory=list)
@@ -138,6 +190,12 @@ class Measurements:
                 self.skipped[event.arm] = event.reason
             case Prompts():
                 self.prompts = event.by_category
+            case Work():
+                self.work = event
+            case Staged():
+                self.stages[event.name] = event.stage
+            case Metered():
+                self.metered = event
             case Peak():
                 self.peaks.append(event)
             case Weighed():

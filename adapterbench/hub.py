@@ -2,21 +2,33 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
+MODEL_FILE, PIPELINE_FILE = INDEX_FILES = ("config.json", "model_index.json")
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
-def resolve_revision(model: str, revision: str | None, file: str = "config.json") -> str | None:
+def resolve_revision(model: str, revision: str | None) -> str | None:
     """The commit that a revision stands for now, or None for a local folder."""
-    from huggingface_hub import hf_hub_download
+    return None if os.path.isdir(model) else index_file(model, revision).parent.name
+
+
+def index_file(model: str, revision: str | None) -> Path:
+    """What says that a folder or a repository is a model, or else a pipeline."""
+    from huggingface_hub import errors, hf_hub_download
 
     if os.path.isdir(model):
-        return None
-    return Path(hf_hub_download(model, file, revision=revision)).parent.name
+        return next(file for name in INDEX_FILES if (file := Path(model, name)).is_file())
+    try:
+        return Path(hf_hub_download(model, MODEL_FILE, revision=revision))
+    except errors.EntryNotFoundError:
+        with suppress(errors.EntryNotFoundError):
+            return Path(hf_hub_download(model, PIPELINE_FILE, revision=revision))
+        raise
 
 
 def explain_refusal(error: BaseException, kind: str, name: str, revision: str | None) -> str | None:

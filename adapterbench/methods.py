@@ -34,7 +34,11 @@ def call_arguments(model: Any, input_ids: torch.Tensor, beams: int = 1) -> dict[
 
 
 def virtual_tokens(model: Any) -> int:
-    return getattr(getattr(model, "active_peft_config", None), "num_virtual_tokens", None) or 0
+    return _field(model, "num_virtual_tokens") or 0
+
+
+def can_merge(model: Any) -> bool:
+    return hasattr(model, "merge_and_unload") and _method(model) != "XLORA"
 
 
 def caveat(model: Any) -> str | None:
@@ -46,9 +50,9 @@ def caveat(model: Any) -> str | None:
             f"PEFT has no quantized layer for {_method(model)}, and takes the packed weights for "
             "plain ones. The output may be wrong: compare its quality with an unquantized run."
         )
-    if getattr(getattr(model, "active_peft_config", None), "alora_invocation_tokens", None):
+    if _field(model, "alora_invocation_tokens"):
         return "An activated LoRA works only after its invocation tokens. Put them in the prompts."
-    butterfly = _method(model) == "BOFT" and model.active_peft_config.boft_n_butterfly_factor > 1
+    butterfly = _method(model) == "BOFT" and _field(model, "boft_n_butterfly_factor") > 1
     if butterfly and not all(vars(m).get("fbd_cuda_available", True) for m in model.modules()):
         return "BOFT's CUDA kernel did not build, so PEFT ran it with boft_n_butterfly_factor=1."
     return None
@@ -107,5 +111,9 @@ def _fresh_expert(base: Any, folder: Path) -> Path:
 
 
 def _method(model: Any) -> str | None:
-    config = getattr(model, "active_peft_config", None)
-    return config and config.peft_type.value
+    kind = _field(model, "peft_type")
+    return kind.value if kind else None
+
+
+def _field(model: Any, name: str) -> Any:
+    return getattr(getattr(model, "active_peft_config", None), name, None)

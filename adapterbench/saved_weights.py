@@ -32,6 +32,8 @@ def read_weights(spec: AdapterSpec) -> dict[str, Tensor]:
 def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
     assert spec.weights
     file = label(spec.weights)
+    # PEFT would take a file with no tensors, and has its own words for a damaged one.
+    read_weights(spec)
     try:
         outcome = model.load_adapter(
             str(spec.weights.parent),

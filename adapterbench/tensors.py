@@ -14,8 +14,14 @@ def place(tensor: Tensor) -> Place:
 
 
 def unwrapped(model: Any) -> Any:
-    """The transformers model inside a PEFT model, or the model itself."""
+    """The model inside a PEFT model, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def text_config(model: Any) -> Any:
+    """That of the language model, in a model with other parts too."""
+    config = unwrapped(model).config
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:

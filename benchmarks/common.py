@@ -27,7 +27,7 @@ def plain_generate(model: Any, request: Any) -> float:
     """Seconds for one `generate`, with nothing of the harness in it."""
     call = request.payload
     started = time.perf_counter()
-    model.generate(input_ids=call.input_ids, attention_mask=call.attention_mask, **call.params)
+    model.generate(**call.inputs, **call.params)
     return time.perf_counter() - started
 
 

@@ -96,10 +96,15 @@ def quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
     return cells
 
 
+def shipped_text_generation() -> list[Path]:
+    folders = find_experiments([ROOT / "experiments"])
+    return [folder for folder in folders if load_one(folder).settings.task == "text-generation"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="*", default=[ROOT / "experiments"])
-    folders = find_experiments(parser.parse_args().paths)
+    parser.add_argument("paths", nargs="*")
+    folders = find_experiments(parser.parse_args().paths) or shipped_text_generation()
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         plain = pool.map(on_the_default_model, folders)
         model = save_small_model(Path(scratch, "model"), num_hidden_layers=16)

@@ -30,7 +30,8 @@ def settings_schema() -> dict[str, Any]:
     settings = schema["properties"]
     for key, setting in settings.items():
         setting |= {"default": packaged_defaults().values[key], "description": meanings[key]}
-    settings["dataset"]["anyOf"].insert(0, {"type": "string"})
+    for key in ("dataset", "images"):
+        settings[key]["anyOf"].insert(0, {"type": "string"})
     settings["category_generation_params"]["patternProperties"] = COMMENTS
     settings["$schema"] = {"type": "string"}
     return (

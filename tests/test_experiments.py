@@ -137,4 +137,5 @@ def test_the_methods_read_from_source_are_those_of_peft():
 
 @pytest.mark.parametrize("folder", find_experiments([ROOT / "experiments"]), ids=experiment_name)
 def test_shipped_experiments_are_valid(folder):
-    assert load_one(folder).model == DEFAULT_MODEL
+    own = load_one(folder)
+    assert (own.model == DEFAULT_MODEL) is (own.settings.task == "text-generation")

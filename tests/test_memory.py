@@ -38,7 +38,7 @@ def test_a_planted_allocation_shows_in_its_arm_alone(experiment, monkeypatch, ar
         model.get_input_embeddings().register_forward_pre_hook(allocate)
 
     if "polled" in how:
-        monkeypatch.setattr(highwater, "_reset_ram_mark", lambda: False)
+        monkeypatch.setattr(highwater.ram, "reset_mark", lambda: False)
     found = peaks(experiment(arms=["adapter", "merged", "control"]), plant)
     extra = {name: peak.ram - found["base"].ram for name, peak in found.items()}
     assert extra == pytest.approx(dict.fromkeys(found, 0) | {arm: 256}, abs=16)

@@ -12,11 +12,11 @@ from transformers import AutoModelForCausalLM
 from adapterbench import methods
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
-from adapterbench.experiment.suite import experiment_name, find_experiments
-from benchmarks.methods import save_changed
+from adapterbench.experiment.suite import experiment_name
+from benchmarks.methods import save_changed, shipped_text_generation
 from benchmarks.small_model import LORA, PREFIX
 
-SHIPPED = find_experiments([ROOT / "experiments"])
+SHIPPED = shipped_text_generation()
 each_shipped = pytest.mark.parametrize("folder", SHIPPED, ids=experiment_name)
 NO_MERGE = {"ADAPTION_PROMPT", "BEFT", "LILY", "POLY", "SHADOW", "XLORA"}
 XLORA = {"peft_type": "XLORA"}

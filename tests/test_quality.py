@@ -84,7 +84,7 @@ def test_logits_that_overflow_give_no_figures(experiment):
     quality = result.generation_info.quality
     assert quality["base"].perplexity > 1
     assert (quality["adapter"].perplexity, quality["adapter"].kl_divergence) == (None, None)
-    assert "logits of adapter are not finite" in result.run_info.warnings[0]
+    assert "outputs of adapter or the base are not finite" in result.run_info.warnings[0]
 
 
 def test_the_pass_is_bounded_and_can_be_turned_off(experiment):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from adapterbench import methods
 from adapterbench.arms.adapter import Adapted, attach_adapter
 from adapterbench.arms.refusals import refusal
 from adapterbench.arms.sharing import derive, shared_copy
@@ -55,21 +56,26 @@ def adapter(parts: Parts) -> nn.Module:
 
 def merged(parts: Parts) -> nn.Module:
     method, model = parts.adapted.config["peft_type"], parts.adapted.model
-    if not hasattr(model, "merge_and_unload") or method == "XLORA":
+    if not methods.can_merge(model):
         raise Unavailable(f"{method} has no weight update to merge into the base")
     try:
         folded: nn.Module = derive(model, lambda copy: copy.merge_and_unload())
         if parts.workload.experiment.settings.quantized:
-            # Some methods merge without complaint, into weights that no longer fit their scales.
-            token = torch.zeros(1, dtype=torch.long, device=next(folded.parameters()).device)
-            with torch.no_grad():
-                parts.workload.predict(shared_copy(folded).eval(), token)
+            _try_quantized_layers(shared_copy(folded).eval())
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:
         if is_out_of_memory(error):
             raise
         why = f": {first_line(error)}" if str(error) else ""
         raise Unavailable(f"PEFT cannot merge this {method}{why}") from error
     return folded
+
+
+@torch.no_grad()
+def _try_quantized_layers(model: Any) -> None:
+    """Some methods merge without complaint, into weights that no longer fit their scales."""
+    for layer in model.modules():
+        if type(layer).__module__.startswith("bitsandbytes") and hasattr(layer, "in_features"):
+            layer(torch.ones(1, layer.in_features, dtype=model.dtype, device=layer.weight.device))
 
 
 def unquantized(parts: Parts) -> nn.Module:

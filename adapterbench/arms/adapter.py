@@ -67,7 +67,7 @@ def attach_adapter(workload: Workload, spec: AdapterSpec, report: Report) -> Ada
     config.inference_mode = True
     return Adapted(
         model=model,
-        config=recorded(config, spec, experiment.settings.model_id),
+        config=recorded(config, spec, workload.name),
         trained=spec.weights is not None,
         revision=spec.revision,
         trainable_params=count_parameters(trainable),

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PEFT_TYPE_TO_TUNER_MAPPING
 
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.tensors import text_config
 
 _DIVISORS = (
     "vector_length",
@@ -65,14 +67,17 @@ def _nulls(spec: AdapterSpec) -> Problems:
 
 
 def _indices(spec: AdapterSpec, model: Any) -> Problems:
-    vocabulary = len(model.get_input_embeddings().weight)
+    vocabulary = 0
+    # A vision model or a denoiser has no tokens.
+    with suppress(AttributeError, NotImplementedError):
+        vocabulary = len(model.get_input_embeddings().weight)
     for field in ("token_indices", "trainable_token_indices", "cpt_token_ids"):
         value = spec.config.get(field)
         lists = value.values() if isinstance(value, dict) else [value]
         for index in (index for ids in lists if isinstance(ids, list) for index in ids):
             if type(index) is not int or not 0 <= index < vocabulary:
                 yield field, f"{show(index)} is no token of the base. Use 0 to {vocabulary - 1}."
-    layers = getattr(model.config.get_text_config(), "num_hidden_layers", 0)
+    layers = getattr(text_config(model), "num_hidden_layers", 0)
     chosen = spec.config.get("layers_to_transform")
     for index in chosen if isinstance(chosen, list) else [chosen]:
         if type(index) is int and index >= layers > 0:
@@ -115,7 +120,7 @@ def _size(spec: AdapterSpec, field: str) -> int:
 def _targets(spec: AdapterSpec, model: Any) -> dict[str, tuple[int, int]]:
     """Outputs and inputs of each kind of linear layer that the adapter sits on."""
     tuner = PEFT_TYPE_TO_TUNER_MAPPING[spec.config["peft_type"]]
-    usual = getattr(tuner, "target_module_mapping", {}).get(model.config.model_type)
+    usual = getattr(tuner, "target_module_mapping", {}).get(getattr(model.config, "model_type", ""))
     targets = spec.config.get("target_modules") or usual or []
     return {
         name.rpartition(".")[2]: (module.out_features, module.in_features)

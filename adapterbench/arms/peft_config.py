@@ -4,7 +4,7 @@ import dataclasses
 import re
 import types
 import typing
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any
 
@@ -16,13 +16,15 @@ from adapterbench.errors import InputError, raise_all, show, suggest
 from adapterbench.events import Note, Report
 from adapterbench.experiment.adapter import MODULE_PATTERNS, AdapterSpec
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.tensors import unwrapped
+from adapterbench.tensors import text_config, unwrapped
 from adapterbench.workloads.interface import Workload
 
 _DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
 # These have no encoder, and PEFT skips their initialisation in inference mode.
 _START_FROM_WORDS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
+# PEFT saves a classifier's config with all of these, whichever the model has.
+_HEADS = ("classifier", "pre_classifier", "score")
 _NEED_DATA = ("corda", "eva", "lora_ga", "astra")
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
@@ -33,20 +35,20 @@ Errors = Iterator[InputError]
 def build_config(
     spec: AdapterSpec, extras: dict[str, Any], workload: Workload, report: Report
 ) -> Any:
-    model, task_type = unwrapped(workload.model), workload.peft_task_type
+    model, task_types = unwrapped(workload.model), workload.peft_task_types
     config_class = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
     values = _known_values(spec, config_class, report) | extras
     raise_all(
         [
             *_unknown_overrides(spec, config_class),
-            *_wrong_task(spec, task_type),
+            *_wrong_task(spec, task_types, config_class),
             *_wrong_types(spec, config_class, values),
             *_unsupported(spec, values),
             *_unmatched_targets(spec, model, report),
             *beyond_limits(spec, model),
         ]
     )
-    values["task_type"] = task_type
+    values["task_type"] = values.get("task_type") or task_types[0]
     # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
     # The other methods are built trainable, to learn which parameters those are.
     from_words = spec.config["peft_type"] in _START_FROM_WORDS and not spec.weights
@@ -57,7 +59,7 @@ def build_config(
         # EVA leaves the base alone, so trained weights replace all that it did.
         values["init_lora_weights"] = True
     if issubclass(config_class, PromptLearningConfig):
-        _forget_other_base(spec, values, model.config.get_text_config(), report)
+        _forget_other_base(spec, values, text_config(model), report)
     return config_class(**values)
 
 
@@ -103,9 +105,11 @@ def _unknown_overrides(spec: AdapterSpec, config_class: Any) -> Errors:
         yield spec.error(key, f"{spec.config['peft_type']} has no such field. {hint}")
 
 
-def _wrong_task(spec: AdapterSpec, task_type: str | None) -> Errors:
-    if (given := spec.config.get("task_type")) not in (None, task_type):
-        fitting = f'"{task_type}" or null' if task_type else "null"
+def _wrong_task(spec: AdapterSpec, fit: Sequence[str | None], config_class: Any) -> Errors:
+    if issubclass(config_class, PromptLearningConfig) and fit[0] is None:
+        yield spec.error("peft_type", "this method adds tokens, and this model takes none.")
+    elif (given := spec.config.get("task_type")) not in (None, *fit):
+        fitting = " or ".join(map(show, dict.fromkeys([*fit, None])))
         yield spec.error("task_type", f"{show(given)} does not fit the task. Use {fitting}.")
 
 
@@ -148,6 +152,8 @@ def _unmatched_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> E
     for field in ("target_modules", "modules_to_save", "target_parameters", "exclude_modules"):
         kind, names = ("parameter", parameters) if "parameters" in field else ("module", modules)
         for entry in _unmatched(spec.config.get(field), names):
+            if field == "modules_to_save" and entry in _HEADS and spec.weights:
+                continue
             depth = 2 if kind == "parameter" else 1
             ends = sorted({".".join(n.split(".")[-depth:]) for n in names if not n[-1].isdigit()})
             hint = suggest(entry, ends, f"Its {kind}s are {', '.join(ends)}.")

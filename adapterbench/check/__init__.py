@@ -110,7 +110,9 @@ def _alike(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> list[
         if own.prompts:
             settings |= {"prompts_file": None}
         adapter = own.adapter and [own.adapter.config["peft_type"], own.adapter.revision]
-        key = json.dumps([str(own.root), settings, own.prompts, adapter], sort_keys=True)
+        files = [file.digest for group in own.attachments.values() for file in group]
+        parts = [str(own.root), settings | {"images": None}, own.prompts, files, adapter]
+        key = json.dumps(parts, sort_keys=True)
         groups.setdefault(key, []).append(folder)
     return [group for group in groups.values() if len(group) > 1 and set(group) & set(wanted)]
 

@@ -13,7 +13,7 @@ from adapterbench.devices import Meta
 from adapterbench.errors import InputError, first_line, noting
 from adapterbench.events import Event, Note
 from adapterbench.experiment import Experiment
-from adapterbench.workloads import load_workload
+from adapterbench.workloads import idle_settings, load_workload
 from adapterbench.workloads.interface import Workload
 
 
@@ -36,6 +36,7 @@ def _try_on(workload: Workload, fit: Fit) -> None:
         if isinstance(event, Note):
             fit.warnings.append(event.text)
 
+    fit.warnings += idle_settings(workload)
     models = [workload.model]
     if spec := workload.experiment.adapter:
         try:

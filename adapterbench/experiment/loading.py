@@ -2,15 +2,17 @@
 
 import os
 import re
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.adapter import AdapterSpec, read_adapter
-from adapterbench.experiment.jsonfile import label, read_object
+from adapterbench.experiment.attachments import Attachment
+from adapterbench.experiment.jsonfile import MIB, label, read_object
 from adapterbench.experiment.layers import (
     DEFAULTS_FILE,
     Layer,
@@ -29,6 +31,7 @@ from adapterbench.experiment.suite import (
     require_inside,
     suite_root,
 )
+from adapterbench.ram import peak_so_far
 
 
 @dataclass(frozen=True)
@@ -45,10 +48,17 @@ class Experiment:
     trust_remote_code: bool = False
     sweep: tuple[str, Mapping[str, Any]] | None = None
     """The name of the experiment that this is a point of, and the point's values."""
+    attachments: Mapping[str, Sequence[Attachment]] = field(default_factory=dict)
+    loading: tuple[float, float] | None = field(default=None, compare=False)
+    """The seconds that reading the inputs took, and this process's peak MiB by then."""
 
     @property
     def overridden(self) -> bool:
         return any(layer.folder is None for layer in self.layers)
+
+    @property
+    def input_count(self) -> int:
+        return sum(map(len, [*self.prompts.values(), *self.attachments.values()]))
 
     def chose(self, key: str) -> bool:
         """Whether a setting differs from the packaged default."""
@@ -146,15 +156,23 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     prompts: PromptSet = {}
     with noting(problems):
         model = sources.model()
+    attachments, started = {}, time.perf_counter()
+    with noting(problems):
+        attachments = sources.attachments()
     with noting(problems):
         prompts, warnings = sources.prompts()
         if settings.dataset and not settings.dataset.category_column:
             _check_categories(sources, LENGTH_CATEGORIES)
         elif prompts:
             _check_categories(sources, prompts)
-    if model is None:
+    # A composed model cannot be looked at without its vision encoder.
+    if model is None or (settings.compose and not attachments):
         return None
-    return Experiment(name, sources.root, settings, sources.layers, model, prompts, None, warnings)
+    return Experiment(
+        *(name, sources.root, settings, sources.layers, model, prompts, None, warnings),
+        attachments=attachments,
+        loading=(time.perf_counter() - started, peak_so_far() / MIB),
+    )
 
 
 def _choose_adapter(

@@ -16,6 +16,11 @@ Conversation = list[dict[str, str]]
 PromptSet = Mapping[str, Sequence[str | Conversation]]
 
 
+def default_prompts(task: str) -> Path:
+    own = DEFAULT_PROMPTS.with_name(f"default_prompts.{task}.json")
+    return own if own.exists() else DEFAULT_PROMPTS
+
+
 def read_prompts(path: Path) -> dict[str, list[str]]:
     source = label(path)
     given = read_object(path, MAX_PROMPTS_BYTES)

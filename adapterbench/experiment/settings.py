@@ -37,6 +37,8 @@ Seconds = Annotated[float, Field(gt=0, le=1e6)]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
 Beams = Annotated[Whole, Field(ge=1, le=1024)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
+BatchSize = Annotated[Whole, Field(ge=1, le=4096)]
+Task = Literal["text-generation", "seq2seq", "image-text-to-text", "forward", "text-to-image"]
 Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2"]
 ArmName = Annotated[
     Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
@@ -89,6 +91,12 @@ class DatasetSettings(_Strict):
         return self
 
 
+class Composition(_Strict):
+    vision_encoder: Text
+    language_model: Text
+    pixel_shuffle_factor: Annotated[Whole, Field(ge=1, le=64)] = 2
+
+
 class BenchmarkConfig(_Strict):
     """Validated settings. Their defaults are in `default_benchmark_params.json` alone."""
 
@@ -96,7 +104,7 @@ class BenchmarkConfig(_Strict):
     revision: Text | None
     adapter_id: Text | None
     adapter_revision: Text | None
-    task: Literal["text-generation"]
+    task: Annotated[Task, BeforeValidator(_word)]
     dtype: Dtype
     device: Annotated[str, BeforeValidator(_word)]
     num_threads: Annotated[Whole, Field(ge=1, le=4096)] | None
@@ -106,6 +114,7 @@ class BenchmarkConfig(_Strict):
     bnb_4bit_compute_dtype: Dtype
     use_8bit: bool
     random_weights: bool
+    compose: Composition | None
     autocast_adapter_dtype: bool
     torch_compile: bool
     attn_implementation: Annotated[Attention, BeforeValidator(_word)]
@@ -114,10 +123,17 @@ class BenchmarkConfig(_Strict):
     prompts_file: Text | None
     dataset: DatasetSettings | None
     chat_template: bool
-    batch_size: Annotated[Whole, Field(ge=1, le=4096)]
+    images: Annotated[list[Text], Field(min_length=1)] | None
+    image_size: Annotated[Whole, Field(ge=8, le=8192)] | None
+    image_splitting: bool | None
+    batch_size: BatchSize
+    batch_sizes: Annotated[list[BatchSize], Field(min_length=1, max_length=16)] | None
     num_beams: Beams
     max_new_tokens: TokenCount
     category_generation_params: dict[str, GenerationParams]
+    num_inference_steps: Annotated[Whole, Field(ge=1, le=1000)]
+    images_per_prompt: BatchSize
+    guidance_scale: Annotated[float, Field(ge=0, le=100)] | None
     arms: Annotated[list[ArmName], Field(min_length=1)]
     pairing: Annotated[Literal["step", "run"], BeforeValidator(_word)]
     warmup_runs: Annotated[Whole, Field(ge=0, le=10_000)]
@@ -127,6 +143,9 @@ class BenchmarkConfig(_Strict):
     timeout_s: Seconds | None
     quality: bool
     quality_tokens: Annotated[Whole, Field(ge=2)] | None
+    energy: Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_word)]
+    energy_rounds: Annotated[Whole, Field(ge=2, le=1000)]
+    energy_block_s: Annotated[float, Field(ge=1, le=3600)]
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{**packaged_defaults().values, **values})
@@ -137,6 +156,11 @@ class BenchmarkConfig(_Strict):
         if not re.fullmatch(r"auto|cpu|mps|(cuda|xpu)(:\d{1,2})?", device):
             raise ValueError("use auto, cpu, mps, cuda or xpu, or one GPU such as cuda:1")
         return device
+
+    @field_validator("images", mode="before")
+    @classmethod
+    def _one_or_many(cls, images: Any) -> Any:
+        return [images] if isinstance(images, str) else images
 
     @field_validator("arms")
     @classmethod
@@ -155,6 +179,8 @@ class BenchmarkConfig(_Strict):
             raise ValueError('arms: "unquantized" needs use_4bit or use_8bit. Turn one of them on')
         if self.prompts_file and self.dataset:
             raise ValueError("prompts_file, dataset: both are set. Keep one")
+        if self.compose and self.task != "image-text-to-text":
+            raise ValueError('compose, task: a composed model needs the task "image-text-to-text"')
         if self.precision_pct and self.time_budget_s is None:
             raise ValueError(
                 "precision_pct, time_budget_s: an aim may be out of reach, so it needs a budget. "
@@ -165,6 +191,10 @@ class BenchmarkConfig(_Strict):
     @property
     def quantized(self) -> bool:
         return self.use_4bit or self.use_8bit
+
+    @property
+    def untrained(self) -> bool:
+        return self.random_weights or self.compose is not None
 
     def generation_params(self, category: str) -> dict[str, Any]:
         """What `generate` gets for a category, whatever the checkpoint would prefer."""

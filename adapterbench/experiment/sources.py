@@ -1,20 +1,23 @@
 """Finds the model, the adapter and the prompts that settings name."""
 
+import json
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from adapterbench.errors import InputError, show
+from adapterbench.errors import InputError, first_line, noting, raise_all, show
 from adapterbench.experiment.adapter import WEIGHT_FILES, AdapterSpec, read_adapter
+from adapterbench.experiment.attachments import IMAGE_SUFFIXES, MAX_IMAGES, Attachment, read_image
 from adapterbench.experiment.dataset import sample_prompts
 from adapterbench.experiment.download import download_adapter
+from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import Layer, origin
-from adapterbench.experiment.prompts import DEFAULT_PROMPTS, PromptSet, read_prompts
+from adapterbench.experiment.prompts import PromptSet, default_prompts, read_prompts
 from adapterbench.experiment.rows import FORMATS
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import ADAPTER_FILE, absolute, require_inside
-from adapterbench.hub import HUB_ID
+from adapterbench.hub import HUB_ID, INDEX_FILES, explain_refusal, index_file
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,51 @@ class Sources:
 
     def model(self) -> str:
         """A hub id, or the absolute path of a folder."""
-        named = self._locate("model_id", self.settings.model_id)
-        if os.path.isfile(named.path / "config.json"):
+        return self._model(*base_setting(self.settings))
+
+    def attachments(self) -> dict[str, list[Attachment]]:
+        """By the setting that names them."""
+        found = {}
+        if self.settings.images:
+            found["images"] = self._images(self.settings.images)
+        if compose := self.settings.compose:
+            found["compose"] = [self._config("compose.vision_encoder", compose.vision_encoder)]
+        return found
+
+    def _images(self, names: Sequence[str]) -> list[Attachment]:
+        files = []
+        for named in (self._locate("images", name) for name in names):
+            if not os.path.exists(named.confined()):
+                raise _no_such_file(named)
+            inside = [named.path]
+            if named.path.is_dir():
+                pictures = (f for f in named.path.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES)
+                inside = sorted(file for file in pictures if not file.name.startswith("."))
+            if not inside:
+                raise InputError(f"{named.place} holds no {', '.join(IMAGE_SUFFIXES)} file.")
+            files += [replace(named, path=file).confined() for file in inside]
+            if len(files) > MAX_IMAGES:
+                raise InputError(f"{named.place}: more images than the limit of {MAX_IMAGES}.")
+        images, problems = list[Attachment](), list[str]()
+        for file in files:
+            with noting(problems):
+                images.append(read_image(file))
+        raise_all(map(InputError, problems))
+        return images
+
+    def _config(self, key: str, name: str) -> Attachment:
+        model = self._model(key, name)
+        try:
+            file = index_file(model, None)
+        except Exception as error:
+            problem = explain_refusal(error, "model", name, None)
+            problem = problem or f"cannot be read: {first_line(error)}"
+            raise InputError(f"{self._locate(key, name).place} {problem}") from error
+        return Attachment(name, json.dumps(read_object(file), sort_keys=True).encode())
+
+    def _model(self, key: str, name: str) -> str:
+        named = self._locate(key, name)
+        if any(os.path.isfile(named.path / file) for file in INDEX_FILES):
             return str(named.path)
         if os.path.isfile(named.path / ADAPTER_FILE):
             raise InputError(f"{named.place} is an adapter. Name it in adapter_id.")
@@ -51,12 +97,12 @@ class Sources:
             raise InputError(
                 f"{named.place} has no config.json. Give a folder made by save_pretrained."
             )
-        if not HUB_ID.fullmatch(self.settings.model_id):
+        if not HUB_ID.fullmatch(name):
             raise InputError(
                 f'{named.place} is neither a folder nor a hub id of the form "owner/name". '
-                "Name the base with --set model_id=..."
+                f"Name the base with --set {key}=..."
             )
-        return self.settings.model_id
+        return name
 
     def adapter(self, adapter_id: str, overrides: Sequence[Layer]) -> AdapterSpec:
         named = self._locate("adapter_id", adapter_id)
@@ -76,7 +122,7 @@ class Sources:
         if self.settings.dataset:
             return self._dataset(self.settings.dataset.name)
         if self.settings.prompts_file is None:
-            return read_prompts(DEFAULT_PROMPTS), []
+            return read_prompts(default_prompts(self.settings.task)), []
         named = self._locate("prompts_file", self.settings.prompts_file)
         if not os.path.exists(named.confined()):
             raise _no_such_file(named)
@@ -110,6 +156,13 @@ class Sources:
             place=f"{layer.source}: {key}: {show(value, 200)}",
             roots=[self.root, layer.folder] if layer.folder else [],
         )
+
+
+def base_setting(settings: BenchmarkConfig) -> tuple[str, str]:
+    """The setting that names the checkpoint to load, and its value."""
+    if settings.compose:
+        return "compose.language_model", settings.compose.language_model
+    return "model_id", settings.model_id
 
 
 def _no_such_file(named: _Named, other_way: str = "") -> InputError:

@@ -3,6 +3,7 @@
 from adapterbench.events import Report
 from adapterbench.experiment import Experiment
 from adapterbench.measure.bench import set_up
+from adapterbench.measure.energy import measure_energy
 from adapterbench.measure.memory import log_memory, measure_memory
 from adapterbench.measure.quality import measure_quality
 from adapterbench.measure.sampling import SamplingPlan
@@ -18,4 +19,6 @@ def measure(experiment: Experiment, report: Report) -> None:
         time_in_lockstep(bench, SamplingPlan(settings, bench.prompt_counts), report)
         if settings.quality:
             measure_quality(bench, report)
+        if settings.energy != "off":
+            measure_energy(bench, report)
         log_memory("benchmark_complete", bench.device, report)

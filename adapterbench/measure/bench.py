@@ -15,8 +15,12 @@ from adapterbench.experiment import Experiment
 from adapterbench.measure.compilation import compile_arms
 from adapterbench.measure.lockstep import SHORTEST_TURN_S, Scheduler
 from adapterbench.measure.memory import log_memory
+from adapterbench.measure.meters import Meter, open_meter
 from adapterbench.measure.size import describe_models
-from adapterbench.workloads import load_workload
+from adapterbench.measure.stages import report_loading, staged
+from adapterbench.stats.energy import Window
+from adapterbench.tensors import count_parameters
+from adapterbench.workloads import idle_settings, load_workload
 from adapterbench.workloads.interface import Requests, Workload
 
 
@@ -26,6 +30,9 @@ class Bench:
     arms: list[Arm]
     requests: Requests
     scheduler: Scheduler
+    meter: Meter
+    loading: Window
+    """What the meter saw while the model loaded."""
     last_took: dict[str, float] = field(default_factory=dict)
     """The base's seconds for the latest generation of each category."""
 
@@ -45,10 +52,16 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
         report(Note(warning))
     device = _open_device(experiment)
     report(device.describe())
+    meter = open_meter(settings.energy, device)
     log_memory("start", device, report)
+    report_loading(experiment, report)
 
     report(Progress("load_model"))
-    workload = load_workload(experiment, device)
+    with staged("load_model", "parameters", device, report) as stage, meter.window() as loading:
+        workload = load_workload(experiment, device)
+        stage.volume = count_parameters(workload.model.parameters())
+    for warning in idle_settings(workload):
+        report(Note(warning))
     device.narrow_to({parameter.device for parameter in workload.model.parameters()})
     original = checksum(workload.model)
     report(device.describe())
@@ -63,7 +76,9 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
     arms = build_arms(parts, settings.arms, report)
     # An adapter that no arm uses would otherwise be billed to all of them.
     del parts
-    requests = workload.prepare([arm.model for arm in arms], report)
+    with staged("preprocess_dataset", "samples", device, report) as stage:
+        requests = workload.prepare([arm.model for arm in arms], report)
+        stage.volume = sum(map(len, requests.values()))
 
     torch.manual_seed(settings.seed)
     # The order of turns is not seeded: repeating it would repeat its accidents in every run.
@@ -74,7 +89,7 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
     with torch.no_grad():
         if settings.torch_compile:
             compile_arms(arms, requests, experiment, report)
-        yield Bench(workload, arms, requests, scheduler)
+        yield Bench(workload, arms, requests, scheduler, meter, loading)
     if checksum(workload.model) != original:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
 

@@ -2,15 +2,15 @@
 
 import ctypes
 import gc
-import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Self
 
 import psutil
 
+from adapterbench import ram
 from adapterbench.devices import Device
 
 
@@ -37,33 +37,54 @@ def read_at_rest(device: Device) -> Reading:
     return read(device)
 
 
-def peak_during(work: Callable[[], object], device: Device) -> Reading:
+class HighWater:
     """Uses the kernel's and the allocator's high-water marks, and polls where there are none."""
-    device.reset_peak()
-    kernel_keeps_mark = _reset_ram_mark()
-    highest = read(device)
-    done = threading.Event()
 
-    def poll() -> None:
-        nonlocal highest
-        while not done.wait(0.001):
-            highest = _higher(highest, read(device))
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._done = threading.Event()
+        self._poller = threading.Thread(target=self._poll, daemon=True)
+        self._latest = self.peak = Reading(0)
 
-    poller = threading.Thread(target=poll, daemon=True)
-    if not kernel_keeps_mark or (device.usage() and not device.peak()):
-        poller.start()
-    try:
-        work()
+    def __enter__(self) -> Self:
+        self._device.reset_peak()
+        self._kernel_keeps_mark = ram.reset_mark()
+        self._latest = read(self._device)
+        if not self._kernel_keeps_mark or (self._device.usage() and not self._device.peak()):
+            self._poller.start()
+        return self
+
+    def __exit__(self, failed: object, *_: object) -> None:
+        self._done.set()
+        if self._poller.ident:
+            self._poller.join()
+        if not failed:
+            self.lap()
+
+    def lap(self) -> Reading:
+        """The peak since the last lap."""
+        device = self._device
         device.synchronize()
-    finally:
-        done.set()
-        if poller.ident:
-            poller.join()
-    marks = Reading(_ram_mark() if kernel_keeps_mark else 0, *(device.peak() or ()))
-    return _higher(_higher(highest, read(device)), marks)
+        marks = Reading(ram.mark() if self._kernel_keeps_mark else 0, *(device.peak() or ()))
+        now = read(device)
+        highest, self._latest = higher(higher(self._latest, now), marks), now
+        self.peak = higher(self.peak, highest)
+        device.restart_peak()
+        ram.reset_mark()
+        return highest
+
+    def _poll(self) -> None:
+        while not self._done.wait(0.001):
+            self._latest = higher(read(self._device), self._latest)
 
 
-def _higher(one: Reading, other: Reading) -> Reading:
+def peak_during(work: Callable[[], object], device: Device) -> Reading:
+    with HighWater(device) as water:
+        work()
+    return water.peak
+
+
+def higher(one: Reading, other: Reading) -> Reading:
     def larger(a: int | None, b: int | None) -> int | None:
         return a if b is None else max(a or 0, b)
 
@@ -72,16 +93,3 @@ def _higher(one: Reading, other: Reading) -> Reading:
         larger(one.allocated, other.allocated),
         larger(one.reserved, other.reserved),
     )
-
-
-def _reset_ram_mark() -> bool:
-    try:
-        Path("/proc/self/clear_refs").write_text("5")
-        return _ram_mark() > 0
-    except OSError:
-        return False
-
-
-def _ram_mark() -> int:
-    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(found[1]) * 1024 if found else 0

@@ -4,12 +4,11 @@ import gc
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from functools import partial
 
 from adapterbench.arms import Arm
 from adapterbench.devices import MIB, Device
 from adapterbench.events import Peak, Progress, Report
-from adapterbench.measure.highwater import peak_during, read, read_at_rest
+from adapterbench.measure.highwater import HighWater, Reading, higher, read, read_at_rest
 from adapterbench.results.format import MemoryLog
 from adapterbench.stats.samples import BASE
 from adapterbench.tensors import size_in_bytes, tensors_of, unique
@@ -44,7 +43,9 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
         for request in largest:
             for arm in arms:
                 report(Progress("memory", next(seconds_left)))
-                peak = peak_during(partial(arm.run, arm.model, request, Marks()), device)
+                with HighWater(device) as water:
+                    arm.run(arm.model, request, laps := _Laps(water))
+                peak = water.peak
                 if request is largest[-1]:
                     log_memory(f"{arm.name}_generation", device, report)
                 not_its_ram = foreign[arm.name][0] + _left_by_others(kept_ram, arm)
@@ -57,6 +58,13 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
                         process_ram=_mib(peak.ram),
                         allocated=_optional_mib(peak.allocated, not_its_device),
                         reserved=_optional_mib(peak.reserved, not_its_device),
+                        by_phase={
+                            phase: (
+                                _mib(own.ram - not_its_ram),
+                                _optional_mib(own.allocated, not_its_device),
+                            )
+                            for phase, own in laps.peaks.items()
+                        },
                     )
                 )
                 after = read_at_rest(device)
@@ -65,6 +73,15 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
                 before = after
     finally:
         gc.unfreeze()
+
+
+class _Laps(Marks):
+    def __init__(self, water: HighWater) -> None:
+        self._water = water
+        self.peaks: dict[str, Reading] = {}
+
+    def end_step(self, phase: str) -> None:
+        self.peaks[phase] = higher(self.peaks.get(phase, Reading(0)), self._water.lap())
 
 
 def _countdown(runs: int) -> Iterator[float | None]:

@@ -1,4 +1,4 @@
-"""The quality pass: every arm predicts the same tokens, and is compared with the base."""
+"""The quality pass: every arm reads the same inputs, and is compared with the base."""
 
 import math
 from collections import defaultdict
@@ -17,10 +17,12 @@ from adapterbench.stats.samples import BASE
 # Of the largest logit. Summing in another order moves float32 logits by about a tenth of this.
 ROUNDING = 1e-4
 _ROWS_AT_ONCE = 32
+_PREDICTIONS = ("tokens", "labels")
 
 
 def measure_quality(bench: Bench, report: Report) -> None:
-    if bench.workload.experiment.settings.random_weights:
+    # What random weights predict means nothing, but how far two arms' vectors lie apart does.
+    if bench.workload.experiment.settings.untrained and bench.workload.output in _PREDICTIONS:
         return
     try:
         # These calls have other shapes than the timed ones, and would compile again.
@@ -37,7 +39,9 @@ def measure_quality(bench: Bench, report: Report) -> None:
 
 def _score(bench: Bench, report: Report) -> dict[str, Quality]:
     losses: dict[str, _Loss] = defaultdict(_Loss)
-    gaps: dict[tuple[str, str], _Gap] = defaultdict(_Gap)
+    gaps: dict[tuple[str, str], _Gap | _Distance]
+    output, rows = bench.workload.output, 0
+    gaps = defaultdict(_Gap if output in _PREDICTIONS else _Distance)
     passages = bench.workload.passages(bench.requests)
     # The adapter goes before its merged form, which is compared with it.
     arms = sorted(bench.arms, key=lambda arm: arm.name == "merged")
@@ -46,7 +50,9 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
         kept: dict[str, Tensor] = {}
         for arm in arms:
             logits = bench.workload.predict(arm.model, passage)
-            losses[arm.name].add(logits, passage)
+            rows += len(logits) if arm.name == BASE else 0
+            if (following := bench.workload.next_tokens(passage)) is not None:
+                losses[arm.name].add(logits, following)
             for other in (BASE, "adapter") if arm.name == "merged" else (BASE,):
                 if other in kept:
                     gaps[arm.name, other].add(logits, kept[other])
@@ -56,7 +62,9 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
         name: Quality(
             **dict(gaps[name, BASE].difference()),
             perplexity=losses[name].perplexity(),
-            tokens=sum(map(len, passages)),
+            compared=output,
+            tokens=rows if output == "tokens" else None,
+            samples=None if output == "tokens" else rows,
             against_adapter=gaps[name, "adapter"].difference()
             if (name, "adapter") in gaps
             else None,
@@ -70,8 +78,8 @@ class _Loss:
     total: float = 0.0
     count: int = 0
 
-    def add(self, logits: Tensor, passage: Tensor) -> None:
-        following = passage[1:].to(logits.device).split(_ROWS_AT_ONCE)
+    def add(self, logits: Tensor, tokens: Tensor) -> None:
+        following = tokens.to(logits.device).split(_ROWS_AT_ONCE)
         for rows, targets in zip(logits[:-1].split(_ROWS_AT_ONCE), following, strict=True):
             loss = torch.nn.functional.cross_entropy(rows.float(), targets, reduction="sum")
             self.total += float(loss)
@@ -115,5 +123,33 @@ class _Gap:
             top1_agreement=significant(self.agreeing / self.count),
             mean_logit_difference=significant(self.distance / self.count),
             max_logit_difference=significant(self.largest),
+            unchanged=self.largest <= ROUNDING * self.scale,
+        )
+
+
+@dataclass
+class _Distance:
+    """Between embeddings or latents."""
+
+    count: int = 0
+    cosine: float = 0.0
+    relative: float = 0.0
+    largest: float = 0.0
+    scale: float = 0.0
+
+    def add(self, vectors: Tensor, reference: Tensor) -> None:
+        own, other = vectors.cpu().double(), reference.cpu().double()
+        self.count += len(own)
+        self.cosine += float(torch.cosine_similarity(own, other).sum())
+        self.relative += float(((own - other).norm(dim=1) / other.norm(dim=1).clamp(1e-30)).sum())
+        self.largest = max(self.largest, float((own - other).abs().max()))
+        self.scale = max(self.scale, float(other.abs().max()))
+
+    def difference(self) -> Difference:
+        if not self.count or not math.isfinite(self.cosine + self.relative):
+            return Difference()
+        return Difference(
+            cosine_similarity=significant(self.cosine / self.count),
+            relative_difference=significant(self.relative / self.count),
             unchanged=self.largest <= ROUNDING * self.scale,
         )

@@ -3,7 +3,7 @@
 from adapterbench.arms.adapter import Adapted
 from adapterbench.devices import MIB
 from adapterbench.results.format import ModelInfo, ModelSize, Parameters
-from adapterbench.tensors import count_parameters, dtypes, size_in_bytes, tensors_of, unwrapped
+from adapterbench.tensors import count_parameters, dtypes, size_in_bytes, tensors_of, text_config
 from adapterbench.workloads.interface import Workload
 
 
@@ -11,9 +11,10 @@ def describe_models(workload: Workload, adapted: Adapted | None = None) -> Model
     base_params = count_parameters(workload.model.parameters())
     base_bytes = size_in_bytes(tensors_of(workload.model))
     info = ModelInfo(
+        model_id=workload.name,
         model_revision=workload.revision,
-        base_weights="random" if workload.experiment.settings.random_weights else "pretrained",
-        attn_implementation=unwrapped(workload.model).config._attn_implementation,
+        base_weights="random" if workload.experiment.settings.untrained else "pretrained",
+        attn_implementation=getattr(text_config(workload.model), "_attn_implementation", None),
         parameters=Parameters(base_params=base_params),
         model_size=ModelSize(
             base_model_bytes=base_bytes, base_model_size_mb=round(base_bytes / MIB, 4)

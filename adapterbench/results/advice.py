@@ -25,16 +25,22 @@ def _outputs(measured: Measurements) -> Iterator[str]:
     if trained and "adapter" in quality and quality["adapter"].unchanged:
         yield "The saved weights leave the output unchanged. Were they saved before training?"
     for name, own in quality.items():
-        if own.perplexity is None and own.kl_divergence is None and (own.tokens or 0) > 1:
+        # The base is compared with nothing. If it is at fault, no other arm has figures either.
+        if name != BASE and own.unchanged is None and (own.tokens or own.samples):
             yield (
-                f"The logits of {name} are not finite, so it has no quality figures. Check the "
-                "weights, or use a wider dtype."
+                f"The outputs of {name} or the base are not finite, so it has no quality figures. "
+                "Check the weights, or use a wider dtype."
             )
     merged = quality.get("merged")
     if merged and (drift := merged.against_adapter) and drift.unchanged is False:
+        extent = (
+            f"the relative difference is {drift.relative_difference or 0:.2g}"
+            if drift.top1_agreement is None
+            else f"top-1 agreement is {drift.top1_agreement:.1%} and KL divergence "
+            f"{drift.kl_divergence:.2g}"
+        )
         yield (
-            f"Merging changes the output: against the unmerged adapter, top-1 agreement is "
-            f"{drift.top1_agreement:.1%} and KL divergence {drift.kl_divergence:.2g}. Deploy it "
+            f"Merging changes the output: against the unmerged adapter, {extent}. Deploy it "
             "unmerged, or merge it into untied float32 weights and convert them afterwards."
         )
 

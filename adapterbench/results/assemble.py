@@ -68,7 +68,7 @@ def assemble(
         generation_info=figures,
         meta_info=MetaInfo(
             **measured.model.model_dump(exclude={"peft_config", "model_id"}),
-            model_id=settings["model_id"],
+            model_id=without_local_paths(measured.model.model_id, root) or settings["model_id"],
             package_info=provenance.packages,
             system_info=provenance.system | {"accelerator": measured.hardware.accelerator_type},
         ),

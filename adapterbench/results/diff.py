@@ -115,6 +115,7 @@ def overheads(result: BenchmarkResult) -> dict[str, tuple[float, Interval | None
 def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
     info, meta = result.generation_info, result.meta_info
     own, quality = info.arms.get(arm), (info.quality or {}).get(arm)
+    energy = info.energy.arms.get(arm) if info.energy else None
     memory, is_adapter = own or info.memory, arm == "adapter"
     return {
         "peak_ram_memory_mb": memory.peak_ram_memory_mb,
@@ -126,6 +127,14 @@ def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
         "perplexity": quality.perplexity if quality else None,
         "kl_divergence": quality.kl_divergence if quality else None,
         "top1_agreement": quality.top1_agreement if quality else None,
+        "cosine_similarity": quality.cosine_similarity if quality else None,
+        "relative_difference": quality.relative_difference if quality else None,
+        # An estimate has keys of its own, so that it is never taken for a measurement.
+        **{
+            f"{source}_{key}": energy[figure] if energy and energy.source == source else None
+            for source in ("measured", "estimated")
+            for key, figure in (("joules", "joules"), ("energy_overhead_pct", "overhead_pct"))
+        },
     }
 
 

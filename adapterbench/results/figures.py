@@ -5,24 +5,29 @@ from statistics import fmean
 
 import numpy as np
 
-from adapterbench.events import Measurements, Peak
+from adapterbench.events import Measurements, Peak, Work
 from adapterbench.experiment.jsonfile import MIB
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.results.format import (
     Arm,
     ArmFigures,
     Category,
+    Energy,
     GenerationInfo,
     Memory,
     Metrics,
     Overhead,
     Percentiles,
+    Phase,
     Sampling,
 )
 from adapterbench.results.raw import samples_of, significant
+from adapterbench.results.stages import stages_of
 from adapterbench.stats.compare import Comparison, compare
 from adapterbench.stats.estimate import Estimate, mean_of
-from adapterbench.stats.samples import BASE, Generation, by_category
+from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category
+
+Timed = tuple[Comparison, list[Generation]]
 
 
 def generation_info(settings: BenchmarkConfig, measured: Measurements) -> GenerationInfo:
@@ -32,15 +37,15 @@ def generation_info(settings: BenchmarkConfig, measured: Measurements) -> Genera
     }
     # PEFT's format has one comparison. It is the adapter's, or null in a run without that arm.
     base, adapter = arms[BASE], arms.get("adapter", Arm())
-    samples = samples_of(measured)
+    samples, loads = samples_of(measured), measured.work.by_category
     categories = {
         name: Category(
             metrics=_metrics(
                 base.by_category.get(name, ArmFigures()),
                 adapter.by_category.get(name, ArmFigures()),
-                groups[name][0].steps if name in groups else None,
+                groups[name][0].tokens if name in groups else None,
             ),
-            generation_params=settings.generation_params(name),
+            generation_params=loads[name].params if name in loads else {},
             samples=samples[name],
         )
         for name in measured.prompts
@@ -51,9 +56,12 @@ def generation_info(settings: BenchmarkConfig, measured: Measurements) -> Genera
     overall.time_per_token = _mean(c.metrics.time_per_token for c in categories.values())
     return GenerationInfo(
         overall=overall,
+        unit=measured.work.unit,
         sampling=_sampling(settings, measured, arms),
         arms=arms,
         quality=measured.quality,
+        energy=measured.metered.energy if measured.metered else Energy(reason=_no_energy(settings)),
+        stages=stages_of(measured, arms),
         memory=Memory(
             peak_ram_memory_mb=adapter.peak_ram_memory_mb,
             peak_accelerator_memory_mb=adapter.peak_accelerator_memory_mb,
@@ -75,13 +83,14 @@ def _arm(name: str, groups: dict[str, list[Generation]], measured: Measurements,
             name,
             [timed[category]] if category in timed else [],
             [peak for peak in peaks if peak.category == category],
+            measured.work,
             batch,
         )
         for category in measured.prompts
     }
     size = measured.sizes.get(name)
     return Arm(
-        **dict(_figures(name, list(timed.values()), peaks, batch)),
+        **dict(_figures(name, list(timed.values()), peaks, measured.work, batch)),
         size_mb=size and round(size / MIB, 4),
         size_bytes=size,
         compile=measured.compilations.get(name),
@@ -90,10 +99,7 @@ def _arm(name: str, groups: dict[str, list[Generation]], measured: Measurements,
 
 
 def _figures(
-    arm: str,
-    timed: Sequence[tuple[Comparison, list[Generation]]],
-    peaks: Sequence[Peak],
-    batch: int,
+    arm: str, timed: Sequence[Timed], peaks: Sequence[Peak], work: Work, batch: int
 ) -> ArmFigures:
     """For one category, or as the mean over several."""
     figures = ArmFigures(
@@ -103,23 +109,44 @@ def _figures(
     )
     if not timed:
         return figures
-    comparisons = [comparison for comparison, _ in timed]
-    figures.total_time = _mean(c.total_time for c in comparisons)
-    figures.time_to_first_token = _mean(c.times["prefill"] for c in comparisons)
-    figures.tokens_per_second = _mean(batch * group[0].steps / c.total_time for c, group in timed)
-    if decoding := [(c, group) for c, group in timed if "decode" in c.times]:
-        figures.time_per_output_token = _mean(
-            c.times["decode"] / len(group[0].times["decode"][arm]) for c, group in decoding
+    figures.total_time = _mean(c.total_time for c, _ in timed)
+    rate = _mean(_delivered(group[0], work, batch) / c.total_time for c, group in timed)
+    setattr(figures, f"{work.unit}_per_second", rate)
+    for name in dict.fromkeys(phase for c, _ in timed for phase in c.times):
+        having = [(c, group) for c, group in timed if name in c.times]
+        phase = overhead(mean_of([c.phases[name] for c, _ in having])) if arm != BASE else None
+        if name in (PREFILL, DECODE):
+            setattr(figures, name, phase)
+        counts = {len(group[0].times[name][arm]) for _, group in having}
+        figures.phases[name] = Phase(
+            **dict(phase or {}),
+            time=_mean(c.times[name] for c, _ in having),
+            steps=counts.pop() if len(counts) == 1 else None,
         )
-        tokens = [sum(s) for _, group in decoding for g in group for s in g.times["decode"][arm]]
+    if PREFILL in figures.phases:
+        _add_token_figures(figures, arm, timed, batch)
+    if arm != BASE:
+        figures = figures.model_copy(update=dict(overhead(mean_of([c.total for c, _ in timed]))))
+    return figures
+
+
+def _delivered(generation: Generation, work: Work, batch: int) -> float:
+    load = work.by_category.get(generation.category)
+    return load.delivers if load else batch * (generation.tokens or 1)
+
+
+def _add_token_figures(figures: ArmFigures, arm: str, timed: Sequence[Timed], batch: int) -> None:
+    figures.time_to_first_token = _mean(c.total_time - c.times.get(DECODE, 0) for c, _ in timed)
+    if figures.phases.keys() - {PREFILL, DECODE}:
+        times = (c.times[PREFILL] + c.times.get(DECODE, 0) for c, _ in timed)
+        figures.language_model_time = _mean(times)
+    if decoding := [(c, group) for c, group in timed if DECODE in c.times]:
+        paces = [c.times[DECODE] / len(group[0].times[DECODE][arm]) for c, group in decoding]
+        figures.time_per_output_token = _mean(paces)
+        figures.decode_tokens_per_second = _mean(batch / pace for pace in paces)
+        tokens = [sum(s) for _, group in decoding for g in group for s in g.times[DECODE][arm]]
         p50, p90, p99 = map(significant, np.percentile(tokens, [50, 90, 99]))
         figures.time_per_output_token_percentiles = Percentiles(p50=p50, p90=p90, p99=p99)
-    if arm != BASE:
-        figures = figures.model_copy(update=dict(overhead(mean_of([c.total for c in comparisons]))))
-        figures.prefill = overhead(mean_of([c.phases["prefill"] for c in comparisons]))
-        if decoding:
-            figures.decode = overhead(mean_of([c.phases["decode"] for c, _ in decoding]))
-    return figures
 
 
 def overhead(estimate: Estimate) -> Overhead:
@@ -158,6 +185,12 @@ def _sampling(
         stopped_by=measured.stopped_by,
         precision_reached=reached,
     )
+
+
+def _no_energy(settings: BenchmarkConfig) -> str:
+    if settings.energy == "off":
+        return 'energy is "off". Set it to "measure" or "estimate".'
+    return "The run ended before the energy pass."
 
 
 def _mean(values: Iterable[float | None]) -> float | None:

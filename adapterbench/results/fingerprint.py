@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from adapterbench.experiment import Experiment
+from adapterbench.hub import PIPELINE_FILE
 from adapterbench.results.format import BenchmarkResult, Hardware
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
@@ -59,13 +60,14 @@ def settings_beside(result: BenchmarkResult, experiment: Experiment) -> dict[str
 
 
 def weights_digest(experiment: Experiment) -> str | None:
-    """Of the files that no revision vouches for: trained adapters, and a base in a folder."""
+    """Of the files that no revision vouches for: trained adapters, a local base, and images."""
     digest = ""
     for spec in (experiment.adapter, *experiment.adapter.experts) if experiment.adapter else ():
         if spec.weights:
             with suppress(OSError), spec.weights.open("rb") as file:
                 digest += hashlib.file_digest(file, "sha256").hexdigest()
     digest += "".join(map(_sampled_digest, model_files(experiment)))
+    digest += "".join(file.digest for own in experiment.attachments.values() for file in own)
     return digest or None
 
 
@@ -73,7 +75,8 @@ def model_files(experiment: Experiment) -> list[Path]:
     """Those of a base in a folder."""
     if not os.path.isabs(experiment.model):
         return []
-    files = Path(experiment.model).glob("*")
+    folder = Path(experiment.model)
+    files = [*folder.glob("*"), *(folder.glob("*/*") if (folder / PIPELINE_FILE).exists() else ())]
     return sorted(file for file in files if file.suffix in _MODEL_FILES and file.is_file())
 
 

@@ -17,6 +17,8 @@ from adapterbench.results.store import is_official, result_folder, store
 SCHEMA_VERSION = 1
 
 Verdict = Literal["slower", "faster", "same", "unsure"]
+Output = Literal["tokens", "labels", "embeddings", "latents"]
+EnergySource = Literal["measured", "estimated"]
 Interval = tuple[float, float]
 
 
@@ -60,14 +62,24 @@ class Percentiles(Section):
     p99: float
 
 
+class Phase(Overhead):
+    time: float | None = None
+    steps: int | None = None
+
+
 class ArmFigures(Overhead):
     prefill: Overhead | None = None
     decode: Overhead | None = None
+    phases: dict[str, Phase] = {}
     total_time: float | None = None
     time_to_first_token: float | None = None
     time_per_output_token: float | None = None
     time_per_output_token_percentiles: Percentiles | None = None
+    language_model_time: float | None = None
     tokens_per_second: float | None = None
+    decode_tokens_per_second: float | None = None
+    samples_per_second: float | None = None
+    images_per_second: float | None = None
     peak_ram_memory_mb: float | None = None
     peak_accelerator_memory_mb: float | None = None
     peak_accelerator_reserved_mb: float | None = None
@@ -89,18 +101,22 @@ class Arm(ArmFigures):
 
 
 class Difference(Section):
-    """Between two arms' predictions for the same tokens."""
+    """Between two arms' outputs for the same inputs."""
 
     kl_divergence: float | None = None
     top1_agreement: float | None = None
     mean_logit_difference: float | None = None
     max_logit_difference: float | None = None
+    cosine_similarity: float | None = None
+    relative_difference: float | None = None
     unchanged: bool | None = None
 
 
 class Quality(Difference):
     perplexity: float | None = None
+    compared: Output = "tokens"
     tokens: int | None = None
+    samples: int | None = None
     against_adapter: Difference | None = None
 
 
@@ -124,6 +140,7 @@ class Run(Section):
 
 class Prompt(Section):
     prompt: str | None = None
+    image: str | None = None
     prompt_tokens: int | None = None
     cut_from_tokens: int | None = None
     padded_tokens: int | None = None
@@ -164,11 +181,50 @@ class Sampling(Section):
     precision_reached: bool | None = None
 
 
+class Amount(Section):
+    joules: float | None = None
+    kwh: float | None = None
+
+
+class Consumption(Amount):
+    """Of one run. The figures are None where there is a reason."""
+
+    source: EnergySource | None = None
+    reason: str | None = None
+    per_kwh: float | None = None
+    by_component: dict[str, Amount] = {}
+
+
+class ArmEnergy(Consumption, Overhead):
+    pass
+
+
+class Energy(Section):
+    source: EnergySource | None = None
+    reason: str | None = None
+    rounds: int | None = None
+    arms: dict[str, ArmEnergy] = {}
+
+
+class Stage(Section):
+    arm: str | None = None
+    time: float | None = None
+    volume: float | None = None
+    unit: str | None = None
+    throughput: float | None = None
+    peak_ram_memory_mb: float | None = None
+    peak_accelerator_memory_mb: float | None = None
+    energy: Consumption | None = None
+
+
 class GenerationInfo(Section):
     overall: Metrics = Metrics()
+    unit: str = "tokens"
     sampling: Sampling | None = None
     arms: dict[str, Arm] = {}
     quality: dict[str, Quality] | None = None
+    energy: Energy | None = None
+    stages: dict[str, Stage] = {}
     memory: Memory = Memory()
     by_category: dict[str, Category] = {}
 

@@ -7,19 +7,20 @@ from functools import cache
 from typing import Any, Self
 
 from adapterbench.experiment.layers import packaged_defaults
-from adapterbench.results.format import BenchmarkResult, Section
+from adapterbench.results.format import BenchmarkResult, Prompt, Section
 
 _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu_count")
 # These say how well the overhead is measured, or are what is being measured.
 MEASURING = (
     *("arms", "pairing", "warmup_runs", "num_inference_runs", "precision_pct", "time_budget_s"),
     *("timeout_s", "quality", "quality_tokens", "seed"),
+    *("energy", "energy_rounds", "energy_block_s"),
     *("adapter_id", "adapter_revision", "autocast_adapter_dtype"),
 )
 # What these came to is compared in their place.
 _RESOLVED = (
     *("model_id", "revision", "dtype", "device", "num_threads", "attn_implementation"),
-    *("prompts_file", "dataset"),
+    *("prompts_file", "dataset", "images"),
 )
 _NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 
@@ -54,7 +55,7 @@ class Conditions:
             {k: v for k, v in settings_of(result).items() if k not in (*MEASURING, *_RESOLVED)},
             {
                 name: (
-                    [sample.prompt for sample in category.samples],
+                    [_input(sample) for sample in category.samples],
                     not cut_short or any(len(s.individual_runs) > 1 for s in category.samples),
                 )
                 for name, category in info.by_category.items()
@@ -121,6 +122,10 @@ def _differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> I
         # Another PEFT has other fields, most of them empty.
         if before != after and (before or after):
             yield Difference(kind=kind, key=key, old=before, new=after)
+
+
+def _input(sample: Prompt) -> str | None:
+    return f"[{sample.image}] {sample.prompt or ''}".strip() if sample.image else sample.prompt
 
 
 def _same_prompts(*sides: tuple[list[str | None], bool]) -> bool:

@@ -57,8 +57,10 @@ def _run(generation: Generation, order: int) -> Run:
     total = generation.total("adapter") if "adapter" in generation.arms else None
     return Run(
         inference_time=total and significant(total),
-        generated_tokens=len(steps),
-        time_per_token=total and significant(total / len(steps)),
+        generated_tokens=generation.tokens,
+        time_per_token=significant(total / generation.tokens)
+        if total and generation.tokens
+        else None,
         order=order,
         step_times={
             phase: {arm: [round(sum(step), 7) for step in own] for arm, own in by_arm.items()}

@@ -4,6 +4,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 BASE = "base"
+PREFILL, DECODE = "prefill", "decode"
+"""The phases that yield the first token and the later ones."""
 
 Steps = list[list[float]]
 """Seconds, by step and then by slice of that step. A step that was not cut has one slice."""
@@ -29,6 +31,12 @@ class Generation:
     @property
     def steps(self) -> int:
         return sum(len(by_arm[BASE]) for by_arm in self.times.values())
+
+    @property
+    def tokens(self) -> int | None:
+        """Generated, in a task that generates any."""
+        counts = [len(self.times[p][BASE]) for p in (PREFILL, DECODE) if p in self.times]
+        return sum(counts) or None
 
     def total(self, arm: str) -> float:
         return sum(sum(step) for by_arm in self.times.values() for step in by_arm[arm])

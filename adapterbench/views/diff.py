@@ -26,6 +26,9 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "perplexity": ("Perplexity", partial(number, decimals=2)),
     "kl_divergence": ("KL to base", lambda value: rough(value and round(value, 6))),
     "top1_agreement": ("Same top", share),
+    "cosine_similarity": ("Cosine to base", partial(number, decimals=4)),
+    "measured_joules": ("Joules", rough),
+    "estimated_joules": ("Joules, estimated", rough),
 }
 _IN_BOTH = ("compared", "not comparable", "too noisy")
 _MOST_NAMES = 3

@@ -83,6 +83,8 @@ def literal(text: str) -> str:
 
 
 def _show_grid(screen: Console, grid: Grid) -> None:
+    if not grid.headings:
+        return
     own = table(*map(_one_line, grid.headings))
     for column in own.columns[: grid.left]:
         column.justify = "left"

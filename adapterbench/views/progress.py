@@ -23,6 +23,7 @@ _STAGES = {
     "warm_up": "warming up",
     "sizing": "sizing the planted costs",
     "timing": "timing",
+    "energy": "reading the energy",
     "quality": "comparing the outputs",
 }
 _PLAIN_EVERY_S = 15

@@ -9,8 +9,9 @@ from adapterbench.experiment.sweep import plain
 from adapterbench.launch import Outcome
 from adapterbench.results.diff import overheads
 from adapterbench.results.format import Arm, BenchmarkResult
-from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
-from adapterbench.views.text import MISSING, counted, milliseconds, number, with_interval
+from adapterbench.views import grids
+from adapterbench.views.document import Block, Heading, Items, Paragraph
+from adapterbench.views.text import counted, number, with_interval
 
 
 def status_of(outcome: Outcome) -> str:
@@ -30,7 +31,7 @@ def describe_suite(
 ) -> Iterator[Block]:
     results = [outcome.result for outcome in outcomes]
     if results:
-        yield _table(outcomes)
+        yield from _tables(outcomes)
     counts = Counter(map(status_of, outcomes))
     counts.update({"refused": len(refused), "not run": planned - len(outcomes)})
     tally = ", ".join(f"{count} {status}" for status, count in counts.items() if count)
@@ -54,34 +55,38 @@ def describe_suite(
         yield Paragraph(f"Results: {', '.join(f'{label(folder)}/' for folder in folders)}")
 
 
-def _table(outcomes: Sequence[Outcome]) -> Grid:
-    runs = [outcome.result.run_info for outcome in outcomes]
-    keys = list(dict.fromkeys(key for run in runs if run.sweep for key in run.sweep.point))
-    arms = list(dict.fromkeys(arm for o in outcomes for arm in overheads(o.result)))
-    rows = []
-    for outcome, run in zip(outcomes, runs, strict=True):
-        done = run.status == "success"
-        own = overheads(outcome.result) if done else {}
-        rows.append(
-            [
-                run.sweep.experiment if run.sweep else run.experiment_name or "",
-                *(plain(run.sweep.point[key]) if run.sweep else MISSING for key in keys),
-                status_of(outcome),
-                *(with_interval(*own[arm]) if arm in own else MISSING for arm in arms),
-                *(cell if done else MISSING for cell in _facts(outcome.result, bool(keys))),
-            ]
-        )
-    facts = ["Adapter MiB", "Total ms", "Peak MiB"]
-    headings = ["Experiment", *keys, "Status", *(arm.title() for arm in arms), *facts]
-    return Grid(headings, rows, 2 + len(keys))
+def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
+    results = [outcome.result for outcome in outcomes]
+    sweeps = [sweep for result in results if (sweep := result.run_info.sweep)]
+    one_experiment = len({sweep.experiment for sweep in sweeps}) == 1
+    costs, speeds, left = [], [], 1
+    for outcome, result in zip(outcomes, results, strict=True):
+        run = result.run_info
+        which = {"Experiment": run.sweep.experiment if run.sweep else run.experiment_name or ""}
+        if run.sweep:
+            point = {key: plain(value) for key, value in run.sweep.point.items()}
+            which = point if one_experiment else which | point
+        left = len(which)
+        costs.append(which | {"Status": status_of(outcome)})
+        if run.status == "success":
+            costs[-1] |= {
+                arm.title(): with_interval(*own) for arm, own in overheads(result).items()
+            }
+            speeds.append(which | _speed(result))
+    yield grids.from_rows(costs, left + 1)
+    # A sweep may change the work itself, so it also shows what that takes.
+    if sweeps and speeds:
+        yield grids.from_rows(speeds, left)
 
 
-def _facts(result: BenchmarkResult, swept: bool) -> list[str]:
-    """A sweep may change the work itself, so it also shows what that takes."""
-    arms = result.generation_info.arms
-    arm = (arms.get("adapter") or arms.get("base") or Arm()) if swept else Arm()
-    return [
-        number(result.meta_info.model_size.adapter_size_mb, 2),
-        milliseconds(arm.total_time),
-        number(arm.peak_accelerator_memory_mb or arm.peak_ram_memory_mb),
-    ]
+def _speed(result: BenchmarkResult) -> dict[str, str]:
+    info = result.generation_info
+    arm = info.arms.get("adapter") or info.arms.get("base") or Arm()
+    loaded = [log for log in info.memory.memory_logs if log.stage.endswith("model_loaded")]
+    return grids.speeds(arm) | {
+        "Adapter MiB": number(result.meta_info.model_size.adapter_size_mb, 2),
+        "Loaded MiB": number(
+            loaded[-1].accelerator_allocated_mb or loaded[-1].ram_mb if loaded else None
+        ),
+        "Peak MiB": number(arm.peak_accelerator_memory_mb or arm.peak_ram_memory_mb),
+    }

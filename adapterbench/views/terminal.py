@@ -3,23 +3,21 @@
 import io
 from collections.abc import Iterator
 
-from rich.console import Console, RenderableType
-from rich.table import Table
+from rich.console import Console
 from rich.text import Text
 
 from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, Overhead, Quality
-from adapterbench.stats.samples import BASE
+from adapterbench.views import grids
+from adapterbench.views.document import Grid, show
 from adapterbench.views.text import (
     console,
     counted,
     interval,
-    milliseconds,
     number,
     percent,
     printable,
     rough,
     share,
-    table,
     with_interval,
 )
 
@@ -38,8 +36,11 @@ _STOPS = {
 
 def show_summary(screen: Console, name: str, result: BenchmarkResult) -> None:
     for part in _summary(name, result):
-        # Sentences are left to the terminal to wrap, so that a search finds them whole.
-        screen.print(part, soft_wrap=not isinstance(part, Table))
+        if isinstance(part, Grid):
+            show(screen, [part])
+        else:
+            # Sentences are left to the terminal to wrap, so that a search finds them whole.
+            screen.print(part, soft_wrap=True)
 
 
 def summary_text(name: str, result: BenchmarkResult) -> str:
@@ -48,7 +49,7 @@ def summary_text(name: str, result: BenchmarkResult) -> str:
     return buffer.getvalue()
 
 
-def _summary(name: str, result: BenchmarkResult) -> Iterator[RenderableType]:
+def _summary(name: str, result: BenchmarkResult) -> Iterator[str | Text | Grid]:
     run, info = result.run_info, result.generation_info
     yield _heading(name, result)
     if run.status is not BenchmarkStatus.SUCCESS:
@@ -62,17 +63,20 @@ def _summary(name: str, result: BenchmarkResult) -> Iterator[RenderableType]:
             yield printable(f"No {arm_name} arm: {arm.skipped.rstrip('.')}.")
         elif arm.overhead_pct is not None:
             yield Text(printable(_answer(arm_name, arm)), "bold")
-            if arm_name == "adapter" and arm.prefill and arm.decode:
-                prefill, decode = _with_interval(arm.prefill), _with_interval(arm.decode)
-                yield f"  Prefill {prefill}, decode {decode}."
+            if arm_name == "adapter" and len(phases := grids.phases(arm)) > 1:
+                parts = ", ".join(f"{name} {_with_interval(own)}" for name, own in phases.items())
+                yield printable(f"  {grids.spoken(parts)}.")
             if output := _output(arm_name, info.quality or {}):
                 yield f"  {output}"
     if not info.arms and info.overall.inference_overhead_pct is not None:
         yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
     if timed:
-        yield from ("", _by_category(timed), "", _by_arm(timed), "")
-    if any(own.unchanged is False for own in (info.quality or {}).values()):
-        yield from (_by_quality(info.quality or {}), "")
+        tables = [grids.by_category(info), grids.by_arm(info)]
+        if any(own.unchanged is False for own in (info.quality or {}).values()):
+            tables.append(grids.by_quality(info))
+        for grid in (*tables, grids.by_stage(info), grids.by_energy(info)):
+            yield from ("", grid) if grid.rows else ()
+        yield ""
     yield from _footer(result)
     for warning in run.warnings:
         yield Text(printable(f"Warning: {warning}"), "yellow")
@@ -112,66 +116,19 @@ def _output(name: str, quality: dict[str, Quality]) -> str | None:
     if (own := quality.get(name)) is None:
         return None
     difference, other = (own.against_adapter, "unmerged") if own.against_adapter else (own, "base")
+    if difference.unchanged is False and difference.top1_agreement is None:
+        distance = rough(100 * (difference.relative_difference or 0))
+        return f"Its {own.compared} differ from the {other} model's by {distance}%."
     if difference.unchanged is False:
-        agreement = share(difference.top1_agreement)
-        return f"It predicts the same token as the {other} model {agreement} of the time."
+        agreement, what = share(difference.top1_agreement), own.compared.removesuffix("s")
+        return f"It predicts the same {what} as the {other} model {agreement} of the time."
     if difference.unchanged and name == "adapter":
-        return "It is the identity on the prompts compared: the output is the base's."
+        return "It is the identity on the inputs compared: the output is the base's."
     return None
 
 
 def _with_interval(overhead: Overhead) -> str:
     return with_interval(overhead.overhead_pct, overhead.overhead_ci_pct)
-
-
-def _by_category(arms: dict[str, Arm]) -> Table:
-    grid = table("Category", "Arm", "Base ms", "Arm ms", "Overhead", "95% interval", "Verdict")
-    for category, base in arms[BASE].by_category.items():
-        label = printable(category)
-        for name, arm in arms.items():
-            figures = arm.by_category[category]
-            if name != BASE and figures.total_time is not None:
-                grid.add_row(
-                    label,
-                    printable(name),
-                    milliseconds(base.total_time),
-                    milliseconds(figures.total_time),
-                    percent(figures.overhead_pct),
-                    interval(figures.overhead_ci_pct),
-                    figures.verdict,
-                )
-                label = ""
-    return grid
-
-
-def _by_arm(arms: dict[str, Arm]) -> Table:
-    accelerated = any(arm.peak_accelerator_memory_mb is not None for arm in arms.values())
-    peaks = ["Peak RAM MiB", "Peak GPU MiB"][: 1 + accelerated]
-    grid = table("Arm", "First token ms", "Next token ms", "Tokens/s", "Size MiB", *peaks)
-    for name, arm in arms.items():
-        memory = [arm.peak_ram_memory_mb, arm.peak_accelerator_memory_mb][: 1 + accelerated]
-        grid.add_row(
-            printable(name),
-            milliseconds(arm.time_to_first_token),
-            milliseconds(arm.time_per_output_token),
-            number(arm.tokens_per_second, 1),
-            number(arm.size_mb, 1),
-            *map(number, memory),
-        )
-    return grid
-
-
-def _by_quality(quality: dict[str, Quality]) -> Table:
-    grid = table("Arm", "Perplexity", "KL to base", "Same top token", "Largest logit change")
-    for name, own in quality.items():
-        grid.add_row(
-            printable(name),
-            number(own.perplexity, 2),
-            rough(own.kl_divergence),
-            share(own.top1_agreement),
-            rough(own.max_logit_difference),
-        )
-    return grid
 
 
 def _footer(result: BenchmarkResult) -> Iterator[str]:
@@ -193,7 +150,12 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
     ]
     if compiled:
         yield f"Compile: {', '.join(compiled)}; not in the times above"
+    if (energy := result.generation_info.energy) and energy.source:
+        how = "estimated from load, not measured" if energy.source == "estimated" else "measured"
+        yield printable(f"Energy:  {how}, in {energy.rounds} rounds. {energy.reason or ''}".strip())
     if sampling:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
-        count = counted(sampling.generations, "generation")
+        count = counted(
+            sampling.generations, "generation" if result.generation_info.unit == "tokens" else "run"
+        )
         yield f"Timed:   {count} per arm in {sampling.timed_s:.1f} s{why}"

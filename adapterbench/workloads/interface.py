@@ -2,14 +2,17 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from statistics import fmean
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
 from adapterbench.devices import Device
-from adapterbench.events import Report
+from adapterbench.events import Load, Prompts, Report, Work
 from adapterbench.experiment import Experiment
+from adapterbench.results.format import Output, Prompt
 
 
 class Marks:
@@ -33,29 +36,58 @@ class Request:
     index: int
     size: int
     payload: Any
+    prompt: Prompt = field(default_factory=Prompt)
+    load: Load = field(default_factory=lambda: Load(1, {}, {}))
 
 
 Requests = dict[str, list[Request]]
 
 
 class Workload(ABC):
-    peft_task_type: ClassVar[str]
+    unit: ClassVar[str]
+    """What it delivers: tokens, samples or images."""
+    stages: ClassVar[dict[str, tuple[str, ...]]]
+    """Each with the phases that `run` marks, in order."""
+    own_settings: ClassVar[tuple[str, ...]]
+    """Those that not every task has a use for."""
+    peft_task_types: tuple[str | None, ...]
+    """The first is for a config that names none."""
+    output: Output
     model: nn.Module
+    """What takes the adapter."""
     revision: str | None
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
         self.experiment, self.device = experiment, device
+        self.name = experiment.settings.model_id
+
+    def settings_in_use(self) -> Sequence[str]:
+        return self.own_settings
+
+    def prepare(self, models: Sequence[nn.Module], report: Report) -> Requests:
+        requests = self.requests(models, report)
+        report(Prompts({name: [r.prompt for r in group] for name, group in requests.items()}))
+        loads = {
+            name: Load(
+                group[0].load.delivers,
+                {stage: fmean(r.load.volumes[stage] for r in group) for stage in self.stages},
+                group[0].load.params,
+            )
+            for name, group in requests.items()
+        }
+        report(Work(self.unit, self.stages, loads))
+        return requests
 
     @abstractmethod
     def load_model(self, quantized: bool) -> nn.Module:
         """Loads the base once more, with weights of its own."""
 
-    @abstractmethod
     def encode(self, text: str) -> list[int]:
         """Token ids, for a method that is built from text."""
+        raise ValueError("this method is built from text, and this model takes none")
 
     @abstractmethod
-    def prepare(self, models: Sequence[nn.Module], report: Report) -> Requests:
+    def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
         """The inputs by category, in a form that every one of `models` can take."""
 
     @abstractmethod
@@ -67,9 +99,18 @@ class Workload(ABC):
         """What `run` returned, for people to read."""
 
     @abstractmethod
-    def passages(self, requests: Requests) -> list[Tensor]:
-        """The token ids on which the arms' predictions are compared."""
+    def passages(self, requests: Requests) -> Sequence[Any]:
+        """The inputs on which the arms' outputs are compared."""
 
     @abstractmethod
-    def predict(self, model: nn.Module, passage: Tensor) -> Tensor:
-        """The logits after each token of a passage."""
+    def predict(self, model: nn.Module, passage: Any) -> Tensor:
+        """A row for each token or sample: its logits, embedding or latent."""
+
+    def next_tokens(self, passage: Any) -> Tensor | None:
+        """What the rows but the last should predict, where that is known."""
+        return None
+
+
+def in_turns(requests: Requests) -> list[Request]:
+    """One from each category, and round again."""
+    return [request for turn in zip_longest(*requests.values()) for request in turn if request]

@@ -1,6 +1,6 @@
 """Loads a transformers model, and explains why when that fails."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
@@ -13,6 +13,7 @@ from transformers import AutoConfig, BitsAndBytesConfig
 from adapterbench.devices import Device
 from adapterbench.errors import InputError, first_line, show
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.sources import base_setting
 from adapterbench.hub import explain_refusal, resolve_revision
 
 
@@ -21,11 +22,11 @@ class Checkpoint:
 
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
-        with self._explained():
+        with self.explained():
             self.revision = resolve_revision(experiment.model, experiment.settings.revision)
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:
-        with self._explained():
+        with self.explained():
             return auto_class.from_pretrained(
                 self.experiment.model,
                 revision=self.revision,
@@ -33,16 +34,26 @@ class Checkpoint:
                 **arguments,
             )
 
-    def load_model(self, auto_class: Any, device: Device, quantized: bool) -> Any:
+    def load_model(
+        self,
+        auto_class: Any,
+        device: Device,
+        quantized: bool,
+        config: Any = None,
+        may_lack: Sequence[str] = (),
+    ) -> Any:
+        """`may_lack` names modules that get random weights if the checkpoint has none."""
         settings = self.experiment.settings
-        config = self.load(AutoConfig)
-        dtype = _dtype(settings.dtype, config, device)
+        config = config or self.load(AutoConfig)
+        dtype = choose_dtype(settings.dtype, config, device)
         arguments = {"dtype": dtype, **self._attention(config, device)}
         if quantized and device.has_values:
             compute = settings.bnb_4bit_compute_dtype
             arguments["quantization_config"] = BitsAndBytesConfig(
                 load_in_4bit=settings.use_4bit,
                 load_in_8bit=settings.use_8bit,
+                # transformers quantizes only the weights that it loads.
+                llm_int8_skip_modules=[f".*{name}" for name in may_lack] or None,
                 bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
                 bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
                 bnb_4bit_compute_dtype=dtype if compute == "auto" else getattr(torch, compute),
@@ -51,11 +62,13 @@ class Checkpoint:
             raise self.error(
                 "is quantized already. Turn use_4bit and use_8bit off, or name the original."
             )
-        if settings.random_weights or not device.has_values:
+        if settings.untrained or not device.has_values:
             return self._random_model(auto_class, config, arguments, device)
         arguments |= {"output_loading_info": True, **device.placement()}
-        model, loading = self.load(auto_class, **arguments)
-        if missing := sorted(loading["missing_keys"]):
+        torch.manual_seed(settings.seed)
+        model, loading = self.load(auto_class, config=config, **arguments)
+        needed = (k for k in loading["missing_keys"] if not any(f"{n}." in k for n in may_lack))
+        if missing := sorted(needed):
             raise self.error(
                 f"lacks {len(missing)} of the weights that {settings.task} needs, such as "
                 f"{missing[0]}. Choose a checkpoint for that task."
@@ -67,18 +80,17 @@ class Checkpoint:
         return model
 
     def error(self, problem: str) -> InputError:
-        model_id = self.experiment.settings.model_id
-        return self.experiment.error("model_id", f"{show(model_id, 200)} {problem}")
+        key, name = base_setting(self.experiment.settings)
+        return self.experiment.error(key, f"{show(name, 200)} {problem}")
 
     def _random_model(
         self, auto_class: Any, config: Any, arguments: dict[str, Any], device: Device
     ) -> Any:
-        placement = device.placement()["device_map"]
-        first = placement[""] if isinstance(placement, dict) else device.kind
+        first = device.first()
         plain = {key: value for key, value in arguments.items() if key != "quantization_config"}
         trust = self.experiment.trust_remote_code
         torch.manual_seed(self.experiment.settings.seed)
-        with self._explained():
+        with self.explained():
             with torch.device(first):
                 model = auto_class.from_config(config, trust_remote_code=trust, **plain)
             if plain == arguments:
@@ -109,7 +121,7 @@ class Checkpoint:
         return {} if wanted == "auto" else {"attn_implementation": wanted}
 
     @contextmanager
-    def _explained(self) -> Iterator[None]:
+    def explained(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, KeyError, ImportError, SafetensorError, *_HUB_ERRORS) as error:
@@ -117,7 +129,7 @@ class Checkpoint:
 
     def _explain(self, error: BaseException) -> InputError:
         settings = self.experiment.settings
-        if problem := explain_refusal(error, "model", settings.model_id, settings.revision):
+        if problem := explain_refusal(error, "model", self.experiment.model, settings.revision):
             return self.error(problem)
         if settings.attn_implementation != "auto" and "attention" in str(error).lower():
             return self.experiment.error("attn_implementation", first_line(error))
@@ -125,15 +137,17 @@ class Checkpoint:
             return self.error("runs code of its own. If you trust it, pass --trust-remote-code.")
         if "Unrecognized configuration class" in str(error):
             task = self.experiment.settings.task
-            return self.error(f"is not a model for {task}. Choose one that is.")
+            return self.error(f"is not a model for {task}. Choose one that is, or another task.")
         return self.error(f"cannot be loaded: {first_line(error)}")
 
 
 _HUB_ERRORS = (errors.EntryNotFoundError, errors.RevisionResolutionError)
 
 
-def _dtype(name: str, config: Any, device: Device) -> Any:
+def choose_dtype(name: str, config: Any, device: Device) -> Any:
     if name != "auto":
         return getattr(torch, name)
     # Most CPUs emulate half precision, several times slower than float32.
-    return torch.float32 if device.kind == "cpu" else config.dtype or torch.float32
+    return (
+        torch.float32 if device.kind == "cpu" else getattr(config, "dtype", None) or torch.float32
+    )

@@ -1,24 +1,46 @@
 """Turns prompts into token ids, by category."""
 
 import re
+import sys
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from adapterbench.errors import InputError, first_line
+from adapterbench.events import Note, Report
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.prompts import LENGTH_CATEGORIES, Conversation
+from adapterbench.results.format import Prompt
 from adapterbench.workloads.pretrained import Checkpoint
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
 class Encoded:
     text: str
     ids: list[int]
+
+
+def batch_led_by(items: Sequence[Item], index: int, size: int) -> list[Item]:
+    """Each input leads one batch, which the inputs after it fill."""
+    return [items[(index + n) % len(items)] for n in range(size)]
+
+
+def describe(prompt: Encoded, batch: Sequence[list[int]]) -> Prompt:
+    return Prompt(
+        prompt=prompt.text,
+        prompt_tokens=len(batch[0]),
+        cut_from_tokens=len(prompt.ids) if len(batch[0]) < len(prompt.ids) else None,
+        padded_tokens=max(map(len, batch)) if len(batch) > 1 else None,
+    )
 
 
 class Prompter:
@@ -31,6 +53,10 @@ class Prompter:
     def stands_in(self) -> bool:
         """Random weights may come with no tokenizer. Each word or mark is then one token."""
         return self._tokenizer is None
+
+    @property
+    def longest(self) -> int:
+        return int(getattr(self._tokenizer, "model_max_length", sys.maxsize))
 
     @property
     def pad_id(self) -> int:
@@ -48,6 +74,32 @@ class Prompter:
                 f"has a tokenizer that gives {problem} for a prompt. Save its own with it."
             )
         return ids
+
+    def fitted(
+        self, category: str, prompts: list[Encoded], room: int | None, closed: bool, report: Report
+    ) -> list[list[int]]:
+        """An encoder expects its text to be `closed` by a special token, wherever it is cut."""
+        rows = [prompt.ids[:room] for prompt in prompts]
+        cut = [(r, p.ids[-1]) for r, p in zip(rows, prompts, strict=True) if len(r) < len(p.ids)]
+        for row, last in cut:
+            if closed and last in getattr(self._tokenizer, "all_special_ids", ()):
+                row[-1] = last
+        if cut:
+            report(
+                Note(
+                    f'{len(cut)} of {len(prompts)} "{category}" prompts were cut to {room} tokens, '
+                    "to fit the context with the output and any virtual tokens."
+                )
+            )
+        return rows
+
+    def padded(self, rows: Sequence[list[int]], side: str, device: Any) -> dict[str, Tensor]:
+        def pad(own: Sequence[list[int]], value: int) -> Tensor:
+            tensors = [torch.tensor(row) for row in own]
+            return pad_sequence(tensors, True, value, padding_side=side).to(device)
+
+        masks = [[1] * len(row) for row in rows]
+        return {"input_ids": pad(rows, self.pad_id), "attention_mask": pad(masks, 0)}
 
     def decode(self, ids: Iterable[int]) -> str:
         if self._tokenizer is None:
@@ -103,7 +155,7 @@ class Prompter:
                 ) from error
             if own("a", add_special_tokens=False)["input_ids"]:
                 return own
-        if not self._experiment.settings.random_weights:
+        if not self._experiment.settings.untrained:
             return self._checkpoint.load(AutoTokenizer)
         try:
             tokenizer = self._checkpoint.load(AutoTokenizer)

@@ -13,7 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from adapterbench.devices import MIB, cpu_cache_bytes
+from adapterbench.devices import MIB, Device, cpu_cache_bytes
+from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.tensors import size_in_bytes, tensors_of, unwrapped
 
 # From about this many tokens on, arithmetic outweighs reading the weights.
@@ -28,9 +29,17 @@ class Cuts:
     after: tuple[int, ...] = ()
 
 
-def plan_cuts(models: Sequence[nn.Module], tokens: int) -> Cuts:
-    """The first model is the base."""
-    lists = {n: m for n, m in models[0].named_modules() if isinstance(m, nn.ModuleList) and len(m)}
+def may_cut(settings: BenchmarkConfig, device: Device) -> bool:
+    # A cut inside a compiled model would break its graph.
+    return device.kind == "cpu" and settings.pairing == "step" and not settings.torch_compile
+
+
+def plan_cuts(
+    models: Sequence[nn.Module], tokens: int, runs: Callable[[nn.Module], bool] = lambda _: True
+) -> Cuts:
+    """The first model is the base, and `runs` says which of its modules take part in the step."""
+    modules = {name: module for name, module in models[0].named_modules() if runs(module)}
+    lists = {n: m for n, m in modules.items() if isinstance(m, nn.ModuleList) and len(m)}
     if not lists:
         return Cuts()
     name = max(lists, key=lambda name: size_in_bytes(tensors_of(lists[name])))
@@ -41,7 +50,8 @@ def plan_cuts(models: Sequence[nn.Module], tokens: int) -> Cuts:
     # first, and so run faster than it does in a model on its own.
     enough = max(64 * MIB, 1.25 * cpu_cache_bytes()) / max(1, tokens / _TOKENS_PER_READ)
     per_block = size_in_bytes(tensors_of(lists[name])) / count
-    outside = size_in_bytes(tensors_of(models[0])) - per_block * count
+    own = (tensor for module in modules.values() for tensor in module.parameters(recurse=False))
+    outside = max(size_in_bytes(own) - per_block * count, 0)
     stride = math.ceil(enough / max(per_block, 1))
     ends = range(stride, count + 1, stride)
     return Cuts(name, tuple(n - 1 for n in ends if (count - n) * per_block + outside >= enough))

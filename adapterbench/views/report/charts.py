@@ -11,6 +11,7 @@ from adapterbench.results.board import Curve, Group, point_of
 from adapterbench.results.diff import figures_of, overheads
 from adapterbench.results.format import Interval
 from adapterbench.results.shelf import Entry
+from adapterbench.views import grids
 from adapterbench.views.report import tables
 from adapterbench.views.report.drawing import (
     COLOURS,
@@ -39,7 +40,7 @@ def phase_chart(group: Group) -> str | None:
     rows = [
         _row(entry.name, phase, own.overhead_pct, own.overhead_ci_pct)
         for entry in group.entries
-        for phase, own in tables.phases(tables.subject(entry.result)[1]).items()
+        for phase, own in grids.phases(tables.subject(entry.result)[1]).items()
         if own.overhead_pct is not None
     ]
     return _intervals(group, rows, 940) if len({row["series"] for row in rows}) > 1 else None

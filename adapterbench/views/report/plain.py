@@ -11,6 +11,7 @@ from adapterbench.results.diff import figures_of, overheads
 from adapterbench.results.format import Arm
 from adapterbench.results.likeness import Conditions
 from adapterbench.results.shelf import Entry
+from adapterbench.views import grids
 from adapterbench.views.document import Block, Heading, Items, Paragraph, markdown
 from adapterbench.views.report import tables
 from adapterbench.views.text import printable
@@ -91,11 +92,13 @@ def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
             "overhead_low_pct": low,
             "overhead_high_pct": high,
             "verdict": arm.verdict,
-            **{f"{phase}_pct": own.overhead_pct for phase, own in tables.phases(arm).items()},
+            **{f"{phase}_pct": own.overhead_pct for phase, own in grids.phases(arm).items()},
             "total_time": arm.total_time,
             "time_to_first_token": arm.time_to_first_token,
             "time_per_output_token": arm.time_per_output_token,
             "tokens_per_second": arm.tokens_per_second,
+            "samples_per_second": arm.samples_per_second,
+            "images_per_second": arm.images_per_second,
             **figures_of(result, name),
         }
 

@@ -8,20 +8,18 @@ from adapterbench.errors import show
 from adapterbench.experiment.sweep import plain
 from adapterbench.results.board import Curve, Group, point_of
 from adapterbench.results.diff import figures_of, overheads
-from adapterbench.results.format import Arm, BenchmarkResult, Overhead
+from adapterbench.results.format import Arm, BenchmarkResult
 from adapterbench.results.likeness import Conditions, default_settings
 from adapterbench.results.shelf import Entry
-from adapterbench.stats.samples import BASE
+from adapterbench.views import grids
 from adapterbench.views.document import Grid
 from adapterbench.views.text import (
     MISSING,
     counted,
     interval,
-    milliseconds,
     number,
     percent,
     share,
-    with_interval,
 )
 
 
@@ -94,10 +92,6 @@ def subject(result: BenchmarkResult) -> tuple[str, Arm]:
     return name, result.generation_info.arms.get(name, Arm())
 
 
-def phases(arm: Arm) -> dict[str, Overhead]:
-    return {name: own for name in ("prefill", "decode") if (own := getattr(arm, name))}
-
-
 def leaderboard(group: Group) -> Table:
     arms = _arms(group.entries)
     return Table.of(
@@ -120,7 +114,7 @@ def sweep_table(curve: Curve) -> Table:
             {key: Cell(plain(point_of(entry)[key])) for key in curve.keys}
             | _overheads(entry.result, arms)
             | _phases(entry.result)
-            | {"Total ms": _cell(arm.total_time, milliseconds)}
+            | {heading: Cell(text) for heading, text in grids.speeds(arm).items()}
             | _costs(entry.result)
         )
     return Table.of(rows, left=len(curve.keys))
@@ -158,30 +152,20 @@ def unranked_table(entries: Sequence[Entry]) -> Table:
 
 
 def details(result: BenchmarkResult) -> list[Table]:
-    return [_categories(result), _memory(result)]
-
-
-def _categories(result: BenchmarkResult) -> Table:
-    arms = result.generation_info.arms
-    return Table.of(
-        (
-            {"Category": Cell(category), "Base ms": _cell(base.total_time, milliseconds)}
-            | {
-                name.title(): Cell(with_interval(own.overhead_pct, own.overhead_ci_pct))
-                for name, arm in arms.items()
-                if name != BASE and (own := arm.by_category.get(category))
-            }
-            for category, base in arms.get(BASE, Arm()).by_category.items()
-        ),
-        left=1,
-    )
+    info = result.generation_info
+    parts = (grids.by_category, grids.by_arm, grids.by_quality, grids.by_stage, grids.by_energy)
+    tables = [
+        Table(list(grid.headings), [list(map(Cell, row)) for row in grid.rows], grid.left)
+        for grid in (part(info) for part in parts)
+    ]
+    return [table for table in (*tables, _memory(result)) if len(table.headings) > 1]
 
 
 def _memory(result: BenchmarkResult) -> Table:
     return Table.of(
         (
             {
-                "Stage": Cell(log.stage),
+                "Reading": Cell(log.stage),
                 "RAM MiB": _cell(log.ram_mb, number),
                 "Accelerator MiB": _cell(log.accelerator_allocated_mb, number),
             }
@@ -207,9 +191,11 @@ def _overheads(result: BenchmarkResult, arms: Sequence[str]) -> dict[str, Cell]:
 
 
 def _phases(result: BenchmarkResult) -> dict[str, Cell]:
+    phases = grids.phases(subject(result)[1])
     return {
-        name.replace("_", " ").capitalize(): _cell(own.overhead_pct, percent)
-        for name, own in phases(subject(result)[1]).items()
+        grids.spoken(name): _cell(own.overhead_pct, percent)
+        for name, own in phases.items()
+        if len(phases) > 1
     }
 
 
@@ -221,6 +207,9 @@ def _costs(result: BenchmarkResult) -> dict[str, Cell]:
         "Peak RAM MiB": _cell(own["peak_ram_memory_mb"], number),
         "Peak GPU MiB": _cell(own["peak_accelerator_memory_mb"], number),
         "Same top": _cell(own["top1_agreement"], share),
+        "Cosine to base": _cell(own["cosine_similarity"], partial(number, decimals=4)),
+        "Energy": _cell(own["measured_energy_overhead_pct"], percent),
+        "Energy, estimated": _cell(own["estimated_energy_overhead_pct"], percent),
     }
 
 

@@ -1,0 +1,44 @@
+"""The images of an experiment: the user's, or else one that is drawn here."""
+
+from dataclasses import dataclass
+
+from PIL import Image, ImageDraw
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.attachments import decode_image
+
+
+@dataclass(frozen=True)
+class Picture:
+    label: str
+    """Says in a result whether two runs saw the same one."""
+    image: Image.Image
+
+
+def pictures_of(experiment: Experiment) -> list[Picture]:
+    side, files = experiment.settings.image_size, experiment.attachments.get("images", ())
+    pictures = [Picture(f"{file.name} {file.digest[:8]}", decode_image(file)) for file in files]
+    return [
+        Picture(own.label, own.image.resize((side, side)) if side else own.image)
+        for own in pictures or [Picture("the default drawing", draw_landscape())]
+    ]
+
+
+def draw_landscape() -> Image.Image:
+    """A house with a red roof and a tree, under the sun."""
+    image = Image.new("RGB", (512, 512))
+    pen = ImageDraw.Draw(image)
+    for y in range(340):
+        pen.line([(0, y), (511, y)], (90 + y // 3, 160 + y // 5, 245))
+    pen.ellipse([390, 40, 470, 120], (255, 214, 51))
+    pen.polygon([(0, 340), (150, 210), (260, 300), (360, 240), (511, 340)], (120, 134, 156))
+    pen.rectangle([0, 340, 511, 511], (86, 160, 72))
+    pen.rectangle([110, 290, 290, 430], (244, 232, 208))
+    pen.polygon([(90, 290), (200, 195), (310, 290)], (196, 44, 38))
+    pen.rectangle([180, 355, 220, 430], (104, 66, 40))
+    for left in (128, 238):
+        pen.rectangle([left, 315, left + 34, 349], (150, 205, 240), (60, 60, 60), 3)
+    pen.polygon([(180, 430), (220, 430), (260, 511), (160, 511)], (200, 184, 150))
+    pen.rectangle([392, 340, 414, 440], (104, 66, 40))
+    pen.ellipse([345, 245, 461, 365], (38, 112, 52))
+    return image

@@ -1,0 +1,87 @@
+"""For each task's shipped experiment: a control, and a copy with a cost planted inside one part."""
+
+import argparse
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from adapterbench.arms import Arm
+from adapterbench.events import Measurements
+from adapterbench.experiment import load_one
+from adapterbench.experiment.layers import Layer
+from adapterbench.measure.bench import set_up
+from adapterbench.measure.sampling import SamplingPlan
+from adapterbench.measure.timing import time_in_lockstep, time_once
+from adapterbench.results.figures import generation_info
+from adapterbench.stats.samples import BASE
+from adapterbench.views.text import with_interval
+from adapterbench.workloads.interface import Marks, Request
+from benchmarks.common import ROOT, print_table
+
+SHARE = 0.1
+PARTS = {
+    "smolvlm-r8": ("model.vision_model.post_layernorm", "vision"),
+    "small-diffusion-r8": ("conv_out", "denoising"),
+    "flan-t5-r8": ("encoder.final_layer_norm", "encoder"),
+    "distilbert-r8": ("embeddings", "forward"),
+}
+
+
+def plant_inside(control: Arm, module: str, delay: Callable[[Request], None]) -> Arm:
+    """The cost lies in the model itself, and so knows nothing of how phases are marked."""
+
+    def run(model: Any, request: Request, marks: Marks) -> Any:
+        with model.get_submodule(module).register_forward_hook(lambda *_: delay(request)):
+            return control.run(model, request, marks)
+
+    return replace(control, name="planted", run=run)
+
+
+def measure(name: str, budget: float) -> list[list[str]]:
+    module, phase = PARTS[name]
+    short = {"arms": ["control"], "time_budget_s": budget, "num_inference_runs": 100}
+    short |= {"max_new_tokens": 4, "batch_sizes": None}
+    experiment = load_one(ROOT / "experiments" / "lora" / name, [Layer("benchmark", short)])
+    measured, costs = Measurements(), {}
+
+    def spin(request: Request) -> None:
+        until = time.perf_counter() + costs[request.category]
+        while time.perf_counter() < until:
+            pass
+
+    with set_up(experiment, measured.add) as bench:
+        for category, group in bench.requests.items():
+            steps = time_once(replace(bench, arms=bench.arms[:1]), group[0])[0].times[phase][BASE]
+            costs[category] = SHARE * sum(map(sum, steps)) / len(steps)
+        bench = replace(bench, arms=[*bench.arms, plant_inside(bench.arms[0], module, spin)])
+        time_in_lockstep(
+            bench, SamplingPlan(experiment.settings, bench.prompt_counts), measured.add
+        )
+    settings = experiment.settings.model_copy(update={"arms": ["control", "planted"]})
+    arms = generation_info(settings, measured).arms
+    bases = {category: own.phases[phase] for category, own in arms[BASE].by_category.items()}
+    planted = [100 * costs[c] * (own.steps or 0) / (own.time or 1) for c, own in bases.items()]
+    control = with_interval(arms["control"].overhead_pct, arms["control"].overhead_ci_pct)
+    return [
+        [
+            *((settings.task, control) if not index else ("", "")),
+            part,
+            f"{sum(planted) / len(planted):+.1f}%" if part == phase else "0",
+            with_interval(own.overhead_pct, own.overhead_ci_pct),
+        ]
+        for index, (part, own) in enumerate(arms["planted"].phases.items())
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(PARTS))
+    parser.add_argument("--budget", type=float, default=30, help="Seconds of timing for each.")
+    options = parser.parse_args()
+    rows = (row for name in options.names for row in measure(name, options.budget))
+    print_table(["Task", "Control", "Phase", "Planted", "Found"], rows)
+
+
+if __name__ == "__main__":
+    main()
