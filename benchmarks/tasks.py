@@ -43,7 +43,7 @@ def measure(name: str, budget: float) -> list[list[str]]:
     short = {"arms": ["control"], "time_budget_s": budget, "num_inference_runs": 100}
     short |= {"max_new_tokens": 4, "batch_sizes": None}
     experiment = load_one(ROOT / "experiments" / "lora" / name, [Layer("benchmark", short)])
-    measured, costs = Measurements(), {}
+    measured, costs = Measurements(), dict[str, float]()
 
     def spin(request: Request) -> None:
         until = time.perf_counter() + costs[request.category]

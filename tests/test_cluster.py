@@ -84,7 +84,7 @@ def test_leaving_stops_the_work_and_a_lost_scheduler_is_said(dask, experiment):
     own = load_one(experiment())
     with connect(dask.address, print, False) as cluster:
         place = replace(cluster, job="jobs:wait_for_a_sign")
-        _future, _ = place._send(own, place._workers()[0])
+        _future = place._send(own, place._workers()[0])
         [[_, _, measuring]] = wait_for(lambda: started(dask))
     wait_for(lambda: not alive(int(measuring)))
 

@@ -40,7 +40,7 @@ def holds(whole, part):
 
 @pytest.mark.parametrize(
     "file",
-    [*sorted(FIXTURES.glob("*/result.json")), *sorted(ROOT.glob("results/*.json"))],
+    [*sorted(FIXTURES.glob("*/result*.json")), *sorted(ROOT.glob("results/*.json"))],
     ids=lambda file: f"{file.parent.name}/{file.name}",
 )
 def test_stored_results_open_whole(file):

@@ -59,7 +59,7 @@ def task(experiment, models):
     ],
 )
 def test_every_task_end_to_end(task, cli, suite, model, phases, stages, compared, unit):
-    folder = task(model, batch_size=2, arms=["adapter", "merged", "control"])
+    folder = task(model, batch_size=2, arms=["adapter", "merged", "control"], num_inference_runs=2)
     fits = []
     fit_all([load_one(folder)], fits.append)
     assert (fits[0].errors, fits[0].warnings, fits[0].built) == ([], [], True)

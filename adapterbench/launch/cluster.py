@@ -53,8 +53,9 @@ class Cluster:
                     idle = [w for w in workers if all(w != s.worker for s in sent.values())]
                     # A lost worker's experiment is already queued on another.
                     for worker in idle[: min(len(waiting), max(len(workers) - len(sent), 0))]:
-                        future, record = self._send(waiting.popleft(), worker)
-                        sent[future] = record
+                        experiment = waiting.popleft()
+                        record = _Sent(experiment, Provenance.of(experiment), worker)
+                        sent[self._send(experiment, worker)] = record
                     with suppress(TimeoutError):
                         wait(list(sent), _POLL_S, return_when="FIRST_COMPLETED")
                 for future in [future for future in sent if future.done()]:
@@ -71,12 +72,15 @@ class Cluster:
             time.sleep(_POLL_S)
         return workers
 
-    def _send(self, experiment: Experiment, worker: str) -> tuple[Any, _Sent]:
+    def _send(self, experiment: Experiment, worker: str) -> Any:
+        try:
+            parcel = Parcel.of(experiment)
+        except OSError as error:
+            raise InputError(f"{error.filename}: cannot be read: {error.strerror}.") from error
         self.say(f"{experiment.name}: sent to {worker}")
-        record = _Sent(experiment, Provenance.of(experiment), worker)
-        future = self.client.submit(
+        return self.client.submit(
             remote.measure,
-            Parcel.of(experiment),
+            parcel,
             self.job,
             self.verbose,
             workers=[worker],
@@ -84,7 +88,6 @@ class Cluster:
             allow_other_workers=True,
             pure=False,
         )
-        return future, record
 
     def _collect(self, future: Any) -> remote.Delivery | None:
         """None if the worker was lost with the finished run, which Dask then repeats."""

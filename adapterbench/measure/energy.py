@@ -46,7 +46,7 @@ def measure_energy(bench: Bench, report: Report) -> None:
         jobs[_FIRST_STAGE] = partial(_run_all, subject, requests, cut_short)
     rounds: list[Round] = []
     for _ in range(settings.energy_rounds):
-        blocks = {}
+        blocks: dict[str, Window] = {}
         for name in bench.scheduler.rng.sample(list(jobs), len(jobs)):
             spent = [window.seconds for one in rounds for window in one.values()]
             to_do = (settings.energy_rounds - len(rounds)) * len(jobs) - len(blocks)

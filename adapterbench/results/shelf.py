@@ -93,31 +93,29 @@ def from_anywhere(given: str, root: Path) -> Shelf:
     """A path, a git ref for the suite's tracked results there, or REF:PATH."""
     if os.path.exists(absolute(given)) or (given.endswith(".json") and ":" not in given):
         return from_path(given)
-    ref, _, path = given.partition(":")
     try:
-        with repository(root) as repo:
-            commit = repo.require_commit(ref, "is no file, folder or git ref")
-            files = [f for f in repo.files_at(commit, path or TRACKED) if f.name.endswith(".json")]
-            if path and not files:
-                raise InputError(f"{ref} has no result at {show(path, 200)}. Check the path.")
-            shelf = Shelf(given, is_one_file=path.endswith(".json"))
-            for file in files:
-                shelf.add_blob(repo.read(file), f"{ref}:{file.name}", commit)
+        return _from_git(given, root)
     except NoRepository:
         return from_path(given)
-    return shelf
 
 
 def on_main(root: Path) -> Shelf:
-    try:
-        with repository(root) as repo:
-            ref = next((ref for ref in ("main", "origin/main") if repo.commit(ref)), None)
-    except NoRepository:
-        ref = None
-    if ref is None:
-        raise InputError("There is no git branch main here. Name both sides: diff OLD NEW.")
-    shelf = from_anywhere(f"{ref}^{{commit}}", root)
-    shelf.title = ref
+    with suppress(NoRepository), repository(root) as repo:
+        if ref := next((ref for ref in ("main", "origin/main") if repo.commit(ref)), None):
+            return _from_git(ref, root)
+    raise InputError("There is no git branch main here. Name both sides: diff OLD NEW.")
+
+
+def _from_git(given: str, root: Path) -> Shelf:
+    ref, _, path = given.partition(":")
+    shelf = Shelf(given, is_one_file=path.endswith(".json"))
+    with repository(root) as repo:
+        commit = repo.require_commit(ref, "is no file, folder or git ref")
+        files = [f for f in repo.files_at(commit, path or TRACKED) if f.name.endswith(".json")]
+        if path and not files:
+            raise InputError(f"{ref} has no result at {show(path, 200)}. Check the path.")
+        for file in files:
+            shelf.add_blob(repo.read(file), f"{ref}:{file.name}", commit)
     return shelf
 
 

@@ -115,7 +115,7 @@ def by_stage(info: GenerationInfo) -> Grid:
                 else MISSING,
                 "Peak RAM MiB": number(stage.peak_ram_memory_mb),
                 "Peak GPU MiB": number(stage.peak_accelerator_memory_mb),
-                _energy_heading("Joules", info): _large(stage.energy and stage.energy.joules),
+                _energy_heading("Joules", info): _large((stage.energy or Consumption()).joules),
             }
             for name, stage in info.stages.items()
         ]

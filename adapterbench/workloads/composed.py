@@ -6,7 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, Idefics3Config
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    Idefics3Config,
+    Idefics3VisionConfig,
+)
 
 from adapterbench.errors import show
 from adapterbench.workloads.pictures import Picture
@@ -26,7 +31,7 @@ def composed_config(checkpoint: Checkpoint) -> Any:
         # A saved config leaves out what is the default for its kind.
         given = AutoConfig.for_model(**given).to_dict()
     except (TypeError, ValueError):
-        given = Idefics3Config().vision_config.to_dict() | given if "patch_size" in given else given
+        given = Idefics3VisionConfig().to_dict() | given if "patch_size" in given else given
     tower = {key: given.get(key) for key in _SHAPE}
     tower["image_size"] = experiment.settings.image_size or tower["image_size"]
     if lacking := [key for key, value in tower.items() if type(value) is not int or value < 1]:
@@ -54,7 +59,6 @@ def composed_config(checkpoint: Checkpoint) -> Any:
         text_config=text,
         scale_factor=factor,
         image_token_id=text.vocab_size - 1,
-        pad_token_id=None,
         tie_word_embeddings=text.tie_word_embeddings,
     )
 

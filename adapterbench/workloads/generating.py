@@ -156,7 +156,7 @@ class Generating(Workload):
         """There is no right answer to go by, so the arms are compared along the base's."""
         settings, chosen = self.experiment.settings, list[Answered]()
         own_inputs = settings.prompts_file or settings.dataset or settings.images
-        left = settings.quality_tokens
+        left: float | None = settings.quality_tokens
         for request in in_turns(requests)[: _MOST_ANSWERS if own_inputs or left else len(requests)]:
             call: Call = request.payload
             if left is not None and (left := left - request.load.delivers) < 0 and chosen:

@@ -60,7 +60,7 @@ def load_pipeline(checkpoint: Checkpoint, device: Device) -> Any:
 def _class(checkpoint: Checkpoint, named: list[Any]) -> Any:
     """diffusers would import whichever module the index names."""
     if len(named) == 2 and isinstance(named[1], str):
-        library = importlib.import_module(
+        library: Any = importlib.import_module(
             "transformers" if named[0] == "transformers" else "diffusers"
         )
         if named[0] not in ("diffusers", "transformers"):

@@ -171,7 +171,7 @@ def _intervals(group: Group, rows: list[Row], width: int, titled: bool = False) 
 
 
 def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
-    rows = []
+    rows: list[Row] = []
     for entry in group.entries:
         arm = tables.subject(entry.result)[0]
         if (cost := figures_of(entry.result, arm)[figure] or 0) > 0:
