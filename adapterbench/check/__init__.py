@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from adapterbench.check.duplicates import duplicates, look_alikes
 from adapterbench.check.findings import Findings, Fit
 from adapterbench.check.freshness import orphans, result_warnings
 from adapterbench.errors import noting
@@ -59,7 +60,7 @@ class Checker:
             for folder in with_siblings(folders)
         }
         sound = {f: own for f, (own, problems) in everything.items() if own and not problems}
-        alike = _alike(sound, folders)
+        alike = look_alikes(sound, folders)
         wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
         loaded = {folder: own for folder in wanted if (own := everything[folder][0])}
         fits = dict(zip(loaded, self.fit(list(loaded.values())), strict=True))
@@ -74,7 +75,7 @@ class Checker:
                 if sound[folder].adapter and not fit.built:
                     found.not_built.append(label(folder))
         for group in alike:
-            found.errors += _duplicates({f: (sound[f], fits[f]) for f in group}, folders)
+            found.errors += duplicates({f: (sound[f], fits[f]) for f in group}, folders)
         found.errors = list(dict.fromkeys(found.errors))
         found.warnings = list(dict.fromkeys(found.warnings))
         return found
@@ -100,40 +101,6 @@ def _placed(folder: Path, message: str) -> str:
     """A message that starts with a file is placed already."""
     source = message.partition(": ")[0]
     return message if os.path.isfile(source) else f"{label(folder)}: {message}"
-
-
-def _alike(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> list[list[Path]]:
-    """Groups that differ at most in the fields of one method's config."""
-    groups: dict[str, list[Path]] = {}
-    for folder, own in experiments.items():
-        settings = own.settings.to_dict() | {"model_id": own.model, "adapter_id": None}
-        if own.prompts:
-            settings |= {"prompts_file": None}
-        adapter = own.adapter and [own.adapter.config["peft_type"], own.adapter.revision]
-        files = [file.digest for group in own.attachments.values() for file in group]
-        parts = [str(own.root), settings | {"images": None}, own.prompts, files, adapter]
-        key = json.dumps(parts, sort_keys=True)
-        groups.setdefault(key, []).append(folder)
-    return [group for group in groups.values() if len(group) > 1 and set(group) & set(wanted)]
-
-
-def _duplicates(group: dict[Path, tuple[Experiment, Fit]], wanted: Sequence[Path]) -> Iterator[str]:
-    firsts: dict[str, Path] = {}
-    # The one that was not asked about is the original.
-    for folder in sorted(group, key=lambda folder: folder in wanted):
-        experiment, fit = group[folder]
-        spec = experiment.adapter
-        config = dict(fit.config or (spec.config if spec else {}))
-        if isinstance(targets := config.get("target_modules"), list):
-            config["target_modules"] = sorted(set(targets))
-        unfetched = spec and spec.revision and spec.source
-        weights = unfetched or (spec and spec.weights and weights_digest(experiment))
-        key = json.dumps([config | {"task_type": None}, weights], sort_keys=True)
-        if (first := firsts.setdefault(key, folder)) != folder and folder in wanted:
-            yield (
-                f"{label(folder)}: measures the same as {label(first)}. Change its adapter or "
-                "settings, or remove it."
-            )
 
 
 def _overlooked(top: Path, experiments: Sequence[Path]) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import copy
 import json
+import re
 import warnings
 from collections.abc import Callable, Sequence
 
@@ -53,7 +54,7 @@ def _try_on(workload: Workload, fit: Fit) -> None:
 
 def _needs_values(error: BaseException | None) -> bool:
     """Some methods start from the base's weights, by an SVD or by their sizes."""
-    return error is not None and "meta" in first_line(error).lower()
+    return bool(error and re.search(r"\bmeta\b(?!-)", first_line(error), re.IGNORECASE))
 
 
 def _base_key(experiment: Experiment) -> str:

@@ -1,0 +1,44 @@
+"""Experiments that measure the same, however their files spell it."""
+
+import json
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from adapterbench.check.findings import Fit
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.jsonfile import label
+from adapterbench.results.fingerprint import weights_digest
+
+
+def look_alikes(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> list[list[Path]]:
+    """Groups that differ at most in the fields of one method's config."""
+    groups: dict[str, list[Path]] = {}
+    for folder, own in experiments.items():
+        settings = own.settings.to_dict() | {"model_id": own.model, "adapter_id": None}
+        if own.prompts:
+            settings |= {"prompts_file": None}
+        adapter = own.adapter and [own.adapter.config["peft_type"], own.adapter.revision]
+        files = [file.digest for group in own.attachments.values() for file in group]
+        parts = [str(own.root), settings | {"images": None}, own.prompts, files, adapter]
+        key = json.dumps(parts, sort_keys=True)
+        groups.setdefault(key, []).append(folder)
+    return [group for group in groups.values() if len(group) > 1 and set(group) & set(wanted)]
+
+
+def duplicates(group: dict[Path, tuple[Experiment, Fit]], wanted: Sequence[Path]) -> Iterator[str]:
+    firsts: dict[str, Path] = {}
+    # The one that was not asked about is the original.
+    for folder in sorted(group, key=lambda folder: folder in wanted):
+        experiment, fit = group[folder]
+        spec = experiment.adapter
+        config = dict(fit.config or (spec.config if spec else {}))
+        if isinstance(targets := config.get("target_modules"), list):
+            config["target_modules"] = sorted(set(targets))
+        unfetched = spec and spec.revision and spec.source
+        weights = unfetched or (spec and spec.weights and weights_digest(experiment))
+        key = json.dumps([config | {"task_type": None}, weights], sort_keys=True)
+        if (first := firsts.setdefault(key, folder)) != folder and folder in wanted:
+            yield (
+                f"{label(folder)}: measures the same as {label(first)}. Change its adapter or "
+                "settings, or remove it."
+            )
