@@ -1,6 +1,5 @@
 """Finds what is wrong with experiments, without downloading weights or timing anything."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -23,7 +22,6 @@ from adapterbench.experiment.suite import (
     with_siblings,
 )
 from adapterbench.launch.supervisor import supervise
-from adapterbench.results.fingerprint import weights_digest
 
 _SECONDS_EACH = 120
 
