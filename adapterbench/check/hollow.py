@@ -54,7 +54,7 @@ def _try_on(workload: Workload, fit: Fit) -> None:
 
 def _needs_values(error: BaseException | None) -> bool:
     """Some methods start from the base's weights, by an SVD or by their sizes."""
-    return bool(error and re.search(r"\bmeta\b(?!-)", first_line(error), re.IGNORECASE))
+    return bool(error and re.search(r"(?<![a-z])meta(?![a-z-])", first_line(error), re.IGNORECASE))
 
 
 def _base_key(experiment: Experiment) -> str:
