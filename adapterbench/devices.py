@@ -28,6 +28,15 @@ class Device:
     def synchronize(self) -> None:
         """Waits for queued work, so that it is billed to the arm that queued it."""
 
+    def stamp(self, clock: Callable[[], float]) -> Any:
+        """The moment at which the work so far is done."""
+        self.synchronize()
+        return clock()
+
+    def between(self, start: Any, end: Any) -> float:
+        """Seconds from one stamp to another. Synchronize first."""
+        return float(end - start)
+
     def usage(self) -> Usage | None:
         return None
 
@@ -81,6 +90,19 @@ class Gpus(Device):
     def synchronize(self) -> None:
         for index in self.indices:
             self._api.synchronize(index)
+
+    def stamp(self, clock: Callable[[], float]) -> Any:
+        if len(self.indices) > 1:
+            return super().stamp(clock)
+        # An event lets the host run ahead of the device, as it does when nobody is watching.
+        event = self._api.Event(enable_timing=True)
+        event.record(self._api.current_stream(self.indices[0]))
+        return event
+
+    def between(self, start: Any, end: Any) -> float:
+        if len(self.indices) > 1:
+            return super().between(start, end)
+        return float(start.elapsed_time(end) / 1000)
 
     def usage(self) -> Usage:
         return self._sum("memory_allocated"), self._sum("memory_reserved")

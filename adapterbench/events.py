@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from adapterbench.observations import Observation
 from adapterbench.results.format import (
     Compilation,
     Consumption,
@@ -153,6 +154,7 @@ Event = (
     | Hardware
     | MemoryLog
     | ModelInfo
+    | Observation
 )
 Report = Callable[[Event], None]
 
@@ -177,6 +179,7 @@ class Measurements:
     generations: list[Generation] = field(default_factory=list)
     outputs: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
     planted: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
+    observations: list[Observation] = field(default_factory=list)
     stopped_by: StopReason | None = None
     warnings: list[str] = field(default_factory=list)
 
@@ -218,3 +221,5 @@ class Measurements:
                 self.memory_logs.append(event)
             case ModelInfo():
                 self.model = event
+            case Observation():
+                self.observations.append(event)

@@ -41,6 +41,11 @@ def can_merge(model: Any) -> bool:
     return hasattr(model, "merge_and_unload") and _method(model) != "XLORA"
 
 
+def can_mix(model: Any) -> bool:
+    """The other methods take `adapter_names` without a word, and run the active adapter."""
+    return hasattr(model.base_model, "_enable_peft_forward_hooks") and _method(model) != "XLORA"
+
+
 def caveat(model: Any) -> str | None:
     """Where PEFT does something other than what the config and the settings ask for."""
     if _method(model) == "XLORA":

@@ -1,3 +1,4 @@
+import pkgutil
 import subprocess
 import time
 from pathlib import Path
@@ -42,13 +43,26 @@ def result_of(experiment, measured):
     )
 
 
-def run_here(folder):
+def run_here(folder, command="run"):
     """A whole run, less the worker process and the seconds that it takes to import torch."""
-    from adapterbench.measure import measure
-
-    experiment, measured = load_one(folder), Measurements()
-    measure(experiment, measured.add)
+    experiment, measured, job = load_one(folder), Measurements(), "adapterbench.measure:measure"
+    if command != "run":
+        experiment, job = experiment.as_study(command), f"adapterbench.studies.{command}:{command}"
+    pkgutil.resolve_name(job)(experiment, measured.add)
     return result_of(experiment, measured)
+
+
+def tick_in():
+    """A clock, and a function that makes each call of a module move it."""
+    now = [0.0]
+
+    def tick(module, seconds):
+        def hook(*_):
+            now[0] += seconds
+
+        module.register_forward_hook(hook)
+
+    return (lambda: now[0]), tick
 
 
 def logits_by_arm(folder):

@@ -61,6 +61,17 @@ def test_one_gpu_by_number(monkeypatch):
         select_device("mps")
 
 
+def test_one_gpu_stamps_with_events_and_several_wait(monkeypatch):
+    state, recorded = two_gpus(monkeypatch, "cuda"), []
+    event = SimpleNamespace(record=recorded.append, elapsed_time=lambda end: 250.0)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: enable_timing and event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: f"stream {index}")
+    one, both, clock = select_device("cuda:1"), select_device("cuda"), iter([1, 4]).__next__
+    assert one.between(one.stamp(clock), one.stamp(clock)) == 0.25
+    assert (recorded, state.synchronized) == (["stream 1"] * 2, [])
+    assert (both.between(both.stamp(clock), both.stamp(clock)), len(state.synchronized)) == (3, 4)
+
+
 def test_mps_has_no_high_water_mark_and_is_polled(monkeypatch):
     only(monkeypatch, "mps")
     held = [5]

@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 import pytest
 from made_up import made_up, save
 from playwright.sync_api import sync_playwright
-from support import ROOT, git
+from support import ROOT, git, run_here
 
 from adapterbench.results.board import gather
 
@@ -110,6 +110,29 @@ def test_the_page_in_a_browser(shelf, cli, suite, browser):
     assert (page.title(), requests, errors) == ("What adapters cost at inference", [address], [])
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_studies_have_sections_and_stay_off_the_leaderboard(experiment, cli, suite, browser):
+    folder = experiment(adapter_counts=[1, 2], prompts={HOSTILE: ["Hi there"]})
+    for command in ("run", "explain", "serving"):
+        result = run_here(folder, command)
+        if found := result.explanation:
+            found.total.by_module_type[HOSTILE] = found.total.attributed
+            found.phases["decode"].by_module_type[HOSTILE] = found.total.attributed
+        result.save()
+    [group] = gather(["temporary_results"]).groups
+    assert [entry.name for entry in group.entries] == ["lora--tiny"]
+    for name in ("r.html", "r.md", "r.csv"):
+        assert cli("report", "temporary_results", "-o", name, "--json").json()["results"] == 3
+    page, errors = browser.new_page(offline=True), []
+    page.on("console", lambda message: errors.append(message.text))
+    page.goto((suite / "r.html").as_uri())
+    assert [page.locator(f"#study-{n} svg").count() for n in (1, 2)] == [3, 2]
+    assert HOSTILE in page.locator("#study-1 table").first.inner_text()
+    assert (page.locator("script").count(), page.locator("img").count(), errors) == (1, 0, [])
+    text = (suite / "r.md").read_text()
+    assert "| not attributed |" in text and "| Adapters loaded | 1 | 2 |" in text
+    assert "lora--tiny.serving" in (suite / "r.csv").read_text()
 
 
 def test_markdown_csv_and_svg(shelf, cli, suite):

@@ -264,3 +264,29 @@ def test_a_missing_extra_names_its_command(task, monkeypatch):
     monkeypatch.setattr("adapterbench.workloads.pipelines.find_spec", lambda name: None)
     with pytest.raises(InputError, match=r"pip install '\.\[diffusion\]'"):
         run_here(task("pipeline"))
+
+
+@pytest.mark.parametrize(
+    ("model", "phase"),
+    [("t5", "encoder"), ("vlm", "vision"), ("classifier", "forward"), ("pipeline", "denoising")],
+)
+def test_every_task_can_be_explained_and_served(task, model, phase):
+    # PEFT takes each tile of an image for a row of the batch.
+    whole = {"image_splitting": False} if model == "vlm" else {}
+    folder = task(model, adapter_counts=[1, 2], num_inference_runs=2, **whole)
+    result = run_here(folder, "explain")
+    split = result.explanation.phases[phase]
+    assert split.extra_per_unit.flops > 0 and split.by_module_type and split.by_layer
+    assert result.explanation.remedies["merged"].gain_ci_pct
+    assert "What the adapter adds" in summary_text(model, result)
+
+    result = run_here(folder, "serving")
+    skipped = [own.skipped for own in result.serving.loaded[1].operations.values() if own.skipped]
+    assert ["modules_to_save" in reason for reason in skipped] == [True] * (model == "classifier")
+    assert result.serving.merging.saved_time_ci
+    mixed = result.serving.mixed_batch
+    if model == "pipeline":
+        assert "passes no arguments on to the model" in summary_text(model, result)
+    else:
+        assert mixed.skipped is None
+        assert mixed.against_alone.unchanged and not mixed.against_uniform.unchanged

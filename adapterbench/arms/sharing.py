@@ -33,7 +33,7 @@ def derive(model: nn.Module, change: Callable[[Any], Module]) -> Module:
             changed = change(shared_copy(model))
         own: dict[tuple[Place, torch.Size], Tensor] = {}
         for tensor in list(tensors_of(changed)):
-            if _storage(tensor) in watch.backups:
+            if storage_of(tensor) in watch.backups:
                 # Tied weights stay tied.
                 key = (str(tensor.device), tensor.data_ptr()), tensor.shape
                 if key not in own:
@@ -73,7 +73,7 @@ def _alias(tensor: nn.Parameter) -> Tensor:
     return alias
 
 
-def _storage(tensor: Tensor) -> Place | None:
+def storage_of(tensor: Tensor) -> Place | None:
     if tensor.layout != torch.strided:
         return None
     return str(tensor.device), tensor.untyped_storage().data_ptr()
@@ -86,7 +86,7 @@ class _Backups(TorchDispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._watched: dict[Place | None, list[Tensor]] = {}
         for tensor in unique(tensors).values():
-            self._watched.setdefault(_storage(tensor), []).append(tensor.data)
+            self._watched.setdefault(storage_of(tensor), []).append(tensor.data)
         self.backups: dict[Place | None, list[Tensor]] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -105,6 +105,6 @@ class _Backups(TorchDispatchMode):
                 tensor.copy_(backup)
 
     def _back_up(self, written: Iterable[Any]) -> None:
-        for storage in (_storage(value) for value in written if isinstance(value, Tensor)):
+        for storage in (storage_of(value) for value in written if isinstance(value, Tensor)):
             if storage in self._watched and storage not in self.backups:
                 self.backups[storage] = [tensor.clone() for tensor in self._watched[storage]]

@@ -11,25 +11,30 @@ from adapterbench.results.fingerprint import describes, settings_beside, weights
 from adapterbench.results.format import BenchmarkResult
 from adapterbench.results.reading import load
 from adapterbench.results.shelf import json_files
-from adapterbench.results.store import TRACKED
+from adapterbench.results.store import STUDIES, TRACKED, file_stem
 
 
 def result_warnings(folder: Path, experiment: Experiment) -> Iterator[str]:
     file = experiment.root / TRACKED / f"{experiment.name}.json"
     if not file.exists():
         yield f"{label(folder)}: has no result in {TRACKED}/ yet. A run on main makes one."
-        return
-    try:
-        change = _change(load(label(file)), experiment)
-    except InputError as error:
-        yield str(error)
-    else:
-        if change:
-            yield f"{label(file)}: is stale: {change}. Run {label(folder)} on main again."
+    for command in ("run", *STUDIES):
+        own = file.with_name(f"{file_stem(experiment.name, command)}.json")
+        try:
+            result = load(label(own)) if own.exists() else None
+        except InputError as error:
+            yield str(error)
+            continue
+        if result and result.run_info.command == command:
+            made_from = experiment if command == "run" else experiment.as_study(command)
+            if change := _change(result, made_from):
+                call = label(folder) if command == "run" else f"{command} {label(folder)}"
+                yield f"{label(own)}: is stale: {change}. Run {call} on main again."
 
 
 def orphans(root: Path, folders: Sequence[Path]) -> Iterator[str]:
-    names = set(map(experiment_name, folders))
+    commands = ("run", *STUDIES)
+    names = {file_stem(experiment_name(folder), c) for folder in folders for c in commands}
     for file in json_files(root / TRACKED):
         if file.stem not in names:
             yield f"{label(file)}: is orphaned: no experiment has its name. Remove or rename it."

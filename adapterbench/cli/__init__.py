@@ -8,7 +8,7 @@ from typing import NoReturn
 
 import typer
 
-from adapterbench.cli import calibrate, check, diff, new, options, report, run
+from adapterbench.cli import calibrate, check, diff, new, options, report, run, studies
 from adapterbench.errors import InputError
 
 COMMANDS: dict[str, Callable[..., None]] = {
@@ -16,9 +16,14 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "check": check.command,
     "diff": diff.command,
     "report": report.command,
+    "explain": studies.explain,
+    "serving": studies.serving,
     "calibrate": calibrate.command,
 }
-_TAKE_A_VALUE = {"--set", "--sweep", "--changed", "--cluster", "--threshold", "--output", "-o"}
+_TAKE_A_VALUE = {
+    *("--set", "--sweep", "--changed", "--cluster"),
+    *("--threshold", "--output", "-o", "--adapters"),
+}
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:

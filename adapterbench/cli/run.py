@@ -48,6 +48,8 @@ def command(
       check [PATH...]    List every problem of experiments, without running them.
       diff [OLD [NEW]]   Compare two sets of results.
       report [PATH...]   Write a leaderboard with charts.
+      explain PATH       Say why an adapter is slow, and measure the remedies.
+      serving PATH       Measure the cost of keeping many adapters loaded.
       calibrate [PATH]   Show how small an overhead this machine can resolve.
 
     Exit status: 0 success, 1 a failed run, 2 bad input, 130 interrupted.
@@ -71,7 +73,7 @@ def command(
     try:
         for outcome in _run(selection, force, cluster, verbose):
             view.add(outcome)
-            statuses.append(_exit_status(outcome))
+            statuses.append(exit_status(outcome))
     except KeyboardInterrupt:
         statuses.append(options.INTERRUPTED)
     except ConnectionError as error:
@@ -98,7 +100,7 @@ def _run(
         yield from run_suite(selection.experiments, place, force or not selection.is_suite)
 
 
-def _exit_status(outcome: "Outcome") -> int:
+def exit_status(outcome: "Outcome") -> int:
     if outcome.interrupted:
         return options.INTERRUPTED
     if outcome.bad_input:

@@ -32,6 +32,7 @@ from adapterbench.experiment.suite import (
     suite_root,
 )
 from adapterbench.ram import peak_so_far
+from adapterbench.results.format import Command
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,7 @@ class Experiment:
     attachments: Mapping[str, Sequence[Attachment]] = field(default_factory=dict)
     loading: tuple[float, float] | None = field(default=None, compare=False)
     """The seconds that reading the inputs took, and this process's peak MiB by then."""
+    command: Command = "run"
 
     @property
     def overridden(self) -> bool:
@@ -63,6 +65,17 @@ class Experiment:
     def chose(self, key: str) -> bool:
         """Whether a setting differs from the packaged default."""
         return bool(getattr(self.settings, key) != self.layers[0].values[key])
+
+    def as_study(self, command: Command) -> "Experiment":
+        """A study chooses its own arms and passes."""
+        changes: dict[str, Any] = {"arms": ["adapter", "merged"], "energy": "off", "quality": True}
+        warnings = list(self.warnings)
+        if command == "serving":
+            changes |= {"arms": ["adapter"], "quality": False, "torch_compile": False}
+            if self.settings.torch_compile:
+                warnings.append("torch_compile has no effect on serving, which runs uncompiled.")
+        settings = self.settings.model_copy(update=changes)
+        return replace(self, command=command, settings=settings, warnings=warnings)
 
     def error(self, key: str, problem: str) -> InputError:
         """Blames a setting, in the file that gave it."""

@@ -38,6 +38,7 @@ Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$"
 Beams = Annotated[Whole, Field(ge=1, le=1024)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
 BatchSize = Annotated[Whole, Field(ge=1, le=4096)]
+AdapterCount = Annotated[Whole, Field(ge=1, le=1024)]
 Task = Literal["text-generation", "seq2seq", "image-text-to-text", "forward", "text-to-image"]
 Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2"]
 ArmName = Annotated[
@@ -146,6 +147,7 @@ class BenchmarkConfig(_Strict):
     energy: Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_word)]
     energy_rounds: Annotated[Whole, Field(ge=2, le=1000)]
     energy_block_s: Annotated[float, Field(ge=1, le=3600)]
+    adapter_counts: Annotated[list[AdapterCount], Field(min_length=1, max_length=8)]
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{**packaged_defaults().values, **values})
@@ -157,10 +159,15 @@ class BenchmarkConfig(_Strict):
             raise ValueError("use auto, cpu, mps, cuda or xpu, or one GPU such as cuda:1")
         return device
 
-    @field_validator("images", mode="before")
+    @field_validator("images", "adapter_counts", mode="before")
     @classmethod
-    def _one_or_many(cls, images: Any) -> Any:
-        return [images] if isinstance(images, str) else images
+    def _one_or_many(cls, value: Any) -> Any:
+        return [value] if isinstance(value, str | int) else value
+
+    @field_validator("adapter_counts")
+    @classmethod
+    def _in_order(cls, counts: list[int]) -> list[int]:
+        return sorted(set(counts))
 
     @field_validator("arms")
     @classmethod

@@ -15,7 +15,7 @@ from adapterbench.results.assemble import assemble
 from adapterbench.results.encode import encode
 from adapterbench.results.format import BenchmarkResult, BenchmarkStatus
 from adapterbench.results.provenance import Provenance
-from adapterbench.results.store import TEMPORARY, keep_earlier, rescue
+from adapterbench.results.store import TEMPORARY, file_stem, keep_earlier, rescue
 
 MEASURE = "adapterbench.measure:measure"
 
@@ -74,7 +74,8 @@ class _Record:
         self._experiment = experiment
         self._provenance = Provenance.of(experiment)
         self._measurements = Measurements()
-        self._file = experiment.root / TEMPORARY / f"{experiment.name}.running.json"
+        stem = file_stem(experiment.name, experiment.command)
+        self._file = experiment.root / TEMPORARY / f"{stem}.running.json"
         self._started = time.monotonic()
         self._begun = False
         self._written_stage: str | None = None
@@ -121,4 +122,5 @@ def save_anywhere(
         return result.save(), None
     except OSError as error:
         reason = f"{error.filename2 or error.filename or experiment.root}: {error.strerror}"
-        return rescue(experiment.name, encode(result.to_dict()), experiment.root), reason
+        stem = file_stem(experiment.name, experiment.command)
+        return rescue(stem, encode(result.to_dict()), experiment.root), reason

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import torch
 
 from adapterbench.arms import Arm, Parts, build_arms
+from adapterbench.arms.adapter import Adapted
 from adapterbench.arms.sharing import checksum
 from adapterbench.devices import Device, open_device
 from adapterbench.events import Note, Progress, Report
@@ -33,6 +34,8 @@ class Bench:
     meter: Meter
     loading: Window
     """What the meter saw while the model loaded."""
+    adapted: Adapted | None = None
+    """What the arm "adapter" is made of."""
     last_took: dict[str, float] = field(default_factory=dict)
     """The base's seconds for the latest generation of each category."""
 
@@ -46,7 +49,7 @@ class Bench:
 
 
 @contextmanager
-def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
+def set_up(experiment: Experiment, report: Report, may_compile: bool = True) -> Iterator[Bench]:
     settings = experiment.settings
     for warning in experiment.warnings:
         report(Note(warning))
@@ -74,6 +77,7 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
         report(describe_models(workload, parts.adapted))
         log_memory("peft_model_loaded", device, report)
     arms = build_arms(parts, settings.arms, report)
+    adapted = parts.adapted if any(arm.name == "adapter" for arm in arms) else None
     # An adapter that no arm uses would otherwise be billed to all of them.
     del parts
     with staged("preprocess_dataset", "samples", device, report) as stage:
@@ -87,9 +91,9 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
     )
     # Grad mode belongs to the thread, which all greenlets share, so it is set outside them.
     with torch.no_grad():
-        if settings.torch_compile:
+        if settings.torch_compile and may_compile:
             compile_arms(arms, requests, experiment, report)
-        yield Bench(workload, arms, requests, scheduler, meter, loading)
+        yield Bench(workload, arms, requests, scheduler, meter, loading, adapted)
     if checksum(workload.model) != original:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
 

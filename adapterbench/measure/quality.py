@@ -10,8 +10,10 @@ from torch import Tensor
 from adapterbench.errors import first_line
 from adapterbench.events import Note, Progress, Report, Scored
 from adapterbench.measure.bench import Bench
-from adapterbench.results.format import Difference, Quality
+from adapterbench.results.format import Output, Quality
 from adapterbench.results.raw import significant
+from adapterbench.results.sections import Difference
+from adapterbench.results.studies import REMEDIES
 from adapterbench.stats.samples import BASE
 
 # Of the largest logit. Summing in another order moves float32 logits by about a tenth of this.
@@ -24,10 +26,20 @@ def measure_quality(bench: Bench, report: Report) -> None:
     # What random weights predict means nothing, but how far two arms' vectors lie apart does.
     if bench.workload.experiment.settings.untrained and bench.workload.output in _PREDICTIONS:
         return
+    # These calls have other shapes than the timed ones, and would compile again.
+    with torch.compiler.set_stance("force_eager"):
+        compare_outputs(bench, report)
+
+
+def difference_between(output: Output, rows: Tensor, reference: Tensor) -> Difference:
+    gap = _Gap() if output in _PREDICTIONS else _Distance()
+    gap.add(rows, reference)
+    return gap.difference()
+
+
+def compare_outputs(bench: Bench, report: Report) -> None:
     try:
-        # These calls have other shapes than the timed ones, and would compile again.
-        with torch.compiler.set_stance("force_eager"):
-            report(Scored(_score(bench, report)))
+        report(Scored(_score(bench, report)))
     except RuntimeError as error:
         report(
             Note(
@@ -43,8 +55,8 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
     output, rows = bench.workload.output, 0
     gaps = defaultdict(_Gap if output in _PREDICTIONS else _Distance)
     passages = bench.workload.passages(bench.requests)
-    # The adapter goes before its merged form, which is compared with it.
-    arms = sorted(bench.arms, key=lambda arm: arm.name == "merged")
+    # The adapter goes before its other forms, which are compared with it.
+    arms = sorted(bench.arms, key=lambda arm: arm.name in REMEDIES)
     for passage in passages:
         report(Progress("quality"))
         kept: dict[str, Tensor] = {}
@@ -53,7 +65,7 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
             rows += len(logits) if arm.name == BASE else 0
             if (following := bench.workload.next_tokens(passage)) is not None:
                 losses[arm.name].add(logits, following)
-            for other in (BASE, "adapter") if arm.name == "merged" else (BASE,):
+            for other in (BASE, "adapter") if arm.name in REMEDIES else (BASE,):
                 if other in kept:
                     gaps[arm.name, other].add(logits, kept[other])
             if arm.name in (BASE, "adapter"):

@@ -29,7 +29,7 @@ def warm_up(bench: Bench, runs: int, report: Report) -> None:
 
 def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
     seen = set()
-    with _collector_paused(), watching_neighbours(bench.device, report):
+    with collector_paused(), watching_neighbours(bench.device, report):
         for category, index in plan:
             report(Progress("timing", plan.seconds_left()))
             request = bench.requests[category][index]
@@ -42,6 +42,19 @@ def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
             report(Timed(generation, texts))
             gc.collect(0)
     report(Stopped(plan.stopped_by))
+
+
+def time_aside(bench: Bench, share: float, stage: str, report: Report) -> Iterator[Generation]:
+    """Generations that are no part of the result's own timing, in a share of its budget."""
+    settings = bench.workload.experiment.settings
+    budget = settings.time_budget_s and share * settings.time_budget_s
+    settings = settings.model_copy(update={"time_budget_s": budget, "precision_pct": None})
+    plan = SamplingPlan(settings, bench.prompt_counts)
+    with collector_paused():
+        for category, index in plan:
+            report(Progress(stage, plan.seconds_left()))
+            yield time_once(bench, bench.requests[category][index])[0]
+            gc.collect(0)
 
 
 def _time_steady_state(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any]]:
@@ -75,7 +88,7 @@ def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A collection walks the objects of all arms, and would be billed to the running one."""
     was_enabled = gc.isenabled()
     gc.disable()

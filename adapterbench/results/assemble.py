@@ -3,17 +3,13 @@
 from adapterbench.events import Measurements
 from adapterbench.experiment import Experiment
 from adapterbench.results.advice import advise
+from adapterbench.results.explanation import explanation_of
 from adapterbench.results.figures import generation_info
 from adapterbench.results.fingerprint import fingerprint, without_local_paths
-from adapterbench.results.format import (
-    BenchmarkResult,
-    BenchmarkStatus,
-    MetaInfo,
-    Overhead,
-    RunInfo,
-    Sweep,
-)
+from adapterbench.results.format import BenchmarkResult, BenchmarkStatus, MetaInfo, RunInfo, Sweep
 from adapterbench.results.provenance import Provenance
+from adapterbench.results.sections import Overhead
+from adapterbench.results.serving import serving_of
 
 
 def assemble(
@@ -40,6 +36,7 @@ def assemble(
         },
         run_info=RunInfo(
             experiment_name=experiment.name,
+            command=experiment.command,
             status=status,
             error=without_local_paths(error, root),
             stage=None if status is BenchmarkStatus.SUCCESS else measured.stage,
@@ -73,5 +70,9 @@ def assemble(
             system_info=provenance.system | {"accelerator": measured.hardware.accelerator_type},
         ),
     )
+    if experiment.command == "explain":
+        result.explanation = explanation_of(measured, figures)
+    if experiment.command == "serving":
+        result.serving = serving_of(experiment.settings.adapter_counts, measured, figures)
     result._root = root
     return result

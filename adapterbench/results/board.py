@@ -33,6 +33,8 @@ class Board:
     """The largest first, and in each the cheapest adapter first."""
     sweeps: list[Curve]
     histories: dict[str, list[Group]]
+    studies: list[Entry]
+    """From `explain` and `serving`."""
     unranked: list[Entry]
     """These have no interval."""
     failed: list[Entry]
@@ -42,7 +44,7 @@ class Board:
     def entries(self) -> list[Entry]:
         ranked = (entry for group in self.groups for entry in group.entries)
         swept = (entry for sweep in self.sweeps for entry in sweep.entries)
-        return [*ranked, *swept, *self.unranked, *self.failed]
+        return [*ranked, *swept, *self.studies, *self.unranked, *self.failed]
 
 
 def gather(paths: Sequence[str]) -> Board:
@@ -51,7 +53,8 @@ def gather(paths: Sequence[str]) -> Board:
     skipped = [message for shelf in shelves for message in shelf.damaged]
     done = [entry for entry in entries if entry.status is BenchmarkStatus.SUCCESS]
     sound, unranked = list[Entry](), list[Entry]()
-    for entry in done:
+    studies = [entry for entry in done if entry.is_study]
+    for entry in (entry for entry in done if not entry.is_study):
         (sound if any(ci for _, ci in overheads(entry.result).values()) else unranked).append(entry)
     plain = [entry for entry in sound if not entry.result.run_info.sweep]
     groups = _by_conditions(plain)
@@ -61,6 +64,7 @@ def gather(paths: Sequence[str]) -> Board:
         groups=sorted(groups, key=lambda group: -len(group.entries)),
         sweeps=_sweeps(entry for entry in sound if entry.result.run_info.sweep),
         histories=_histories([*(e for path in paths for e in history(path)), *plain], plain),
+        studies=[e for own in _by_conditions(studies) for e in newest(own.entries, _name)],
         unranked=newest(unranked, _name),
         failed=[e for e in newest(entries, _name) if e.status is BenchmarkStatus.FAILED],
         skipped=skipped,

@@ -5,7 +5,8 @@ from pydantic import Field
 from adapterbench.events import Failure, Measurements
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.results.figures import overhead
-from adapterbench.results.format import Hardware, Overhead, Section
+from adapterbench.results.format import Hardware
+from adapterbench.results.sections import Overhead, Section
 from adapterbench.stats.calibration import judge, smallest_detectable
 
 _FINE_ENOUGH_PCT = 2.0

@@ -6,8 +6,9 @@ from typing import Literal
 from pydantic import Field
 
 from adapterbench.errors import InputError
-from adapterbench.results.format import BenchmarkResult, BenchmarkStatus, Interval, Section, Verdict
+from adapterbench.results.format import BenchmarkResult, BenchmarkStatus
 from adapterbench.results.likeness import Conditions, Difference, other_differences
+from adapterbench.results.sections import Interval, Section, Verdict
 from adapterbench.results.shelf import Entry, Shelf, newest
 from adapterbench.stats.compare import degrees_of_freedom
 from adapterbench.stats.estimate import Estimate, difference, pooled_freedom, verdict_on
@@ -153,7 +154,11 @@ def _pairs(old: Shelf, new: Shelf, only_newer: bool) -> Iterator[tuple[Entry | N
 
 
 def _by_name(shelf: Shelf) -> dict[str, Entry]:
-    found = {entry.name: entry for entry in newest(shelf.entries, lambda entry: entry.name)}
+    runs = [entry for entry in shelf.entries if not entry.is_study]
+    if shelf.is_one_file and shelf.entries and not runs:
+        command = shelf.entries[0].result.run_info.command
+        raise InputError(f"{shelf.title}: is from {command}, and diff compares runs. Use report.")
+    found = {entry.name: entry for entry in newest(runs, lambda entry: entry.name)}
     if shelf.is_one_file and not found:
         raise InputError("\n".join(shelf.damaged) or f"{shelf.title}: the run did not finish.")
     return found

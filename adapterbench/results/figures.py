@@ -16,12 +16,12 @@ from adapterbench.results.format import (
     GenerationInfo,
     Memory,
     Metrics,
-    Overhead,
     Percentiles,
     Phase,
     Sampling,
 )
 from adapterbench.results.raw import samples_of, significant
+from adapterbench.results.sections import Overhead
 from adapterbench.results.stages import stages_of
 from adapterbench.stats.compare import Comparison, compare
 from adapterbench.stats.estimate import Estimate, mean_of
@@ -32,9 +32,9 @@ Timed = tuple[Comparison, list[Generation]]
 
 def generation_info(settings: BenchmarkConfig, measured: Measurements) -> GenerationInfo:
     groups = by_category(measured.generations)
-    arms = {
-        name: _arm(name, groups, measured, settings.batch_size) for name in [BASE, *settings.arms]
-    }
+    # A study adds arms of its own.
+    names = dict.fromkeys([BASE, *settings.arms, *measured.sizes, *measured.skipped])
+    arms = {name: _arm(name, groups, measured, settings.batch_size) for name in names}
     # PEFT's format has one comparison. It is the adapter's, or null in a run without that arm.
     base, adapter = arms[BASE], arms.get("adapter", Arm())
     samples, loads = samples_of(measured), measured.work.by_category

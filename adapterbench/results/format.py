@@ -8,18 +8,19 @@ from enum import StrEnum
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PrivateAttr
+from pydantic import Field, PrivateAttr
 
 from adapterbench.files import write_atomically
 from adapterbench.results.encode import encode
-from adapterbench.results.store import is_official, result_folder, store
+from adapterbench.results.sections import Difference, Interval, Overhead, Section
+from adapterbench.results.store import file_stem, is_official, result_folder, store
+from adapterbench.results.studies import Explanation, Serving
 
 SCHEMA_VERSION = 1
 
-Verdict = Literal["slower", "faster", "same", "unsure"]
 Output = Literal["tokens", "labels", "embeddings", "latents"]
 EnergySource = Literal["measured", "estimated"]
-Interval = tuple[float, float]
+Command = Literal["run", "explain", "serving"]
 
 
 class BenchmarkStatus(StrEnum):
@@ -27,33 +28,6 @@ class BenchmarkStatus(StrEnum):
     FAILED = "failed"
     CANCELLED = "cancelled"
     RUNNING = "running"
-
-
-class Section(BaseModel):
-    """Reads as attributes, and also as the dict that scripts for PEFT's benchmark expect."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    def keys(self) -> list[str]:
-        return [key for key, _ in self]
-
-    def items(self) -> list[tuple[str, Any]]:
-        return list(self)
-
-    def get(self, key: str, default: Any = None) -> Any:
-        return dict(self.items()).get(key, default)
-
-    def __getitem__(self, key: str) -> Any:
-        return dict(self.items())[key]
-
-    def __contains__(self, key: str) -> bool:
-        return key in dict(self.items())
-
-
-class Overhead(Section):
-    overhead_pct: float | None = None
-    overhead_ci_pct: Interval | None = None
-    verdict: Verdict | None = None
 
 
 class Percentiles(Section):
@@ -98,18 +72,6 @@ class Arm(ArmFigures):
     size_bytes: int | None = None
     compile: Compilation | None = None
     by_category: dict[str, ArmFigures] = {}
-
-
-class Difference(Section):
-    """Between two arms' outputs for the same inputs."""
-
-    kl_divergence: float | None = None
-    top1_agreement: float | None = None
-    mean_logit_difference: float | None = None
-    max_logit_difference: float | None = None
-    cosine_similarity: float | None = None
-    relative_difference: float | None = None
-    unchanged: bool | None = None
 
 
 class Quality(Difference):
@@ -255,6 +217,7 @@ class Sweep(Section):
 
 class RunInfo(Section):
     experiment_name: str | None = None
+    command: Command = "run"
     status: BenchmarkStatus
     error: str | None = None
     stage: str | None = None
@@ -313,6 +276,8 @@ class BenchmarkResult(Section):
     schema_version: int = SCHEMA_VERSION
     headline: dict[str, Overhead] = Field(default_factory=dict)
     run_info: RunInfo
+    explanation: Explanation | None = None
+    serving: Serving | None = None
     generation_info: GenerationInfo = GenerationInfo()
     meta_info: MetaInfo = MetaInfo()
 
@@ -329,7 +294,7 @@ class BenchmarkResult(Section):
             return Path(path)
         run = self.run_info
         official = is_official(run.git.branch, run.overridden)
-        name = Path(run.experiment_name or "result").name
+        name = file_stem(Path(run.experiment_name or "result").name, run.command)
         if run.status is BenchmarkStatus.RUNNING:
             name += ".running"
         folder = (self._root or Path.cwd()) / result_folder(run.status, official)

@@ -7,14 +7,15 @@ from functools import cache
 from typing import Any, Self
 
 from adapterbench.experiment.layers import packaged_defaults
-from adapterbench.results.format import BenchmarkResult, Prompt, Section
+from adapterbench.results.format import BenchmarkResult, Prompt
+from adapterbench.results.sections import Section
 
 _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu_count")
 # These say how well the overhead is measured, or are what is being measured.
 MEASURING = (
     *("arms", "pairing", "warmup_runs", "num_inference_runs", "precision_pct", "time_budget_s"),
     *("timeout_s", "quality", "quality_tokens", "seed"),
-    *("energy", "energy_rounds", "energy_block_s"),
+    *("energy", "energy_rounds", "energy_block_s", "adapter_counts"),
     *("adapter_id", "adapter_revision", "autocast_adapter_dtype"),
 )
 # What these came to is compared in their place.

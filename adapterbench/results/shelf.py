@@ -15,7 +15,7 @@ from adapterbench.experiment.suite import absolute
 from adapterbench.repository import NoRepository, repository
 from adapterbench.results.format import BenchmarkResult, BenchmarkStatus
 from adapterbench.results.reading import parse, read_bytes
-from adapterbench.results.store import RESULT_FOLDERS, TRACKED
+from adapterbench.results.store import RESULT_FOLDERS, TRACKED, file_stem
 
 HISTORY_DEPTH = 30
 
@@ -31,7 +31,13 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return self.result.run_info.experiment_name or Path(self.place).stem
+        run = self.result.run_info
+        named = run.experiment_name
+        return file_stem(named, run.command) if named else Path(self.place).stem
+
+    @property
+    def is_study(self) -> bool:
+        return self.result.run_info.command != "run"
 
     @property
     def status(self) -> BenchmarkStatus:

@@ -6,11 +6,18 @@ import shutil
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import Final
 
 from adapterbench.files import write_atomically
 
 TRACKED, TEMPORARY, CANCELLED = "results", "temporary_results", "cancelled_results"
 RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
+STUDIES: Final = ("explain", "serving")
+
+
+def file_stem(experiment: str, command: str) -> str:
+    """A study stands beside the experiment's own result."""
+    return experiment if command == "run" else f"{experiment}.{command}"
 
 
 def is_official(branch: str | None, overridden: bool | None) -> bool:

@@ -35,7 +35,7 @@ class Comparison:
 
 def compare(generations: Sequence[Generation], arm: str) -> dict[str, Comparison]:
     """By category."""
-    tables = {name: _Table(group, arm) for name, group in by_category(generations).items()}
+    tables = {name: Table(group, arm) for name, group in by_category(generations).items()}
     phases = {phase for table in tables.values() for phase in table.phases}
     weightings = {phase: _choose_weighting(list(tables.values()), phase) for phase in phases}
     return {name: _estimate(table, weightings) for name, table in tables.items()}
@@ -50,7 +50,7 @@ def degrees_of_freedom(generations: int) -> int:
     return min(generations, _JACKKNIFE_GROUPS) - 1 if generations > 1 else _LONE_GENERATION_FREEDOM
 
 
-class _Table:
+class Table:
     """One category's times: for each phase, a row per generation and a column per slice."""
 
     def __init__(self, generations: Sequence[Generation], arm: str) -> None:
@@ -86,13 +86,13 @@ class _Table:
             total += (weights * base).sum()
         return float(100 * extra / total)
 
-    def base_time(self, phase: str) -> float:
-        groups = list(self.repeats(phase, self.all_rows))
+    def base_time(self, phase: str, kept: Rows) -> float:
+        groups = list(self.repeats(phase, kept))
         total = sum(n * (robust_weights(base, base) * base).sum() for _, base, n in groups)
         return float(total / sum(n for _, _, n in groups))
 
 
-def _choose_weighting(tables: Sequence[_Table], phase: str) -> Weighting:
+def _choose_weighting(tables: Sequence[Table], phase: str) -> Weighting:
     """Robust weights, unless what they would discount is too one-sided to be noise."""
     discounted = np.concatenate(
         [
@@ -106,8 +106,8 @@ def _choose_weighting(tables: Sequence[_Table], phase: str) -> Weighting:
     return ambient_weights if one_sided else robust_weights
 
 
-def _estimate(table: _Table, weightings: dict[str, Weighting]) -> Comparison:
-    base_times = np.array([table.base_time(phase) for phase in table.phases])
+def _estimate(table: Table, weightings: dict[str, Weighting]) -> Comparison:
+    base_times = np.array([table.base_time(phase, table.all_rows) for phase in table.phases])
     shares = base_times / base_times.sum()
 
     def overheads(kept: Rows) -> Array:
@@ -119,7 +119,7 @@ def _estimate(table: _Table, weightings: dict[str, Weighting]) -> Comparison:
     if len(table.all_rows) > 1:
         *phases, total = (
             Estimate(float(value), float(own @ own), len(own) - 1, tuple(own.tolist()))
-            for value, own in zip(values, _jackknife(overheads, len(table.all_rows)).T, strict=True)
+            for value, own in zip(values, jackknife(overheads, len(table.all_rows)).T, strict=True)
         )
     else:
         variances, freedom = _within_one_generation(table, shares)
@@ -134,7 +134,7 @@ def _estimate(table: _Table, weightings: dict[str, Weighting]) -> Comparison:
     )
 
 
-def _jackknife(statistic: Callable[[Rows], Array], count: int) -> Array:
+def jackknife(statistic: Callable[[Rows], Array], count: int) -> Array:
     """Leaves out whole generations, since the steps within one are correlated.
 
     With many, it leaves out runs of consecutive ones, which also covers slower correlation.
@@ -145,7 +145,7 @@ def _jackknife(statistic: Callable[[Rows], Array], count: int) -> Array:
     return np.asarray((replicates.mean(axis=0) - replicates) * np.sqrt((groups - 1) / groups))
 
 
-def _within_one_generation(table: _Table, shares: Array) -> tuple[Array | None, int]:
+def _within_one_generation(table: Table, shares: Array) -> tuple[Array | None, int]:
     """With nothing to leave out, the scatter between slices has to serve, on few degrees."""
     pairs = [(arm[0], base[0]) for arm, base in table.phases.values()]
     freedom = sum(len(base) - 1 for _, base in pairs)

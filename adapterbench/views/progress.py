@@ -25,6 +25,13 @@ _STAGES = {
     "timing": "timing",
     "energy": "reading the energy",
     "quality": "comparing the outputs",
+    "remedies": "building the remedies",
+    "attribution": "timing the modules",
+    "profile": "counting and profiling the operators",
+    "load_adapters": "loading the adapters",
+    "operations": "timing loading, switching and merging",
+    "mixed_check": "comparing a mixed batch with each adapter alone",
+    "mixed_batch": "timing a mixed batch",
 }
 _PLAIN_EVERY_S = 15
 

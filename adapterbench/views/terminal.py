@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, Overhead, Quality
+from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, Quality
+from adapterbench.results.sections import Overhead
 from adapterbench.views import grids
-from adapterbench.views.document import Grid, show
+from adapterbench.views.document import Block, show
+from adapterbench.views.studies import describe_study
 from adapterbench.views.text import (
     console,
     counted,
@@ -36,8 +38,8 @@ _STOPS = {
 
 def show_summary(screen: Console, name: str, result: BenchmarkResult) -> None:
     for part in _summary(name, result):
-        if isinstance(part, Grid):
-            show(screen, [part])
+        if isinstance(part, list):
+            show(screen, part)
         else:
             # Sentences are left to the terminal to wrap, so that a search finds them whole.
             screen.print(part, soft_wrap=True)
@@ -49,15 +51,26 @@ def summary_text(name: str, result: BenchmarkResult) -> str:
     return buffer.getvalue()
 
 
-def _summary(name: str, result: BenchmarkResult) -> Iterator[str | Text | Grid]:
+def _summary(name: str, result: BenchmarkResult) -> Iterator[str | Text | list[Block]]:
     run, info = result.run_info, result.generation_info
     yield _heading(name, result)
     if run.status is not BenchmarkStatus.SUCCESS:
         cause = f": {run.error}" if run.error else ""
         yield Text(printable(f"{run.status.title()} at stage {run.stage}{cause}"), "bold red")
-    timed = {name: arm for name, arm in info.arms.items() if arm.total_time is not None}
+    timed = any(arm.total_time is not None for arm in info.arms.values())
     if timed and run.status is not BenchmarkStatus.SUCCESS:
         yield "The figures are from the samples so far."
+    if run.command == "run":
+        yield from _figures(result, timed)
+    elif timed:
+        yield from (describe_study(result), "")
+    yield from _footer(result)
+    for warning in run.warnings:
+        yield Text(printable(f"Warning: {warning}"), "yellow")
+
+
+def _figures(result: BenchmarkResult, timed: bool) -> Iterator[str | Text | list[Block]]:
+    info = result.generation_info
     for arm_name, arm in info.arms.items():
         if arm.skipped:
             yield printable(f"No {arm_name} arm: {arm.skipped.rstrip('.')}.")
@@ -75,11 +88,10 @@ def _summary(name: str, result: BenchmarkResult) -> Iterator[str | Text | Grid]:
         if any(own.unchanged is False for own in (info.quality or {}).values()):
             tables.append(grids.by_quality(info))
         for grid in (*tables, grids.by_stage(info), grids.by_energy(info)):
-            yield from ("", grid) if grid.rows else ()
+            if grid.rows:
+                yield ""
+                yield [grid]
         yield ""
-    yield from _footer(result)
-    for warning in run.warnings:
-        yield Text(printable(f"Warning: {warning}"), "yellow")
 
 
 def _heading(name: str, result: BenchmarkResult) -> str:
@@ -159,3 +171,5 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
             sampling.generations, "generation" if result.generation_info.unit == "tokens" else "run"
         )
         yield f"Timed:   {count} per arm in {sampling.timed_s:.1f} s{why}"
+    if result.explanation and result.explanation.trace:
+        yield printable(f"Trace:   {result.explanation.trace}, for Perfetto")

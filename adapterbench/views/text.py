@@ -6,7 +6,7 @@ from typing import IO
 from rich.console import Console
 from rich.table import Table
 
-from adapterbench.results.format import Interval
+from adapterbench.results.sections import Interval
 
 MISSING = "-"
 
@@ -66,3 +66,20 @@ def milliseconds(seconds: float | None) -> str:
 
 def number(value: float | None, decimals: int = 0) -> str:
     return MISSING if value is None else f"{value:,.{decimals}f}"
+
+
+def metric(value: float | None) -> str:
+    return _scaled(value, 1000, ["", "k", "M", "G", "T", "P"])
+
+
+def binary(size: float | None) -> str:
+    return _scaled(size, 1024, [" B", " KiB", " MiB", " GiB", " TiB"])
+
+
+def _scaled(value: float | None, step: int, suffixes: list[str]) -> str:
+    if value is None:
+        return MISSING
+    power = 0
+    while abs(value) >= 999.5 and power < len(suffixes) - 1:
+        value, power = value / step, power + 1
+    return f"{value:z.3g}{suffixes[power]}"

@@ -121,7 +121,7 @@ class Forward(Workload):
         call: _Call = request.payload
         with closing(Slicer(model, marks.end_slice)) as slicer:
             slicer.begin_step(call.cuts)
-            output = self._call(model, call.inputs)
+            output = self._call(model, {**call.inputs, **request.arguments})
         marks.end_step(FORWARD)
         return output
 
@@ -140,6 +140,12 @@ class Forward(Workload):
 
     def predict(self, model: nn.Module, passage: Inputs) -> Tensor:
         return self._rows(passage, self._call(model, passage))
+
+    def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
+        inputs, output = request.payload.inputs, self.run(model, request, Marks())
+        rows = self._rows(inputs, output)
+        one_each = len(rows) == request.load.delivers
+        return list(rows.split(1 if one_each else inputs["attention_mask"].sum(1).tolist()))
 
     def _call(self, model: nn.Module, inputs: Inputs) -> Any:
         return model(**inputs, **methods.call_arguments(model, next(iter(inputs.values()))))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import median_low
 from typing import Any, ClassVar
 
@@ -25,6 +25,7 @@ from adapterbench.workloads.slices import Cuts, Slicer, may_cut, plan_cuts
 from adapterbench.workloads.vocabulary import fit_vocabulary
 
 _MOST_ANSWERS = 32
+_MOST_COMPARED_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -147,7 +148,17 @@ class Generating(Workload):
                         model, call.inputs["input_ids"], call.params["num_beams"]
                     ),
                     **call.params,
+                    **request.arguments,
                 )
+
+    def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
+        """The logits of the first tokens of a greedy generation."""
+        call: Call = request.payload
+        tokens = min(call.params["max_new_tokens"], _MOST_COMPARED_TOKENS)
+        params = {"max_new_tokens": tokens, "num_beams": 1, "do_sample": False}
+        params |= {"output_logits": True, "return_dict_in_generate": True}
+        greedy = replace(request, payload=replace(call, params=call.params | params))
+        return torch.stack(self.run(model, greedy, Marks()).logits, dim=1).unbind()
 
     def render(self, request: Request, output: Any) -> str:
         return self.prompter.decode(output[0, -request.payload.params["max_new_tokens"] :].tolist())

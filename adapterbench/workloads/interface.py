@@ -1,7 +1,7 @@
 """What the measuring passes need from a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import zip_longest
 from statistics import fmean
@@ -38,6 +38,8 @@ class Request:
     payload: Any
     prompt: Prompt = field(default_factory=Prompt)
     load: Load = field(default_factory=lambda: Load(1, {}, {}))
+    arguments: Mapping[str, Any] = field(default_factory=dict)
+    """Further ones for the model, in a task that has `by_sample`."""
 
 
 Requests = dict[str, list[Request]]
@@ -105,6 +107,10 @@ class Workload(ABC):
     @abstractmethod
     def predict(self, model: nn.Module, passage: Any) -> Tensor:
         """A row for each token or sample: its logits, embedding or latent."""
+
+    def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
+        """For each sample of a batch, rows like those of `predict`."""
+        raise NotImplementedError("this task passes no arguments on to the model")
 
     def next_tokens(self, passage: Any) -> Tensor | None:
         """What the rows but the last should predict, where that is known."""

@@ -9,7 +9,7 @@ import altair as alt
 from adapterbench.experiment.sweep import plain
 from adapterbench.results.board import Curve, Group, point_of
 from adapterbench.results.diff import figures_of, overheads
-from adapterbench.results.format import Interval
+from adapterbench.results.sections import Interval
 from adapterbench.results.shelf import Entry
 from adapterbench.views import grids
 from adapterbench.views.report import tables
@@ -38,7 +38,7 @@ def overhead_chart(group: Group, titled: bool = False) -> str:
 
 def phase_chart(group: Group) -> str | None:
     rows = [
-        _row(entry.name, phase, own.overhead_pct, own.overhead_ci_pct)
+        interval_row(entry.name, phase, own.overhead_pct, own.overhead_ci_pct)
         for entry in group.entries
         for phase, own in grids.phases(tables.subject(entry.result)[1]).items()
         if own.overhead_pct is not None
@@ -100,7 +100,7 @@ def sweep_chart(curve: Curve) -> str:
     else:
         axis = alt.Axis(title=printable(along), labelAngle=0, labelLimit=2 * WIDTH // len(rows))
         across = alt.X("x:N", sort=None, axis=axis)
-    chart = _curves(rows, across, _ruler(rows).encoding(_OVERHEAD), joined=along in numeric)
+    chart = curves(rows, across, _ruler(rows).encoding(_OVERHEAD), joined=along in numeric)
     return svg(chart.properties(width=2 * WIDTH - 120, height=HEIGHT), rows)
 
 
@@ -117,7 +117,7 @@ def history_chart(histories: dict[str, list[Group]]) -> str:
     ]
     day = "slice(datum.value, 0, 8)"
     across = alt.X("x:O", axis=alt.Axis(title=None, labelAngle=0, labelExpr=day, labelOverlap=True))
-    panel = _curves(rows, across, {"title": _OVERHEAD}, joined=True, line="run")
+    panel = curves(rows, across, {"title": _OVERHEAD}, joined=True, line="run")
     panels = panel.properties(width=210, height=120).facet(
         alt.Facet("name:N", title=None, header=alt.Header(labelFontSize=12, labelLimit=240)),
         columns=4,
@@ -125,7 +125,7 @@ def history_chart(histories: dict[str, list[Group]]) -> str:
     return svg(panels.resolve_scale(x="independent", y="independent"), rows)
 
 
-def _row(name: str, series: str, value: float, bounds: Interval | None) -> Row:
+def interval_row(name: str, series: str, value: float, bounds: Interval | None) -> Row:
     low, high = bounds or (value, value)
     about = f"{name}, {series}: {with_interval(value, bounds)}"
     return {"name": name, "series": series, "y": value, "low": low, "high": high, "about": about}
@@ -133,7 +133,7 @@ def _row(name: str, series: str, value: float, bounds: Interval | None) -> Row:
 
 def _by_arm(entry: Entry) -> Iterator[Row]:
     for arm, own in overheads(entry.result).items():
-        yield _row(entry.name, "unmerged" if arm == "adapter" else arm, *own)
+        yield interval_row(entry.name, "unmerged" if arm == "adapter" else arm, *own)
 
 
 def _ruler(rows: Sequence[Row]) -> Ruler:
@@ -175,7 +175,7 @@ def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
     for entry in group.entries:
         arm = tables.subject(entry.result)[0]
         if (cost := figures_of(entry.result, arm)[figure] or 0) > 0:
-            row = _row(entry.name, arm, *overheads(entry.result)[arm])
+            row = interval_row(entry.name, arm, *overheads(entry.result)[arm])
             rows.append(row | {"x": cost, "about": f"{row['about']} at {cost:,}"})
     if len(rows) < 2:
         return None
@@ -198,7 +198,7 @@ def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
     return svg(chart.properties(width=WIDTH, height=HEIGHT), rows)
 
 
-def _curves(
+def curves(
     rows: list[Row], x: alt.X, up: dict[str, Any], joined: bool, line: str = "series"
 ) -> Any:
     base = start().encode(x=x, color=colour("series", _series(rows)))

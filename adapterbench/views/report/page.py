@@ -11,6 +11,8 @@ from adapterbench.errors import InputError
 from adapterbench.results.board import Board
 from adapterbench.results.likeness import Conditions
 from adapterbench.views.report import charts, plain, tables
+from adapterbench.views.report.study_charts import study_charts
+from adapterbench.views.studies import describe_study
 from adapterbench.views.text import counted, printable
 
 _HERE = Path(__file__).parent
@@ -30,6 +32,9 @@ def render(board: Board) -> str:
         board=board,
         tables=tables,
         charts=charts,
+        study_charts=study_charts,
+        describe_study=describe_study,
+        kind_of=lambda block: type(block).__name__,
         plain=plain,
         counted=counted,
         conditions_of=Conditions.of,

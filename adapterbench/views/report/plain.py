@@ -14,6 +14,7 @@ from adapterbench.results.shelf import Entry
 from adapterbench.views import grids
 from adapterbench.views.document import Block, Heading, Items, Paragraph, markdown
 from adapterbench.views.report import tables
+from adapterbench.views.studies import describe_study
 from adapterbench.views.text import printable
 
 ABOUT = (
@@ -45,6 +46,9 @@ def _blocks(board: Board) -> Iterator[Block]:
         yield Heading(tables.title(group.conditions), 2)
         yield Paragraph(tables.subtitle(group.conditions))
         yield tables.leaderboard(group).as_grid()
+    for entry in board.studies:
+        yield from (Heading(tables.study_title(entry), 2), Paragraph(tables.study_subtitle(entry)))
+        yield from describe_study(entry.result)
     for curve in board.sweeps:
         yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}", 2)
         yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.")

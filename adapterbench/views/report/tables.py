@@ -46,6 +46,10 @@ class Table:
         headings = [key for key in dict.fromkeys(k for row in rows for k in row) if key in filled]
         return cls(headings, [[row.get(k, Cell(MISSING)) for k in headings] for row in rows], left)
 
+    @classmethod
+    def from_grid(cls, grid: Grid) -> "Table":
+        return cls(list(grid.headings), [list(map(Cell, row)) for row in grid.rows], grid.left)
+
     def as_grid(self) -> Grid:
         rows = [[f"{c.text} ({c.aside})" if c.aside else c.text for c in row] for row in self.rows]
         return Grid(self.headings, rows, self.left)
@@ -78,6 +82,17 @@ def subtitle(conditions: Conditions) -> str:
         ),
     ]
     return "; ".join(filter(None, facts))
+
+
+def study_title(entry: Entry) -> str:
+    run = entry.result.run_info
+    question = "Why {} costs what it does" if run.command == "explain" else "Serving many of {}"
+    return question.format(run.experiment_name)
+
+
+def study_subtitle(entry: Entry) -> str:
+    conditions = Conditions.of(entry.result)
+    return f"{title(conditions)}; {subtitle(conditions)}"
 
 
 def method(result: BenchmarkResult) -> str:
@@ -154,10 +169,7 @@ def unranked_table(entries: Sequence[Entry]) -> Table:
 def details(result: BenchmarkResult) -> list[Table]:
     info = result.generation_info
     parts = (grids.by_category, grids.by_arm, grids.by_quality, grids.by_stage, grids.by_energy)
-    tables = [
-        Table(list(grid.headings), [list(map(Cell, row)) for row in grid.rows], grid.left)
-        for grid in (part(info) for part in parts)
-    ]
+    tables = [Table.from_grid(part(info)) for part in parts]
     return [table for table in (*tables, _memory(result)) if len(table.headings) > 1]
 
 

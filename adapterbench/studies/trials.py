@@ -1,0 +1,69 @@
+"""Short runs, and arms that join the bench only if they survive one."""
+
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+
+from torch import nn
+
+from adapterbench.arms import Arm, Unavailable
+from adapterbench.arms.sharing import shared_copy
+from adapterbench.errors import first_line, is_out_of_memory
+from adapterbench.events import Report, Skipped, Weighed
+from adapterbench.measure.bench import Bench
+from adapterbench.tensors import size_in_bytes, tensors_of
+from adapterbench.workloads.interface import Marks, Request, Requests
+
+_STEPS = 2
+
+
+class _Enough(BaseException):
+    """No library takes it for an error of its own."""
+
+
+class _FirstSteps(Marks):
+    def __init__(self, after_step: Callable[[str], None]) -> None:
+        self._after_step, self._steps = after_step, Counter[str]()
+
+    def end_step(self, phase: str) -> None:
+        self._after_step(phase)
+        self._steps[phase] += 1
+        if self._steps[phase] == _STEPS:
+            raise _Enough
+
+
+def run_briefly(
+    arm: Arm, request: Request, after_step: Callable[[str], None] = lambda phase: None
+) -> None:
+    """Until a phase has repeated. That leaves the model in mid-call, so give it a copy."""
+    with suppress(_Enough):
+        arm.run(arm.model, request, _FirstSteps(after_step))
+
+
+def smallest(requests: Requests) -> Request:
+    return min((own for group in requests.values() for own in group), key=lambda own: own.size)
+
+
+def why_not(error: Exception) -> str:
+    """What PEFT or torch cannot do is skipped with this reason. A lack of memory is a failure."""
+    if is_out_of_memory(error):
+        raise error
+    if isinstance(error, Unavailable | NotImplementedError):
+        return first_line(error) if str(error) else "PEFT has not implemented it for this method"
+    return f"it fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
+
+
+def try_arm(bench: Bench, name: str, build: Callable[[], nn.Module], report: Report) -> list[Arm]:
+    """The arm, or nothing."""
+    try:
+        model = build().eval().requires_grad_(False)
+        run_briefly(Arm(name, shared_copy(model), bench.workload.run), smallest(bench.requests))
+    except Exception as error:
+        report(Skipped(name, why_not(error)))
+        return []
+    report(Weighed(name, size_in_bytes(tensors_of(model))))
+    return [Arm(name, model, bench.workload.run)]
+
+
+def adapter_arm(bench: Bench) -> Arm:
+    return next(arm for arm in bench.arms if arm.name == "adapter")

@@ -1,0 +1,69 @@
+"""Plants a cost in every v_proj of the default experiment's adapter, and asks `explain` for it."""
+
+import argparse
+import time
+from dataclasses import replace
+from statistics import fmean
+
+from adapterbench.arms.sharing import shared_copy
+from adapterbench.events import Measurements
+from adapterbench.experiment import load_one
+from adapterbench.experiment.layers import Layer
+from adapterbench.measure.bench import set_up
+from adapterbench.measure.timing import warm_up
+from adapterbench.observations import Watched, of_kind
+from adapterbench.results.module_names import by_type
+from adapterbench.stats.attribution import Attribution
+from adapterbench.stats.samples import BASE, DECODE, PREFILL
+from adapterbench.studies.sites import choose_sites
+from adapterbench.studies.stopwatch import time_sites
+from adapterbench.studies.trials import adapter_arm
+from benchmarks.common import DEFAULT_EXPERIMENT, print_table
+
+TARGET = "v_proj"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--microseconds", type=float, default=100, help="For each call.")
+    parser.add_argument("--budget", type=float, default=140, help="Half of it is spent.")
+    options = parser.parse_args()
+
+    def spin(*_: object) -> None:
+        until = time.perf_counter() + options.microseconds / 1e6
+        while time.perf_counter() < until:
+            pass
+
+    given = Layer("benchmark", {"arms": ["adapter"], "time_budget_s": options.budget})
+    measured = Measurements()
+    with set_up(load_one(DEFAULT_EXPERIMENT, [given]), measured.add) as bench:
+        clean, names = adapter_arm(bench), choose_sites(bench).names
+        # The clean adapter gets a hook too, since a hook has a cost of its own.
+        arms = {"adapter": lambda *_: None, "planted": spin}
+        for name, hook in arms.items():
+            arm = replace(clean, name=name, model=shared_copy(clean.model))
+            for path, module in arm.model.named_modules():
+                if path.endswith(TARGET):
+                    module.register_forward_hook(hook)
+            bench = replace(bench, arms=[*(a for a in bench.arms if a.name != name), arm])
+        warm_up(bench, 1, measured.add)
+        time_sites(bench, names, measured.add)
+
+    watched, rows = of_kind(Watched, measured.observations), []
+    passes = [own.whole for own in watched], [own.inside for own in watched]
+    for phase in (PREFILL, DECODE):
+        before, after = (Attribution(*passes, [phase], arm) for arm in arms)
+        steps = len(passes[0][0].times[phase][BASE])
+        for kind, modules in by_type(names).items():
+            seconds = steps * len(modules) * options.microseconds / 1e6 * (kind == TARGET)
+            planted = fmean(100 * seconds / base for base in after.base_times().values())
+            old, new = before.part(modules), after.part(modules)
+            assert old and new
+            found = new.value - old.value
+            error = f"{found / planted - 1:+.0%}" if planted else ""
+            rows.append([phase, kind, *(f"{v:.2f}" for v in (old.value, planted, found)), error])
+    print_table(["Phase", "Type", "LoRA's own", "Planted", "Found", "Error"], rows)
+
+
+if __name__ == "__main__":
+    main()
