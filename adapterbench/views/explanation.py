@@ -37,7 +37,7 @@ def describe_explanation(result: BenchmarkResult) -> list[Block]:
         return []
     unit = result.generation_info.unit.removesuffix("s")
     blocks: list[Block] = [Paragraph(_headline(found), "bold")]
-    if causes := [text for name, own in found.phases.items() for text in _causes(name, own, unit)]:
+    if causes := [text for name, own in found.phases.items() for text in _causes(name, own)]:
         blocks.append(Items(causes))
     if found.total.attributed:
         blocks += [Heading("Where it lies, in percent of the base's time"), _parts(found)]
@@ -65,15 +65,15 @@ def _whole(share: float | None) -> str:
     return MISSING if share is None else f"{share:z.0%}"
 
 
-def _causes(name: str, phase: PhaseSplit, unit: str) -> Iterator[str]:
+def _causes(name: str, phase: PhaseSplit) -> Iterator[str]:
     if not phase.bound:
         return
-    step, each, base = phase.extra_per_step, phase.extra_per_unit, phase.base_per_step
+    step, base = phase.extra_per_step, phase.base_per_step
     yield (
-        f"{spoken(name)}: the cost is {_CAUSES[phase.bound]}. It makes "
-        f"{number(step.operator_calls)} more operator calls a step"
-        f"{_beside(step.operator_calls, base.operator_calls)}, for {metric(each.flops)} more FLOPs "
-        f"a {unit}{_beside(step.flops, base.flops)}."
+        f"{spoken(name)}: the cost is {_CAUSES[phase.bound]}. A step has "
+        f"{number(step.operator_calls)} more operator calls"
+        f"{_beside(step.operator_calls, base.operator_calls)} and {metric(step.flops)} more FLOPs"
+        f"{_beside(step.flops, base.flops)}."
     )
     if phase.largest_rebuilt and (step.rebuilt_bytes or 0) > _NOTABLE * (step.bytes or 0):
         of_flops = (step.rebuilt_flops or 0) / step.flops if step.flops else 0
