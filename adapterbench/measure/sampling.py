@@ -18,9 +18,11 @@ class SamplingPlan:
         settings: BenchmarkConfig,
         prompt_counts: Mapping[str, int],
         clock: Callable[[], float] = time.perf_counter,
+        budget_factor: float = 1.0,
     ) -> None:
         self._counts, self._clock = prompt_counts, clock
-        self._aim, self._budget = settings.precision_pct, settings.time_budget_s or math.inf
+        self._aim = settings.precision_pct
+        self._budget = budget_factor * (settings.time_budget_s or math.inf)
         self._generations: list[Generation] = []
         self._durations: dict[str, float] = {}
         self._done = dict.fromkeys(prompt_counts, 0)

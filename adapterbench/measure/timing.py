@@ -47,9 +47,8 @@ def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
 def time_aside(bench: Bench, share: float, stage: str, report: Report) -> Iterator[Generation]:
     """Generations that are no part of the result's own timing, in a share of its budget."""
     settings = bench.workload.experiment.settings
-    budget = settings.time_budget_s and share * settings.time_budget_s
-    settings = settings.model_copy(update={"time_budget_s": budget, "precision_pct": None})
-    plan = SamplingPlan(settings, bench.prompt_counts)
+    settings = settings.model_copy(update={"precision_pct": None})
+    plan = SamplingPlan(settings, bench.prompt_counts, budget_factor=share)
     with collector_paused():
         for category, index in plan:
             report(Progress(stage, plan.seconds_left()))

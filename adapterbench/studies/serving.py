@@ -6,12 +6,12 @@ from dataclasses import replace
 from adapterbench.events import Report
 from adapterbench.experiment import Experiment
 from adapterbench.measure.bench import set_up
-from adapterbench.measure.sampling import SamplingPlan
 from adapterbench.measure.timing import time_in_lockstep, warm_up
 from adapterbench.results.serving import REPEATS
 from adapterbench.studies.mixing import measure_mixed_batch
 from adapterbench.studies.operations import Operations
 from adapterbench.studies.stock import Stock
+from adapterbench.studies.trials import plan_for
 
 
 def serving(experiment: Experiment, report: Report) -> None:
@@ -23,6 +23,6 @@ def serving(experiment: Experiment, report: Report) -> None:
         warm_up(everything, max(settings.warmup_runs, 1), report)
         # Merging is set against decoding, so it is timed on either side of it.
         operations.time(REPEATS // 2)
-        time_in_lockstep(everything, SamplingPlan(settings, bench.prompt_counts), report)
+        time_in_lockstep(everything, plan_for(everything), report)
         operations.time(REPEATS - REPEATS // 2)
         measure_mixed_batch(bench, stock, report)

@@ -11,10 +11,12 @@ from adapterbench.arms.sharing import shared_copy
 from adapterbench.errors import first_line, is_out_of_memory
 from adapterbench.events import Report, Skipped, Weighed
 from adapterbench.measure.bench import Bench
+from adapterbench.measure.sampling import SamplingPlan
 from adapterbench.tensors import size_in_bytes, tensors_of
 from adapterbench.workloads.interface import Marks, Request, Requests
 
 _STEPS = 2
+_ARMS_OF_A_RUN = 3
 
 
 class _Enough(BaseException):
@@ -63,6 +65,12 @@ def try_arm(bench: Bench, name: str, build: Callable[[], nn.Module], report: Rep
         return []
     report(Weighed(name, size_in_bytes(tensors_of(model))))
     return [Arm(name, model, bench.workload.run)]
+
+
+def plan_for(bench: Bench) -> SamplingPlan:
+    """The budget grows with the arms, so that each gets as many generations as in a run."""
+    settings, factor = bench.workload.experiment.settings, len(bench.arms) / _ARMS_OF_A_RUN
+    return SamplingPlan(settings, bench.prompt_counts, budget_factor=max(factor, 1))
 
 
 def adapter_arm(bench: Bench) -> Arm:
