@@ -22,7 +22,7 @@ from adapterbench.views.text import (
 _HOW = {
     "merged": "model = model.merge_and_unload()",
     "base_dtype": "load it with autocast_adapter_dtype=False, or cast its parameters",
-    "dora_cached": "generate inside `with peft.helpers.DoraCaching():`",
+    "dora_cached": "with peft.helpers.DoraCaching(): model.generate(...)",
     "compiled": "torch.compile the model's forward; the base would gain from that too",
 }
 _CAUSES = {"dispatch": "dispatch", "arithmetic": "arithmetic", "both": "dispatch and arithmetic"}
@@ -186,8 +186,8 @@ def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:
                     "Overhead left": with_interval(own.left.overhead_pct, own.left.overhead_ci_pct)
                     if own.left
                     else MISSING,
-                    "RAM MiB": more(name, "peak_ram_memory_mb"),
-                    "GPU MiB": more(name, "peak_accelerator_memory_mb"),
+                    "Extra RAM MiB": more(name, "peak_ram_memory_mb"),
+                    "Extra GPU MiB": more(name, "peak_accelerator_memory_mb"),
                 }
                 for name, own in tried.items()
             ],

@@ -45,7 +45,7 @@ def _headline(loaded: list[Population]) -> str:
     text = f"With {counted(fewest.adapters, 'adapter')} loaded, {what} "
     text += _overhead(fewest.decode or fewest)
     if most is not fewest:
-        text += f", and with {most.adapters} {_overhead(most.decode or most)}"
+        text += f"; with {most.adapters}, {_overhead(most.decode or most)}"
     return f"{text}."
 
 

@@ -39,7 +39,8 @@ def _explanation(found: Explanation) -> Iterator[Figure]:
         shared = f"{lists.pop()}." if len(lists) == 1 else ""
         layers = [row | {"x": row["name"].removeprefix(shared)} for row in layers]
         numbered = all(len(row["x"]) < 4 for row in layers)
-        axis = alt.Axis(title="Layer", labelAngle=0 if numbered else -45, labelOverlap=numbered)
+        angle = 0 if numbered else -45
+        axis = alt.Axis(title="Layer", labelAngle=angle, labelOverlap=numbered, labelSeparation=6)
         chart = curves(layers, alt.X("x:N", sort=None, axis=axis), {"title": _OF_THE_BASE}, True)
         yield "By layer", "In the model's order.", _sized(chart, layers)
     gains = [
