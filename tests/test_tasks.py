@@ -7,6 +7,7 @@ import torch
 from PIL import Image
 from support import ignore, run_here
 from tiny_models import save_all
+from transformers import GPT2Config
 
 from adapterbench import InputError
 from adapterbench.check.hollow import fit_all
@@ -219,6 +220,19 @@ def test_compose(task, models, tiny_model):
         composed(3)
     with pytest.raises(InputError, match=r"vision_encoder: .* has no image_size"):
         composed(1, "bert")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_compose_takes_a_language_model_that_is_no_llama(task, models, tiny_model, suite, tied):
+    shutil.copytree(tiny_model, gpt := suite / "gpt")
+    shape = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 257}
+    GPT2Config(**shape, tie_word_embeddings=tied).save_pretrained(gpt)
+    parts = {"vision_encoder": str(models / "vit"), "language_model": str(gpt)}
+    folder = task("vlm", {"peft_type": "LORA", "target_modules": ["c_attn"]}, compose=parts)
+    assert run_here(folder).generation_info.arms["adapter"].decode.overhead_pct is not None
+    with set_up(load_one(folder), ignore) as bench:
+        model = bench.workload.model
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) is tied
 
 
 def test_a_saved_pipeline_loads_and_lockstep_does_not_mix_the_arms(task, suite):

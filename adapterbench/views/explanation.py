@@ -133,13 +133,13 @@ def _work(found: Explanation, unit: str) -> Grid:
     def column(phase: PhaseSplit) -> dict[str, str]:
         step, each = phase.extra_per_step, phase.extra_per_unit
         return {
-            "Operator calls a step": number(step.operator_calls),
-            f"Operator calls a {unit}": number(each.operator_calls, 1),
-            f"FLOPs a {unit}": metric(each.flops),
-            f"Bytes moved a {unit}": binary(each.bytes),
-            "Casts a step": number(step.casts),
+            "Operator calls per step": number(step.operator_calls),
+            f"Operator calls per {unit}": number(each.operator_calls, 1),
+            f"FLOPs per {unit}": metric(each.flops),
+            f"Bytes moved per {unit}": binary(each.bytes),
+            "Casts per step": number(step.casts),
             **{f"  {kind}": number(count) for kind, count in phase.casts.items()},
-            "Rebuilt from weights a step": binary(step.rebuilt_bytes),
+            "Rebuilt from weights per step": binary(step.rebuilt_bytes),
             "Time in arithmetic": MISSING
             if phase.arithmetic_share is None
             else f"about {round(phase.arithmetic_share, 1):.0%}",
@@ -164,7 +164,7 @@ def _operators(found: Explanation) -> Iterator[Block]:
             f"{operator} ({number(own.calls)} calls, {milliseconds(max(own.time, 0))} ms)"
             for operator, own in list(phase.operators.items())[:_MOST_OPERATORS]
         )
-        yield Paragraph(f"Extra in a {spoken(name).lower()} step, under the profiler: {listed}.")
+        yield Paragraph(f"Extra in each {spoken(name).lower()} step, under the profiler: {listed}.")
 
 
 def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:

@@ -98,7 +98,7 @@ def _merging(found: Serving, loaded: list[Population], unit: str) -> Iterator[Bl
         return
     pays = next((own.merge_pays_from for own in loaded), None)
     range_ = f" ({rough(1000 * bounds[0])} to {rough(1000 * bounds[1])})" if bounds else ""
-    text = f"Merging saves {rough(1000 * saved)} ms a {unit.removesuffix('s')}{range_}"
+    text = f"Merging saves {rough(1000 * saved)} ms per {unit.removesuffix('s')}{range_}"
     if pays and pays.high:
         yield Paragraph(f"{text}, so it pays for itself from {number(pays.volume)} {unit} on.")
     else:

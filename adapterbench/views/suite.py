@@ -50,9 +50,13 @@ def describe_suite(
             warned.setdefault(warning, []).append(run.experiment_name or "")
     if warned:
         yield Heading("Warnings")
-        yield Items([f"{', '.join(own)}: {warning}" for warning, own in warned.items()])
+        yield Items([f"{_some(own)}: {warning}" for warning, own in warned.items()])
     if folders := dict.fromkeys(Path(o.path).parent for o in outcomes if o.path):
         yield Paragraph(f"Results: {', '.join(f'{label(folder)}/' for folder in folders)}")
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 
 def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:

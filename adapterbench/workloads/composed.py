@@ -59,8 +59,14 @@ def composed_config(checkpoint: Checkpoint) -> Any:
         text_config=text,
         scale_factor=factor,
         image_token_id=text.vocab_size - 1,
-        tie_word_embeddings=text.tie_word_embeddings,
+        # The class would look for the embeddings under Llama's name, so `tie_head` does this.
+        tie_word_embeddings=False,
     )
+
+
+def tie_head(model: Any) -> None:
+    if model.config.text_config.tie_word_embeddings:
+        model.get_output_embeddings().weight = model.get_input_embeddings().weight
 
 
 def composed_inputs(

@@ -15,7 +15,7 @@ from adapterbench.experiment.prompts import Conversation
 from adapterbench.results.format import Prompt
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.tensors import unwrapped
-from adapterbench.workloads.composed import composed_config, composed_inputs
+from adapterbench.workloads.composed import composed_config, composed_inputs, tie_head
 from adapterbench.workloads.generating import Answered, Batch, Generating
 from adapterbench.workloads.pictures import Picture, pictures_of
 from adapterbench.workloads.prompting import batch_led_by
@@ -40,6 +40,12 @@ class ImageTextToText(Generating):
 
     def load_config(self) -> Any:
         return composed_config(self.checkpoint) if self.experiment.settings.compose else None
+
+    def load_model(self, quantized: bool) -> Any:
+        model = super().load_model(quantized)
+        if self.experiment.settings.compose:
+            tie_head(model)
+        return model
 
     def encoder(self, model: Any) -> nn.Module | None:
         base = unwrapped(model)
