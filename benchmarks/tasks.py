@@ -78,8 +78,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(PARTS))
     parser.add_argument("--budget", type=float, default=30, help="Seconds of timing for each.")
+    parser.add_argument("--runs", type=int, default=1)
     options = parser.parse_args()
-    rows = (row for name in options.names for row in measure(name, options.budget))
+    rows = (row for name in options.names * options.runs for row in measure(name, options.budget))
     print_table(["Task", "Control", "Phase", "Planted", "Found"], rows)
 
 
