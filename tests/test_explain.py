@@ -9,7 +9,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import git, ignore, result_of, run_here, tick_in
+from support import ROOT, git, ignore, result_of, run_here, tick_in
 
 import adapterbench
 from adapterbench.events import Measurements, Timed
@@ -189,6 +189,13 @@ def test_a_remedy_s_gain_is_against_the_adapter(experiment):
     merged = found.remedies["merged"]
     assert (merged.gain_pct, merged.verdict) == (pytest.approx(50, abs=0.01), "faster")
     assert merged.left.overhead_pct == pytest.approx(0, abs=0.01)
+
+
+@pytest.mark.parametrize("verdict", ["faster", "slower", "same", "unsure"])
+def test_only_a_measured_gain_is_advised(verdict):
+    result = adapterbench.load(ROOT / "tests" / "fixtures" / "v1" / "result-explain.json")
+    result.explanation.remedies["merged"].verdict = verdict
+    assert ("merge_and_unload" in summary_text("x", result)) is (verdict == "faster")
 
 
 def test_compiling_is_a_remedy_on_request_and_the_others_stay_eager(experiment, monkeypatch):

@@ -8,7 +8,6 @@ from adapterbench.results.figures import generation_info
 from adapterbench.results.fingerprint import fingerprint, without_local_paths
 from adapterbench.results.format import BenchmarkResult, BenchmarkStatus, MetaInfo, RunInfo, Sweep
 from adapterbench.results.provenance import Provenance
-from adapterbench.results.sections import Overhead
 from adapterbench.results.serving import serving_of
 
 
@@ -30,7 +29,7 @@ def assemble(
         warnings += advise(experiment, measured, figures)
     result = BenchmarkResult(
         headline={
-            name: Overhead(**{key: arm[key] for key in Overhead.model_fields})
+            name: arm.overhead()
             for name, arm in figures.arms.items()
             if arm.overhead_pct is not None
         },

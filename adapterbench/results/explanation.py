@@ -10,7 +10,6 @@ from adapterbench.results import module_names
 from adapterbench.results.figures import overhead
 from adapterbench.results.format import GenerationInfo
 from adapterbench.results.raw import significant
-from adapterbench.results.sections import Overhead
 from adapterbench.results.studies import (
     REMEDIES,
     Bound,
@@ -165,6 +164,6 @@ def _remedy(name: str, measured: Measurements, figures: GenerationInfo) -> Remed
         gain_pct=significant(0.0 - (change.overhead_pct or 0.0)),
         gain_ci_pct=bounds and (-bounds[1], -bounds[0]),
         verdict=change.verdict,
-        left=Overhead(**{key: arm[key] for key in Overhead.model_fields}),
+        left=arm.overhead(),
         output=quality.against_adapter if quality else None,
     )

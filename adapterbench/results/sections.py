@@ -34,6 +34,10 @@ class Overhead(Section):
     overhead_ci_pct: Interval | None = None
     verdict: Verdict | None = None
 
+    def overhead(self) -> "Overhead":
+        """These three keys, without those that a subclass adds."""
+        return Overhead(**{key: self[key] for key in Overhead.model_fields})
+
 
 class Difference(Section):
     """Between two arms' outputs for the same inputs."""

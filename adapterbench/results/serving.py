@@ -10,7 +10,6 @@ from adapterbench.observations import Loaded, Mixed, MixedTimed, Operated, Unsup
 from adapterbench.results.figures import overhead
 from adapterbench.results.format import Arm, GenerationInfo
 from adapterbench.results.raw import significant
-from adapterbench.results.sections import Overhead
 from adapterbench.results.studies import (
     MERGED_IN_PLACE,
     OPERATIONS,
@@ -66,7 +65,7 @@ def _up(volume: float) -> int:
 
 def _population(count: int, arm: Arm, measured: Measurements) -> Population:
     found = Population(
-        **{key: arm[key] for key in Overhead.model_fields},
+        **dict(arm.overhead()),
         adapters=count,
         skipped=arm.skipped,
         decode=arm.decode,

@@ -20,14 +20,14 @@ from adapterbench.studies.stock import Stock, adapter_name
 from adapterbench.studies.trials import smallest, why_not
 from adapterbench.workloads.interface import Marks, Request
 
-ROWS = 8
+_ROWS = 8
 _SHARE_OF_BUDGET = 0.25
 
 
 def measure_mixed_batch(bench: Bench, stock: Stock, report: Report) -> None:
     report(Progress("mixed_check"))
     size = bench.workload.experiment.settings.batch_size
-    rows = size if size > 1 else ROWS
+    rows = size if size > 1 else _ROWS
     try:
         count = _adapters_for(rows, bench, stock)
         model, names = stock.models[count], [adapter_name(row % count) for row in range(rows)]

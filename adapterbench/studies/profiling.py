@@ -31,7 +31,7 @@ from adapterbench.studies.sites import watching
 from adapterbench.studies.trials import run_briefly
 
 # Below this many elements torch does not share a loop between threads, since it is over too soon.
-LARGE = 32_768
+_LARGE = 32_768
 _ACTIVITIES = {"cuda": ProfilerActivity.CUDA, "xpu": ProfilerActivity.XPU}
 
 
@@ -138,7 +138,7 @@ def _calls(parent: Any, sites: set[str], in_site: bool) -> Iterator[tuple[Any, b
 def _on_large_tensors(event: Any, on_device: bool) -> float:
     """Microseconds."""
     own = 0.0
-    if _elements(event.input_shapes) >= LARGE and not _is_view(event.name):
+    if _elements(event.input_shapes) >= _LARGE and not _is_view(event.name):
         own = event.self_device_time_total if on_device else event.self_cpu_time_total
     return own + sum(_on_large_tensors(child, on_device) for child in event.cpu_children)
 

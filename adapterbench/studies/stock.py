@@ -1,6 +1,7 @@
 """Loads more and more copies of the adapter, each with weights of its own, and weighs them."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -116,9 +117,8 @@ class Stock:
             allocated += (after.allocated or 0) - (before.allocated or 0)
             tensors = size_in_bytes(tensors_of(model)) - alone
             self._report(Loaded(count, *(size / (count - 1) for size in (tensors, ram, allocated))))
-            for arm in try_arm(
-                self._bench, arm_with(count), lambda: shared_copy(model), self._report
-            ):
+            snapshot = partial(shared_copy, model)
+            for arm in try_arm(self._bench, arm_with(count), snapshot, self._report):
                 self.models[count] = arm.model
                 yield arm
 

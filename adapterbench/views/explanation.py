@@ -193,10 +193,7 @@ def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:
             ],
             left=2,
         )
-    notes = [
-        f"{name}: {_HOW.get(name, 'faster') if own.verdict == 'faster' else 'no clear gain here'}"
-        for name, own in tried.items()
-    ]
+    notes = [f"{name}: {_advice(name, own)}" for name, own in tried.items()]
     notes += [
         f"{name}: not tried: {own.skipped.rstrip('.')}"
         for name, own in found.remedies.items()
@@ -208,6 +205,12 @@ def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:
             "This adapter is the identity, so its output is easy to keep. To judge a remedy's "
             "effect, explain a trained one."
         )
+
+
+def _advice(name: str, remedy: Remedy) -> str:
+    if remedy.verdict == "faster":
+        return _HOW.get(name, "faster")
+    return "slower here, so leave it" if remedy.verdict == "slower" else "no clear gain here"
 
 
 def _gain(remedy: Remedy) -> str:
