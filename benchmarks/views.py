@@ -11,7 +11,8 @@ COUNTS = (100, 300, 1000)
 
 
 def main() -> None:
-    originals = [json.loads(file.read_text()) for file in sorted(ROOT.glob("results/*.json"))]
+    stored = [json.loads(file.read_text()) for file in sorted(ROOT.glob("results/*.json"))]
+    originals = [own for own in stored if own["run_info"].get("command", "run") == "run"]
     rows = []
     for count in COUNTS:
         with tempfile.TemporaryDirectory() as scratch:
