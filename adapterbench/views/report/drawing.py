@@ -12,8 +12,8 @@ from adapterbench.views.text import printable
 
 Row = dict[str, Any]
 
-# Okabe and Ito's colours, which colour-blind readers can tell apart.
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"]
+# Okabe and Ito's colours and a grey, which colour-blind readers can tell apart.
+COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]
 WIDTH, HEIGHT = 470, 300
 _LINEAR_WITHIN = 5.0
 _LINEAR_UP_TO = 40.0
@@ -33,7 +33,7 @@ _CONFIG = {
         "labelPadding": 6,
         "labelLimit": 300,
     },
-    "legend": {"orient": "top", "labelFontSize": 12, "labelLimit": 420},
+    "legend": {"orient": "top", "labelFontSize": 12, "labelLimit": 900},
     "title": {"anchor": "start", "fontSize": 15, "subtitleColor": "#57606a", "offset": 10},
 }
 
