@@ -25,7 +25,7 @@ from adapterbench.stats.energy import (
 )
 from adapterbench.stats.samples import BASE
 from adapterbench.tensors import count_parameters
-from adapterbench.workloads.interface import Marks, Request
+from adapterbench.workloads.interface import Enough, Marks, Request
 
 _FIRST_STAGE = "first stage"
 _TOO_BRIEF = "It was too brief for the counter, and runs only once."
@@ -101,22 +101,18 @@ def _block(meter: Meter, job: Callable[[], object], seconds: float, runs_in_job:
     return window
 
 
-class _Enough(BaseException):
-    """No library catches it on the way out."""
-
-
 class _StopAfter(Marks):
     def __init__(self, phase: str) -> None:
         self._phase = phase
 
     def end_step(self, phase: str) -> None:
         if phase == self._phase:
-            raise _Enough
+            raise Enough
 
 
 def _run_all(arm: Arm, requests: Sequence[Request], marks: Marks) -> None:
     for request in requests:
-        with suppress(_Enough):
+        with suppress(Enough):
             arm.run(arm.model, request, marks)
 
 

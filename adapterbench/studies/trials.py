@@ -13,14 +13,10 @@ from adapterbench.events import Report, Skipped, Weighed
 from adapterbench.measure.bench import Bench
 from adapterbench.measure.sampling import SamplingPlan
 from adapterbench.tensors import size_in_bytes, tensors_of
-from adapterbench.workloads.interface import Marks, Request, Requests
+from adapterbench.workloads.interface import Enough, Marks, Request, Requests
 
 _STEPS = 2
 _ARMS_OF_A_RUN = 3
-
-
-class _Enough(BaseException):
-    """No library takes it for an error of its own."""
 
 
 class _FirstSteps(Marks):
@@ -31,14 +27,14 @@ class _FirstSteps(Marks):
         self._after_step(phase)
         self._steps[phase] += 1
         if self._steps[phase] == _STEPS:
-            raise _Enough
+            raise Enough
 
 
 def run_briefly(
     arm: Arm, request: Request, after_step: Callable[[str], None] = lambda phase: None
 ) -> None:
     """Until a phase has repeated. That leaves the model in mid-call, so give it a copy."""
-    with suppress(_Enough):
+    with suppress(Enough):
         arm.run(arm.model, request, _FirstSteps(after_step))
 
 

@@ -15,6 +15,10 @@ from adapterbench.experiment import Experiment
 from adapterbench.results.format import Output, Prompt
 
 
+class Enough(BaseException):
+    """Raised from a mark to end a run early. No library takes it for an error of its own."""
+
+
 class Marks:
     """A running model calls these, and may be paused inside them. These ones do nothing."""
 
