@@ -9,7 +9,7 @@ from adapterbench.helpers import (
     log_results,
     validate_experiment_path,
 )
-from adapterbench.results.format import BenchmarkResult, BenchmarkStatus
+from adapterbench.schema.result import BenchmarkResult, BenchmarkStatus
 
 __all__ = [
     "BenchmarkConfig",

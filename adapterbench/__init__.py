@@ -7,11 +7,11 @@ from adapterbench.errors import InputError
 
 if TYPE_CHECKING:
     from adapterbench.api import run
-    from adapterbench.results.reading import load
+    from adapterbench.storage.reading import load
 
 __all__ = ["InputError", "load", "run"]
 
-_HOMES = {"run": "adapterbench.api", "load": "adapterbench.results.reading"}
+_HOMES = {"run": "adapterbench.api", "load": "adapterbench.storage.reading"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.launch import run_experiment
-from adapterbench.results.format import BenchmarkResult
+from adapterbench.runner import run_experiment
+from adapterbench.schema.result import BenchmarkResult
 
 
 def run(path: str | os.PathLike[str], **overrides: Any) -> BenchmarkResult:

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from adapterbench.experiment import load_one
 from adapterbench.experiment.jsonfile import MIB
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.results.format import BenchmarkResult
-from adapterbench.results.provenance import git_state
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.storage.provenance import git_state
 from adapterbench.views.terminal import summary_text
 
 if TYPE_CHECKING:
@@ -29,15 +29,15 @@ def get_peft_branch() -> str | None:
 
 def get_model_size_mb(model: "nn.Module") -> float:
     """MiB in the model's tensors. Tied weights count once, and packed ones as they are stored."""
-    from adapterbench.tensors import size_in_bytes, tensors_of
+    from adapterbench.worker.tensors import size_in_bytes, tensors_of
 
     return size_in_bytes(tensors_of(model)) / MIB
 
 
 def get_memory_usage() -> tuple[float, float, float]:
     """MiB of RAM, and of accelerator memory allocated and reserved (0.0 with no accelerator)."""
-    from adapterbench.devices import select_device
-    from adapterbench.measure.highwater import read
+    from adapterbench.worker.devices import select_device
+    from adapterbench.worker.passes.highwater import read
 
     now = read(select_device("auto"))
     return now.ram / MIB, (now.allocated or 0) / MIB, (now.reserved or 0) / MIB
@@ -45,7 +45,7 @@ def get_memory_usage() -> tuple[float, float, float]:
 
 def init_accelerator() -> tuple[float, float]:
     """Empties the accelerator's cache and resets its peak. Returns MiB allocated and reserved."""
-    from adapterbench.devices import select_device
+    from adapterbench.worker.devices import select_device
 
     select_device("auto").reset_peak()
     return get_memory_usage()[1:]

@@ -13,11 +13,11 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.arms.sharing import shared_copy
 from adapterbench.experiment import load_one
-from adapterbench.measure.bench import set_up
-from adapterbench.measure.timing import time_once, warm_up
 from adapterbench.stats.compare import overall
+from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.timing import time_once, warm_up
 from benchmarks.common import plain_generate, print_table
 from benchmarks.small_model import DORA, LORA, PREFIX, PROMPTS, save_small_model, write_experiment
 

@@ -5,19 +5,19 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
-from adapterbench.arms.sharing import shared_copy
-from adapterbench.events import Measurements
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.measure.bench import set_up
-from adapterbench.measure.timing import warm_up
-from adapterbench.observations import Watched, of_kind
-from adapterbench.results.module_names import by_type
-from adapterbench.stats.attribution import Attribution
+from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
-from adapterbench.studies.sites import choose_sites
-from adapterbench.studies.stopwatch import time_sites
-from adapterbench.studies.trials import adapter_arm
+from adapterbench.studies.explain.attribution import Attribution
+from adapterbench.studies.explain.events import ModulesTimed, of_kind
+from adapterbench.studies.explain.instrumentation import choose_modules
+from adapterbench.studies.explain.module_names import by_type
+from adapterbench.studies.explain.module_timer import time_modules
+from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.smoke_runs import adapter_arm
+from adapterbench.worker.passes.timing import warm_up
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
 
 TARGET = "v_proj"
@@ -37,7 +37,7 @@ def main() -> None:
     given = Layer("benchmark", {"arms": ["adapter"], "time_budget_s": options.budget})
     measured = Measurements()
     with set_up(load_one(DEFAULT_EXPERIMENT, [given]), measured.add) as bench:
-        clean, names = adapter_arm(bench), choose_sites(bench).names
+        clean, names = adapter_arm(bench), choose_modules(bench).names
         # The clean adapter gets a hook too, since a hook has a cost of its own.
         arms = {"adapter": lambda *_: None, "planted": spin}
         for name, hook in arms.items():
@@ -47,9 +47,9 @@ def main() -> None:
                     module.register_forward_hook(hook)
             bench = replace(bench, arms=[*(a for a in bench.arms if a.name != name), arm])
         warm_up(bench, 1, measured.add)
-        time_sites(bench, names, measured.add)
+        time_modules(bench, names, measured.add)
 
-    watched, rows = of_kind(Watched, measured.observations), []
+    watched, rows = of_kind(ModulesTimed, measured.study_events), []
     passes = [own.whole for own in watched], [own.inside for own in watched]
     for phase in (PREFILL, DECODE):
         before, after = (Attribution(*passes, [phase], arm) for arm in arms)

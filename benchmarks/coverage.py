@@ -13,11 +13,11 @@ from statistics import fmean, median, stdev
 
 import transformers
 
-from adapterbench.events import Measurements
 from adapterbench.experiment import load_one
-from adapterbench.measure import measure
+from adapterbench.schema.messages import Measurements
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate
+from adapterbench.worker.passes import measure
 from benchmarks.common import print_table
 from benchmarks.neighbour import CONDITIONS, condition
 from benchmarks.small_model import save_small_model, write_experiment

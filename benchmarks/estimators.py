@@ -4,7 +4,7 @@ from collections.abc import Callable
 from statistics import fmean, median
 
 from adapterbench import load
-from adapterbench.results.raw import generations_of
+from adapterbench.analysis.raw import generations_of
 from adapterbench.stats.compare import overall
 from adapterbench.stats.samples import Generation, by_category
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.measure.bench import set_up
+from adapterbench.worker.passes.bench import set_up
 from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate
 
 REPEATS = 12

@@ -19,9 +19,9 @@ import torch
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.suite import ADAPTER_FILE, find_experiments
-from adapterbench.measure.bench import set_up
-from adapterbench.measure.timing import time_once
-from adapterbench.tensors import place, unique
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.timing import time_once
+from adapterbench.worker.tensors import address, unique
 from benchmarks.common import ROOT, print_table
 from benchmarks.small_model import save_small_model, write_experiment
 
@@ -58,7 +58,7 @@ def save_changed(folder: Path) -> None:
         model: Any = bench.arms[1].model
         shared = unique(bench.arms[0].model.parameters())
         for name, parameter in model.named_parameters():
-            own = place(parameter) not in shared and ".base_layer." not in name
+            own = address(parameter) not in shared and ".base_layer." not in name
             if own and parameter.is_floating_point():
                 parameter.data += 0.05 * torch.randn_like(parameter)
         model.save_pretrained(folder)
@@ -73,8 +73,8 @@ def quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
         own = write_experiment(scratch, model, adapter, PROMPTS, **SHORT, **settings)
         with set_up(load_one(own), lambda event: None) as bench:
             time_once(bench, bench.requests["short"][0])
-            [passage] = bench.workload.passages(bench.requests)
-            return {arm.name: bench.workload.predict(arm.model, passage) for arm in bench.arms}
+            [example] = bench.workload.evaluation_inputs(bench.requests)
+            return {arm.name: bench.workload.predict(arm.model, example) for arm in bench.arms}
 
     def apart(one: torch.Tensor, other: torch.Tensor) -> float:
         return float((one - other).abs().mean())

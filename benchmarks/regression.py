@@ -7,12 +7,12 @@ from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
-from adapterbench.events import Report
+from adapterbench.comparison.diff import diff
+from adapterbench.comparison.result_sets import Entry, ResultSet, from_path
 from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.launch import run_experiment
-from adapterbench.results.diff import diff
-from adapterbench.results.shelf import Entry, Shelf, from_path
+from adapterbench.runner import run_experiment
+from adapterbench.schema.messages import Report
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
 
 POINTS = 3.0
@@ -44,7 +44,7 @@ def main() -> None:
     print_table(["Change", "Alone", "Caught", f"Among {SUITE_SIZE} experiments", "Caught"], rows)
 
 
-def _among_others(clean: Entry, planted: Entry) -> tuple[Shelf, Shelf]:
+def _among_others(clean: Entry, planted: Entry) -> tuple[ResultSet, ResultSet]:
     """Only their number matters to the interval."""
 
     def renamed(entry: Entry, name: str) -> Entry:
@@ -53,7 +53,7 @@ def _among_others(clean: Entry, planted: Entry) -> tuple[Shelf, Shelf]:
         return replace(entry, result=result)
 
     old, new = (
-        Shelf("suite", [renamed(entry, f"{number:03}") for number in range(SUITE_SIZE)])
+        ResultSet("suite", [renamed(entry, f"{number:03}") for number in range(SUITE_SIZE)])
         for entry in (clean, planted)
     )
     return old, new
@@ -61,21 +61,21 @@ def _among_others(clean: Entry, planted: Entry) -> tuple[Shelf, Shelf]:
 
 def measure(experiment: Experiment, report: Report) -> None:
     """The worker's job: the usual one, with an adapter that spins for a share of each turn."""
-    import adapterbench.measure
-    from adapterbench import arms
-    from adapterbench.workloads.interface import Marks
+    import adapterbench.worker.passes
+    from adapterbench.worker import arms
+    from adapterbench.worker.workloads.interface import StepCallbacks
 
     share = float(os.environ[_SHARE])
 
-    class Slowed(Marks):
-        def __init__(self, marks: Marks) -> None:
-            self._marks, self._since = marks, time.perf_counter()
+    class Slowed(StepCallbacks):
+        def __init__(self, callbacks: StepCallbacks) -> None:
+            self._callbacks, self._since = callbacks, time.perf_counter()
 
         def end_slice(self) -> None:
-            self._spin_then(self._marks.end_slice)
+            self._spin_then(self._callbacks.end_slice)
 
         def end_step(self, phase: str) -> None:
-            self._spin_then(lambda: self._marks.end_step(phase))
+            self._spin_then(lambda: self._callbacks.end_step(phase))
 
         def _spin_then(self, mark: Any) -> None:
             until = (now := time.perf_counter()) + share * (now - self._since)
@@ -84,11 +84,11 @@ def measure(experiment: Experiment, report: Report) -> None:
             mark()
             self._since = time.perf_counter()
 
-    def slowed_run(workload: Any) -> arms.Run:
-        return lambda model, request, marks: workload.run(model, request, Slowed(marks))
+    def slowed_run(workload: Any) -> arms.RunFunction:
+        return lambda model, request, callbacks: workload.run(model, request, Slowed(callbacks))
 
     with patch.object(arms, "_explained", slowed_run):
-        adapterbench.measure.measure(experiment, report)
+        adapterbench.worker.passes.measure(experiment, report)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from scipy.special import stdtrit
 
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.measure.bench import Bench, set_up
+from adapterbench.worker.passes.bench import Bench, set_up
 from benchmarks.common import plain_generate
 
 

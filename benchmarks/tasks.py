@@ -6,17 +6,17 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
-from adapterbench.arms import Arm
-from adapterbench.events import Measurements
+from adapterbench.analysis.figures import generation_info
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.measure.bench import set_up
-from adapterbench.measure.sampling import SamplingPlan
-from adapterbench.measure.timing import time_in_lockstep, time_once
-from adapterbench.results.figures import generation_info
+from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import with_interval
-from adapterbench.workloads.interface import Marks, Request
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.sampling import SamplingPlan
+from adapterbench.worker.passes.timing import time_in_lockstep, time_once
+from adapterbench.worker.workloads.interface import Request, StepCallbacks
 from benchmarks.common import ROOT, print_table
 
 SHARE = 0.1
@@ -31,9 +31,9 @@ PARTS = {
 def plant_inside(control: Arm, module: str, delay: Callable[[Request], None]) -> Arm:
     """The cost lies in the model itself, and so knows nothing of how phases are marked."""
 
-    def run(model: Any, request: Request, marks: Marks) -> Any:
+    def run(model: Any, request: Request, callbacks: StepCallbacks) -> Any:
         with model.get_submodule(module).register_forward_hook(lambda *_: delay(request)):
-            return control.run(model, request, marks)
+            return control.run(model, request, callbacks)
 
     return replace(control, name="planted", run=run)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from adapterbench.experiment.layers import packaged_defaults
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.results.format import BenchmarkResult
+from adapterbench.schema.result import BenchmarkResult
 
 HERE = Path(__file__).parent
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

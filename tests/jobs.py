@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 from support import git, synthetic
 
-from adapterbench.events import Progress, Prompts, Skipped, Timed
-from adapterbench.results.format import Hardware, Prompt
+from adapterbench.schema.messages import GenerationTimed, Progress, Prompts, Skipped
+from adapterbench.schema.result import Hardware, Prompt
 
 HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
 
@@ -22,7 +22,7 @@ def succeed(experiment, report):
     report(Skipped("merged", "there is no model"))
     report(Progress("timing"))
     for generation in generations:
-        report(Timed(generation, None))
+        report(GenerationTimed(generation, None))
 
 
 def fail(experiment, report):
@@ -53,7 +53,7 @@ def exit_quietly(experiment, report):
 def send_megabytes(experiment, report):
     print("noise" * 2**20)
     succeed(experiment, report)
-    report(Timed(synthetic(np.random.default_rng(0))[0], {"base": "x" * 2**23}))
+    report(GenerationTimed(synthetic(np.random.default_rng(0))[0], {"base": "x" * 2**23}))
 
 
 def switch_branch(experiment, report):

@@ -6,18 +6,11 @@ from functools import cache
 import numpy as np
 from support import ROOT, synthetic
 
-from adapterbench.events import Measurements, Peak
 from adapterbench.experiment import load_one
-from adapterbench.results.assemble import assemble
-from adapterbench.results.format import (
-    BenchmarkStatus,
-    Git,
-    Hardware,
-    MemoryLog,
-    ModelInfo,
-    Prompt,
-)
-from adapterbench.results.provenance import Provenance
+from adapterbench.runner.assemble import assemble
+from adapterbench.schema.messages import Measurements, Peak
+from adapterbench.schema.result import BenchmarkStatus, Git, Hardware, MemoryLog, ModelInfo, Prompt
+from adapterbench.storage.provenance import Provenance
 
 _template = cache(lambda: load_one(ROOT / "experiments/lora/llama-r8"))
 

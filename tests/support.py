@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.events import Measurements
 from adapterbench.experiment import load_one
-from adapterbench.results.assemble import assemble
-from adapterbench.results.format import BenchmarkStatus
-from adapterbench.results.provenance import Provenance
+from adapterbench.runner.assemble import assemble
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.result import BenchmarkStatus
 from adapterbench.stats.samples import Generation
+from adapterbench.storage.provenance import Provenance
 
 ROOT = Path(__file__).parents[1]
 QUICK = {"num_inference_runs": 2, "max_new_tokens": 4, "device": "cpu"}
@@ -45,9 +45,16 @@ def result_of(experiment, measured):
 
 def run_here(folder, command="run"):
     """A whole run, less the worker process and the seconds that it takes to import torch."""
-    experiment, measured, job = load_one(folder), Measurements(), "adapterbench.measure:measure"
+    experiment, measured, job = (
+        load_one(folder),
+        Measurements(),
+        "adapterbench.worker.passes:measure",
+    )
     if command != "run":
-        experiment, job = experiment.as_study(command), f"adapterbench.studies.{command}:{command}"
+        experiment, job = (
+            experiment.as_study(command),
+            f"adapterbench.studies.{command}.passes:{command}",
+        )
     pkgutil.resolve_name(job)(experiment, measured.add)
     return result_of(experiment, measured)
 
@@ -69,7 +76,7 @@ def logits_by_arm(folder):
     """Each arm's predictions after the tokens `IDS`."""
     import torch
 
-    from adapterbench.measure.bench import set_up
+    from adapterbench.worker.passes.bench import set_up
 
     with set_up(load_one(folder), ignore) as bench:
         assert not any(module.training for arm in bench.arms for module in arm.model.modules())

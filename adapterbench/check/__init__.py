@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from adapterbench.check.duplicates import duplicates, look_alikes
-from adapterbench.check.findings import Findings, Fit
+from adapterbench.check.findings import Findings, ValidationResult
 from adapterbench.check.freshness import orphans, result_warnings
 from adapterbench.errors import noting
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.loading import inspect_folder
-from adapterbench.experiment.selection import changed_folders
 from adapterbench.experiment.suite import (
     ADAPTER_FILE,
     EXPERIMENTS,
@@ -21,13 +20,14 @@ from adapterbench.experiment.suite import (
     name_clashes,
     with_siblings,
 )
-from adapterbench.launch.supervisor import supervise
+from adapterbench.runner.selection import changed_folders
+from adapterbench.runner.supervisor import supervise
 
 _SECONDS_EACH = 120
 
 
 @dataclass
-class Check(Findings):
+class CheckReport(Findings):
     checked: list[str] = field(default_factory=list)
     not_built: list[str] = field(default_factory=list)
     """Their methods need real weights, so only their fields and targets were checked."""
@@ -39,8 +39,8 @@ class Checker:
     verbose: bool = False
     progress: Callable[[str], None] = lambda name: None
 
-    def check(self, paths: Sequence[str], changed: str | None = None) -> Check:
-        found, folders = Check(), list[Path]()
+    def check(self, paths: Sequence[str], changed: str | None = None) -> CheckReport:
+        found, folders = CheckReport(), list[Path]()
         for path in map(absolute, paths):
             with noting(found.errors):
                 folders += [folder for folder in at_or_below(path) if folder not in folders]
@@ -61,38 +61,43 @@ class Checker:
         alike = look_alikes(sound, folders)
         wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
         loaded = {folder: own for folder in wanted if (own := everything[folder][0])}
-        fits = dict(zip(loaded, self.fit(list(loaded.values())), strict=True))
+        validations = dict(zip(loaded, self.validate(list(loaded.values())), strict=True))
         for folder in folders:
             experiment, problems = everything[folder]
-            fit = fits.get(folder, Fit())
-            found.errors += [*problems, *(_placed(folder, error) for error in fit.errors)]
-            notes = [*(experiment.warnings if experiment else ()), *fit.warnings]
+            validation = validations.get(folder, ValidationResult())
+            found.errors += [*problems, *(_placed(folder, error) for error in validation.errors)]
+            notes = [*(experiment.warnings if experiment else ()), *validation.warnings]
             found.warnings += (_placed(folder, note) for note in notes)
-            if folder in sound and not fit.errors:
+            if folder in sound and not validation.errors:
                 found.warnings += result_warnings(folder, sound[folder])
-                if sound[folder].adapter and not fit.built:
+                if sound[folder].adapter and not validation.built:
                     found.not_built.append(label(folder))
         for group in alike:
-            found.errors += duplicates({f: (sound[f], fits[f]) for f in group}, folders)
+            found.errors += duplicates({f: (sound[f], validations[f]) for f in group}, folders)
         found.errors = list(dict.fromkeys(found.errors))
         found.warnings = list(dict.fromkeys(found.warnings))
         return found
 
-    def fit(self, experiments: Sequence[Experiment]) -> list[Fit]:
+    def validate(self, experiments: Sequence[Experiment]) -> list[ValidationResult]:
         """One worker does all. If an experiment ends it, another takes up the rest."""
-        fits: list[Fit] = []
+        validations: list[ValidationResult] = []
 
-        def receive(fit: Fit) -> None:
-            fits.append(fit)
-            if len(fits) < len(experiments):
-                self.progress(experiments[len(fits)].name)
+        def receive(validation: ValidationResult) -> None:
+            validations.append(validation)
+            if len(validations) < len(experiments):
+                self.progress(experiments[len(validations)].name)
 
-        while rest := experiments[len(fits) :]:
+        while rest := experiments[len(validations) :]:
             self.progress(rest[0].name)
-            job, timeout = "adapterbench.check.hollow:fit_all", _SECONDS_EACH * (len(rest) + 1)
+            job, timeout = (
+                "adapterbench.worker.dry_run:validate_all",
+                _SECONDS_EACH * (len(rest) + 1),
+            )
             if failure := supervise(job, rest, receive, self.verbose, timeout):
-                fits.append(Fit([f"could not be checked: {failure.cause}"], base_loaded=True))
-        return fits[: len(experiments)]
+                validations.append(
+                    ValidationResult([f"could not be checked: {failure.cause}"], base_loaded=True)
+                )
+        return validations[: len(experiments)]
 
 
 def _placed(folder: Path, message: str) -> str:

@@ -4,10 +4,10 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from adapterbench.check.findings import Fit
+from adapterbench.check.findings import ValidationResult
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
-from adapterbench.results.fingerprint import weights_digest
+from adapterbench.storage.fingerprint import weights_digest
 
 
 def look_alikes(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> list[list[Path]]:
@@ -25,13 +25,15 @@ def look_alikes(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> 
     return [group for group in groups.values() if len(group) > 1 and set(group) & set(wanted)]
 
 
-def duplicates(group: dict[Path, tuple[Experiment, Fit]], wanted: Sequence[Path]) -> Iterator[str]:
+def duplicates(
+    group: dict[Path, tuple[Experiment, ValidationResult]], wanted: Sequence[Path]
+) -> Iterator[str]:
     firsts: dict[str, Path] = {}
     # The one that was not asked about is the original.
     for folder in sorted(group, key=lambda folder: folder in wanted):
-        experiment, fit = group[folder]
+        experiment, validation = group[folder]
         spec = experiment.adapter
-        config = dict(fit.config or (spec.config if spec else {}))
+        config = dict(validation.config or (spec.config if spec else {}))
         if isinstance(targets := config.get("target_modules"), list):
             config["target_modules"] = sorted(set(targets))
         unfetched = spec and spec.revision and spec.source

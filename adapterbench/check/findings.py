@@ -11,7 +11,7 @@ class Findings:
 
 
 @dataclass
-class Fit(Findings):
+class ValidationResult(Findings):
     """How one experiment fits its base."""
 
     base_loaded: bool = False

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from adapterbench.comparison.result_sets import json_files
 from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.suite import experiment_name
-from adapterbench.results.fingerprint import describes, settings_beside, weights_digest
-from adapterbench.results.format import BenchmarkResult
-from adapterbench.results.reading import load
-from adapterbench.results.shelf import json_files
-from adapterbench.results.store import STUDIES, TRACKED, file_stem
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.storage.fingerprint import describes, settings_beside, weights_digest
+from adapterbench.storage.reading import load
+from adapterbench.storage.routing import STUDIES, TRACKED, file_stem
 
 
 def result_warnings(folder: Path, experiment: Experiment) -> Iterator[str]:

@@ -33,9 +33,9 @@ def command(
         else load_defaults(overrides, trust_remote_code)
     )
 
-    from adapterbench.launch.calibration import run_calibration
-    from adapterbench.results.encode import encode
-    from adapterbench.views.calibration import show_calibration
+    from adapterbench.runner.calibration import run_calibration
+    from adapterbench.schema.encode import encode
+    from adapterbench.studies.calibrate.view import show_calibration
     from adapterbench.views.progress import ProgressView
     from adapterbench.views.text import console
 

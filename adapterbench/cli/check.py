@@ -24,8 +24,8 @@ def command(
     Exits 2 if there is an error. Missing, stale and orphaned results are only warnings.
     """
     from adapterbench.check import Checker
-    from adapterbench.experiment.selection import whole_suite
-    from adapterbench.results.encode import encode
+    from adapterbench.runner.selection import whole_suite
+    from adapterbench.schema.encode import encode
     from adapterbench.views.progress import saying
     from adapterbench.views.text import console, counted, printable
 

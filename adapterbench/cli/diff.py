@@ -41,17 +41,17 @@ def command(
     if as_json and as_markdown:
         raise InputError("--json and --markdown are both set. Keep one.")
 
+    from adapterbench.comparison import result_sets as result_sets
+    from adapterbench.comparison.diff import diff
     from adapterbench.experiment.suite import current_suite
-    from adapterbench.results import shelf
-    from adapterbench.results.diff import diff
-    from adapterbench.results.encode import encode
+    from adapterbench.schema.encode import encode
     from adapterbench.views.diff import describe_diff
     from adapterbench.views.document import markdown, show
     from adapterbench.views.text import console
 
     root = current_suite()
-    before = shelf.on_main(root) if old is None else shelf.from_anywhere(old, root)
-    after = shelf.local(root) if new is None else shelf.from_anywhere(new, root)
+    before = result_sets.on_main(root) if old is None else result_sets.from_anywhere(old, root)
+    after = result_sets.local(root) if new is None else result_sets.from_anywhere(new, root)
     found = diff(before, after, threshold, only_newer=old is None)
     if as_json:
         sys.stdout.write(encode(found.model_dump(mode="json")))

@@ -22,10 +22,10 @@ def command(
 ) -> None:
     """Write a minimal experiment folder, checked against its base. It never overwrites one."""
     from adapterbench.check import Checker
+    from adapterbench.check.scaffold import create
     from adapterbench.experiment.jsonfile import label
     from adapterbench.experiment.layers import parse_assignments
-    from adapterbench.results.encode import encode
-    from adapterbench.scaffold import create
+    from adapterbench.schema.encode import encode
     from adapterbench.views.progress import saying
     from adapterbench.views.text import console, printable
 

@@ -22,22 +22,24 @@ def command(
     verbose: options.Verbose = False,
 ) -> None:
     """Write a leaderboard with charts, as one page that works offline."""
+    from adapterbench.comparison.leaderboards import gather
     from adapterbench.experiment.jsonfile import label
     from adapterbench.experiment.suite import current_suite
-    from adapterbench.results.board import gather
-    from adapterbench.results.encode import encode
-    from adapterbench.results.store import TRACKED
+    from adapterbench.schema.encode import encode
+    from adapterbench.storage.routing import TRACKED
     from adapterbench.views.report import require_format, write_report
     from adapterbench.views.text import console, counted, printable
 
     require_format(output)
-    board = gather(paths or [label(current_suite() / TRACKED)])
-    for message in board.skipped:
+    leaderboards = gather(paths or [label(current_suite() / TRACKED)])
+    for message in leaderboards.skipped:
         console(stderr=True).print(printable(f"Skipped: {message}"), soft_wrap=True)
-    write_report(board, output)
-    count = len(board.entries)
+    write_report(leaderboards, output)
+    count = len(leaderboards.entries)
     if as_json:
-        sys.stdout.write(encode({"path": str(output), "results": count, "skipped": board.skipped}))
+        sys.stdout.write(
+            encode({"path": str(output), "results": count, "skipped": leaderboards.skipped})
+        )
     else:
         console().print(
             printable(f"Wrote {output} from {counted(count, 'result')}."), soft_wrap=True

@@ -12,8 +12,8 @@ from adapterbench.cli import options
 from adapterbench.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
-    from adapterbench.experiment.selection import Selection
-    from adapterbench.launch import Outcome
+    from adapterbench.runner import Outcome
+    from adapterbench.runner.selection import Selection
 
 
 def command(
@@ -60,13 +60,13 @@ def command(
         raise InputError(missing_extra("--cluster", "cluster"))
 
     from adapterbench.experiment.layers import parse_assignments
-    from adapterbench.experiment.selection import select
     from adapterbench.experiment.sweep import parse_sweeps
+    from adapterbench.runner.selection import select
 
     overrides, points = parse_assignments(assignments or []), parse_sweeps(sweeps or [])
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
 
-    from adapterbench.views.outcomes import OutcomeView
+    from adapterbench.cli.outcomes import OutcomeView
 
     view = OutcomeView(selection, as_json)
     statuses = [options.BAD_INPUT if selection.refused else options.SUCCESS]
@@ -86,18 +86,20 @@ def command(
 def _run(
     selection: "Selection", force: bool, cluster: str | None, verbose: bool
 ) -> Iterator["Outcome"]:
-    from adapterbench.launch.suite import Here, Place, run_suite
-    from adapterbench.views.outcomes import say
+    from adapterbench.cli.outcomes import say
+    from adapterbench.runner.suite import Executor, LocalExecutor, run_suite
     from adapterbench.views.progress import ProgressView
     from adapterbench.views.text import console
 
     with ExitStack() as stack:
-        place: Place = Here(lambda e: ProgressView(console(stderr=True), e.name, verbose), verbose)
+        executor: Executor = LocalExecutor(
+            lambda e: ProgressView(console(stderr=True), e.name, verbose), verbose
+        )
         if cluster is not None and selection.experiments:
-            from adapterbench.launch.cluster import connect
+            from adapterbench.runner.cluster import connect
 
-            place = stack.enter_context(connect(cluster, say, verbose))
-        yield from run_suite(selection.experiments, place, force or not selection.is_suite)
+            executor = stack.enter_context(connect(cluster, say, verbose))
+        yield from run_suite(selection.experiments, executor, force or not selection.is_suite)
 
 
 def exit_status(outcome: "Outcome") -> int:

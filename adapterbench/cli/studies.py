@@ -10,7 +10,7 @@ from adapterbench.cli.run import exit_status
 
 if TYPE_CHECKING:
     from adapterbench.experiment.layers import Layer
-    from adapterbench.results.format import Command
+    from adapterbench.schema.result import Command
 
 Folder = Annotated[
     str, typer.Argument(metavar="PATH", help="An experiment or an adapter's folder.")
@@ -72,12 +72,12 @@ def _study(
     trust_remote_code: bool,
 ) -> None:
     from adapterbench.experiment import load_one
-    from adapterbench.experiment.selection import Selection
+    from adapterbench.runner.selection import Selection
 
     study = load_one(path, overrides, trust_remote_code).as_study(command)
 
-    from adapterbench.launch.studies import run_study
-    from adapterbench.views.outcomes import OutcomeView
+    from adapterbench.cli.outcomes import OutcomeView
+    from adapterbench.runner.studies import run_study
     from adapterbench.views.progress import ProgressView
     from adapterbench.views.text import console
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.adapter import TOKENIZER_CONFIG, WEIGHT_FILES
+from adapterbench.experiment.hub import HUB_ID, explain_refusal
 from adapterbench.experiment.suite import ADAPTER_FILE
-from adapterbench.hub import HUB_ID, explain_refusal
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "chat_template.jinja")
 

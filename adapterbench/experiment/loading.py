@@ -32,7 +32,7 @@ from adapterbench.experiment.suite import (
     suite_root,
 )
 from adapterbench.ram import peak_so_far
-from adapterbench.results.format import Command
+from adapterbench.schema.result import Command
 
 
 @dataclass(frozen=True)

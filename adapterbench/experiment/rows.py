@@ -15,10 +15,10 @@ from pathlib import Path
 from typing import Any
 
 from adapterbench.errors import InputError, first_line, show, suggest
+from adapterbench.experiment.hub import explain_refusal, not_given
 from adapterbench.experiment.jsonfile import MIB, label, parse_json, read_json
 from adapterbench.experiment.prompts import MAX_PROMPTS_BYTES
 from adapterbench.experiment.settings import DatasetSettings
-from adapterbench.hub import explain_refusal, not_given
 
 Row = dict[str, Any]
 Rows = Generator[tuple[str, Row], None, None]

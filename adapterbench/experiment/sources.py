@@ -11,13 +11,13 @@ from adapterbench.experiment.adapter import WEIGHT_FILES, AdapterSpec, read_adap
 from adapterbench.experiment.attachments import IMAGE_SUFFIXES, MAX_IMAGES, Attachment, read_image
 from adapterbench.experiment.dataset import sample_prompts
 from adapterbench.experiment.download import download_adapter
+from adapterbench.experiment.hub import HUB_ID, INDEX_FILES, explain_refusal, index_file
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import Layer, origin
 from adapterbench.experiment.prompts import PromptSet, default_prompts, read_prompts
 from adapterbench.experiment.rows import FORMATS
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import ADAPTER_FILE, absolute, require_inside
-from adapterbench.hub import HUB_ID, INDEX_FILES, explain_refusal, index_file
 
 
 @dataclass(frozen=True)

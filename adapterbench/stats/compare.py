@@ -11,7 +11,7 @@ from adapterbench.stats.samples import BASE, Generation, by_category
 from adapterbench.stats.weights import Array, ambient_weights, discounted_time, robust_weights
 
 Weighting = Callable[[Array, Array], Array]
-Rows = NDArray[np.bool_]
+RowMask = NDArray[np.bool_]
 
 _LIKE_SIZE = 1.2
 _JACKKNIFE_GROUPS = 20
@@ -20,7 +20,7 @@ _LONE_GENERATION_FREEDOM = 4
 
 
 @dataclass(frozen=True)
-class Comparison:
+class PairedTimes:
     """One arm against the base in one category."""
 
     total: Estimate
@@ -33,9 +33,9 @@ class Comparison:
         return sum(self.times.values())
 
 
-def compare(generations: Sequence[Generation], arm: str) -> dict[str, Comparison]:
+def compare(generations: Sequence[Generation], arm: str) -> dict[str, PairedTimes]:
     """By category."""
-    tables = {name: Table(group, arm) for name, group in by_category(generations).items()}
+    tables = {name: TimeTable(group, arm) for name, group in by_category(generations).items()}
     phases = {phase for table in tables.values() for phase in table.phases}
     weightings = {phase: _choose_weighting(list(tables.values()), phase) for phase in phases}
     return {name: _estimate(table, weightings) for name, table in tables.items()}
@@ -50,7 +50,7 @@ def degrees_of_freedom(generations: int) -> int:
     return min(generations, _JACKKNIFE_GROUPS) - 1 if generations > 1 else _LONE_GENERATION_FREEDOM
 
 
-class Table:
+class TimeTable:
     """One category's times: for each phase, a row per generation and a column per slice."""
 
     def __init__(self, generations: Sequence[Generation], arm: str) -> None:
@@ -60,8 +60,8 @@ class Table:
 
         self.phases = {p: (times(p, arm), times(p, BASE)) for p in generations[0].times}
         self.lockstep = generations[0].lockstep
-        self.all_rows: Rows = np.ones(len(generations), dtype=bool)
-        self._groups: list[tuple[Rows, int]] = []
+        self.all_rows: RowMask = np.ones(len(generations), dtype=bool)
+        self._groups: list[tuple[RowMask, int]] = []
         sizes = np.array([generation.size for generation in generations])
         prompts = np.array([generation.prompt for generation in generations])
         left = self.all_rows.copy()
@@ -71,14 +71,14 @@ class Table:
             self._groups.append((rows, len(set(prompts[rows]))))
             left &= ~rows
 
-    def repeats(self, phase: str, kept: Rows) -> Iterator[tuple[Array, Array, int]]:
+    def repeats(self, phase: str, kept: RowMask) -> Iterator[tuple[Array, Array, int]]:
         """The arm's and the base's times for each group of like prompts, and the group's size."""
         arm, base = self.phases[phase]
         for rows, prompts in self._groups:
             if (rows := rows & kept).any():
                 yield arm[rows], base[rows], prompts
 
-    def overhead(self, phase: str, weighting: Weighting, kept: Rows) -> float:
+    def overhead(self, phase: str, weighting: Weighting, kept: RowMask) -> float:
         extra = total = 0.0
         for arm, base, prompts in self.repeats(phase, kept):
             weights = prompts * weighting(arm, base)
@@ -86,13 +86,13 @@ class Table:
             total += (weights * base).sum()
         return float(100 * extra / total)
 
-    def base_time(self, phase: str, kept: Rows) -> float:
+    def base_time(self, phase: str, kept: RowMask) -> float:
         groups = list(self.repeats(phase, kept))
         total = sum(n * (robust_weights(base, base) * base).sum() for _, base, n in groups)
         return float(total / sum(n for _, _, n in groups))
 
 
-def _choose_weighting(tables: Sequence[Table], phase: str) -> Weighting:
+def _choose_weighting(tables: Sequence[TimeTable], phase: str) -> Weighting:
     """Robust weights, unless what they would discount is too one-sided to be noise."""
     discounted = np.concatenate(
         [
@@ -106,11 +106,11 @@ def _choose_weighting(tables: Sequence[Table], phase: str) -> Weighting:
     return ambient_weights if one_sided else robust_weights
 
 
-def _estimate(table: Table, weightings: dict[str, Weighting]) -> Comparison:
+def _estimate(table: TimeTable, weightings: dict[str, Weighting]) -> PairedTimes:
     base_times = np.array([table.base_time(phase, table.all_rows) for phase in table.phases])
     shares = base_times / base_times.sum()
 
-    def overheads(kept: Rows) -> Array:
+    def overheads(kept: RowMask) -> Array:
         """By phase, and last in total."""
         by_phase = np.array([table.overhead(p, weightings[p], kept) for p in table.phases])
         return np.append(by_phase, shares @ by_phase)
@@ -127,14 +127,14 @@ def _estimate(table: Table, weightings: dict[str, Weighting]) -> Comparison:
             Estimate(float(value), None if variances is None else float(variances[i]), freedom)
             for i, value in enumerate(values)
         )
-    return Comparison(
+    return PairedTimes(
         total,
         dict(zip(table.phases, phases, strict=True)),
         {p: float(base_times[i] * (1 + values[i] / 100)) for i, p in enumerate(table.phases)},
     )
 
 
-def jackknife(statistic: Callable[[Rows], Array], count: int) -> Array:
+def jackknife(statistic: Callable[[RowMask], Array], count: int) -> Array:
     """Leaves out whole generations, since the steps within one are correlated.
 
     With many, it leaves out runs of consecutive ones, which also covers slower correlation.
@@ -145,7 +145,7 @@ def jackknife(statistic: Callable[[Rows], Array], count: int) -> Array:
     return np.asarray((replicates.mean(axis=0) - replicates) * np.sqrt((groups - 1) / groups))
 
 
-def _within_one_generation(table: Table, shares: Array) -> tuple[Array | None, int]:
+def _within_one_generation(table: TimeTable, shares: Array) -> tuple[Array | None, int]:
     """With nothing to leave out, the scatter between slices has to serve, on few degrees."""
     pairs = [(arm[0], base[0]) for arm, base in table.phases.values()]
     freedom = sum(len(base) - 1 for _, base in pairs)

@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
+from adapterbench.comparison.comparability import Mismatch
+from adapterbench.comparison.diff import ArmChange, Change, Diff
 from adapterbench.errors import show
-from adapterbench.results.diff import ArmChange, Change, Diff
-from adapterbench.results.likeness import Difference
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
 from adapterbench.views.text import (
     MISSING,
@@ -138,7 +138,7 @@ def _differences(changes: Sequence[Change], key: str) -> list[str]:
     return [f"{sentence}{_whose(names, len(changes))}" for sentence, names in owners.items()]
 
 
-def _sentence(difference: Difference) -> str:
+def _sentence(difference: Mismatch) -> str:
     if difference.kind == "prompts":
         return "prompts: they are not the same"
     old, new = (show(value, 60) for value in (difference.old, difference.new))

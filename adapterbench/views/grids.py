@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from adapterbench.results.format import ArmFigures, Consumption, GenerationInfo
-from adapterbench.results.sections import Overhead
+from adapterbench.schema.result import ArmFigures, Consumption, GenerationInfo
+from adapterbench.schema.sections import Overhead
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.views.document import Grid
 from adapterbench.views.text import (

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.events import Event, Progress
+from adapterbench.schema.messages import Event, Progress
 from adapterbench.views.text import printable
 
 _STAGES = {

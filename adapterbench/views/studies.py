@@ -1,9 +1,9 @@
 """The view of a study, whichever it is."""
 
-from adapterbench.results.format import BenchmarkResult
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.studies.explain.view import describe_explanation
+from adapterbench.studies.serving.view import describe_serving
 from adapterbench.views.document import Block
-from adapterbench.views.explanation import describe_explanation
-from adapterbench.views.serving import describe_serving
 
 
 def describe_study(result: BenchmarkResult) -> list[Block]:

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from adapterbench.comparison.diff import overheads
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.sweep import plain
-from adapterbench.launch import Outcome
-from adapterbench.results.diff import overheads
-from adapterbench.results.format import Arm, BenchmarkResult
+from adapterbench.runner import Outcome
+from adapterbench.schema.result import ArmResult, BenchmarkResult
 from adapterbench.views import grids
 from adapterbench.views.document import Block, Heading, Items, Paragraph
 from adapterbench.views.text import counted, number, with_interval
@@ -85,7 +85,7 @@ def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
 
 def _speed(result: BenchmarkResult) -> dict[str, str]:
     info = result.generation_info
-    arm = info.arms.get("adapter") or info.arms.get("base") or Arm()
+    arm = info.arms.get("adapter") or info.arms.get("base") or ArmResult()
     loaded = [log for log in info.memory.memory_logs if log.stage.endswith("model_loaded")]
     return grids.speeds(arm) | {
         "Adapter MiB": number(result.meta_info.model_size.adapter_size_mb, 2),

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from adapterbench.results.format import Arm, BenchmarkResult, BenchmarkStatus, Quality
-from adapterbench.results.sections import Overhead
+from adapterbench.schema.result import ArmResult, BenchmarkResult, BenchmarkStatus, Quality
+from adapterbench.schema.sections import Overhead
 from adapterbench.views import grids
 from adapterbench.views.document import Block, show
 from adapterbench.views.studies import describe_study
@@ -110,7 +110,7 @@ def _heading(name: str, result: BenchmarkResult) -> str:
     return printable(f"{name} on {meta.model_id}" + (f" ({detail})" if detail else ""))
 
 
-def _answer(name: str, arm: Arm) -> str:
+def _answer(name: str, arm: ArmResult) -> str:
     subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
     if arm.overhead_ci_pct is None:
         return (

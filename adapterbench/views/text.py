@@ -6,7 +6,7 @@ from typing import IO
 from rich.console import Console
 from rich.table import Table
 
-from adapterbench.results.sections import Interval
+from adapterbench.schema.sections import Interval
 
 MISSING = "-"
 

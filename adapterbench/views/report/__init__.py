@@ -3,9 +3,9 @@
 import pkgutil
 from pathlib import Path
 
+from adapterbench.comparison.leaderboards import Leaderboards
 from adapterbench.errors import InputError
 from adapterbench.files import write_atomically
-from adapterbench.results.board import Board
 
 # Imported on use, since only two of them need the chart libraries.
 _FORMATS = {
@@ -24,8 +24,8 @@ def require_format(path: Path) -> str:
     return _FORMATS[path.suffix.lower()]
 
 
-def write_report(board: Board, path: Path) -> None:
-    text = pkgutil.resolve_name(f"{__name__}.{require_format(path)}")(board)
+def write_report(leaderboards: Leaderboards, path: Path) -> None:
+    text = pkgutil.resolve_name(f"{__name__}.{require_format(path)}")(leaderboards)
     try:
         write_atomically(path, text)
     except OSError as error:

@@ -6,18 +6,18 @@ from typing import Any
 
 import altair as alt
 
+from adapterbench.comparison.diff import figures_of, overheads
+from adapterbench.comparison.leaderboards import Curve, Group, point_of
+from adapterbench.comparison.result_sets import Entry
 from adapterbench.experiment.sweep import plain
-from adapterbench.results.board import Curve, Group, point_of
-from adapterbench.results.diff import figures_of, overheads
-from adapterbench.results.sections import Interval
-from adapterbench.results.shelf import Entry
+from adapterbench.schema.sections import Interval
 from adapterbench.views import grids
 from adapterbench.views.report import tables
 from adapterbench.views.report.drawing import (
     COLOURS,
     HEIGHT,
     WIDTH,
-    Row,
+    Datum,
     Ruler,
     colour,
     dots,
@@ -125,27 +125,27 @@ def history_chart(histories: dict[str, list[Group]]) -> str:
     return svg(panels.resolve_scale(x="independent", y="independent"), rows)
 
 
-def interval_row(name: str, series: str, value: float, bounds: Interval | None) -> Row:
+def interval_row(name: str, series: str, value: float, bounds: Interval | None) -> Datum:
     low, high = bounds or (value, value)
     about = f"{name}, {series}: {with_interval(value, bounds)}"
     return {"name": name, "series": series, "y": value, "low": low, "high": high, "about": about}
 
 
-def _by_arm(entry: Entry) -> Iterator[Row]:
+def _by_arm(entry: Entry) -> Iterator[Datum]:
     for arm, own in overheads(entry.result).items():
         yield interval_row(entry.name, "unmerged" if arm == "adapter" else arm, *own)
 
 
-def _ruler(rows: Sequence[Row]) -> Ruler:
+def _ruler(rows: Sequence[Datum]) -> Ruler:
     return Ruler.around([r["y"] for r in rows], [r[end] for r in rows for end in ("low", "high")])
 
 
-def _series(rows: Sequence[Row]) -> list[str]:
+def _series(rows: Sequence[Datum]) -> list[str]:
     names = dict.fromkeys(row["series"] for row in rows)
     return sorted(names, key=lambda name: not name.startswith("unmerged"))
 
 
-def _intervals(group: Group, rows: list[Row], width: int, titled: bool = False) -> str:
+def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False) -> str:
     """A line of the chart for each experiment, in the leaderboard's order."""
     series, ruler = _series(rows), _ruler(rows)
     order = {entry.name: place for place, entry in enumerate(group.entries)}
@@ -171,7 +171,7 @@ def _intervals(group: Group, rows: list[Row], width: int, titled: bool = False) 
 
 
 def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
-    rows: list[Row] = []
+    rows: list[Datum] = []
     for entry in group.entries:
         arm = tables.subject(entry.result)[0]
         if (cost := figures_of(entry.result, arm)[figure] or 0) > 0:
@@ -199,7 +199,7 @@ def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
 
 
 def curves(
-    rows: list[Row], x: alt.X, up: dict[str, Any], joined: bool, line: str = "series"
+    rows: list[Datum], x: alt.X, up: dict[str, Any], joined: bool, line: str = "series"
 ) -> Any:
     base = start().encode(x=x, color=colour("series", _series(rows)))
     at = base.encode(y=alt.Y("y:Q", **up))

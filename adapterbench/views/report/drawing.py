@@ -10,7 +10,7 @@ import vl_convert
 
 from adapterbench.views.text import printable
 
-Row = dict[str, Any]
+Datum = dict[str, Any]
 
 # Okabe and Ito's colours and a grey, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]
@@ -90,7 +90,7 @@ def dots(chart: Any, **mark: Any) -> Any:
     return chart.mark_circle(**{"size": 55, "opacity": 1} | mark).encode(description="about:N")
 
 
-def label_those_that_fit(rows: Sequence[Row], places: Sequence[tuple[float, float]]) -> None:
+def label_those_that_fit(rows: Sequence[Datum], places: Sequence[tuple[float, float]]) -> None:
     """Sets `label`, from the top down, where the text would cover no dot and no other text."""
     taken = {(int(x * WIDTH / 8), int((1 - y) * HEIGHT / 7)) for x, y in places}
     for row, (x, y) in sorted(zip(rows, places, strict=True), key=lambda pair: -pair[1][1]):
@@ -102,7 +102,7 @@ def label_those_that_fit(rows: Sequence[Row], places: Sequence[tuple[float, floa
         taken |= {(c, line) for c in span} if row["label"] else set()
 
 
-def svg(chart: Any, rows: Sequence[Row]) -> str:
+def svg(chart: Any, rows: Sequence[Datum]) -> str:
     plain = [{k: printable(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows]
     spec = chart.to_dict(validate=False) | {"datasets": {"rows": plain}, "config": _CONFIG}
     return str(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]))

@@ -7,9 +7,9 @@ from pathlib import Path
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
+from adapterbench.comparison.comparability import Conditions
+from adapterbench.comparison.leaderboards import Leaderboards
 from adapterbench.errors import InputError
-from adapterbench.results.board import Board
-from adapterbench.results.likeness import Conditions
 from adapterbench.views.report import charts, plain, tables
 from adapterbench.views.report.study_charts import study_charts
 from adapterbench.views.studies import describe_study
@@ -18,7 +18,7 @@ from adapterbench.views.text import counted, printable
 _HERE = Path(__file__).parent
 
 
-def render(board: Board) -> str:
+def render(leaderboards: Leaderboards) -> str:
     environment = Environment(
         loader=FileSystemLoader(_HERE),
         autoescape=True,
@@ -29,7 +29,7 @@ def render(board: Board) -> str:
     )
     script = (_HERE / "page.js").read_text(encoding="utf-8")
     return environment.get_template("page.html.j2").render(
-        board=board,
+        leaderboards=leaderboards,
         tables=tables,
         charts=charts,
         study_charts=study_charts,
@@ -45,8 +45,8 @@ def render(board: Board) -> str:
     )
 
 
-def leading_chart(board: Board) -> str:
+def leading_chart(leaderboards: Leaderboards) -> str:
     """That of the largest leaderboard, for a README."""
-    if not board.groups:
+    if not leaderboards.groups:
         raise InputError("There is no leaderboard to draw. Write sweeps to an .html file.")
-    return charts.overhead_chart(board.groups[0], titled=True) + "\n"
+    return charts.overhead_chart(leaderboards.groups[0], titled=True) + "\n"

@@ -5,12 +5,12 @@ import io
 from collections.abc import Iterator
 from typing import Any
 
+from adapterbench.comparison.comparability import Conditions
+from adapterbench.comparison.diff import figures_of, overheads
+from adapterbench.comparison.leaderboards import Leaderboards, point_of
+from adapterbench.comparison.result_sets import Entry
 from adapterbench.experiment.sweep import plain
-from adapterbench.results.board import Board, point_of
-from adapterbench.results.diff import figures_of, overheads
-from adapterbench.results.format import Arm
-from adapterbench.results.likeness import Conditions
-from adapterbench.results.shelf import Entry
+from adapterbench.schema.result import ArmResult
 from adapterbench.views import grids
 from adapterbench.views.document import Block, Heading, Items, Paragraph, markdown
 from adapterbench.views.report import tables
@@ -25,14 +25,14 @@ ABOUT = (
 UNRANKED = "These have no interval, so they are too noisy to rank."
 
 
-def as_markdown(board: Board) -> str:
-    return markdown(_blocks(board))
+def as_markdown(leaderboards: Leaderboards) -> str:
+    return markdown(_blocks(leaderboards))
 
 
-def as_csv(board: Board) -> str:
+def as_csv(leaderboards: Leaderboards) -> str:
     """A row for each arm of each result. Only rows of one `group` may be ranked together."""
-    group_of = {id(e): number for number, g in enumerate(board.groups, 1) for e in g.entries}
-    rows = [row for entry in board.entries for row in _rows(entry, group_of.get(id(entry)))]
+    group_of = {id(e): number for number, g in enumerate(leaderboards.groups, 1) for e in g.entries}
+    rows = [row for entry in leaderboards.entries for row in _rows(entry, group_of.get(id(entry)))]
     text = io.StringIO()
     writer = csv.DictWriter(text, list({k: 0 for row in rows for k in row}), lineterminator="\n")
     writer.writeheader()
@@ -40,30 +40,32 @@ def as_csv(board: Board) -> str:
     return text.getvalue()
 
 
-def _blocks(board: Board) -> Iterator[Block]:
+def _blocks(leaderboards: Leaderboards) -> Iterator[Block]:
     yield from (Heading("What adapters cost at inference", 1), Paragraph(ABOUT))
-    for group in board.groups:
+    for group in leaderboards.groups:
         yield Heading(tables.title(group.conditions), 2)
         yield Paragraph(tables.subtitle(group.conditions))
         yield tables.leaderboard(group).as_grid()
-    for entry in board.studies:
+    for entry in leaderboards.studies:
         yield from (Heading(tables.study_title(entry), 2), Paragraph(tables.study_subtitle(entry)))
         yield from describe_study(entry.result)
-    for curve in board.sweeps:
+    for curve in leaderboards.sweeps:
         yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}", 2)
         yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.")
         yield tables.sweep_table(curve).as_grid()
-    if board.histories:
-        yield from (Heading("History", 2), tables.history_table(board.histories).as_grid())
-    if board.unranked:
+    if leaderboards.histories:
+        yield from (Heading("History", 2), tables.history_table(leaderboards.histories).as_grid())
+    if leaderboards.unranked:
         yield from (Heading("Not ranked", 2), Paragraph(UNRANKED))
-        yield tables.unranked_table(board.unranked).as_grid()
-    warnings = [f"{e.name}: {text}" for e in board.entries for text in e.result.run_info.warnings]
-    failures = [f"{entry.name}: {entry.result.run_info.error}" for entry in board.failed]
+        yield tables.unranked_table(leaderboards.unranked).as_grid()
+    warnings = [
+        f"{e.name}: {text}" for e in leaderboards.entries for text in e.result.run_info.warnings
+    ]
+    failures = [f"{entry.name}: {entry.result.run_info.error}" for entry in leaderboards.failed]
     for heading, items in {
         "Failed": failures,
         "Warnings": warnings,
-        "Skipped": board.skipped,
+        "Skipped": leaderboards.skipped,
     }.items():
         if items:
             yield from (Heading(heading, 2), Items(items))
@@ -88,7 +90,7 @@ def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
         yield row
         return
     for name, (value, bounds) in overheads(result).items():
-        arm = result.generation_info.arms.get(name, Arm())
+        arm = result.generation_info.arms.get(name, ArmResult())
         low, high = bounds or (None, None)
         yield row | {
             "arm": name,

@@ -5,12 +5,12 @@ from typing import Any
 
 import altair as alt
 
-from adapterbench.results.format import BenchmarkResult
-from adapterbench.results.sections import Interval
-from adapterbench.results.studies import Explanation, Part, Serving
+from adapterbench.schema.explanation import Explanation, Part, Serving
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.sections import Interval
+from adapterbench.studies.serving.view import operation_name
 from adapterbench.views.report.charts import curves, interval_row
-from adapterbench.views.report.drawing import WIDTH, Row, colour, start, svg
-from adapterbench.views.serving import operation_name
+from adapterbench.views.report.drawing import WIDTH, Datum, colour, start, svg
 
 Figure = tuple[str, str, str]
 _HEIGHT = 200
@@ -25,7 +25,7 @@ def study_charts(result: BenchmarkResult) -> list[Figure]:
 
 
 def _explanation(found: Explanation) -> Iterator[Figure]:
-    types, layers = list[Row](), list[Row]()
+    types, layers = list[Datum](), list[Datum]()
     for phase, own in found.phases.items():
         rest = {"not attributed": own.unattributed} if own.unattributed else {}
         types += _rows(own.by_module_type | rest, phase)
@@ -53,12 +53,12 @@ def _explanation(found: Explanation) -> Iterator[Figure]:
         yield "Remedies", caption, _bars(gains, "Time saved, %")
 
 
-def _rows(parts: Mapping[str, Part], phase: str) -> Iterator[Row]:
+def _rows(parts: Mapping[str, Part], phase: str) -> Iterator[Datum]:
     for name, own in parts.items():
         yield interval_row(name, phase, own.overhead_pct, own.overhead_ci_pct)
 
 
-def _bars(rows: list[Row], title: str) -> str:
+def _bars(rows: list[Datum], title: str) -> str:
     series = list(dict.fromkeys(row["series"] for row in rows))
     names = sorted(dict.fromkeys(row["name"] for row in rows), key="not attributed".__eq__)
     rows = sorted(rows, key=lambda row: names.index(row["name"]))
@@ -97,11 +97,11 @@ def _serving(found: Serving) -> Iterator[Figure]:
         yield "Between requests", caption, _sized(curves(times, across, up, True), times)
 
 
-def _time_row(adapters: int, name: str, time: float, bounds: Interval | None) -> Row:
+def _time_row(adapters: int, name: str, time: float, bounds: Interval | None) -> Datum:
     value, low, high = (1000 * seconds for seconds in (time, *(bounds or (time, time))))
     about = f"{name} with {adapters} loaded: {value:.3g} ms"
     return {"x": adapters, "series": name, "y": value, "low": low, "high": high, "about": about}
 
 
-def _sized(chart: Any, rows: list[Row]) -> str:
+def _sized(chart: Any, rows: list[Datum]) -> str:
     return svg(chart.properties(width=WIDTH, height=_HEIGHT), rows)

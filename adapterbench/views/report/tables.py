@@ -4,23 +4,16 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from adapterbench.comparison.comparability import Conditions, default_settings
+from adapterbench.comparison.diff import figures_of, overheads
+from adapterbench.comparison.leaderboards import Curve, Group, point_of
+from adapterbench.comparison.result_sets import Entry
 from adapterbench.errors import show
 from adapterbench.experiment.sweep import plain
-from adapterbench.results.board import Curve, Group, point_of
-from adapterbench.results.diff import figures_of, overheads
-from adapterbench.results.format import Arm, BenchmarkResult
-from adapterbench.results.likeness import Conditions, default_settings
-from adapterbench.results.shelf import Entry
+from adapterbench.schema.result import ArmResult, BenchmarkResult
 from adapterbench.views import grids
 from adapterbench.views.document import Grid
-from adapterbench.views.text import (
-    MISSING,
-    counted,
-    interval,
-    number,
-    percent,
-    share,
-)
+from adapterbench.views.text import MISSING, counted, interval, number, percent, share
 
 
 @dataclass(frozen=True)
@@ -100,11 +93,11 @@ def method(result: BenchmarkResult) -> str:
     return "DORA" if config.get("use_dora") else str(config.get("peft_type") or "none")
 
 
-def subject(result: BenchmarkResult) -> tuple[str, Arm]:
+def subject(result: BenchmarkResult) -> tuple[str, ArmResult]:
     """The arm that a row is about: the adapter, or else the first that was compared."""
     own = overheads(result)
     name = "adapter" if "adapter" in own else next(iter(own), "adapter")
-    return name, result.generation_info.arms.get(name, Arm())
+    return name, result.generation_info.arms.get(name, ArmResult())
 
 
 def leaderboard(group: Group) -> Table:
@@ -196,7 +189,7 @@ def _overheads(result: BenchmarkResult, arms: Sequence[str]) -> dict[str, Cell]:
     own, cells = overheads(result), {}
     for arm in arms:
         value, bounds = own.get(arm, (None, None))
-        verdict = result.generation_info.arms.get(arm, Arm()).verdict
+        verdict = result.generation_info.arms.get(arm, ArmResult()).verdict
         heading = "Unmerged" if arm == "adapter" else arm.title()
         cells[heading] = Cell(percent(value), value, interval(bounds) if bounds else "", verdict)
     return cells

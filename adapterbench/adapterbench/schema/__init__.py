@@ -1,0 +1,1 @@
+"""The result format, its migrations, and the worker's messages."""

@@ -1,0 +1,1 @@
+"""Where results are kept, and what says where they came from."""

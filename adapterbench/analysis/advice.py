@@ -1,0 +1,95 @@
+"""Warnings that the samples themselves give cause for, each with what to do next."""
+
+from collections.abc import Iterator
+
+from adapterbench.experiment import Experiment
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.result import GenerationInfo
+from adapterbench.stats import trends
+from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.samples import BASE
+
+_DRIFT = 1.25
+_COLD = 1.3
+
+
+def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
+    if not measured.generations:
+        return []
+    return [*_outputs(measured), *_shortfalls(experiment, measured, figures), *_trends(measured)]
+
+
+def _outputs(measured: Measurements) -> Iterator[str]:
+    quality = measured.quality or {}
+    trained = measured.model.adapter_weights == "trained"
+    if trained and "adapter" in quality and quality["adapter"].unchanged:
+        yield "The saved weights leave the output unchanged. Were they saved before training?"
+    for name, own in quality.items():
+        # The base is compared with nothing. If it is at fault, no other arm has figures either.
+        if name != BASE and own.unchanged is None and (own.tokens or own.samples):
+            yield (
+                f"The outputs of {name} or the base are not finite, so it has no quality figures. "
+                "Check the weights, or use a wider dtype."
+            )
+    merged = quality.get("merged")
+    if merged and (drift := merged.against_adapter) and drift.unchanged is False:
+        extent = (
+            f"the relative difference is {drift.relative_difference or 0:.2g}"
+            if drift.top1_agreement is None
+            else f"top-1 agreement is {drift.top1_agreement:.1%} and KL divergence "
+            f"{drift.kl_divergence:.2g}"
+        )
+        yield (
+            f"Merging changes the output: against the unmerged adapter, {extent}. Deploy it "
+            "unmerged, or merge it into untied float32 weights and convert them afterwards."
+        )
+
+
+def _shortfalls(
+    experiment: Experiment, measured: Measurements, figures: GenerationInfo
+) -> Iterator[str]:
+    aim, runs = experiment.settings.precision_pct, experiment.settings.num_inference_runs
+    for name, arm in figures.arms.items():
+        if arm.overhead_pct is None:
+            continue
+        if arm.overhead_ci_pct is None:
+            yield f"Too few samples for an interval on {name}. Raise num_inference_runs."
+        elif aim and (half := (arm.overhead_ci_pct[1] - arm.overhead_ci_pct[0]) / 2) > aim + 0.001:
+            floor = Estimate(arm.overhead_pct, 0.0).half_width() or 0.0
+            advice = (
+                f"Fresh runs differ by ±{floor:.2f} however long each is, so aim above that."
+                if floor >= aim
+                else "Raise time_budget_s."
+            )
+            yield f"precision_pct={aim:g} was not reached: {name} is at ±{half:.2f}. {advice}"
+    timed = len({(generation.category, generation.prompt) for generation in measured.generations})
+    if timed < (prompts := sum(map(len, measured.prompts.values()))):
+        yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
+    elif (
+        measured.stopped_by == "time_budget_s"
+        and not aim
+        and experiment.chose("num_inference_runs")
+    ):
+        done = len(measured.generations) / prompts
+        yield f"time_budget_s ran out after {done:.1f} of {runs} runs. Raise it to do them all."
+
+
+def _trends(measured: Measurements) -> Iterator[str]:
+    generations = measured.generations
+    arms = generations[0].arms
+    if (drift := trends.speed_drift(generations)) and not 1 / _DRIFT < drift < _DRIFT:
+        yield (
+            f"The base's step time drifted by {drift - 1:+.0%} during the run. Pairing cancels "
+            "that in the overheads, but not in the times. Look for throttling or other load."
+        )
+    for arm in arms:
+        if arm != BASE and (halves := trends.overhead_drift(generations, arm)):
+            yield (
+                f"The overhead of {arm} drifted from {halves[0]:+.1f}% to {halves[1]:+.1f}% during "
+                "the run. Run it again on a quiet machine, with more warmup_runs."
+            )
+    if cold := [arm for arm in arms if (trends.first_round_excess(generations, arm) or 0) > _COLD]:
+        yield (
+            f"The first timed round of {', '.join(cold)} was much slower than the rest, so warm-up "
+            "may not have finished. Raise warmup_runs."
+        )

@@ -1,0 +1,206 @@
+"""The figures of a result, by arm and category."""
+
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+
+import numpy as np
+
+from adapterbench.analysis.raw import samples_of, significant
+from adapterbench.analysis.stages import stages_of
+from adapterbench.experiment.jsonfile import MIB
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.schema.messages import Measurements, Peak, Work
+from adapterbench.schema.result import (
+    ArmFigures,
+    ArmResult,
+    Category,
+    Energy,
+    GenerationInfo,
+    Memory,
+    Metrics,
+    Percentiles,
+    Phase,
+    Sampling,
+)
+from adapterbench.schema.sections import Overhead
+from adapterbench.stats.compare import PairedTimes, compare
+from adapterbench.stats.estimate import Estimate, mean_of
+from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category
+
+TimedCategory = tuple[PairedTimes, list[Generation]]
+
+
+def generation_info(settings: BenchmarkConfig, measured: Measurements) -> GenerationInfo:
+    groups = by_category(measured.generations)
+    # A study adds arms of its own.
+    names = dict.fromkeys([BASE, *settings.arms, *measured.sizes, *measured.skipped])
+    arms = {name: _arm(name, groups, measured, settings.batch_size) for name in names}
+    # PEFT's format has one comparison. It is the adapter's, or null in a run without that arm.
+    base, adapter = arms[BASE], arms.get("adapter", ArmResult())
+    samples, loads = samples_of(measured), measured.work.by_category
+    categories = {
+        name: Category(
+            metrics=_metrics(
+                base.by_category.get(name, ArmFigures()),
+                adapter.by_category.get(name, ArmFigures()),
+                groups[name][0].tokens if name in groups else None,
+            ),
+            generation_params=loads[name].params if name in loads else {},
+            samples=samples[name],
+        )
+        for name in measured.prompts
+    }
+    overall = _metrics(
+        base, adapter, _mean(c.metrics.generated_tokens for c in categories.values())
+    )
+    overall.time_per_token = _mean(c.metrics.time_per_token for c in categories.values())
+    return GenerationInfo(
+        overall=overall,
+        unit=measured.work.unit,
+        sampling=_sampling(settings, measured, arms),
+        arms=arms,
+        quality=measured.quality,
+        energy=measured.energy.energy if measured.energy else Energy(reason=_no_energy(settings)),
+        stages=stages_of(measured, arms),
+        memory=Memory(
+            peak_ram_memory_mb=adapter.peak_ram_memory_mb,
+            peak_accelerator_memory_mb=adapter.peak_accelerator_memory_mb,
+            process_peak_ram_memory_mb=_highest(peak.process_ram for peak in measured.peaks),
+            memory_logs=measured.memory_logs,
+        ),
+        by_category=categories,
+    )
+
+
+def _arm(
+    name: str, groups: dict[str, list[Generation]], measured: Measurements, batch: int
+) -> ArmResult:
+    if name in measured.skipped:
+        return ArmResult(skipped=measured.skipped[name])
+    peaks = [peak for peak in measured.peaks if peak.arm == name]
+    comparisons = compare(measured.generations, name)
+    timed = {category: (comparisons[category], group) for category, group in groups.items()}
+    by_category = {
+        category: _figures(
+            name,
+            [timed[category]] if category in timed else [],
+            [peak for peak in peaks if peak.category == category],
+            measured.work,
+            batch,
+        )
+        for category in measured.prompts
+    }
+    size = measured.sizes.get(name)
+    return ArmResult(
+        **dict(_figures(name, list(timed.values()), peaks, measured.work, batch)),
+        size_mb=size and round(size / MIB, 4),
+        size_bytes=size,
+        compile=measured.compilations.get(name),
+        by_category=by_category,
+    )
+
+
+def _figures(
+    arm: str, timed: Sequence[TimedCategory], peaks: Sequence[Peak], work: Work, batch: int
+) -> ArmFigures:
+    """For one category, or as the mean over several."""
+    figures = ArmFigures(
+        peak_ram_memory_mb=_highest(peak.ram for peak in peaks),
+        peak_accelerator_memory_mb=_highest(peak.allocated for peak in peaks),
+        peak_accelerator_reserved_mb=_highest(peak.reserved for peak in peaks),
+    )
+    if not timed:
+        return figures
+    figures.total_time = _mean(c.total_time for c, _ in timed)
+    rate = _mean(_delivered(group[0], work, batch) / c.total_time for c, group in timed)
+    setattr(figures, f"{work.unit}_per_second", rate)
+    for name in dict.fromkeys(phase for c, _ in timed for phase in c.times):
+        having = [(c, group) for c, group in timed if name in c.times]
+        phase = overhead(mean_of([c.phases[name] for c, _ in having])) if arm != BASE else None
+        if name in (PREFILL, DECODE):
+            setattr(figures, name, phase)
+        counts = {len(group[0].times[name][arm]) for _, group in having}
+        figures.phases[name] = Phase(
+            **dict(phase or {}),
+            time=_mean(c.times[name] for c, _ in having),
+            steps=counts.pop() if len(counts) == 1 else None,
+        )
+    if PREFILL in figures.phases:
+        _add_token_figures(figures, arm, timed, batch)
+    if arm != BASE:
+        figures = figures.model_copy(update=dict(overhead(mean_of([c.total for c, _ in timed]))))
+    return figures
+
+
+def _delivered(generation: Generation, work: Work, batch: int) -> float:
+    load = work.by_category.get(generation.category)
+    return load.delivers if load else batch * (generation.tokens or 1)
+
+
+def _add_token_figures(
+    figures: ArmFigures, arm: str, timed: Sequence[TimedCategory], batch: int
+) -> None:
+    figures.time_to_first_token = _mean(c.total_time - c.times.get(DECODE, 0) for c, _ in timed)
+    if figures.phases.keys() - {PREFILL, DECODE}:
+        times = (c.times[PREFILL] + c.times.get(DECODE, 0) for c, _ in timed)
+        figures.language_model_time = _mean(times)
+    if decoding := [(c, group) for c, group in timed if DECODE in c.times]:
+        paces = [c.times[DECODE] / len(group[0].times[DECODE][arm]) for c, group in decoding]
+        figures.time_per_output_token = _mean(paces)
+        figures.decode_tokens_per_second = _mean(batch / pace for pace in paces)
+        tokens = [sum(s) for _, group in decoding for g in group for s in g.times[DECODE][arm]]
+        p50, p90, p99 = map(significant, np.percentile(tokens, [50, 90, 99]))
+        figures.time_per_output_token_percentiles = Percentiles(p50=p50, p90=p90, p99=p99)
+
+
+def overhead(estimate: Estimate) -> Overhead:
+    interval = estimate.interval()
+    return Overhead(
+        overhead_pct=round(estimate.value, 3),
+        overhead_ci_pct=interval and (round(interval[0], 3), round(interval[1], 3)),
+        verdict=estimate.verdict(),
+    )
+
+
+def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Metrics:
+    total = adapter.total_time
+    return Metrics(
+        inference_overhead_pct=adapter.overhead_pct,
+        inference_overhead_ci_pct=adapter.overhead_ci_pct,
+        inference_time=total,
+        base_inference_time=base.total_time,
+        time_per_token=significant(total / tokens) if total and tokens else None,
+        generated_tokens=tokens,
+    )
+
+
+def _sampling(
+    settings: BenchmarkConfig, measured: Measurements, arms: dict[str, ArmResult]
+) -> Sampling | None:
+    if not measured.generations:
+        return None
+    reached = None
+    if aim := settings.precision_pct:
+        intervals = [arm.overhead_ci_pct for arm in arms.values() if arm.overhead_pct is not None]
+        reached = all(ci and (ci[1] - ci[0]) / 2 <= aim + 0.001 for ci in intervals)
+    return Sampling(
+        generations=len(measured.generations),
+        timed_s=round(sum(g.total(arm) for g in measured.generations for arm in g.arms), 2),
+        stopped_by=measured.stopped_by,
+        precision_reached=reached,
+    )
+
+
+def _no_energy(settings: BenchmarkConfig) -> str:
+    if settings.energy == "off":
+        return 'energy is "off". Set it to "measure" or "estimate".'
+    return "The run ended before the energy pass."
+
+
+def _mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return significant(fmean(known)) if known else None
+
+
+def _highest(values: Iterable[float | None]) -> float | None:
+    return max((value for value in values if value is not None), default=None)

@@ -1,0 +1,69 @@
+"""What a run prints: one experiment's summary, or a line for each of a suite and then a table."""
+
+import sys
+from contextlib import suppress
+
+from adapterbench.experiment.jsonfile import label
+from adapterbench.runner import Outcome
+from adapterbench.runner.selection import Selection
+from adapterbench.schema.encode import encode
+from adapterbench.views.document import show
+from adapterbench.views.suite import describe_suite, one_line
+from adapterbench.views.terminal import show_summary
+from adapterbench.views.text import console, printable
+
+
+def say(line: str) -> None:
+    # A closed terminal or pipe is no reason to stop a suite. Rich exits on a broken pipe.
+    with suppress(OSError, SystemExit):
+        console(stderr=True).print(printable(line), soft_wrap=True)
+
+
+class OutcomeView:
+    def __init__(self, selection: Selection, as_json: bool) -> None:
+        self._selection, self._as_json = selection, as_json
+        self._outcomes: list[Outcome] = []
+        for error in dict.fromkeys(selection.refused.values()):
+            say(f"Error: {error}")
+
+    def add(self, outcome: Outcome) -> None:
+        self._outcomes.append(outcome)
+        if not self._selection.is_suite:
+            self._show_alone(outcome)
+        elif not outcome.cached:
+            count = f"{len(self._outcomes)} of {len(self._selection.experiments)}"
+            say(f"{one_line(outcome)} [{count}]")
+        if outcome.save_error:
+            where = f" It is in {label(outcome.path)}." if outcome.path else ""
+            say(f"The result could not be written where it belongs ({outcome.save_error}).{where}")
+        if not (outcome.path or self._as_json):
+            say("No other folder took it either, so it follows on stdout.")
+            sys.stdout.write(encode(outcome.result.to_dict()))
+
+    def finish(self) -> None:
+        selection = self._selection
+        names = {experiment.name: place for place, experiment in enumerate(selection.experiments)}
+        outcomes = sorted(
+            self._outcomes, key=lambda o: names[o.result.run_info.experiment_name or ""]
+        )
+        if self._as_json:
+            results = [
+                {"path": o.path and str(o.path), "cached": o.cached, **o.result.to_dict()}
+                for o in outcomes
+            ]
+            sys.stdout.write(encode({"results": results, "refused": selection.refused}))
+        elif not selection.experiments:
+            console().print("No experiment folder differs from that ref.")
+        elif selection.is_suite:
+            planned = len(selection.experiments)
+            show(console(), describe_suite(planned, outcomes, selection.refused))
+
+    def _show_alone(self, outcome: Outcome) -> None:
+        run = outcome.result.run_info
+        screen = console(stderr=self._as_json or run.status != "success")
+        if outcome.bad_input:
+            screen.print(printable(f"Error: {run.error}"), soft_wrap=True)
+        elif not self._as_json or run.status != "success":
+            show_summary(screen, run.experiment_name or "", outcome.result)
+        if outcome.path:
+            screen.print(printable(f"Saved:   {label(outcome.path)}"), soft_wrap=True)

@@ -1,0 +1,134 @@
+"""What two results must share for their overheads to be compared, and what else may differ."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, Self
+
+from adapterbench.experiment.layers import packaged_defaults
+from adapterbench.schema.result import BenchmarkResult, Prompt
+from adapterbench.schema.sections import Section
+
+_HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu_count")
+# These say how well the overhead is measured, or are what is being measured.
+MEASURING = (
+    *("arms", "pairing", "warmup_runs", "num_inference_runs", "precision_pct", "time_budget_s"),
+    *("timeout_s", "quality", "quality_tokens", "seed"),
+    *("energy", "energy_rounds", "energy_block_s", "adapter_counts"),
+    *("adapter_id", "adapter_revision", "autocast_adapter_dtype"),
+)
+# What these came to is compared in their place.
+_RESOLVED = (
+    *("model_id", "revision", "dtype", "device", "num_threads", "attn_implementation"),
+    *("prompts_file", "dataset", "images"),
+)
+_NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
+
+
+class Mismatch(Section):
+    kind: str
+    key: str
+    old: Any = None
+    new: Any = None
+
+
+@dataclass(frozen=True)
+class Conditions:
+    hardware: dict[str, Any]
+    model: dict[str, Any]
+    work: dict[str, Any]
+    prompts: dict[str, tuple[list[str | None], bool]]
+    """By category: those that were timed, and whether they are known to be all."""
+
+    @classmethod
+    def of(cls, result: BenchmarkResult) -> Self:
+        run, meta, info = result.run_info, result.meta_info, result.generation_info
+        cut_short = info.sampling and info.sampling.stopped_by == "time_budget_s"
+        return cls(
+            {key: getattr(run.hardware, key) for key in (*_HARDWARE, "num_threads")},
+            {
+                "model_id": meta.model_id,
+                "model_revision": meta.model_revision,
+                "base_dtypes": meta.base_dtypes,
+                "attn_implementation": meta.attn_implementation,
+            },
+            {k: v for k, v in settings_of(result).items() if k not in (*MEASURING, *_RESOLVED)},
+            {
+                name: (
+                    [_input(sample) for sample in category.samples],
+                    not cut_short or any(len(s.individual_runs) > 1 for s in category.samples),
+                )
+                for name, category in info.by_category.items()
+            },
+        )
+
+    @property
+    def key(self) -> str:
+        """Like conditions have equal keys. Later prompts can still tell two such apart."""
+        firsts = {name: texts[:1] for name, (texts, _) in self.prompts.items()}
+        return json.dumps([self.hardware, self.model, self.work, firsts], sort_keys=True)
+
+    def unlike(self, new: Self) -> list[Mismatch]:
+        found = [
+            *_differences("hardware", self.hardware, new.hardware),
+            *_differences("model", self.model, new.model),
+            *_differences("settings", self.work, new.work),
+        ]
+        if self.prompts.keys() != new.prompts.keys() or not all(
+            _same_prompts(own, new.prompts[name]) for name, own in self.prompts.items()
+        ):
+            found.append(Mismatch(kind="prompts", key="prompts"))
+        return found
+
+
+def settings_of(result: BenchmarkResult) -> dict[str, Any]:
+    """A setting that is newer than the result had its default."""
+    return {**default_settings(), **(result.run_info.benchmark_config or {})}
+
+
+def other_differences(old: BenchmarkResult, new: BenchmarkResult) -> list[Mismatch]:
+    """What may explain a change, without making the two unlike."""
+    found: list[Mismatch] = []
+    sides = _explaining(old), _explaining(new)
+    for kind, before in sides[0].items():
+        after = sides[1][kind]
+        if kind == "adapter" and before.get("peft_type") != after.get("peft_type"):
+            before, after = ({"peft_type": side.get("peft_type")} for side in (before, after))
+        found += _differences(kind, before, after)
+    return found
+
+
+def _explaining(result: BenchmarkResult) -> dict[str, dict[str, Any]]:
+    run, meta, settings = result.run_info, result.meta_info, settings_of(result)
+    adapter = {k: v for k, v in (run.peft_config or {}).items() if k not in _NOT_OF_THE_ADAPTER}
+    packages = {key.removesuffix("-version"): value for key, value in meta.package_info.items()}
+    packages.pop("adapterbench-commit-hash", None)
+    return {
+        "adapter": adapter | {"weights": meta.adapter_weights},
+        "settings": {key: settings.get(key) for key in MEASURING},
+        "packages": packages
+        | {"python": meta.system_info.get("python"), "cuda": run.hardware.cuda_version},
+    }
+
+
+@cache
+def default_settings() -> Mapping[str, Any]:
+    return packaged_defaults().values
+
+
+def _differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Mismatch]:
+    for key in dict.fromkeys([*old, *new]):
+        before, after = old.get(key), new.get(key)
+        # Another PEFT has other fields, most of them empty.
+        if before != after and (before or after):
+            yield Mismatch(kind=kind, key=key, old=before, new=after)
+
+
+def _input(sample: Prompt) -> str | None:
+    return f"[{sample.image}] {sample.prompt or ''}".strip() if sample.image else sample.prompt
+
+
+def _same_prompts(*sides: tuple[list[str | None], bool]) -> bool:
+    (fewer, complete), (more, _) = sorted(sides, key=lambda side: len(side[0]))
+    return fewer == (more if complete else more[: len(fewer)])

@@ -1,0 +1,146 @@
+"""Sorts results into what may stand side by side: leaderboards, sweeps and histories."""
+
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from adapterbench.comparison.comparability import MEASURING, Conditions, settings_of
+from adapterbench.comparison.diff import overheads
+from adapterbench.comparison.result_sets import Entry, from_path, history, newest
+from adapterbench.errors import InputError
+from adapterbench.schema.result import BenchmarkStatus
+
+
+@dataclass
+class Group:
+    """Results of one model doing the same work on the same hardware."""
+
+    conditions: Conditions
+    entries: list[Entry] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Curve:
+    experiment: str
+    keys: list[str]
+    entries: list[Entry]
+
+
+@dataclass(frozen=True)
+class Leaderboards:
+    groups: list[Group]
+    """The largest first, and in each the cheapest adapter first."""
+    sweeps: list[Curve]
+    histories: dict[str, list[Group]]
+    studies: list[Entry]
+    """From `explain` and `serving`."""
+    unranked: list[Entry]
+    """These have no interval."""
+    failed: list[Entry]
+    skipped: list[str]
+
+    @property
+    def entries(self) -> list[Entry]:
+        ranked = (entry for group in self.groups for entry in group.entries)
+        swept = (entry for sweep in self.sweeps for entry in sweep.entries)
+        return [*ranked, *swept, *self.studies, *self.unranked, *self.failed]
+
+
+def gather(paths: Sequence[str]) -> Leaderboards:
+    result_sets = [from_path(path) for path in dict.fromkeys(paths)]
+    entries = [entry for result_set in result_sets for entry in result_set.entries]
+    skipped = [message for result_set in result_sets for message in result_set.damaged]
+    done = [entry for entry in entries if entry.status is BenchmarkStatus.SUCCESS]
+    sound, unranked = list[Entry](), list[Entry]()
+    studies = [entry for entry in done if entry.is_study]
+    for entry in (entry for entry in done if not entry.is_study):
+        (sound if any(ci for _, ci in overheads(entry.result).values()) else unranked).append(entry)
+    plain = [entry for entry in sound if not entry.result.run_info.sweep]
+    groups = _by_conditions(plain)
+    for group in groups:
+        group.entries = sorted(newest(group.entries, _name), key=_cost)
+    leaderboards = Leaderboards(
+        groups=sorted(groups, key=lambda group: -len(group.entries)),
+        sweeps=_sweeps(entry for entry in sound if entry.result.run_info.sweep),
+        histories=_histories([*(e for path in paths for e in history(path)), *plain], plain),
+        studies=[e for own in _by_conditions(studies) for e in newest(own.entries, _name)],
+        unranked=newest(unranked, _name),
+        failed=[e for e in newest(entries, _name) if e.status is BenchmarkStatus.FAILED],
+        skipped=skipped,
+    )
+    if not leaderboards.entries:
+        places = ", ".join(result_set.title for result_set in result_sets)
+        raise InputError("\n".join([*skipped, f"{places}: no finished result. Run an experiment."]))
+    return leaderboards
+
+
+def point_of(entry: Entry) -> dict[str, Any]:
+    sweep = entry.result.run_info.sweep
+    return sweep.point if sweep else {}
+
+
+def _name(entry: Entry) -> str:
+    return entry.name
+
+
+def _cost(entry: Entry) -> float:
+    own = overheads(entry.result)
+    return own.get("adapter", next(iter(own.values())))[0]
+
+
+def _by_conditions(entries: Iterable[Entry]) -> list[Group]:
+    buckets: dict[str, list[Group]] = {}
+    for entry in entries:
+        own = Conditions.of(entry.result)
+        bucket = buckets.setdefault(own.key, [])
+        group = next((group for group in bucket if not group.conditions.unlike(own)), None)
+        if group is None:
+            bucket.append(group := Group(own))
+        group.entries.append(entry)
+        # The run that timed the most prompts says most about who else belongs.
+        if _known(own) > _known(group.conditions):
+            group.conditions = own
+    return [group for bucket in buckets.values() for group in bucket]
+
+
+def _known(conditions: Conditions) -> int:
+    return sum(len(texts) + complete for texts, complete in conditions.prompts.values())
+
+
+def _sweeps(entries: Iterable[Entry]) -> list[Curve]:
+    curves: dict[str, Curve] = {}
+    for entry in entries:
+        run = entry.result.run_info
+        assert run.sweep
+        keys = sorted(run.sweep.point)
+        varied = {*MEASURING, *(key.partition(".")[0] for key in keys)}
+        rest = {k: v for k, v in settings_of(entry.result).items() if k not in varied}
+        machine = [run.hardware.cpu_model, run.hardware.cpu_count]
+        machine += [] if "device" in keys else [run.hardware.accelerator_type]
+        key = json.dumps([run.sweep.experiment, keys, rest, machine], sort_keys=True)
+        curves.setdefault(key, Curve(run.sweep.experiment, keys, [])).entries.append(entry)
+    return [
+        Curve(curve.experiment, curve.keys, sorted(newest(curve.entries, _name), key=_position))
+        for _, curve in sorted(curves.items())
+    ]
+
+
+def _position(entry: Entry) -> list[tuple[float, str]]:
+    values = (value for _, value in sorted(point_of(entry).items()))
+    return [(value, "") if isinstance(value, int | float) else (0, str(value)) for value in values]
+
+
+def _histories(entries: Iterable[Entry], current: Sequence[Entry]) -> dict[str, list[Group]]:
+    """Of the experiments that were measured more than once. A run's first commit stands for it."""
+    runs: dict[str, dict[Any, Entry]] = {entry.name: {} for entry in current}
+    for entry in entries:
+        if entry.name in runs and entry.status is BenchmarkStatus.SUCCESS and entry.result.headline:
+            run = entry.started, entry.result.run_info.fingerprint
+            if entry.commit or run not in runs[entry.name]:
+                runs[entry.name][run] = entry
+    return {
+        name: _by_conditions(sorted(own.values(), key=lambda entry: entry.started))
+        for name, own in sorted(runs.items())
+        if len(own) > 1
+    }

@@ -1,0 +1,126 @@
+"""Runs an experiment in a worker process, and saves a result however that ends."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapterbench.experiment import Experiment
+from adapterbench.files import write_atomically
+from adapterbench.runner.assemble import assemble
+from adapterbench.runner.lock import device_lock
+from adapterbench.runner.signals import Cancellation
+from adapterbench.runner.supervisor import supervise
+from adapterbench.schema.encode import encode
+from adapterbench.schema.messages import Event, Failure, Measurements, Progress, Report
+from adapterbench.schema.result import BenchmarkResult, BenchmarkStatus
+from adapterbench.storage.provenance import Provenance
+from adapterbench.storage.routing import TEMPORARY, file_stem, keep_earlier, rescue
+
+MEASURE = "adapterbench.worker.passes:measure"
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: BenchmarkResult
+    path: Path | None
+    """None if no place at all took the file."""
+    save_error: str | None = None
+    """Why the result is not in the folder where it belongs."""
+    bad_input: bool = False
+    interrupted: bool = False
+    cached: bool = False
+    """Nothing ran, since this result was there already."""
+
+
+def run_experiment(
+    experiment: Experiment,
+    progress: Report = lambda event: None,
+    verbose: bool = False,
+    job: str = MEASURE,
+) -> Outcome:
+    timeout = experiment.settings.timeout_s
+    with Cancellation() as cancellation:
+        record = _Record(experiment)
+
+        def report(event: Event) -> None:
+            record.add(event)
+            progress(event)
+
+        failure: Failure | None
+        try:
+            with cancellation.allowed(), device_lock(experiment.settings.device, report):
+                record.begin()
+                report(Progress("start"))
+                failure = supervise(job, experiment, report, verbose, timeout)
+            status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
+        except KeyboardInterrupt:
+            status = BenchmarkStatus.CANCELLED
+            failure = Failure(f"stopped by {cancellation.signal or 'SIGINT'}")
+        except OSError as error:
+            status, failure = BenchmarkStatus.FAILED, Failure(f"{type(error).__name__}: {error}")
+        result = record.result(status, failure)
+        path, save_error = save_anywhere(result, experiment)
+        if path:
+            record.end()
+    interrupted = status is BenchmarkStatus.CANCELLED or cancellation.signal is not None
+    return Outcome(result, path, save_error, bool(failure and failure.bad_input), interrupted)
+
+
+class _Record:
+    """What is known so far, mirrored in `<name>.running.json` while the run lasts."""
+
+    def __init__(self, experiment: Experiment) -> None:
+        self._experiment = experiment
+        self._provenance = Provenance.of(experiment)
+        self._measurements = Measurements()
+        stem = file_stem(experiment.name, experiment.command)
+        self._file = experiment.root / TEMPORARY / f"{stem}.running.json"
+        self._started = time.monotonic()
+        self._begun = False
+        self._written_stage: str | None = None
+        self._next_write = 0.0
+
+    def begin(self) -> None:
+        """Until the device is ours, a running file of this name may be another run's."""
+        self._begun, self._started = True, time.monotonic()
+        with suppress(OSError):
+            # One that is still there is all that a killed run left.
+            keep_earlier(self._file)
+
+    def add(self, event: Event) -> None:
+        self._measurements.add(event)
+        now, stage = time.monotonic(), self._measurements.stage
+        if self._begun and (stage != self._written_stage or now >= self._next_write):
+            with suppress(OSError):
+                write_atomically(self._file, encode(self.result(BenchmarkStatus.RUNNING).to_dict()))
+            self._written_stage = stage
+            # The worker waits meanwhile, so writing may take a hundredth of the time at most.
+            took = time.monotonic() - now
+            self._next_write = now + (100 * took if self._measurements.generations else 0)
+
+    def end(self) -> None:
+        if self._begun:
+            with suppress(OSError):
+                self._file.unlink()
+
+    def result(self, status: BenchmarkStatus, failure: Failure | None = None) -> BenchmarkResult:
+        return assemble(
+            self._experiment,
+            self._provenance,
+            self._measurements,
+            status,
+            error=failure.cause if failure else None,
+            duration=time.monotonic() - self._started,
+        )
+
+
+def save_anywhere(
+    result: BenchmarkResult, experiment: Experiment
+) -> tuple[Path | None, str | None]:
+    try:
+        return result.save(), None
+    except OSError as error:
+        reason = f"{error.filename2 or error.filename or experiment.root}: {error.strerror}"
+        stem = file_stem(experiment.name, experiment.command)
+        return rescue(stem, encode(result.to_dict()), experiment.root), reason

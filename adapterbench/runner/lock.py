@@ -1,0 +1,55 @@
+"""Keeps two runs off one device, since each would disturb the other's times."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from adapterbench.schema.messages import Note, Progress, Report
+
+_ANY_GPU = [str(index) for index in range(16)]
+
+
+def lock_names(device: str) -> list[str]:
+    """Every device that the setting may turn out to mean.
+
+    The lock is taken before the worker starts, because importing torch to ask would itself
+    disturb the run that holds it.
+    """
+    kind, _, index = device.partition(":")
+    if kind in ("cpu", "mps"):
+        return ["cpu"]
+    visible = re.findall(r"(?<![\w-])\w[\w-]*", os.environ.get("CUDA_VISIBLE_DEVICES", ""))
+    gpus = visible or _ANY_GPU
+    if index:
+        gpus = gpus[int(index) : int(index) + 1]
+    host = ["cpu"] if kind == "auto" and not visible else []
+    # One order for all, so that two runs cannot each hold what the other waits for.
+    return host + sorted({f"gpu-{gpu}" for gpu in gpus})
+
+
+@contextmanager
+def device_lock(device: str, report: Report) -> Iterator[None]:
+    folder = Path(tempfile.gettempdir()) / "adapterbench-locks"
+    with ExitStack() as held:
+        try:
+            with suppress(FileExistsError):
+                folder.mkdir()
+                # Runs of other users count too.
+                folder.chmod(0o777)
+            for name in lock_names(device):
+                lock = FileLock(folder / f"{name}.lock", mode=0o666)
+                try:
+                    held.enter_context(lock.acquire(blocking=False))
+                except Timeout:
+                    report(Progress("waiting"))
+                    held.enter_context(lock.acquire(poll_interval=0.5))
+        except OSError as error:
+            report(
+                Note(f"Could not lock the device ({error.strerror}), so another run may share it.")
+            )
+        yield

@@ -1,0 +1,65 @@
+"""What a Dask worker does. It measures in a process of its own, as a local run does."""
+
+import asyncio
+import os
+import tempfile
+import time
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from distributed import get_worker
+
+from adapterbench.runner.bundle import MAX_MODEL_BYTES, JobBundle
+from adapterbench.runner.lock import device_lock
+from adapterbench.runner.machine import Choice, Machine, describe_machine
+from adapterbench.runner.supervisor import supervise
+from adapterbench.schema.messages import Event, Failure, Measurements, Progress
+from adapterbench.storage.provenance import describe_packages, describe_system
+
+
+@dataclass(frozen=True)
+class JobResult:
+    """What a worker sends back. The caller makes the result, since it has the suite."""
+
+    failure: Failure | None
+    measured: Measurements = field(default_factory=Measurements)
+    duration: float = 0.0
+    packages: dict[str, str | None] = field(default_factory=dict)
+    system: dict[str, str | None] = field(default_factory=dict)
+
+
+class _Abandoned(Exception):
+    """The caller is gone, or no longer wants this run."""
+
+
+async def describe(choice: Choice) -> list[Machine]:
+    # In a thread, so that the worker goes on answering the scheduler.
+    return list(await asyncio.to_thread(describe_machine, choice))
+
+
+def measure(bundle: JobBundle, job: str, verbose: bool) -> JobResult:
+    worker, measured = get_worker(), Measurements()
+    task = worker.state.tasks[worker.get_current_task()]
+
+    def report(event: Event) -> None:
+        # Dask cannot stop a thread, so the thread has to look.
+        if task.state == "cancelled":
+            raise _Abandoned
+        measured.add(event)
+
+    with tempfile.TemporaryDirectory() as scratch:
+        experiment, moved = bundle.unpack(Path(scratch))
+        if os.path.isabs(experiment.model) and not os.path.isdir(experiment.model):
+            problem = (
+                f"{experiment.model} is not on the worker. Only a model inside the suite and of "
+                f"at most {MAX_MODEL_BYTES // 2**30} GiB is sent along. Copy it there."
+            )
+            return JobResult(Failure(str(experiment.error("model_id", problem)), bad_input=True))
+        with device_lock(experiment.settings.device, report):
+            started = time.monotonic()
+            report(Progress("start"))
+            failure = supervise(job, experiment, report, verbose, experiment.settings.timeout_s)
+    for here, there in moved.items():
+        failure = failure and replace(failure, cause=failure.cause.replace(str(there), str(here)))
+    duration = time.monotonic() - started
+    return JobResult(failure, measured, duration, describe_packages(), describe_system())

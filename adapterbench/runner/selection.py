@@ -1,0 +1,76 @@
+"""Which experiments a command line means."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment, load_experiment
+from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.suite import (
+    EXPERIMENTS,
+    absolute,
+    current_suite,
+    experiment_name,
+    find_experiments,
+    suite_root,
+)
+from adapterbench.experiment.sweep import Point
+from adapterbench.storage.repository import repository
+
+
+@dataclass(frozen=True)
+class Selection:
+    experiments: list[Experiment]
+    refused: dict[str, str]
+    """Why an experiment, by name, cannot run."""
+    is_suite: bool
+    """False for one experiment that was named by its own folder."""
+
+
+def select(
+    paths: Sequence[str],
+    overrides: Sequence[Layer],
+    points: Sequence[Point],
+    changed: str | None,
+    trust_remote_code: bool,
+) -> Selection:
+    """All are read before any is run, so that a slip in the last is heard of at once."""
+    folders = find_experiments(paths or whole_suite())
+    named = [absolute(path) for path in paths]
+    alone = len(folders) == 1 and all(path.is_relative_to(folders[0]) for path in named)
+    if changed is not None:
+        folders = changed_folders(folders, changed)
+    experiments, refused = [], {}
+    for folder in folders:
+        for point in points:
+            try:
+                loaded = load_experiment(folder, [*overrides, *point.layers], trust_remote_code)
+                experiments.append(point.mark(loaded))
+            except InputError as error:
+                refused[point.name(experiment_name(folder))] = str(error)
+    if refused and not experiments:
+        raise InputError("\n".join(dict.fromkeys(refused.values())))
+    is_suite = not (alone and named) or changed is not None or bool(points[0].values)
+    return Selection(experiments, refused, is_suite)
+
+
+def whole_suite() -> list[str]:
+    return [label(current_suite() / EXPERIMENTS)]
+
+
+def changed_folders(folders: Sequence[Path], ref: str) -> list[Path]:
+    touched: set[Path] = set()
+    for root in dict.fromkeys(map(suite_root, folders)):
+        try:
+            with repository(root) as repo:
+                files = repo.changed_since(repo.require_commit(ref))
+        except InputError as error:
+            raise InputError(f"--changed: {error}") from error
+        touched.update(place for file in files for place in (file, *file.parents))
+    return [
+        folder
+        for folder in folders
+        if {folder.resolve(), folder.parent.resolve() / folder.name} & touched
+    ]

@@ -1,0 +1,127 @@
+"""Starts a worker, sleeps until it reports, and says why if it ends early."""
+
+import os
+import pickle
+import queue
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any
+
+from adapterbench.schema.messages import Failure, Report
+
+_CLOSED = object()
+
+
+def supervise(
+    job: str, order: Any, report: Callable[[Any], None], verbose: bool, timeout: float | None
+) -> Failure | None:
+    """Runs `job`, a "module:function" that takes `order` and `report`, in a worker."""
+    kills_before = _oom_kills()
+    with tempfile.TemporaryFile() as log:
+        worker = subprocess.Popen(
+            # -P keeps the working directory, which may be a stranger's folder, off the import path.
+            [sys.executable, "-P", "-X", "faulthandler", "-m", "adapterbench.worker.main"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=None if verbose else log,
+            env=_environment(),
+            # Ctrl-C then reaches the parent alone, and the worker's children can die with it.
+            start_new_session=True,
+        )
+        try:
+            ending = _relay(worker, (job, order), timeout, report)
+            if ending is _CLOSED:
+                with suppress(subprocess.TimeoutExpired):
+                    worker.wait(5)
+        finally:
+            _stop(worker)
+        if ending is _CLOSED:
+            return Failure(_cause_of_death(worker.returncode, _oom_kills() > kills_before, log))
+        return ending if isinstance(ending, Failure) else None
+
+
+def _relay(
+    worker: subprocess.Popen[bytes], order: Any, timeout: float | None, report: Report
+) -> object:
+    """Passes events on until the last message: None, a `Failure` or `_CLOSED`."""
+    assert worker.stdin
+    messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
+    threading.Thread(target=_exchange, args=(worker, order, messages), daemon=True).start()
+    deadline = time.monotonic() + (timeout or threading.TIMEOUT_MAX / 2)
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            # A signal that lands on another thread is only acted on when this one wakes.
+            message = messages.get(timeout=min(left, 1.0))
+        except queue.Empty:
+            continue
+        if message is None or message is _CLOSED or isinstance(message, Failure):
+            return message
+        report(message)
+        with suppress(OSError):
+            os.write(worker.stdin.fileno(), b".")
+    return Failure(
+        f"still running after timeout_s={timeout:g}, so it was stopped. Raise timeout_s."
+    )
+
+
+def _exchange(
+    worker: subprocess.Popen[bytes], order: Any, messages: queue.SimpleQueue[Any]
+) -> None:
+    assert worker.stdin and worker.stdout
+    try:
+        with worker.stdout, suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
+            pickle.dump(order, worker.stdin)
+            worker.stdin.flush()
+            while True:
+                messages.put(pickle.load(worker.stdout))
+    finally:
+        messages.put(_CLOSED)
+
+
+def _stop(worker: subprocess.Popen[bytes]) -> None:
+    with suppress(OSError, AttributeError):
+        os.killpg(worker.pid, signal.SIGKILL)
+    worker.kill()
+    worker.wait()
+    with suppress(OSError):
+        assert worker.stdin
+        worker.stdin.close()
+
+
+def _environment() -> dict[str, str]:
+    # The worker must import the same packages as this process, installed or not.
+    here = str(Path(__file__).parents[2])
+    paths = [path for path in sys.path if path]
+    return {
+        "HF_HUB_DISABLE_TELEMETRY": "1",
+        "TOKENIZERS_PARALLELISM": "false",
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(paths if here in paths else [here, *paths]),
+    }
+
+
+def _cause_of_death(status: int, oom_killer_ran: bool, log: IO[bytes]) -> str:
+    if status >= 0:
+        log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
+        last = log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+        return f"the worker exited with status {status}" + (f": {last}" if last else ".")
+    name = {member.value: member.name for member in signal.Signals}.get(-status, str(-status))
+    if name != "SIGKILL":
+        return f"the worker was ended by {name}. Run with -v to see where."
+    why = "for lack of memory" if oom_killer_ran else "as the system does when out of memory"
+    return f"the worker was killed (SIGKILL) {why}. Use a smaller model or dtype, or fewer arms."
+
+
+def _oom_kills() -> int:
+    with suppress(OSError):
+        if found := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
+            return int(found[1])
+    return 0

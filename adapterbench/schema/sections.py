@@ -1,0 +1,51 @@
+"""What the parts of the result format are built from."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Verdict = Literal["slower", "faster", "same", "unsure"]
+Interval = tuple[float, float]
+
+
+class Section(BaseModel):
+    """Reads as attributes, and also as the dict that scripts for PEFT's benchmark expect."""
+
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
+
+    def keys(self) -> list[str]:
+        return [key for key, _ in self]
+
+    def items(self) -> list[tuple[str, Any]]:
+        return list(self)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return dict(self.items()).get(key, default)
+
+    def __getitem__(self, key: str) -> Any:
+        return dict(self.items())[key]
+
+    def __contains__(self, key: str) -> bool:
+        return key in dict(self.items())
+
+
+class Overhead(Section):
+    overhead_pct: float | None = None
+    overhead_ci_pct: Interval | None = None
+    verdict: Verdict | None = None
+
+    def overhead(self) -> "Overhead":
+        """These three keys, without those that a subclass adds."""
+        return Overhead(**{key: self[key] for key in Overhead.model_fields})
+
+
+class OutputDifference(Section):
+    """Between two arms' outputs for the same inputs."""
+
+    kl_divergence: float | None = None
+    top1_agreement: float | None = None
+    mean_logit_difference: float | None = None
+    max_logit_difference: float | None = None
+    cosine_similarity: float | None = None
+    relative_difference: float | None = None
+    unchanged: bool | None = None

@@ -1,0 +1,70 @@
+"""Opens a result of any version."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from adapterbench.errors import InputError, first_line, show
+from adapterbench.schema.result import SCHEMA_VERSION, BenchmarkResult
+from adapterbench.storage.routing import RESULT_FOLDERS
+
+
+def _from_unversioned(document: dict[str, Any], path: Path) -> None:
+    """PEFT's text generation benchmark writes a subset of version 1, named only by its file."""
+    document["run_info"].setdefault("experiment_name", path.stem)
+    # Nothing says where it was measured, so saving it must never route it to results/.
+    document["run_info"].setdefault("overridden", True)
+
+
+MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {0: _from_unversioned}
+"""Each entry lifts a document, in place, from its version to the next."""
+
+
+def load(path: str | os.PathLike[str]) -> BenchmarkResult:
+    """Reads a result file."""
+    result = parse(read_bytes(path), path)
+    if (folder := Path(path).absolute().parent).name in RESULT_FOLDERS:
+        result._root = folder.parent
+    return result
+
+
+def read_bytes(path: str | os.PathLike[str]) -> bytes:
+    try:
+        return Path(path).read_bytes()
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+
+
+def parse(data: bytes, path: str | os.PathLike[str], step_times: bool = True) -> BenchmarkResult:
+    """The step times are most of a file, and no view needs them."""
+    try:
+        document = json.loads(data, object_hook=None if step_times else _without_step_times)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path}: not valid JSON: {first_line(error)}.") from None
+    if not isinstance(document, dict) or not isinstance(document.get("run_info"), dict):
+        raise InputError(f"{path}: not a result: it has no run_info.")
+    version = document.get("schema_version", 0)
+    if type(version) is not int or not 0 <= version <= SCHEMA_VERSION:
+        raise InputError(
+            f"{path}: schema_version: {show(version)} is unknown to this release, which reads up "
+            f"to {SCHEMA_VERSION}. Upgrade adapterbench."
+        )
+    for step in range(version, SCHEMA_VERSION):
+        MIGRATIONS[step](document, Path(path))
+    try:
+        return BenchmarkResult.model_validate(document | {"schema_version": SCHEMA_VERSION})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        field = ".".join(map(str, problem["loc"]))
+        raise InputError(f"{path}: {field}: {problem['msg']}. The file is damaged.") from None
+
+
+def _without_step_times(section: dict[str, Any]) -> dict[str, Any]:
+    if "order" in section and "step_times" in section:
+        del section["step_times"]
+        section.pop("slice_times", None)
+    return section

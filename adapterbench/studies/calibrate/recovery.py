@@ -1,0 +1,62 @@
+"""Judges whether costs of known size came back as planted."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from adapterbench.stats.compare import compare, overall
+from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.samples import BASE, Generation
+
+SIZES_PCT = (2, 10)
+SHAPES = ("every token", "prefill only", "every eighth token")
+FALSE_ALARM_RATE = 0.01
+
+Costs = Mapping[str, Mapping[int, float]]
+"""Seconds, by category and then by step."""
+
+
+@dataclass(frozen=True)
+class RecoveredCost:
+    arm: str
+    planted_pct: float
+    recovered: Estimate
+    passed: bool
+
+
+def spread_cost(shape: str, seconds: float, steps: int) -> dict[int, float]:
+    """Divides one generation's cost over its steps. A short one pays its eighth on the last."""
+    paying = {
+        "every token": range(steps),
+        "prefill only": range(1),
+        "every eighth token": range(7, steps, 8) or range(steps - 1, steps),
+    }[shape]
+    return dict.fromkeys(paying, seconds / len(paying))
+
+
+def judge(generations: Sequence[Generation], planted: Mapping[str, Costs]) -> list[RecoveredCost]:
+    """One check for each arm but the base. An arm with no costs is the control."""
+    base_times = {name: c.total_time for name, c in compare(generations, BASE).items()}
+    arms = [arm for arm in generations[0].arms if arm != BASE]
+    # Seven checks at 95% each would fail a sound machine in three runs out of ten.
+    confidence = 1 - FALSE_ALARM_RATE / len(arms)
+    checks = []
+    for arm in arms:
+        costs = planted.get(arm, {})
+        truth = fmean(100 * sum(costs.get(c, {}).values()) / t for c, t in base_times.items())
+        recovered = overall(generations, arm)
+        allowed = recovered.half_width(confidence)
+        passed = allowed is None or abs(recovered.value - truth) <= allowed
+        checks.append(RecoveredCost(arm, truth, recovered, passed))
+    return checks
+
+
+def smallest_detectable(checks: Sequence[RecoveredCost]) -> float | None:
+    """The overhead whose 95% interval would exclude zero in four runs out of five."""
+    variances = [c.recovered.variance for c in checks if c.recovered.variance is not None]
+    if len(variances) < len(checks):
+        return None
+    freedom = fmean(check.recovered.degrees_of_freedom for check in checks)
+    null = Estimate(0.0, fmean(variances), freedom)
+    # The two-sided 60% point is the one-sided 80% point.
+    return (null.half_width(0.95) or 0.0) + (null.half_width(0.6) or 0.0)

@@ -1,0 +1,153 @@
+"""Counts the work of a step: FLOPs, bytes, casts, and what is computed from weights alone."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+from torch.utils.flop_counter import FlopCounterMode
+
+from adapterbench.schema.messages import Progress, Report
+from adapterbench.studies.explain.events import Counted, Shape
+from adapterbench.studies.explain.instrumentation import watching
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.sharing import shared_copy, storage_of
+from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.smoke_runs import run_briefly
+from adapterbench.worker.tensors import Address
+from adapterbench.worker.workloads.interface import Request
+
+aten = torch.ops.aten
+# These read no more of their table than they return.
+_LOOKUPS = (aten.embedding, aten.index, aten.index_select, aten.gather)
+_ALLOCATIONS = (aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty)
+
+Outline = list[tuple[Request, list[str]]]
+"""The input that stands for each category, and the phases of its first steps."""
+
+
+@dataclass
+class _Step:
+    phase: str = ""
+    totals: Counter[str] = field(default_factory=Counter)
+    casts: Counter[str] = field(default_factory=Counter)
+    rebuilt: Counter[Shape] = field(default_factory=Counter)
+
+
+def count_work(bench: Bench, names: Sequence[str], report: Report) -> Outline:
+    """The arms are the base and the adapter."""
+    outline: Outline = []
+    stage_of = {phase: stage for stage, own in bench.workload.stages.items() for phase in own}
+    for group in bench.requests.values():
+        report(Progress("profile"))
+        request = sorted(group, key=lambda request: request.size)[len(group) // 2]
+        base, adapter = (_first_steps(arm, request, names) for arm in bench.arms)
+        outline.append((request, phases := [step.phase for step in base]))
+        for phase, steps in Counter(phases).items():
+            plain, own = _sum(base, phase), _sum(adapter, phase)
+            report(
+                Counted(
+                    *(request.category, phase, request.load.volumes[stage_of[phase]]),
+                    base={key: count / steps for key, count in plain.totals.items()},
+                    extra={
+                        key: (own.totals[key] - plain.totals[key]) / steps
+                        for key in [*own.totals, *plain.totals]
+                    },
+                    casts={key: count / steps for key, count in (own.casts - plain.casts).items()},
+                    largest_rebuilt=max(own.rebuilt - plain.rebuilt, key=math.prod, default=None),
+                )
+            )
+    return outline
+
+
+def _first_steps(arm: Arm, request: Request, names: Sequence[str]) -> list[_Step]:
+    arm = replace(arm, model=shared_copy(arm.model))
+    # torch's counter knows the attention kernels of GPUs only.
+    on_cpu = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+    flops = FlopCounterMode(display=False, custom_mapping=on_cpu)
+    ledger = _Ledger(flops)
+    with watching(arm.model, names, ledger), flops, ledger:
+        run_briefly(arm, request, ledger.end_step)
+    return ledger.steps
+
+
+def _attention_flops(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
+
+
+def _sum(steps: Iterable[_Step], phase: str) -> _Step:
+    total = _Step(phase)
+    for step in steps:
+        if step.phase == phase:
+            total.totals += step.totals
+            total.casts += step.casts
+            total.rebuilt += step.rebuilt
+    return total
+
+
+class _Ledger(TorchDispatchMode):
+    """Inside a site it follows the input. What does not depend on that is the same in each step."""
+
+    def __init__(self, flops: FlopCounterMode) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._flops, self._step = flops, _Step()
+        self._from_input: set[Address | None] | None = None
+        self.steps: list[_Step] = []
+
+    def enter(self, index: int, inputs: Any) -> None:
+        self._from_input = set(map(storage_of, _tensors(inputs)))
+
+    def leave(self) -> None:
+        self._from_input = None
+
+    def end_step(self, phase: str) -> None:
+        self.steps.append(replace(self._step, phase=phase))
+        self._step = _Step()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = self._flops.get_total_flops()
+        result = func(*args, **(kwargs or {}))
+        read, written = _tensors((args, kwargs)), _tensors(result)
+        sources, targets = set(map(storage_of, read)), set(map(storage_of, written))
+        if not func._schema.is_mutable and targets <= sources and None not in targets:
+            return result
+        flops, step, kind = self._flops.get_total_flops() - before, self._step, func.overloadpacket
+        works = kind not in _ALLOCATIONS
+        if works:
+            step.totals["flops"] += flops
+            step.totals["bytes"] += _size(written if kind in _LOOKUPS else read) + _size(written)
+        if kind in (aten._to_copy, aten.copy_) and read[-1].dtype != written[0].dtype:
+            step.totals["casts"] += 1
+            step.casts[f"{read[-1].dtype} to {written[0].dtype}".replace("torch.", "")] += 1
+        if self._from_input is not None:
+            if sources & self._from_input:
+                self._from_input |= targets
+            else:
+                # The allocator hands out the place of a freed tensor again.
+                self._from_input -= targets
+                if works:
+                    step.totals.update(rebuilt_flops=flops, rebuilt_bytes=_size(written))
+                    step.rebuilt.update(tuple(tensor.shape) for tensor in written)
+        return result
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _size(tensors: Iterable[Tensor]) -> int:
+    return sum(_elements(tensor) * tensor.element_size() for tensor in tensors)
+
+
+def _elements(tensor: Tensor) -> int:
+    if tensor.layout != torch.strided:
+        return tensor._nnz()
+    # A dimension that was only expanded takes no memory.
+    return math.prod(
+        n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step or not n
+    )

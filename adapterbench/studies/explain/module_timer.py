@@ -1,0 +1,87 @@
+"""The attribution pass: base and adapter in lockstep, with a stopwatch around the same modules.
+
+torch's profiler adds microseconds to every operator, which is as much as a small adapter's
+operators cost. A stopwatch costs both arms the same.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from adapterbench.schema.messages import Report
+from adapterbench.stats.samples import Steps
+from adapterbench.studies.explain.events import ModulesTimed
+from adapterbench.studies.explain.instrumentation import watching
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.timing import time_aside
+from adapterbench.worker.workloads.interface import Request, StepCallbacks
+
+_SHARE_OF_BUDGET = 0.5
+Span = tuple[int, Any, Any]
+
+
+def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
+    latest: dict[str, _ModuleTimer] = {}
+    stamp = partial(bench.device.stamp, bench.scheduler.clock)
+
+    def run(arm: Arm, model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:
+        latest[arm.name] = timer = _ModuleTimer(callbacks, stamp)
+        with watching(model, names, timer):
+            return arm.run(model, request, timer)
+
+    def seconds(steps: list[list[Span]]) -> Steps:
+        table = [[0.0] * len(names) for _ in steps]
+        for row, spans in zip(table, steps, strict=True):
+            for index, start, end in spans:
+                row[index] += bench.device.between(start, end)
+        return table
+
+    watched = replace(bench, arms=[replace(arm, run=partial(run, arm)) for arm in bench.arms])
+    for whole in time_aside(watched, _SHARE_OF_BUDGET, "attribution", report):
+        inside = {
+            phase: {arm: seconds(latest[arm].steps[phase]) for arm in whole.arms}
+            for phase in whole.times
+        }
+        report(ModulesTimed(whole, replace(whole, times=inside)))
+
+
+class _ModuleTimer(StepCallbacks):
+    def __init__(self, callbacks: StepCallbacks, stamp: Callable[[], Any]) -> None:
+        self._callbacks, self._stamp = callbacks, stamp
+        self._running: tuple[int, Any] | None = None
+        self._spans: list[Span] = []
+        self.steps: dict[str, list[list[Span]]] = {}
+
+    def enter(self, index: int, inputs: Any = None) -> None:
+        self._running = index, self._stamp()
+
+    def leave(self) -> None:
+        if self._running:
+            self._spans.append((*self._running, self._stamp()))
+            self._running = None
+
+    def settle(self) -> None:
+        self._callbacks.settle()
+
+    def end_slice(self) -> None:
+        self._stopped_during(self._callbacks.end_slice)
+
+    def end_step(self, phase: str) -> None:
+        def mark() -> None:
+            self.steps.setdefault(phase, []).append(self._spans)
+            self._spans = []
+            self._callbacks.end_step(phase)
+
+        self._stopped_during(mark)
+
+    def _stopped_during(self, mark: Callable[[], None]) -> None:
+        """A mark may lie inside a site, and the other arm runs meanwhile."""
+        running = self._running
+        self.leave()
+        mark()
+        if running:
+            self.enter(running[0])

@@ -1,0 +1,228 @@
+"""What `explain` found, for the terminal, Markdown and the page."""
+
+from collections.abc import Iterator
+
+from adapterbench.schema.explanation import Explanation, Part, PhaseSplit, Remedy, Split
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.sections import OutputDifference
+from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
+from adapterbench.views.grids import from_rows, spoken
+from adapterbench.views.text import (
+    MISSING,
+    binary,
+    interval,
+    metric,
+    milliseconds,
+    number,
+    percent,
+    rough,
+    with_interval,
+)
+
+_HOW = {
+    "merged": "model = model.merge_and_unload()",
+    "base_dtype": "load it with autocast_adapter_dtype=False, or cast its parameters",
+    "dora_cached": "with peft.helpers.DoraCaching(): model.generate(...)",
+    "compiled": "torch.compile the model's forward; the base would gain from that too",
+}
+_CAUSES = {"dispatch": "dispatch", "arithmetic": "arithmetic", "both": "dispatch and arithmetic"}
+_MOST_TYPES = 12
+_MOST_OPERATORS = 5
+_NOTABLE = 0.1
+
+
+def describe_explanation(result: BenchmarkResult) -> list[Block]:
+    found = result.explanation
+    if found is None or found.total.overhead_pct is None:
+        return []
+    unit = result.generation_info.unit.removesuffix("s")
+    blocks: list[Block] = [Paragraph(_headline(found), "bold")]
+    if causes := [text for name, own in found.phases.items() for text in _causes(name, own)]:
+        blocks.append(Items(causes))
+    if found.total.attributed:
+        blocks += [Heading("Where it lies, in percent of the base's time"), _parts(found)]
+        blocks += _layers(found.total)
+    if any(own.extra_per_step.flops is not None for own in found.phases.values()):
+        blocks += [Heading("What the adapter adds"), _work(found, unit), *_operators(found)]
+    return [*blocks, Heading("Remedies"), *_remedies(result, found)]
+
+
+def _headline(found: Explanation) -> str:
+    total = found.total
+    text = f"The adapter's overhead is {with_interval(total.overhead_pct, total.overhead_ci_pct)}."
+    if total.verdict != "slower":
+        return f"{text} That leaves no clear cost to explain."
+    if not (total.attributed and total.unattributed):
+        return text
+    where = "adapted modules" if found.modules == "adapted" else "modules of the base"
+    return (
+        f"{text} Of that, {_whole(total.attributed.share)} lies in {total.attributed.modules} "
+        f"{where}, and {_whole(total.unattributed.share)} could not be attributed."
+    )
+
+
+def _whole(share: float | None) -> str:
+    return MISSING if share is None else f"{share:z.0%}"
+
+
+def _causes(name: str, phase: PhaseSplit) -> Iterator[str]:
+    if not phase.bound:
+        return
+    step, base = phase.extra_per_step, phase.base_per_step
+    yield (
+        f"{spoken(name)}: the cost is {_CAUSES[phase.bound]}. A step has "
+        f"{number(step.operator_calls)} more operator calls"
+        f"{_beside(step.operator_calls, base.operator_calls)} and {metric(step.flops)} more FLOPs"
+        f"{_beside(step.flops, base.flops)}."
+    )
+    if phase.largest_rebuilt and (step.rebuilt_bytes or 0) > _NOTABLE * (step.bytes or 0):
+        of_flops = (step.rebuilt_flops or 0) / step.flops if step.flops else 0
+        yield (
+            f"{spoken(name)}: every step rebuilds {binary(step.rebuilt_bytes)} from weights alone, "
+            f"in tensors of up to {' x '.join(map(str, phase.largest_rebuilt))}"
+            + (f". That is {of_flops:.0%} of the extra FLOPs." if of_flops else ".")
+        )
+
+
+def _beside(extra: float | None, base: float | None) -> str:
+    return f" ({percent(100 * extra / base)})" if extra and base else ""
+
+
+def _scopes(found: Explanation) -> dict[str, Split]:
+    phases: dict[str, Split] = {spoken(name): own for name, own in found.phases.items()}
+    return phases | {"Total": found.total} if len(phases) > 1 else {"Total": found.total}
+
+
+def _parts(found: Explanation) -> Grid:
+    types, scopes = found.total.by_module_type, _scopes(found)
+    dearest = sorted(types, key=lambda name: -types[name].overhead_pct)[:_MOST_TYPES]
+
+    def row(label: str, parts: list[Part | Split | None], share: float | None) -> dict[str, str]:
+        cells = (with_interval(p.overhead_pct, p.overhead_ci_pct) if p else MISSING for p in parts)
+        return {"Part": label, **dict(zip(scopes, cells, strict=True)), "Share": _whole(share)}
+
+    splits, total = list(scopes.values()), found.total
+    rows = [
+        row(
+            f"{name} ({types[name].modules})",
+            [own.by_module_type.get(name) for own in splits],
+            types[name].share,
+        )
+        for name in dearest
+    ]
+    assert total.attributed and total.unattributed
+    if len(types) > len(dearest):
+        label = f"all {len(types)} types"
+        rows.append(row(label, [own.attributed for own in splits], total.attributed.share))
+    rows.append(row("not attributed", [s.unattributed for s in splits], total.unattributed.share))
+    rows.append(row("lockstep overhead", [*splits], None if total.attributed.share is None else 1))
+    return from_rows(rows)
+
+
+def _layers(total: Split) -> Iterator[Block]:
+    layers = sorted(total.by_layer.items(), key=lambda pair: pair[1].overhead_pct)
+    if len(layers) > 1:
+        (cheapest, least), (dearest, most) = layers[0], layers[-1]
+        yield Paragraph(
+            f"The {len(layers)} layers take from {least.overhead_pct:+z.2f}% ({cheapest}) to "
+            f"{most.overhead_pct:+z.2f}% ({dearest})."
+        )
+
+
+def _work(found: Explanation, unit: str) -> Grid:
+    def column(phase: PhaseSplit) -> dict[str, str]:
+        step, each = phase.extra_per_step, phase.extra_per_unit
+        return {
+            "Operator calls per step": number(step.operator_calls),
+            f"Operator calls per {unit}": number(each.operator_calls, 1),
+            f"FLOPs per {unit}": metric(each.flops),
+            f"Bytes moved per {unit}": binary(each.bytes),
+            "Casts per step": number(step.casts),
+            **{f"  {kind}": number(count) for kind, count in phase.casts.items()},
+            "Rebuilt from weights per step": binary(step.rebuilt_bytes),
+            "Time in arithmetic": MISSING
+            if phase.arithmetic_share is None
+            else f"about {round(phase.arithmetic_share, 1):.0%}",
+        }
+
+    columns = {
+        spoken(name): column(own)
+        for name, own in found.phases.items()
+        if own.extra_per_step.flops is not None
+    }
+    longest = max(columns.values(), key=len)
+    labels = dict.fromkeys([*longest, *(label for own in columns.values() for label in own)])
+    rows = [[label, *(own.get(label, MISSING) for own in columns.values())] for label in labels]
+    return Grid(["", *columns], rows)
+
+
+def _operators(found: Explanation) -> Iterator[Block]:
+    """Of the phase that repeats, which is the last that has any."""
+    having = [(name, own) for name, own in found.phases.items() if own.operators]
+    for name, phase in having[-1:]:
+        listed = ", ".join(
+            f"{operator} ({number(own.calls)} calls, {milliseconds(max(own.time, 0))} ms)"
+            for operator, own in list(phase.operators.items())[:_MOST_OPERATORS]
+        )
+        yield Paragraph(f"Extra in each {spoken(name).lower()} step, under the profiler: {listed}.")
+
+
+def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:
+    arms, quality = result.generation_info.arms, result.generation_info.quality or {}
+    tried = {name: own for name, own in found.remedies.items() if own.gain_pct is not None}
+    tried = dict(sorted(tried.items(), key=lambda pair: -(pair[1].gain_pct or 0)))
+
+    def more(name: str, key: str) -> str:
+        own, usual = (arms[arm][key] if arm in arms else None for arm in (name, "adapter"))
+        return MISSING if own is None or usual is None else f"{own - usual:+z,.0f}"
+
+    if tried:
+        yield from_rows(
+            [
+                {
+                    "Remedy": name,
+                    "Output": _output(own.output),
+                    "Time saved": _gain(own),
+                    "Overhead left": with_interval(own.left.overhead_pct, own.left.overhead_ci_pct)
+                    if own.left
+                    else MISSING,
+                    "Extra RAM MiB": more(name, "peak_ram_memory_mb"),
+                    "Extra GPU MiB": more(name, "peak_accelerator_memory_mb"),
+                }
+                for name, own in tried.items()
+            ],
+            left=2,
+        )
+    notes = [f"{name}: {_advice(name, own)}" for name, own in tried.items()]
+    notes += [
+        f"{name}: not tried: {own.skipped.rstrip('.')}"
+        for name, own in found.remedies.items()
+        if own.skipped
+    ]
+    yield Items(notes)
+    if tried and "adapter" in quality and quality["adapter"].unchanged:
+        yield Paragraph(
+            "This adapter is the identity, so its output is easy to keep. To judge a remedy's "
+            "effect, explain a trained one."
+        )
+
+
+def _advice(name: str, remedy: Remedy) -> str:
+    if remedy.verdict == "faster":
+        return _HOW.get(name, "faster")
+    return "slower here, so leave it" if remedy.verdict == "slower" else "no clear gain here"
+
+
+def _gain(remedy: Remedy) -> str:
+    bounds = f" ({interval(remedy.gain_ci_pct).replace('+', '')})" if remedy.gain_ci_pct else ""
+    return f"{remedy.gain_pct or 0:z.1f}%{bounds}"
+
+
+def _output(difference: OutputDifference | None) -> str:
+    if difference is None or difference.unchanged is None:
+        return "not compared"
+    if difference.unchanged:
+        return "unchanged"
+    if difference.top1_agreement is None:
+        return f"differs by {rough(100 * (difference.relative_difference or 0))}%"
+    return f"same top {difference.top1_agreement:.1%}, KL {difference.kl_divergence or 0:.2g}"

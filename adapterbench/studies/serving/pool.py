@@ -1,0 +1,132 @@
+"""Loads more and more copies of the adapter, each with weights of its own, and weighs them."""
+
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapterbench.schema.explanation import MERGED_IN_PLACE, arm_with
+from adapterbench.schema.messages import Progress, Report, Skipped
+from adapterbench.studies.explain.events import Loaded
+from adapterbench.worker.arms import Arm, Unavailable, methods
+from adapterbench.worker.arms.sharing import derive, shared_copy
+from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.highwater import read_at_rest
+from adapterbench.worker.passes.smoke_runs import try_arm, why_not
+from adapterbench.worker.tensors import address, size_in_bytes, tensors_of
+
+FIRST = "default"
+_NOISE = 0.02
+
+
+def adapter_name(index: int) -> str:
+    """PEFT finds an adapter's tensors by a part of their names, so no name is part of another."""
+    return f"copy{index:04}" if index else FIRST
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
+
+
+class AdapterPool:
+    def __init__(self, bench: Bench, folder: str, report: Report) -> None:
+        assert bench.adapted
+        self._bench, self._report, self.folder = bench, report, folder
+        self._first: Any = bench.adapted.model
+        self.method = bench.adapted.config["peft_type"]
+        self.cannot_merge: str | None = None
+        self.cannot_load = self._try_loading()
+        self.models: dict[int, Any] = {}
+        """By the number of adapters."""
+        self.merged_tensors: list[str] = []
+        """The names of those that merging writes to."""
+        self.arms = try_arm(bench, MERGED_IN_PLACE, self._merged_in_place, self._noting_the_merge)
+        counts = bench.workload.experiment.settings.adapter_counts
+        if 1 in counts:
+            own = [*bench.adapted.parameters, *bench.adapted.buffers]
+            self.models[1] = self._first
+            report(Loaded(1, size_in_bytes(own)))
+        self.arms += self._grow([count for count in counts if count > 1])
+
+    def load(self, model: Any, name: str) -> Any:
+        model.load_adapter(
+            self.folder,
+            name,
+            torch_device=self._bench.device.first(),
+            autocast_adapter_dtype=self._bench.workload.experiment.settings.autocast_adapter_dtype,
+        )
+        return model
+
+    def _try_loading(self) -> str | None:
+        """Why a second adapter cannot be loaded, if it cannot."""
+        self._report(Progress("load_adapters"))
+        try:
+            shared_copy(self._first).save_pretrained(self.folder, save_embedding_layers=False)
+            after = named_tensors(derive(self._first, lambda m: self.load(m, adapter_name(1))))
+        except Exception as error:
+            return f"PEFT cannot load a second {self.method} adapter: {why_not(error)}"
+        for name, tensor in named_tensors(self._first).items():
+            own = after.get(name, tensor)
+            if address(own) != address(tensor) and not torch.equal(own, tensor):
+                return (
+                    "loading this adapter rewrites weights that all adapters would share. "
+                    "If it is a LoRA, convert it to a plain one"
+                )
+        return None
+
+    def _merged_in_place(self) -> nn.Module:
+        """PEFT's wrappers stay, so that it can be unmerged."""
+        if not methods.can_merge(self._first):
+            raise Unavailable(f"{self.method} has no weight update to merge into the base")
+        merged: nn.Module = derive(self._first, lambda model: model.merge_adapter() or model)
+        after = named_tensors(merged)
+        self.merged_tensors = [
+            name
+            for name, tensor in named_tensors(self._first).items()
+            if address(after.get(name, tensor)) != address(tensor)
+        ]
+        return merged
+
+    def _noting_the_merge(self, event: Any) -> None:
+        if isinstance(event, Skipped):
+            self.cannot_merge = event.reason
+        self._report(event)
+
+    def _grow(self, counts: list[int]) -> Iterator[Arm]:
+        model, loaded, ram, allocated = shared_copy(self._first), 1, 0, 0
+        device, alone = self._bench.device, size_in_bytes(tensors_of(self._first))
+        reason = self.cannot_load
+        for count in counts:
+            before = read_at_rest(device)
+            try:
+                while not reason and loaded < count:
+                    self._report(Progress("load_adapters"))
+                    self._add(model, loaded)
+                    loaded += 1
+            except Exception as error:
+                reason = f"PEFT cannot load {loaded + 1} {self.method} adapters: {why_not(error)}"
+            if reason:
+                self._report(Skipped(arm_with(count), reason))
+                continue
+            after = read_at_rest(device)
+            ram += after.ram - before.ram
+            allocated += (after.allocated or 0) - (before.allocated or 0)
+            tensors = size_in_bytes(tensors_of(model)) - alone
+            self._report(Loaded(count, *(size / (count - 1) for size in (tensors, ram, allocated))))
+            snapshot = partial(shared_copy, model)
+            for arm in try_arm(self._bench, arm_with(count), snapshot, self._report):
+                self.models[count] = arm.model
+                yield arm
+
+    def _add(self, model: Any, index: int) -> None:
+        """Equal adapters would hide a batch that gave a row to the wrong one."""
+        known = {address(parameter) for parameter in model.parameters()}
+        self.load(model, adapter_name(index))
+        noise = torch.Generator().manual_seed(index)
+        for parameter in model.parameters():
+            if address(parameter) not in known and parameter.is_floating_point():
+                change = _NOISE * torch.randn(parameter.shape, generator=noise)
+                parameter.data += change.to(parameter)

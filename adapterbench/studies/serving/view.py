@@ -1,0 +1,139 @@
+"""What `serving` found, for the terminal, Markdown and the page."""
+
+from collections.abc import Iterator
+
+from adapterbench.schema.explanation import (
+    OPERATIONS,
+    AdapterCountFigures,
+    BreakEven,
+    Duration,
+    MixedBatch,
+    Serving,
+)
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.sections import Overhead
+from adapterbench.views.document import Block, Grid, Items, Paragraph
+from adapterbench.views.grids import spoken
+from adapterbench.views.text import MISSING, counted, milliseconds, number, rough, with_interval
+
+
+def describe_serving(result: BenchmarkResult) -> list[Block]:
+    found, unit = result.serving, result.generation_info.unit
+    loaded = [own for own in found.loaded if own.overhead_pct is not None] if found else []
+    if not found or not result.headline:
+        return []
+    blocks: list[Block] = []
+    if loaded:
+        blocks += [Paragraph(_headline(loaded), "bold"), _table(loaded, unit)]
+    blocks += [*_merging(found, loaded, unit), *_mixed(found.mixed_batch)]
+    if skipped := list(_skipped(found)):
+        blocks.append(Items(skipped))
+    return blocks
+
+
+def operation_name(operation: str) -> str:
+    return operation.replace("_", "-")
+
+
+def _overhead(own: Overhead | None) -> str:
+    return with_interval(own.overhead_pct, own.overhead_ci_pct) if own else MISSING
+
+
+def _headline(loaded: list[AdapterCountFigures]) -> str:
+    fewest, most = loaded[0], loaded[-1]
+    what = "decoding costs" if fewest.decode else "the overhead is"
+    text = f"With {counted(fewest.adapters, 'adapter')} loaded, {what} "
+    text += _overhead(fewest.decode or fewest)
+    if most is not fewest:
+        text += f"; with {most.adapters}, {_overhead(most.decode or most)}"
+    return f"{text}."
+
+
+def _table(loaded: list[AdapterCountFigures], unit: str) -> Grid:
+    columns = [
+        {
+            "Tensors, MiB each": number(own.size_per_adapter_mb, 2),
+            "RAM, MiB each": number(own.ram_per_adapter_mb, 2),
+            "GPU, MiB each": number(own.accelerator_per_adapter_mb, 2),
+            "Overhead, one active": _overhead(own),
+            "Decode overhead": _overhead(own.decode),
+            **{
+                f"{operation_name(name).capitalize()}, ms": _duration(own.operations.get(name))
+                for name in OPERATIONS
+            },
+            f"Merge pays from, {unit}": _volume(own.merge_pays_from),
+            "With the unmerge": _volume(own.merge_and_unmerge_pay_from),
+        }
+        for own in loaded
+    ]
+    rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
+    headings = ["Adapters loaded", *(str(own.adapters) for own in loaded)]
+    return Grid(headings, [row for row in rows if set(row[1:]) != {MISSING}])
+
+
+def _duration(own: Duration | None) -> str:
+    if own is None or own.time is None:
+        return MISSING
+    bounds = f" ({_ms(own.time_ci[0])} to {_ms(own.time_ci[1])})" if own.time_ci else ""
+    return _ms(own.time) + bounds
+
+
+def _ms(seconds: float) -> str:
+    return number(1000 * seconds, 0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 3)
+
+
+def _volume(own: BreakEven | None) -> str:
+    if own is None:
+        return MISSING
+    if own.low is None:
+        return number(own.volume)
+    return (
+        f"{number(own.volume)} ({number(own.low)} to {number(own.high) if own.high else 'never'})"
+    )
+
+
+def _merging(found: Serving, loaded: list[AdapterCountFigures], unit: str) -> Iterator[Block]:
+    saved, bounds = found.merging.saved_time, found.merging.saved_time_ci
+    if saved is None:
+        return
+    pays = next((own.merge_pays_from for own in loaded), None)
+    range_ = f" ({rough(1000 * bounds[0])} to {rough(1000 * bounds[1])})" if bounds else ""
+    text = f"Merging saves {rough(1000 * saved)} ms per {unit.removesuffix('s')}{range_}"
+    if pays and pays.high:
+        yield Paragraph(f"{text}, so it pays for itself from {number(pays.volume)} {unit} on.")
+    else:
+        yield Paragraph(f"{text}. That does not show that it ever pays for itself.")
+
+
+def _mixed(batch: MixedBatch) -> Iterator[Block]:
+    if batch.overhead_pct is None or batch.against_alone is None:
+        return
+    phases = ", ".join(f"{name} {_overhead(own)}" for name, own in batch.phases.items())
+    alone = batch.against_alone
+    gap = alone.max_logit_difference
+    yield Paragraph(
+        f"A batch of {batch.rows} that mixes {batch.adapters} adapters takes "
+        f"{milliseconds(batch.mixed_time)} ms, and a uniform one {milliseconds(batch.uniform_time)}"
+        f" ms: {_overhead(batch)}. "
+        + (f"{spoken(phases)}. " if len(batch.phases) > 1 else "")
+        + f"Its outputs {'equal' if alone.unchanged else 'differ from'} those of each adapter alone"
+        + ("." if gap is None else f" (largest logit change {gap:.2g}).")
+    )
+
+
+def _skipped(found: Serving) -> Iterator[str]:
+    reasons = [
+        *((f"{own.adapters} adapters", own.skipped) for own in found.loaded),
+        *(
+            (operation_name(name), duration.skipped)
+            for own in found.loaded
+            for name, duration in own.operations.items()
+        ),
+        ("mixed batch", found.mixed_batch.skipped),
+    ]
+    by_reason: dict[str, list[str]] = {}
+    for what, reason in dict.fromkeys(reasons):
+        if reason:
+            by_reason.setdefault(reason, []).append(what)
+    for reason, names in by_reason.items():
+        yield f"Skipped {', '.join(names)}: {reason.rstrip('.')}."

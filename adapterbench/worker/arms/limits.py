@@ -1,0 +1,129 @@
+"""Finds the fields of an adapter's config that the base is too small for."""
+
+import math
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import chain
+from typing import Any
+
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PEFT_TYPE_TO_TUNER_MAPPING
+
+from adapterbench.errors import InputError, show
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.worker.tensors import text_config
+
+_DIVISORS = (
+    "vector_length",
+    "block_size",
+    "group_size",
+    "oft_block_size",
+    "boft_block_size",
+    "boft_block_num",
+    "gralora_k",
+    "n_splits",
+)
+# In these methods r counts blocks.
+_RANK_DIVIDES = ("OFT", "MISS")
+# These split a weight by its singular values, and PEFT would lower the rank without a word.
+_SPLIT_METHODS = ("OSF", "ADAMSS")
+_SPLIT_INITIALISATIONS = ("pissa", "olora", "loftq")
+
+Problems = Iterator[tuple[str, str]]
+"""Each is a field, and what is wrong with it."""
+
+
+def matches(targets: str | list[str], name: str) -> bool:
+    """Whether `target_modules` picks the module of this name."""
+    if targets == "all-linear":
+        return "." in name
+    if isinstance(targets, str):
+        return bool(re.fullmatch(targets, name))
+    return any(f".{name}".endswith(f".{target}") for target in targets)
+
+
+def beyond_limits(spec: AdapterSpec, model: Any) -> Iterator[InputError]:
+    """What PEFT would pass over, or meet on a GPU as an assertion that ends the process."""
+    splits = spec.config["peft_type"] in _SPLIT_METHODS or str(
+        spec.config.get("init_lora_weights")
+    ).startswith(_SPLIT_INITIALISATIONS)
+    ranks = _ranks(spec, model) if splits and not spec.weights else ()
+    first: dict[str, str] = {}
+    for field, problem in chain(_indices(spec, model), ranks):
+        first.setdefault(field, problem)
+    return (spec.error(*problem) for problem in first.items())
+
+
+def likely_cause(spec: AdapterSpec, model: Any) -> tuple[str, str] | None:
+    """For when PEFT has failed. Whether these values matter depends on the method."""
+    return next(chain(_nulls(spec), _divisors(spec, model), _ranks(spec, model)), None)
+
+
+def _nulls(spec: AdapterSpec) -> Problems:
+    defaults = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
+    for field, value in spec.config.items():
+        if value is None and type(default := getattr(defaults, field, None)) in (int, float):
+            yield field, f"null is not a number. Give one, or remove the field to get {default}."
+
+
+def _indices(spec: AdapterSpec, model: Any) -> Problems:
+    vocabulary = 0
+    # A vision model or a denoiser has no tokens.
+    with suppress(AttributeError, NotImplementedError):
+        vocabulary = len(model.get_input_embeddings().weight)
+    for field in ("token_indices", "trainable_token_indices", "cpt_token_ids"):
+        value = spec.config.get(field)
+        lists = value.values() if isinstance(value, dict) else [value]
+        for index in (index for ids in lists if isinstance(ids, list) for index in ids):
+            if type(index) is not int or not 0 <= index < vocabulary:
+                yield field, f"{show(index)} is no token of the base. Use 0 to {vocabulary - 1}."
+    layers = getattr(text_config(model), "num_hidden_layers", 0)
+    chosen = spec.config.get("layers_to_transform")
+    for index in chosen if isinstance(chosen, list) else [chosen]:
+        if type(index) is int and index >= layers > 0:
+            yield "layers_to_transform", f"{index} is no layer of the base. Use 0 to {layers - 1}."
+    if (count := _size(spec, "adapter_layers")) > layers > 0:
+        yield "adapter_layers", f"{count} is more than the base has. Use at most {layers}."
+
+
+def _divisors(spec: AdapterSpec, model: Any) -> Problems:
+    shapes = _targets(spec, model)
+    common = math.gcd(*chain(*shapes.values()))
+    for field in (*_DIVISORS, *["r"] * (spec.config["peft_type"] in _RANK_DIVIDES)):
+        for name, (rows, columns) in shapes.items():
+            if (size := _size(spec, field)) and (rows % size or columns % size):
+                problem = f"{size} does not divide the base's {name}, which is {rows} by {columns}."
+                yield field, f"{problem} Use a divisor of {common}."
+
+
+def _ranks(spec: AdapterSpec, model: Any) -> Problems:
+    pattern = spec.config.get("rank_pattern")
+    for name, (rows, columns) in sorted(_targets(spec, model).items(), key=lambda t: min(t[1])):
+        ranks = {field: _size(spec, field) for field in ("r", "effective_rank")}
+        if isinstance(pattern, dict) and type(pattern.get(name)) is int:
+            ranks = {f"rank_pattern.{name}": pattern[name]}
+        for field, rank in ranks.items():
+            if rank > min(rows, columns):
+                problem = (
+                    f"{rank} is too large for the base's {name}, which is {rows} by {columns}."
+                )
+                yield field, f"{problem} Use at most {min(rows, columns)}."
+
+
+def _size(spec: AdapterSpec, field: str) -> int:
+    """A field's value or its default, or 0 where that is no count."""
+    default = getattr(PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]], field, None)
+    value = spec.config.get(field, default)
+    return value if type(value) is int and value > 0 else 0
+
+
+def _targets(spec: AdapterSpec, model: Any) -> dict[str, tuple[int, int]]:
+    """Outputs and inputs of each kind of linear layer that the adapter sits on."""
+    tuner = PEFT_TYPE_TO_TUNER_MAPPING[spec.config["peft_type"]]
+    usual = getattr(tuner, "target_module_mapping", {}).get(getattr(model.config, "model_type", ""))
+    targets = spec.config.get("target_modules") or usual or []
+    return {
+        name.rpartition(".")[2]: (module.out_features, module.in_features)
+        for name, module in model.named_modules()
+        if hasattr(module, "in_features") and matches(targets, name)
+    }

@@ -1,0 +1,110 @@
+"""Lets arms share one set of frozen weights, without any of them changing the others."""
+
+import copy
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from adapterbench.worker.tensors import Address, tensors_of, unique
+
+Module = TypeVar("Module", bound=nn.Module)
+
+
+def shared_copy(model: Module) -> Module:
+    """New modules and new tensor objects over the same memory."""
+    parameters = {id(parameter): _alias(parameter) for parameter in model.parameters()}
+    with _AliasOnCopy():
+        return copy.deepcopy(model, parameters)
+
+
+def derive(model: nn.Module, change: Callable[[Any], Module]) -> Module:
+    """Applies `change` to a copy that owns only the weights that `change` wrote to.
+
+    Merging and some initialisations write in place, and which weights they touch depends on the
+    method. Copying all of them first would double the memory of a large model.
+    """
+    watch = _Backups(tensors_of(model))
+    try:
+        with watch:
+            changed = change(shared_copy(model))
+        own: dict[tuple[Address, torch.Size], Tensor] = {}
+        for tensor in list(tensors_of(changed)):
+            if storage_of(tensor) in watch.backups:
+                # Tied weights stay tied.
+                key = (str(tensor.device), tensor.data_ptr()), tensor.shape
+                if key not in own:
+                    own[key] = tensor.data.clone()
+                tensor.data = own[key]
+        return changed
+    finally:
+        watch.restore()
+
+
+def checksum(model: nn.Module) -> list[int]:
+    """Sums of the weights' bits, in pieces so that no large temporary is made."""
+    sums = []
+    for tensor in unique(model.parameters()).values():
+        bits = tensor.data.reshape(-1).view(_SAME_WIDTH[tensor.element_size()])
+        sums.append(int(sum(piece.sum() for piece in bits.split(2**18))))
+    return sums
+
+
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class _AliasOnCopy(TorchFunctionMode):
+    """Reaches plain tensors wherever a module keeps them, such as in a quantizer's state."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return args[0].detach() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+
+
+def _alias(tensor: nn.Parameter) -> Tensor:
+    # The constructors of quantized parameters would quantize again.
+    alias: Tensor = Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
+    vars(alias).update(vars(tensor))
+    # On some CPUs a 4-bit layer repacks its weight on first use, and notes that in this state.
+    if state := vars(tensor).get("quant_state"):
+        vars(alias)["quant_state"] = copy.copy(state)
+    return alias
+
+
+def storage_of(tensor: Tensor) -> Address | None:
+    if tensor.layout != torch.strided:
+        return None
+    return str(tensor.device), tensor.untyped_storage().data_ptr()
+
+
+class _Backups(TorchDispatchMode):
+    """Saves a watched tensor just before the first operation that writes to it."""
+
+    def __init__(self, tensors: Iterable[Tensor]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._watched: dict[Address | None, list[Tensor]] = {}
+        for tensor in unique(tensors).values():
+            self._watched.setdefault(storage_of(tensor), []).append(tensor.data)
+        self.backups: dict[Address | None, list[Tensor]] = {}
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func._schema.is_mutable:
+            for position, argument in enumerate(func._schema.arguments):
+                if argument.alias_info and argument.alias_info.is_write:
+                    value = args[position] if position < len(args) else kwargs.get(argument.name)
+                    self._back_up(value if isinstance(value, list | tuple) else [value])
+        return func(*args, **kwargs)
+
+    def restore(self) -> None:
+        while self.backups:
+            storage, saved = self.backups.popitem()
+            for tensor, backup in zip(self._watched[storage], saved, strict=True):
+                tensor.copy_(backup)
+
+    def _back_up(self, written: Iterable[Any]) -> None:
+        for storage in (storage_of(value) for value in written if isinstance(value, Tensor)):
+            if storage in self._watched and storage not in self.backups:
+                self.backups[storage] = [tensor.clone() for tensor in self._watched[storage]]

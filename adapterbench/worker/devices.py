@@ -1,0 +1,241 @@
+"""All that differs between CPU, CUDA (and ROCm), XPU and MPS."""
+
+import os
+import platform
+import re
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+from adapterbench.schema.result import Hardware
+
+MIB = 2**20
+Usage = tuple[int, int]
+"""Bytes allocated and reserved."""
+
+
+class Device:
+    """The CPU, whose answers also serve wherever an accelerator has none of its own."""
+
+    kind = "cpu"
+    has_values = True
+
+    def synchronize(self) -> None:
+        """Waits for queued work, so that it is billed to the arm that queued it."""
+
+    def stamp(self, clock: Callable[[], float]) -> Any:
+        """The moment at which the work so far is done."""
+        self.synchronize()
+        return clock()
+
+    def between(self, start: Any, end: Any) -> float:
+        """Seconds from one stamp to another. Synchronize first."""
+        return float(end - start)
+
+    def usage(self) -> Usage | None:
+        return None
+
+    def peak(self) -> Usage | None:
+        """The high-water mark since `reset_peak`, where the device keeps one."""
+        return None
+
+    def reset_peak(self) -> None:
+        """Also hands cached memory back."""
+
+    def placement(self) -> dict[str, Any]:
+        """The arguments of `from_pretrained` that put a model here."""
+        return {"device_map": {"": self.kind}}
+
+    def first(self) -> str:
+        """Where a model goes that is not spread over several."""
+        return self.kind
+
+    def restart_peak(self) -> None:
+        """Like `reset_peak`, in the middle of a run, so that cached memory stays."""
+
+    def uuids(self) -> list[str]:
+        return []
+
+    def narrow_to(self, used: set[torch.device]) -> None:
+        """From now on, watches only the devices that the model landed on."""
+
+    def other_processes(self) -> int:
+        return 0
+
+    def describe(self) -> Hardware:
+        return Hardware(
+            num_accelerators=0,
+            accelerator_type=self.kind,
+            pytorch_version=str(torch.__version__),
+            device=self.kind,
+            cpu_model=_cpu_model(),
+            cpu_count=usable_cores(),
+            num_threads=torch.get_num_threads(),
+            ram_mb=round(psutil.virtual_memory().total / MIB),
+        )
+
+
+class Gpus(Device):
+    """One or more CUDA, ROCm or XPU devices, for which torch has the same calls."""
+
+    def __init__(self, kind: str, indices: list[int]) -> None:
+        self.kind, self.indices = kind, indices
+        self._api = getattr(torch, kind)
+
+    def synchronize(self) -> None:
+        for index in self.indices:
+            self._api.synchronize(index)
+
+    def stamp(self, clock: Callable[[], float]) -> Any:
+        if len(self.indices) > 1:
+            return super().stamp(clock)
+        # An event lets the host run ahead of the device, as it does when nobody is watching.
+        event = self._api.Event(enable_timing=True)
+        event.record(self._api.current_stream(self.indices[0]))
+        return event
+
+    def between(self, start: Any, end: Any) -> float:
+        if len(self.indices) > 1:
+            return super().between(start, end)
+        return float(start.elapsed_time(end) / 1000)
+
+    def usage(self) -> Usage:
+        return self._sum("memory_allocated"), self._sum("memory_reserved")
+
+    def peak(self) -> Usage:
+        return self._sum("max_memory_allocated"), self._sum("max_memory_reserved")
+
+    def reset_peak(self) -> None:
+        self._api.empty_cache()
+        self.restart_peak()
+
+    def restart_peak(self) -> None:
+        for index in self.indices:
+            self._api.reset_peak_memory_stats(index)
+
+    def first(self) -> str:
+        return f"{self.kind}:{self.indices[0]}"
+
+    def uuids(self) -> list[str]:
+        return [str(self._api.get_device_properties(index).uuid) for index in self.indices]
+
+    def placement(self) -> dict[str, Any]:
+        if len(self.indices) == 1:
+            return {"device_map": {"": self.first()}}
+        # Filling one GPU before the next keeps a model whole where it fits. The rest of each is
+        # left for activations, caches and the merged arm's weights.
+        room = {index: int(0.8 * self._api.mem_get_info(index)[0]) for index in self.indices}
+        return {"device_map": "sequential", "max_memory": room}
+
+    def narrow_to(self, used: set[torch.device]) -> None:
+        self.indices = sorted(d.index for d in used if d.type == self.kind) or self.indices
+
+    def other_processes(self) -> int:
+        if self.kind != "cuda":
+            return 0
+        listing = _output("nvidia-smi", "--query-compute-apps=gpu_uuid", "--format=csv,noheader")
+        # Indices and process ids differ inside a container, so match by UUID and count.
+        return sum(max(listing.count(uuid) - 1, 0) for uuid in self.uuids())
+
+    def describe(self) -> Hardware:
+        cards = [self._api.get_device_properties(index) for index in self.indices]
+        return (
+            super()
+            .describe()
+            .model_copy(
+                update={
+                    "num_accelerators": len(cards),
+                    "accelerator_type": ", ".join(sorted({card.name for card in cards})),
+                    "accelerator_memory_mb": round(sum(card.total_memory for card in cards) / MIB),
+                    "cuda_version": torch.version.cuda if self.kind == "cuda" else None,
+                }
+            )
+        )
+
+    def _sum(self, reading: str) -> int:
+        return sum(getattr(self._api, reading)(index) for index in self.indices)
+
+
+class Mps(Device):
+    kind = "mps"
+
+    def synchronize(self) -> None:
+        torch.mps.synchronize()
+
+    def usage(self) -> Usage:
+        return torch.mps.current_allocated_memory(), torch.mps.driver_allocated_memory()
+
+    def reset_peak(self) -> None:
+        torch.mps.empty_cache()
+
+    def describe(self) -> Hardware:
+        return super().describe().model_copy(update={"num_accelerators": 1})
+
+
+class Meta(Device):
+    """Tensors with shapes alone, on which a model of any size is built at once."""
+
+    kind = "meta"
+    has_values = False
+
+
+def select_device(name: str) -> Device:
+    """Raises LookupError, with what there is, for a device that this machine lacks."""
+    present = [kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()]
+    kind, _, index = name.partition(":")
+    if kind == "auto":
+        kind = present[0] if present else "cpu"
+    if kind == "cpu":
+        return Device()
+    if kind not in present:
+        raise LookupError(f"torch finds no {kind} device. Use {' or '.join([*present, 'cpu'])}.")
+    if kind == "mps":
+        return Mps()
+    count = getattr(torch, kind).device_count()
+    if index and int(index) >= count:
+        raise LookupError(f"there is no {name}. The last one is {kind}:{count - 1}.")
+    return Gpus(kind, [int(index)] if index else list(range(count)))
+
+
+def open_device(name: str, num_threads: int | None) -> Device:
+    if num_threads:
+        torch.set_num_threads(num_threads)
+    return select_device(name)
+
+
+def report_hardware(choice: tuple[str, int | None], report: Callable[[Hardware], None]) -> None:
+    report(open_device(*choice).describe())
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def cpu_cache_bytes() -> int:
+    """The largest cache that a core can use, or 0 where the system does not say."""
+    with suppress(OSError, ValueError):
+        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        return max(int(size.read_text().strip().removesuffix("K")) * 1024 for size in sizes)
+    return 0
+
+
+def _cpu_model() -> str:
+    with suppress(OSError):
+        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
+            return found[1]
+    name = _output("sysctl", "-n", "machdep.cpu.brand_string").strip()
+    return name or platform.processor() or platform.machine()
+
+
+def _output(*command: str) -> str:
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, timeout=10, check=True
+        ).stdout
+    except (OSError, subprocess.SubprocessError):
+        return ""

@@ -1,0 +1,67 @@
+"""The worker's side of `check`: builds each adapter on a base that has shapes and no weights."""
+
+import copy
+import json
+import re
+import warnings
+from collections.abc import Callable, Sequence
+
+import torch
+
+from adapterbench.check.findings import ValidationResult
+from adapterbench.errors import InputError, first_line, noting
+from adapterbench.experiment import Experiment
+from adapterbench.schema.messages import Event, Note
+from adapterbench.worker.arms.adapter import attach_adapter
+from adapterbench.worker.devices import Meta
+from adapterbench.worker.workloads import idle_settings, load_workload
+from adapterbench.worker.workloads.interface import Workload
+
+
+def validate_all(
+    experiments: Sequence[Experiment], report: Callable[[ValidationResult], None]
+) -> None:
+    bases: dict[str, Workload] = {}
+    for experiment in experiments:
+        validation = ValidationResult()
+        with noting(validation.errors), warnings.catch_warnings(action="ignore"):
+            if (key := _base_key(experiment)) not in bases:
+                bases[key] = load_workload(experiment, Meta())
+            validation.base_loaded = True
+            workload = copy.copy(bases[key])
+            workload.experiment = experiment
+            _try_on(workload, validation)
+        report(validation)
+
+
+def _try_on(workload: Workload, validation: ValidationResult) -> None:
+    def note(event: Event) -> None:
+        if isinstance(event, Note):
+            validation.warnings.append(event.text)
+
+    validation.warnings += idle_settings(workload)
+    models = [workload.model]
+    if spec := workload.experiment.adapter:
+        try:
+            with torch.device("meta"):
+                adapted = attach_adapter(workload, spec, note)
+        except InputError as error:
+            if not _needs_values(error.__cause__):
+                validation.errors += str(error).splitlines()
+        else:
+            validation.built, validation.config = True, adapted.config
+            models.append(adapted.model)
+    workload.prepare(models, note)
+
+
+def _needs_values(error: BaseException | None) -> bool:
+    """Some methods start from the base's weights, by an SVD or by their sizes."""
+    return bool(error and re.search(r"(?<![a-z])meta(?![a-z-])", first_line(error), re.IGNORECASE))
+
+
+def _base_key(experiment: Experiment) -> str:
+    """Equal for experiments that differ only in a fresh adapter."""
+    weights = experiment.adapter and experiment.adapter.weights
+    sources = [layer.source for layer in experiment.layers]
+    parts = [experiment.model, experiment.settings.to_dict(), experiment.prompts, weights, sources]
+    return json.dumps(parts, default=str)

@@ -1,0 +1,82 @@
+"""The worker process: does one job, and reports to its parent over standard input and output."""
+
+import ctypes
+import gc
+import os
+import pickle
+import pkgutil
+import queue
+import signal
+import sys
+import threading
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from adapterbench.errors import InputError, first_line, is_out_of_memory
+from adapterbench.schema.messages import Event, Failure
+
+_PR_SET_PDEATHSIG = 1
+
+
+class _Parent:
+    def __init__(self, incoming: BinaryIO, outgoing: BinaryIO) -> None:
+        self._incoming, self._outgoing = incoming, outgoing
+        self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def report(self, message: Event | Failure | None) -> None:
+        """Waits for the reply, so that the parent draws and writes while nothing is being timed."""
+        pickle.dump(message, self._outgoing)
+        self._outgoing.flush()
+        self._replies.get()
+
+    def _listen(self) -> None:
+        while reply := self._incoming.read(1):
+            self._replies.put(reply)
+        # The pipe closes when the parent ends, however it ends.
+        os._exit(1)
+
+
+def main() -> None:
+    _yield_to_parent()
+    # Libraries print; the channel must carry nothing but messages.
+    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    os.dup2(2, 1)
+    job_name, order = pickle.load(incoming)
+    parent = _Parent(incoming, outgoing)
+    try:
+        # Importing torch and transformers makes a million objects, and none of them is garbage.
+        gc.disable()
+        job = pkgutil.resolve_name(job_name)
+        gc.freeze()
+        gc.enable()
+        job(order, parent.report)
+    except Exception as error:
+        traceback.print_exc()
+        parent.report(_failure(error))
+    else:
+        parent.report(None)
+
+
+def _failure(error: Exception) -> Failure:
+    if isinstance(error, InputError):
+        return Failure(str(error), bad_input=True)
+    cause = f"{type(error).__name__}: {first_line(error)}"
+    if is_out_of_memory(error):
+        cause = f"out of memory ({cause}). Use a smaller model or dtype, or shorter prompts."
+    return Failure(cause)
+
+
+def _yield_to_parent() -> None:
+    """On Linux: die with the parent even when stuck in native code, and before it in an OOM."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,183 @@
+"""The energy pass. Counters are too slow for steps, so the arms take turns in blocks of seconds."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from statistics import fmean
+
+from adapterbench.analysis.figures import overhead
+from adapterbench.analysis.raw import significant
+from adapterbench.errors import InputError
+from adapterbench.experiment.sources import Sources
+from adapterbench.schema.messages import EnergyMeasured, Note, Progress, Report
+from adapterbench.schema.result import Amount, ArmEnergy, Consumption, Energy
+from adapterbench.stats.energy import (
+    JOULES_PER_KWH,
+    SHORTEST_WINDOW_S,
+    Round,
+    Window,
+    energy_overhead,
+    mean_joules,
+    sound_part,
+)
+from adapterbench.stats.samples import BASE
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.meters import ESTIMATE, Meter
+from adapterbench.worker.tensors import count_parameters
+from adapterbench.worker.workloads.interface import Request, StepCallbacks, StopRun
+
+_FIRST_STAGE = "first stage"
+_TOO_BRIEF = "It was too brief for the counter, and runs only once."
+_IN_THE_NOISE = "It is too small a part of a run to tell from noise. Raise max_new_tokens."
+
+
+def measure_energy(bench: Bench, report: Report) -> None:
+    meter, settings = bench.meter, bench.workload.experiment.settings
+    if meter.main in meter.lacking:
+        _give_up(meter, report)
+        return
+    requests = [group[0] for group in bench.requests.values()]
+    subject = next((arm for arm in bench.arms if arm.name == "adapter"), bench.arms[0])
+    jobs = {arm.name: partial(_run_all, arm, requests, StepCallbacks()) for arm in bench.arms}
+    first, *later = bench.workload.stages
+    if later:
+        cut_short = _StopAfter(bench.workload.stages[first][-1])
+        jobs[_FIRST_STAGE] = partial(_run_all, subject, requests, cut_short)
+    rounds: list[Round] = []
+    for _ in range(settings.energy_rounds):
+        blocks: dict[str, Window] = {}
+        for name in bench.scheduler.rng.sample(list(jobs), len(jobs)):
+            spent = [window.seconds for one in rounds for window in one.values()]
+            to_do = (settings.energy_rounds - len(rounds)) * len(jobs) - len(blocks)
+            report(Progress("energy", fmean(spent) * to_do if spent else None))
+            blocks[name] = _block(meter, jobs[name], settings.energy_block_s, len(requests))
+        rounds.append(blocks)
+        if not any(window.sound(meter.main) for one in rounds for window in one.values()):
+            break
+    components, sound = sound_part(rounds)
+    for name in {name for one in rounds for w in one.values() for name in w.joules} - set(
+        components
+    ):
+        meter.lacking.setdefault(
+            name, f"The {name} counter stood still or jumped. Check its driver."
+        )
+    if meter.main not in components or not sound:
+        _give_up(meter, report)
+        return
+
+    delivered = fmean(request.load.delivers for request in requests)
+    arms = {}
+    for arm in bench.arms:
+        figures = dict(_consumption(meter, mean_joules(sound, arm.name, components), delivered))
+        if arm.name != BASE:
+            figures |= dict(overhead(energy_overhead(sound, arm.name, BASE, components)))
+        arms[arm.name] = ArmEnergy(**figures)
+    left_out = [why for name, why in meter.lacking.items() if name not in components]
+    reason = " ".join(["Some of the machine is left out.", *left_out]) if left_out else None
+    stages = _before_the_runs(bench, components, report)
+    stages |= _while_running(bench, sound, subject.name, components, requests)
+    report(
+        EnergyMeasured(
+            Energy(source=meter.source, reason=reason, rounds=len(sound), arms=arms), stages
+        )
+    )
+
+
+def _give_up(meter: Meter, report: Report) -> None:
+    why = meter.lacking.get(meter.main, f"No counter was found for the {meter.main}.")
+    reason = f"{why} {ESTIMATE}" if meter.source == "measured" else why
+    report(EnergyMeasured(Energy(reason=reason)))
+    report(Note(f"Energy has no figures. {reason}"))
+
+
+def _block(meter: Meter, job: Callable[[], object], seconds: float, runs_in_job: int = 1) -> Window:
+    """Whole jobs, until the time is up."""
+    jobs = 0
+    with meter.window() as window:
+        until = meter.clock() + seconds
+        while not jobs or meter.clock() < until:
+            job()
+            jobs += 1
+    window.runs = jobs * runs_in_job
+    return window
+
+
+class _StopAfter(StepCallbacks):
+    def __init__(self, phase: str) -> None:
+        self._phase = phase
+
+    def end_step(self, phase: str) -> None:
+        if phase == self._phase:
+            raise StopRun
+
+
+def _run_all(arm: Arm, requests: Sequence[Request], callbacks: StepCallbacks) -> None:
+    for request in requests:
+        with suppress(StopRun):
+            arm.run(arm.model, request, callbacks)
+
+
+def _while_running(
+    bench: Bench, rounds: list[Round], arm: str, components: list[str], requests: list[Request]
+) -> dict[str, Consumption]:
+    """A task has one stage, or two. The second is then a whole run less the first."""
+    whole = mean_joules(rounds, arm, components)
+    parts = [whole]
+    if _FIRST_STAGE in rounds[0]:
+        first = mean_joules(rounds, _FIRST_STAGE, components)
+        parts = [first, {name: whole[name] - first[name] for name in components}]
+    stages = {}
+    for place, (stage, joules) in enumerate(zip(bench.workload.stages, parts, strict=True)):
+        volume = fmean(request.load.volumes[stage] for request in requests)
+        stages[stage] = _consumption(bench.meter, joules, volume)
+        if place:
+            bounds = energy_overhead(rounds, arm, _FIRST_STAGE, components).interval()
+            if not bounds or bounds[0] <= 0 or min(joules.values()) <= 0:
+                stages[stage] = Consumption(reason=_IN_THE_NOISE)
+    return stages
+
+
+def _before_the_runs(bench: Bench, components: list[str], report: Report) -> dict[str, Consumption]:
+    """The stages that can be repeated fill a block. Loading the model was watched as it ran."""
+    workload, meter, experiment = bench.workload, bench.meter, bench.workload.experiment
+    sources = Sources(experiment.settings, experiment.layers, experiment.root)
+    models = [arm.model for arm in bench.arms]
+
+    def figures(window: Window, volume: float) -> Consumption:
+        if window.seconds < SHORTEST_WINDOW_S:
+            return Consumption(reason=_TOO_BRIEF)
+        if not all(map(window.sound, components)):
+            return Consumption(reason="A counter stood still or jumped. Run it again.")
+        return _consumption(meter, window.per_run(components), volume)
+
+    def repeated(job: Callable[[], object], volume: float) -> Consumption:
+        report(Progress("energy"))
+        try:
+            return figures(_block(meter, job, experiment.settings.energy_block_s), volume)
+        except InputError:
+            return Consumption(reason="Its files are not on the machine that measured.")
+
+    return {
+        "load_dataset": repeated(
+            lambda: (sources.prompts(), sources.attachments()), experiment.input_count
+        ),
+        "preprocess_dataset": repeated(
+            lambda: workload.requests(models, lambda event: None), sum(bench.prompt_counts.values())
+        ),
+        "load_model": figures(bench.loading, count_parameters(workload.model.parameters())),
+    }
+
+
+def _consumption(meter: Meter, joules: Mapping[str, float], volume: float) -> Consumption:
+    total = sum(joules.values())
+    return Consumption(
+        **dict(_amount(total)),
+        source=meter.source,
+        per_kwh=significant(volume * JOULES_PER_KWH / total) if total > 0 else None,
+        by_component={name: _amount(own) for name, own in joules.items()},
+    )
+
+
+def _amount(joules: float) -> Amount:
+    return Amount(joules=significant(joules), kwh=significant(joules / JOULES_PER_KWH))

@@ -1,0 +1,95 @@
+"""True peaks of RAM and accelerator memory over a stretch of work."""
+
+import ctypes
+import gc
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Self
+
+import psutil
+
+from adapterbench import ram
+from adapterbench.worker.devices import Device
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Bytes."""
+
+    ram: int
+    allocated: int | None = None
+    reserved: int | None = None
+
+
+def read(device: Device) -> Reading:
+    return Reading(psutil.Process().memory_info().rss, *(device.usage() or ()))
+
+
+def read_at_rest(device: Device) -> Reading:
+    """Reads after freed memory has gone back to the system, as far as it can."""
+    gc.collect()
+    device.synchronize()
+    device.reset_peak()
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).malloc_trim(0)
+    return read(device)
+
+
+class HighWater:
+    """Uses the kernel's and the allocator's high-water marks, and polls where there are none."""
+
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._done = threading.Event()
+        self._poller = threading.Thread(target=self._poll, daemon=True)
+        self._latest = self.peak = Reading(0)
+
+    def __enter__(self) -> Self:
+        self._device.reset_peak()
+        self._kernel_keeps_mark = ram.reset_mark()
+        self._latest = read(self._device)
+        if not self._kernel_keeps_mark or (self._device.usage() and not self._device.peak()):
+            self._poller.start()
+        return self
+
+    def __exit__(self, failed: object, *_: object) -> None:
+        self._done.set()
+        if self._poller.ident:
+            self._poller.join()
+        if not failed:
+            self.lap()
+
+    def lap(self) -> Reading:
+        """The peak since the last lap."""
+        device = self._device
+        device.synchronize()
+        marks = Reading(ram.mark() if self._kernel_keeps_mark else 0, *(device.peak() or ()))
+        now = read(device)
+        highest, self._latest = higher(higher(self._latest, now), marks), now
+        self.peak = higher(self.peak, highest)
+        device.restart_peak()
+        ram.reset_mark()
+        return highest
+
+    def _poll(self) -> None:
+        while not self._done.wait(0.001):
+            self._latest = higher(read(self._device), self._latest)
+
+
+def peak_during(work: Callable[[], object], device: Device) -> Reading:
+    with HighWater(device) as water:
+        work()
+    return water.peak
+
+
+def higher(one: Reading, other: Reading) -> Reading:
+    def larger(a: int | None, b: int | None) -> int | None:
+        return a if b is None else max(a or 0, b)
+
+    return Reading(
+        max(one.ram, other.ram),
+        larger(one.allocated, other.allocated),
+        larger(one.reserved, other.reserved),
+    )

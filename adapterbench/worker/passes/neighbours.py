@@ -1,0 +1,53 @@
+"""Notices other work on the machine while the arms are timed."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import psutil
+
+from adapterbench.schema.messages import Note, Report
+from adapterbench.worker.devices import Device, usable_cores
+
+# The kernel counts in ticks, too coarsely to judge a shorter stretch.
+_SHORTEST_S = 2.0
+_BUSY_SHARE = 0.1
+
+
+@contextmanager
+def watching_neighbours(device: Device, report: Report) -> Iterator[None]:
+    sharing = device.other_processes()
+    started, before = time.monotonic(), _cpu_seconds_of_others()
+    yield
+    elapsed = time.monotonic() - started
+    cores = (_cpu_seconds_of_others() - before) / max(elapsed, 1e-9)
+    if elapsed >= _SHORTEST_S and cores > _BUSY_SHARE * usable_cores():
+        report(
+            Note(
+                f"The machine was busy: other work took {cores:.1f} of {usable_cores()} cores on "
+                "average. Overheads withstand that, but the times may be high. Stop the other "
+                "work for a tighter interval."
+            )
+        )
+    if count := max(sharing, device.other_processes()):
+        report(
+            Note(
+                f"{count} other process(es) used the same GPU. Stop them, or choose a free one "
+                "with --set device=cuda:N."
+            )
+        )
+
+
+def _cpu_seconds_of_others() -> float:
+    """On the cores that this process may use, and including what a hypervisor took away."""
+    process = psutil.Process()
+    cores = psutil.cpu_times(percpu=True)
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(cores))
+    busy = sum(
+        getattr(core, kind, 0.0)
+        for index, core in enumerate(cores)
+        if index in allowed
+        for kind in ("user", "nice", "system", "steal")
+    )
+    own = process.cpu_times()
+    return float(busy - own.user - own.system)

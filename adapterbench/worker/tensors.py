@@ -1,0 +1,72 @@
+"""Counts what a model's tensors really hold."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+Address = tuple[str, int]
+
+
+def address(tensor: Tensor) -> Address:
+    """Equal for tensors that are one piece of memory, such as tied or shared weights."""
+    return str(tensor.device), tensor.data_ptr()
+
+
+def unwrapped(model: Any) -> Any:
+    """The model inside a PEFT model, or the model itself."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def text_config(model: Any) -> Any:
+    """That of the language model, in a model with other parts too."""
+    config = unwrapped(model).config
+    return config.get_text_config() if hasattr(config, "get_text_config") else config
+
+
+def tensors_of(model: nn.Module) -> Iterator[Tensor]:
+    """Parameters and buffers, and the scales that bitsandbytes keeps beside them."""
+    for module in model.modules():
+        yield from module.buffers(recurse=False)
+        for parameter in module.parameters(recurse=False):
+            yield parameter
+            yield from _scales(getattr(parameter, "quant_state", None))
+            # An 8-bit layer moves its scales from the weight to its state on first use.
+            for holder in (parameter, getattr(module, "state", None)):
+                if isinstance(scales := getattr(holder, "SCB", None), Tensor):
+                    yield scales
+
+
+def unique(tensors: Iterable[Tensor]) -> dict[Address, Tensor]:
+    return {address(tensor): tensor for tensor in tensors}
+
+
+def size_in_bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(_bytes(tensor) for tensor in unique(tensors).values())
+
+
+def count_parameters(parameters: Iterable[Tensor]) -> int:
+    """A packed 4-bit weight counts as the weights that it stands for."""
+    return sum(
+        (getattr(getattr(tensor, "quant_state", None), "shape", None) or tensor.shape).numel()
+        for tensor in unique(parameters).values()
+    )
+
+
+def dtypes(tensors: Iterable[Tensor]) -> list[str]:
+    return sorted(
+        {
+            getattr(tensor, "quant_type", None) or str(tensor.dtype).removeprefix("torch.")
+            for tensor in tensors
+        }
+    )
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.numel() * tensor.element_size()
+
+
+def _scales(state: Any) -> Iterator[Tensor]:
+    if state is not None:
+        yield from (value for value in vars(state).values() if isinstance(value, Tensor))
+        yield from _scales(getattr(state, "state2", None))

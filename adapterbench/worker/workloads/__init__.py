@@ -1,0 +1,35 @@
+"""One file per task: load the model, prepare the inputs, run them and mark each step."""
+
+from collections.abc import Iterator
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.layers import origin
+from adapterbench.worker.devices import Device
+from adapterbench.worker.workloads.forward import Forward
+from adapterbench.worker.workloads.image_text_to_text import ImageTextToText
+from adapterbench.worker.workloads.interface import Workload
+from adapterbench.worker.workloads.seq2seq import Seq2Seq
+from adapterbench.worker.workloads.text_generation import TextGeneration
+from adapterbench.worker.workloads.text_to_image import TextToImage
+
+WORKLOADS: dict[str, type[Workload]] = {
+    "text-generation": TextGeneration,
+    "seq2seq": Seq2Seq,
+    "image-text-to-text": ImageTextToText,
+    "forward": Forward,
+    "text-to-image": TextToImage,
+}
+
+
+def load_workload(experiment: Experiment, device: Device) -> Workload:
+    return WORKLOADS[experiment.settings.task](experiment, device)
+
+
+def idle_settings(workload: Workload) -> Iterator[str]:
+    """Warnings for another task's settings. A suite's defaults may well hold some."""
+    experiment = workload.experiment
+    of_some_task = {key for each in WORKLOADS.values() for key in each.own_settings}
+    for key in sorted(of_some_task - set(workload.settings_in_use())):
+        layer = origin(experiment.layers, key)
+        if experiment.chose(key) and layer.folder != experiment.root:
+            yield f"{layer.source}: {key}: has no effect on this model and task. Remove it."

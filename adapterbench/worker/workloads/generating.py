@@ -1,0 +1,275 @@
+"""What the tasks share that call `generate`: a prefill step, then a decode step for each token."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, closing, nullcontext
+from dataclasses import dataclass, replace
+from statistics import median_low
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
+
+from adapterbench.experiment import Experiment
+from adapterbench.schema.messages import Load, Note, Report
+from adapterbench.schema.result import Prompt
+from adapterbench.stats.samples import DECODE, PREFILL
+from adapterbench.worker.arms import methods
+from adapterbench.worker.devices import Device
+from adapterbench.worker.tensors import text_config, unwrapped
+from adapterbench.worker.workloads.hooks import at_first_call
+from adapterbench.worker.workloads.interface import (
+    Request,
+    Requests,
+    StepCallbacks,
+    Workload,
+    in_turns,
+)
+from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.prompting import Prompter, batch_led_by, describe
+from adapterbench.worker.workloads.slices import Slicer, SplitPoints, may_split, plan_splits
+from adapterbench.worker.workloads.vocabulary import fit_vocabulary
+
+_MOST_ANSWERS = 32
+_MOST_COMPARED_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]
+    prompt: Prompt
+    tokens: int
+    """Of all its prompts, without padding."""
+
+
+@dataclass(frozen=True)
+class Call:
+    inputs: dict[str, Any]
+    params: dict[str, Any]
+    splits: dict[str, SplitPoints]
+    """By phase."""
+
+
+@dataclass(frozen=True)
+class Answered:
+    """Inputs with the base's own answer, which all arms then read."""
+
+    inputs: dict[str, Any]
+    sequences: Tensor
+    new_tokens: int
+
+
+class Generating(Workload):
+    unit = "tokens"
+    output = "tokens"
+    own_settings: ClassVar[tuple[str, ...]] = (
+        *("max_new_tokens", "num_beams", "category_generation_params", "cache_implementation"),
+        *("chat_template", "batch_size", "prompts_file", "dataset"),
+    )
+    auto_class: ClassVar[Any]
+
+    def __init__(self, experiment: Experiment, device: Device) -> None:
+        super().__init__(experiment, device)
+        self.checkpoint = Checkpoint(experiment)
+        self.revision = self.checkpoint.revision
+        self._resized: str | None = None
+        self.model = model = self.load_model(experiment.settings.quantized)
+        self.prompter = Prompter(self.checkpoint, len(model.get_input_embeddings().weight))
+
+    def load_config(self) -> Any:
+        """None for the checkpoint's own."""
+
+    def load_model(self, quantized: bool) -> Any:
+        config = self.load_config()
+        model = self.checkpoint.load_model(self.auto_class, self.device, quantized, config)
+        # The checkpoint's own wishes (sampling, no cache, an end-of-text token) would let the arms
+        # do unequal work. And with a static cache, transformers would compile unasked.
+        own = model.generation_config
+        start = (
+            own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
+        )
+        model.generation_config = GenerationConfig(
+            disable_compile=True,
+            decoder_start_token_id=start if model.config.is_encoder_decoder else None,
+        )
+        text_config(model).use_cache = True
+        adapter, seed = self.experiment.adapter, self.experiment.settings.seed
+        self._resized = fit_vocabulary(model, adapter, seed)
+        return model
+
+    def encode(self, text: str) -> list[int]:
+        return self.prompter.encode(text)
+
+    def batches(self, virtual: int, report: Report) -> dict[str, list[Batch]]:
+        """By category, with room for this many virtual tokens."""
+        size, device = self.experiment.settings.batch_size, next(self.model.parameters()).device
+        has_encoder = unwrapped(self.model).config.is_encoder_decoder
+        # A decoder goes on from each row's last token, which must therefore be the row's own.
+        side = "right" if has_encoder else "left"
+        found: dict[str, list[Batch]] = {}
+        for category, prompts in self.prompter.by_category().items():
+            room = self.room(category, virtual)
+            rows = self.prompter.fitted(category, prompts, room, has_encoder, report)
+            for index, prompt in enumerate(prompts):
+                own = batch_led_by(rows, index, size)
+                inputs = self.prompter.padded(own, side, device)
+                batch = Batch(inputs, describe(prompt, own), sum(map(len, own)))
+                found.setdefault(category, []).append(batch)
+        return found
+
+    def encoder(self, model: Any) -> nn.Module | None:
+        """The part that runs before the first token, as the first phase of prefill."""
+        return None
+
+    def encoding(self, model: Any) -> tuple[Any, str]:
+        """The object and its method, at whose return that phase ends."""
+        return self.encoder(model), "forward"
+
+    def encoder_tokens(self, batch: Batch) -> int:
+        return batch.tokens
+
+    def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
+        notes = [self._resized, *map(methods.caveat, models)]
+        if self.prompter.stands_in:
+            notes.append("The model has no tokenizer, so each word or mark counts as one token.")
+        for note in filter(None, notes):
+            report(Note(note))
+        virtual = max(map(methods.virtual_tokens, models))
+        return {
+            category: self._requests(models, category, batches, virtual)
+            for category, batches in self.batches(virtual, report).items()
+        }
+
+    def run(self, model: Any, request: Request, callbacks: StepCallbacks) -> Any:
+        call: Call = request.payload
+        # transformers would keep a static cache as long as that of the longest category so far.
+        vars(unwrapped(model)).pop("_previous_max_cache_length", None)
+        with closing(Slicer(model, callbacks.end_slice)) as slicer:
+            slicer.begin_step(call.splits[self.stages[PREFILL][0]])
+            with self._marking_the_encoder(model, call, callbacks, slicer):
+                return model.generate(
+                    **call.inputs,
+                    stopping_criteria=StoppingCriteriaList([_MarkTokens(call, callbacks, slicer)]),
+                    **methods.call_arguments(
+                        model, call.inputs["input_ids"], call.params["num_beams"]
+                    ),
+                    **call.params,
+                    **request.arguments,
+                )
+
+    def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
+        """The logits of the first tokens of a greedy generation."""
+        call: Call = request.payload
+        tokens = min(call.params["max_new_tokens"], _MOST_COMPARED_TOKENS)
+        params = {"max_new_tokens": tokens, "num_beams": 1, "do_sample": False}
+        params |= {"output_logits": True, "return_dict_in_generate": True}
+        greedy = replace(request, payload=replace(call, params=call.params | params))
+        return torch.stack(self.run(model, greedy, StepCallbacks()).logits, dim=1).unbind()
+
+    def render(self, request: Request, output: Any) -> str:
+        return self.prompter.decode(output[0, -request.payload.params["max_new_tokens"] :].tolist())
+
+    def evaluation_inputs(self, requests: Requests) -> Sequence[Any]:
+        """There is no right answer to go by, so the arms are compared along the base's."""
+        settings, chosen = self.experiment.settings, list[Answered]()
+        own_inputs = settings.prompts_file or settings.dataset or settings.images
+        left: float | None = settings.quality_tokens
+        for request in in_turns(requests)[: _MOST_ANSWERS if own_inputs or left else len(requests)]:
+            call: Call = request.payload
+            if left is not None and (left := left - request.load.delivers) < 0 and chosen:
+                break
+            answer = self.run(self.model, request, StepCallbacks())
+            chosen.append(Answered(call.inputs, answer, call.params["max_new_tokens"]))
+        return chosen
+
+    def room(self, category: str, virtual: int) -> int | None:
+        """How many prompt tokens fit, or None for a model with no limit."""
+        context = getattr(text_config(self.model), "max_position_embeddings", None)
+        if not context or context < 0:
+            return None
+        new_tokens = self.experiment.settings.generation_params(category)["max_new_tokens"]
+        # An encoder has positions of its own.
+        apart = unwrapped(self.model).config.is_encoder_decoder and new_tokens < context
+        if (room := int(context - virtual - (0 if apart else new_tokens))) >= 1:
+            return room
+        problem = (
+            f"{new_tokens} new and {virtual} virtual tokens leave no room for a prompt in the "
+            f"model's context of {context}. Use fewer."
+        )
+        if self.experiment.adapter and virtual > new_tokens:
+            raise self.experiment.adapter.error("num_virtual_tokens", problem)
+        own = new_tokens != self.experiment.settings.max_new_tokens
+        prefix = f"category_generation_params.{category}." if own else ""
+        raise self.experiment.error(f"{prefix}max_new_tokens", problem)
+
+    def _requests(
+        self, models: Sequence[nn.Module], category: str, batches: list[Batch], virtual: int
+    ) -> list[Request]:
+        settings = self.experiment.settings
+        params = settings.generation_params(category)
+        rows, new_tokens = settings.batch_size, params["max_new_tokens"]
+        lengths = [batch.inputs["input_ids"].shape[1] for batch in batches]
+        splits = self._splits(models, batches)
+        used = dict(params)
+        if settings.cache_implementation == "static":
+            longest = max(lengths) + virtual + new_tokens
+            used |= {"cache_implementation": "static", "max_cache_len": longest}
+        decoded = rows * params["num_beams"] * (new_tokens - 1)
+        return [
+            Request(
+                *(category, index, lengths[index], Call(batch.inputs, used, splits), batch.prompt),
+                Load(rows * new_tokens, {PREFILL: batch.tokens, DECODE: decoded}, params),
+            )
+            for index, batch in enumerate(batches)
+        ]
+
+    def _splits(self, models: Sequence[nn.Module], batches: list[Batch]) -> dict[str, SplitPoints]:
+        settings, first = self.experiment.settings, self.stages[PREFILL][0]
+        if not may_split(settings, self.device):
+            return dict.fromkeys([first, PREFILL, DECODE], SplitPoints())
+        encoder = self.encoder(models[0])
+        early = set(encoder.modules()) if encoder else set()
+        rows, tokens = settings.batch_size, median_low(batch.tokens for batch in batches)
+        # The decoder of an encoder-decoder starts from a single token.
+        read = rows if unwrapped(self.model).config.is_encoder_decoder else tokens
+        splits = {
+            phase: plan_splits(models, count, lambda module: module not in early)
+            for phase, count in ((PREFILL, read), (DECODE, rows))
+        }
+        if encoder:
+            count = median_low(map(self.encoder_tokens, batches))
+            splits[first] = plan_splits(models, count, early.__contains__)
+        return splits
+
+    def _marking_the_encoder(
+        self, model: Any, call: Call, callbacks: StepCallbacks, slicer: Slicer
+    ) -> AbstractContextManager[None]:
+        if (phase := self.stages[PREFILL][0]) == PREFILL:
+            return nullcontext()
+
+        def end_phase() -> None:
+            slicer.begin_step(call.splits[PREFILL])
+            callbacks.end_step(phase)
+
+        return at_first_call(*self.encoding(model), after=end_phase)
+
+
+class _MarkTokens(StoppingCriteria):
+    """Never stops anything: it is the hook that `generate` calls once after each token."""
+
+    def __init__(self, call: Call, callbacks: StepCallbacks, slicer: Slicer) -> None:
+        self._call, self._callbacks, self._slicer = call, callbacks, slicer
+        self._tokens = 0
+        self._go_on = torch.zeros(1, dtype=torch.bool, device=call.inputs["input_ids"].device)
+
+    def __deepcopy__(self, memo: Any) -> "_MarkTokens":
+        # For prompt tuning on an encoder-decoder, PEFT copies all arguments of `generate`.
+        return self
+
+    def __call__(self, input_ids: Any, scores: Any, **_: Any) -> Any:
+        self._tokens += 1
+        # Where transformers defers its stop check, it runs one step too many and drops it.
+        if self._tokens <= self._call.params["max_new_tokens"]:
+            self._slicer.begin_step(self._call.splits[DECODE])
+            self._callbacks.end_step(PREFILL if self._tokens == 1 else DECODE)
+        return self._go_on

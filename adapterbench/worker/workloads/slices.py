@@ -1,0 +1,99 @@
+"""Cuts a long step into slices between the model's blocks, so that arms alternate more often.
+
+A pair of slices is about as noisy, in percent, as a pair of whole steps, and there are many more
+of them. This is for the CPU only: on an accelerator, waiting in mid-step would stop the host from
+running ahead of the device, and so change the time that is being measured.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.worker.devices import MIB, Device, cpu_cache_bytes
+from adapterbench.worker.tensors import size_in_bytes, tensors_of, unwrapped
+
+# From about this many tokens on, arithmetic outweighs reading the weights.
+_TOKENS_PER_READ = 64
+
+
+@dataclass(frozen=True)
+class SplitPoints:
+    """Cut after these members of the list of blocks with this name."""
+
+    blocks: str = ""
+    after: tuple[int, ...] = ()
+
+
+def may_split(settings: BenchmarkConfig, device: Device) -> bool:
+    # A cut inside a compiled model would break its graph.
+    return device.kind == "cpu" and settings.pairing == "step" and not settings.torch_compile
+
+
+def plan_splits(
+    models: Sequence[nn.Module], tokens: int, runs: Callable[[nn.Module], bool] = lambda _: True
+) -> SplitPoints:
+    """The first model is the base, and `runs` says which of its modules take part in the step."""
+    modules = {name: module for name, module in models[0].named_modules() if runs(module)}
+    lists = {n: m for n, m in modules.items() if isinstance(m, nn.ModuleList) and len(m)}
+    if not lists:
+        return SplitPoints()
+    name = max(lists, key=lambda name: size_in_bytes(tensors_of(lists[name])))
+    count = len(lists[name])
+    if any(len(_blocks(model, name)) != count for model in models):
+        return SplitPoints()
+    # Arms share weights. A slice that fits the cache would be served from it for all arms but the
+    # first, and so run faster than it does in a model on its own.
+    enough = max(64 * MIB, 1.25 * cpu_cache_bytes()) / max(1, tokens / _TOKENS_PER_READ)
+    per_block = size_in_bytes(tensors_of(lists[name])) / count
+    own = (tensor for module in modules.values() for tensor in module.parameters(recurse=False))
+    outside = max(size_in_bytes(own) - per_block * count, 0)
+    stride = math.ceil(enough / max(per_block, 1))
+    ends = range(stride, count + 1, stride)
+    return SplitPoints(
+        name, tuple(n - 1 for n in ends if (count - n) * per_block + outside >= enough)
+    )
+
+
+class Slicer:
+    """Calls `end_slice` at each cut, at most once a step however often the model runs in it."""
+
+    def __init__(self, model: nn.Module, end_slice: Callable[[], None]) -> None:
+        self._model, self._end_slice = model, end_slice
+        self._splits = SplitPoints()
+        self._wrapped: list[nn.Module] = []
+        self._left = 0
+
+    def begin_step(self, splits: SplitPoints) -> None:
+        if splits is not self._splits:
+            self.close()
+            blocks = _blocks(self._model, splits.blocks) if splits.after else []
+            self._wrapped = [blocks[index] for index in splits.after]
+            for block in self._wrapped:
+                # A forward hook would send the block's every call down torch's slow path.
+                vars(block)["forward"] = partial(self._then_split, block.forward)
+            self._splits = splits
+        self._left = len(splits.after)
+
+    def close(self) -> None:
+        while self._wrapped:
+            own = vars(self._wrapped.pop())
+            own["forward"] = own["forward"].args[0]
+
+    def _then_split(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        output = forward(*args, **kwargs)
+        if self._left:
+            self._left -= 1
+            self._end_slice()
+        return output
+
+
+def _blocks(model: Any, name: str) -> list[nn.Module]:
+    try:
+        return list(unwrapped(model).get_submodule(name))
+    except (AttributeError, TypeError):
+        return []

@@ -1,0 +1,50 @@
+"""A causal language model continues prompts."""
+
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from adapterbench.stats.samples import DECODE, PREFILL
+from adapterbench.worker.arms import methods
+from adapterbench.worker.workloads.generating import Generating
+from adapterbench.worker.workloads.interface import Requests, in_turns
+
+QUALITY_TOKENS = 8192
+# The default prompts are made for timing, and a default run should spend its time on that.
+QUALITY_TOKENS_BY_DEFAULT = 200
+# Each arm's logits for a passage are held at once.
+LONGEST_INPUT = 1024
+
+
+class TextGeneration(Generating):
+    stages: ClassVar = {PREFILL: (PREFILL,), DECODE: (DECODE,)}
+    peft_task_types = ("CAUSAL_LM",)
+    auto_class = AutoModelForCausalLM
+
+    def evaluation_inputs(self, requests: Requests) -> list[Tensor]:
+        settings = self.experiment.settings
+        own_prompts = settings.prompts_file or settings.dataset
+        left = settings.quality_tokens or (
+            QUALITY_TOKENS if own_prompts else QUALITY_TOKENS_BY_DEFAULT
+        )
+        longest, chosen = min(left, LONGEST_INPUT), []
+        for inputs in (request.payload.inputs for request in in_turns(requests)):
+            ids = inputs["input_ids"][0][inputs["attention_mask"][0].bool()][:longest]
+            if len(ids) <= left:
+                left -= len(ids)
+                chosen.append(ids)
+        return chosen
+
+    def predict(self, model: nn.Module, example: Tensor) -> Tensor:
+        ids = example[None]
+        output = model(
+            input_ids=ids, attention_mask=torch.ones_like(ids), **methods.call_arguments(model, ids)
+        )
+        # Virtual tokens come first, and have logits of their own.
+        logits: Tensor = output.logits[0, -len(example) :]
+        return logits
+
+    def next_tokens(self, example: Tensor) -> Tensor:
+        return example[1:]

@@ -1,0 +1,136 @@
+"""A diffusers pipeline encodes a prompt, denoises latents step by step, and decodes them."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any, ClassVar
+
+import torch
+from PIL import ImageStat
+from torch import Tensor, nn
+
+from adapterbench.errors import first_line
+from adapterbench.experiment import Experiment
+from adapterbench.schema.messages import Load, Report
+from adapterbench.schema.result import Prompt
+from adapterbench.worker.devices import Device
+from adapterbench.worker.workloads.hooks import at_first_call
+from adapterbench.worker.workloads.interface import (
+    Request,
+    Requests,
+    StepCallbacks,
+    Workload,
+    in_turns,
+)
+from adapterbench.worker.workloads.pipelines import load_pipeline, require_diffusers
+from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.prompting import batch_led_by
+
+CALL = "call"
+_MOST_LATENTS = 4
+
+
+class TextToImage(Workload):
+    """The arms are denoisers. They share the text encoders and the decoder."""
+
+    unit = "images"
+    stages: ClassVar = {CALL: ("text_encoding", "denoising", "decoding")}
+    own_settings = (
+        *("num_inference_steps", "images_per_prompt", "guidance_scale", "image_size"),
+        *("batch_size", "prompts_file", "dataset"),
+    )
+    peft_task_types = (None,)
+    output = "latents"
+
+    def __init__(self, experiment: Experiment, device: Device) -> None:
+        super().__init__(experiment, device)
+        require_diffusers()
+        for key in ("use_4bit", "use_8bit", "attn_implementation"):
+            if experiment.chose(key):
+                raise experiment.error(key, "a diffusion pipeline does not take this. Remove it.")
+        self._checkpoint = Checkpoint(experiment)
+        self.revision = self._checkpoint.revision
+        self._pipeline = pipeline = load_pipeline(self._checkpoint, device)
+        self._slot = next((n for n in ("unet", "transformer") if getattr(pipeline, n, None)), "")
+        takes = inspect.signature(type(pipeline).__call__).parameters
+        if not self._slot or not {"prompt", "callback_on_step_end", "height"} <= takes.keys():
+            raise self._checkpoint.error(
+                f"is a {type(pipeline).__name__}, which makes no images from text through one "
+                "denoiser with a step callback."
+            )
+        self.model = getattr(pipeline, self._slot)
+
+    def load_model(self, quantized: bool) -> Any:
+        return getattr(load_pipeline(self._checkpoint, self.device), self._slot)
+
+    def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
+        settings, requests = self.experiment.settings, Requests()
+        given = {
+            "num_inference_steps": settings.num_inference_steps,
+            "num_images_per_prompt": settings.images_per_prompt,
+            "guidance_scale": settings.guidance_scale,
+            **dict.fromkeys(["height", "width"], settings.image_size),
+        }
+        params = {key: value for key, value in given.items() if value is not None}
+        count = settings.batch_size * settings.images_per_prompt
+        load = Load(count, {CALL: count}, params)
+        for category, prompts in self.experiment.prompts.items():
+            if not all(isinstance(prompt, str) for prompt in prompts):
+                raise self.experiment.error("dataset", "it holds conversations. Choose plain text.")
+            # The pipeline pads every prompt to one length, so all are of one size.
+            requests[category] = [
+                Request(
+                    *(category, index, 1, batch_led_by(prompts, index, settings.batch_size)),
+                    *(Prompt(prompt=str(prompt)), load),
+                )
+                for index, prompt in enumerate(prompts)
+            ]
+        return requests
+
+    def run(self, model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:
+        def end_step(_pipeline: Any, _step: int, _time: Any, tensors: Any) -> Any:
+            callbacks.end_step("denoising")
+            return tensors
+
+        started = False
+
+        def end_encoding() -> None:
+            nonlocal started
+            started = True
+            callbacks.end_step("text_encoding")
+
+        try:
+            with at_first_call(model, "forward", before=end_encoding):
+                images = self._call(model, request, callback_on_step_end=end_step)
+        except ValueError as error:
+            if started:
+                raise
+            key = "image_size" if "height" in str(error) else "num_inference_steps"
+            raise self.experiment.error(
+                key, f"the pipeline refuses: {first_line(error)}"
+            ) from error
+        callbacks.end_step("decoding")
+        return images
+
+    def render(self, request: Request, output: Any) -> str:
+        colour = "".join(f"{round(mean):02x}" for mean in ImageStat.Stat(output[0]).mean)
+        return f"{output[0].width} by {output[0].height} pixels, of mean colour #{colour}"
+
+    def evaluation_inputs(self, requests: Requests) -> list[Request]:
+        settings = self.experiment.settings
+        return in_turns(requests)[
+            : _MOST_LATENTS if settings.prompts_file or settings.dataset else 1
+        ]
+
+    def predict(self, model: nn.Module, example: Request) -> Tensor:
+        latents: Tensor = self._call(model, example, output_type="latent")
+        return latents.flatten(1)
+
+    def _call(self, model: nn.Module, request: Request, **arguments: Any) -> Any:
+        # A pipeline and its scheduler keep the state of a call, and the arms' calls overlap.
+        pipeline = copy.copy(self._pipeline)
+        vars(pipeline).update({self._slot: model, "scheduler": copy.deepcopy(pipeline.scheduler)})
+        noise = torch.Generator().manual_seed(self.experiment.settings.seed + request.index)
+        return pipeline(
+            prompt=request.payload, generator=noise, **request.load.params, **arguments
+        )[0]

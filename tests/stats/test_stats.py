@@ -1,0 +1,184 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.signal import lfilter
+from support import silent, synthetic, white
+
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.stats.compare import compare, overall
+from adapterbench.stats.estimate import Estimate
+from adapterbench.studies.calibrate.recovery import SHAPES, judge, smallest_detectable, spread_cost
+from adapterbench.worker.passes.sampling import SamplingPlan
+
+seeds = st.integers(0, 2**32 - 1)
+
+
+def drift(rng, count):
+    return white(rng, count) * np.linspace(1, 1.8, count)[:, None]
+
+
+def bursts(rng, count):
+    busy = np.convolve(rng.random(count) < 0.02, np.ones(8), "same") > 0
+    return white(rng, count) * np.where(busy[:, None], rng.uniform(1.5, 5, (count, 2)), 1)
+
+
+def heavy_tails(rng, count):
+    return white(rng, count) * (1 + 0.03 * rng.pareto(1.5, (count, 2)))
+
+
+def correlated(rng, count):
+    return np.exp(lfilter([0.02], [1, -0.9], rng.normal(size=(count, 2)), axis=0))
+
+
+def add(places):
+    """A tenth of the total time, spread over these steps."""
+
+    def cost(index, times):
+        times[places] += 0.1 * times.sum() / len(times[places])
+        return times
+
+    return cost
+
+
+COSTS = {
+    "none": None,
+    "every token": add(slice(None)),
+    "prefill": add(slice(1)),
+    "eighth": add(slice(7, None, 8)),
+}
+
+
+def trials(count, **options):
+    rngs = map(np.random.default_rng, range(count))
+    return [overall(synthetic(rng, **options), "adapter") for rng in rngs]
+
+
+def coverage(estimates, truth):
+    return np.mean([abs(e.value - truth) <= e.half_width() for e in estimates])
+
+
+@pytest.mark.parametrize("noise", [white, drift, bursts, heavy_tails, correlated])
+@pytest.mark.parametrize("cost", COSTS)
+def test_bias_and_coverage(noise, cost):
+    estimates, truth = trials(120, noise=noise, cost=COSTS[cost]), 0 if cost == "none" else 10
+    values = [estimate.value for estimate in estimates]
+    assert np.mean(values) == pytest.approx(truth, abs=0.4)
+    assert coverage(estimates, truth) >= 0.9
+    # Coverage must not be bought with width.
+    assert np.median([estimate.half_width() for estimate in estimates]) < 4 * np.std(values)
+
+
+def test_bursts_hurt_far_less_than_in_a_ratio_of_sums():
+    runs = [synthetic(np.random.default_rng(seed), noise=bursts) for seed in range(60)]
+    plain = [sum(g.total("adapter") for g in r) / sum(g.total("base") for g in r) for r in runs]
+    assert np.std([overall(run, "adapter").value for run in runs]) < 100 * np.std(plain) / 3
+
+
+def test_a_periodic_cost_at_changing_steps_is_not_trimmed():
+    def every_seventh_call(index, times):
+        times[1:] += 0.7 * ((15 * index + np.arange(15)) % 7 == 0)
+        return times
+
+    estimates = trials(30, cost=every_seventh_call, categories=(2.0, 3.0))
+    truth = np.mean([150 / 17, 150 / 18])
+    assert np.mean([estimate.value for estimate in estimates]) == pytest.approx(truth, abs=0.3)
+
+
+@pytest.mark.parametrize("rounds", [1, 2, 3])
+def test_few_generations_give_intervals_that_hold(rounds):
+    assert coverage(trials(200, rounds=rounds), 0) >= 0.92
+
+
+def test_there_is_no_interval_without_scatter_to_judge_by():
+    rng = np.random.default_rng(0)
+    assert overall(synthetic(rng, rounds=1, steps=1), "adapter").interval() is None
+    unpaired = [replace(g, lockstep=False) for g in synthetic(rng, rounds=1)]
+    assert overall(unpaired, "adapter").interval() is None
+
+
+def test_long_prompts_count_in_full_beside_short_ones():
+    generations = synthetic(np.random.default_rng(0), noise=silent, cost=COSTS["prefill"])
+    mixed = [replace(g, category="mixed", prompt=g.size) for g in generations]
+    assert compare(mixed, "base")["mixed"].times == pytest.approx({"prefill": 11, "decode": 15})
+    assert overall(mixed, "adapter").value == pytest.approx(10)
+
+
+@given(seeds, st.floats(0.5, 15))
+def test_scaling_an_arm_scales_its_estimate(seed, factor):
+    same, scaled = (
+        overall(synthetic(np.random.default_rng(seed), 4, cost, bursts), "adapter").value
+        for cost in (None, lambda index, times: times * factor)
+    )
+    assert 100 + scaled == pytest.approx((100 + same) * factor)
+
+
+@given(seeds, st.integers(1, 5), st.integers(1, 5))
+def test_the_overhead_agrees_with_the_two_times(seed, rounds, steps):
+    generations = synthetic(np.random.default_rng(seed), rounds, noise=heavy_tails, steps=steps)
+    base = compare(generations, "base")
+    for category, arm in compare(generations, "adapter").items():
+        assert arm.total_time / base[category].total_time == pytest.approx(
+            1 + arm.total.value / 100
+        )
+
+
+@pytest.mark.parametrize(
+    ("value", "variance", "verdict"),
+    [
+        (5, 1, "slower"),
+        (-5, 1, "faster"),
+        (0.5, 0.001, "same"),
+        (1, 1, "unsure"),
+        (5, None, "unsure"),
+    ],
+)
+def test_verdict(value, variance, verdict):
+    assert Estimate(value, variance, 20).verdict() == verdict
+
+
+@pytest.mark.parametrize("aim", [1.0, 2.0])
+def test_sampling_to_an_aim_keeps_coverage(aim):
+    estimates = []
+    for seed in range(150):
+        supply = iter(
+            synthetic(np.random.default_rng(seed), rounds=250, categories=(20.0,), steps=4)
+        )
+        taken = []
+        settings = BenchmarkConfig(precision_pct=aim, time_budget_s=240)
+        plan = SamplingPlan(settings, {"a": 1}, clock=taken.__len__)
+        for _ in plan:
+            taken.append(next(supply))
+            plan.record(taken[-1])
+        estimates.append(overall(taken, "adapter"))
+        assert plan.stopped_by == "time_budget_s" or estimates[-1].half_width() <= aim
+    assert coverage(estimates, 0) >= 0.92
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("steps", [1, 7, 16, 20])
+def test_a_planted_cost_adds_up_to_its_size(shape, steps):
+    costs = spread_cost(shape, 3.0, steps)
+    assert sum(costs.values()) == pytest.approx(3.0)
+    assert set(costs) <= set(range(steps))
+
+
+@pytest.mark.parametrize(
+    ("claimed", "real", "passed"),
+    [(True, True, True), (False, False, True), (True, False, False), (False, True, False)],
+)
+def test_calibration_fails_on_a_missed_cost_and_on_a_false_one(claimed, real, passed):
+    cost = COSTS["prefill"] if real else None
+    generations = synthetic(np.random.default_rng(0), cost=cost, categories=(5.0,))
+    [check] = judge(generations, {"adapter": {"prefill 5": {0: 2.0}}} if claimed else {})
+    assert check.passed is passed
+    assert check.planted_pct == pytest.approx(10 * claimed, abs=0.2)
+
+
+def test_the_smallest_detectable_effect_is_detected_four_times_in_five():
+    rngs = map(np.random.default_rng, range(20))
+    smallest = np.mean([smallest_detectable(judge(synthetic(rng), {})) for rng in rngs])
+    estimates = trials(150, cost=lambda index, times: times * (1 + smallest / 100))
+    assert 0.7 < np.mean([estimate.interval()[0] > 0 for estimate in estimates]) < 0.92

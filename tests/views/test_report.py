@@ -1,0 +1,173 @@
+import csv
+import json
+import os
+import re
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+from made_up import made_up, save
+from playwright.sync_api import sync_playwright
+from support import ROOT, git, run_here
+
+from adapterbench.comparison.leaderboards import gather
+
+HOSTILE = '=1+1</td></svg><script>document.title="taken"</script><img src=//127.0.0.1:9/x>{{7*7}}'
+
+
+@pytest.fixture
+def stored(suite, repository):
+    """Results of every kind, with a history."""
+    save("results", made_up("lora--b", 3))
+    repository()
+    save(
+        "results",
+        made_up("lora--b", 9, 2, rank=64),
+        made_up("lora--a", 100, rank=4),
+        made_up("ia3--c", 20, rank=16),
+        made_up(HOSTILE, 50, prompt="Hi"),
+        made_up("lora--elsewhere", 1, cpu=HOSTILE, prompt=HOSTILE),
+        made_up("lora--bigger", 1, model_id="other/model"),
+        made_up("lora--broken", error=HOSTILE),
+        *(
+            made_up(
+                f"s-{r}-{b}", r / b, sweep=("s", {"adapter.r": r, "batch_size": b}), batch_size=b
+            )
+            for r in (64, 8, 16)
+            for b in (1, 2)
+        ),
+    )
+    git(suite, "add", "-A")
+    git(suite, "commit", "-m", "Measure")
+    (suite / "results/damaged.json").write_text('{"run_info": ')
+    old = {"run_info": {"status": "success"}}
+    old["generation_info"] = {"overall": {"inference_overhead_pct": -8.5}}
+    (suite / "results/unversioned.json").write_text(json.dumps(old))
+
+
+@pytest.fixture
+def browser():
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    if not (program or os.environ.get("REQUIRE_BROWSER")):
+        pytest.skip("needs Chromium on PATH or in $CHROMIUM")
+    with sync_playwright() as playwright:
+        # A socket's path may be about 100 characters at most, and a test's own folder is long.
+        environment = {key: value for key, value in os.environ.items() if key != "TMPDIR"}
+        yield playwright.chromium.launch(executable_path=program, env=environment)
+
+
+def test_only_like_results_are_ranked_together(stored):
+    board = gather(["results"])
+    assert [[entry.name for entry in group.entries] for group in board.groups] == [
+        ["lora--b", "ia3--c", HOSTILE, "lora--a"],
+        ["lora--bigger"],
+        ["lora--elsewhere"],
+    ]
+    [curve] = board.sweeps
+    assert [entry.name for entry in curve.entries][:3] == ["s-8-1", "s-8-2", "s-16-1"]
+    [[history]] = board.histories.values()
+    costs = [round(entry.result.headline["adapter"].overhead_pct) for entry in history.entries]
+    assert (costs, all(entry.commit for entry in history.entries)) == ([3, 9], True)
+    assert [entry.name for entry in (*board.unranked, *board.failed)] == [
+        *("unversioned", "lora--broken")
+    ]
+
+
+def test_the_page_in_a_browser(stored, cli, suite, browser):
+    run = cli("report", "--output", "page.html")
+    assert (run.code, "results/damaged.json" in run.err) == (0, True)
+    page, requests, errors = browser.new_page(offline=True), [], []
+    page.on("request", lambda request: requests.append(request.url))
+    page.on("console", lambda message: errors.append(message.text))
+    page.on("pageerror", errors.append)
+    page.goto(address := (suite / "page.html").as_uri())
+    board = page.locator("#group-1 table.board")
+
+    def names():
+        return board.locator("tbody tr:visible td:first-child").all_inner_texts()
+
+    assert names() == ["lora--b", "ia3--c", HOSTILE, "lora--a"]
+    board.get_by_role("button", name="Parameters").click()
+    assert names() == ["lora--a", HOSTILE, "ia3--c", "lora--b"]
+    board.get_by_role("button", name="Unmerged").click()
+    board.get_by_role("button", name="Unmerged").press("Enter")
+    assert names() == ["lora--a", HOSTILE, "ia3--c", "lora--b"]
+    board.get_by_role("button", name="Experiment").click()
+    assert names()[1:] == ["ia3--c", "lora--a", "lora--b"]
+    page.get_by_label("Filter").fill("LORA--")
+    assert (names(), page.locator("output").inner_text()) == (["lora--a", "lora--b"], "2 of 4")
+    page.get_by_label("Filter").fill("")
+    assert len(names()) == 4
+
+    counts = [page.locator(f"#{part} svg").count() for part in ("group-1", "sweeps", "history")]
+    assert counts == [5, 1, 1]
+    assert page.locator("#group-1 svg title", has_text="lora--a, unmerged: +").count() == 1
+    assert page.locator("#failed dd").inner_text() == HOSTILE
+    assert page.locator("blockquote", has_text=HOSTILE).count() > 0
+    assert "damaged.json" in page.locator("#skipped").inner_text()
+    assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
+    assert (page.title(), requests, errors) == ("What adapters cost at inference", [address], [])
+    page.set_viewport_size({"width": 400, "height": 800})
+    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def test_studies_have_sections_and_stay_off_the_leaderboard(experiment, cli, suite, browser):
+    folder = experiment(adapter_counts=[1, 2], prompts={HOSTILE: ["Hi there"]})
+    for command in ("run", "explain", "serving"):
+        result = run_here(folder, command)
+        if found := result.explanation:
+            found.total.by_module_type[HOSTILE] = found.total.attributed
+            found.phases["decode"].by_module_type[HOSTILE] = found.total.attributed
+        result.save()
+    [group] = gather(["temporary_results"]).groups
+    assert [entry.name for entry in group.entries] == ["lora--tiny"]
+    for name in ("r.html", "r.md", "r.csv"):
+        assert cli("report", "temporary_results", "-o", name, "--json").json()["results"] == 3
+    page, errors = browser.new_page(offline=True), []
+    page.on("console", lambda message: errors.append(message.text))
+    page.goto((suite / "r.html").as_uri())
+    assert [page.locator(f"#study-{n} svg").count() for n in (1, 2)] == [3, 2]
+    assert HOSTILE in page.locator("#study-1 table").first.inner_text()
+    assert (page.locator("script").count(), page.locator("img").count(), errors) == (1, 0, [])
+    text = (suite / "r.md").read_text()
+    assert "| not attributed |" in text and "| Adapters loaded | 1 | 2 |" in text
+    assert "lora--tiny.serving" in (suite / "r.csv").read_text()
+
+
+def test_markdown_csv_and_svg(stored, cli, suite):
+    for name in ("r.md", "r.csv", "r.svg"):
+        assert cli("report", "results", "-o", name, "--json").json()["results"] == 14
+    text = (suite / "r.md").read_text()
+    assert (text.count(HOSTILE), HOSTILE in re.sub("`[^`]+`", "", text)) == (3, False)
+    for words in ("## Sweep of s over adapter.r, batch_size", "## History", "damaged.json"):
+        assert words in text
+    with (suite / "r.csv").open(newline="") as file:
+        rows = {row["experiment"]: row for row in csv.DictReader(file)}
+    assert rows[f"'{HOSTILE}"]["group"] == rows["lora--a"]["group"] != rows["lora--bigger"]["group"]
+    assert (rows["unversioned"]["overhead_pct"], rows["unversioned"]["group"]) == ("-8.5", "")
+    assert rows["lora--broken"]["error"] == f"'{HOSTILE}"
+    drawing = ElementTree.parse(suite / "r.svg").getroot()
+    assert "ia3--c" in drawing.itertext()
+    assert "lora--elsewhere" not in drawing.itertext()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-o", "report.pdf"], ".html, .md, .csv or .svg"),
+        (["reslts"], 'Did you mean "results"'),
+        (["results/damaged.json"], "no finished result"),
+        (["-o", "results/damaged.json/r.md"], "cannot be written"),
+    ],
+)
+def test_bad_input(stored, cli, arguments, message):
+    run = cli("report", *arguments)
+    assert (run.code, message in run.err) == (2, True), run.err
+
+
+def test_the_tracked_results_make_a_page(cli, suite):
+    assert cli("report", ROOT / "results").code == 0
+    page = (suite / "report.html").read_text()
+    assert [file.stem for file in ROOT.glob("results/*.json") if file.stem not in page] == []
+    assert str(ROOT) not in page

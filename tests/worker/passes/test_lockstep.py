@@ -1,0 +1,163 @@
+import random
+
+import numpy as np
+import pytest
+from support import silent, synthetic
+
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.studies.calibrate.planted import plant
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.passes.lockstep import Scheduler
+from adapterbench.worker.passes.sampling import SamplingPlan
+from adapterbench.worker.workloads.interface import Request
+
+
+class Clock:
+    def __init__(self, tick=0.0):
+        self.now, self.tick = 0.0, tick
+
+    def __call__(self):
+        self.now += self.tick
+        return self.now
+
+
+def job(name, clock, seconds, log, steps=4):
+    def run(callbacks):
+        for step in range(steps):
+            log.append(name)
+            clock.now += seconds
+            callbacks.end_step("decode" if step else "prefill")
+        clock.now += 1000
+        return name
+
+    return run
+
+
+def run_two(pairing, steps):
+    clock, log = Clock(), []
+    jobs = {"a": job("a", clock, 1, log, steps), "b": job("b", clock, 3, log, steps)}
+    return *Scheduler(pairing, random.Random(0), clock=clock).run(jobs), "".join(log)
+
+
+@pytest.mark.parametrize("pairing", ["step", "run"])
+def test_each_arm_is_billed_its_own_steps_only(pairing):
+    times, outputs, _ = run_two(pairing, 3)
+    assert times == {
+        "prefill": {"a": [[1]], "b": [[3]]},
+        "decode": {"a": [[1]] * 2, "b": [[3]] * 2},
+    }
+    assert outputs == {"a": "a", "b": "b"}
+
+
+def test_step_pairing_takes_turns_in_a_fresh_order():
+    log = run_two("step", 200)[2]
+    rounds = [log[i : i + 2] for i in range(0, 400, 2)]
+    assert set(rounds) == {"ab", "ba"}
+    assert 80 < rounds.count("ab") < 120
+
+
+def test_short_steps_are_taken_several_to_a_turn_and_timed_one_by_one():
+    clock, log = Clock(), []
+    jobs = {"a": job("a", clock, 1, log, 10), "b": job("b", clock, 3, log, 10)}
+    times, _ = Scheduler("step", random.Random(0), clock=clock, shortest_turn=3).run(jobs)
+    assert {"".join(log[start : start + 6]) for start in (2, 8, 14)} <= {"aaabbb", "bbbaaa"}
+    assert times["decode"] == {"a": [[1]] * 9, "b": [[3]] * 9}
+
+
+def test_run_pairing_takes_whole_generations():
+    assert run_two("run", 4)[2] in ("aaaabbbb", "bbbbaaaa")
+
+
+def test_queued_work_is_billed_to_the_arm_that_queued_it():
+    clock, queue = Clock(), []
+
+    def synchronize():
+        clock.now += sum(queue)
+        queue.clear()
+
+    def queueing(seconds):
+        def run(callbacks):
+            queue.append(seconds)
+            callbacks.end_slice()
+            queue.append(2 * seconds)
+            callbacks.end_step("prefill")
+
+        return run
+
+    scheduler = Scheduler("step", random.Random(0), synchronize, clock)
+    times, _ = scheduler.run({"a": queueing(1), "b": queueing(5)})
+    assert times == {"prefill": {"a": [[1, 2]], "b": [[5, 10]]}}
+
+
+def test_unequal_work_is_refused():
+    clock = Clock()
+    jobs = {"a": job("a", clock, 1, [], 4), "b": job("b", clock, 1, [], 3)}
+    with pytest.raises(RuntimeError, match="unequal work"):
+        Scheduler("step", random.Random(0), clock=clock).run(jobs)
+
+
+def test_an_error_in_one_arm_unwinds_the_others():
+    unwound = []
+
+    def patient(callbacks):
+        try:
+            while True:
+                callbacks.end_step("decode")
+        finally:
+            unwound.append(True)
+
+    def failing(callbacks):
+        callbacks.end_step("decode")
+        raise KeyError("planted")
+
+    with pytest.raises(KeyError, match="planted"):
+        Scheduler("step", random.Random(0)).run({"a": patient, "b": failing})
+    assert unwound == [True]
+
+
+def test_a_planted_cost_lands_on_its_step():
+    clock = Clock(tick=1e-3)
+    control = Arm(
+        "planted", None, lambda model, request, callbacks: job("a", clock, 1, [])(callbacks)
+    )
+    planted = plant(control, {"short": {2: 0.5}}, clock)
+    jobs = {"a": lambda callbacks: planted.run(None, Request("short", 0, 1, None), callbacks)}
+    times, _ = Scheduler("step", random.Random(0), clock=clock).run(jobs)
+    assert np.ravel(times["decode"]["a"]) == pytest.approx([1, 1.5, 1], abs=0.01)
+
+
+def follow(seconds_each, counts, **settings):
+    clock = Clock()
+    plan = SamplingPlan(BenchmarkConfig(**settings), counts, clock)
+    generation = synthetic(np.random.default_rng(0), noise=silent)[0]
+    order, left = [], []
+    for category, prompt in plan:
+        order.append(f"{category}{prompt}")
+        left.append(plan.seconds_left())
+        clock.now += seconds_each
+        plan.record(generation)
+    return order, left, plan.stopped_by
+
+
+def test_every_prompt_runs_as_often_as_asked_with_categories_interleaved():
+    order, left, reason = follow(1, {"a": 2, "b": 1}, num_inference_runs=2, time_budget_s=None)
+    assert order == ["a0", "b0", "a1", "b0", "a0", "a1"]
+    assert left == [None, 5, 4, 3, 2, 1]
+    assert reason == "num_inference_runs"
+
+
+@pytest.mark.parametrize("seconds_each", [1, 15])
+def test_the_budget_bounds_a_slow_method(seconds_each):
+    order, _, reason = follow(seconds_each, {"a": 9, "b": 9}, time_budget_s=60)
+    assert (len(order) * seconds_each, reason) == (60, "time_budget_s")
+
+
+def test_every_category_is_timed_whatever_the_budget():
+    assert follow(100, {"a": 9, "b": 9}, time_budget_s=1)[0] == ["a0", "b0"]
+
+
+def test_an_aim_ends_sampling_unless_it_is_out_of_reach():
+    order, _, reason = follow(1, {"a": 1}, precision_pct=1, num_inference_runs=1)
+    assert (len(order), reason) == (6, "precision_pct")
+    order, _, reason = follow(1, {"a": 1}, precision_pct=0.01, time_budget_s=40)
+    assert (len(order), reason) == (40, "time_budget_s")

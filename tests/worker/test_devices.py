@@ -1,0 +1,112 @@
+"""Accelerators are faked here, at torch's own calls, since the test machine may have none."""
+
+import os
+import time
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from adapterbench.schema.messages import Measurements
+from adapterbench.worker.devices import Device, select_device
+from adapterbench.worker.passes import neighbours
+from adapterbench.worker.passes.highwater import peak_during
+
+
+def only(monkeypatch, kind):
+    for each in ("cuda", "xpu", "mps"):
+        monkeypatch.setattr(getattr(torch, each), "is_available", lambda found=each == kind: found)
+
+
+def two_gpus(monkeypatch, kind):
+    only(monkeypatch, kind)
+    state = SimpleNamespace(now=[10, 20], peak=[99, 99], synchronized=[])
+    calls = {
+        "device_count": lambda: 2,
+        "synchronize": state.synchronized.append,
+        "empty_cache": lambda: None,
+        "memory_allocated": lambda i: state.now[i],
+        "memory_reserved": lambda i: 2 * state.now[i],
+        "max_memory_allocated": lambda i: state.peak[i],
+        "max_memory_reserved": lambda i: 2 * state.peak[i],
+        "reset_peak_memory_stats": lambda i: state.peak.__setitem__(i, state.now[i]),
+        "mem_get_info": lambda i: (1000 * (i + 1), 4000),
+        "get_device_properties": lambda i: SimpleNamespace(
+            name="Card", total_memory=2**30, uuid=f"id-{i}"
+        ),
+    }
+    for name, call in calls.items():
+        monkeypatch.setattr(getattr(torch, kind), name, call)
+    return state
+
+
+@pytest.mark.parametrize("kind", ["cuda", "xpu"])
+def test_several_gpus_are_one_device(monkeypatch, kind):
+    state = two_gpus(monkeypatch, kind)
+    device = select_device("auto")
+    assert device.placement() == {"device_map": "sequential", "max_memory": {0: 800, 1: 1600}}
+    peak = peak_during(lambda: state.peak.__setitem__(1, 50), device)
+    assert (peak.allocated, peak.reserved, state.synchronized) == (60, 120, [0, 1])
+    assert device.describe().num_accelerators == 2
+    device.narrow_to({torch.device(kind, 0)})
+    assert (device.usage(), device.describe().accelerator_memory_mb) == ((10, 20), 1024)
+
+
+def test_one_gpu_by_number(monkeypatch):
+    two_gpus(monkeypatch, "cuda")
+    assert select_device("cuda:1").placement() == {"device_map": {"": "cuda:1"}}
+    with pytest.raises(LookupError, match="last one is cuda:1"):
+        select_device("cuda:2")
+    with pytest.raises(LookupError, match="Use cuda or cpu"):
+        select_device("mps")
+
+
+def test_one_gpu_stamps_with_events_and_several_wait(monkeypatch):
+    state, recorded = two_gpus(monkeypatch, "cuda"), []
+    event = SimpleNamespace(record=recorded.append, elapsed_time=lambda end: 250.0)
+    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: enable_timing and event)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: f"stream {index}")
+    one, both, clock = select_device("cuda:1"), select_device("cuda"), iter([1, 4]).__next__
+    assert one.between(one.stamp(clock), one.stamp(clock)) == 0.25
+    assert (recorded, state.synchronized) == (["stream 1"] * 2, [])
+    assert (both.between(both.stamp(clock), both.stamp(clock)), len(state.synchronized)) == (3, 4)
+
+
+def test_mps_has_no_high_water_mark_and_is_polled(monkeypatch):
+    only(monkeypatch, "mps")
+    held = [5]
+    for name in ("synchronize", "empty_cache"):
+        monkeypatch.setattr(torch.mps, name, lambda: None)
+    for name in ("current_allocated_memory", "driver_allocated_memory"):
+        monkeypatch.setattr(torch.mps, name, lambda: held[-1])
+
+    def work():
+        held.append(70)
+        time.sleep(0.3)
+        held.pop()
+
+    assert peak_during(work, select_device("auto")).allocated == 70
+
+
+def warnings_while_timing(device):
+    measured = Measurements()
+    with neighbours.watching_neighbours(device, measured.add):
+        pass
+    return measured.warnings
+
+
+def test_another_process_on_the_same_gpu_is_reported(monkeypatch, suite):
+    two_gpus(monkeypatch, "cuda")
+    (suite / "nvidia-smi").write_text("#!/bin/sh\necho GPU-id-0; echo GPU-id-1; echo GPU-id-1\n")
+    (suite / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{suite}{os.pathsep}{os.environ['PATH']}")
+    assert warnings_while_timing(select_device("cuda:0")) == []
+    assert "1 other process" in warnings_while_timing(select_device("cuda:1"))[0]
+
+
+@pytest.mark.parametrize(("cpu_seconds", "warned"), [(0.1, False), (9.0, True)])
+def test_a_busy_machine_is_reported(monkeypatch, cpu_seconds, warned):
+    monkeypatch.setattr(neighbours, "time", SimpleNamespace(monotonic=iter([0, 10]).__next__))
+    monkeypatch.setattr(neighbours, "_cpu_seconds_of_others", iter([0, cpu_seconds]).__next__)
+    monkeypatch.setattr(neighbours, "usable_cores", lambda: 2)
+    assert any("0.9 of 2 cores" in text for text in warnings_while_timing(Device())) is warned

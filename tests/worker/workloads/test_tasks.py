@@ -1,0 +1,306 @@
+import json
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+from support import ignore, run_here
+from tiny_models import save_all
+from transformers import GPT2Config
+
+from adapterbench import InputError
+from adapterbench.comparison.comparability import Conditions
+from adapterbench.experiment import load_one
+from adapterbench.experiment.attachments import decode_image, read_image
+from adapterbench.views.terminal import summary_text
+from adapterbench.worker.dry_run import validate_all
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.timing import time_once
+from benchmarks.tasks import plant_inside
+
+PROMPTS = {"short": ["Hi there", "Go on"]}
+DIFFUSION = {"random_weights": True, "image_size": 32, "num_inference_steps": 3}
+TASKS = {
+    "t5": ("seq2seq", ["q", "v"], {}),
+    "vlm": ("image-text-to-text", ["q_proj"], {}),
+    "bert": ("forward", ["query"], {}),
+    "classifier": ("forward", ["value"], {}),
+    "vit": ("forward", ["v_proj"], {"prompts_file": None}),
+    "pipeline": ("text-to-image", ["to_q", "to_v"], DIFFUSION | {"max_new_tokens": 16}),
+}
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, tiny_model):
+    return save_all(tmp_path_factory.mktemp("models"), tiny_model)
+
+
+@pytest.fixture
+def task(experiment, models):
+    def write(model, adapter=None, **params):
+        kind, targets, own = TASKS[model]
+        lora = {"peft_type": "LORA", "target_modules": targets, "init_lora_weights": False}
+        own = own | {"max_new_tokens": 16} if kind == "forward" else own
+        settings = {"task": kind, "num_inference_runs": 1, "prompts": PROMPTS} | own | params
+        return experiment(adapter or lora, model=models / model, **settings)
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("model", "phases", "stages", "compared", "unit"),
+    [
+        ("t5", ["encoder", "prefill", "decode"], ["prefill", "decode"], "tokens", "tokens"),
+        ("vlm", ["vision", "prefill", "decode"], ["prefill", "decode"], "tokens", "tokens"),
+        ("bert", ["forward"], ["forward"], "embeddings", "samples"),
+        ("classifier", ["forward"], ["forward"], "labels", "samples"),
+        ("vit", ["forward"], ["forward"], "labels", "samples"),
+        ("pipeline", ["text_encoding", "denoising", "decoding"], ["call"], "latents", "images"),
+    ],
+)
+def test_every_task_end_to_end(task, cli, suite, model, phases, stages, compared, unit):
+    folder = task(model, batch_size=2, arms=["adapter", "merged", "control"], num_inference_runs=2)
+    validations = []
+    validate_all([load_one(folder)], validations.append)
+    assert (validations[0].errors, validations[0].warnings, validations[0].built) == ([], [], True)
+    result = run_here(folder)
+    info = result.generation_info
+    arm = info.arms["adapter"]
+    assert list(arm.phases) == phases
+    assert sum(own.time for own in arm.phases.values()) == pytest.approx(arm.total_time, rel=1e-4)
+    delivered = 2 * (4 if unit == "tokens" else 1)
+    assert arm[f"{unit}_per_second"] == pytest.approx(delivered / arm.total_time, rel=1e-4)
+    assert list(info.stages) == ["load_dataset", "preprocess_dataset", "load_model", *stages]
+    assert all(
+        s.time > 0 and s.throughput > 0 and s.peak_ram_memory_mb for s in info.stages.values()
+    )
+    quality = info.quality
+    assert (quality["adapter"].compared, quality["adapter"].unchanged) == (compared, False)
+    assert (quality["control"].unchanged, quality["merged"].against_adapter.unchanged) == (
+        True,
+        True,
+    )
+    outputs = next(iter(info.by_category.values())).samples[0].generated_text
+    assert outputs["control"] == outputs["base"]
+    assert f"{unit.capitalize()}/s" in summary_text("x", result)
+    result.save("old.json")
+    result.run_info.timestamp = "2030-01-01"
+    result.save("new.json")
+    assert (
+        cli("diff", "old.json", "new.json", "--json").json()["experiments"][0]["status"]
+        == "compared"
+    )
+    assert cli("report", "new.json").code == 0
+    assert stages[0] in (suite / "report.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("model", "module", "phase", "calls"),
+    [
+        ("vlm", "model.vision_model.post_layernorm", "vision", 1),
+        ("vlm", "model.connector", "vision", 1),
+        ("t5", "encoder.final_layer_norm", "encoder", 1),
+        ("pipeline", "conv_in", "denoising", 3),
+        ("pipeline", "conv_out", "denoising", 3),
+        ("vit", "classifier", "forward", 1),
+    ],
+)
+def test_a_cost_in_one_part_shows_in_that_part_only(task, model, module, phase, calls):
+    now = [0.0]
+    with set_up(load_one(task(model, arms=["control"])), ignore) as bench:
+        planted = plant_inside(bench.arms[0], module, lambda _: now.append(now[-1] + 1))
+        scheduler = replace(bench.scheduler, clock=lambda: now[-1])
+        bench = replace(bench, arms=[*bench.arms, planted], scheduler=scheduler)
+        generation, _ = time_once(bench, next(iter(bench.requests.values()))[0])
+    spent = {
+        (name, arm): total
+        for name, by_arm in generation.times.items()
+        for arm, steps in by_arm.items()
+        if (total := sum(map(sum, steps)))
+    }
+    assert spent == {(phase, "planted"): calls}
+
+
+def test_first_token_and_language_model_time(task):
+    info = run_here(task("vlm", num_beams=2, batch_size=3, image_splitting=False)).generation_info
+    arm = info.arms["adapter"]
+    vision, prefill, decode = (own.time for own in arm.phases.values())
+    assert arm.time_to_first_token == pytest.approx(vision + prefill, rel=1e-4)
+    assert arm.language_model_time == pytest.approx(prefill + decode, rel=1e-4)
+    assert arm.decode_tokens_per_second == pytest.approx(3 * 3 / decode, rel=1e-4)
+    assert (info.stages["decode"].volume, info.overall.generated_tokens) == (3 * 2 * 3, 4)
+
+
+@pytest.mark.parametrize("part", ["vision_model", "text_model"])
+def test_an_adapter_may_sit_on_either_half(task, part):
+    adapter = {"peft_type": "LORA", "target_modules": f".*{part}.*q_proj"}
+    modules = run_here(task("vlm", adapter)).meta_info.adapted_modules
+    assert [part in name for name in modules] == [True, True]
+
+
+@pytest.mark.parametrize("model", ["t5", "bert"])
+def test_prompt_learning_and_quantization(task, model):
+    prompt = {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 4}
+    info = run_here(
+        task(model, prompt, use_8bit=True, arms=["adapter", "unquantized"])
+    ).generation_info
+    assert info.arms["unquantized"].size_bytes > info.arms["base"].size_bytes
+    assert [info.quality[arm].unchanged for arm in ("adapter", "unquantized")] == [False, False]
+
+
+def test_batch_sizes_are_categories_and_long_text_is_cut(task):
+    result = run_here(task("bert", batch_sizes=[1, 4], prompts={"a": ["word " * 30]}, num_beams=2))
+    by_category = result.generation_info.arms["base"].by_category
+    rates = [round(own.samples_per_second * own.total_time) for own in by_category.values()]
+    assert (list(by_category), rates) == (["a, batch 1", "a, batch 4"], [1, 4])
+    warnings = " ".join(result.run_info.warnings)
+    assert "cut to 48 tokens" in warnings
+    assert "num_beams: has no effect" in warnings
+
+
+def test_a_trained_classifier_on_a_base_with_no_head(task, models):
+    from peft import LoraConfig, get_peft_model
+    from transformers import AutoModelForSequenceClassification
+
+    base = AutoModelForSequenceClassification.from_pretrained(models / "bert", num_labels=7)
+    config = LoraConfig(task_type="SEQ_CLS", init_lora_weights=False)
+    get_peft_model(base, config).save_pretrained(folder := task("bert"))
+    result = run_here(folder)
+    assert result.generation_info.quality["adapter"].compared == "labels"
+    assert "no such head" in result.run_info.warnings[0]
+
+
+def test_own_images(task, suite):
+    folder = task("vit", images="pictures")
+    (folder / "pictures").mkdir()
+    turned = Image.new("RGB", (20, 10))
+    turned.getexif()[0x0112] = 6
+    turned.save(folder / "pictures/a.JPG", exif=turned.getexif())
+    Image.new("RGBA", (9, 9), (0, 0, 0, 0)).save(folder / "pictures/b.png")
+    Image.new("I;16", (9, 9), 2**15).save(folder / "pictures/c.png")
+    (folder / "pictures/notes.txt").write_text("no image")
+    a, b, c = map(decode_image, load_one(folder).attachments["images"])
+    assert (a.size, b.getpixel((0, 0)), c.getpixel((0, 0))) == ((10, 20), (255,) * 3, (128,) * 3)
+    first = run_here(folder)
+    samples = first.generation_info.by_category["images"].samples
+    assert [sample.image.split()[0] for sample in samples] == ["a.JPG", "b.png", "c.png"]
+    Image.new("RGB", (9, 9)).save(folder / "pictures/b.png")
+    second = run_here(folder)
+    assert first.run_info.fingerprint != second.run_info.fingerprint
+    assert Conditions.of(first).unlike(Conditions.of(second))
+
+
+def test_a_corrupt_image_is_named(task, cli, suite, tmp_path):
+    folder = task("vlm", images=["cut.png", "text.png"])
+    Image.effect_noise((99, 99), 50).save(folder / "cut.png")
+    assert read_image(folder / "cut.png")
+    (folder / "cut.png").write_bytes((folder / "cut.png").read_bytes()[:500])
+    (folder / "text.png").write_text("words")
+    run = cli(folder)
+    assert (run.code, run.err.count("cannot be read as an image")) == (2, 2)
+    assert "experiments/lora/tiny/cut.png" in run.err
+    Image.new("RGB", (9, 9)).save(tmp_path / "outside.png")
+    assert "leads outside the suite" in cli(task("vlm", images=str(tmp_path / "outside.png"))).err
+
+
+def test_compose(task, models, tiny_model):
+    def composed(factor, encoder="vit"):
+        parts = {"vision_encoder": str(models / encoder), "language_model": str(tiny_model)}
+        return run_here(task("vlm", compose=parts | {"pixel_shuffle_factor": factor}))
+
+    fine, coarse = composed(1), composed(4, "vlm")
+    tokens = [
+        r.generation_info.by_category["short"].samples[0].prompt_tokens for r in (fine, coarse)
+    ]
+    assert tokens == [16 + len("Hi there"), 1 + len("Hi there")]
+    assert (fine.meta_info.base_weights, fine.generation_info.quality) == ("random", None)
+    assert fine.meta_info.model_id.endswith("shuffled by 1")
+    with pytest.raises(InputError, match=r"pixel_shuffle_factor: 3 .* \[1, 2, 4\]"):
+        composed(3)
+    with pytest.raises(InputError, match=r"vision_encoder: .* has no image_size"):
+        composed(1, "bert")
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_compose_takes_a_language_model_that_is_no_llama(task, models, tiny_model, suite, tied):
+    shutil.copytree(tiny_model, gpt := suite / "gpt")
+    shape = {"n_embd": 32, "n_layer": 2, "n_head": 2, "vocab_size": 257}
+    GPT2Config(**shape, tie_word_embeddings=tied).save_pretrained(gpt)
+    parts = {"vision_encoder": str(models / "vit"), "language_model": str(gpt)}
+    folder = task("vlm", {"peft_type": "LORA", "target_modules": ["c_attn"]}, compose=parts)
+    assert run_here(folder).generation_info.arms["adapter"].decode.overhead_pct is not None
+    with set_up(load_one(folder), ignore) as bench:
+        model = bench.workload.model
+    assert (model.lm_head.weight is model.get_input_embeddings().weight) is tied
+
+
+def test_a_saved_pipeline_loads_and_lockstep_does_not_mix_the_arms(task, suite):
+    with set_up(load_one(task("pipeline")), ignore) as bench:
+        pipeline = bench.workload._pipeline
+    pipeline.save_pretrained(suite / "saved")
+    folder = task(
+        "pipeline", model_id=str(suite / "saved"), random_weights=False, images_per_prompt=2
+    )
+    with set_up(load_one(folder), ignore) as bench:
+        _, outputs = time_once(bench, bench.requests["short"][0])
+    noise = torch.Generator().manual_seed(42)
+    alone = pipeline("Hi there", 32, 32, 3, num_images_per_prompt=2, generator=noise).images
+    assert [image.tobytes() for image in outputs["base"]] == [image.tobytes() for image in alone]
+    assert outputs["adapter"][0].tobytes() != alone[0].tobytes()
+
+
+def test_a_pipeline_may_not_name_a_module_to_import(task, models, suite):
+    index = shutil.copytree(models / "pipeline", suite / "own") / "model_index.json"
+    index.write_text(json.dumps(json.loads(index.read_text()) | {"vae": ["this", "d"]}))
+    with pytest.raises(InputError, match="no class of diffusers or transformers"):
+        run_here(task("pipeline", model_id=str(index.parent), random_weights=False))
+
+
+@pytest.mark.parametrize(
+    ("model", "params", "message"),
+    [
+        ("t5", {"task": "text-generation"}, "is not a model for text-generation"),
+        ("t5", {"task": "forward"}, "no text encoder or image model"),
+        ("t5", {"task": "text-to-image"}, "no diffusers pipeline"),
+        ("pipeline", {"image_size": 30}, "image_size: the pipeline refuses"),
+        ("pipeline", {"use_4bit": True}, "use_4bit: a diffusion pipeline"),
+        ("vit", {"adapter": {"peft_type": "P_TUNING", "num_virtual_tokens": 2}}, "takes none"),
+        ("t5", {"compose": {"vision_encoder": "a", "language_model": "b"}}, "needs the task"),
+    ],
+)
+def test_bad_input(task, model, params, message):
+    with pytest.raises(InputError, match=message):
+        run_here(task(model, **params))
+
+
+def test_a_missing_extra_names_its_command(task, monkeypatch):
+    monkeypatch.setattr("adapterbench.worker.workloads.pipelines.find_spec", lambda name: None)
+    with pytest.raises(InputError, match=r"pip install '\.\[diffusion\]'"):
+        run_here(task("pipeline"))
+
+
+@pytest.mark.parametrize(
+    ("model", "phase"),
+    [("t5", "encoder"), ("vlm", "vision"), ("classifier", "forward"), ("pipeline", "denoising")],
+)
+def test_every_task_can_be_explained_and_served(task, model, phase):
+    # PEFT takes each tile of an image for a row of the batch.
+    whole = {"image_splitting": False} if model == "vlm" else {}
+    folder = task(model, adapter_counts=[1, 2], num_inference_runs=2, **whole)
+    result = run_here(folder, "explain")
+    split = result.explanation.phases[phase]
+    assert split.extra_per_unit.flops > 0 and split.by_module_type and split.by_layer
+    assert result.explanation.remedies["merged"].gain_ci_pct
+    assert "What the adapter adds" in summary_text(model, result)
+
+    result = run_here(folder, "serving")
+    skipped = [own.skipped for own in result.serving.loaded[1].operations.values() if own.skipped]
+    assert ["modules_to_save" in reason for reason in skipped] == [True] * (model == "classifier")
+    assert result.serving.merging.saved_time_ci
+    mixed = result.serving.mixed_batch
+    if model == "pipeline":
+        assert "passes no arguments on to the model" in summary_text(model, result)
+    else:
+        assert mixed.skipped is None
+        assert mixed.against_alone.unchanged and not mixed.against_uniform.unchanged
