@@ -15,6 +15,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo --no-cache
 	@if command -v actionlint >/dev/null; then actionlint; else echo 'No actionlint: workflows not linted.'; fi
 
 format: $(READY)

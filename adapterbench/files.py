@@ -1,8 +1,10 @@
-"""Atomic writes."""
+"""Atomic writes, which settings and results both need."""
 
 import os
 import secrets
 from pathlib import Path
+
+MIB = 2**20
 
 
 def write_atomically(path: Path, text: str) -> None:

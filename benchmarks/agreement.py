@@ -36,8 +36,8 @@ def compare_ways(folder: Path, seconds: float) -> list[str]:
             stepped.append(time_once(bench, request)[0])
             # Plain runs need new copies too, or they would measure one accident of layout.
             models = [(arm.name, shared_copy(arm.model)) for arm in random.sample(bench.arms, 2)]
-            for _, own in models:
-                plain_generate(own, request)
+            for _, copy in models:
+                plain_generate(copy, request)
             for _ in range(WHOLE_PAIRS_PER_BLOCK):
                 took = {name: plain_generate(m, request) for name, m in random.sample(models, 2)}
                 whole.append((took["base"], took["adapter"]))

@@ -10,13 +10,11 @@ from adapterbench.experiment.layers import Layer
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.studies.explain.attribution import Attribution
-from adapterbench.studies.explain.events import ModulesTimed, of_kind
+from adapterbench.studies.explain.events import ModulesTimed
 from adapterbench.studies.explain.instrumentation import choose_modules
 from adapterbench.studies.explain.module_names import by_type
 from adapterbench.studies.explain.module_timer import time_modules
-from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.smoke_runs import adapter_arm
 from adapterbench.worker.passes.timing import warm_up
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
 
@@ -37,11 +35,11 @@ def main() -> None:
     given = Layer("benchmark", {"arms": ["adapter"], "time_budget_s": options.budget})
     measured = Measurements()
     with set_up(load_one(DEFAULT_EXPERIMENT, [given]), measured.add) as bench:
-        clean, names = adapter_arm(bench), choose_modules(bench).names
+        clean, names = bench.subject, choose_modules(bench).names
         # The clean adapter gets a hook too, since a hook has a cost of its own.
         arms = {"adapter": lambda *_: None, "planted": spin}
         for name, hook in arms.items():
-            arm = replace(clean, name=name, model=shared_copy(clean.model))
+            arm = replace(clean.copy(), spec=replace(clean.spec, name=name))
             for path, module in arm.model.named_modules():
                 if path.endswith(TARGET):
                     module.register_forward_hook(hook)
@@ -49,8 +47,8 @@ def main() -> None:
         warm_up(bench, 1, measured.add)
         time_modules(bench, names, measured.add)
 
-    watched, rows = of_kind(ModulesTimed, measured.study_events), []
-    passes = [own.whole for own in watched], [own.inside for own in watched]
+    watched, rows = measured.of_kind(ModulesTimed), []
+    passes = [event.whole for event in watched], [event.inside for event in watched]
     for phase in (PREFILL, DECODE):
         before, after = (Attribution(*passes, [phase], arm) for arm in arms)
         steps = len(passes[0][0].times[phase][BASE])

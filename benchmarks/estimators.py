@@ -4,9 +4,26 @@ from collections.abc import Callable
 from statistics import fmean, median
 
 from adapterbench import load
-from adapterbench.analysis.raw import generations_of
+from adapterbench.schema.result import BenchmarkResult
 from adapterbench.stats.compare import overall
 from adapterbench.stats.samples import Generation, by_category
+
+
+def generations_of(result: BenchmarkResult) -> list[Generation]:
+    """In the order in which they ran, ready to be analysed again."""
+    lockstep = (result.run_info.benchmark_config or {}).get("pairing") == "step"
+    found = {}
+    for name, category in result.generation_info.by_category.items():
+        for index, sample in enumerate(category.samples):
+            for run in sample.individual_runs:
+                if run.order is not None:
+                    times = run.slice_times or {
+                        phase: {arm: [[t] for t in steps] for arm, steps in by_arm.items()}
+                        for phase, by_arm in run.step_times.items()
+                    }
+                    size = sample.padded_tokens or sample.prompt_tokens or 1
+                    found[run.order] = Generation(name, index, size, times, lockstep)
+    return [found[order] for order in sorted(found)]
 
 
 def ratio_of_sums(group: list[Generation]) -> float:

@@ -6,7 +6,6 @@ the model's blocks and head, where all of the harness runs, with the harness and
 
 import time
 from collections.abc import Callable
-from functools import partial
 from statistics import median
 from typing import Any
 
@@ -40,7 +39,7 @@ def main() -> None:
         request = bench.requests["short"][0]
         ways: dict[str, Callable[[], object]] = {
             "plain": lambda: plain_generate(model, request),
-            "harness": lambda: bench.scheduler.run({"base": partial(arm.run, model, request)}),
+            "harness": lambda: bench.scheduler.run({"base": bench.engine.start(arm.job(request))}),
         }
         outside: dict[str, list[float]] = {way: [] for way in ways}
         steps = []
@@ -48,9 +47,9 @@ def main() -> None:
             spans.clear()
             generate()
             for first in range(len(parts), len(spans), len(parts)):
-                own = spans[first : first + len(parts)]
-                steps.append(own[-1][1] - spans[first - 1][1])
-                outside[way].append(steps[-1] - sum(end - start for start, end in own))
+                blocks = spans[first : first + len(parts)]
+                steps.append(blocks[-1][1] - spans[first - 1][1])
+                outside[way].append(steps[-1] - sum(end - start for start, end in blocks))
     added = median(outside["harness"]) - median(outside["plain"])
     step = median(steps)
     print(f"Adds {added * 1e3:.2f} ms to a step of {step * 1e3:.1f} ms: {added / step:.2%}")

@@ -58,8 +58,8 @@ def save_changed(folder: Path) -> None:
         model: Any = bench.arms[1].model
         shared = unique(bench.arms[0].model.parameters())
         for name, parameter in model.named_parameters():
-            own = address(parameter) not in shared and ".base_layer." not in name
-            if own and parameter.is_floating_point():
+            added = address(parameter) not in shared and ".base_layer." not in name
+            if added and parameter.is_floating_point():
                 parameter.data += 0.05 * torch.randn_like(parameter)
         model.save_pretrained(folder)
 
@@ -70,8 +70,8 @@ def quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
     save_changed(write_experiment(scratch, model, adapter, PROMPTS, **SHORT))
 
     def logits(**settings: Any) -> dict[str, torch.Tensor]:
-        own = write_experiment(scratch, model, adapter, PROMPTS, **SHORT, **settings)
-        with set_up(load_one(own), lambda event: None) as bench:
+        written = write_experiment(scratch, model, adapter, PROMPTS, **SHORT, **settings)
+        with set_up(load_one(written), lambda event: None) as bench:
             time_once(bench, bench.requests["short"][0])
             [example] = bench.workload.evaluation_inputs(bench.requests)
             return {arm.name: bench.workload.predict(arm.model, example) for arm in bench.arms}

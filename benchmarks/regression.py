@@ -63,7 +63,7 @@ def measure(experiment: Experiment, report: Report) -> None:
     """The worker's job: the usual one, with an adapter that spins for a share of each turn."""
     import adapterbench.worker.passes
     from adapterbench.worker import arms
-    from adapterbench.worker.workloads.interface import StepCallbacks
+    from adapterbench.worker.engines.interface import StepCallbacks
 
     share = float(os.environ[_SHARE])
 
@@ -84,10 +84,10 @@ def measure(experiment: Experiment, report: Report) -> None:
             mark()
             self._since = time.perf_counter()
 
-    def slowed_run(workload: Any) -> arms.RunFunction:
-        return lambda model, request, callbacks: workload.run(model, request, Slowed(callbacks))
+    def slowed_run(adapter: Any, base: Any, run: arms.RunFunction) -> arms.RunFunction:
+        return lambda model, request, callbacks: run(model, request, Slowed(callbacks))
 
-    with patch.object(arms, "_explained", slowed_run):
+    with patch.object(arms, "_blaming", slowed_run):
         adapterbench.worker.passes.measure(experiment, report)
 
 

@@ -8,15 +8,15 @@ from typing import Any
 
 from adapterbench.analysis.figures import generation_info
 from adapterbench.experiment import load_one
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.layers import Layer
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import with_interval
 from adapterbench.worker.arms import Arm
+from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.sampling import SamplingPlan
 from adapterbench.worker.passes.timing import time_in_lockstep, time_once
-from adapterbench.worker.workloads.interface import Request, StepCallbacks
 from benchmarks.common import ROOT, print_table
 
 SHARE = 0.1
@@ -35,7 +35,7 @@ def plant_inside(control: Arm, module: str, delay: Callable[[Request], None]) ->
         with model.get_submodule(module).register_forward_hook(lambda *_: delay(request)):
             return control.run(model, request, callbacks)
 
-    return replace(control, name="planted", run=run)
+    return replace(control, spec=ArmSpec("planted"), run=run)
 
 
 def measure(name: str, budget: float) -> list[list[str]]:
@@ -55,22 +55,22 @@ def measure(name: str, budget: float) -> list[list[str]]:
             steps = time_once(replace(bench, arms=bench.arms[:1]), group[0])[0].times[phase][BASE]
             costs[category] = SHARE * sum(map(sum, steps)) / len(steps)
         bench = replace(bench, arms=[*bench.arms, plant_inside(bench.arms[0], module, spin)])
-        time_in_lockstep(
-            bench, SamplingPlan(experiment.settings, bench.prompt_counts), measured.add
-        )
-    settings = experiment.settings.model_copy(update={"arms": ["control", "planted"]})
-    arms = generation_info(settings, measured).arms
-    bases = {category: own.phases[phase] for category, own in arms[BASE].by_category.items()}
-    planted = [100 * costs[c] * (own.steps or 0) / (own.time or 1) for c, own in bases.items()]
+        time_in_lockstep(bench, measured.add)
+    specs = [arm.spec for arm in bench.arms]
+    arms = generation_info(replace(experiment, study_arms=specs), measured).arms
+    bases = {
+        category: figures.phases[phase] for category, figures in arms[BASE].by_category.items()
+    }
+    planted = [100 * costs[c] * (base.steps or 0) / (base.time or 1) for c, base in bases.items()]
     control = with_interval(arms["control"].overhead_pct, arms["control"].overhead_ci_pct)
     return [
         [
-            *((settings.task, control) if not index else ("", "")),
+            *((experiment.settings.task, control) if not index else ("", "")),
             part,
             f"{sum(planted) / len(planted):+.1f}%" if part == phase else "0",
-            with_interval(own.overhead_pct, own.overhead_ci_pct),
+            with_interval(found.overhead_pct, found.overhead_ci_pct),
         ]
-        for index, (part, own) in enumerate(arms["planted"].phases.items())
+        for index, (part, found) in enumerate(arms["planted"].phases.items())
     ]
 
 

@@ -12,7 +12,7 @@ COUNTS = (100, 300, 1000)
 
 def main() -> None:
     stored = [json.loads(file.read_text()) for file in sorted(ROOT.glob("results/*.json"))]
-    originals = [own for own in stored if own["run_info"].get("command", "run") == "run"]
+    originals = [each for each in stored if each["run_info"].get("command", "run") == "run"]
     rows = []
     for count in COUNTS:
         with tempfile.TemporaryDirectory() as scratch:
@@ -20,8 +20,8 @@ def main() -> None:
             for day, folder in enumerate((old, new), 1):
                 folder.mkdir()
                 for number, result in zip(range(count), itertools.cycle(originals)):
-                    own = {"experiment_name": f"copy--{number}", "timestamp": f"2026-01-0{day}"}
-                    copy = result | {"run_info": result["run_info"] | own}
+                    changes = {"experiment_name": f"copy--{number}", "timestamp": f"2026-01-0{day}"}
+                    copy = result | {"run_info": result["run_info"] | changes}
                     (folder / f"{number}.json").write_text(json.dumps(copy))
             compared, diff_s = fresh_process("run.py", "diff", old, new, "--json")
             page = Path(scratch, "report.html")

@@ -9,8 +9,9 @@ from pathlib import Path
 import numpy as np
 from support import git, synthetic
 
+from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import GenerationTimed, Progress, Prompts, Skipped
-from adapterbench.schema.result import Hardware, Prompt
+from adapterbench.schema.run import Hardware
 
 HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
 

@@ -8,8 +8,9 @@ from support import ROOT, synthetic
 
 from adapterbench.experiment import load_one
 from adapterbench.runner.assemble import assemble
-from adapterbench.schema.messages import Measurements, Peak
-from adapterbench.schema.result import BenchmarkStatus, Git, Hardware, MemoryLog, ModelInfo, Prompt
+from adapterbench.schema.generation import AdapterInfo, MemoryLog, Prompt
+from adapterbench.schema.messages import AdapterBuilt, Failure, GenerationTimed, Measurements, Peak
+from adapterbench.schema.run import Git, Hardware
 from adapterbench.storage.provenance import Provenance
 
 _template = cache(lambda: load_one(ROOT / "experiments/lora/llama-r8"))
@@ -39,27 +40,31 @@ def made_up(
     template = _template()
     own = template.settings.model_copy(update={"arms": ["adapter"], **settings})
     measured = Measurements(
-        generations=generations,
         prompts=categories,
         hardware=Hardware(device="cpu", accelerator_type="cpu", cpu_model=cpu, num_threads=2),
-        model=ModelInfo(
-            parameters={"trainable_params": 1000 * rank},
-            model_size={"adapter_size_mb": rank / 4},
-            peft_config={"peft_type": "LORA", "r": rank},
-        ),
-        peaks=[
-            Peak(arm, category, 500 + rank * (arm != "base"), 600, None, None)
-            for arm in ("base", "adapter")
-            for category in categories
-        ],
-        memory_logs=[MemoryLog(stage="start", ram_mb=300), MemoryLog(stage="end", ram_mb=600)],
     )
+    info = AdapterInfo(
+        weights="fresh",
+        trainable_params=1000 * rank,
+        added_params=1000 * rank,
+        size_mb=rank / 4,
+        size_bytes=rank * 2**18,
+        peft_config={"peft_type": "LORA", "r": rank},
+    )
+    peaks = [
+        Peak(arm, category, 500 + rank * (arm != "base"), 600, None, None)
+        for arm in ("base", "adapter")
+        for category in categories
+    ]
+    logs = [MemoryLog(stage="start", ram_mb=300), MemoryLog(stage="end", ram_mb=600)]
+    timed = [GenerationTimed(generation, None) for generation in generations]
+    for event in (AdapterBuilt("adapter", info), *peaks, *logs, *timed):
+        measured.add(event)
     return assemble(
         replace(template, name=name, settings=own, sweep=sweep),
         Provenance(f"2026-01-{day:02}T12:00:00+00:00", Git(), {"peft-version": peft}, {}, None),
         measured,
-        BenchmarkStatus.FAILED if error else BenchmarkStatus.SUCCESS,
-        error,
+        error and Failure(error),
         1,
     )
 

@@ -6,11 +6,13 @@ from pathlib import Path
 import numpy as np
 
 from adapterbench.experiment import load_one
+from adapterbench.runner import MEASURE
 from adapterbench.runner.assemble import assemble
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkStatus
 from adapterbench.stats.samples import Generation
 from adapterbench.storage.provenance import Provenance
+from adapterbench.studies import study_named, view_of
+from adapterbench.views.terminal import summary_text
 
 ROOT = Path(__file__).parents[1]
 QUICK = {"num_inference_runs": 2, "max_new_tokens": 4, "device": "cpu"}
@@ -38,25 +40,37 @@ def ignore(event):
 
 
 def result_of(experiment, measured):
-    return assemble(
-        experiment, Provenance.of(experiment), measured, BenchmarkStatus.SUCCESS, None, 1
-    )
+    result = assemble(experiment, Provenance.of(experiment), measured, None, 1)
+    if study := study_named(experiment.command):
+        study.analyse(experiment, measured, result)
+    return result
+
+
+def as_study(folder, command):
+    return study_named(command).of_experiment(load_one(folder))
+
+
+def screen_of(result, name="x"):
+    return summary_text(name, result, view_of(result))
+
+
+def events_of(experiment):
+    """All that its worker would report, less the seconds that a worker takes to import torch."""
+    command, events = experiment.command, []
+    job = MEASURE if command == "run" else f"adapterbench.studies.{command}.passes:{command}"
+    pkgutil.resolve_name(job)(experiment, events.append)
+    return events
+
+
+def result_here(experiment):
+    measured = Measurements()
+    for event in events_of(experiment):
+        measured.add(event)
+    return result_of(experiment, measured)
 
 
 def run_here(folder, command="run"):
-    """A whole run, less the worker process and the seconds that it takes to import torch."""
-    experiment, measured, job = (
-        load_one(folder),
-        Measurements(),
-        "adapterbench.worker.passes:measure",
-    )
-    if command != "run":
-        experiment, job = (
-            experiment.as_study(command),
-            f"adapterbench.studies.{command}.passes:{command}",
-        )
-    pkgutil.resolve_name(job)(experiment, measured.add)
-    return result_of(experiment, measured)
+    return result_here(load_one(folder) if command == "run" else as_study(folder, command))
 
 
 def tick_in():

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import GenerationInfo
+from adapterbench.schema.generation import GenerationInfo
+from adapterbench.schema.messages import Measurements, Stopped
 from adapterbench.stats import trends
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE
@@ -16,33 +16,39 @@ _COLD = 1.3
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
     if not measured.generations:
         return []
-    return [*_outputs(measured), *_shortfalls(experiment, measured, figures), *_trends(measured)]
+    return [
+        *_outputs(experiment, figures),
+        *_shortfalls(experiment, measured, figures),
+        *_trends(measured),
+    ]
 
 
-def _outputs(measured: Measurements) -> Iterator[str]:
-    quality = measured.quality or {}
-    trained = measured.model.adapter_weights == "trained"
-    if trained and "adapter" in quality and quality["adapter"].unchanged:
-        yield "The saved weights leave the output unchanged. Were they saved before training?"
-    for name, own in quality.items():
-        # The base is compared with nothing. If it is at fault, no other arm has figures either.
-        if name != BASE and own.unchanged is None and (own.tokens or own.samples):
+def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
+    for arm in experiment.arms[1:]:
+        if (quality := (figures.quality or {}).get(arm.name)) is None:
+            continue
+        if arm.adapter and arm.adapter.weights and quality.unchanged and not arm.variant_of:
             yield (
-                f"The outputs of {name} or the base are not finite, so it has no quality figures. "
-                "Check the weights, or use a wider dtype."
+                f"The saved weights of {arm.name} leave the output unchanged. Were they saved "
+                "before training?"
             )
-    merged = quality.get("merged")
-    if merged and (drift := merged.against_adapter) and drift.unchanged is False:
-        extent = (
-            f"the relative difference is {drift.relative_difference or 0:.2g}"
-            if drift.top1_agreement is None
-            else f"top-1 agreement is {drift.top1_agreement:.1%} and KL divergence "
-            f"{drift.kl_divergence:.2g}"
-        )
-        yield (
-            f"Merging changes the output: against the unmerged adapter, {extent}. Deploy it "
-            "unmerged, or merge it into untied float32 weights and convert them afterwards."
-        )
+        if quality.unchanged is None and (quality.tokens or quality.samples):
+            yield (
+                f"The outputs of {arm.name} or the base are not finite, so it has no quality "
+                "figures. Check the weights, or use a wider dtype."
+            )
+        drift = quality.against_adapter
+        if arm.transform == "merged" and drift and drift.unchanged is False:
+            extent = (
+                f"the relative difference is {drift.relative_difference or 0:.2g}"
+                if drift.top1_agreement is None
+                else f"top-1 agreement is {drift.top1_agreement:.1%} and KL divergence "
+                f"{drift.kl_divergence:.2g}"
+            )
+            yield (
+                f"Merging changes the output: against the unmerged adapter, {extent}. Deploy it "
+                "unmerged, or merge it into untied float32 weights and convert them afterwards."
+            )
 
 
 def _shortfalls(
@@ -62,14 +68,11 @@ def _shortfalls(
                 else "Raise time_budget_s."
             )
             yield f"precision_pct={aim:g} was not reached: {name} is at ±{half:.2f}. {advice}"
+    asked_for_runs = experiment.chose("num_inference_runs")
     timed = len({(generation.category, generation.prompt) for generation in measured.generations})
     if timed < (prompts := sum(map(len, measured.prompts.values()))):
         yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
-    elif (
-        measured.stopped_by == "time_budget_s"
-        and not aim
-        and experiment.chose("num_inference_runs")
-    ):
+    elif Stopped("time_budget_s") in measured.events and not aim and asked_for_runs:
         done = len(measured.generations) / prompts
         yield f"time_budget_s ran out after {done:.1f} of {runs} runs. Raise it to do them all."
 

@@ -7,20 +7,31 @@ import numpy as np
 
 from adapterbench.analysis.raw import samples_of, significant
 from adapterbench.analysis.stages import stages_of
-from adapterbench.experiment.jsonfile import MIB
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.schema.messages import Measurements, Peak, Work
-from adapterbench.schema.result import (
+from adapterbench.files import MIB
+from adapterbench.schema.generation import (
     ArmFigures,
     ArmResult,
     Category,
     Energy,
     GenerationInfo,
     Memory,
+    MemoryLog,
     Metrics,
     Percentiles,
     Phase,
     Sampling,
+)
+from adapterbench.schema.messages import (
+    ArmFact,
+    EnergyMeasured,
+    Measurements,
+    Peak,
+    Scored,
+    Stopped,
+    Work,
 )
 from adapterbench.schema.sections import Overhead
 from adapterbench.stats.compare import PairedTimes, compare
@@ -30,14 +41,13 @@ from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_cat
 TimedCategory = tuple[PairedTimes, list[Generation]]
 
 
-def generation_info(settings: BenchmarkConfig, measured: Measurements) -> GenerationInfo:
+def generation_info(experiment: Experiment, measured: Measurements) -> GenerationInfo:
+    settings, subject = experiment.settings, experiment.subject
     groups = by_category(measured.generations)
-    # A study adds arms of its own.
-    names = dict.fromkeys([BASE, *settings.arms, *measured.sizes, *measured.skipped])
-    arms = {name: _arm(name, groups, measured, settings.batch_size) for name in names}
-    # PEFT's format has one comparison. It is the adapter's, or null in a run without that arm.
-    base, adapter = arms[BASE], arms.get("adapter", ArmResult())
-    samples, loads = samples_of(measured), measured.work.by_category
+    arms = {arm.name: _arm(arm, groups, measured, settings.batch_size) for arm in experiment.arms}
+    base, adapter = arms[BASE], arms.get(subject or "", ArmResult())
+    scored, energy = measured.last(Scored), measured.last(EnergyMeasured)
+    samples, loads = samples_of(measured, subject), measured.work.by_category
     categories = {
         name: Category(
             metrics=_metrics(
@@ -56,28 +66,34 @@ def generation_info(settings: BenchmarkConfig, measured: Measurements) -> Genera
     overall.time_per_token = _mean(c.metrics.time_per_token for c in categories.values())
     return GenerationInfo(
         overall=overall,
+        subject=subject,
         unit=measured.work.unit,
         sampling=_sampling(settings, measured, arms),
         arms=arms,
-        quality=measured.quality,
-        energy=measured.energy.energy if measured.energy else Energy(reason=_no_energy(settings)),
-        stages=stages_of(measured, arms),
+        quality=scored.by_arm if scored else None,
+        energy=energy.energy if energy else Energy(reason=_no_energy(settings)),
+        stages=stages_of(measured, arms, subject if subject and adapter.phases else BASE),
         memory=Memory(
             peak_ram_memory_mb=adapter.peak_ram_memory_mb,
             peak_accelerator_memory_mb=adapter.peak_accelerator_memory_mb,
-            process_peak_ram_memory_mb=_highest(peak.process_ram for peak in measured.peaks),
-            memory_logs=measured.memory_logs,
+            process_peak_ram_memory_mb=_highest(
+                peak.process_ram for peak in measured.of_kind(Peak)
+            ),
+            memory_logs=measured.of_kind(MemoryLog),
         ),
         by_category=categories,
     )
 
 
 def _arm(
-    name: str, groups: dict[str, list[Generation]], measured: Measurements, batch: int
+    spec: ArmSpec, groups: dict[str, list[Generation]], measured: Measurements, batch: int
 ) -> ArmResult:
-    if name in measured.skipped:
-        return ArmResult(skipped=measured.skipped[name])
-    peaks = [peak for peak in measured.peaks if peak.arm == name]
+    name, facts = spec.name, {"skipped": spec.skipped, "variant_of": spec.variant_of}
+    for fact in measured.of_kind(ArmFact, name):
+        facts |= {key: value for key, value in vars(fact).items() if key != "arm"}
+    if (arm := ArmResult.model_validate(facts)).skipped:
+        return arm
+    peaks = measured.of_kind(Peak, name)
     comparisons = compare(measured.generations, name)
     timed = {category: (comparisons[category], group) for category, group in groups.items()}
     by_category = {
@@ -90,18 +106,17 @@ def _arm(
         )
         for category in measured.prompts
     }
-    size = measured.sizes.get(name)
-    return ArmResult(
-        **dict(_figures(name, list(timed.values()), peaks, measured.work, batch)),
-        size_mb=size and round(size / MIB, 4),
-        size_bytes=size,
-        compile=measured.compilations.get(name),
-        by_category=by_category,
-    )
+    figures = _figures(name, list(timed.values()), peaks, measured.work, batch)
+    arm.size_mb = arm.size_bytes and round(arm.size_bytes / MIB, 4)
+    return arm.model_copy(update=dict(figures) | {"by_category": by_category})
 
 
 def _figures(
-    arm: str, timed: Sequence[TimedCategory], peaks: Sequence[Peak], work: Work, batch: int
+    arm: str,
+    timed: Sequence[TimedCategory],
+    peaks: Sequence[Peak],
+    work: Work,
+    batch: int,
 ) -> ArmFigures:
     """For one category, or as the mean over several."""
     figures = ArmFigures(
@@ -186,7 +201,7 @@ def _sampling(
     return Sampling(
         generations=len(measured.generations),
         timed_s=round(sum(g.total(arm) for g in measured.generations for arm in g.arms), 2),
-        stopped_by=measured.stopped_by,
+        stopped_by=next((event.reason for event in measured.of_kind(Stopped)), None),
         precision_reached=reached,
     )
 

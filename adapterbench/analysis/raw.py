@@ -1,9 +1,9 @@
-"""Raw step times, into a result and out of it again."""
+"""Raw step times, as a result stores them."""
 
 from statistics import fmean
 
-from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult, RunTimes, Sample
+from adapterbench.schema.generation import RunTimes, Sample
+from adapterbench.schema.messages import GenerationTimed, Measurements
 from adapterbench.stats.samples import BASE, Generation
 
 
@@ -11,59 +11,42 @@ def significant(value: float) -> float:
     return float(f"{value:.6g}")
 
 
-def samples_of(measured: Measurements) -> dict[str, list[Sample]]:
+def samples_of(measured: Measurements, subject: str | None) -> dict[str, list[Sample]]:
     """One sample for each prompt that was timed."""
     runs: dict[tuple[str, int], list[RunTimes]] = {}
-    for order, generation in enumerate(measured.generations):
-        runs.setdefault((generation.category, generation.prompt), []).append(
-            _run(generation, order)
-        )
+    outputs: dict[tuple[str, int], dict[str, str]] = {}
+    for order, event in enumerate(measured.of_kind(GenerationTimed)):
+        key = event.generation.category, event.generation.prompt
+        runs.setdefault(key, []).append(_run(event.generation, order, subject))
+        outputs[key] = event.outputs or outputs.get(key, {})
     samples: dict[str, list[Sample]] = {category: [] for category in measured.prompts}
-    for (category, index), own in runs.items():
-        times = [run.inference_time for run in own if run.inference_time]
-        tokens = own[0].generated_tokens
+    for (category, index), repeats in runs.items():
+        times = [run.inference_time for run in repeats if run.inference_time]
+        tokens = repeats[0].generated_tokens
         samples[category].append(
             Sample(
                 **dict(measured.prompts[category][index]),
                 inference_time=significant(fmean(times)) if times else None,
                 generated_tokens=tokens,
                 time_per_token=significant(fmean(times) / tokens) if times and tokens else None,
-                generated_text=measured.outputs.get((category, index), {}),
-                individual_runs=own,
+                generated_text=outputs[category, index],
+                individual_runs=repeats,
             )
         )
     return samples
 
 
-def generations_of(result: BenchmarkResult) -> list[Generation]:
-    """In the order in which they ran, ready to be analysed again."""
-    lockstep = (result.run_info.benchmark_config or {}).get("pairing") == "step"
-    found = {}
-    for name, category in result.generation_info.by_category.items():
-        for index, sample in enumerate(category.samples):
-            for run in sample.individual_runs:
-                if run.order is not None:
-                    times = run.slice_times or {
-                        phase: {arm: [[t] for t in steps] for arm, steps in by_arm.items()}
-                        for phase, by_arm in run.step_times.items()
-                    }
-                    size = sample.padded_tokens or sample.prompt_tokens or 1
-                    found[run.order] = Generation(name, index, size, times, lockstep)
-    return [found[order] for order in sorted(found)]
-
-
-def _run(generation: Generation, order: int) -> RunTimes:
+def _run(generation: Generation, order: int, subject: str | None) -> RunTimes:
     steps = [step for by_arm in generation.times.values() for step in by_arm[BASE]]
-    total = generation.total("adapter") if "adapter" in generation.arms else None
+    total = generation.total(subject) if subject and subject in generation.arms else None
+    tokens = generation.tokens
     return RunTimes(
         inference_time=total and significant(total),
-        generated_tokens=generation.tokens,
-        time_per_token=significant(total / generation.tokens)
-        if total and generation.tokens
-        else None,
+        generated_tokens=tokens,
+        time_per_token=significant(total / tokens) if total and tokens else None,
         order=order,
         step_times={
-            phase: {arm: [round(sum(step), 7) for step in own] for arm, own in by_arm.items()}
+            phase: {arm: [round(sum(step), 7) for step in times] for arm, times in by_arm.items()}
             for phase, by_arm in generation.times.items()
         },
         slice_times=generation.times if any(len(step) > 1 for step in steps) else None,

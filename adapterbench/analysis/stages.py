@@ -3,20 +3,20 @@
 from statistics import fmean
 
 from adapterbench.analysis.raw import significant
-from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import ArmResult, Stage
-from adapterbench.stats.samples import BASE
+from adapterbench.schema.generation import ArmResult, Stage
+from adapterbench.schema.messages import EnergyMeasured, Measurements, Peak, Staged
 
 BEFORE_THE_RUNS = ("load_dataset", "preprocess_dataset", "load_model")
 
 
-def stages_of(measured: Measurements, arms: dict[str, ArmResult]) -> dict[str, Stage]:
-    stages = {name: measured.stages[name] for name in BEFORE_THE_RUNS if name in measured.stages}
-    subject = "adapter" if arms.get("adapter", ArmResult()).phases else BASE
+def stages_of(measured: Measurements, arms: dict[str, ArmResult], subject: str) -> dict[str, Stage]:
+    staged = {event.name: event.stage for event in measured.of_kind(Staged)}
+    stages = {name: staged[name] for name in BEFORE_THE_RUNS if name in staged}
+
     for name in measured.work.stages:
         if stage := _running(name, subject, arms[subject], measured):
             stages[name] = stage
-    energies = measured.energy.by_stage if measured.energy else {}
+    energies = event.by_stage if (event := measured.last(EnergyMeasured)) else {}
     return {
         name: stage.model_copy(update={"energy": energies.get(name), "throughput": _rate(stage)})
         for name, stage in stages.items()
@@ -27,25 +27,23 @@ def _running(name: str, subject: str, arm: ArmResult, measured: Measurements) ->
     """The mean over the categories. One that lacks the stage counts as doing none of it."""
     work, phases = measured.work, measured.work.stages[name]
     times = {
-        category: sum(own.phases[phase].time or 0 for phase in phases if phase in own.phases)
-        for category, own in arm.by_category.items()
-        if own.phases
+        category: sum(
+            figures.phases[phase].time or 0 for phase in phases if phase in figures.phases
+        )
+        for category, figures in arm.by_category.items()
+        if figures.phases
     }
     if not any(times.values()):
         return None
-    peaks = [
-        pair
-        for peak in measured.peaks
-        for phase, pair in peak.by_phase.items()
-        if peak.arm == subject and phase in phases
-    ]
+    by_phase = (peak.by_phase for peak in measured.of_kind(Peak, subject))
+    peaks = [pairs[phase] for pairs in by_phase for phase in phases if phase in pairs]
     return Stage(
         arm=subject,
         time=significant(fmean(times.values())),
         volume=significant(fmean(work.by_category[category].volumes[name] for category in times)),
         unit=work.unit,
         peak_ram_memory_mb=max((ram for ram, _ in peaks), default=None),
-        peak_accelerator_memory_mb=max((own for _, own in peaks if own is not None), default=None),
+        peak_accelerator_memory_mb=max((mib for _, mib in peaks if mib is not None), default=None),
     )
 
 

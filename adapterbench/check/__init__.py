@@ -6,28 +6,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from adapterbench.check.duplicates import duplicates, look_alikes
-from adapterbench.check.findings import Findings, ValidationResult
-from adapterbench.check.freshness import orphans, result_warnings
+from adapterbench.check.freshness import Remakers, orphans, result_warnings
 from adapterbench.errors import noting
-from adapterbench.experiment import Experiment
+from adapterbench.experiment import Experiment, suite
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.loading import inspect_folder
-from adapterbench.experiment.suite import (
-    ADAPTER_FILE,
-    EXPERIMENTS,
-    absolute,
-    at_or_below,
-    name_clashes,
-    with_siblings,
-)
 from adapterbench.runner.selection import changed_folders
 from adapterbench.runner.supervisor import supervise
+from adapterbench.schema.messages import ValidationResult
 
 _SECONDS_EACH = 120
 
 
 @dataclass
-class CheckReport(Findings):
+class CheckReport:
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     not_built: list[str] = field(default_factory=list)
     """Their methods need real weights, so only their fields and targets were checked."""
@@ -39,28 +33,28 @@ class Checker:
     verbose: bool = False
     progress: Callable[[str], None] = lambda name: None
 
-    def check(self, paths: Sequence[str], changed: str | None = None) -> CheckReport:
+    def check(self, paths: Sequence[str], changed: str | None, studies: Remakers) -> CheckReport:
         found, folders = CheckReport(), list[Path]()
-        for path in map(absolute, paths):
+        for path in map(suite.absolute, paths):
             with noting(found.errors):
-                folders += [folder for folder in at_or_below(path) if folder not in folders]
+                folders += [folder for folder in suite.at_or_below(path) if folder not in folders]
                 found.warnings += _overlooked(path, folders)
-                if path.name == EXPERIMENTS or (path / EXPERIMENTS).is_dir():
-                    root = path.parent if path.name == EXPERIMENTS else path
-                    found.warnings += orphans(root, folders)
+                if path.name == suite.EXPERIMENTS or (path / suite.EXPERIMENTS).is_dir():
+                    root = path.parent if path.name == suite.EXPERIMENTS else path
+                    found.warnings += orphans(root, folders, studies)
         if changed is not None:
             folders = changed_folders(folders, changed)
         found.checked = [label(folder) for folder in folders]
-        found.errors += map(str, name_clashes(folders))
+        found.errors += map(str, suite.name_clashes(folders))
 
         everything = {
             folder: inspect_folder(folder, (), self.trust_remote_code, fetch=False)
-            for folder in with_siblings(folders)
+            for folder in suite.with_siblings(folders)
         }
-        sound = {f: own for f, (own, problems) in everything.items() if own and not problems}
+        sound = {f: read for f, (read, problems) in everything.items() if read and not problems}
         alike = look_alikes(sound, folders)
         wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
-        loaded = {folder: own for folder in wanted if (own := everything[folder][0])}
+        loaded = {folder: read for folder in wanted if (read := everything[folder][0])}
         validations = dict(zip(loaded, self.validate(list(loaded.values())), strict=True))
         for folder in folders:
             experiment, problems = everything[folder]
@@ -69,7 +63,7 @@ class Checker:
             notes = [*(experiment.warnings if experiment else ()), *validation.warnings]
             found.warnings += (_placed(folder, note) for note in notes)
             if folder in sound and not validation.errors:
-                found.warnings += result_warnings(folder, sound[folder])
+                found.warnings += result_warnings(folder, sound[folder], studies)
                 if sound[folder].adapter and not validation.built:
                     found.not_built.append(label(folder))
         for group in alike:
@@ -112,4 +106,4 @@ def _overlooked(top: Path, experiments: Sequence[Path]) -> Iterator[str]:
     for file in sorted(top.rglob("*[Aa]dapter*[Cc]onfig*")) if top.is_dir() else ():
         hidden = any(part.startswith(".") for part in file.relative_to(top).parts)
         if file.suffix in (".json", ".txt") and not hidden and known.isdisjoint(file.parents):
-            yield f"{label(file)}: is in no experiment. Rename it to {ADAPTER_FILE}."
+            yield f"{label(file)}: is in no experiment. Rename it to {suite.ADAPTER_FILE}."

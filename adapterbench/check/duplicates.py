@@ -4,22 +4,22 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from adapterbench.check.findings import ValidationResult
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
+from adapterbench.schema.messages import ValidationResult
 from adapterbench.storage.fingerprint import weights_digest
 
 
 def look_alikes(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> list[list[Path]]:
     """Groups that differ at most in the fields of one method's config."""
     groups: dict[str, list[Path]] = {}
-    for folder, own in experiments.items():
-        settings = own.settings.to_dict() | {"model_id": own.model, "adapter_id": None}
-        if own.prompts:
+    for folder, each in experiments.items():
+        settings = each.settings.to_dict() | {"model_id": each.model, "adapter_id": None}
+        if each.prompts:
             settings |= {"prompts_file": None}
-        adapter = own.adapter and [own.adapter.config["peft_type"], own.adapter.revision]
-        files = [file.digest for group in own.attachments.values() for file in group]
-        parts = [str(own.root), settings | {"images": None}, own.prompts, files, adapter]
+        adapter = each.adapter and [each.adapter.config["peft_type"], each.adapter.revision]
+        files = [file.digest for group in each.attachments.values() for file in group]
+        parts = [str(each.root), settings | {"images": None}, each.prompts, files, adapter]
         key = json.dumps(parts, sort_keys=True)
         groups.setdefault(key, []).append(folder)
     return [group for group in groups.values() if len(group) > 1 and set(group) & set(wanted)]

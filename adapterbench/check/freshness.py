@@ -1,6 +1,6 @@
 """Tracked results that are missing, stale or orphaned. A contributor's folder has none yet."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from adapterbench.comparison.result_sets import json_files
@@ -11,29 +11,32 @@ from adapterbench.experiment.suite import experiment_name
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.storage.fingerprint import describes, settings_beside, weights_digest
 from adapterbench.storage.reading import load
-from adapterbench.storage.routing import STUDIES, TRACKED, file_stem
+from adapterbench.storage.routing import TRACKED, file_stem
+
+Remakers = Mapping[str, Callable[[Experiment], Experiment]]
+"""By command: what makes a study's experiment of an ordinary one."""
 
 
-def result_warnings(folder: Path, experiment: Experiment) -> Iterator[str]:
+def result_warnings(folder: Path, experiment: Experiment, studies: Remakers) -> Iterator[str]:
     file = experiment.root / TRACKED / f"{experiment.name}.json"
     if not file.exists():
         yield f"{label(folder)}: has no result in {TRACKED}/ yet. A run on main makes one."
-    for command in ("run", *STUDIES):
-        own = file.with_name(f"{file_stem(experiment.name, command)}.json")
+    for command in ("run", *(studies if experiment.adapter else ())):
+        stored = file.with_name(f"{file_stem(experiment.name, command)}.json")
         try:
-            result = load(label(own)) if own.exists() else None
+            result = load(label(stored)) if stored.exists() else None
         except InputError as error:
             yield str(error)
             continue
         if result and result.run_info.command == command:
-            made_from = experiment if command == "run" else experiment.as_study(command)
+            made_from = experiment if command == "run" else studies[command](experiment)
             if change := _change(result, made_from):
                 call = label(folder) if command == "run" else f"{command} {label(folder)}"
-                yield f"{label(own)}: is stale: {change}. Run {call} on main again."
+                yield f"{label(stored)}: is stale: {change}. Run {call} on main again."
 
 
-def orphans(root: Path, folders: Sequence[Path]) -> Iterator[str]:
-    commands = ("run", *STUDIES)
+def orphans(root: Path, folders: Sequence[Path], studies: Remakers) -> Iterator[str]:
+    commands = ("run", *studies)
     names = {file_stem(experiment_name(folder), c) for folder in folders for c in commands}
     for file in json_files(root / TRACKED):
         if file.stem not in names:

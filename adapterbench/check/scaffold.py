@@ -12,30 +12,15 @@ from typing import Any
 
 from adapterbench.check import Checker
 from adapterbench.errors import InputError, raise_all, show, suggest
-from adapterbench.experiment.adapter import REQUIRED, known_methods
+from adapterbench.experiment import suite
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.layers import Layer, merge
 from adapterbench.experiment.loading import inspect_folder
+from adapterbench.experiment.methods import LORA_VARIANTS, known_methods, quirks_of
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.experiment.suite import (
-    ADAPTER_FILE,
-    EXPERIMENTS,
-    PARAMS_FILE,
-    current_suite,
-    name_clashes,
-)
 from adapterbench.files import write_atomically
 
 SCHEMA = "schemas/benchmark_params.schema.json"
-_VARIANTS: dict[str, dict[str, Any]] = {
-    "DORA": {"use_dora": True},
-    "RSLORA": {"use_rslora": True},
-    "PISSA": {"init_lora_weights": "pissa"},
-    "OLORA": {"init_lora_weights": "olora"},
-    "QLORA": {"use_4bit": True},
-}
-# PEFT's own defaults for these do not fit a small Llama.
-_STARTS: dict[str, dict[str, Any]] = {"C3A": {"block_size": 32}, "VBLORA": {"vector_length": 32}}
 
 
 @dataclass(frozen=True)
@@ -47,13 +32,13 @@ class Created:
 
 def create(name: str, assignments: Sequence[Layer], checker: Checker) -> Created:
     """An assignment goes to the settings if there is one of its name, else to the adapter."""
-    root = current_suite()
+    root = suite.current_suite()
     folder = _folder(root, name)
     adapter, settings = _contents(folder.relative_to(root).parts[1], assignments)
-    contents = {ADAPTER_FILE: adapter} if adapter else {}
+    contents = {suite.ADAPTER_FILE: adapter} if adapter else {}
     if settings:
         schema = Path(os.path.relpath(root / SCHEMA, folder)).as_posix()
-        contents[PARAMS_FILE] = (
+        contents[suite.PARAMS_FILE] = (
             {"$schema": schema} | settings if (root / SCHEMA).exists() else settings
         )
     new_parents = [parent for parent in folder.parents if not parent.exists()]
@@ -79,23 +64,25 @@ def create(name: str, assignments: Sequence[Layer], checker: Checker) -> Created
 
 def _folder(root: Path, name: str) -> Path:
     parts = name.replace("\\", "/").removeprefix("./").strip("/").split("/")
-    parts = parts[parts[0] == EXPERIMENTS :]
-    plain = all(re.fullmatch(r"\w([\w.-]*\w)?", part) and part != EXPERIMENTS for part in parts)
+    parts = parts[parts[0] == suite.EXPERIMENTS :]
+    plain = all(
+        re.fullmatch(r"\w([\w.-]*\w)?", part) and part != suite.EXPERIMENTS for part in parts
+    )
     if len(parts) < 2 or not plain or os.path.isabs(name):
         raise InputError(
             f"{show(name)}: expected METHOD/NAME in letters, digits, dots and dashes, such as "
             "lora/llama-r16."
         )
-    folder = root.joinpath(EXPERIMENTS, *parts)
+    folder = root.joinpath(suite.EXPERIMENTS, *parts)
     for parent in folder.parents[: len(parts) - 1]:
-        if (parent / ADAPTER_FILE).exists() or (parent / PARAMS_FILE).exists():
+        if (parent / suite.ADAPTER_FILE).exists() or (parent / suite.PARAMS_FILE).exists():
             raise InputError(f"{label(parent)} is an experiment, so none can lie inside it.")
     return folder
 
 
 def _contents(method: str, assignments: Sequence[Layer]) -> tuple[dict[str, Any], dict[str, Any]]:
     kind = method.upper().replace("-", "_")
-    given = dict(_VARIANTS.get(kind, {}))
+    given = dict(LORA_VARIANTS.get(kind, {}))
     for layer in assignments:
         given = merge(given, layer.values)
     settings = {key: given.pop(key) for key in list(given) if key in BenchmarkConfig.model_fields}
@@ -103,17 +90,22 @@ def _contents(method: str, assignments: Sequence[Layer]) -> tuple[dict[str, Any]
         given |= given.pop("adapter")
     if settings.get("adapter_id") and not given:
         return {}, settings
-    kind = "LORA" if kind in _VARIANTS else kind
+    kind = "LORA" if kind in LORA_VARIANTS else kind
     if "peft_type" not in given and kind not in known_methods():
-        names = [name.lower() for name in (*known_methods(), *_VARIANTS)]
+        names = [name.lower() for name in (*known_methods(), *LORA_VARIANTS)]
         hint = suggest(method, names, "Name one, or add peft_type=LORA.")
         raise InputError(f"{show(method)} is no PEFT method. {hint}")
     kind = str(given.pop("peft_type", kind)).upper()
-    return {"peft_type": kind, **REQUIRED.get(kind, {}), **_STARTS.get(kind, {}), **given}, settings
+    return {
+        "peft_type": kind,
+        **quirks_of(kind).required,
+        **quirks_of(kind).start,
+        **given,
+    }, settings
 
 
 def _verify(folder: Path, checker: Checker) -> list[str]:
-    raise_all(name_clashes([folder]))
+    raise_all(suite.name_clashes([folder]))
     experiment, problems = inspect_folder(folder, (), checker.trust_remote_code, fetch=False)
     raise_all(map(InputError, problems))
     assert experiment

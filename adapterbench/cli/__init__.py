@@ -8,17 +8,15 @@ from typing import NoReturn
 
 import typer
 
-from adapterbench.cli import calibrate, check, diff, new, options, report, run, studies
+from adapterbench.cli import check, diff, new, options, report, run
 from adapterbench.errors import InputError
+from adapterbench.studies import STUDIES, study_named
 
 COMMANDS: dict[str, Callable[..., None]] = {
     "new": new.command,
     "check": check.command,
     "diff": diff.command,
     "report": report.command,
-    "explain": studies.explain,
-    "serving": studies.serving,
-    "calibrate": calibrate.command,
 }
 _TAKE_A_VALUE = {
     *("--set", "--sweep", "--changed", "--cluster"),
@@ -35,10 +33,10 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     settings = {"help_option_names": ["-h", "--help"]}
     if name := _take_command(words):
-        app.command(context_settings=settings)(COMMANDS[name])
+        app.command(context_settings=settings)(_command(name))
         program += f" {name}"
     else:
-        app.command(context_settings=settings, no_args_is_help=True)(run.command)
+        app.command(context_settings=settings, no_args_is_help=True, help=_overview())(run.command)
     try:
         app(args=words, prog_name=program)
     except InputError as error:
@@ -55,9 +53,22 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     sys.exit(0)
 
 
+def _command(name: str) -> Callable[..., None]:
+    if study := study_named(name):
+        from adapterbench.cli.studies import command_for
+
+        return command_for(study)
+    return COMMANDS[name]
+
+
+def _overview() -> str:
+    lines = [f"{f'{name} {usage}':<22} {summary}" for name, (usage, summary) in STUDIES.items()]
+    return str(run.command.__doc__).replace("{studies}", "\n      ".join(lines))
+
+
 def _take_command(words: list[str]) -> str | None:
     """Running experiments needs no command, so the first plain word may be one or a path."""
     for position, word in enumerate(words):
         if not word.startswith("-") and not (position and words[position - 1] in _TAKE_A_VALUE):
-            return words.pop(position) if word in COMMANDS else None
+            return words.pop(position) if word in {*COMMANDS, *STUDIES} else None
     return None

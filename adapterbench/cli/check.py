@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from adapterbench.cli import options
+from adapterbench.studies import STUDIES, study_named
 
 
 def command(
@@ -27,26 +28,22 @@ def command(
     from adapterbench.runner.selection import whole_suite
     from adapterbench.schema.encode import encode
     from adapterbench.views.progress import saying
-    from adapterbench.views.text import console, counted, printable
+    from adapterbench.views.text import console, counted, say
 
+    studies = {name: study_named(name) for name in STUDIES}
+    remakers = {name: s.of_experiment for name, s in studies.items() if s and s.of_experiment}
     with saying(console(stderr=True), "checking", plain=verbose) as progress:
-        found = Checker(trust_remote_code, verbose, progress).check(paths or whole_suite(), changed)
+        checker = Checker(trust_remote_code, verbose, progress)
+        found = checker.check(paths or whole_suite(), changed, remakers)
     if as_json:
         sys.stdout.write(encode(asdict(found)))
     else:
-        screen = console()
-        for kind, lines, style in (
-            ("Warning", found.warnings, "yellow"),
-            ("Error", found.errors, "red"),
-        ):
-            for line in lines:
-                screen.print(printable(f"{kind}: {line}"), style=style, soft_wrap=True)
-        if found.not_built:
-            names = ", ".join(found.not_built)
-            note = f"Only fields and targets were checked where building needs weights: {names}"
-            screen.print(printable(note), soft_wrap=True)
+        for warning in found.warnings:
+            say(f"Warning: {warning}", "yellow")
+        for error in found.errors:
+            say(f"Error: {error}", "red")
+        if names := ", ".join(found.not_built):
+            say(f"Only fields and targets were checked where building needs weights: {names}")
         counts = f"{counted(len(found.errors), 'error')}, {counted(len(found.warnings), 'warning')}"
-        screen.print(
-            f"Checked {counted(len(found.checked), 'experiment')}: {counts}.", style="bold"
-        )
+        say(f"Checked {counted(len(found.checked), 'experiment')}: {counts}.", "bold")
     raise typer.Exit(options.BAD_INPUT if found.errors else options.SUCCESS)

@@ -27,7 +27,7 @@ def command(
     from adapterbench.experiment.layers import parse_assignments
     from adapterbench.schema.encode import encode
     from adapterbench.views.progress import saying
-    from adapterbench.views.text import console, printable
+    from adapterbench.views.text import console, say
 
     with saying(console(stderr=True), "checking", plain=verbose) as progress:
         checker = Checker(trust_remote_code, verbose, progress)
@@ -38,4 +38,4 @@ def command(
         return
     lines = [f"Wrote {file}" for file in files] + [f"Warning: {w}" for w in created.warnings]
     lines.append(f"To measure it: {options.program()} {folder}")
-    console().print(printable("\n".join(lines)), soft_wrap=True)
+    say("\n".join(lines))

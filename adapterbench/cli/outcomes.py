@@ -1,22 +1,19 @@
 """What a run prints: one experiment's summary, or a line for each of a suite and then a table."""
 
 import sys
-from contextlib import suppress
+from functools import partial
 
 from adapterbench.experiment.jsonfile import label
 from adapterbench.runner import Outcome
 from adapterbench.runner.selection import Selection
 from adapterbench.schema.encode import encode
+from adapterbench.studies import view_of
 from adapterbench.views.document import show
 from adapterbench.views.suite import describe_suite, one_line
 from adapterbench.views.terminal import show_summary
-from adapterbench.views.text import console, printable
+from adapterbench.views.text import console, say
 
-
-def say(line: str) -> None:
-    # A closed terminal or pipe is no reason to stop a suite. Rich exits on a broken pipe.
-    with suppress(OSError, SystemExit):
-        console(stderr=True).print(printable(line), soft_wrap=True)
+remark = partial(say, stderr=True)
 
 
 class OutcomeView:
@@ -24,7 +21,7 @@ class OutcomeView:
         self._selection, self._as_json = selection, as_json
         self._outcomes: list[Outcome] = []
         for error in dict.fromkeys(selection.refused.values()):
-            say(f"Error: {error}")
+            remark(f"Error: {error}")
 
     def add(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)
@@ -32,12 +29,14 @@ class OutcomeView:
             self._show_alone(outcome)
         elif not outcome.cached:
             count = f"{len(self._outcomes)} of {len(self._selection.experiments)}"
-            say(f"{one_line(outcome)} [{count}]")
+            remark(f"{one_line(outcome)} [{count}]")
         if outcome.save_error:
             where = f" It is in {label(outcome.path)}." if outcome.path else ""
-            say(f"The result could not be written where it belongs ({outcome.save_error}).{where}")
-        if not (outcome.path or self._as_json):
-            say("No other folder took it either, so it follows on stdout.")
+            remark(
+                f"The result could not be written where it belongs ({outcome.save_error}).{where}"
+            )
+        if outcome.save_error and not (outcome.path or self._as_json):
+            remark("No other folder took it either, so it follows on stdout.")
             sys.stdout.write(encode(outcome.result.to_dict()))
 
     def finish(self) -> None:
@@ -60,10 +59,11 @@ class OutcomeView:
 
     def _show_alone(self, outcome: Outcome) -> None:
         run = outcome.result.run_info
-        screen = console(stderr=self._as_json or run.status != "success")
+        aside = self._as_json or run.status != "success"
         if outcome.bad_input:
-            screen.print(printable(f"Error: {run.error}"), soft_wrap=True)
+            remark(f"Error: {run.error}")
         elif not self._as_json or run.status != "success":
-            show_summary(screen, run.experiment_name or "", outcome.result)
+            name, view = run.experiment_name or "", view_of(outcome.result)
+            show_summary(console(stderr=aside), name, outcome.result, view)
         if outcome.path:
-            screen.print(printable(f"Saved:   {label(outcome.path)}"), soft_wrap=True)
+            say(f"Saved:   {label(outcome.path)}", stderr=aside)

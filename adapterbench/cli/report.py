@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from adapterbench.cli import options
+from adapterbench.studies import view_of
 
 
 def command(
@@ -28,19 +29,17 @@ def command(
     from adapterbench.schema.encode import encode
     from adapterbench.storage.routing import TRACKED
     from adapterbench.views.report import require_format, write_report
-    from adapterbench.views.text import console, counted, printable
+    from adapterbench.views.text import counted, say
 
     require_format(output)
     leaderboards = gather(paths or [label(current_suite() / TRACKED)])
     for message in leaderboards.skipped:
-        console(stderr=True).print(printable(f"Skipped: {message}"), soft_wrap=True)
-    write_report(leaderboards, output)
+        say(f"Skipped: {message}", stderr=True)
+    write_report(leaderboards, output, view_of)
     count = len(leaderboards.entries)
     if as_json:
         sys.stdout.write(
             encode({"path": str(output), "results": count, "skipped": leaderboards.skipped})
         )
     else:
-        console().print(
-            printable(f"Wrote {output} from {counted(count, 'result')}."), soft_wrap=True
-        )
+        say(f"Wrote {output} from {counted(count, 'result')}.")

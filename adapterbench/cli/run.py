@@ -44,13 +44,11 @@ def command(
 
     \b
     Other commands, each with its own --help:
-      new METHOD/NAME    Write an experiment folder.
-      check [PATH...]    List every problem of experiments, without running them.
-      diff [OLD [NEW]]   Compare two sets of results.
-      report [PATH...]   Write a leaderboard with charts.
-      explain PATH       Say why an adapter is slow, and measure the remedies.
-      serving PATH       Measure the cost of keeping many adapters loaded.
-      calibrate [PATH]   Show how small an overhead this machine can resolve.
+      new METHOD/NAME        Write an experiment folder.
+      check [PATH...]        List every problem of experiments, without running them.
+      diff [OLD [NEW]]       Compare two sets of results.
+      report [PATH...]       Write a leaderboard with charts.
+      {studies}
 
     Exit status: 0 success, 1 a failed run, 2 bad input, 130 interrupted.
     """
@@ -86,7 +84,7 @@ def command(
 def _run(
     selection: "Selection", force: bool, cluster: str | None, verbose: bool
 ) -> Iterator["Outcome"]:
-    from adapterbench.cli.outcomes import say
+    from adapterbench.cli.outcomes import remark
     from adapterbench.runner.suite import Executor, LocalExecutor, run_suite
     from adapterbench.views.progress import ProgressView
     from adapterbench.views.text import console
@@ -98,7 +96,7 @@ def _run(
         if cluster is not None and selection.experiments:
             from adapterbench.runner.cluster import connect
 
-            executor = stack.enter_context(connect(cluster, say, verbose))
+            executor = stack.enter_context(connect(cluster, remark, verbose))
         yield from run_suite(selection.experiments, executor, force or not selection.is_suite)
 
 

@@ -1,89 +1,50 @@
-"""`run.py explain PATH` and `run.py serving PATH`"""
+"""The command of a study: its own arguments, and the options that all studies share."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Annotated
+import inspect
+import sys
+from collections.abc import Callable
+from typing import Any
 
 import typer
 
 from adapterbench.cli import options
+from adapterbench.cli.outcomes import OutcomeView
 from adapterbench.cli.run import exit_status
-
-if TYPE_CHECKING:
-    from adapterbench.experiment.layers import Layer
-    from adapterbench.schema.result import Command
-
-Folder = Annotated[
-    str, typer.Argument(metavar="PATH", help="An experiment or an adapter's folder.")
-]
-
-
-def explain(
-    path: Folder,
-    try_compiling: Annotated[
-        bool, typer.Option("--compile", help="Also try torch.compile, which can take minutes.")
-    ] = False,
-    assignments: options.Assignments = None,
-    as_json: options.AsJson = False,
-    verbose: options.Verbose = False,
-    trust_remote_code: options.TrustRemoteCode = False,
-) -> None:
-    """Say where an adapter's overhead comes from, and measure the remedies.
-
-    Saves NAME.explain.json beside the experiment's own result, and a trace for Perfetto.
-    """
-    from adapterbench.experiment.layers import parse_assignments
-
-    overrides = parse_assignments(assignments or [])
-    overrides += parse_assignments(["torch_compile=true"] * try_compiling, "--compile")
-    _study("explain", path, overrides, as_json, verbose, trust_remote_code)
+from adapterbench.errors import InputError
+from adapterbench.experiment.layers import parse_assignments
+from adapterbench.runner.selection import Selection
+from adapterbench.schema.encode import encode
+from adapterbench.studies.interface import Study
+from adapterbench.views.progress import ProgressView
+from adapterbench.views.text import console
 
 
-def serving(
-    path: Folder,
-    adapters: Annotated[
-        str | None,
-        typer.Option(metavar="N,N,...", help="How many adapters to load. Default: 1,8,32."),
-    ] = None,
-    assignments: options.Assignments = None,
-    as_json: options.AsJson = False,
-    verbose: options.Verbose = False,
-    trust_remote_code: options.TrustRemoteCode = False,
-) -> None:
-    """Measure what it costs to keep many adapters loaded, and to switch, merge and mix them.
+def command_for(study: Study) -> Callable[..., None]:
+    def command(
+        assignments: options.Assignments = None,
+        as_json: options.AsJson = False,
+        verbose: options.Verbose = False,
+        trust_remote_code: options.TrustRemoteCode = False,
+        **arguments: Any,
+    ) -> None:
+        overrides = parse_assignments(assignments or [])
+        experiment = study.plan(overrides, trust_remote_code, **arguments)
+        with ProgressView(console(stderr=True), experiment.name, verbose, study.stages) as progress:
+            outcome = study.run(experiment, progress, verbose)
+        if outcome.bad_input and not study.saved:
+            raise InputError(outcome.result.run_info.error)
+        view = OutcomeView(Selection([experiment], {}, is_suite=False), as_json)
+        view.add(outcome)
+        if as_json and study.document:
+            sys.stdout.write(encode(study.document(outcome)))
+        else:
+            view.finish()
+        failed = options.SUCCESS if study.passed(outcome.result) else options.FAILED
+        raise typer.Exit(exit_status(outcome) or failed)
 
-    Saves NAME.serving.json beside the experiment's own result.
-    """
-    from adapterbench.experiment.layers import Layer, parse_assignments
-
-    overrides = parse_assignments(assignments or [])
-    if adapters is not None:
-        words = adapters.strip("[]").replace(",", " ").split()
-        counts = [int(word) if word.isdecimal() and len(word) < 10 else word for word in words]
-        overrides.append(Layer("--adapters", {"adapter_counts": counts}))
-    _study("serving", path, overrides, as_json, verbose, trust_remote_code)
-
-
-def _study(
-    command: "Command",
-    path: str,
-    overrides: Sequence["Layer"],
-    as_json: bool,
-    verbose: bool,
-    trust_remote_code: bool,
-) -> None:
-    from adapterbench.experiment import load_one
-    from adapterbench.runner.selection import Selection
-
-    study = load_one(path, overrides, trust_remote_code).as_study(command)
-
-    from adapterbench.cli.outcomes import OutcomeView
-    from adapterbench.runner.studies import run_study
-    from adapterbench.views.progress import ProgressView
-    from adapterbench.views.text import console
-
-    with ProgressView(console(stderr=True), study.name, verbose) as progress:
-        outcome = run_study(study, progress, verbose)
-    view = OutcomeView(Selection([study], {}, is_suite=False), as_json)
-    view.add(outcome)
-    view.finish()
-    raise typer.Exit(exit_status(outcome))
+    planned, shared = (
+        list(inspect.signature(f).parameters.values()) for f in (study.plan, command)
+    )
+    vars(command)["__signature__"] = inspect.Signature([*planned[2:], *shared[:-1]])
+    command.__doc__ = study.plan.__doc__
+    return command

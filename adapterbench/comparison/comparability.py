@@ -7,22 +7,15 @@ from functools import cache
 from typing import Any, Self
 
 from adapterbench.experiment.layers import packaged_defaults
-from adapterbench.schema.result import BenchmarkResult, Prompt
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.schema.generation import Prompt
+from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.sections import Section
 
 _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu_count")
-# These say how well the overhead is measured, or are what is being measured.
-MEASURING = (
-    *("arms", "pairing", "warmup_runs", "num_inference_runs", "precision_pct", "time_budget_s"),
-    *("timeout_s", "quality", "quality_tokens", "seed"),
-    *("energy", "energy_rounds", "energy_block_s", "adapter_counts"),
-    *("adapter_id", "adapter_revision", "autocast_adapter_dtype"),
-)
-# What these came to is compared in their place.
-_RESOLVED = (
-    *("model_id", "revision", "dtype", "device", "num_threads", "attn_implementation"),
-    *("prompts_file", "dataset", "images"),
-)
+
+NOT_THE_WORK = BenchmarkConfig.with_role("measuring", "of the adapter")
+_NOT_COMPARED = (*NOT_THE_WORK, *BenchmarkConfig.with_role("resolved"))
 _NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 
 
@@ -53,7 +46,7 @@ class Conditions:
                 "base_dtypes": meta.base_dtypes,
                 "attn_implementation": meta.attn_implementation,
             },
-            {k: v for k, v in settings_of(result).items() if k not in (*MEASURING, *_RESOLVED)},
+            {k: v for k, v in settings_of(result).items() if k not in _NOT_COMPARED},
             {
                 name: (
                     [_input(sample) for sample in category.samples],
@@ -76,7 +69,7 @@ class Conditions:
             *_differences("settings", self.work, new.work),
         ]
         if self.prompts.keys() != new.prompts.keys() or not all(
-            _same_prompts(own, new.prompts[name]) for name, own in self.prompts.items()
+            _same_prompts(timed, new.prompts[name]) for name, timed in self.prompts.items()
         ):
             found.append(Mismatch(kind="prompts", key="prompts"))
         return found
@@ -106,7 +99,7 @@ def _explaining(result: BenchmarkResult) -> dict[str, dict[str, Any]]:
     packages.pop("adapterbench-commit-hash", None)
     return {
         "adapter": adapter | {"weights": meta.adapter_weights},
-        "settings": {key: settings.get(key) for key in MEASURING},
+        "settings": {key: settings.get(key) for key in NOT_THE_WORK},
         "packages": packages
         | {"python": meta.system_info.get("python"), "cuda": run.hardware.cuda_version},
     }

@@ -6,13 +6,21 @@ from typing import Literal
 from pydantic import Field
 
 from adapterbench.comparison.comparability import Conditions, Mismatch, other_differences
+from adapterbench.comparison.figures import figures_of, overheads
 from adapterbench.comparison.result_sets import Entry, ResultSet, newest
 from adapterbench.errors import InputError
-from adapterbench.schema.result import BenchmarkResult, BenchmarkStatus
-from adapterbench.schema.sections import Interval, Section, Verdict
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.schema.sections import Section
 from adapterbench.stats.compare import degrees_of_freedom
-from adapterbench.stats.estimate import Estimate, difference, pooled_freedom, verdict_on
-from adapterbench.stats.samples import BASE
+from adapterbench.stats.estimate import (
+    Estimate,
+    Interval,
+    Verdict,
+    difference,
+    pooled_freedom,
+    verdict_on,
+)
 
 FALSE_ALARMS = 0.05
 Status = Literal[
@@ -88,55 +96,19 @@ def diff(old: ResultSet, new: ResultSet, threshold: float, only_newer: bool = Fa
 def estimate_of(result: BenchmarkResult, arm: str) -> Estimate | None:
     """From the stored intervals. Those of the categories give the degrees of freedom."""
     info = result.generation_info
-    own = info.arms.get(arm)
-    if own is None or own.overhead_pct is None or own.overhead_ci_pct is None:
+    whole = info.arms.get(arm)
+    if whole is None or whole.overhead_pct is None or whole.overhead_ci_pct is None:
         return None
     parts = []
     for name, category in info.by_category.items():
-        figures = own.by_category.get(name)
+        figures = whole.by_category.get(name)
         if figures and figures.overhead_pct is not None and figures.overhead_ci_pct:
             freedom = degrees_of_freedom(sum(len(s.individual_runs) for s in category.samples))
             high = figures.overhead_ci_pct[1]
             parts.append(Estimate.from_interval(figures.overhead_pct, high, freedom))
-    return Estimate.from_interval(own.overhead_pct, own.overhead_ci_pct[1], pooled_freedom(parts))
-
-
-def overheads(result: BenchmarkResult) -> dict[str, tuple[float, Interval | None]]:
-    """By arm. PEFT's benchmark has one figure, with no interval."""
-    info = result.generation_info
-    if not info.arms and info.overall.inference_overhead_pct is not None:
-        return {"adapter": (info.overall.inference_overhead_pct, None)}
-    return {
-        name: (arm.overhead_pct, arm.overhead_ci_pct)
-        for name, arm in info.arms.items()
-        if name != BASE and arm.overhead_pct is not None
-    }
-
-
-def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
-    info, meta = result.generation_info, result.meta_info
-    own, quality = info.arms.get(arm), (info.quality or {}).get(arm)
-    energy = info.energy.arms.get(arm) if info.energy else None
-    memory, is_adapter = own or info.memory, arm == "adapter"
-    return {
-        "peak_ram_memory_mb": memory.peak_ram_memory_mb,
-        # PEFT's benchmark writes 0 where there is no accelerator.
-        "peak_accelerator_memory_mb": memory.peak_accelerator_memory_mb or None,
-        "size_mb": own.size_mb if own else None,
-        "adapter_size_mb": meta.model_size.adapter_size_mb if is_adapter else None,
-        "trainable_params": meta.parameters.trainable_params if is_adapter else None,
-        "perplexity": quality.perplexity if quality else None,
-        "kl_divergence": quality.kl_divergence if quality else None,
-        "top1_agreement": quality.top1_agreement if quality else None,
-        "cosine_similarity": quality.cosine_similarity if quality else None,
-        "relative_difference": quality.relative_difference if quality else None,
-        # An estimate has keys of its own, so that it is never taken for a measurement.
-        **{
-            f"{source}_{key}": energy[figure] if energy and energy.source == source else None
-            for source in ("measured", "estimated")
-            for key, figure in (("joules", "joules"), ("energy_overhead_pct", "overhead_pct"))
-        },
-    }
+    return Estimate.from_interval(
+        whole.overhead_pct, whole.overhead_ci_pct[1], pooled_freedom(parts)
+    )
 
 
 def _pairs(
@@ -178,15 +150,8 @@ def _change(old: Entry | None, new: Entry | None) -> Change:
         old_file=old.place if old else None,
         new_file=new.place if new else None,
     )
-    if (
-        old
-        and new
-        and (old.result.run_info, old.result.headline)
-        == (
-            new.result.run_info,
-            new.result.headline,
-        )
-    ):
+    runs = [(side.result.run_info, side.result.headline) for side in (old, new) if side]
+    if len(runs) == 2 and runs[0] == runs[1]:
         change.status = "unchanged"
         return change
     old_ran, new_ran = (

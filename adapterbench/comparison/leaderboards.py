@@ -5,11 +5,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterbench.comparison.comparability import MEASURING, Conditions, settings_of
-from adapterbench.comparison.diff import overheads
+from adapterbench.comparison.comparability import NOT_THE_WORK, Conditions, settings_of
+from adapterbench.comparison.figures import leading_arm, overheads
 from adapterbench.comparison.result_sets import Entry, from_path, history, newest
 from adapterbench.errors import InputError
-from adapterbench.schema.result import BenchmarkStatus
+from adapterbench.schema.run import BenchmarkStatus
 
 
 @dataclass
@@ -34,7 +34,7 @@ class Leaderboards:
     sweeps: list[Curve]
     histories: dict[str, list[Group]]
     studies: list[Entry]
-    """From `explain` and `serving`."""
+
     unranked: list[Entry]
     """These have no interval."""
     failed: list[Entry]
@@ -64,7 +64,7 @@ def gather(paths: Sequence[str]) -> Leaderboards:
         groups=sorted(groups, key=lambda group: -len(group.entries)),
         sweeps=_sweeps(entry for entry in sound if entry.result.run_info.sweep),
         histories=_histories([*(e for path in paths for e in history(path)), *plain], plain),
-        studies=[e for own in _by_conditions(studies) for e in newest(own.entries, _name)],
+        studies=[e for alike in _by_conditions(studies) for e in newest(alike.entries, _name)],
         unranked=newest(unranked, _name),
         failed=[e for e in newest(entries, _name) if e.status is BenchmarkStatus.FAILED],
         skipped=skipped,
@@ -85,22 +85,21 @@ def _name(entry: Entry) -> str:
 
 
 def _cost(entry: Entry) -> float:
-    own = overheads(entry.result)
-    return own.get("adapter", next(iter(own.values())))[0]
+    return overheads(entry.result)[leading_arm(entry.result)[0]][0]
 
 
 def _by_conditions(entries: Iterable[Entry]) -> list[Group]:
     buckets: dict[str, list[Group]] = {}
     for entry in entries:
-        own = Conditions.of(entry.result)
-        bucket = buckets.setdefault(own.key, [])
-        group = next((group for group in bucket if not group.conditions.unlike(own)), None)
+        conditions = Conditions.of(entry.result)
+        bucket = buckets.setdefault(conditions.key, [])
+        group = next((group for group in bucket if not group.conditions.unlike(conditions)), None)
         if group is None:
-            bucket.append(group := Group(own))
+            bucket.append(group := Group(conditions))
         group.entries.append(entry)
         # The run that timed the most prompts says most about who else belongs.
-        if _known(own) > _known(group.conditions):
-            group.conditions = own
+        if _known(conditions) > _known(group.conditions):
+            group.conditions = conditions
     return [group for bucket in buckets.values() for group in bucket]
 
 
@@ -114,7 +113,7 @@ def _sweeps(entries: Iterable[Entry]) -> list[Curve]:
         run = entry.result.run_info
         assert run.sweep
         keys = sorted(run.sweep.point)
-        varied = {*MEASURING, *(key.partition(".")[0] for key in keys)}
+        varied = {*NOT_THE_WORK, *(key.partition(".")[0] for key in keys)}
         rest = {k: v for k, v in settings_of(entry.result).items() if k not in varied}
         machine = [run.hardware.cpu_model, run.hardware.cpu_count]
         machine += [] if "device" in keys else [run.hardware.accelerator_type]
@@ -140,7 +139,7 @@ def _histories(entries: Iterable[Entry], current: Sequence[Entry]) -> dict[str, 
             if entry.commit or run not in runs[entry.name]:
                 runs[entry.name][run] = entry
     return {
-        name: _by_conditions(sorted(own.values(), key=lambda entry: entry.started))
-        for name, own in sorted(runs.items())
-        if len(own) > 1
+        name: _by_conditions(sorted(by_run.values(), key=lambda entry: entry.started))
+        for name, by_run in sorted(runs.items())
+        if len(by_run) > 1
     }

@@ -12,7 +12,8 @@ from pathlib import Path
 from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.suite import absolute
-from adapterbench.schema.result import BenchmarkResult, BenchmarkStatus
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.storage.reading import parse, read_bytes
 from adapterbench.storage.repository import NoRepository, repository
 from adapterbench.storage.routing import RESULT_FOLDERS, TRACKED, file_stem

@@ -1,40 +1,22 @@
 """Reads an adapter's files, and checks all that can be checked without PEFT."""
 
-import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from adapterbench.errors import InputError, raise_all, show, suggest
 from adapterbench.experiment.jsonfile import label, read_object, whole
 from adapterbench.experiment.layers import Layer, merge
+from adapterbench.experiment.methods import Quirks, known_methods, quirks_of
 from adapterbench.experiment.suite import ADAPTER_FILE, require_inside
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_CONFIG = "tokenizer_config.json"
-MODULE_LISTS = (
-    "target_modules",
-    "exclude_modules",
-    "modules_to_save",
-    "feedforward_modules",
-    "target_parameters",
-)
+MATCHED_LISTS = ("target_modules", "modules_to_save", "target_parameters", "exclude_modules")
 MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")
 _POSITIVE = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
-_ADD_TOKENS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "P_TUNING", "PREFIX_TUNING", "CARTRIDGE")
-# PEFT has no default for these. Each comes with an example.
-REQUIRED: dict[str, dict[str, object]] = {
-    **{method: {"num_virtual_tokens": 20} for method in _ADD_TOKENS},
-    "ADAPTION_PROMPT": {"adapter_len": 10, "adapter_layers": 2},
-    "ADALORA": {"total_step": 1000},
-    "TRAINABLE_TOKENS": {"token_indices": [0, 1]},
-}
-# These methods take r=0 to mean that another field sets the size.
-_RANK_MAY_BE_ZERO = ("OFT", "SUPERTUNING")
 # PEFT would import a module, unpickle a file or load a model that these fields name.
 _UNSAFE = {
     "megatron_config": "makes PEFT import the module that megatron_core names",
@@ -53,6 +35,14 @@ class AdapterSpec:
     experts: tuple["AdapterSpec", ...] = ()
     overridden: Mapping[str, str] = field(default_factory=dict)
     """The option that gave a field, where it is not the file's."""
+
+    @property
+    def method(self) -> str:
+        return str(self.config["peft_type"])
+
+    @property
+    def quirks(self) -> Quirks:
+        return quirks_of(self.method)
 
     @property
     def weights_at_hand(self) -> bool:
@@ -101,7 +91,7 @@ def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = 
 
 def _experts(spec: AdapterSpec, folder: Path, roots: Sequence[Path]) -> tuple[AdapterSpec, ...]:
     """X-LoRA's adapters, by a path from its folder or from the suite root."""
-    given = spec.config.get("adapters") if spec.config["peft_type"] == "XLORA" else None
+    given = spec.config.get("adapters") if spec.quirks.has_experts else None
     if not isinstance(given or {}, dict):
         raise spec.error("adapters", f'{show(given)} is not valid: use {{"name": "folder"}}.')
     experts = []
@@ -111,26 +101,13 @@ def _experts(spec: AdapterSpec, folder: Path, roots: Sequence[Path]) -> tuple[Ad
         if place:
             require_inside(place, roots or [folder, Path.cwd()], f"{spec.source}: adapters.{name}")
             experts.append(_read_one(place, roots))
-        if not (place and experts[-1].weights and experts[-1].config["peft_type"] == "LORA"):
+        if not (place and experts[-1].weights and experts[-1].method == "LORA"):
             raise spec.error(
                 f"adapters.{name}",
                 f"{show(path)} is not a folder with a trained LoRA. Copy it into this one, or "
                 "remove adapters to get fresh experts.",
             )
     return tuple(experts)
-
-
-@cache
-def known_methods() -> frozenset[str]:
-    """The members of `peft.PeftType`, read from its source since importing PEFT imports torch."""
-    try:
-        package = find_spec("peft")
-        source = Path(str(package and package.origin)).parent / "utils" / "peft_types.py"
-        classes = [n for n in ast.parse(source.read_bytes()).body if isinstance(n, ast.ClassDef)]
-    except (OSError, SyntaxError):
-        return frozenset()
-    members = (line for node in classes if node.name == "PeftType" for line in node.body)
-    return frozenset(ast.unparse(m.targets[0]) for m in members if isinstance(m, ast.Assign))
 
 
 def _method(spec: AdapterSpec) -> str:
@@ -152,7 +129,7 @@ def _method(spec: AdapterSpec) -> str:
 
 
 def _bad_module_lists(spec: AdapterSpec) -> Iterator[InputError]:
-    for key in MODULE_LISTS:
+    for key in (*MATCHED_LISTS, "feedforward_modules"):
         value = spec.config.get(key)
         if isinstance(value, str):
             yield from _bad_regex(spec, key, value, "Or give a list of names.")
@@ -182,13 +159,13 @@ def _bad_regex(spec: AdapterSpec, key: str, pattern: str, other_way: str) -> Ite
 
 
 def _bad_values(spec: AdapterSpec) -> Iterator[InputError]:
-    lowest = 0 if spec.config["peft_type"] in _RANK_MAY_BE_ZERO else 1
+    lowest = 0 if spec.quirks.rank_may_be_zero else 1
     for key in _POSITIVE:
         if spec.config.get(key) is not None:
             value = spec.config[key] = whole(spec.config[key])
             if type(value) is not int or value < lowest:
                 yield spec.error(key, f"{show(value)} is not valid: use a whole number above 0.")
-    for key, example in REQUIRED.get(spec.config["peft_type"], {}).items():
+    for key, example in spec.quirks.required.items():
         if spec.config.get(key) in (None, [], "") or (
             key not in _POSITIVE and not spec.config[key]
         ):

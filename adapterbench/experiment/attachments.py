@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from adapterbench.errors import InputError, first_line
-from adapterbench.experiment.jsonfile import MIB, label
+from adapterbench.experiment.jsonfile import label
+from adapterbench.files import MIB
 
 if TYPE_CHECKING:
     from PIL.Image import Image

@@ -60,9 +60,7 @@ def sample_prompts(
         )
     notes = []
     if cut_short and not dataset.max_rows:
-        notes.append(
-            f"Prompts come from the first {limit:,} rows. Raise dataset.max_rows for more."
-        )
+        notes.append(f"Only the first {limit:,} rows were read. Raise dataset.max_rows for more.")
     if len(chosen) < dataset.num_samples and "num_samples" in dataset.model_fields_set:
         notes.append(f"The data set has only {len(chosen)} of {dataset.num_samples} prompts.")
     return prompts, notes

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from adapterbench.errors import InputError, first_line
+from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import TOKENIZER_CONFIG, WEIGHT_FILES
 from adapterbench.experiment.hub import HUB_ID, explain_refusal
 from adapterbench.experiment.suite import ADAPTER_FILE
@@ -31,7 +31,7 @@ def download_adapter(
             if name != ADAPTER_FILE and isinstance(error, errors.LocalEntryNotFoundError):
                 return None
             problem = explain_refusal(error, "adapter", repository, revision)
-            problem = problem or f"cannot be downloaded: {first_line(error)}"
+
             raise InputError(f"{place} {problem}") from error
 
     if (config := fetch(ADAPTER_FILE, revision)) is None:

@@ -5,6 +5,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from adapterbench.errors import first_line
+
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
 MODEL_FILE, PIPELINE_FILE = INDEX_FILES = ("config.json", "model_index.json")
@@ -31,8 +33,10 @@ def index_file(model: str, revision: str | None) -> Path:
         raise
 
 
-def explain_refusal(error: BaseException, kind: str, name: str, revision: str | None) -> str | None:
-    """The rest of a sentence that starts with `name`, or None if the hub was not the cause."""
+def explain_refusal(
+    error: BaseException, kind: str, name: str, revision: str | None = None, *not_found: type
+) -> str:
+    """The rest of a sentence that starts with `name`."""
     from huggingface_hub import errors
 
     causes = [error]
@@ -48,19 +52,15 @@ def explain_refusal(error: BaseException, kind: str, name: str, revision: str | 
         return f"is gated. Accept its terms at {page}, then {_LOG_IN}."
     if caused_by(errors.RevisionNotFoundError):
         return f'has no revision "{revision}". Name a branch, tag or commit.'
-    if caused_by(errors.RepositoryNotFoundError) or statuses & {401, 403, 404}:
-        return not_given(kind, revision)
+    if caused_by(errors.RepositoryNotFoundError, *not_found) or statuses & {401, 403, 404}:
+        at = f' at revision "{revision}"' if revision else ""
+        return (
+            f"is no local {kind}, and the hub will not give it to you{at}. Check the spelling; "
+            f"if it is private or gated, {_LOG_IN}."
+        )
     if caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
         return (
             "is not in the cache, and the hub cannot be reached. Check the connection and "
             "HF_HUB_OFFLINE, or give a local path."
         )
-    return None
-
-
-def not_given(kind: str, revision: str | None = None) -> str:
-    at = f' at revision "{revision}"' if revision else ""
-    return (
-        f"is no local {kind}, and the hub will not give it to you{at}. Check the spelling; "
-        f"if it is private or gated, {_LOG_IN}."
-    )
+    return f"cannot be loaded: {first_line(error)}"

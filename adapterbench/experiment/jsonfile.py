@@ -3,15 +3,17 @@
 import json
 import math
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from adapterbench.errors import InputError, show
+from adapterbench.files import MIB
 
-MIB = 2**20
-MAX_CONFIG_BYTES = 4 * MIB
+MAX_CONFIG_BYTES = MAX_LINE = 4 * MIB
 MAX_DEPTH = 32
 
+_UNDECODED = re.compile("[\udc80-\udcff\x00]")
 _STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
 _BRACKETS = re.compile(_STRING + r"|[\[\]{}]")
 # Strings are matched first, so that nothing inside one is taken for a slip.
@@ -40,7 +42,12 @@ def whole(value: Any) -> Any:
 
 
 def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> Any:
-    return parse_json(_read_text(path, max_bytes), label(path))
+    if not path.is_file():
+        problem = "not a regular file" if path.exists() else "no such file"
+        raise InputError(f"{label(path)}: {problem}. Check the path.")
+    if path.stat().st_size > max_bytes:
+        raise InputError(f"{label(path)}: larger than the limit of {max_bytes // MIB} MiB.")
+    return parse_json("".join(read_lines(path, max_bytes)), label(path))
 
 
 def read_object(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
@@ -74,25 +81,24 @@ def parse_json(text: str, source: str) -> Any:
         raise InputError(f"{source}: a number has too many digits. Shorten it.") from None
 
 
-def _read_text(path: Path, max_bytes: int) -> str:
-    if not path.is_file():
-        problem = "not a regular file" if path.exists() else "no such file"
-        raise InputError(f"{label(path)}: {problem}. Check the path.")
+def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
     try:
-        with path.open("rb") as file:
-            data = file.read(min(path.stat().st_size, max_bytes) + 1)
+        with path.open("rb") as raw:
+            encoding = json.detect_encoding(raw.read(4))
+        with path.open(encoding=encoding, errors="surrogateescape") as file:
+            for number, line in enumerate(iter(lambda: file.readline(longest + 1), ""), 1):
+                if _UNDECODED.search(line):
+                    raise UnicodeError(f"line {number}: ")
+                if len(line) > longest and not line.lstrip().startswith("["):
+                    raise InputError(f"{label(path)}: line {number}: over the limit of 4 MiB.")
+                yield line.lstrip("\ufeff")
     except OSError as error:
         raise InputError(f"{label(path)}: cannot be read: {error.strerror}.") from None
-    if len(data) > max_bytes:
-        raise InputError(f"{label(path)}: larger than the limit of {max_bytes // MIB} MiB.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+    except UnicodeError as error:
+        line = "" if isinstance(error, UnicodeDecodeError) else str(error)
         raise InputError(
-            f"{label(path)}: line {line}: not UTF-8 or UTF-16 text. Save the file as UTF-8."
+            f"{label(path)}: {line}not UTF-8 or UTF-16 text. Save the file as UTF-8."
         ) from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _check_depth(text: str, source: str) -> None:

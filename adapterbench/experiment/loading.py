@@ -2,17 +2,20 @@
 
 import os
 import re
+import sys
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import psutil
 
 from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.adapter import AdapterSpec, read_adapter
-from adapterbench.experiment.attachments import Attachment
-from adapterbench.experiment.jsonfile import MIB, label, read_object
+from adapterbench.experiment.arms import NEED_AN_ADAPTER
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.jsonfile import label, read_object
 from adapterbench.experiment.layers import (
     DEFAULTS_FILE,
     Layer,
@@ -31,65 +34,13 @@ from adapterbench.experiment.suite import (
     require_inside,
     suite_root,
 )
-from adapterbench.ram import peak_so_far
-from adapterbench.schema.result import Command
-
-
-@dataclass(frozen=True)
-class Experiment:
-    name: str
-    root: Path
-    settings: BenchmarkConfig
-    layers: Sequence[Layer]
-    model: str
-    """What to load: a hub id, or the absolute path of a folder."""
-    prompts: PromptSet
-    adapter: AdapterSpec | None
-    warnings: Sequence[str] = ()
-    trust_remote_code: bool = False
-    sweep: tuple[str, Mapping[str, Any]] | None = None
-    """The name of the experiment that this is a point of, and the point's values."""
-    attachments: Mapping[str, Sequence[Attachment]] = field(default_factory=dict)
-    loading: tuple[float, float] | None = field(default=None, compare=False)
-    """The seconds that reading the inputs took, and this process's peak MiB by then."""
-    command: Command = "run"
-
-    @property
-    def overridden(self) -> bool:
-        return any(layer.folder is None for layer in self.layers)
-
-    @property
-    def input_count(self) -> int:
-        return sum(map(len, [*self.prompts.values(), *self.attachments.values()]))
-
-    def chose(self, key: str) -> bool:
-        """Whether a setting differs from the packaged default."""
-        return bool(getattr(self.settings, key) != self.layers[0].values[key])
-
-    def as_study(self, command: Command) -> "Experiment":
-        """A study chooses its own arms and passes."""
-        changes: dict[str, Any] = {"arms": ["adapter", "merged"], "energy": "off", "quality": True}
-        warnings = list(self.warnings)
-        if command == "serving":
-            changes |= {"arms": ["adapter"], "quality": False, "torch_compile": False}
-            if self.settings.torch_compile:
-                warnings.append("torch_compile has no effect on serving, which runs uncompiled.")
-        settings = self.settings.model_copy(update=changes)
-        return replace(self, command=command, settings=settings, warnings=warnings)
-
-    def error(self, key: str, problem: str) -> InputError:
-        """Blames a setting, in the file that gave it."""
-        return InputError(f"{origin(self.layers, *key.split('.')).source}: {key}: {problem}")
+from adapterbench.files import MIB
 
 
 def load_experiment(
     folder: Path, overrides: Sequence[Layer] = (), trust_remote_code: bool = False
 ) -> Experiment:
-    experiment, problems = inspect_folder(folder, overrides, trust_remote_code, fetch=True)
-    if problems:
-        raise InputError("\n".join(problems))
-    assert experiment
-    return experiment
+    return _if_sound(*inspect_folder(folder, overrides, trust_remote_code, fetch=True))
 
 
 def inspect_folder(
@@ -97,17 +48,17 @@ def inspect_folder(
 ) -> tuple[Experiment | None, list[str]]:
     """Every problem of the folder's files, and the experiment that their sound parts make."""
     root, problems = suite_root(folder), list[str]()
-    suite, own = list[Layer](), list[Layer]()
+    suite, local = list[Layer](), list[Layer]()
     to_settings, to_adapter = split_overrides(overrides)
     with noting(problems):
         suite = _file_layer(root / DEFAULTS_FILE)
     with noting(problems):
         require_inside(folder / PARAMS_FILE, [root, folder], label(folder / PARAMS_FILE))
         _refuse_misnamed_params(folder)
-        own = _file_layer(folder / PARAMS_FILE)
+        local = _file_layer(folder / PARAMS_FILE)
     unreadable = bool(problems)
-    own += to_settings
-    sources = _sound_sources(root, [*suite, *own], problems)
+    local += to_settings
+    sources = _sound_sources(root, [*suite, *local], problems)
     sources = replace(sources, fetch=fetch and not problems)
 
     adapter, warnings = None, list[str]()
@@ -115,16 +66,15 @@ def inspect_folder(
     if not problems or os.path.lexists(folder / ADAPTER_FILE):
         with noting(problems):
             adapter, warnings = _choose_adapter(folder, sources, to_adapter)
-    if (trained := _trained_base(adapter)) and not any("model_id" in o.values for o in own):
-        sources = _sound_sources(root, [*suite, *trained, *own], problems)
+    if (trained := _trained_base(adapter)) and not any("model_id" in o.values for o in local):
+        sources = _sound_sources(root, [*suite, *trained, *local], problems)
     sources = replace(sources, fetch=fetch and not problems)
     experiment = _assemble(experiment_name(folder), sources, problems)
     if unreadable or not experiment:
         return None, problems
     warnings += experiment.warnings
-    return replace(
-        experiment, adapter=adapter, warnings=warnings, trust_remote_code=trust_remote_code
-    ), problems
+    experiment = replace(experiment, adapter=adapter, warnings=warnings)
+    return replace(experiment, trust_remote_code=trust_remote_code), problems
 
 
 def load_one(
@@ -140,10 +90,14 @@ def load_defaults(overrides: Sequence[Layer] = (), trust_remote_code: bool = Fal
     """The working directory's default settings, with no adapter."""
     problems: list[str] = []
     sources = _sources(Path.cwd(), [*_file_layer(Path.cwd() / DEFAULTS_FILE), *overrides])
-    experiment = _assemble("defaults", sources, problems)
+    experiment = _if_sound(_assemble("defaults", sources, problems), problems)
+    return replace(experiment, trust_remote_code=trust_remote_code)
+
+
+def _if_sound(experiment: Experiment | None, problems: list[str]) -> Experiment:
     if problems or not experiment:
         raise InputError("\n".join(problems))
-    return replace(experiment, trust_remote_code=trust_remote_code)
+    return experiment
 
 
 def _sources(root: Path, layers: list[Layer]) -> Sources:
@@ -184,7 +138,7 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     return Experiment(
         *(name, sources.root, settings, sources.layers, model, prompts, None, warnings),
         attachments=attachments,
-        loading=(time.perf_counter() - started, peak_so_far() / MIB),
+        loading=(time.perf_counter() - started, _peak_ram_so_far() / MIB),
     )
 
 
@@ -192,13 +146,13 @@ def _choose_adapter(
     folder: Path, sources: Sources, overrides: Sequence[Layer]
 ) -> tuple[AdapterSpec | None, list[str]]:
     file = folder / ADAPTER_FILE
-    has_own = os.path.lexists(file)
+    has_file = os.path.lexists(file)
     if adapter_id := sources.settings.adapter_id:
-        replaced = [f"adapter_id replaces {label(file)}."] * has_own
+        replaced = [f"adapter_id replaces {label(file)}."] * has_file
         return sources.adapter(adapter_id, overrides), replaced
-    if has_own:
+    if has_file:
         return read_adapter(folder, [sources.root, folder], overrides), []
-    if overrides or set(sources.settings.arms) <= {"adapter", "merged"}:
+    if overrides or set(sources.settings.arms) <= set(NEED_AN_ADAPTER):
         raise InputError(
             f"{label(folder)}: no {ADAPTER_FILE}. Add one, set adapter_id, or compare "
             'quantization alone with "arms": ["unquantized"].'
@@ -240,3 +194,13 @@ def _refuse_misnamed_params(folder: Path) -> None:
     for path in folder.iterdir():
         if re.fullmatch(r"benchmarks?[_ -]?param\w*\.json(\.txt)?", path.name, re.IGNORECASE):
             raise InputError(f"{label(path)}: this would be ignored. Rename it to {PARAMS_FILE}.")
+
+
+def _peak_ram_so_far() -> int:
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    unit = 1 if sys.platform == "darwin" else 1024
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
+    return max(peak, psutil.Process().memory_info().rss)

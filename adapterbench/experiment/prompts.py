@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from adapterbench.errors import InputError, show
-from adapterbench.experiment.jsonfile import MIB, label, read_object
+from adapterbench.experiment.jsonfile import label, read_object
+from adapterbench.files import MIB
 
 DEFAULT_PROMPTS = Path(__file__).with_name("default_prompts.json")
 MAX_PROMPTS_BYTES = 32 * MIB
@@ -17,8 +18,8 @@ PromptSet = Mapping[str, Sequence[str | Conversation]]
 
 
 def default_prompts(task: str) -> Path:
-    own = DEFAULT_PROMPTS.with_name(f"default_prompts.{task}.json")
-    return own if own.exists() else DEFAULT_PROMPTS
+    file = DEFAULT_PROMPTS.with_name(f"default_prompts.{task}.json")
+    return file if file.exists() else DEFAULT_PROMPTS
 
 
 def read_prompts(path: Path) -> dict[str, list[str]]:

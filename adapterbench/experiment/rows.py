@@ -9,14 +9,14 @@ import itertools
 import json
 import re
 import tempfile
-from collections.abc import Collection, Generator, Iterator
+from collections.abc import Collection, Generator
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from adapterbench.errors import InputError, first_line, show, suggest
-from adapterbench.experiment.hub import explain_refusal, not_given
-from adapterbench.experiment.jsonfile import MIB, label, parse_json, read_json
+from adapterbench.errors import InputError, show, suggest
+from adapterbench.experiment.hub import explain_refusal
+from adapterbench.experiment.jsonfile import MAX_LINE, label, parse_json, read_json, read_lines
 from adapterbench.experiment.prompts import MAX_PROMPTS_BYTES
 from adapterbench.experiment.settings import DatasetSettings
 
@@ -26,11 +26,9 @@ Rows = Generator[tuple[str, Row], None, None]
 
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 FORMATS = (*TEXT_FORMATS, ".parquet")
-MAX_LINE = 4 * MIB
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"
 _TITLE_LINES = 20
-_UNDECODED = re.compile("[\udc80-\udcff\x00]")
 
 
 def column_key(name: object) -> str:
@@ -43,8 +41,8 @@ def text_rows(path: Path, columns: Collection[str]) -> Rows:
     if kind in (".csv", ".tsv"):
         yield from _table(path, columns)
     elif kind == ".txt":
-        yield from ((f"line {n}", {"text": line}) for n, line in enumerate(_lines(path), 1))
-    elif next((line for line in _lines(path) if line.strip()), "").lstrip().startswith("["):
+        yield from ((f"line {n}", {"text": line}) for n, line in enumerate(read_lines(path), 1))
+    elif next((line for line in read_lines(path) if line.strip()), "").lstrip().startswith("["):
         for number, value in enumerate(read_json(path, MAX_PROMPTS_BYTES), 1):
             yield f"row {number}", _row(value, f"{label(path)}: row {number}")
     else:
@@ -76,12 +74,9 @@ def library_rows(source: str | Path, settings: DatasetSettings, place: str) -> R
         except InputError:
             raise
         except Exception as error:
-            problem = explain_refusal(error, "data set", settings.name, None)
-            if not problem and isinstance(error, datasets.exceptions.DatasetNotFoundError):
-                problem = not_given("data set")
-            raise InputError(
-                f"{place} {problem or f'cannot be read: {first_line(error)}'}"
-            ) from error
+            absent = datasets.exceptions.DatasetNotFoundError
+            problem = explain_refusal(error, "data set", settings.name, None, absent)
+            raise InputError(f"{place} {problem}") from error
 
 
 def _literal(path: Path) -> str:
@@ -89,28 +84,8 @@ def _literal(path: Path) -> str:
     return re.sub(r"[\[*?]", r"[\g<0>]", str(path))
 
 
-def _lines(path: Path) -> Iterator[str]:
-    try:
-        with path.open("rb") as raw:
-            encoding = json.detect_encoding(raw.read(4))
-        with path.open(encoding=encoding, errors="surrogateescape") as file:
-            for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-                if _UNDECODED.search(line):
-                    raise UnicodeError(f"line {number}: ")
-                if len(line) > MAX_LINE and not line.lstrip().startswith("["):
-                    raise InputError(f"{label(path)}: line {number}: over the limit of 4 MiB.")
-                yield line.lstrip("\ufeff")
-    except OSError as error:
-        raise InputError(f"{label(path)}: cannot be read: {error.strerror}.") from None
-    except UnicodeError as error:
-        line = "" if isinstance(error, UnicodeDecodeError) else str(error)
-        raise InputError(
-            f"{label(path)}: {line}not UTF-8 or UTF-16 text. Save the file as UTF-8."
-        ) from None
-
-
 def _json_lines(path: Path) -> Rows:
-    for number, line in enumerate(_lines(path), 1):
+    for number, line in enumerate(read_lines(path), 1):
         if not (line := line.strip().removesuffix(",")):
             continue
         place = f"{label(path)}: line {number}"
@@ -137,7 +112,7 @@ def _row(value: Any, place: str) -> Row:
 
 def _table(path: Path, columns: Collection[str]) -> Rows:
     skipped, separator = _find_header(path, columns)
-    lines = itertools.islice(_lines(path), skipped, None)
+    lines = itertools.islice(read_lines(path), skipped, None)
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
     limit = csv.field_size_limit(MAX_LINE)
     start = skipped + 1
@@ -165,7 +140,7 @@ def _table(path: Path, columns: Collection[str]) -> Rows:
 def _find_header(path: Path, columns: Collection[str]) -> tuple[int, str]:
     """How many lines stand above the header, and its separator."""
     guesses = []
-    for index, line in enumerate(itertools.islice(_lines(path), _TITLE_LINES)):
+    for index, line in enumerate(itertools.islice(read_lines(path), _TITLE_LINES)):
         for separator in _NO_SEPARATOR + _SEPARATORS:
             cells = {column_key(cell.strip().strip('"')) for cell in line.split(separator)} - {""}
             if cells:

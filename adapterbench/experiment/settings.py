@@ -4,7 +4,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
@@ -44,6 +44,16 @@ Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_
 ArmName = Annotated[
     Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
 ]
+
+
+# A setting changes the work that is timed, unless its field has one of these roles.
+_T = TypeVar("_T")
+Measuring = Annotated[_T, "measuring"]
+"""Says how well the work is measured."""
+OfTheAdapter = Annotated[_T, "of the adapter"]
+"""Is part of what is being judged."""
+Resolved = Annotated[_T, "resolved"]
+"""Changes the work, but results are compared by what it came to, such as "auto" to a dtype."""
 
 
 class _Strict(BaseModel):
@@ -101,14 +111,14 @@ class Composition(_Strict):
 class BenchmarkConfig(_Strict):
     """Validated settings. Their defaults are in `default_benchmark_params.json` alone."""
 
-    model_id: Text
-    revision: Text | None
-    adapter_id: Text | None
-    adapter_revision: Text | None
+    model_id: Resolved[Text]
+    revision: Resolved[Text | None]
+    adapter_id: OfTheAdapter[Text | None]
+    adapter_revision: OfTheAdapter[Text | None]
     task: Annotated[Task, BeforeValidator(_word)]
-    dtype: Dtype
-    device: Annotated[str, BeforeValidator(_word)]
-    num_threads: Annotated[Whole, Field(ge=1, le=4096)] | None
+    dtype: Resolved[Dtype]
+    device: Resolved[Annotated[str, BeforeValidator(_word)]]
+    num_threads: Resolved[Annotated[Whole, Field(ge=1, le=4096)] | None]
     use_4bit: bool
     bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], BeforeValidator(_word)]
     bnb_4bit_use_double_quant: bool
@@ -116,15 +126,15 @@ class BenchmarkConfig(_Strict):
     use_8bit: bool
     random_weights: bool
     compose: Composition | None
-    autocast_adapter_dtype: bool
+    autocast_adapter_dtype: OfTheAdapter[bool]
     torch_compile: bool
-    attn_implementation: Annotated[Attention, BeforeValidator(_word)]
+    attn_implementation: Resolved[Annotated[Attention, BeforeValidator(_word)]]
     cache_implementation: Annotated[Literal["dynamic", "static"], BeforeValidator(_word)]
-    seed: Annotated[Whole, Field(ge=0, lt=2**32)]
-    prompts_file: Text | None
-    dataset: DatasetSettings | None
+    seed: Measuring[Annotated[Whole, Field(ge=0, lt=2**32)]]
+    prompts_file: Resolved[Text | None]
+    dataset: Resolved[DatasetSettings | None]
     chat_template: bool
-    images: Annotated[list[Text], Field(min_length=1)] | None
+    images: Resolved[Annotated[list[Text], Field(min_length=1)] | None]
     image_size: Annotated[Whole, Field(ge=8, le=8192)] | None
     image_splitting: bool | None
     batch_size: BatchSize
@@ -135,19 +145,19 @@ class BenchmarkConfig(_Strict):
     num_inference_steps: Annotated[Whole, Field(ge=1, le=1000)]
     images_per_prompt: BatchSize
     guidance_scale: Annotated[float, Field(ge=0, le=100)] | None
-    arms: Annotated[list[ArmName], Field(min_length=1)]
-    pairing: Annotated[Literal["step", "run"], BeforeValidator(_word)]
-    warmup_runs: Annotated[Whole, Field(ge=0, le=10_000)]
-    num_inference_runs: Annotated[Whole, Field(ge=1, le=1_000_000)]
-    precision_pct: Annotated[float, Field(gt=0, le=100)] | None
-    time_budget_s: Seconds | None
-    timeout_s: Seconds | None
-    quality: bool
-    quality_tokens: Annotated[Whole, Field(ge=2)] | None
-    energy: Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_word)]
-    energy_rounds: Annotated[Whole, Field(ge=2, le=1000)]
-    energy_block_s: Annotated[float, Field(ge=1, le=3600)]
-    adapter_counts: Annotated[list[AdapterCount], Field(min_length=1, max_length=8)]
+    arms: Measuring[Annotated[list[ArmName], Field(min_length=1)]]
+    pairing: Measuring[Annotated[Literal["step", "run"], BeforeValidator(_word)]]
+    warmup_runs: Measuring[Annotated[Whole, Field(ge=0, le=10_000)]]
+    num_inference_runs: Measuring[Annotated[Whole, Field(ge=1, le=1_000_000)]]
+    precision_pct: Measuring[Annotated[float, Field(gt=0, le=100)] | None]
+    time_budget_s: Measuring[Seconds | None]
+    timeout_s: Measuring[Seconds | None]
+    quality: Measuring[bool]
+    quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
+    energy: Measuring[Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_word)]]
+    energy_rounds: Measuring[Annotated[Whole, Field(ge=2, le=1000)]]
+    energy_block_s: Measuring[Annotated[float, Field(ge=1, le=3600)]]
+    adapter_counts: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)]]
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{**packaged_defaults().values, **values})
@@ -205,14 +215,19 @@ class BenchmarkConfig(_Strict):
 
     def generation_params(self, category: str) -> dict[str, Any]:
         """What `generate` gets for a category, whatever the checkpoint would prefer."""
-        own = self.category_generation_params.get(category, GenerationParams())
+        given = self.category_generation_params.get(category, GenerationParams())
         return {
             "max_new_tokens": self.max_new_tokens,
             "num_beams": self.num_beams,
             "do_sample": False,
             "use_cache": True,
-            **own.model_dump(exclude_none=True),
+            **given.model_dump(exclude_none=True),
         }
+
+    @classmethod
+    def with_role(cls, *roles: Literal["measuring", "of the adapter", "resolved"]) -> list[str]:
+        fields = cls.model_fields.items()
+        return [key for key, field in fields if any(role in field.metadata for role in roles)]
 
     @classmethod
     def from_layers(cls, *layers: Layer) -> Self:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from adapterbench.errors import InputError, first_line, noting, raise_all, show
+from adapterbench.errors import InputError, noting, raise_all, show
 from adapterbench.experiment.adapter import WEIGHT_FILES, AdapterSpec, read_adapter
 from adapterbench.experiment.attachments import IMAGE_SUFFIXES, MAX_IMAGES, Attachment, read_image
 from adapterbench.experiment.dataset import sample_prompts
@@ -82,8 +82,7 @@ class Sources:
         try:
             file = index_file(model, None)
         except Exception as error:
-            problem = explain_refusal(error, "model", name, None)
-            problem = problem or f"cannot be read: {first_line(error)}"
+            problem = explain_refusal(error, "model", name)
             raise InputError(f"{self._locate(key, name).place} {problem}") from error
         return Attachment(name, json.dumps(read_object(file), sort_keys=True).encode())
 

@@ -1,6 +1,7 @@
 """Runs an experiment in a worker process, and saves a result however that ends."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +14,16 @@ from adapterbench.runner.signals import Cancellation
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.encode import encode
 from adapterbench.schema.messages import Event, Failure, Measurements, Progress, Report
-from adapterbench.schema.result import BenchmarkResult, BenchmarkStatus
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.storage.provenance import Provenance
 from adapterbench.storage.routing import TEMPORARY, file_stem, keep_earlier, rescue
 
 MEASURE = "adapterbench.worker.passes:measure"
+
+
+Analyse = Callable[[Experiment, Measurements, BenchmarkResult], None]
+"""Fills in a study's section of the result, from whatever has been measured so far."""
 
 
 @dataclass(frozen=True)
@@ -38,10 +44,13 @@ def run_experiment(
     progress: Report = lambda event: None,
     verbose: bool = False,
     job: str = MEASURE,
+    analyse: Analyse | None = None,
+    save: bool = True,
 ) -> Outcome:
     timeout = experiment.settings.timeout_s
+    timeout = timeout and timeout * experiment.budget_factor(len(experiment.arms))
     with Cancellation() as cancellation:
-        record = _Record(experiment)
+        record = _Record(experiment, analyse)
 
         def report(event: Event) -> None:
             record.add(event)
@@ -50,7 +59,8 @@ def run_experiment(
         failure: Failure | None
         try:
             with cancellation.allowed(), device_lock(experiment.settings.device, report):
-                record.begin()
+                if save:
+                    record.begin()
                 report(Progress("start"))
                 failure = supervise(job, experiment, report, verbose, timeout)
             status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
@@ -60,7 +70,7 @@ def run_experiment(
         except OSError as error:
             status, failure = BenchmarkStatus.FAILED, Failure(f"{type(error).__name__}: {error}")
         result = record.result(status, failure)
-        path, save_error = save_anywhere(result, experiment)
+        path, save_error = save_anywhere(result, experiment) if save else (None, None)
         if path:
             record.end()
     interrupted = status is BenchmarkStatus.CANCELLED or cancellation.signal is not None
@@ -70,8 +80,8 @@ def run_experiment(
 class _Record:
     """What is known so far, mirrored in `<name>.running.json` while the run lasts."""
 
-    def __init__(self, experiment: Experiment) -> None:
-        self._experiment = experiment
+    def __init__(self, experiment: Experiment, analyse: Analyse | None) -> None:
+        self._experiment, self._analyse = experiment, analyse
         self._provenance = Provenance.of(experiment)
         self._measurements = Measurements()
         stem = file_stem(experiment.name, experiment.command)
@@ -105,14 +115,12 @@ class _Record:
                 self._file.unlink()
 
     def result(self, status: BenchmarkStatus, failure: Failure | None = None) -> BenchmarkResult:
-        return assemble(
-            self._experiment,
-            self._provenance,
-            self._measurements,
-            status,
-            error=failure.cause if failure else None,
-            duration=time.monotonic() - self._started,
-        )
+        experiment, measured = self._experiment, self._measurements
+        took = time.monotonic() - self._started
+        result = assemble(experiment, self._provenance, measured, failure, took, status)
+        if self._analyse:
+            self._analyse(experiment, measured, result)
+        return result
 
 
 def save_anywhere(

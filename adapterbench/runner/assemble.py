@@ -2,29 +2,33 @@
 
 from adapterbench.analysis.advice import advise
 from adapterbench.analysis.figures import generation_info
+from adapterbench.analysis.raw import significant
 from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult, BenchmarkStatus, MetaInfo, RunInfo, Sweep
+from adapterbench.schema.generation import AdapterInfo
+from adapterbench.schema.messages import AdapterBuilt, Failure, Measurements
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import BenchmarkStatus, MetaInfo, RunInfo, Sweep
 from adapterbench.storage.fingerprint import fingerprint, without_local_paths
 from adapterbench.storage.provenance import Provenance
-from adapterbench.studies.explain.analysis import explanation_of
-from adapterbench.studies.serving.analysis import serving_of
 
 
 def assemble(
     experiment: Experiment,
     provenance: Provenance,
     measured: Measurements,
-    status: BenchmarkStatus,
-    error: str | None,
+    failure: Failure | None,
     duration: float,
+    status: BenchmarkStatus | None = None,
 ) -> BenchmarkResult:
     """Works on whatever has been measured so far."""
-    root = experiment.root
+    status = status or (BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS)
+    root, sweep = experiment.root, experiment.sweep
     settings = without_local_paths(experiment.settings.to_dict(), root)
-    given_config = experiment.adapter.config if experiment.adapter else None
-    figures = generation_info(experiment.settings, measured)
-    warnings = list(measured.warnings)
+    built = measured.last(AdapterBuilt, experiment.subject or "")
+    adapter = built and built.adapter
+    config = adapter.peft_config if adapter else experiment.adapter and experiment.adapter.config
+    figures = generation_info(experiment, measured)
+    warnings = measured.warnings
     if status is BenchmarkStatus.SUCCESS:
         warnings += advise(experiment, measured, figures)
     result = BenchmarkResult(
@@ -37,41 +41,45 @@ def assemble(
             experiment_name=experiment.name,
             command=experiment.command,
             status=status,
-            error=without_local_paths(error, root),
+            error=without_local_paths(failure and failure.cause, root),
             stage=None if status is BenchmarkStatus.SUCCESS else measured.stage,
             warnings=without_local_paths(warnings, root),
             timestamp=provenance.timestamp,
             duration=round(duration, 1),
             git=provenance.git,
             overridden=experiment.overridden,
-            sweep=experiment.sweep
-            and Sweep(
-                experiment=experiment.sweep[0],
-                point=without_local_paths(dict(experiment.sweep[1]), root),
-            ),
+            sweep=sweep and Sweep(experiment=sweep[0], point=without_local_paths(sweep[1], root)),
             fingerprint=fingerprint(
-                experiment,
-                settings,
-                provenance.weights_digest,
-                measured.model.model_revision,
-                provenance.packages,
-                measured.hardware,
+                *(experiment, settings, provenance.weights_digest),
+                *(measured.model.model_revision, provenance.packages, measured.hardware),
             ),
             hardware=measured.hardware,
-            peft_config=without_local_paths(measured.model.peft_config or given_config, root),
+            peft_config=without_local_paths(config, root),
             benchmark_config=settings,
         ),
         generation_info=figures,
         meta_info=MetaInfo(
-            **measured.model.model_dump(exclude={"peft_config", "model_id"}),
+            **measured.model.model_dump(exclude={"model_id"}),
             model_id=without_local_paths(measured.model.model_id, root) or settings["model_id"],
             package_info=provenance.packages,
             system_info=provenance.system | {"accelerator": measured.hardware.accelerator_type},
         ),
     )
-    if experiment.command == "explain":
-        result.explanation = explanation_of(measured, figures)
-    if experiment.command == "serving":
-        result.serving = serving_of(experiment.settings.adapter_counts, measured, figures)
+    if adapter:
+        _add_adapter(result.meta_info, adapter)
+    for arm in figures.arms.values():
+        if arm.adapter:
+            config = without_local_paths(arm.adapter.peft_config, root)
+            arm.adapter = arm.adapter.model_copy(update={"peft_config": config})
     result._root = root
     return result
+
+
+def _add_adapter(meta: MetaInfo, adapter: AdapterInfo) -> None:
+    counts, size = meta.parameters, meta.model_size
+    counts.trainable_params = adapter.trainable_params
+    counts.total_params = (counts.base_params or 0) + adapter.added_params
+    counts.param_ratio = significant(adapter.trainable_params / counts.total_params)
+    size.adapter_bytes, size.adapter_size_mb = adapter.size_bytes, adapter.size_mb
+    meta.adapter_weights, meta.adapter_revision = adapter.weights, adapter.revision
+    meta.adapter_dtypes, meta.adapted_modules = adapter.dtypes, adapter.modules

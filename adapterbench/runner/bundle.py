@@ -34,8 +34,8 @@ class JobBundle:
         return cls(
             experiment,
             {
-                folder: {str(file.relative_to(folder)): file.read_bytes() for file in own}
-                for folder, own in folders.items()
+                folder: {str(file.relative_to(folder)): file.read_bytes() for file in paths}
+                for folder, paths in folders.items()
             },
         )
 
@@ -51,9 +51,9 @@ class JobBundle:
             weights = spec.weights and moved[spec.weights.parent] / spec.weights.name
             return replace(spec, weights=weights, experts=tuple(map(relocated, spec.experts)))
 
-        own = self.experiment
-        model = str(moved.get(Path(own.model), own.model))
-        return replace(own, model=model, adapter=own.adapter and relocated(own.adapter)), moved
+        sent = self.experiment
+        model = str(moved.get(Path(sent.model), sent.model))
+        return replace(sent, model=model, adapter=sent.adapter and relocated(sent.adapter)), moved
 
 
 def _weights(spec: AdapterSpec | None) -> Iterator[Path]:

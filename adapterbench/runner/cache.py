@@ -1,8 +1,9 @@
-"""Finds the result that makes running an experiment needless."""
+"""Finds the result that makes running an experiment needless on these machines."""
 
 import glob
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
@@ -10,12 +11,48 @@ from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import resolve_revision
 from adapterbench.runner import Outcome
-from adapterbench.runner.machine import Choice, Machine
-from adapterbench.schema.result import BenchmarkStatus
-from adapterbench.storage.fingerprint import describes, weights_digest
-from adapterbench.storage.provenance import git_state
+from adapterbench.runner.lock import device_lock
+from adapterbench.runner.supervisor import supervise
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import BenchmarkStatus, Hardware
+from adapterbench.storage.fingerprint import describes, measuring_packages, weights_digest
+from adapterbench.storage.provenance import describe_packages, git_state
 from adapterbench.storage.reading import load
 from adapterbench.storage.routing import TEMPORARY, TRACKED, is_official
+
+Choice = tuple[str, int | None]
+"""The settings `device` and `num_threads`."""
+
+_TIMEOUT_S = 300
+
+# A run records the GPUs that its model landed on, which may be fewer than there are.
+_MAY_DIFFER = {"ram_mb", "num_accelerators", "accelerator_memory_mb"}
+
+
+@dataclass(frozen=True)
+class Machine:
+    hardware: Hardware
+    packages: dict[str, str | None]
+
+    def could_have_made(self, result: BenchmarkResult) -> bool:
+        here, other = self.hardware, result.run_info.hardware
+        return (
+            here.model_dump(exclude=_MAY_DIFFER) == other.model_dump(exclude=_MAY_DIFFER)
+            and (other.num_accelerators or 0) <= (here.num_accelerators or 0)
+            and measuring_packages(result.meta_info.package_info)
+            == measuring_packages(self.packages)
+        )
+
+
+def describe_machine(choice: Choice) -> Iterable[Machine]:
+    """Nothing, if the machine lacks the device."""
+    events: list[object] = []
+    # Importing torch would disturb a run that is being timed.
+    with device_lock(choice[0], events.append):
+        supervise(
+            "adapterbench.worker.devices:report_hardware", choice, events.append, False, _TIMEOUT_S
+        )
+    return [Machine(e, describe_packages()) for e in events if isinstance(e, Hardware)]
 
 
 class Cache:

@@ -14,10 +14,9 @@ from adapterbench.experiment import Experiment
 from adapterbench.runner import MEASURE, Outcome, remote, save_anywhere
 from adapterbench.runner.assemble import assemble
 from adapterbench.runner.bundle import JobBundle
-from adapterbench.runner.machine import Choice, Machine
+from adapterbench.runner.cache import Choice, Machine
 from adapterbench.runner.signals import Cancellation
 from adapterbench.schema.messages import Failure
-from adapterbench.schema.result import BenchmarkStatus
 from adapterbench.storage.provenance import Provenance
 
 CONNECT_TIMEOUT_S = 15
@@ -135,13 +134,9 @@ def connect(address: str, say: Callable[[str], None], verbose: bool) -> Iterator
 
 def _save(sent: _Sent, job_result: remote.JobResult) -> Outcome:
     failure = job_result.failure
+    provenance = replace(sent.provenance, packages=job_result.packages, system=job_result.system)
     result = assemble(
-        sent.experiment,
-        replace(sent.provenance, packages=job_result.packages, system=job_result.system),
-        job_result.measured,
-        BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS,
-        failure.cause if failure else None,
-        job_result.duration,
+        sent.experiment, provenance, job_result.measured, failure, job_result.duration
     )
     path, save_error = save_anywhere(result, sent.experiment)
     return Outcome(result, path, save_error, bad_input=bool(failure and failure.bad_input))

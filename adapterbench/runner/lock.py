@@ -49,7 +49,5 @@ def device_lock(device: str, report: Report) -> Iterator[None]:
                     report(Progress("waiting"))
                     held.enter_context(lock.acquire(poll_interval=0.5))
         except OSError as error:
-            report(
-                Note(f"Could not lock the device ({error.strerror}), so another run may share it.")
-            )
+            report(Note(f"Could not lock the device ({error.strerror}). Another run may share it."))
         yield

@@ -10,8 +10,8 @@ from pathlib import Path
 from distributed import get_worker
 
 from adapterbench.runner.bundle import MAX_MODEL_BYTES, JobBundle
+from adapterbench.runner.cache import Choice, Machine, describe_machine
 from adapterbench.runner.lock import device_lock
-from adapterbench.runner.machine import Choice, Machine, describe_machine
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.messages import Event, Failure, Measurements, Progress
 from adapterbench.storage.provenance import describe_packages, describe_system

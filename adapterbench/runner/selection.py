@@ -5,17 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment, load_experiment
+from adapterbench.experiment import Experiment, load_experiment, suite
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.suite import (
-    EXPERIMENTS,
-    absolute,
-    current_suite,
-    experiment_name,
-    find_experiments,
-    suite_root,
-)
 from adapterbench.experiment.sweep import Point
 from adapterbench.storage.repository import repository
 
@@ -37,8 +29,8 @@ def select(
     trust_remote_code: bool,
 ) -> Selection:
     """All are read before any is run, so that a slip in the last is heard of at once."""
-    folders = find_experiments(paths or whole_suite())
-    named = [absolute(path) for path in paths]
+    folders = suite.find_experiments(paths or whole_suite())
+    named = [suite.absolute(path) for path in paths]
     alone = len(folders) == 1 and all(path.is_relative_to(folders[0]) for path in named)
     if changed is not None:
         folders = changed_folders(folders, changed)
@@ -49,7 +41,7 @@ def select(
                 loaded = load_experiment(folder, [*overrides, *point.layers], trust_remote_code)
                 experiments.append(point.mark(loaded))
             except InputError as error:
-                refused[point.name(experiment_name(folder))] = str(error)
+                refused[point.name(suite.experiment_name(folder))] = str(error)
     if refused and not experiments:
         raise InputError("\n".join(dict.fromkeys(refused.values())))
     is_suite = not (alone and named) or changed is not None or bool(points[0].values)
@@ -57,12 +49,12 @@ def select(
 
 
 def whole_suite() -> list[str]:
-    return [label(current_suite() / EXPERIMENTS)]
+    return [label(suite.current_suite() / suite.EXPERIMENTS)]
 
 
 def changed_folders(folders: Sequence[Path], ref: str) -> list[Path]:
     touched: set[Path] = set()
-    for root in dict.fromkeys(map(suite_root, folders)):
+    for root in dict.fromkeys(map(suite.suite_root, folders)):
         try:
             with repository(root) as repo:
                 files = repo.changed_since(repo.require_commit(ref))

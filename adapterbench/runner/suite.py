@@ -7,8 +7,7 @@ from typing import Protocol
 
 from adapterbench.experiment import Experiment
 from adapterbench.runner import MEASURE, Outcome, run_experiment
-from adapterbench.runner.cache import Cache
-from adapterbench.runner.machine import Choice, Machine, describe_machine
+from adapterbench.runner.cache import Cache, Choice, Machine, describe_machine
 from adapterbench.schema.messages import Report
 
 

@@ -2,51 +2,58 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar, dataclass_transform
 
-from adapterbench.schema.result import (
+from adapterbench.schema.generation import (
+    AdapterInfo,
     Compilation,
     Consumption,
     Energy,
-    Hardware,
     MemoryLog,
-    ModelInfo,
     Prompt,
     Quality,
     Stage,
 )
+from adapterbench.schema.run import Hardware, ModelFacts
 from adapterbench.stats.samples import Generation
-from adapterbench.studies.explain.events import StudyEvent
 
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
 
 
-@dataclass(frozen=True)
-class Progress:
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+class Message:
+    """Each subclass is a frozen dataclass. A study has its own, in its folder."""
+
+    def __init_subclass__(cls) -> None:
+        dataclass(frozen=True)(cls)
+
+
+class Progress(Message):
     stage: str
     seconds_left: float | None = None
 
 
-@dataclass(frozen=True)
-class Note:
+class Note(Message):
     """A warning for the result, with advice."""
 
     text: str
 
 
-@dataclass(frozen=True)
-class Skipped:
+class ArmFact(Message):
+    """Its other field goes into the arm's result as it is."""
+
     arm: str
-    reason: str
 
 
-@dataclass(frozen=True)
-class Prompts:
+class Skipped(ArmFact):
+    skipped: str
+
+
+class Prompts(Message):
     by_category: dict[str, list[Prompt]]
 
 
-@dataclass(frozen=True)
-class Load:
+class Load(Message):
     """What one run of a category does, in its task's unit."""
 
     delivers: float
@@ -55,8 +62,7 @@ class Load:
     params: dict[str, Any]
 
 
-@dataclass(frozen=True)
-class Work:
+class Work(Message):
     """What the figures need to know of a task."""
 
     unit: str = "tokens"
@@ -65,22 +71,19 @@ class Work:
     by_category: dict[str, Load] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Staged:
+class Staged(Message):
     """A stage before the runs."""
 
     name: str
     stage: Stage
 
 
-@dataclass(frozen=True)
-class EnergyMeasured:
+class EnergyMeasured(Message):
     energy: Energy
     by_stage: dict[str, Consumption] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Peak:
+class Peak(Message):
     """MiB that one arm needs for one category, and what the process held with all arms loaded."""
 
     arm: str
@@ -93,133 +96,91 @@ class Peak:
     """RAM and accelerator memory."""
 
 
-@dataclass(frozen=True)
-class SizeMeasured:
-    arm: str
+class SizeMeasured(ArmFact):
     size_bytes: int
 
 
-@dataclass(frozen=True)
-class Compiled:
-    arm: str
-    compilation: Compilation
+class AdapterBuilt(ArmFact):
+    adapter: AdapterInfo
 
 
-@dataclass(frozen=True)
-class Scored:
+class Compiled(ArmFact):
+    compile: Compilation
+
+
+class Scored(Message):
     by_arm: dict[str, Quality]
 
 
-@dataclass(frozen=True)
-class GenerationTimed:
+class GenerationTimed(Message):
     generation: Generation
     outputs: dict[str, str] | None
     """What each arm produced; sent with a prompt's first run only."""
 
 
-@dataclass(frozen=True)
-class Planted:
-    """A calibration arm's known cost: seconds, by category and then by step."""
-
-    arm: str
-    costs: dict[str, dict[int, float]]
-
-
-@dataclass(frozen=True)
-class Stopped:
+class Stopped(Message):
     reason: StopReason
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(Message):
     cause: str
     bad_input: bool = False
 
 
-Event = (
-    Progress
-    | Note
-    | Skipped
-    | Prompts
-    | Work
-    | Staged
-    | EnergyMeasured
-    | Peak
-    | SizeMeasured
-    | Compiled
-    | Scored
-    | GenerationTimed
-    | Planted
-    | Stopped
-    | Hardware
-    | MemoryLog
-    | ModelInfo
-    | StudyEvent
-)
+@dataclass
+class ValidationResult:
+    """How one experiment fits its base, by a dry run."""
+
+    errors: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    base_loaded: bool = False
+    built: bool = False
+    """Whether PEFT could build the adapter without the base's weights."""
+    config: dict[str, Any] | None = None
+    """As PEFT understood it, with its defaults filled in."""
+
+
+Event = Message | Hardware | MemoryLog | ModelFacts
 Report = Callable[[Event], None]
+Kind = TypeVar("Kind", bound=Event)
 
 
 @dataclass
 class Measurements:
-    """All events so far."""
+    """All events so far. Those without a field here are found by their kind."""
 
     stage: str = "start"
     hardware: Hardware = field(default_factory=Hardware)
-    model: ModelInfo = field(default_factory=ModelInfo)
+    model: ModelFacts = field(default_factory=ModelFacts)
     prompts: dict[str, list[Prompt]] = field(default_factory=dict)
     work: Work = field(default_factory=Work)
-    stages: dict[str, Stage] = field(default_factory=dict)
-    energy: EnergyMeasured | None = None
-    skipped: dict[str, str] = field(default_factory=dict)
-    memory_logs: list[MemoryLog] = field(default_factory=list)
-    peaks: list[Peak] = field(default_factory=list)
-    sizes: dict[str, int] = field(default_factory=dict)
-    compilations: dict[str, Compilation] = field(default_factory=dict)
-    quality: dict[str, Quality] | None = None
     generations: list[Generation] = field(default_factory=list)
-    outputs: dict[tuple[str, int], dict[str, str]] = field(default_factory=dict)
-    planted: dict[str, dict[str, dict[int, float]]] = field(default_factory=dict)
-    study_events: list[StudyEvent] = field(default_factory=list)
-    stopped_by: StopReason | None = None
-    warnings: list[str] = field(default_factory=list)
+    events: list[Event] = field(default_factory=list)
 
     def add(self, event: Event) -> None:
         match event:
             case Progress():
                 self.stage = event.stage
-            case Note() if event.text not in self.warnings:
-                self.warnings.append(event.text)
-            case Skipped():
-                self.skipped[event.arm] = event.reason
+                return
+            case Hardware():
+                self.hardware = event
+            case ModelFacts():
+                self.model = event
             case Prompts():
                 self.prompts = event.by_category
             case Work():
                 self.work = event
-            case Staged():
-                self.stages[event.name] = event.stage
-            case EnergyMeasured():
-                self.energy = event
-            case Peak():
-                self.peaks.append(event)
-            case SizeMeasured():
-                self.sizes[event.arm] = event.size_bytes
-            case Compiled():
-                self.compilations[event.arm] = event.compilation
-            case Scored():
-                self.quality = event.by_arm
-            case GenerationTimed(generation, outputs):
-                self.generations.append(generation)
-                if outputs:
-                    self.outputs[generation.category, generation.prompt] = outputs
-            case Planted():
-                self.planted[event.arm] = event.costs
-            case Stopped():
-                self.stopped_by = event.reason
-            case Hardware():
-                self.hardware = event
-            case MemoryLog():
-                self.memory_logs.append(event)
-            case ModelInfo():
-                self.model = event
-            case StudyEvent():
-                self.study_events.append(event)
+            case GenerationTimed():
+                self.generations.append(event.generation)
+        self.events.append(event)
+
+    def of_kind(self, kind: type[Kind], arm: str | None = None) -> list[Kind]:
+        found = (event for event in self.events if isinstance(event, kind))
+        return [event for event in found if arm is None or vars(event)["arm"] == arm]
+
+    def last(self, kind: type[Kind], arm: str | None = None) -> Kind | None:
+        return next(reversed(self.of_kind(kind, arm)), None)
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(dict.fromkeys(note.text for note in self.of_kind(Note)))

@@ -1,11 +1,10 @@
 """What the parts of the result format are built from."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
-Verdict = Literal["slower", "faster", "same", "unsure"]
-Interval = tuple[float, float]
+from adapterbench.stats.estimate import Interval, Verdict
 
 
 class Section(BaseModel):

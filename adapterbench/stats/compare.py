@@ -21,7 +21,7 @@ _LONE_GENERATION_FREEDOM = 4
 
 @dataclass(frozen=True)
 class PairedTimes:
-    """One arm against the base in one category."""
+    """One arm against a reference, usually the base, in one category."""
 
     total: Estimate
     phases: dict[str, Estimate]
@@ -33,16 +33,20 @@ class PairedTimes:
         return sum(self.times.values())
 
 
-def compare(generations: Sequence[Generation], arm: str) -> dict[str, PairedTimes]:
+def compare(
+    generations: Sequence[Generation], arm: str, reference: str = BASE
+) -> dict[str, PairedTimes]:
     """By category."""
-    tables = {name: TimeTable(group, arm) for name, group in by_category(generations).items()}
+    tables = {
+        name: TimeTable(group, arm, reference) for name, group in by_category(generations).items()
+    }
     phases = {phase for table in tables.values() for phase in table.phases}
     weightings = {phase: _choose_weighting(list(tables.values()), phase) for phase in phases}
     return {name: _estimate(table, weightings) for name, table in tables.items()}
 
 
-def overall(generations: Sequence[Generation], arm: str) -> Estimate:
-    return mean_of([comparison.total for comparison in compare(generations, arm).values()])
+def overall(generations: Sequence[Generation], arm: str, reference: str = BASE) -> Estimate:
+    return mean_of([paired.total for paired in compare(generations, arm, reference).values()])
 
 
 def degrees_of_freedom(generations: int) -> int:
@@ -53,12 +57,12 @@ def degrees_of_freedom(generations: int) -> int:
 class TimeTable:
     """One category's times: for each phase, a row per generation and a column per slice."""
 
-    def __init__(self, generations: Sequence[Generation], arm: str) -> None:
+    def __init__(self, generations: Sequence[Generation], arm: str, reference: str = BASE) -> None:
         def times(phase: str, name: str) -> Array:
             rows = [[t for step in g.times[phase][name] for t in step] for g in generations]
             return np.array(rows, dtype=np.float64).clip(min=1e-9)
 
-        self.phases = {p: (times(p, arm), times(p, BASE)) for p in generations[0].times}
+        self.phases = {p: (times(p, arm), times(p, reference)) for p in generations[0].times}
         self.lockstep = generations[0].lockstep
         self.all_rows: RowMask = np.ones(len(generations), dtype=bool)
         self._groups: list[tuple[RowMask, int]] = []
@@ -118,8 +122,10 @@ def _estimate(table: TimeTable, weightings: dict[str, Weighting]) -> PairedTimes
     values = overheads(table.all_rows)
     if len(table.all_rows) > 1:
         *phases, total = (
-            Estimate(float(value), float(own @ own), len(own) - 1, tuple(own.tolist()))
-            for value, own in zip(values, jackknife(overheads, len(table.all_rows)).T, strict=True)
+            Estimate(float(value), float(moves @ moves), len(moves) - 1, tuple(moves.tolist()))
+            for value, moves in zip(
+                values, jackknife(overheads, len(table.all_rows)).T, strict=True
+            )
         )
     else:
         variances, freedom = _within_one_generation(table, shares)

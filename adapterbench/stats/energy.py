@@ -51,13 +51,13 @@ def energy_overhead(
     rounds: Sequence[Round], arm: str, base: str, components: Sequence[str]
 ) -> Estimate:
     """The ratio of the sums. Its error comes from how the rounds scatter about that ratio."""
-    own, other = (
+    joules, other = (
         [sum(one[block].per_run(components).values()) for one in rounds] for block in (arm, base)
     )
-    ratio = sum(own) / sum(other)
+    ratio = sum(joules) / sum(other)
     if len(rounds) < 2:
         return Estimate(100 * (ratio - 1))
     scatter = variance(
-        100 * (a - ratio * b) / fmean(other) for a, b in zip(own, other, strict=True)
+        100 * (a - ratio * b) / fmean(other) for a, b in zip(joules, other, strict=True)
     )
     return Estimate(100 * (ratio - 1), scatter / len(rounds), len(rounds) - 1)

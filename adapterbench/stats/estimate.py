@@ -9,6 +9,8 @@ from typing import Literal
 
 from scipy.special import ndtri, stdtrit
 
+Verdict = Literal["slower", "faster", "same", "unsure"]
+Interval = tuple[float, float]
 SAME_WITHIN_PCT = 1.0
 
 # What no sampling within one process can see: where its weights happen to lie, and how
@@ -50,17 +52,15 @@ class Estimate:
         within = stdtrit(self.degrees_of_freedom, point) * math.sqrt(self.variance)
         return math.hypot(within, ndtri(point) * self.between)
 
-    def interval(self) -> tuple[float, float] | None:
+    def interval(self) -> Interval | None:
         half = self.half_width()
         return None if half is None else (max(self.value - half, -100.0), self.value + half)
 
-    def verdict(self) -> Literal["slower", "faster", "same", "unsure"]:
+    def verdict(self) -> Verdict:
         return verdict_on(self.interval())
 
 
-def verdict_on(
-    interval: tuple[float, float] | None,
-) -> Literal["slower", "faster", "same", "unsure"]:
+def verdict_on(interval: Interval | None) -> Verdict:
     if interval is None:
         return "unsure"
     low, high = interval

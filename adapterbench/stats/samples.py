@@ -1,7 +1,7 @@
 """Raw timings."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 BASE = "base"
 PREFILL, DECODE = "prefill", "decode"
@@ -37,10 +37,6 @@ class Generation:
         """Generated, in a task that generates any."""
         counts = [len(self.times[p][BASE]) for p in (PREFILL, DECODE) if p in self.times]
         return sum(counts) or None
-
-    def against(self, arm: str) -> "Generation":
-        """With this arm in the base's place."""
-        return replace(self, times={p: own | {BASE: own[arm]} for p, own in self.times.items()})
 
     def total(self, arm: str) -> float:
         return sum(sum(step) for by_arm in self.times.values() for step in by_arm[arm])

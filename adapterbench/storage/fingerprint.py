@@ -11,7 +11,8 @@ from typing import Any
 
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import PIPELINE_FILE
-from adapterbench.schema.result import BenchmarkResult, Hardware
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import Hardware
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
@@ -26,15 +27,9 @@ def fingerprint(
     hardware: Hardware,
 ) -> str:
     """Equal for two runs that measured the same thing on the same kind of machine."""
-    parts = [
-        settings,
-        experiment.adapter and experiment.adapter.config,
-        weights,
-        experiment.prompts,
-        model_revision,
-        measuring_packages(packages),
-        hardware.model_dump(exclude={"ram_mb"}),
-    ]
+    config = experiment.adapter and experiment.adapter.config
+    machine = [measuring_packages(packages), hardware.model_dump(exclude={"ram_mb"})]
+    parts = [settings, config, weights, experiment.prompts, model_revision, *machine]
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
 
 
@@ -56,7 +51,9 @@ def settings_beside(result: BenchmarkResult, experiment: Experiment) -> dict[str
     """A setting that is newer than the result makes it stale only if it is in use."""
     recorded = result.run_info.benchmark_config or {}
     settings = without_local_paths(experiment.settings.to_dict(), experiment.root)
-    return {key: own for key, own in settings.items() if key in recorded or experiment.chose(key)}
+    return {
+        key: value for key, value in settings.items() if key in recorded or experiment.chose(key)
+    }
 
 
 def weights_digest(experiment: Experiment) -> str | None:
@@ -67,7 +64,7 @@ def weights_digest(experiment: Experiment) -> str | None:
             with suppress(OSError), spec.weights.open("rb") as file:
                 digest += hashlib.file_digest(file, "sha256").hexdigest()
     digest += "".join(map(_sampled_digest, model_files(experiment)))
-    digest += "".join(file.digest for own in experiment.attachments.values() for file in own)
+    digest += "".join(file.digest for files in experiment.attachments.values() for file in files)
     return digest or None
 
 

@@ -13,7 +13,7 @@ from urllib.request import url2pathname
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
-from adapterbench.schema.result import Git
+from adapterbench.schema.run import Git
 from adapterbench.storage.fingerprint import weights_digest
 from adapterbench.storage.repository import repository
 from adapterbench.storage.routing import RESULT_FOLDERS
@@ -50,14 +50,8 @@ def describe_packages() -> dict[str, str | None]:
 
 
 def describe_system() -> dict[str, str | None]:
-    return {
-        "system": platform.system(),
-        "release": platform.release(),
-        "version": platform.version(),
-        "machine": platform.machine(),
-        "processor": platform.processor(),
-        "python": platform.python_version(),
-    }
+    keys = ("system", "release", "version", "machine", "processor")
+    return {key: getattr(platform, key)() for key in keys} | {"python": platform.python_version()}
 
 
 def git_state(folder: Path) -> Git:
@@ -86,11 +80,9 @@ def package_version(name: str) -> tuple[str | None, str | None]:
 
 def _imported_commit(name: str) -> str | None:
     spec = util.find_spec(name)
-    if not (spec and spec.origin) or {"site-packages", "dist-packages"} & set(
-        Path(spec.origin).parts
-    ):
-        return None
-    return _commit_tracking(Path(spec.origin).parent)
+    file = Path(spec.origin) if spec and spec.origin else None
+    installed = file and {"site-packages", "dist-packages"} & set(file.parts)
+    return _commit_tracking(file.parent) if file and not installed else None
 
 
 def _commit_tracking(folder: Path) -> str | None:

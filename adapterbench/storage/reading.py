@@ -2,26 +2,15 @@
 
 import json
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from adapterbench.errors import InputError, first_line, show
+from adapterbench.schema.migrations import MIGRATIONS
 from adapterbench.schema.result import SCHEMA_VERSION, BenchmarkResult
 from adapterbench.storage.routing import RESULT_FOLDERS
-
-
-def _from_unversioned(document: dict[str, Any], path: Path) -> None:
-    """PEFT's text generation benchmark writes a subset of version 1, named only by its file."""
-    document["run_info"].setdefault("experiment_name", path.stem)
-    # Nothing says where it was measured, so saving it must never route it to results/.
-    document["run_info"].setdefault("overridden", True)
-
-
-MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {0: _from_unversioned}
-"""Each entry lifts a document, in place, from its version to the next."""
 
 
 def load(path: str | os.PathLike[str]) -> BenchmarkResult:

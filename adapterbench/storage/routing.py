@@ -6,13 +6,12 @@ import shutil
 import tempfile
 from datetime import UTC, datetime
 from pathlib import Path
-from typing import Final
 
 from adapterbench.files import write_atomically
+from adapterbench.schema.run import RunInfo
 
 TRACKED, TEMPORARY, CANCELLED = "results", "temporary_results", "cancelled_results"
 RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
-STUDIES: Final = ("explain", "serving")
 
 
 def file_stem(experiment: str, command: str) -> str:
@@ -32,9 +31,12 @@ def result_folder(status: str, official: bool) -> str:
     return TEMPORARY
 
 
-def store(path: Path, text: str) -> Path:
+def store(run: RunInfo, text: str, root: Path) -> Path:
+    folder = result_folder(run.status, is_official(run.git.branch, run.overridden))
+    stem = file_stem(Path(run.experiment_name or "result").name, run.command)
+    path = root / folder / f"{stem}{'.running' * (run.status == 'running')}.json"
     # Git keeps the history of the tracked folder.
-    if path.parent.name != TRACKED:
+    if folder != TRACKED:
         keep_earlier(path)
     write_atomically(path, text)
     return path

@@ -1,1 +1,27 @@
-"""The workers' side of `explain` and `serving`."""
+"""A study is a command that runs arms of its own in lockstep. Each is one folder, named here."""
+
+import pkgutil
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from adapterbench.schema.result import BenchmarkResult
+    from adapterbench.studies.interface import Study
+    from adapterbench.views.studies import StudyView
+
+STUDIES = {
+    "explain": ("PATH", "Say why an adapter is slow, and measure the remedies."),
+    "serving": ("PATH", "Measure the cost of keeping many adapters loaded."),
+    "calibrate": ("[PATH]", "Show how small an overhead this machine can resolve."),
+}
+
+
+def study_named(command: str) -> "Study | None":
+    """Imported on use, so that `--help` need not wait for numpy and pydantic."""
+    return pkgutil.resolve_name(f"{__name__}.{command}.study:STUDY") if command in STUDIES else None
+
+
+def view_of(result: "BenchmarkResult") -> "StudyView":
+    from adapterbench.views.studies import StudyView
+
+    study = study_named(result.run_info.command)
+    return study.view if study else StudyView()

@@ -1,7 +1,7 @@
 """A diff for people: the answer first, then the figures, then what else differs."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 
 from adapterbench.comparison.comparability import Mismatch
@@ -16,6 +16,7 @@ from adapterbench.views.text import (
     percent,
     rough,
     share,
+    some,
     with_interval,
 )
 
@@ -25,13 +26,12 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "adapter_size_mb": ("Adapter MiB", partial(number, decimals=2)),
     "perplexity": ("Perplexity", partial(number, decimals=2)),
     "kl_divergence": ("KL to base", lambda value: rough(value and round(value, 6))),
-    "top1_agreement": ("Same top", share),
+    "top1_agreement": ("Top-1 agreement", share),
     "cosine_similarity": ("Cosine to base", partial(number, decimals=4)),
     "measured_joules": ("Joules", rough),
     "estimated_joules": ("Joules, estimated", rough),
 }
 _IN_BOTH = ("compared", "not comparable", "too noisy")
-_MOST_NAMES = 3
 
 
 def describe_diff(diff: Diff) -> Iterator[Block]:
@@ -41,16 +41,17 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
     yield Heading(f"From {diff.old} to {diff.new}")
     yield Paragraph(_answer(diff), "bold red" if diff.regressions else "bold")
     if both := sorted(having(*_IN_BOTH), key=lambda change: not change.regression):
-        yield _overheads(both)
+        yield _by_arm(both, ["Old", "New", "Change", "Interval", "Verdict"], _overheads)
         yield from _how_to_read(diff, both)
     if failed := having("failed"):
         yield Heading("Failed", 4)
         yield Items([f"{change.name}: {change.error or 'no cause recorded'}" for change in failed])
     for title, changes in (("Added", having("added")), ("No longer failing", having("mended"))):
         if changes:
-            yield from (Heading(title, 4), _newcomers(changes))
+            yield from (Heading(title, 4), _by_arm(changes, ["Overhead (95% interval)"], _newcomer))
     if measured := [*both, *having("added", "mended")]:
-        yield from (Heading("Memory, size and quality", 4), _figures(measured))
+        yield Heading("Memory, size and quality", 4)
+        yield _by_arm(measured, (heading for heading, _ in _FIGURES.values()), _figures)
     for title, key in (("Not comparable, because of", "unlike"), ("What else differs", "differs")):
         if lines := _differences(both, key):
             yield from (Heading(title, 4), Items(lines))
@@ -68,21 +69,23 @@ def _answer(diff: Diff) -> str:
     return f"{'No regression' if diff.comparisons else 'Nothing to judge'} ({tally})."
 
 
-def _overheads(changes: Sequence[Change]) -> Grid:
+def _by_arm(
+    changes: Sequence[Change],
+    headings: Iterable[str],
+    cells: Callable[[Change, ArmChange], list[str]],
+) -> Grid:
     rows = [
-        [
-            "" if index else change.name,
-            name,
-            percent(arm.old_pct),
-            percent(arm.new_pct),
-            MISSING if arm.change_points is None else f"{arm.change_points:+z.1f}",
-            interval(arm.change_ci_points),
-            _verdict(change, arm),
-        ]
+        ["" if index else change.name, name, *cells(change, arm)]
         for change in changes
         for index, (name, arm) in enumerate(change.arms.items())
     ]
-    return Grid(["Experiment", "Arm", "Old", "New", "Change", "Interval", "Verdict"], rows, 2)
+    return Grid(["Experiment", "Arm", *headings], rows, 2)
+
+
+def _overheads(change: Change, arm: ArmChange) -> list[str]:
+    points = MISSING if arm.change_points is None else f"{arm.change_points:+z.1f}"
+    old, new = percent(arm.old_pct), percent(arm.new_pct)
+    return [old, new, points, interval(arm.change_ci_points), _verdict(change, arm)]
 
 
 def _verdict(change: Change, arm: ArmChange) -> str:
@@ -95,10 +98,10 @@ def _verdict(change: Change, arm: ArmChange) -> str:
 
 def _how_to_read(diff: Diff, changes: Sequence[Change]) -> Iterator[Block]:
     if diff.comparisons:
-        joint = f"All {diff.comparisons} intervals hold together" if diff.comparisons > 1 else ""
+        widened = f", widened for the {diff.comparisons} comparisons" * (diff.comparisons > 1)
         yield Paragraph(
-            f"Changes are in points of overhead. {joint or 'The interval holds'} 19 times in 20. "
-            f"A regression is a rise of over {diff.threshold:g} whose interval is above zero."
+            f"Changes are in points of overhead. Intervals are 95%{widened}. A regression is a "
+            f"rise of over {diff.threshold:g} whose interval is above zero."
         )
     if any(change.status == "too noisy" for change in changes):
         yield Paragraph(
@@ -107,26 +110,13 @@ def _how_to_read(diff: Diff, changes: Sequence[Change]) -> Iterator[Block]:
         )
 
 
-def _newcomers(changes: Sequence[Change]) -> Grid:
-    rows = [
-        ["" if index else change.name, name, with_interval(arm.new_pct, arm.new_ci_pct)]
-        for change in changes
-        for index, (name, arm) in enumerate(change.arms.items())
-    ]
-    return Grid(["Experiment", "Arm", "Overhead (95% interval)"], rows, 2)
+def _newcomer(change: Change, arm: ArmChange) -> list[str]:
+    return [with_interval(arm.new_pct, arm.new_ci_pct)]
 
 
-def _figures(changes: Sequence[Change]) -> Grid:
-    def cell(arm: ArmChange, key: str) -> str:
-        old, new = map(_FIGURES[key][1], arm.figures.get(key, (None, None)))
-        return new if old == new or arm.old_pct is None else f"{old} to {new}"
-
-    rows = [
-        ["" if index else change.name, name, *(cell(arm, key) for key in _FIGURES)]
-        for change in changes
-        for index, (name, arm) in enumerate(change.arms.items())
-    ]
-    return Grid(["Experiment", "Arm", *(heading for heading, _ in _FIGURES.values())], rows, 2)
+def _figures(change: Change, arm: ArmChange) -> list[str]:
+    pairs = (map(write, arm.figures.get(key, (None, None))) for key, (_, write) in _FIGURES.items())
+    return [new if old == new or arm.old_pct is None else f"{old} to {new}" for old, new in pairs]
 
 
 def _differences(changes: Sequence[Change], key: str) -> list[str]:
@@ -148,5 +138,4 @@ def _sentence(difference: Mismatch) -> str:
 def _whose(names: Sequence[str], everyone: int) -> str:
     if len(names) == everyone:
         return " (all)" if everyone > 1 else ""
-    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-    return f" ({', '.join(names[:_MOST_NAMES])}{more})"
+    return f" ({some(names)})"

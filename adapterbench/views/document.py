@@ -1,13 +1,15 @@
 """Paragraphs, lists and tables of plain text, for a terminal or as Markdown."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from rich.console import Console
+from rich.table import Table
 from rich.text import Text
 
-from adapterbench.views.text import MISSING, printable, table
+from adapterbench.views.text import MISSING, printable
 
 # What no Markdown renderer gives a meaning to. GitHub also links addresses, users and issues.
 _INERT = re.compile(r"""(?:[^\W_]|[ ,;+%()=/'"±.-]|(?<=[^\W_])_(?=[^\W_])|:(?= |$))*""")
@@ -32,21 +34,45 @@ class Items:
 
 
 @dataclass(frozen=True)
+class Cell:
+    text: str
+    value: float | None = None
+    """What the page sorts it by, if not by its text."""
+    aside: str = ""
+    verdict: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.text} ({self.aside})" if self.aside else self.text
+
+
+@dataclass(frozen=True)
 class Grid:
     headings: Sequence[str]
-    rows: Sequence[Sequence[str]]
+    rows: Sequence[Sequence[str | Cell]]
     left: int = 1
     """How many columns hold words, and so are set flush left."""
+
+    @classmethod
+    def of(cls, given: Iterable[Mapping[str, str | Cell]], left: int = 1) -> "Grid":
+        """From rows that name their columns."""
+        rows = list(given)
+        headings = list(dict.fromkeys(key for row in rows for key in row))
+        return cls(
+            headings, [[row.get(k, MISSING) for k in headings] for row in rows], left
+        ).trimmed()
+
+    def cells(self) -> list[list[Cell]]:
+        return [[Cell(c) if isinstance(c, str) else c for c in row] for row in self.rows]
 
     def trimmed(self) -> "Grid":
         """Without the columns that hold nothing."""
         kept = [
             index
             for index in range(len(self.headings))
-            if index < self.left or any(row[index] not in ("", MISSING) for row in self.rows)
+            if index < self.left or any(str(row[index]) not in ("", MISSING) for row in self.rows)
         ]
-        headings, *rows = ([row[index] for index in kept] for row in (self.headings, *self.rows))
-        return Grid(headings, rows, self.left)
+        rows = [[row[index] for index in kept] for row in self.rows]
+        return Grid([self.headings[index] for index in kept], rows, self.left)
 
 
 Block = Heading | Paragraph | Items | Grid
@@ -85,15 +111,16 @@ def literal(text: str) -> str:
 def _show_grid(screen: Console, grid: Grid) -> None:
     if not grid.headings:
         return
-    own = table(*map(_one_line, grid.headings))
-    for column in own.columns[: grid.left]:
-        column.justify = "left"
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    for index, heading in enumerate(grid.headings):
+        side: Any = "left" if index < grid.left else "right"
+        table.add_column(_one_line(heading), justify=side, overflow="fold")
     for row in grid.rows:
-        own.add_row(*map(_one_line, row))
+        table.add_row(*map(_one_line, row))
     # In a file or a pipe, a folded name could not be searched for.
     width = screen.width
     screen.width = width if screen.is_terminal else 1000
-    screen.print(own)
+    screen.print(table)
     screen.width = width
 
 
@@ -107,7 +134,7 @@ def _markdown(block: Block) -> str:
             return "\n".join(f"- {literal(item)}" for item in items)
     grid = block.trimmed()
     rule = ["---" if index < grid.left else "--:" for index in range(len(grid.headings))]
-    headings, *rows = ([_cell(text) for text in row] for row in (grid.headings, *grid.rows))
+    headings, *rows = ([_cell(str(cell)) for cell in row] for row in (grid.headings, *grid.rows))
     return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
 
 
@@ -118,5 +145,5 @@ def _cell(text: str) -> str:
     return literal(text.replace("\\|", "\\ |")).replace("|", "\\|")
 
 
-def _one_line(text: str) -> str:
-    return printable(re.sub(r"[\r\n\u2028\u2029]+", " ", text))
+def _one_line(text: str | Cell) -> str:
+    return printable(re.sub(r"[\r\n\u2028\u2029]+", " ", str(text)))

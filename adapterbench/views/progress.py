@@ -1,7 +1,7 @@
 """Progress on standard error. It is drawn only on an event, when no step is being timed."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
 from rich.console import Console
@@ -21,17 +21,9 @@ _STAGES = {
     "compile": "compiling, which can take minutes for each arm",
     "memory": "measuring memory",
     "warm_up": "warming up",
-    "sizing": "sizing the planted costs",
     "timing": "timing",
     "energy": "reading the energy",
     "quality": "comparing the outputs",
-    "remedies": "building the remedies",
-    "attribution": "timing the modules",
-    "profile": "counting and profiling the operators",
-    "load_adapters": "loading the adapters",
-    "operations": "timing loading, switching and merging",
-    "mixed_check": "comparing a mixed batch with each adapter alone",
-    "mixed_batch": "timing a mixed batch",
 }
 _PLAIN_EVERY_S = 15
 
@@ -40,10 +32,15 @@ class ProgressView:
     """One line that is redrawn on a terminal, and plain lines anywhere else."""
 
     def __init__(
-        self, screen: Console, name: str, plain: bool, clock: Callable[[], float] = time.monotonic
+        self,
+        screen: Console,
+        name: str,
+        plain: bool,
+        stages: Mapping[str, str] | None = None,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._screen, self._name, self._clock = screen, printable(name), clock
-        self._stage = ""
+        self._stage, self._stages = "", {**_STAGES, **(stages or {})}
         self._stage_began = self._printed = 0.0
         self._live = None
         if screen.is_terminal and not screen.is_dumb_terminal and not plain:
@@ -69,11 +66,9 @@ class ProgressView:
         now, left = self._clock(), event.seconds_left
         if changed := event.stage != self._stage:
             self._stage, self._stage_began = event.stage, now
-        line = f"{self._name}: {_STAGES.get(event.stage, event.stage)}"
+        line = f"{self._name}: {self._stages.get(event.stage, event.stage)}"
         if left is not None:
-            line += (
-                f", about {left:.0f} s left" if left < 120 else f", about {left / 60:.0f} min left"
-            )
+            line += f", about {f'{left:.0f} s' if left < 120 else f'{left / 60:.0f} min'} left"
         if self._live:
             row = Table.grid(padding=(0, 1))
             spent = now - self._stage_began

@@ -4,14 +4,16 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from adapterbench.comparison.diff import overheads
+from adapterbench.comparison.figures import overheads
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.sweep import plain
 from adapterbench.runner import Outcome
-from adapterbench.schema.result import ArmResult, BenchmarkResult
+from adapterbench.schema.generation import ArmResult
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.stats.samples import BASE
 from adapterbench.views import grids
-from adapterbench.views.document import Block, Heading, Items, Paragraph
-from adapterbench.views.text import counted, number, with_interval
+from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
+from adapterbench.views.text import counted, number, some, with_interval
 
 
 def status_of(outcome: Outcome) -> str:
@@ -21,7 +23,7 @@ def status_of(outcome: Outcome) -> str:
 
 def one_line(outcome: Outcome) -> str:
     run = outcome.result.run_info
-    figures = (f"{arm} {with_interval(*own)}" for arm, own in overheads(outcome.result).items())
+    figures = (f"{arm} {with_interval(*pct)}" for arm, pct in overheads(outcome.result).items())
     detail = run.error if run.status != "success" else ", ".join(figures)
     return f"{run.experiment_name}: {status_of(outcome)}: {detail}"
 
@@ -50,13 +52,9 @@ def describe_suite(
             warned.setdefault(warning, []).append(run.experiment_name or "")
     if warned:
         yield Heading("Warnings")
-        yield Items([f"{_some(own)}: {warning}" for warning, own in warned.items()])
+        yield Items([f"{some(names)}: {warning}" for warning, names in warned.items()])
     if folders := dict.fromkeys(Path(o.path).parent for o in outcomes if o.path):
         yield Paragraph(f"Results: {', '.join(f'{label(folder)}/' for folder in folders)}")
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names) if len(names) <= 3 else f"{names[0]} and {len(names) - 1} more"
 
 
 def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
@@ -74,18 +72,18 @@ def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
         costs.append(which | {"Status": status_of(outcome)})
         if run.status == "success":
             costs[-1] |= {
-                arm.title(): with_interval(*own) for arm, own in overheads(result).items()
+                arm.title(): with_interval(*pct) for arm, pct in overheads(result).items()
             }
             speeds.append(which | _speed(result))
-    yield grids.from_rows(costs, left + 1)
+    yield Grid.of(costs, left + 1)
     # A sweep may change the work itself, so it also shows what that takes.
     if sweeps and speeds:
-        yield grids.from_rows(speeds, left)
+        yield Grid.of(speeds, left)
 
 
 def _speed(result: BenchmarkResult) -> dict[str, str]:
     info = result.generation_info
-    arm = info.arms.get("adapter") or info.arms.get("base") or ArmResult()
+    arm = info.arms.get(info.subject or BASE) or info.arms.get(BASE) or ArmResult()
     loaded = [log for log in info.memory.memory_logs if log.stage.endswith("model_loaded")]
     return grids.speeds(arm) | {
         "Adapter MiB": number(result.meta_info.model_size.adapter_size_mb, 2),

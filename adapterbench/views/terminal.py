@@ -6,21 +6,22 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
-from adapterbench.schema.result import ArmResult, BenchmarkResult, BenchmarkStatus, Quality
-from adapterbench.schema.sections import Overhead
+from adapterbench.schema.generation import ArmResult, GenerationInfo
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.views import grids
 from adapterbench.views.document import Block, show
-from adapterbench.views.studies import describe_study
+from adapterbench.views.studies import StudyView
 from adapterbench.views.text import (
     console,
     counted,
     interval,
     number,
+    overhead_text,
     percent,
     printable,
     rough,
     share,
-    with_interval,
 )
 
 _SUBJECTS = {
@@ -36,8 +37,8 @@ _STOPS = {
 }
 
 
-def show_summary(screen: Console, name: str, result: BenchmarkResult) -> None:
-    for part in _summary(name, result):
+def show_summary(screen: Console, name: str, result: BenchmarkResult, study: StudyView) -> None:
+    for part in _summary(name, result, study):
         if isinstance(part, list):
             show(screen, part)
         else:
@@ -45,13 +46,15 @@ def show_summary(screen: Console, name: str, result: BenchmarkResult) -> None:
             screen.print(part, soft_wrap=True)
 
 
-def summary_text(name: str, result: BenchmarkResult) -> str:
+def summary_text(name: str, result: BenchmarkResult, study: StudyView) -> str:
     buffer = io.StringIO()
-    show_summary(console(buffer), name, result)
+    show_summary(console(buffer), name, result, study)
     return buffer.getvalue()
 
 
-def _summary(name: str, result: BenchmarkResult) -> Iterator[str | Text | list[Block]]:
+def _summary(
+    name: str, result: BenchmarkResult, study: StudyView
+) -> Iterator[str | Text | list[Block]]:
     run, info = result.run_info, result.generation_info
     yield _heading(name, result)
     if run.status is not BenchmarkStatus.SUCCESS:
@@ -63,7 +66,7 @@ def _summary(name: str, result: BenchmarkResult) -> Iterator[str | Text | list[B
     if run.command == "run":
         yield from _figures(result, timed)
     elif timed:
-        yield from (describe_study(result), "")
+        yield from (study.describe(result), "")
     yield from _footer(result)
     for warning in run.warnings:
         yield Text(printable(f"Warning: {warning}"), "yellow")
@@ -76,16 +79,18 @@ def _figures(result: BenchmarkResult, timed: bool) -> Iterator[str | Text | list
             yield printable(f"No {arm_name} arm: {arm.skipped.rstrip('.')}.")
         elif arm.overhead_pct is not None:
             yield Text(printable(_answer(arm_name, arm)), "bold")
-            if arm_name == "adapter" and len(phases := grids.phases(arm)) > 1:
-                parts = ", ".join(f"{name} {_with_interval(own)}" for name, own in phases.items())
+            if arm_name == info.subject and len(phases := grids.phases(arm)) > 1:
+                parts = ", ".join(
+                    f"{name} {overhead_text(phase)}" for name, phase in phases.items()
+                )
                 yield printable(f"  {grids.spoken(parts)}.")
-            if output := _output(arm_name, info.quality or {}):
+            if output := _output(arm_name, info):
                 yield f"  {output}"
     if not info.arms and info.overall.inference_overhead_pct is not None:
         yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
     if timed:
         tables = [grids.by_category(info), grids.by_arm(info)]
-        if any(own.unchanged is False for own in (info.quality or {}).values()):
+        if any(quality.unchanged is False for quality in (info.quality or {}).values()):
             tables.append(grids.by_quality(info))
         for grid in (*tables, grids.by_stage(info), grids.by_energy(info)):
             if grid.rows:
@@ -113,9 +118,7 @@ def _heading(name: str, result: BenchmarkResult) -> str:
 def _answer(name: str, arm: ArmResult) -> str:
     subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
     if arm.overhead_ci_pct is None:
-        return (
-            f"{subject} differs from the base by {percent(value)}, too few steps for an interval."
-        )
+        return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
     claim = {
         "slower": f"takes {value:.1f}% longer than the base",
         "faster": f"takes {-value:.1f}% less time than the base",
@@ -124,27 +127,27 @@ def _answer(name: str, arm: ArmResult) -> str:
     return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
 
 
-def _output(name: str, quality: dict[str, Quality]) -> str | None:
-    if (own := quality.get(name)) is None:
+def _output(name: str, info: GenerationInfo) -> str | None:
+    if (quality := (info.quality or {}).get(name)) is None:
         return None
-    difference, other = (own.against_adapter, "unmerged") if own.against_adapter else (own, "base")
+    difference, other = (
+        (quality.against_adapter, "unmerged") if quality.against_adapter else (quality, "base")
+    )
     if difference.unchanged is False and difference.top1_agreement is None:
         distance = rough(100 * (difference.relative_difference or 0))
-        return f"Its {own.compared} differ from the {other} model's by {distance}%."
+        return f"Its {quality.compared} differ from the {other} model's by {distance}%."
     if difference.unchanged is False:
-        agreement, what = share(difference.top1_agreement), own.compared.removesuffix("s")
+        agreement, what = share(difference.top1_agreement), quality.compared.removesuffix("s")
         return f"It predicts the same {what} as the {other} model {agreement} of the time."
-    if difference.unchanged and name == "adapter":
-        return "It is the identity on the inputs compared: the output is the base's."
+    if difference.unchanged and name == info.subject:
+        return (
+            "Its output equals the base's, as an untrained adapter's does. Its timing still holds."
+        )
     return None
 
 
-def _with_interval(overhead: Overhead) -> str:
-    return with_interval(overhead.overhead_pct, overhead.overhead_ci_pct)
-
-
 def _footer(result: BenchmarkResult) -> Iterator[str]:
-    meta, sampling = result.meta_info, result.generation_info.sampling
+    meta, info = result.meta_info, result.generation_info
     counts, size = meta.parameters, meta.model_size
     if counts.base_params is not None:
         mib = number(size.base_model_size_mb, 1)
@@ -157,19 +160,15 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
         )
     compiled = [
         f"{printable(name)} {c.time:.0f} s with {c.graph_breaks} graph breaks"
-        for name, arm in result.generation_info.arms.items()
+        for name, arm in info.arms.items()
         if (c := arm.compile)
     ]
     if compiled:
         yield f"Compile: {', '.join(compiled)}; not in the times above"
-    if (energy := result.generation_info.energy) and energy.source:
+    if (energy := info.energy) and energy.source:
         how = "estimated from load, not measured" if energy.source == "estimated" else "measured"
         yield printable(f"Energy:  {how}, in {energy.rounds} rounds. {energy.reason or ''}".strip())
-    if sampling:
+    if sampling := info.sampling:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
-        count = counted(
-            sampling.generations, "generation" if result.generation_info.unit == "tokens" else "run"
-        )
+        count = counted(sampling.generations, "generation" if info.unit == "tokens" else "run")
         yield f"Timed:   {count} per arm in {sampling.timed_s:.1f} s{why}"
-    if result.explanation and result.explanation.trace:
-        yield printable(f"Trace:   {result.explanation.trace}, for Perfetto")

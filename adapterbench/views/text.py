@@ -1,12 +1,15 @@
 """How figures and untrusted strings are written."""
 
 import re
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import IO
 
 from rich.console import Console
-from rich.table import Table
 
-from adapterbench.schema.sections import Interval
+from adapterbench.schema.explanation import Part
+from adapterbench.schema.sections import Overhead
+from adapterbench.stats.estimate import Interval
 
 MISSING = "-"
 
@@ -19,12 +22,10 @@ def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
     return screen
 
 
-def table(first: str, *others: str) -> Table:
-    grid = Table(box=None, pad_edge=False, header_style="bold")
-    grid.add_column(first, overflow="fold")
-    for heading in others:
-        grid.add_column(heading, justify="right", overflow="fold")
-    return grid
+def say(line: str, style: str = "", stderr: bool = False) -> None:
+    # A closed terminal or pipe is no reason to stop. Rich exits on a broken pipe.
+    with suppress(OSError, SystemExit):
+        console(stderr=stderr).print(printable(line), style=style, soft_wrap=True)
 
 
 def printable(text: str) -> str:
@@ -50,6 +51,14 @@ def interval(bounds: Interval | None) -> str:
 
 def with_interval(value: float | None, bounds: Interval | None) -> str:
     return percent(value) + (f" ({interval(bounds)})" if bounds else "")
+
+
+def overhead_text(figure: Overhead | Part | None) -> str:
+    return with_interval(figure.overhead_pct, figure.overhead_ci_pct) if figure else MISSING
+
+
+def some(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def counted(count: int, noun: str) -> str:

@@ -12,9 +12,9 @@ from typing import Any
 import psutil
 import torch
 
-from adapterbench.schema.result import Hardware
+from adapterbench.files import MIB
+from adapterbench.schema.run import Hardware
 
-MIB = 2**20
 Usage = tuple[int, int]
 """Bytes allocated and reserved."""
 
@@ -144,18 +144,12 @@ class Gpus(Device):
 
     def describe(self) -> Hardware:
         cards = [self._api.get_device_properties(index) for index in self.indices]
-        return (
-            super()
-            .describe()
-            .model_copy(
-                update={
-                    "num_accelerators": len(cards),
-                    "accelerator_type": ", ".join(sorted({card.name for card in cards})),
-                    "accelerator_memory_mb": round(sum(card.total_memory for card in cards) / MIB),
-                    "cuda_version": torch.version.cuda if self.kind == "cuda" else None,
-                }
-            )
-        )
+        hardware = super().describe()
+        hardware.num_accelerators = len(cards)
+        hardware.accelerator_type = ", ".join(sorted({card.name for card in cards}))
+        hardware.accelerator_memory_mb = round(sum(card.total_memory for card in cards) / MIB)
+        hardware.cuda_version = torch.version.cuda if self.kind == "cuda" else None
+        return hardware
 
     def _sum(self, reading: str) -> int:
         return sum(getattr(self._api, reading)(index) for index in self.indices)

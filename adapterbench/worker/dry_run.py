@@ -1,4 +1,4 @@
-"""The worker's side of `check`: builds each adapter on a base that has shapes and no weights."""
+"""The dry run of `check`: builds each adapter on the meta device, where no weight is loaded."""
 
 import copy
 import json
@@ -8,10 +8,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from adapterbench.check.findings import ValidationResult
 from adapterbench.errors import InputError, first_line, noting
 from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Event, Note
+from adapterbench.schema.messages import Event, Note, ValidationResult
 from adapterbench.worker.arms.adapter import attach_adapter
 from adapterbench.worker.devices import Meta
 from adapterbench.worker.workloads import idle_settings, load_workload
@@ -41,15 +40,15 @@ def _try_on(workload: Workload, validation: ValidationResult) -> None:
 
     validation.warnings += idle_settings(workload)
     models = [workload.model]
-    if spec := workload.experiment.adapter:
+    if subject := workload.experiment.subject:
         try:
             with torch.device("meta"):
-                adapted = attach_adapter(workload, spec, note)
+                adapted = attach_adapter(workload, workload.experiment.preset(subject), note)
         except InputError as error:
             if not _needs_values(error.__cause__):
                 validation.errors += str(error).splitlines()
         else:
-            validation.built, validation.config = True, adapted.config
+            validation.built, validation.config = True, adapted.info.peft_config
             models.append(adapted.model)
     workload.prepare(models, note)
 

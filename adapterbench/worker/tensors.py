@@ -42,7 +42,7 @@ def unique(tensors: Iterable[Tensor]) -> dict[Address, Tensor]:
 
 
 def size_in_bytes(tensors: Iterable[Tensor]) -> int:
-    return sum(_bytes(tensor) for tensor in unique(tensors).values())
+    return sum(tensor.numel() * tensor.element_size() for tensor in unique(tensors).values())
 
 
 def count_parameters(parameters: Iterable[Tensor]) -> int:
@@ -54,16 +54,8 @@ def count_parameters(parameters: Iterable[Tensor]) -> int:
 
 
 def dtypes(tensors: Iterable[Tensor]) -> list[str]:
-    return sorted(
-        {
-            getattr(tensor, "quant_type", None) or str(tensor.dtype).removeprefix("torch.")
-            for tensor in tensors
-        }
-    )
-
-
-def _bytes(tensor: Tensor) -> int:
-    return tensor.numel() * tensor.element_size()
+    kinds = (getattr(tensor, "quant_type", None) or tensor.dtype for tensor in tensors)
+    return sorted({str(kind).removeprefix("torch.") for kind in kinds})
 
 
 def _scales(state: Any) -> Iterator[Tensor]:

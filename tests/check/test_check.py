@@ -6,8 +6,8 @@ import pytest
 from support import ROOT, git, run_here
 
 from adapterbench.experiment import load_one
-from adapterbench.experiment.adapter import known_methods
 from adapterbench.experiment.layers import parse_assignments
+from adapterbench.experiment.methods import known_methods
 from adapterbench.worker.dry_run import validate_all
 from benchmarks.small_model import LORA
 from schemas.generate import files
@@ -138,8 +138,8 @@ def test_new_knows_every_method(suite):
     from transformers import LlamaConfig
 
     from adapterbench.check import Checker
-    from adapterbench.check.findings import ValidationResult
     from adapterbench.check.scaffold import create
+    from adapterbench.schema.messages import ValidationResult
 
     class Later(Checker):
         def validate(self, experiments):

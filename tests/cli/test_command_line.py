@@ -7,13 +7,12 @@ import sys
 
 import pytest
 from rich.console import Console
-from support import DEFAULT_MODEL, ROOT, git, run_here
+from support import DEFAULT_MODEL, ROOT, git, run_here, screen_of
 
 from adapterbench import load
 from adapterbench.experiment import load_one
 from adapterbench.schema.messages import Progress
 from adapterbench.views.progress import ProgressView
-from adapterbench.views.terminal import summary_text
 from benchmarks.small_model import LORA
 
 
@@ -88,7 +87,7 @@ def test_calibrate(experiment, cli, suite):
 
 
 def test_names_from_a_stranger_stay_plain_text(experiment):
-    text = summary_text("x", run_here(experiment(prompts={"[red]a\x1b[2J": ["Hi"]})))
+    text = screen_of(run_here(experiment(prompts={"[red]a\x1b[2J": ["Hi"]})))
     assert "[red]a?[2J" in text
 
 

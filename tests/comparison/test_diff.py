@@ -11,12 +11,12 @@ from markdown_it import MarkdownIt
 from support import ROOT, git, synthetic
 
 from adapterbench import load
-from adapterbench.analysis.raw import generations_of
 from adapterbench.comparison.diff import diff, estimate_of
 from adapterbench.comparison.result_sets import Entry, ResultSet
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate, difference
 from adapterbench.views.document import Grid, Items, markdown
+from benchmarks.estimators import generations_of
 
 UNVERSIONED = {
     "run_info": {"status": "success", "hardware": {"accelerator_type": "cpu"}},

@@ -182,7 +182,7 @@ BAD = [
     ("a.jsonl", JSONL, {"chat_template": True}, "belongs at the top level"),
     ("a.jsonl", JSONL, {"length_limits": [9, 3]}, "length_limits"),
     ("a.txt", "x" * (2**22 + 1), {}, "line 1: over the limit"),
-    ("a.parquet", "not parquet", {}, "cannot be read"),
+    ("a.parquet", "not parquet", {}, "cannot be loaded"),
     ("a.xlsx", "PK", {}, r"is not a \.jsonl"),
     ("../../../../a.csv", CSV, {}, "outside the suite"),
 ]

@@ -7,9 +7,9 @@ from support import DEFAULT_MODEL, ROOT
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
-from adapterbench.experiment.adapter import known_methods
 from adapterbench.experiment.jsonfile import parse_json, read_json
 from adapterbench.experiment.layers import Layer, merge, packaged_defaults, parse_assignments
+from adapterbench.experiment.methods import known_methods
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import experiment_name, find_experiments, suite_root
 

@@ -12,7 +12,7 @@ from support import git, result_of, wait_for
 from adapterbench import load
 from adapterbench.errors import InputError
 from adapterbench.experiment.sweep import Point, parse_sweeps
-from adapterbench.runner.machine import Machine
+from adapterbench.runner.cache import Machine
 from adapterbench.schema.messages import Measurements
 from adapterbench.storage.provenance import describe_packages
 from benchmarks.small_model import LORA

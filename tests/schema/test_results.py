@@ -6,16 +6,15 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, result_of, run_here, silent, synthetic, white
+from support import ROOT, result_of, run_here, screen_of, silent, synthetic, white
 
 from adapterbench import InputError, load
-from adapterbench.analysis.raw import generations_of
 from adapterbench.experiment import load_one
 from adapterbench.schema.encode import encode
-from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import Prompt
+from adapterbench.schema.generation import Prompt
+from adapterbench.schema.messages import GenerationTimed, Measurements, Stopped
 from adapterbench.stats.compare import overall
-from adapterbench.views.terminal import summary_text
+from benchmarks.estimators import generations_of
 
 FIXTURES = ROOT / "tests" / "fixtures"
 values = st.recursive(
@@ -46,7 +45,7 @@ def holds(whole, part):
 def test_stored_results_open_whole(file):
     result = load(file)
     assert holds(result.to_dict(), json.loads(file.read_text()))
-    assert "Base:" in summary_text("stored", result)
+    assert "Base:" in screen_of(result, "stored")
 
 
 @pytest.mark.parametrize("folder", sorted(FIXTURES.glob("*/experiments/*/*")), ids=lambda f: f.name)
@@ -64,7 +63,7 @@ def test_an_unversioned_result_opens_and_keeps_unknown_keys(suite):
     result = load(suite / "old.json")
     assert holds(result.to_dict(), old)
     assert result.run_info.experiment_name == "old"
-    assert "+12.5%, with no interval" in summary_text("old", result)
+    assert "+12.5%, with no interval" in screen_of(result, "old")
 
 
 @pytest.mark.parametrize(
@@ -116,10 +115,11 @@ def from_samples(experiment):
     def build(cost=None, noise=silent, prompts=1, stopped_by=None, **params):
         generations = synthetic(np.random.default_rng(0), 12, cost, noise)
         measured = Measurements(
-            generations=generations,
-            stopped_by=stopped_by,
+            events=[Stopped(stopped_by)],
             prompts={g.category: [Prompt(prompt_tokens=g.size)] * prompts for g in generations},
         )
+        for generation in generations:
+            measured.add(GenerationTimed(generation, None))
         return result_of(load_one(experiment(arms=["adapter"], **params)), measured)
 
     return build

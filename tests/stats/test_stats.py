@@ -10,7 +10,7 @@ from support import silent, synthetic, white
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.stats.compare import compare, overall
 from adapterbench.stats.estimate import Estimate
-from adapterbench.studies.calibrate.recovery import SHAPES, judge, smallest_detectable, spread_cost
+from adapterbench.studies.calibrate.recovery import SHAPES, judge, spread_cost
 from adapterbench.worker.passes.sampling import SamplingPlan
 
 seeds = st.integers(0, 2**32 - 1)
@@ -172,13 +172,13 @@ def test_a_planted_cost_adds_up_to_its_size(shape, steps):
 def test_calibration_fails_on_a_missed_cost_and_on_a_false_one(claimed, real, passed):
     cost = COSTS["prefill"] if real else None
     generations = synthetic(np.random.default_rng(0), cost=cost, categories=(5.0,))
-    [check] = judge(generations, {"adapter": {"prefill 5": {0: 2.0}}} if claimed else {})
+    [check], _ = judge(generations, {"adapter": {"prefill 5": {0: 2.0}}} if claimed else {})
     assert check.passed is passed
     assert check.planted_pct == pytest.approx(10 * claimed, abs=0.2)
 
 
 def test_the_smallest_detectable_effect_is_detected_four_times_in_five():
     rngs = map(np.random.default_rng, range(20))
-    smallest = np.mean([smallest_detectable(judge(synthetic(rng), {})) for rng in rngs])
+    smallest = np.mean([judge(synthetic(rng), {})[1] for rng in rngs])
     estimates = trials(150, cost=lambda index, times: times * (1 + smallest / 100))
     assert 0.7 < np.mean([estimate.interval()[0] > 0 for estimate in estimates]) < 0.92

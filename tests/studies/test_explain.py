@@ -1,6 +1,5 @@
 import gzip
 import json
-import pkgutil
 import random
 from dataclasses import replace
 
@@ -9,31 +8,23 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, git, ignore, result_of, run_here, tick_in
+from support import ROOT, as_study, events_of, git, ignore, result_of, run_here, screen_of, tick_in
 
 import adapterbench
 from adapterbench.experiment import load_one
-from adapterbench.schema.messages import GenerationTimed, Measurements
-from adapterbench.schema.result import BenchmarkResult, GenerationInfo
+from adapterbench.schema.generation import Prompt
+from adapterbench.schema.messages import GenerationTimed, Measurements, Prompts
+from adapterbench.schema.result import BenchmarkResult
 from adapterbench.stats.samples import Generation
 from adapterbench.studies.explain import module_names
-from adapterbench.studies.explain.analysis import explanation_of
 from adapterbench.studies.explain.attribution import Attribution
 from adapterbench.studies.explain.counting import count_work
-from adapterbench.studies.explain.events import (
-    Counted,
-    InstrumentedModules,
-    ModulesTimed,
-    Profiled,
-    StudyEvent,
-)
+from adapterbench.studies.explain.events import Counted, InstrumentedModules, ModulesTimed, Profiled
 from adapterbench.studies.explain.instrumentation import choose_modules
 from adapterbench.studies.explain.module_timer import time_modules
-from adapterbench.studies.explain.remedies import build_remedies
-from adapterbench.views.terminal import summary_text
+from adapterbench.worker.engines.in_process import InProcess
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.lockstep import Scheduler
-from adapterbench.worker.passes.sampling import SamplingPlan
 from adapterbench.worker.passes.timing import time_in_lockstep
 from benchmarks.small_model import DORA, LORA, PREFIX
 
@@ -44,16 +35,18 @@ SHAPES = [(64, 64), (64, 32)] * 2
 
 def attributed(folder, plant, sites=None):
     """On a clock that moves only where `plant(bench, tick)` makes it."""
-    study, measured = load_one(folder).as_study("explain"), Measurements()
+    study, measured = as_study(folder, "explain"), Measurements()
     with set_up(study, measured.add) as bench:
         clock, tick = tick_in()
         for arm in bench.arms:
             for name, module in arm.model.named_modules():
                 if name.endswith(("q_proj", "v_proj", "mlp", "lm_head")):
                     tick(module, 1)
-        plant(dict(bench.adapted.model.get_base_model().named_modules()), tick)
-        bench = replace(bench, scheduler=Scheduler("step", random.Random(0), clock=clock))
-        time_in_lockstep(bench, SamplingPlan(study.settings, bench.prompt_counts), measured.add)
+        plant(dict(bench.subject.model.get_base_model().named_modules()), tick)
+        bench = replace(
+            bench, scheduler=Scheduler("step", random.Random(0)), engine=InProcess(clock=clock)
+        )
+        time_in_lockstep(bench, measured.add)
         measured.add(sites := sites or choose_modules(bench))
         time_modules(replace(bench, arms=bench.arms[:2]), sites.names, measured.add)
     return result_of(study, measured).explanation
@@ -80,7 +73,7 @@ def test_a_planted_cost_goes_to_its_type_and_layer_and_the_rest_is_unattributed(
         assert split.unattributed.share == pytest.approx(1 / 7, abs=0.001)
 
 
-def test_the_stopwatch_stands_still_while_the_other_arm_runs(experiment, monkeypatch):
+def test_the_module_timer_stands_still_while_the_other_arm_runs(experiment, monkeypatch):
     from adapterbench.worker.workloads import generating
     from adapterbench.worker.workloads.slices import SplitPoints
 
@@ -103,11 +96,11 @@ def test_parts_add_up_and_survive_a_burst(seed, modules, steps):
         times = {"decode": {"base": base.tolist(), "adapter": arm.tolist()}}
         inside.append(Generation("short", 0, 1, times))
         whole.append(inside[-1])
-    found = Attribution(whole, inside, ["decode"])
+    found = Attribution(whole, inside, ["decode"], "adapter")
     parts = [found.part([index]).value for index in range(modules)]
     assert sum(parts) == pytest.approx(found.part(range(modules)).value)
     assert parts == pytest.approx(100 * costs / modules, rel=0.2)
-    assert Attribution(whole, inside, ["prefill"]).part([0]) is None
+    assert Attribution(whole, inside, ["prefill"], "adapter").part([0]) is None
 
 
 def test_modules_are_grouped_by_their_names():
@@ -164,8 +157,8 @@ def test_dora_rebuilds_its_weights_in_every_step_and_caching_them_is_tried(exper
 
 
 def test_the_cached_arm_alone_skips_the_rebuilding(experiment):
-    with set_up(load_one(experiment(DORA)).as_study("explain"), ignore) as bench:
-        (cached,) = build_remedies(bench, ignore)
+    with set_up(as_study(experiment(DORA), "explain"), ignore) as bench:
+        (cached,) = (arm for arm in bench.arms if arm.name == "dora_cached")
         bench.workload.predict(cached.model, torch.tensor([1, 2]))
         for arm, rebuilds in ((cached, False), (bench.arms[1], True)):
             events = []
@@ -201,7 +194,7 @@ def test_a_remedy_s_gain_is_against_the_adapter(experiment):
 def test_only_a_measured_gain_is_advised(verdict):
     result = adapterbench.load(ROOT / "tests" / "fixtures" / "v1" / "result-explain.json")
     result.explanation.remedies["merged"].verdict = verdict
-    assert ("merge_and_unload" in summary_text("x", result)) is (verdict == "faster")
+    assert ("merge_and_unload" in screen_of(result)) is (verdict == "faster")
 
 
 def test_compiling_is_a_remedy_on_request_and_the_others_stay_eager(experiment, monkeypatch):
@@ -225,7 +218,7 @@ def test_virtual_tokens_are_traced_to_the_base_s_own_modules(experiment):
     assert {"self_attn", "mlp", "lm_head"} <= found.total.by_module_type.keys()
     # Attention reads 20 more keys and values, 64 wide, in two layers.
     assert found.phases["decode"].extra_per_unit.flops == 2 * 2 * 2 * 20 * 64
-    assert "merged: not tried: PREFIX_TUNING has no weight update" in summary_text("x", result)
+    assert "merged: not tried: PREFIX_TUNING has no weight update" in screen_of(result)
 
 
 @pytest.mark.parametrize(
@@ -248,7 +241,10 @@ def test_the_bound_follows_the_time_on_large_tensors(experiment, adapted, large,
     events += [Counted("short", "prefill", 1, {}, {}, {}, None)]
     for event in [*events, Profiled("short", "prefill", 1, {}, large, calling)]:
         measured.add(event)
-    assert explanation_of(measured, GenerationInfo()).phases["prefill"].bound == bound
+    study = as_study(experiment(), "explain")
+    study = replace(study, study_arms=study.arms[:2])
+    measured.add(Prompts({"short": [Prompt()]}))
+    assert result_of(study, measured).explanation.phases["prefill"].bound == bound
 
 
 def test_only_large_tensors_count_as_arithmetic():
@@ -297,14 +293,13 @@ def test_it_is_saved_beside_the_run_with_a_trace(experiment, repository, suite, 
 
 @pytest.mark.parametrize("command", ["explain", "serving"])
 def test_a_study_that_is_cut_short_at_any_point_has_a_result(experiment, command):
-    study = load_one(experiment(adapter_counts=[1, 2])).as_study(command)
-    events, measured = [], Measurements()
-    pkgutil.resolve_name(f"adapterbench.studies.{command}.passes:{command}")(study, events.append)
-    for event in events:
+    study = as_study(experiment(adapter_counts=[1, 2]), command)
+    measured = Measurements()
+    for event in events_of(study):
         measured.add(event)
-        if isinstance(event, StudyEvent | GenerationTimed):
+        if isinstance(event, GenerationTimed) or ".studies." in type(event).__module__:
             result = result_of(study, measured)
-            assert "lora--tiny" in summary_text("lora--tiny", result)
+            assert "lora--tiny" in screen_of(result, "lora--tiny")
             assert BenchmarkResult.model_validate(result.to_dict()).to_dict() == result.to_dict()
     assert result.explanation or result.serving
 

@@ -1,18 +1,14 @@
-import random
-
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import result_of, run_here, tick_in
+from support import run_here, screen_of, tick_in
 
 import adapterbench
-from adapterbench.experiment import load_one
-from adapterbench.schema.explanation import OPERATIONS, Duration, Merging
-from adapterbench.schema.messages import Measurements
+from adapterbench.schema.serving import Duration, Merging
 from adapterbench.studies.serving.analysis import break_even
-from adapterbench.views.terminal import summary_text
-from adapterbench.worker.passes.lockstep import Scheduler
+from adapterbench.studies.serving.events import OPERATIONS
+from adapterbench.worker.engines.in_process import InProcess
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 IA3 = {"peft_type": "IA3"}
@@ -71,7 +67,7 @@ def test_what_a_method_lacks_is_skipped_with_the_reason(experiment, adapter, uns
     assert three.decode.overhead_ci_pct and three.operations["switch"].time_ci
     assert set(skipped(three)) == unsupported
     assert all(own.time is None for own in three.operations.values() if own.skipped)
-    screen = summary_text("x", result)
+    screen = screen_of(result)
     assert mixing in screen and all(reason in screen for reason in skipped(three).values())
 
 
@@ -91,7 +87,6 @@ def test_a_quantized_base_is_left_as_it_was(experiment):
 def test_merging_pays_from_its_cost_over_the_saving(experiment, monkeypatch, batch):
     from peft import PeftModel
 
-    from adapterbench.studies.serving.passes import serving
     from adapterbench.worker.passes import bench
 
     clock, tick = tick_in()
@@ -99,10 +94,9 @@ def test_merging_pays_from_its_cost_over_the_saving(experiment, monkeypatch, bat
     for name in ("merge_adapter", "unmerge_adapter"):
         real = getattr(PeftModel, name)
         monkeypatch.setattr(PeftModel, name, lambda model, real=real: merging(real(model)))
-    monkeypatch.setattr(
-        bench, "Scheduler", lambda *_, **__: Scheduler("step", random.Random(0), clock=clock)
-    )
-    build_arms = bench.build_arms
+    monkeypatch.setattr(bench, "SHORTEST_TURN_S", 0)
+    monkeypatch.setattr(bench, "InProcess", lambda _: InProcess(clock=clock))
+    build_arms = bench._build_arms
 
     def with_costs(*arguments):
         arms = build_arms(*arguments)
@@ -111,11 +105,9 @@ def test_merging_pays_from_its_cost_over_the_saving(experiment, monkeypatch, bat
                 tick(module, seconds)
         return arms
 
-    monkeypatch.setattr(bench, "build_arms", with_costs)
+    monkeypatch.setattr(bench, "_build_arms", with_costs)
     folder = experiment(adapter_counts=[1], batch_size=batch)
-    study, measured = load_one(folder).as_study("serving"), Measurements()
-    serving(study, measured.add)
-    found = result_of(study, measured).serving
+    found = run_here(folder, "serving").serving
     assert found.loaded[0].decode.overhead_pct == pytest.approx(25, abs=0.01)
     assert found.merging.saved_time == pytest.approx(2 / batch, rel=1e-4)
     assert found.loaded[0].merge_pays_from.volume == 10 * batch + 1

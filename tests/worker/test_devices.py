@@ -10,7 +10,13 @@ import torch
 from adapterbench.schema.messages import Measurements
 from adapterbench.worker.devices import Device, select_device
 from adapterbench.worker.passes import neighbours
-from adapterbench.worker.passes.highwater import peak_during
+from adapterbench.worker.passes.highwater import HighWater
+
+
+def peak_during(work, device):
+    with HighWater(device) as water:
+        work()
+    return water.peak
 
 
 def only(monkeypatch, kind):

@@ -1,57 +1,32 @@
 """What a calibration found."""
 
-from pydantic import Field
-
-from adapterbench.analysis.figures import overhead
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.schema.messages import Failure, Measurements
-from adapterbench.schema.result import Hardware
-from adapterbench.schema.sections import Overhead, Section
-from adapterbench.studies.calibrate.recovery import judge, smallest_detectable
+from adapterbench.schema.calibration import Calibration
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.studies.calibrate.recovery import Planted, judge
 
 _FINE_ENOUGH_PCT = 2.0
 
 
-class Recovery(Overhead):
-    name: str
-    planted_pct: float
-    passed: bool
+def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+    settings, error = experiment.settings, result.run_info.error
+    result.calibration = summary = Calibration(
+        model_id=settings.model_id, hardware=measured.hardware
+    )
+    if error:
+        summary.error = f"Failed at stage {measured.stage}: {error}"
+        return
+    checks, smallest = judge(
+        measured.generations, {p.arm: p.costs for p in measured.of_kind(Planted)}
+    )
 
-
-class Calibration(Section):
-    passed: bool = False
-    error: str | None = None
-    smallest_detectable_pct: float | None = None
-    checks: list[Recovery] = Field(default_factory=list)
-    advice: list[str] = Field(default_factory=list)
-    generations: int = 0
-    model_id: str
-    hardware: Hardware
-
-
-def summarise_calibration(
-    settings: BenchmarkConfig, measured: Measurements, failure: Failure | None
-) -> Calibration:
-    summary = Calibration(model_id=settings.model_id, hardware=measured.hardware)
-    if failure:
-        summary.error = f"Failed at stage {measured.stage}: {failure.cause}"
-        return summary
-    checks = judge(measured.generations, measured.planted)
-    smallest = smallest_detectable(checks)
     summary.passed = all(check.passed for check in checks)
     summary.smallest_detectable_pct = smallest and round(smallest, 2)
     summary.generations = len(measured.generations)
-    summary.checks = [
-        Recovery(
-            name=check.arm,
-            planted_pct=round(check.planted_pct, 3),
-            passed=check.passed,
-            **dict(overhead(check.recovered)),
-        )
-        for check in checks
-    ]
+    summary.checks = checks
     summary.advice = [_advice(summary.passed, smallest, settings), *measured.warnings]
-    return summary
 
 
 def _advice(passed: bool, smallest: float | None, settings: BenchmarkConfig) -> str:

@@ -3,32 +3,27 @@
 from dataclasses import replace
 
 from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Planted, Progress, Report
+from adapterbench.schema.messages import Progress, Report
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.calibrate.planted import plant
-from adapterbench.studies.calibrate.recovery import SHAPES, SIZES_PCT, spread_cost
+from adapterbench.studies.calibrate.recovery import PLANTED, Planted, spread_cost
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.sampling import SamplingPlan
 from adapterbench.worker.passes.timing import time_in_lockstep, time_once, warm_up
 
 
 def calibrate(experiment: Experiment, report: Report) -> None:
-    settings = experiment.settings
     with set_up(experiment, report) as bench:
         # The controls run the base's code on its weights, so warming it up warms them all.
         alone = replace(bench, arms=bench.arms[:1])
-        warm_up(alone, max(settings.warmup_runs, 1), report)
+        warm_up(alone, max(experiment.settings.warmup_runs, 1), report)
         report(Progress("sizing"))
         sizing = {name: time_once(alone, group[0])[0] for name, group in bench.requests.items()}
-        arms = list(bench.arms)
-        for size in SIZES_PCT:
-            for shape in SHAPES:
-                name = f"{size}% on {shape}"
-                costs = {
-                    category: spread_cost(shape, size / 100 * once.total(BASE), once.steps)
-                    for category, once in sizing.items()
-                }
-                arms.append(plant(replace(bench.arms[0], name=name), costs))
-                report(Planted(name, costs))
-        plan = SamplingPlan(settings, bench.prompt_counts)
-        time_in_lockstep(replace(bench, arms=arms), plan, report)
+        for spec in (spec for spec in experiment.arms if spec.deferred):
+            size, shape = PLANTED[spec.name]
+            costs = {
+                category: spread_cost(shape, size / 100 * once.total(BASE), once.steps)
+                for category, once in sizing.items()
+            }
+            bench.arms.append(plant(replace(bench.arms[0], spec=spec), costs, bench.engine))
+            report(Planted(spec.name, costs))
+        time_in_lockstep(bench, report)

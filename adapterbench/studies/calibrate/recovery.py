@@ -1,27 +1,27 @@
 """Judges whether costs of known size came back as planted."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from statistics import fmean
 
+from adapterbench.analysis.figures import overhead
+from adapterbench.schema.calibration import Recovery
+from adapterbench.schema.messages import Message
 from adapterbench.stats.compare import compare, overall
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE, Generation
 
 SIZES_PCT = (2, 10)
 SHAPES = ("every token", "prefill only", "every eighth token")
+PLANTED = {f"{size}% on {shape}": (size, shape) for size in SIZES_PCT for shape in SHAPES}
 FALSE_ALARM_RATE = 0.01
 
 Costs = Mapping[str, Mapping[int, float]]
 """Seconds, by category and then by step."""
 
 
-@dataclass(frozen=True)
-class RecoveredCost:
+class Planted(Message):
     arm: str
-    planted_pct: float
-    recovered: Estimate
-    passed: bool
+    costs: Costs
 
 
 def spread_cost(shape: str, seconds: float, steps: int) -> dict[int, float]:
@@ -34,29 +34,31 @@ def spread_cost(shape: str, seconds: float, steps: int) -> dict[int, float]:
     return dict.fromkeys(paying, seconds / len(paying))
 
 
-def judge(generations: Sequence[Generation], planted: Mapping[str, Costs]) -> list[RecoveredCost]:
-    """One check for each arm but the base. An arm with no costs is the control."""
+def judge(
+    generations: Sequence[Generation], planted: Mapping[str, Costs]
+) -> tuple[list[Recovery], float | None]:
+    """A check for each arm but the base, and the smallest overhead that could be detected."""
     base_times = {name: c.total_time for name, c in compare(generations, BASE).items()}
     arms = [arm for arm in generations[0].arms if arm != BASE]
     # Seven checks at 95% each would fail a sound machine in three runs out of ten.
     confidence = 1 - FALSE_ALARM_RATE / len(arms)
-    checks = []
-    for arm in arms:
+    checks, estimates = [], [overall(generations, arm) for arm in arms]
+    for arm, recovered in zip(arms, estimates, strict=True):
         costs = planted.get(arm, {})
         truth = fmean(100 * sum(costs.get(c, {}).values()) / t for c, t in base_times.items())
-        recovered = overall(generations, arm)
         allowed = recovered.half_width(confidence)
         passed = allowed is None or abs(recovered.value - truth) <= allowed
-        checks.append(RecoveredCost(arm, truth, recovered, passed))
-    return checks
+        found = dict(overhead(recovered))
+        checks.append(Recovery(name=arm, planted_pct=round(truth, 3), passed=passed, **found))
+    return checks, _smallest_detectable(estimates)
 
 
-def smallest_detectable(checks: Sequence[RecoveredCost]) -> float | None:
+def _smallest_detectable(estimates: Sequence[Estimate]) -> float | None:
     """The overhead whose 95% interval would exclude zero in four runs out of five."""
-    variances = [c.recovered.variance for c in checks if c.recovered.variance is not None]
-    if len(variances) < len(checks):
+    variances = [e.variance for e in estimates if e.variance is not None]
+    if len(variances) < len(estimates):
         return None
-    freedom = fmean(check.recovered.degrees_of_freedom for check in checks)
+    freedom = fmean(estimate.degrees_of_freedom for estimate in estimates)
     null = Estimate(0.0, fmean(variances), freedom)
     # The two-sided 60% point is the one-sided 80% point.
     return (null.half_width(0.95) or 0.0) + (null.half_width(0.6) or 0.0)

@@ -6,8 +6,8 @@ from statistics import fmean
 
 from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
+from adapterbench.experiment import Experiment
 from adapterbench.schema.explanation import (
-    REMEDIES,
     Bound,
     Counts,
     Explanation,
@@ -17,59 +17,59 @@ from adapterbench.schema.explanation import (
     Remedy,
     Split,
 )
+from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import GenerationInfo
+from adapterbench.schema.result import BenchmarkResult
 from adapterbench.stats.compare import compare, overall
 from adapterbench.stats.estimate import Estimate, difference, mean_of
 from adapterbench.stats.samples import BASE
-from adapterbench.studies.explain import module_names
+from adapterbench.studies.explain import events, module_names
 from adapterbench.studies.explain.attribution import Attribution
-from adapterbench.studies.explain.events import (
-    Counted,
-    InstrumentedModules,
-    ModulesTimed,
-    Profiled,
-    Traced,
-    of_kind,
-)
 
 _MOST_OPERATORS = 8
 _MOSTLY = 2 / 3
 
 
-def explanation_of(measured: Measurements, figures: GenerationInfo) -> Explanation:
-    seen = measured.study_events
-    modules = next(iter(of_kind(InstrumentedModules, seen)), None)
-    found = Explanation(
+def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+    modules = measured.last(events.InstrumentedModules)
+    figures, subject = result.generation_info, experiment.subject
+    result.explanation = found = Explanation(
         modules=None if modules is None else "adapted" if modules.adapted else "base",
         remedies={
-            name: _remedy(name, measured, figures) for name in REMEDIES if name in figures.arms
+            name: _remedy(name, arm.variant_of, measured, figures)
+            for name, arm in figures.arms.items()
+            if arm.variant_of
         },
-        trace=next((trace.path for trace in of_kind(Traced, seen)), None),
+        trace=next((trace.path for trace in measured.of_kind(events.Traced)), None),
     )
-    if not measured.generations:
-        return found
-    comparisons = compare(measured.generations, "adapter").values()
-    phases = list(dict.fromkeys(phase for own in comparisons for phase in own.phases))
-    watched, names = of_kind(ModulesTimed, seen), modules.names if modules else []
+    if not (measured.generations and subject):
+        return
+    comparisons = compare(measured.generations, subject).values()
+    phases = list(dict.fromkeys(phase for paired in comparisons for phase in paired.phases))
+    watched, names = measured.of_kind(events.ModulesTimed), modules.names if modules else []
     # A pass that was cut short before its last category cannot be set against the whole.
     if len({each.whole.category for each in watched}) < len(comparisons):
         watched = []
     passes = [each.whole for each in watched], [each.inside for each in watched]
-    total = mean_of([own.total for own in comparisons])
-    found.total = _split(total, Attribution(*passes, phases), names)
+    total = mean_of([paired.total for paired in comparisons])
+    found.total = _split(total, Attribution(*passes, phases, subject), names)
     for phase in phases:
-        lockstep = mean_of([own.phases[phase] for own in comparisons if phase in own.phases])
-        attribution = Attribution(*passes, [phase])
+        lockstep = mean_of(
+            [paired.phases[phase] for paired in comparisons if phase in paired.phases]
+        )
+        attribution = Attribution(*passes, [phase], subject)
         found.phases[phase] = split = PhaseSplit(**dict(_split(lockstep, attribution, names)))
         steps = {g.category: len(g.times.get(phase, {}).get(BASE, ())) for g in passes[0]}
-        counted = [own for own in of_kind(Counted, seen) if own.phase == phase]
-        profiled = {own.category: own for own in of_kind(Profiled, seen) if own.phase == phase}
+        counted = [count for count in measured.of_kind(events.Counted) if count.phase == phase]
+        profiled = {
+            event.category: event
+            for event in measured.of_kind(events.Profiled)
+            if event.phase == phase
+        }
         step_times = {c: time / steps[c] for c, time in attribution.base_times().items()}
         if profiled and profiled.keys() == step_times.keys():
             _add_work(split, counted, profiled, steps)
             _add_bound(split, profiled, step_times, found.modules == "adapted")
-    return found
 
 
 def _split(lockstep: Estimate, attribution: Attribution, names: Sequence[str]) -> Split:
@@ -78,18 +78,22 @@ def _split(lockstep: Estimate, attribution: Attribution, names: Sequence[str]) -
         return split
 
     def part(estimate: Estimate, modules: int | None = None) -> Part:
-        own = overhead(estimate)
+        figure = overhead(estimate)
         return Part(
-            overhead_pct=own.overhead_pct or 0.0,
-            overhead_ci_pct=own.overhead_ci_pct,
+            overhead_pct=figure.overhead_pct or 0.0,
+            overhead_ci_pct=figure.overhead_ci_pct,
             # A share of what may be nothing would mean nothing.
             share=round(estimate.value / lockstep.value, 4) if split.verdict == "slower" else None,
             modules=modules,
         )
 
     def parts(groups: module_names.Groups) -> dict[str, Part]:
-        estimates = ((name, attribution.part(own)) for name, own in groups.items())
-        return {name: part(own, len(groups[name])) for name, own in estimates if own and own.value}
+        estimates = ((name, attribution.part(members)) for name, members in groups.items())
+        return {
+            name: part(added, len(groups[name]))
+            for name, added in estimates
+            if added and added.value
+        }
 
     split.attributed = part(attributed, len(names))
     split.unattributed = part(difference(attributed, lockstep))
@@ -100,31 +104,33 @@ def _split(lockstep: Estimate, attribution: Attribution, names: Sequence[str]) -
 
 def _add_work(
     split: PhaseSplit,
-    counted: Sequence[Counted],
-    profiled: Mapping[str, Profiled],
+    counted: Sequence[events.Counted],
+    profiled: Mapping[str, events.Profiled],
     steps: Mapping[str, int],
 ) -> None:
     base, extra, per_unit = [], [], []
-    for own in counted:
-        profile = profiled[own.category]
+    for count in counted:
+        profile = profiled[count.category]
         calls = sum(calls for calls, _ in profile.operators.values())
-        base.append({**own.base, "operator_calls": profile.base_calls})
-        extra.append({**own.extra, "operator_calls": calls})
-        per_unit.append({k: v * steps[own.category] / own.volume for k, v in extra[-1].items()})
+        base.append({**count.base, "operator_calls": profile.base_calls})
+        extra.append({**count.extra, "operator_calls": calls})
+        per_unit.append({k: v * steps[count.category] / count.volume for k, v in extra[-1].items()})
     split.base_per_step, split.extra_per_step, split.extra_per_unit = (
         Counts(**{key: _mean(rows, key) for key in Counts.model_fields})
         for rows in (base, extra, per_unit)
     )
-    casts = [own.casts for own in counted]
-    split.casts = {key: _mean(casts, key) for key in sorted({key for own in casts for key in own})}
-    shapes = [own.largest_rebuilt for own in counted if own.largest_rebuilt is not None]
+    casts = [count.casts for count in counted]
+    split.casts = {
+        key: _mean(casts, key) for key in sorted({key for by_kind in casts for key in by_kind})
+    }
+    shapes = [count.largest_rebuilt for count in counted if count.largest_rebuilt is not None]
     split.largest_rebuilt = list(max(shapes, key=math.prod)) if shapes else None
     operators = {
         name: Operator(
             calls=round(fmean(p.operators.get(name, (0, 0))[0] for p in profiled.values()), 2),
             time=round(fmean(p.operators.get(name, (0, 0))[1] for p in profiled.values()), 6),
         )
-        for name in sorted({name for own in profiled.values() for name in own.operators})
+        for name in sorted({name for p in profiled.values() for name in p.operators})
     }
     dearest = sorted(operators, key=lambda name: -operators[name].time)
     called_more = [name for name in dearest if operators[name].calls > 0]
@@ -137,7 +143,7 @@ def _mean(rows: Sequence[Mapping[str, float]], key: str) -> float:
 
 def _add_bound(
     split: PhaseSplit,
-    profiled: Mapping[str, Profiled],
+    profiled: Mapping[str, events.Profiled],
     step_times: Mapping[str, float],
     adapted: bool,
 ) -> None:
@@ -147,8 +153,8 @@ def _add_bound(
     # Where no module is adapted, the same code runs on larger tensors. Each operator's time then
     # differs by less than its noise, and only the further calls can be told apart.
     known = fmean(
-        100 * (own.arithmetic if adapted else own.calling) / step_times[category]
-        for category, own in profiled.items()
+        100 * (profile.arithmetic if adapted else profile.calling) / step_times[category]
+        for category, profile in profiled.items()
     )
     share = min(max(known / inside.overhead_pct, 0.0), 1.0)
     split.arithmetic_share = round(share if adapted else 1 - share, 2)
@@ -161,11 +167,11 @@ def _bound(arithmetic: float) -> Bound:
     return "dispatch" if 1 - arithmetic >= _MOSTLY else "both"
 
 
-def _remedy(name: str, measured: Measurements, figures: GenerationInfo) -> Remedy:
+def _remedy(name: str, original: str, measured: Measurements, figures: GenerationInfo) -> Remedy:
     arm = figures.arms[name]
     if arm.overhead_pct is None:
         return Remedy(skipped=arm.skipped)
-    change = overhead(overall([g.against("adapter") for g in measured.generations], name))
+    change = overhead(overall(measured.generations, name, original))
     quality, bounds = (figures.quality or {}).get(name), change.overhead_ci_pct
     return Remedy(
         gain_pct=significant(0.0 - (change.overhead_pct or 0.0)),

@@ -29,23 +29,23 @@ class Attribution:
         whole: Sequence[Generation],
         inside: Sequence[Generation],
         phases: Collection[str],
-        arm: str = "adapter",
+        arm: str,
     ) -> None:
         groups = by_category(inside)
         self._categories = {
-            name: _category(TimeTable(group, arm), groups[name], own, arm)
+            name: _category(TimeTable(group, arm), groups[name], present, arm)
             for name, group in by_category(whole).items()
-            if (own := [phase for phase in phases if phase in group[0].times])
+            if (present := [phase for phase in phases if phase in group[0].times])
         }
 
     def base_times(self) -> dict[str, float]:
-        return {name: own.base_time for name, own in self._categories.items()}
+        return {name: category.base_time for name, category in self._categories.items()}
 
     def part(self, modules: Sequence[int]) -> Estimate | None:
         """The mean over categories, like an overhead. None if none of them has these phases."""
         if not self._categories:
             return None
-        mean = mean_of([_sum(own, list(modules)) for own in self._categories.values()])
+        mean = mean_of([_sum(category, list(modules)) for category in self._categories.values()])
         # The usual allowance has a fixed part that stands for a whole model.
         return replace(
             mean, between_runs=max(BETWEEN_RUNS_SHARE * abs(mean.value), _LEAST_SD_POINTS)
@@ -61,8 +61,8 @@ def _category(
         extra, base_time = np.zeros(modules), 0.0
         for phase in phases:
             groups = list(table.repeats(phase, kept))
-            for own, base, prompts in groups:
-                by_column = (robust_weights(own, base) * (own - base)).sum(axis=0)
+            for times, base, prompts in groups:
+                by_column = (robust_weights(times, base) * (times - base)).sum(axis=0)
                 weight = prompts / sum(count for _, _, count in groups)
                 extra += weight * by_column.reshape(-1, modules).sum(axis=0)
             base_time += whole.base_time(phase, kept)
@@ -79,5 +79,5 @@ def _sum(category: _Category, modules: list[int]) -> Estimate:
     value = float(category.values[modules].sum())
     if category.influence is None:
         return Estimate(value)
-    own = category.influence[:, modules].sum(axis=1)
-    return Estimate(value, float(own @ own), len(own) - 1, tuple(own.tolist()))
+    moves = category.influence[:, modules].sum(axis=1)
+    return Estimate(value, float(moves @ moves), len(moves) - 1, tuple(moves.tolist()))

@@ -16,11 +16,11 @@ from adapterbench.schema.messages import Progress, Report
 from adapterbench.studies.explain.events import Counted, Shape
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.arms.sharing import shared_copy, storage_of
+from adapterbench.worker.arms.sharing import storage_of
+from adapterbench.worker.engines.interface import Request
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.smoke_runs import run_briefly
 from adapterbench.worker.tensors import Address
-from adapterbench.worker.workloads.interface import Request
 
 aten = torch.ops.aten
 # These read no more of their table than they return.
@@ -42,31 +42,35 @@ class _Step:
 def count_work(bench: Bench, names: Sequence[str], report: Report) -> Outline:
     """The arms are the base and the adapter."""
     outline: Outline = []
-    stage_of = {phase: stage for stage, own in bench.workload.stages.items() for phase in own}
+    stage_of = {phase: stage for stage, parts in bench.workload.stages.items() for phase in parts}
     for group in bench.requests.values():
         report(Progress("profile"))
         request = sorted(group, key=lambda request: request.size)[len(group) // 2]
         base, adapter = (_first_steps(arm, request, names) for arm in bench.arms)
         outline.append((request, phases := [step.phase for step in base]))
         for phase, steps in Counter(phases).items():
-            plain, own = _sum(base, phase), _sum(adapter, phase)
+            plain, adapted = _sum(base, phase), _sum(adapter, phase)
             report(
                 Counted(
                     *(request.category, phase, request.load.volumes[stage_of[phase]]),
                     base={key: count / steps for key, count in plain.totals.items()},
                     extra={
-                        key: (own.totals[key] - plain.totals[key]) / steps
-                        for key in [*own.totals, *plain.totals]
+                        key: (adapted.totals[key] - plain.totals[key]) / steps
+                        for key in [*adapted.totals, *plain.totals]
                     },
-                    casts={key: count / steps for key, count in (own.casts - plain.casts).items()},
-                    largest_rebuilt=max(own.rebuilt - plain.rebuilt, key=math.prod, default=None),
+                    casts={
+                        key: count / steps for key, count in (adapted.casts - plain.casts).items()
+                    },
+                    largest_rebuilt=max(
+                        adapted.rebuilt - plain.rebuilt, key=math.prod, default=None
+                    ),
                 )
             )
     return outline
 
 
 def _first_steps(arm: Arm, request: Request, names: Sequence[str]) -> list[_Step]:
-    arm = replace(arm, model=shared_copy(arm.model))
+    arm = arm.copy()
     # torch's counter knows the attention kernels of GPUs only.
     on_cpu = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
     flops = FlopCounterMode(display=False, custom_mapping=on_cpu)
@@ -91,7 +95,7 @@ def _sum(steps: Iterable[_Step], phase: str) -> _Step:
 
 
 class _Ledger(TorchDispatchMode):
-    """Inside a site it follows the input. What does not depend on that is the same in each step."""
+    """Inside a module it follows the input. What does not depend on that is alike in each step."""
 
     def __init__(self, flops: FlopCounterMode) -> None:
         super().__init__()  # type: ignore[no-untyped-call]

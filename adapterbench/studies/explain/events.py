@@ -1,44 +1,28 @@
-"""The events that only the workers of `explain` and `serving` report."""
+"""What the worker of `explain` reports."""
 
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Mapping
 
-from adapterbench.schema.sections import OutputDifference
+from adapterbench.schema.messages import Message
 from adapterbench.stats.samples import Generation
 
 Shape = tuple[int, ...]
 
 
-class StudyEvent:
-    pass
-
-
-Kind = TypeVar("Kind", bound=StudyEvent)
-
-
-def of_kind(kind: type[Kind], study_events: Iterable[StudyEvent]) -> list[Kind]:
-    return [each for each in study_events if isinstance(each, kind)]
-
-
-@dataclass(frozen=True)
-class InstrumentedModules(StudyEvent):
-    """The modules that are watched."""
+class InstrumentedModules(Message):
+    """The modules that are timed apart."""
 
     names: list[str]
     adapted: bool
     """False for a method that adapts no module, where they are the base's own."""
 
 
-@dataclass(frozen=True)
-class ModulesTimed(StudyEvent):
+class ModulesTimed(Message):
     whole: Generation
     inside: Generation
-    """The same steps, with each site's time as a slice."""
+    """The same steps, with each module's time as a slice."""
 
 
-@dataclass(frozen=True)
-class Counted(StudyEvent):
+class Counted(Message):
     """The mean step of one phase."""
 
     category: str
@@ -51,8 +35,7 @@ class Counted(StudyEvent):
     largest_rebuilt: Shape | None
 
 
-@dataclass(frozen=True)
-class Profiled(StudyEvent):
+class Profiled(Message):
     """The mean step of one phase. All but `base_calls` is the adapter's less the base's."""
 
     category: str
@@ -61,50 +44,10 @@ class Profiled(StudyEvent):
     operators: Mapping[str, tuple[float, float]]
     """Calls and seconds."""
     arithmetic: float
-    """Seconds on large tensors, inside the sites."""
+    """Seconds on large tensors, inside the instrumented modules."""
     calling: float
-    """Seconds that the further calls inside the sites take at the least."""
+    """Seconds that the further calls inside them take at the least."""
 
 
-@dataclass(frozen=True)
-class Traced(StudyEvent):
+class Traced(Message):
     path: str
-
-
-@dataclass(frozen=True)
-class Loaded(StudyEvent):
-    """Bytes for each adapter. The last two are known from the second adapter on."""
-
-    adapters: int
-    tensors: float
-    ram: float | None = None
-    accelerator: float | None = None
-
-
-@dataclass(frozen=True)
-class OperationTimed(StudyEvent):
-    adapters: int
-    operation: str
-    seconds: float
-
-
-@dataclass(frozen=True)
-class Unsupported(StudyEvent):
-    what: str
-    """An operation, or "mixed_batch"."""
-    reason: str
-
-
-@dataclass(frozen=True)
-class Mixed(StudyEvent):
-    rows: int
-    adapters: int
-    category: str
-    against_alone: OutputDifference
-    against_uniform: OutputDifference
-
-
-@dataclass(frozen=True)
-class MixedTimed(StudyEvent):
-    generation: Generation
-    """The uniform batch stands as the base."""

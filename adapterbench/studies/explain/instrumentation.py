@@ -1,7 +1,7 @@
 """The modules to which an overhead is attributed, and a way to know when one is running."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -19,9 +19,9 @@ class Watcher(Protocol):
 
 
 def choose_modules(bench: Bench) -> InstrumentedModules:
-    assert bench.adapted
-    if bench.adapted.modules:
-        return InstrumentedModules(_outermost(bench.adapted.modules), adapted=True)
+    assert bench.subject.adapted
+    if adapted := bench.subject.adapted.info.modules:
+        return InstrumentedModules(_outermost(adapted), adapted=True)
     # Virtual tokens add no module, and lengthen what the base's own have to read.
     model = bench.arms[0].model
     head = getattr(model, "get_output_embeddings", lambda: None)()
@@ -50,7 +50,7 @@ def _outermost(names: Iterable[str]) -> list[str]:
 
 @contextmanager
 def watching(model: nn.Module, names: Sequence[str], watcher: Watcher) -> Iterator[None]:
-    """One site that calls another counts as the outer one."""
+    """One module that calls another counts as the outer one."""
     busy = False
 
     def call(index: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -65,16 +65,12 @@ def watching(model: nn.Module, names: Sequence[str], watcher: Watcher) -> Iterat
             watcher.leave()
             busy = False
 
-    inner, wrapped = unwrapped(model), []
-    for index, name in enumerate(names):
-        # An adapter that repeats layers has modules that the base lacks.
-        with suppress(AttributeError):
-            module = inner.get_submodule(name)
-            # Around the module's own hooks, and far cheaper than adding two more.
-            vars(module)["_call_impl"] = partial(call, index, module._call_impl)
-            wrapped.append(module)
-    try:
+    with ExitStack() as stack:
+        for index, name in enumerate(names):
+            # An adapter that repeats layers has modules that the base lacks.
+            with suppress(AttributeError):
+                module = unwrapped(model).get_submodule(name)
+                # Around the module's own hooks, and far cheaper than adding two more.
+                vars(module)["_call_impl"] = partial(call, index, module._call_impl)
+                stack.callback(vars(module).pop, "_call_impl", None)
         yield
-    finally:
-        for module in wrapped:
-            vars(module).pop("_call_impl", None)

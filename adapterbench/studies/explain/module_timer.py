@@ -1,7 +1,7 @@
-"""The attribution pass: base and adapter in lockstep, with a stopwatch around the same modules.
+"""The attribution pass: base and adapter in lockstep, with a timer around the same modules.
 
 torch's profiler adds microseconds to every operator, which is as much as a small adapter's
-operators cost. A stopwatch costs both arms the same.
+operators cost. A timer costs both arms the same.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,9 +16,9 @@ from adapterbench.stats.samples import Steps
 from adapterbench.studies.explain.events import ModulesTimed
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.arms import Arm
+from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.timing import time_aside
-from adapterbench.worker.workloads.interface import Request, StepCallbacks
 
 _SHARE_OF_BUDGET = 0.5
 Span = tuple[int, Any, Any]
@@ -26,7 +26,7 @@ Span = tuple[int, Any, Any]
 
 def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
     latest: dict[str, _ModuleTimer] = {}
-    stamp = partial(bench.device.stamp, bench.scheduler.clock)
+    stamp = partial(bench.device.stamp, bench.engine.clock)
 
     def run(arm: Arm, model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:
         latest[arm.name] = timer = _ModuleTimer(callbacks, stamp)
@@ -64,24 +64,21 @@ class _ModuleTimer(StepCallbacks):
             self._spans.append((*self._running, self._stamp()))
             self._running = None
 
-    def settle(self) -> None:
-        self._callbacks.settle()
-
     def end_slice(self) -> None:
         self._stopped_during(self._callbacks.end_slice)
 
     def end_step(self, phase: str) -> None:
-        def mark() -> None:
+        def callback() -> None:
             self.steps.setdefault(phase, []).append(self._spans)
             self._spans = []
             self._callbacks.end_step(phase)
 
-        self._stopped_during(mark)
+        self._stopped_during(callback)
 
-    def _stopped_during(self, mark: Callable[[], None]) -> None:
-        """A mark may lie inside a site, and the other arm runs meanwhile."""
+    def _stopped_during(self, callback: Callable[[], None]) -> None:
+        """A step may end inside a module, and the other arm runs meanwhile."""
         running = self._running
         self.leave()
-        mark()
+        callback()
         if running:
             self.enter(running[0])

@@ -8,7 +8,7 @@ import tempfile
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from statistics import median
@@ -25,7 +25,6 @@ from adapterbench.storage.routing import TEMPORARY
 from adapterbench.studies.explain.counting import Outline
 from adapterbench.studies.explain.events import Profiled, Traced
 from adapterbench.studies.explain.instrumentation import watching
-from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.smoke_runs import run_briefly
 from adapterbench.worker.passes.timing import collector_paused
@@ -53,11 +52,11 @@ def profile_operators(bench: Bench, names: Sequence[str], outline: Outline, repo
             for request, phases in outline:
                 for arm in bench.arms:
                     steps = [_title(arm.name, request.category, phase) for phase in phases]
-                    own = replace(arm, model=shared_copy(arm.model))
-                    with _Ranges(names, steps) as ranges, watching(own.model, names, ranges):
-                        run_briefly(own, request, ranges.next_step)
+                    copy = arm.copy()
+                    with _Ranges(names, steps) as ranges, watching(copy.model, names, ranges):
+                        run_briefly(copy, request, ranges.next_step)
             bench.device.synchronize()
-        _export(profiler, bench.workload.experiment, report)
+        _export(profiler, bench.experiment, report)
         by_title = defaultdict(list)
         for event in profiler.events():
             if event.cpu_parent is None and event.device_type.name == "CPU":
@@ -77,7 +76,7 @@ def _title(arm: str, category: str, phase: str) -> str:
 
 
 class _Ranges(ExitStack):
-    """Names each step, and each site within it, in the trace."""
+    """Names each step, and each module within it, in the trace."""
 
     def __init__(self, names: Sequence[str], steps: Sequence[str]) -> None:
         super().__init__()
@@ -104,8 +103,8 @@ def _compare(
     """What both arms call cancels by count, so that its noise stays out of the times."""
     extra, times, base_calls = Counter[_Call](), defaultdict(list), 0
     steps = len(ranges[BASE])
-    for arm, own in ranges.items():
-        for event, inside in (call for step in own for call in _calls(step, modules, False)):
+    for arm, events in ranges.items():
+        for event, inside in (call for step in events for call in _calls(step, modules, False)):
             call = _Call(event.name.removeprefix("aten::"), str(event.input_shapes), inside)
             extra[call] += -1 if arm == BASE else 1
             base_calls += arm == BASE
@@ -114,11 +113,11 @@ def _compare(
     operators: dict[str, tuple[float, float]] = {}
     arithmetic = 0.0
     for call, count in extra.items():
-        whole, large = (count / steps * median(own) for own in zip(*times[call], strict=True))
+        whole, large = (count / steps * median(column) for column in zip(*times[call], strict=True))
         calls, seconds = operators.get(call.name, (0.0, 0.0))
         operators[call.name] = calls + count / steps, seconds + whole
         arithmetic += large * call.inside
-    small = [whole for own in times.values() for whole, large in own if not large]
+    small = [whole for pairs in times.values() for whole, large in pairs if not large]
     further = sum(count for call, count in extra.items() if call.inside) / steps
     calling = further * median(small or [0.0])
     return Profiled(category, phase, base_calls / steps, operators, arithmetic, calling)
@@ -137,10 +136,10 @@ def _calls(parent: Any, modules: set[str], inside: bool) -> Iterator[tuple[Any, 
 
 def _on_large_tensors(event: Any, on_device: bool) -> float:
     """Microseconds."""
-    own = 0.0
+    self_time = 0.0
     if _elements(event.input_shapes) >= _LARGE and not _is_view(event.name):
-        own = event.self_device_time_total if on_device else event.self_cpu_time_total
-    return own + sum(_on_large_tensors(child, on_device) for child in event.cpu_children)
+        self_time = event.self_device_time_total if on_device else event.self_cpu_time_total
+    return self_time + sum(_on_large_tensors(child, on_device) for child in event.cpu_children)
 
 
 def _elements(shapes: Any) -> int:

@@ -6,7 +6,7 @@ from adapterbench.schema.explanation import Explanation, Part, PhaseSplit, Remed
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
-from adapterbench.views.grids import from_rows, spoken
+from adapterbench.views.grids import spoken
 from adapterbench.views.text import (
     MISSING,
     binary,
@@ -14,9 +14,9 @@ from adapterbench.views.text import (
     metric,
     milliseconds,
     number,
+    overhead_text,
     percent,
     rough,
-    with_interval,
 )
 
 _HOW = {
@@ -31,25 +31,26 @@ _MOST_OPERATORS = 5
 _NOTABLE = 0.1
 
 
-def describe_explanation(result: BenchmarkResult) -> list[Block]:
+def describe(result: BenchmarkResult) -> list[Block]:
     found = result.explanation
     if found is None or found.total.overhead_pct is None:
         return []
     unit = result.generation_info.unit.removesuffix("s")
     blocks: list[Block] = [Paragraph(_headline(found), "bold")]
-    if causes := [text for name, own in found.phases.items() for text in _causes(name, own)]:
+    if causes := [text for name, split in found.phases.items() for text in _causes(name, split)]:
         blocks.append(Items(causes))
     if found.total.attributed:
         blocks += [Heading("Where it lies, in percent of the base's time"), _parts(found)]
         blocks += _layers(found.total)
-    if any(own.extra_per_step.flops is not None for own in found.phases.values()):
+    if any(split.extra_per_step.flops is not None for split in found.phases.values()):
         blocks += [Heading("What the adapter adds"), _work(found, unit), *_operators(found)]
-    return [*blocks, Heading("Remedies"), *_remedies(result, found)]
+    trace = [Paragraph(f"A trace for Perfetto: {found.trace}")] * bool(found.trace)
+    return [*blocks, Heading("Remedies"), *_remedies(result, found), *trace]
 
 
 def _headline(found: Explanation) -> str:
     total = found.total
-    text = f"The adapter's overhead is {with_interval(total.overhead_pct, total.overhead_ci_pct)}."
+    text = f"The adapter's overhead is {overhead_text(total)}."
     if total.verdict != "slower":
         return f"{text} That leaves no clear cost to explain."
     if not (total.attributed and total.unattributed):
@@ -89,7 +90,7 @@ def _beside(extra: float | None, base: float | None) -> str:
 
 
 def _scopes(found: Explanation) -> dict[str, Split]:
-    phases: dict[str, Split] = {spoken(name): own for name, own in found.phases.items()}
+    phases: dict[str, Split] = {spoken(name): split for name, split in found.phases.items()}
     return phases | {"Total": found.total} if len(phases) > 1 else {"Total": found.total}
 
 
@@ -98,14 +99,14 @@ def _parts(found: Explanation) -> Grid:
     dearest = sorted(types, key=lambda name: -types[name].overhead_pct)[:_MOST_TYPES]
 
     def row(label: str, parts: list[Part | Split | None], share: float | None) -> dict[str, str]:
-        cells = (with_interval(p.overhead_pct, p.overhead_ci_pct) if p else MISSING for p in parts)
-        return {"Part": label, **dict(zip(scopes, cells, strict=True)), "Share": _whole(share)}
+        cells = zip(scopes, map(overhead_text, parts), strict=True)
+        return {"Part": label, **dict(cells), "Share": _whole(share)}
 
     splits, total = list(scopes.values()), found.total
     rows = [
         row(
             f"{name} ({types[name].modules})",
-            [own.by_module_type.get(name) for own in splits],
+            [s.by_module_type.get(name) for s in splits],
             types[name].share,
         )
         for name in dearest
@@ -113,10 +114,10 @@ def _parts(found: Explanation) -> Grid:
     assert total.attributed and total.unattributed
     if len(types) > len(dearest):
         label = f"all {len(types)} types"
-        rows.append(row(label, [own.attributed for own in splits], total.attributed.share))
+        rows.append(row(label, [s.attributed for s in splits], total.attributed.share))
     rows.append(row("not attributed", [s.unattributed for s in splits], total.unattributed.share))
     rows.append(row("lockstep overhead", [*splits], None if total.attributed.share is None else 1))
-    return from_rows(rows)
+    return Grid.of(rows)
 
 
 def _layers(total: Split) -> Iterator[Block]:
@@ -146,61 +147,60 @@ def _work(found: Explanation, unit: str) -> Grid:
         }
 
     columns = {
-        spoken(name): column(own)
-        for name, own in found.phases.items()
-        if own.extra_per_step.flops is not None
+        spoken(name): column(phase)
+        for name, phase in found.phases.items()
+        if phase.extra_per_step.flops is not None
     }
     longest = max(columns.values(), key=len)
-    labels = dict.fromkeys([*longest, *(label for own in columns.values() for label in own)])
-    rows = [[label, *(own.get(label, MISSING) for own in columns.values())] for label in labels]
+    labels = dict.fromkeys([*longest, *(label for cells in columns.values() for label in cells)])
+    rows = [[label, *(cells.get(label, MISSING) for cells in columns.values())] for label in labels]
     return Grid(["", *columns], rows)
 
 
 def _operators(found: Explanation) -> Iterator[Block]:
     """Of the phase that repeats, which is the last that has any."""
-    having = [(name, own) for name, own in found.phases.items() if own.operators]
+    having = [(name, split) for name, split in found.phases.items() if split.operators]
     for name, phase in having[-1:]:
         listed = ", ".join(
-            f"{operator} ({number(own.calls)} calls, {milliseconds(max(own.time, 0))} ms)"
-            for operator, own in list(phase.operators.items())[:_MOST_OPERATORS]
+            f"{operator} ({number(extra.calls)} calls, {milliseconds(max(extra.time, 0))} ms)"
+            for operator, extra in list(phase.operators.items())[:_MOST_OPERATORS]
         )
         yield Paragraph(f"Extra in each {spoken(name).lower()} step, under the profiler: {listed}.")
 
 
 def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:
     arms, quality = result.generation_info.arms, result.generation_info.quality or {}
-    tried = {name: own for name, own in found.remedies.items() if own.gain_pct is not None}
+    subject = result.generation_info.subject or ""
+    tried = {name: r for name, r in found.remedies.items() if r.gain_pct is not None}
     tried = dict(sorted(tried.items(), key=lambda pair: -(pair[1].gain_pct or 0)))
 
     def more(name: str, key: str) -> str:
-        own, usual = (arms[arm][key] if arm in arms else None for arm in (name, "adapter"))
-        return MISSING if own is None or usual is None else f"{own - usual:+z,.0f}"
+        mib, usual = (arms[arm][key] if arm in arms else None for arm in (name, subject))
+        return MISSING if mib is None or usual is None else f"{mib - usual:+z,.0f}"
 
     if tried:
-        yield from_rows(
+        yield Grid.of(
             [
                 {
                     "Remedy": name,
-                    "Output": _output(own.output),
-                    "Time saved": _gain(own),
-                    "Overhead left": with_interval(own.left.overhead_pct, own.left.overhead_ci_pct)
-                    if own.left
-                    else MISSING,
+                    "Output": _output(remedy.output),
+                    "Time saved": _gain(remedy),
+                    "Overhead left": overhead_text(remedy.left),
                     "Extra RAM MiB": more(name, "peak_ram_memory_mb"),
                     "Extra GPU MiB": more(name, "peak_accelerator_memory_mb"),
                 }
-                for name, own in tried.items()
+                for name, remedy in tried.items()
             ],
             left=2,
         )
-    notes = [f"{name}: {_advice(name, own)}" for name, own in tried.items()]
+    notes = [f"{name}: {_advice(name, remedy)}" for name, remedy in tried.items()]
     notes += [
-        f"{name}: not tried: {own.skipped.rstrip('.')}"
-        for name, own in found.remedies.items()
-        if own.skipped
+        f"{name}: not tried: {remedy.skipped.rstrip('.')}"
+        for name, remedy in found.remedies.items()
+        if remedy.skipped
     ]
     yield Items(notes)
-    if tried and "adapter" in quality and quality["adapter"].unchanged:
+    if tried and subject in quality and quality[subject].unchanged:
         yield Paragraph(
             "This adapter is the identity, so its output is easy to keep. To judge a remedy's "
             "effect, explain a trained one."
@@ -225,4 +225,6 @@ def _output(difference: OutputDifference | None) -> str:
         return "unchanged"
     if difference.top1_agreement is None:
         return f"differs by {rough(100 * (difference.relative_difference or 0))}%"
-    return f"same top {difference.top1_agreement:.1%}, KL {difference.kl_divergence or 0:.2g}"
+    return (
+        f"top-1 agreement {difference.top1_agreement:.1%}, KL {difference.kl_divergence or 0:.2g}"
+    )

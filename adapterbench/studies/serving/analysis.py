@@ -6,51 +6,43 @@ from statistics import fmean, median
 
 from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment.jsonfile import MIB
-from adapterbench.schema.explanation import (
-    MERGED_IN_PLACE,
-    OPERATIONS,
+from adapterbench.experiment import Experiment
+from adapterbench.files import MIB
+from adapterbench.schema.generation import ArmResult
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.serving import (
     AdapterCountFigures,
     BreakEven,
     Duration,
     Merging,
     MixedBatch,
     Serving,
-    arm_with,
 )
-from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import ArmResult, GenerationInfo
 from adapterbench.stats.compare import compare
 from adapterbench.stats.estimate import mean_of
 from adapterbench.stats.samples import BASE, DECODE
-from adapterbench.studies.explain.events import (
-    Loaded,
-    Mixed,
-    MixedTimed,
-    OperationTimed,
-    Unsupported,
-    of_kind,
-)
-
-# The least and the most of six samples hold their true median 97 times in 100.
-REPEATS = 6
+from adapterbench.studies.serving import events
 
 
-def serving_of(counts: Sequence[int], measured: Measurements, figures: GenerationInfo) -> Serving:
-    unsupported = {own.what: own.reason for own in of_kind(Unsupported, measured.study_events)}
-    merging = _merging(measured, figures.arms.get(MERGED_IN_PLACE, ArmResult()))
+def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+    figures = result.generation_info
+    unsupported = {event.what: event.reason for event in measured.of_kind(events.Unsupported)}
+    merging = _merging(measured, figures.arms[events.MERGED_IN_PLACE])
+    if merging.skipped:
+        unsupported |= dict.fromkeys(["merge", "unmerge"], merging.skipped)
     loaded = []
-    for count in counts:
-        own = _figures_for(count, figures.arms.get(arm_with(count), ArmResult()), measured)
-        if not own.skipped:
-            for name in OPERATIONS:
-                own.operations[name] = _duration(name, count, measured, unsupported.get(name))
-            merge, unmerge = own.operations["merge"], own.operations["unmerge"]
-            own.merge_pays_from = break_even([merge], merging)
-            own.merge_and_unmerge_pay_from = break_even([merge, unmerge], merging)
-        loaded.append(own)
+    for count in experiment.settings.adapter_counts:
+        row = _figures_for(count, figures.arms[events.arm_with(count)], measured)
+        if not row.skipped:
+            for name in events.OPERATIONS:
+                row.operations[name] = _duration(name, count, measured, unsupported.get(name))
+            merge, unmerge = row.operations["merge"], row.operations["unmerge"]
+            row.merge_pays_from = break_even([merge], merging)
+            row.merge_and_unmerge_pay_from = break_even([merge, unmerge], merging)
+        loaded.append(row)
     mixed = _mixed_batch(measured, unsupported.get("mixed_batch"))
-    return Serving(loaded=loaded, merging=merging, mixed_batch=mixed)
+    result.serving = Serving(loaded=loaded, merging=merging, mixed_batch=mixed)
 
 
 def break_even(costs: Sequence[Duration], merging: Merging) -> BreakEven | None:
@@ -71,17 +63,13 @@ def _up(volume: float) -> int:
 
 
 def _figures_for(count: int, arm: ArmResult, measured: Measurements) -> AdapterCountFigures:
-    found = AdapterCountFigures(
-        **dict(arm.overhead()),
-        adapters=count,
-        skipped=arm.skipped,
-        decode=arm.decode,
-    )
-    for own in of_kind(Loaded, measured.study_events):
-        if own.adapters == count and not arm.skipped:
-            found.size_per_adapter_mb = round(own.tensors / MIB, 4)
-            found.ram_per_adapter_mb = _mib(own.ram)
-            found.accelerator_per_adapter_mb = _mib(own.accelerator)
+    found = AdapterCountFigures(**dict(arm.overhead()), adapters=count, skipped=arm.skipped)
+    found.decode = arm.decode
+    for event in measured.of_kind(events.Loaded):
+        if event.adapters == count and not arm.skipped:
+            found.size_per_adapter_mb = round(event.tensors / MIB, 4)
+            found.ram_per_adapter_mb = _mib(event.ram)
+            found.accelerator_per_adapter_mb = _mib(event.accelerator)
     return found
 
 
@@ -91,33 +79,31 @@ def _mib(size: float | None) -> float | None:
 
 
 def _duration(name: str, count: int, measured: Measurements, skipped: str | None) -> Duration:
-    times = [
-        significant(own.seconds)
-        for own in of_kind(OperationTimed, measured.study_events)
-        if (own.operation, own.adapters) == (name, count)
-    ]
+    timed = measured.of_kind(events.OperationTimed)
+    times = [significant(t.seconds) for t in timed if (t.operation, t.adapters) == (name, count)]
     if not times:
         return Duration(skipped=skipped)
-    bounds = (min(times), max(times)) if len(times) >= REPEATS else None
+    bounds = (min(times), max(times)) if len(times) >= events.REPEATS else None
     return Duration(time=significant(median(times)), time_ci=bounds, times=times)
 
 
 def _merging(measured: Measurements, arm: ArmResult) -> Merging:
     """The seconds saved on each token after the first, or on each unit of another task."""
-    if arm.overhead_pct is None:
+    if arm.overhead_pct is None or arm.variant_of is None:
         return Merging(skipped=arm.skipped)
-    generations = [generation.against("adapter") for generation in measured.generations]
-    changes, unmerged = compare(generations, MERGED_IN_PLACE), compare(generations, BASE)
+    generations, original = measured.generations, arm.variant_of
+    changes = compare(generations, events.MERGED_IN_PLACE, original)
+    unmerged = compare(generations, original, original)
     loads, tokens = measured.work.by_category, {g.category: g.tokens or 1 for g in generations}
-    if decoding := [name for name, own in changes.items() if DECODE in own.phases]:
+    if decoding := [name for name, paired in changes.items() if DECODE in paired.phases]:
         change = mean_of([changes[name].phases[DECODE] for name in decoding])
         paces = [
             unmerged[name].times[DECODE] / (loads[name].delivers * (1 - 1 / tokens[name]))
             for name in decoding
         ]
     else:
-        change = mean_of([own.total for own in changes.values()])
-        paces = [own.total_time / loads[name].delivers for name, own in unmerged.items()]
+        change = mean_of([paired.total for paired in changes.values()])
+        paces = [paired.total_time / loads[name].delivers for name, paired in unmerged.items()]
 
     def saved(percent: float) -> float:
         return significant(-percent / 100 * fmean(paces))
@@ -130,14 +116,13 @@ def _merging(measured: Measurements, arm: ArmResult) -> Merging:
 
 
 def _mixed_batch(measured: Measurements, skipped: str | None) -> MixedBatch:
-    checked = of_kind(Mixed, measured.study_events)
-    if not checked:
+    if not (checked := measured.last(events.MixedChecked)):
         return MixedBatch(skipped=skipped)
-    found = MixedBatch(**vars(checked[0]))
-    if generations := [own.generation for own in of_kind(MixedTimed, measured.study_events)]:
+    found = checked.batch
+    if generations := [event.generation for event in measured.of_kind(events.MixedTimed)]:
         (mixed,), (uniform,) = (compare(generations, arm).values() for arm in ("mixed", BASE))
         found = found.model_copy(update=dict(overhead(mixed.total)))
         found.uniform_time = significant(uniform.total_time)
         found.mixed_time = significant(mixed.total_time)
-        found.phases = {name: overhead(own) for name, own in mixed.phases.items()}
+        found.phases = {name: overhead(estimate) for name, estimate in mixed.phases.items()}
     return found

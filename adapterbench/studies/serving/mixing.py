@@ -7,17 +7,21 @@ from typing import Any
 import torch
 from torch import nn
 
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.schema.serving import MixedBatch
 from adapterbench.stats.samples import BASE
-from adapterbench.studies.explain.events import Mixed, MixedTimed, Unsupported
+from adapterbench.studies.serving.events import MixedChecked, MixedTimed, Unsupported
 from adapterbench.studies.serving.pool import AdapterPool, adapter_name
-from adapterbench.worker.arms import Arm, Unavailable, methods
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.methods import why_not_mix
+from adapterbench.worker.arms.refusals import Unavailable, why_not
 from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.quality import difference_between
-from adapterbench.worker.passes.smoke_runs import smallest, why_not
+from adapterbench.worker.passes.smoke_runs import smallest
 from adapterbench.worker.passes.timing import time_aside
-from adapterbench.worker.workloads.interface import Request, StepCallbacks
 
 _ROWS = 8
 _SHARE_OF_BUDGET = 0.25
@@ -25,7 +29,7 @@ _SHARE_OF_BUDGET = 0.25
 
 def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None:
     report(Progress("mixed_check"))
-    size = bench.workload.experiment.settings.batch_size
+    size = bench.experiment.settings.batch_size
     rows = size if size > 1 else _ROWS
     try:
         count = _adapters_for(rows, bench, pool)
@@ -39,20 +43,16 @@ def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None
     def run_mixed(model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:
         return bench.workload.run(model, _by_row(request, names), callbacks)
 
-    arms = [Arm(BASE, model, bench.workload.run), Arm("mixed", model, run_mixed)]
-    for generation in time_aside(
-        replace(bench, arms=arms), _SHARE_OF_BUDGET, "mixed_batch", report
-    ):
+    arms = [Arm(ArmSpec(BASE), model, bench.workload.run), Arm(ArmSpec("mixed"), model, run_mixed)]
+    bench = replace(bench, arms=arms)
+    for generation in time_aside(bench, _SHARE_OF_BUDGET, "mixed_batch", report):
         report(MixedTimed(generation))
 
 
 def _adapters_for(rows: int, bench: Bench, pool: AdapterPool) -> int:
     """The fewest that give each row its own, or else the most."""
-    assert bench.adapted
-    if not methods.can_mix(bench.adapted.model):
-        raise Unavailable(f"PEFT cannot mix {pool.method} adapters in one batch")
-    if bench.adapted.config.get("use_dora"):
-        raise Unavailable("PEFT cannot mix DoRA adapters in one batch")
+    if reason := why_not_mix(bench.subject.model):
+        raise Unavailable(reason)
     if (most := max(pool.models, default=1)) == 1:
         raise Unavailable("it takes two or more loaded adapters")
     return min((count for count in pool.models if count >= rows), default=most)
@@ -61,9 +61,7 @@ def _adapters_for(rows: int, bench: Bench, pool: AdapterPool) -> int:
 def _in_batches(bench: Bench, rows: int, model: nn.Module) -> Bench:
     """Of the category with the smallest input, since a batch multiplies the time of prefill."""
     workload = copy.copy(bench.workload)
-    experiment = workload.experiment
-    settings = experiment.settings.model_copy(update={"batch_size": rows, "batch_sizes": None})
-    workload.experiment = replace(experiment, settings=settings)
+    workload.experiment = workload.experiment.changed(batch_size=rows, batch_sizes=None)
     requests = workload.requests([bench.arms[0].model, model], lambda event: None)
     category = smallest(requests).category
     return replace(bench, workload=workload, requests={category: requests[category]}, last_took={})
@@ -81,20 +79,18 @@ def _check(bench: Bench, model: Any, names: list[str], report: Report) -> None:
         report(Progress("mixed_check"))
         switched.set_adapter(name)
         switched.requires_grad_(False)
-        own = workload.by_sample(switched, request)
-        alone = [own[row] if names[row] == name else kept for row, kept in enumerate(alone)]
-        uniform = own if name == names[0] else uniform
+        rows = workload.by_sample(switched, request)
+        alone = [rows[row] if names[row] == name else kept for row, kept in enumerate(alone)]
+        uniform = rows if name == names[0] else uniform
     against_alone, against_uniform = (
         difference_between(workload.output, torch.cat(list(mixed)), torch.cat(list(other)))
         for other in (alone, uniform)
     )
-    report(Mixed(len(names), len(set(names)), request.category, against_alone, against_uniform))
+    batch = MixedBatch(rows=len(names), adapters=len(set(names)), category=request.category)
+    batch.against_alone, batch.against_uniform = against_alone, against_uniform
+    report(MixedChecked(batch))
     if not against_alone.unchanged:
-        report(
-            Note(
-                "A mixed batch's outputs differ from those of each adapter alone. In half "
-                "precision, rounding can do that; check with --set dtype=float32."
-            )
-        )
+        advice = "In half precision, rounding can do that; check with --set dtype=float32."
+        report(Note(f"A mixed batch's outputs differ from those of each adapter alone. {advice}"))
     elif against_uniform.unchanged:
         report(Note("All adapters give the same output, so a mixed batch could not be checked."))

@@ -1,21 +1,20 @@
 """Loads more and more copies of the adapter, each with weights of its own, and weighs them."""
 
 from collections.abc import Iterator
-from functools import partial
 from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from adapterbench.schema.explanation import MERGED_IN_PLACE, arm_with
 from adapterbench.schema.messages import Progress, Report, Skipped
-from adapterbench.studies.explain.events import Loaded
-from adapterbench.worker.arms import Arm, Unavailable, methods
+from adapterbench.studies.serving.events import Loaded, arm_with
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.arms.sharing import derive, shared_copy
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.highwater import read_at_rest
-from adapterbench.worker.passes.smoke_runs import try_arm, why_not
+from adapterbench.worker.passes.smoke_runs import admit, skipping
 from adapterbench.worker.tensors import address, size_in_bytes, tensors_of
 
 FIRST = "default"
@@ -33,30 +32,26 @@ def named_tensors(model: nn.Module) -> dict[str, Tensor]:
 
 class AdapterPool:
     def __init__(self, bench: Bench, folder: str, report: Report) -> None:
-        assert bench.adapted
+        adapted = bench.subject.adapted
+        assert adapted
         self._bench, self._report, self.folder = bench, report, folder
-        self._first: Any = bench.adapted.model
-        self.method = bench.adapted.config["peft_type"]
-        self.cannot_merge: str | None = None
+        self._first: Any = adapted.model
+        self._method = adapted.info.peft_config["peft_type"]
         self.cannot_load = self._try_loading()
         self.models: dict[int, Any] = {}
         """By the number of adapters."""
-        self.merged_tensors: list[str] = []
-        """The names of those that merging writes to."""
-        self.arms = try_arm(bench, MERGED_IN_PLACE, self._merged_in_place, self._noting_the_merge)
-        counts = bench.workload.experiment.settings.adapter_counts
+        counts = bench.experiment.settings.adapter_counts
         if 1 in counts:
-            own = [*bench.adapted.parameters, *bench.adapted.buffers]
             self.models[1] = self._first
-            report(Loaded(1, size_in_bytes(own)))
-        self.arms += self._grow([count for count in counts if count > 1])
+            report(Loaded(1, adapted.info.size_bytes))
+        self.arms = list(self._grow([count for count in counts if count > 1]))
 
     def load(self, model: Any, name: str) -> Any:
         model.load_adapter(
             self.folder,
             name,
             torch_device=self._bench.device.first(),
-            autocast_adapter_dtype=self._bench.workload.experiment.settings.autocast_adapter_dtype,
+            autocast_adapter_dtype=self._bench.subject.spec.autocast_adapter_dtype,
         )
         return model
 
@@ -67,38 +62,21 @@ class AdapterPool:
             shared_copy(self._first).save_pretrained(self.folder, save_embedding_layers=False)
             after = named_tensors(derive(self._first, lambda m: self.load(m, adapter_name(1))))
         except Exception as error:
-            return f"PEFT cannot load a second {self.method} adapter: {why_not(error)}"
+            return f"PEFT cannot load a second {self._method} adapter: {why_not(error)}"
         for name, tensor in named_tensors(self._first).items():
-            own = after.get(name, tensor)
-            if address(own) != address(tensor) and not torch.equal(own, tensor):
+            now = after.get(name, tensor)
+            if address(now) != address(tensor) and not torch.equal(now, tensor):
                 return (
                     "loading this adapter rewrites weights that all adapters would share. "
                     "If it is a LoRA, convert it to a plain one"
                 )
         return None
 
-    def _merged_in_place(self) -> nn.Module:
-        """PEFT's wrappers stay, so that it can be unmerged."""
-        if not methods.can_merge(self._first):
-            raise Unavailable(f"{self.method} has no weight update to merge into the base")
-        merged: nn.Module = derive(self._first, lambda model: model.merge_adapter() or model)
-        after = named_tensors(merged)
-        self.merged_tensors = [
-            name
-            for name, tensor in named_tensors(self._first).items()
-            if address(after.get(name, tensor)) != address(tensor)
-        ]
-        return merged
-
-    def _noting_the_merge(self, event: Any) -> None:
-        if isinstance(event, Skipped):
-            self.cannot_merge = event.reason
-        self._report(event)
-
     def _grow(self, counts: list[int]) -> Iterator[Arm]:
         model, loaded, ram, allocated = shared_copy(self._first), 1, 0, 0
         device, alone = self._bench.device, size_in_bytes(tensors_of(self._first))
-        reason = self.cannot_load
+        reason, workload = self.cannot_load, self._bench.workload
+        specs = {spec.name: spec for spec in workload.experiment.arms}
         for count in counts:
             before = read_at_rest(device)
             try:
@@ -107,7 +85,7 @@ class AdapterPool:
                     self._add(model, loaded)
                     loaded += 1
             except Exception as error:
-                reason = f"PEFT cannot load {loaded + 1} {self.method} adapters: {why_not(error)}"
+                reason = f"PEFT cannot load {loaded + 1} {self._method} adapters: {why_not(error)}"
             if reason:
                 self._report(Skipped(arm_with(count), reason))
                 continue
@@ -116,8 +94,8 @@ class AdapterPool:
             allocated += (after.allocated or 0) - (before.allocated or 0)
             tensors = size_in_bytes(tensors_of(model)) - alone
             self._report(Loaded(count, *(size / (count - 1) for size in (tensors, ram, allocated))))
-            snapshot = partial(shared_copy, model)
-            for arm in try_arm(self._bench, arm_with(count), snapshot, self._report):
+            with skipping(spec := specs[arm_with(count)], self._report):
+                arm = admit(Arm(spec, shared_copy(model), workload.run), workload, self._report)
                 self.models[count] = arm.model
                 yield arm
 

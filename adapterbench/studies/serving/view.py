@@ -2,24 +2,23 @@
 
 from collections.abc import Iterator
 
-from adapterbench.schema.explanation import (
-    OPERATIONS,
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.serving import (
     AdapterCountFigures,
     BreakEven,
     Duration,
     MixedBatch,
     Serving,
 )
-from adapterbench.schema.result import BenchmarkResult
-from adapterbench.schema.sections import Overhead
+from adapterbench.studies.serving.events import OPERATIONS
 from adapterbench.views.document import Block, Grid, Items, Paragraph
 from adapterbench.views.grids import spoken
-from adapterbench.views.text import MISSING, counted, milliseconds, number, rough, with_interval
+from adapterbench.views.text import MISSING, counted, milliseconds, number, overhead_text, rough
 
 
-def describe_serving(result: BenchmarkResult) -> list[Block]:
+def describe(result: BenchmarkResult) -> list[Block]:
     found, unit = result.serving, result.generation_info.unit
-    loaded = [own for own in found.loaded if own.overhead_pct is not None] if found else []
+    loaded = [row for row in found.loaded if row.overhead_pct is not None] if found else []
     if not found or not result.headline:
         return []
     blocks: list[Block] = []
@@ -35,68 +34,63 @@ def operation_name(operation: str) -> str:
     return operation.replace("_", "-")
 
 
-def _overhead(own: Overhead | None) -> str:
-    return with_interval(own.overhead_pct, own.overhead_ci_pct) if own else MISSING
-
-
 def _headline(loaded: list[AdapterCountFigures]) -> str:
     fewest, most = loaded[0], loaded[-1]
     what = "decoding costs" if fewest.decode else "the overhead is"
     text = f"With {counted(fewest.adapters, 'adapter')} loaded, {what} "
-    text += _overhead(fewest.decode or fewest)
+    text += overhead_text(fewest.decode or fewest)
     if most is not fewest:
-        text += f"; with {most.adapters}, {_overhead(most.decode or most)}"
+        text += f"; with {most.adapters}, {overhead_text(most.decode or most)}"
     return f"{text}."
 
 
 def _table(loaded: list[AdapterCountFigures], unit: str) -> Grid:
     columns = [
         {
-            "Tensors, MiB each": number(own.size_per_adapter_mb, 2),
-            "RAM, MiB each": number(own.ram_per_adapter_mb, 2),
-            "GPU, MiB each": number(own.accelerator_per_adapter_mb, 2),
-            "Overhead, one active": _overhead(own),
-            "Decode overhead": _overhead(own.decode),
+            "Tensors, MiB each": number(figures.size_per_adapter_mb, 2),
+            "RAM, MiB each": number(figures.ram_per_adapter_mb, 2),
+            "GPU, MiB each": number(figures.accelerator_per_adapter_mb, 2),
+            "Overhead, one active": overhead_text(figures),
+            "Decode overhead": overhead_text(figures.decode),
             **{
-                f"{operation_name(name).capitalize()}, ms": _duration(own.operations.get(name))
+                f"{operation_name(name).capitalize()}, ms": _duration(figures.operations.get(name))
                 for name in OPERATIONS
             },
-            f"Merge pays from, {unit}": _volume(own.merge_pays_from),
-            "With the unmerge": _volume(own.merge_and_unmerge_pay_from),
+            f"Merge pays from, {unit}": _volume(figures.merge_pays_from),
+            "With the unmerge": _volume(figures.merge_and_unmerge_pay_from),
         }
-        for own in loaded
+        for figures in loaded
     ]
     rows = [[label, *(column[label] for column in columns)] for label in columns[0]]
-    headings = ["Adapters loaded", *(str(own.adapters) for own in loaded)]
+    headings = ["Adapters loaded", *(str(row.adapters) for row in loaded)]
     return Grid(headings, [row for row in rows if set(row[1:]) != {MISSING}])
 
 
-def _duration(own: Duration | None) -> str:
-    if own is None or own.time is None:
+def _duration(took: Duration | None) -> str:
+    if took is None or took.time is None:
         return MISSING
-    bounds = f" ({_ms(own.time_ci[0])} to {_ms(own.time_ci[1])})" if own.time_ci else ""
-    return _ms(own.time) + bounds
+    bounds = f" ({_ms(took.time_ci[0])} to {_ms(took.time_ci[1])})" if took.time_ci else ""
+    return _ms(took.time) + bounds
 
 
 def _ms(seconds: float) -> str:
     return number(1000 * seconds, 0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 3)
 
 
-def _volume(own: BreakEven | None) -> str:
-    if own is None:
+def _volume(pays: BreakEven | None) -> str:
+    if pays is None:
         return MISSING
-    if own.low is None:
-        return number(own.volume)
-    return (
-        f"{number(own.volume)} ({number(own.low)} to {number(own.high) if own.high else 'never'})"
-    )
+    if pays.low is None:
+        return number(pays.volume)
+    high = number(pays.high) if pays.high else "never"
+    return f"{number(pays.volume)} ({number(pays.low)} to {high})"
 
 
 def _merging(found: Serving, loaded: list[AdapterCountFigures], unit: str) -> Iterator[Block]:
     saved, bounds = found.merging.saved_time, found.merging.saved_time_ci
     if saved is None:
         return
-    pays = next((own.merge_pays_from for own in loaded), None)
+    pays = next((row.merge_pays_from for row in loaded), None)
     range_ = f" ({rough(1000 * bounds[0])} to {rough(1000 * bounds[1])})" if bounds else ""
     text = f"Merging saves {rough(1000 * saved)} ms per {unit.removesuffix('s')}{range_}"
     if pays and pays.high:
@@ -108,13 +102,13 @@ def _merging(found: Serving, loaded: list[AdapterCountFigures], unit: str) -> It
 def _mixed(batch: MixedBatch) -> Iterator[Block]:
     if batch.overhead_pct is None or batch.against_alone is None:
         return
-    phases = ", ".join(f"{name} {_overhead(own)}" for name, own in batch.phases.items())
+    phases = ", ".join(f"{name} {overhead_text(phase)}" for name, phase in batch.phases.items())
     alone = batch.against_alone
     gap = alone.max_logit_difference
     yield Paragraph(
         f"A batch of {batch.rows} that mixes {batch.adapters} adapters takes "
         f"{milliseconds(batch.mixed_time)} ms, and a uniform one {milliseconds(batch.uniform_time)}"
-        f" ms: {_overhead(batch)}. "
+        f" ms: {overhead_text(batch)}. "
         + (f"{spoken(phases)}. " if len(batch.phases) > 1 else "")
         + f"Its outputs {'equal' if alone.unchanged else 'differ from'} those of each adapter alone"
         + ("." if gap is None else f" (largest logit change {gap:.2g}).")
@@ -123,11 +117,11 @@ def _mixed(batch: MixedBatch) -> Iterator[Block]:
 
 def _skipped(found: Serving) -> Iterator[str]:
     reasons = [
-        *((f"{own.adapters} adapters", own.skipped) for own in found.loaded),
+        *((f"{row.adapters} adapters", row.skipped) for row in found.loaded),
         *(
             (operation_name(name), duration.skipped)
-            for own in found.loaded
-            for name, duration in own.operations.items()
+            for row in found.loaded
+            for name, duration in row.operations.items()
         ),
         ("mixed batch", found.mixed_batch.skipped),
     ]

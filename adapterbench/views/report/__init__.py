@@ -6,13 +6,12 @@ from pathlib import Path
 from adapterbench.comparison.leaderboards import Leaderboards
 from adapterbench.errors import InputError
 from adapterbench.files import write_atomically
+from adapterbench.views.studies import ViewOf
 
 # Imported on use, since only two of them need the chart libraries.
 _FORMATS = {
-    ".html": "page:render",
-    ".htm": "page:render",
-    ".md": "plain:as_markdown",
-    ".markdown": "plain:as_markdown",
+    **dict.fromkeys([".html", ".htm"], "page:render"),
+    **dict.fromkeys([".md", ".markdown"], "plain:as_markdown"),
     ".csv": "plain:as_csv",
     ".svg": "page:leading_chart",
 }
@@ -24,8 +23,8 @@ def require_format(path: Path) -> str:
     return _FORMATS[path.suffix.lower()]
 
 
-def write_report(leaderboards: Leaderboards, path: Path) -> None:
-    text = pkgutil.resolve_name(f"{__name__}.{require_format(path)}")(leaderboards)
+def write_report(leaderboards: Leaderboards, path: Path, view_of: ViewOf) -> None:
+    text = pkgutil.resolve_name(f"{__name__}.{require_format(path)}")(leaderboards, view_of)
     try:
         write_atomically(path, text)
     except OSError as error:

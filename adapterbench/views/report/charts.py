@@ -6,12 +6,13 @@ from typing import Any
 
 import altair as alt
 
-from adapterbench.comparison.diff import figures_of, overheads
+from adapterbench.comparison.figures import figures_of, leading_arm, overheads
 from adapterbench.comparison.leaderboards import Curve, Group, point_of
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.experiment.sweep import plain
-from adapterbench.schema.sections import Interval
+from adapterbench.stats.estimate import Interval
 from adapterbench.views import grids
+from adapterbench.views.grids import arm_label
 from adapterbench.views.report import tables
 from adapterbench.views.report.drawing import (
     COLOURS,
@@ -38,10 +39,10 @@ def overhead_chart(group: Group, titled: bool = False) -> str:
 
 def phase_chart(group: Group) -> str | None:
     rows = [
-        interval_row(entry.name, phase, own.overhead_pct, own.overhead_ci_pct)
+        interval_row(entry.name, phase, figure.overhead_pct, figure.overhead_ci_pct)
         for entry in group.entries
-        for phase, own in grids.phases(tables.subject(entry.result)[1]).items()
-        if own.overhead_pct is not None
+        for phase, figure in grids.phases(leading_arm(entry.result)[1]).items()
+        if figure.overhead_pct is not None
     ]
     return _intervals(group, rows, 940) if len({row["series"] for row in rows}) > 1 else None
 
@@ -83,7 +84,7 @@ def memory_chart(group: Group) -> str | None:
 def sweep_chart(curve: Curve) -> str:
     """Along the key with the most numbers, with a line for each combination of the others."""
     values = {key: [point_of(entry)[key] for entry in curve.entries] for key in curve.keys}
-    numeric = {k for k, own in values.items() if all(type(v) in (int, float) for v in own)}
+    numeric = {k for k, given in values.items() if all(type(v) in (int, float) for v in given)}
     along = max(curve.keys, key=lambda k: (k in numeric, len(set(map(plain, values[k])))))
     rows = []
     for entry in curve.entries:
@@ -132,8 +133,8 @@ def interval_row(name: str, series: str, value: float, bounds: Interval | None) 
 
 
 def _by_arm(entry: Entry) -> Iterator[Datum]:
-    for arm, own in overheads(entry.result).items():
-        yield interval_row(entry.name, "unmerged" if arm == "adapter" else arm, *own)
+    for arm, figure in overheads(entry.result).items():
+        yield interval_row(entry.name, arm_label(arm), *figure)
 
 
 def _ruler(rows: Sequence[Datum]) -> Ruler:
@@ -173,7 +174,7 @@ def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False
 def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
     rows: list[Datum] = []
     for entry in group.entries:
-        arm = tables.subject(entry.result)[0]
+        arm = leading_arm(entry.result)[0]
         if (cost := figures_of(entry.result, arm)[figure] or 0) > 0:
             row = interval_row(entry.name, arm, *overheads(entry.result)[arm])
             rows.append(row | {"x": cost, "about": f"{row['about']} at {cost:,}"})

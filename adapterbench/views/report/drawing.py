@@ -106,3 +106,7 @@ def svg(chart: Any, rows: Sequence[Datum]) -> str:
     plain = [{k: printable(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows]
     spec = chart.to_dict(validate=False) | {"datasets": {"rows": plain}, "config": _CONFIG}
     return str(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]))
+
+
+def small_svg(chart: Any, rows: list[Datum]) -> str:
+    return svg(chart.properties(width=WIDTH, height=200), rows)

@@ -11,14 +11,13 @@ from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.leaderboards import Leaderboards
 from adapterbench.errors import InputError
 from adapterbench.views.report import charts, plain, tables
-from adapterbench.views.report.study_charts import study_charts
-from adapterbench.views.studies import describe_study
+from adapterbench.views.studies import ViewOf
 from adapterbench.views.text import counted, printable
 
 _HERE = Path(__file__).parent
 
 
-def render(leaderboards: Leaderboards) -> str:
+def render(leaderboards: Leaderboards, view_of: ViewOf) -> str:
     environment = Environment(
         loader=FileSystemLoader(_HERE),
         autoescape=True,
@@ -32,8 +31,7 @@ def render(leaderboards: Leaderboards) -> str:
         leaderboards=leaderboards,
         tables=tables,
         charts=charts,
-        study_charts=study_charts,
-        describe_study=describe_study,
+        view_of=view_of,
         kind_of=lambda block: type(block).__name__,
         plain=plain,
         counted=counted,
@@ -45,7 +43,7 @@ def render(leaderboards: Leaderboards) -> str:
     )
 
 
-def leading_chart(leaderboards: Leaderboards) -> str:
+def leading_chart(leaderboards: Leaderboards, view_of: ViewOf) -> str:
     """That of the largest leaderboard, for a README."""
     if not leaderboards.groups:
         raise InputError("There is no leaderboard to draw. Write sweeps to an .html file.")

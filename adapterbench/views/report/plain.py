@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from typing import Any
 
 from adapterbench.comparison.comparability import Conditions
-from adapterbench.comparison.diff import figures_of, overheads
+from adapterbench.comparison.figures import figures_of, overheads
 from adapterbench.comparison.leaderboards import Leaderboards, point_of
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.experiment.sweep import plain
-from adapterbench.schema.result import ArmResult
+from adapterbench.schema.generation import ArmResult
 from adapterbench.views import grids
 from adapterbench.views.document import Block, Heading, Items, Paragraph, markdown
 from adapterbench.views.report import tables
-from adapterbench.views.studies import describe_study
+from adapterbench.views.studies import ViewOf
 from adapterbench.views.text import printable
 
 ABOUT = (
@@ -25,11 +25,11 @@ ABOUT = (
 UNRANKED = "These have no interval, so they are too noisy to rank."
 
 
-def as_markdown(leaderboards: Leaderboards) -> str:
-    return markdown(_blocks(leaderboards))
+def as_markdown(leaderboards: Leaderboards, view_of: ViewOf) -> str:
+    return markdown(_blocks(leaderboards, view_of))
 
 
-def as_csv(leaderboards: Leaderboards) -> str:
+def as_csv(leaderboards: Leaderboards, view_of: ViewOf) -> str:
     """A row for each arm of each result. Only rows of one `group` may be ranked together."""
     group_of = {id(e): number for number, g in enumerate(leaderboards.groups, 1) for e in g.entries}
     rows = [row for entry in leaderboards.entries for row in _rows(entry, group_of.get(id(entry)))]
@@ -40,33 +40,31 @@ def as_csv(leaderboards: Leaderboards) -> str:
     return text.getvalue()
 
 
-def _blocks(leaderboards: Leaderboards) -> Iterator[Block]:
+def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
     yield from (Heading("What adapters cost at inference", 1), Paragraph(ABOUT))
     for group in leaderboards.groups:
         yield Heading(tables.title(group.conditions), 2)
         yield Paragraph(tables.subtitle(group.conditions))
-        yield tables.leaderboard(group).as_grid()
+        yield tables.leaderboard(group)
     for entry in leaderboards.studies:
-        yield from (Heading(tables.study_title(entry), 2), Paragraph(tables.study_subtitle(entry)))
-        yield from describe_study(entry.result)
+        view = view_of(entry.result)
+        yield Heading(view.title.format(entry.result.run_info.experiment_name), 2)
+        yield from (Paragraph(tables.study_subtitle(entry)), *view.describe(entry.result))
     for curve in leaderboards.sweeps:
         yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}", 2)
         yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.")
-        yield tables.sweep_table(curve).as_grid()
+        yield tables.sweep_table(curve)
     if leaderboards.histories:
-        yield from (Heading("History", 2), tables.history_table(leaderboards.histories).as_grid())
+        yield from (Heading("History", 2), tables.history_table(leaderboards.histories))
     if leaderboards.unranked:
         yield from (Heading("Not ranked", 2), Paragraph(UNRANKED))
-        yield tables.unranked_table(leaderboards.unranked).as_grid()
+        yield tables.unranked_table(leaderboards.unranked)
     warnings = [
         f"{e.name}: {text}" for e in leaderboards.entries for text in e.result.run_info.warnings
     ]
     failures = [f"{entry.name}: {entry.result.run_info.error}" for entry in leaderboards.failed]
-    for heading, items in {
-        "Failed": failures,
-        "Warnings": warnings,
-        "Skipped": leaderboards.skipped,
-    }.items():
+    lists = {"Failed": failures, "Warnings": warnings, "Skipped": leaderboards.skipped}
+    for heading, items in lists.items():
         if items:
             yield from (Heading(heading, 2), Items(items))
 
@@ -98,7 +96,7 @@ def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
             "overhead_low_pct": low,
             "overhead_high_pct": high,
             "verdict": arm.verdict,
-            **{f"{phase}_pct": own.overhead_pct for phase, own in grids.phases(arm).items()},
+            **{f"{phase}_pct": part.overhead_pct for phase, part in grids.phases(arm).items()},
             "total_time": arm.total_time,
             "time_to_first_token": arm.time_to_first_token,
             "time_per_output_token": arm.time_per_output_token,

@@ -11,71 +11,74 @@ from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from adapterbench.errors import InputError, is_out_of_memory
-from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.schema.messages import Report
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.files import MIB
+from adapterbench.schema.generation import AdapterInfo
+from adapterbench.schema.messages import Note, Report
 from adapterbench.worker.arms import methods
+from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.peft_config import build_config, recorded
 from adapterbench.worker.arms.refusals import refusal
-from adapterbench.worker.arms.sharing import derive, shared_copy
+from adapterbench.worker.arms.sharing import derive
+from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.arms.weights import load_weights
-from adapterbench.worker.tensors import count_parameters
-from adapterbench.worker.workloads.interface import Workload
+from adapterbench.worker.tensors import count_parameters, dtypes, size_in_bytes
 
 
 @dataclass(frozen=True)
 class Adapted:
     model: nn.Module
-    config: dict[str, Any]
-    trained: bool
-    revision: str | None
-    trainable_params: int
-    parameters: list[Tensor]
+    info: AdapterInfo
+    tensors: list[Tensor]
     """What the adapter adds to the base, as opposed to base weights that it rewrote."""
-    buffers: list[Tensor]
-    modules: list[str]
 
 
-def attach_adapter(workload: Workload, spec: AdapterSpec, report: Report) -> Adapted:
-    experiment = workload.experiment
-    autocast = experiment.settings.autocast_adapter_dtype
-    inherited: list[Tensor] = []
+def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
+    spec, autocast, seed = arm.adapter, arm.autocast_adapter_dtype, base.experiment.settings.seed
+    assert spec
+    saved, inherited = base.saved.of(spec), list[Tensor]()
 
-    def attach(base: Any) -> Any:
-        inherited.extend([*base.parameters(), *base.buffers()])
-        torch.manual_seed(experiment.settings.seed)
+    def attach(copy: Any) -> Any:
+        # Where adapters differ in their vocabulary, the shared base keeps its own.
+        if base.has_vocabulary and (resized := fit_vocabulary(copy, [saved], seed)):
+            report(Note(f"{arm.name}: {resized}"))
+        inherited.extend([*copy.parameters(), *copy.buffers()])
+        torch.manual_seed(seed)
         try:
-            with methods.supplied(spec, base, workload.encode, shared_copy) as extras:
-                config = build_config(spec, extras, workload, report)
-                model = get_peft_model(base, config, autocast_adapter_dtype=autocast)
+            with methods.supplied(spec, base, copy) as extras:
+                config = build_config(spec, extras, copy, base, report)
+                model = get_peft_model(copy, config, autocast_adapter_dtype=autocast)
         except Exception as error:
             if isinstance(error, InputError) or is_out_of_memory(error):
                 raise
-            raise refusal(spec, workload, "build", error) from error
-        if spec.weights_at_hand:
+            raise refusal(spec, base, "build", error) from error
+        if saved:
             load_weights(model, spec, autocast)
         return model
 
-    model = derive(workload.model, attach)
-    config = model.active_peft_config
+    model = derive(base.model, attach)
     old = {id(tensor) for tensor in inherited}
 
     def added(named: Any) -> list[Tensor]:
         return [t for name, t in named if id(t) not in old and ".base_layer." not in name]
 
     parameters = added(model.named_parameters())
+    tensors = [*parameters, *added(model.named_buffers())]
     trainable = [p for p in model.parameters() if p.requires_grad] or parameters
-    config.inference_mode = True
-    return Adapted(
-        model=model,
-        config=recorded(config, spec, workload.name),
-        trained=spec.weights is not None,
+    model.active_peft_config.inference_mode = True
+    info = AdapterInfo(
+        weights="trained" if spec.weights else "fresh",
         revision=spec.revision,
         trainable_params=count_parameters(trainable),
-        parameters=parameters,
-        buffers=added(model.named_buffers()),
+        added_params=count_parameters(parameters),
+        size_mb=round(size_in_bytes(tensors) / MIB, 4),
+        size_bytes=size_in_bytes(tensors),
+        dtypes=dtypes(parameters),
         modules=[
             name
             for name, module in model.get_base_model().named_modules()
             if isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper | AdaptedAttention)
         ],
+        peft_config=recorded(model.active_peft_config, spec, base.name),
     )
+    return Adapted(model, info, tensors)

@@ -2,51 +2,41 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PEFT_TYPE_TO_TUNER_MAPPING
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PEFT_TYPE_TO_TUNER_MAPPING, PeftType
 
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.methods import INITS_THAT_SPLIT
 from adapterbench.worker.tensors import text_config
 
 _DIVISORS = (
-    "vector_length",
-    "block_size",
-    "group_size",
-    "oft_block_size",
-    "boft_block_size",
-    "boft_block_num",
-    "gralora_k",
-    "n_splits",
+    *("vector_length", "block_size", "group_size", "gralora_k", "n_splits"),
+    *("oft_block_size", "boft_block_size", "boft_block_num"),
 )
-# In these methods r counts blocks.
-_RANK_DIVIDES = ("OFT", "MISS")
-# These split a weight by its singular values, and PEFT would lower the rank without a word.
-_SPLIT_METHODS = ("OSF", "ADAMSS")
-_SPLIT_INITIALISATIONS = ("pissa", "olora", "loftq")
 
 Problems = Iterator[tuple[str, str]]
 """Each is a field, and what is wrong with it."""
 
 
-def matches(targets: str | list[str], name: str) -> bool:
-    """Whether `target_modules` picks the module of this name."""
+def matching(targets: str | list[str], names: Iterable[str]) -> list[str]:
+    """The names that a field such as `target_modules` picks."""
     if targets == "all-linear":
-        return "." in name
+        return [name for name in names if "." in name]
     if isinstance(targets, str):
-        return bool(re.fullmatch(targets, name))
-    return any(f".{name}".endswith(f".{target}") for target in targets)
+        # Some methods take a string for a name's end, where the others take it for a regex.
+        return [name for name in names if re.fullmatch(targets, name) or name.endswith(targets)]
+    return [name for name in names if any(f".{name}".endswith(f".{end}") for end in targets)]
 
 
 def beyond_limits(spec: AdapterSpec, model: Any) -> Iterator[InputError]:
     """What PEFT would pass over, or meet on a GPU as an assertion that ends the process."""
-    splits = spec.config["peft_type"] in _SPLIT_METHODS or str(
-        spec.config.get("init_lora_weights")
-    ).startswith(_SPLIT_INITIALISATIONS)
+    init = str(spec.config.get("init_lora_weights"))
+    splits = spec.quirks.splits_weights or init.startswith(INITS_THAT_SPLIT)
     ranks = _ranks(spec, model) if splits and not spec.weights else ()
     first: dict[str, str] = {}
     for field, problem in chain(_indices(spec, model), ranks):
@@ -60,7 +50,7 @@ def likely_cause(spec: AdapterSpec, model: Any) -> tuple[str, str] | None:
 
 
 def _nulls(spec: AdapterSpec) -> Problems:
-    defaults = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
+    defaults = PEFT_TYPE_TO_CONFIG_MAPPING[PeftType(spec.method)]
     for field, value in spec.config.items():
         if value is None and type(default := getattr(defaults, field, None)) in (int, float):
             yield field, f"null is not a number. Give one, or remove the field to get {default}."
@@ -89,7 +79,7 @@ def _indices(spec: AdapterSpec, model: Any) -> Problems:
 def _divisors(spec: AdapterSpec, model: Any) -> Problems:
     shapes = _targets(spec, model)
     common = math.gcd(*chain(*shapes.values()))
-    for field in (*_DIVISORS, *["r"] * (spec.config["peft_type"] in _RANK_DIVIDES)):
+    for field in (*_DIVISORS, *["r"] * spec.quirks.rank_counts_blocks):
         for name, (rows, columns) in shapes.items():
             if (size := _size(spec, field)) and (rows % size or columns % size):
                 problem = f"{size} does not divide the base's {name}, which is {rows} by {columns}."
@@ -112,18 +102,18 @@ def _ranks(spec: AdapterSpec, model: Any) -> Problems:
 
 def _size(spec: AdapterSpec, field: str) -> int:
     """A field's value or its default, or 0 where that is no count."""
-    default = getattr(PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]], field, None)
+    default = getattr(PEFT_TYPE_TO_CONFIG_MAPPING[PeftType(spec.method)], field, None)
     value = spec.config.get(field, default)
     return value if type(value) is int and value > 0 else 0
 
 
 def _targets(spec: AdapterSpec, model: Any) -> dict[str, tuple[int, int]]:
     """Outputs and inputs of each kind of linear layer that the adapter sits on."""
-    tuner = PEFT_TYPE_TO_TUNER_MAPPING[spec.config["peft_type"]]
+    tuner = PEFT_TYPE_TO_TUNER_MAPPING[PeftType(spec.method)]
     usual = getattr(tuner, "target_module_mapping", {}).get(getattr(model.config, "model_type", ""))
     targets = spec.config.get("target_modules") or usual or []
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "in_features")}
     return {
-        name.rpartition(".")[2]: (module.out_features, module.in_features)
-        for name, module in model.named_modules()
-        if hasattr(module, "in_features") and matches(targets, name)
+        name.rpartition(".")[2]: (layers[name].out_features, layers[name].in_features)
+        for name in matching(targets, layers)
     }

@@ -1,8 +1,8 @@
-"""All that some PEFT methods need beyond their config: task ids, experts and context tokens."""
+"""What the quirks of some PEFT methods call for: task ids, experts and context tokens."""
 
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -11,11 +11,15 @@ from unittest.mock import patch
 import torch
 from peft import LoraConfig, get_peft_model
 from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.hotswap import CONFIG_KEYS_TO_CHECK, hotswap_adapter
 
 from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.jsonfile import label
-from adapterbench.worker.arms.weights import read_weights
+from adapterbench.experiment.methods import FIELDS_THAT_BAR_HOT_SWAP, quirks_of
+from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.refusals import Unavailable
+from adapterbench.worker.arms.sharing import shared_copy
 
 FRESH_EXPERTS = 2
 CONTEXT = (
@@ -26,11 +30,9 @@ CONTEXT = (
 
 def call_arguments(model: Any, input_ids: torch.Tensor, beams: int = 1) -> dict[str, Any]:
     """Methods that serve several tasks are asked for their first."""
-    method = _method(model)
-    if method not in ("POLY", "MULTITASK_PROMPT_TUNING"):
+    if not (kind := quirks_of(_method(model)).task_ids):
         return {}
-    # `generate` repeats its arguments for each beam, but Poly takes these before it does.
-    return {"task_ids": input_ids.new_zeros(len(input_ids) * (beams if method == "POLY" else 1))}
+    return {"task_ids": input_ids.new_zeros(len(input_ids) * (beams if kind == "per beam" else 1))}
 
 
 def virtual_tokens(model: Any) -> int:
@@ -38,18 +40,30 @@ def virtual_tokens(model: Any) -> int:
 
 
 def can_merge(model: Any) -> bool:
-    return hasattr(model, "merge_and_unload") and _method(model) != "XLORA"
+    return hasattr(model, "merge_and_unload") and not quirks_of(_method(model)).has_experts
 
 
-def can_mix(model: Any) -> bool:
+def why_not_mix(model: Any) -> str | None:
     """The other methods take `adapter_names` without a word, and run the active adapter."""
-    return hasattr(model.base_model, "_enable_peft_forward_hooks") and _method(model) != "XLORA"
+    method = "DoRA" if _field(model, "use_dora") else _method(model)
+    hooked = hasattr(model.base_model, "_enable_peft_forward_hooks")
+    able = hooked and method != "DoRA" and not quirks_of(method).has_experts
+    return None if able else f"PEFT cannot mix {method} adapters in one batch"
+
+
+def hot_swap(model: Any, folder: str, name: str, device: str) -> None:
+    if _method(model) not in CONFIG_KEYS_TO_CHECK:
+        able = " and ".join(kind.value for kind in CONFIG_KEYS_TO_CHECK)
+        raise Unavailable(f"PEFT hot-swaps only {able}")
+    if barred := [field for field in FIELDS_THAT_BAR_HOT_SWAP if _field(model, field)]:
+        raise Unavailable(f"PEFT cannot hot-swap an adapter with {barred[0]}")
+    hotswap_adapter(model, folder, name, device)
 
 
 def caveat(model: Any) -> str | None:
     """Where PEFT does something other than what the config and the settings ask for."""
-    if _method(model) == "XLORA":
-        return "PEFT runs XLORA twice a step and without a cache. The overhead includes both."
+    if known := quirks_of(_method(model)).caveat:
+        return known
     if any(map(_blind_to_quantization, model.modules())):
         return (
             f"PEFT has no quantized layer for {_method(model)}, and takes the packed weights for "
@@ -64,30 +78,25 @@ def caveat(model: Any) -> str | None:
 
 
 @contextmanager
-def supplied(
-    spec: AdapterSpec,
-    base: Any,
-    encode: Callable[[str], list[int]],
-    copy_model: Callable[[Any], Any],
-) -> Iterator[dict[str, Any]]:
-    """Config fields that stand until the adapter is built. `base` is the copy that will take it."""
-    method, config = spec.config["peft_type"], spec.config
+def supplied(spec: AdapterSpec, base: Base, model: Any) -> Iterator[dict[str, Any]]:
+    """Config fields that stand until the adapter is built on `model`."""
+    config = spec.config
     with ExitStack() as stack:
         # BOFT leaves CXX=gcc behind when its CUDA kernel does not build, which breaks compiling.
         stack.enter_context(patch.dict(os.environ))
-        if method == "CPT" and not config.get("cpt_token_ids"):
-            ids = encode(CONTEXT)
+        if spec.method == "CPT" and not config.get("cpt_token_ids"):
+            ids = base.encode(CONTEXT)
             count = config.get("num_virtual_tokens") or len(ids)
             yield {"cpt_token_ids": [ids[i % len(ids)] for i in range(count)]}
-        elif method == "XLORA":
-            folders = [_trained_expert(expert) for expert in spec.experts]
+        elif spec.quirks.has_experts:
+            folders = [_trained_expert(expert, base) for expert in spec.experts]
             if not folders:
                 scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-                folders = [_fresh_expert(copy_model(base), scratch)] * FRESH_EXPERTS
-            base.config.use_cache = False
+                folders = [_fresh_expert(shared_copy(model), scratch)] * FRESH_EXPERTS
+            model.config.use_cache = False
             yield {
                 "adapters": {str(index): str(folder) for index, folder in enumerate(folders)},
-                "hidden_size": base.config.get_text_config().hidden_size,
+                "hidden_size": model.config.get_text_config().hidden_size,
             }
         else:
             yield {}
@@ -99,10 +108,10 @@ def _blind_to_quantization(layer: Any) -> bool:
     return type(inner).__module__.startswith("bitsandbytes") and not aware
 
 
-def _trained_expert(expert: AdapterSpec) -> Path:
+def _trained_expert(expert: AdapterSpec, base: Base) -> Path:
     assert expert.weights
     # PEFT would loop for ever over any other key.
-    if odd := [key for key in read_weights(expert) if not key.startswith("base_model.model.")]:
+    if odd := [key for key in base.saved.of(expert) if not key.startswith("base_model.model.")]:
         raise InputError(
             f"{label(expert.weights)}: {odd[0]} is no tensor of a plain LoRA. Name the experts "
             "that the X-LoRA was built from."

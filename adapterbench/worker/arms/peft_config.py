@@ -8,24 +8,22 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PromptLearningConfig
+from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftType, PromptLearningConfig
 from torch import nn
 
 from adapterbench.errors import InputError, raise_all, show, suggest
-from adapterbench.experiment.adapter import MODULE_PATTERNS, AdapterSpec
+from adapterbench.experiment.adapter import MATCHED_LISTS, MODULE_PATTERNS, AdapterSpec
+from adapterbench.experiment.methods import INITS_THAT_NEED_DATA
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.messages import Note, Report
-from adapterbench.worker.arms.limits import beyond_limits, matches
-from adapterbench.worker.tensors import text_config, unwrapped
-from adapterbench.worker.workloads.interface import Workload
+from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.limits import beyond_limits, matching
+from adapterbench.worker.tensors import text_config
 
 _DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
-# These have no encoder, and PEFT skips their initialisation in inference mode.
-_START_FROM_WORDS = ("PROMPT_TUNING", "MULTITASK_PROMPT_TUNING", "CPT")
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 # PEFT saves a classifier's config with all of these, whichever the model has.
 _HEADS = ("classifier", "pre_classifier", "score")
-_NEED_DATA = ("corda", "eva", "lora_ga", "astra")
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
 
@@ -33,28 +31,28 @@ Errors = Iterator[InputError]
 
 
 def build_config(
-    spec: AdapterSpec, extras: dict[str, Any], workload: Workload, report: Report
+    spec: AdapterSpec, extras: dict[str, Any], model: Any, base: Base, report: Report
 ) -> Any:
-    model, task_types = unwrapped(workload.model), workload.peft_task_types
-    config_class = PEFT_TYPE_TO_CONFIG_MAPPING[spec.config["peft_type"]]
+
+    config_class = PEFT_TYPE_TO_CONFIG_MAPPING[PeftType(spec.method)]
     values = _known_values(spec, config_class, report) | extras
     raise_all(
         [
             *_unknown_overrides(spec, config_class),
-            *_wrong_task(spec, task_types, config_class),
+            *_wrong_task(spec, base.peft_task_types, config_class),
             *_wrong_types(spec, config_class, values),
             *_unsupported(spec, values),
             *_unmatched_targets(spec, model, report),
             *beyond_limits(spec, model),
         ]
     )
-    values["task_type"] = values.get("task_type") or task_types[0]
+    values["task_type"] = values.get("task_type") or base.peft_task_types[0]
     # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
     # The other methods are built trainable, to learn which parameters those are.
-    from_words = spec.config["peft_type"] in _START_FROM_WORDS and not spec.weights
+    from_words = spec.quirks.starts_from_words and not spec.weights
     values["inference_mode"] = issubclass(config_class, PromptLearningConfig) and not from_words
     if "tokenizer_name_or_path" in {field.name for field in dataclasses.fields(config_class)}:
-        values["tokenizer_name_or_path"] = workload.experiment.model
+        values["tokenizer_name_or_path"] = base.experiment.model
     if str(values.get("init_lora_weights")).lower() == "eva":
         # EVA leaves the base alone, so trained weights replace all that it did.
         values["init_lora_weights"] = True
@@ -102,7 +100,7 @@ def _unknown_overrides(spec: AdapterSpec, config_class: Any) -> Errors:
         hint = suggest(
             key, [*known, *BenchmarkConfig.model_fields], f"Its fields are {', '.join(known)}."
         )
-        yield spec.error(key, f"{spec.config['peft_type']} has no such field. {hint}")
+        yield spec.error(key, f"{spec.method} has no such field. {hint}")
 
 
 def _wrong_task(spec: AdapterSpec, fit: Sequence[str | None], config_class: Any) -> Errors:
@@ -133,7 +131,7 @@ def _wrong_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -
 
 def _unsupported(spec: AdapterSpec, values: dict[str, Any]) -> Errors:
     method = str(values.get("init_lora_weights"))
-    if method.lower() in _NEED_DATA and not (spec.weights and method.lower() == "eva"):
+    if method.lower() in INITS_THAT_NEED_DATA and not (spec.weights and method.lower() == "eva"):
         yield spec.error(
             "init_lora_weights",
             f"{show(method)} needs a pass over training data first. Use true, which costs the "
@@ -149,10 +147,12 @@ def _unmatched_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> E
     """PEFT adapts the entries that match and says nothing about the rest."""
     modules = [name for name, _ in model.named_modules() if name]
     parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    for field in ("target_modules", "modules_to_save", "target_parameters", "exclude_modules"):
+    for field in MATCHED_LISTS:
         kind, names = ("parameter", parameters) if "parameters" in field else ("module", modules)
-        for entry in _unmatched(spec.config.get(field), names):
-            if field == "modules_to_save" and entry in _HEADS and spec.weights:
+        given = spec.config.get(field) or []
+        for entry in [given] if isinstance(given, str) else given:
+            is_spare_head = field == "modules_to_save" and entry in _HEADS and spec.weights
+            if is_spare_head or matching(entry if entry is given else [entry], names):
                 continue
             depth = 2 if kind == "parameter" else 1
             ends = sorted({".".join(n.split(".")[-depth:]) for n in names if not n[-1].isdigit()})
@@ -162,21 +162,10 @@ def _unmatched_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> E
                 report(Note(str(error)))
             else:
                 yield error
-    # AdaLoRA's pattern is a record of its training, by other names.
-    for field in () if spec.config["peft_type"] == "ADALORA" else MODULE_PATTERNS:
+    for field in () if spec.quirks.patterns_are_a_record else MODULE_PATTERNS:
         for key in spec.config.get(field) or ():
             if not any(re.match(rf"(.*\.)?({key})$", name) for name in modules + parameters):
-                report(
-                    Note(f"{spec.source}: {field}: {show(key)} matches no module, and is ignored.")
-                )
-
-
-def _unmatched(value: str | list[str] | None, names: list[str]) -> Iterator[str]:
-    if not isinstance(value, str):
-        yield from (entry for entry in value or [] if not any(matches([entry], n) for n in names))
-    # Some methods take a string for a name's end, where the others take it for a regex.
-    elif not any(matches(value, name) or name.endswith(value) for name in names):
-        yield value
+                report(Note(str(spec.error(field, f"{show(key)} matches no module. Remove it."))))
 
 
 def _forget_other_base(
@@ -204,9 +193,5 @@ def _forget_other_base(
     if stale:
         if values.get("encoder_hidden_size") == given.get("token_dim"):
             values.pop("encoder_hidden_size", None)
-        report(
-            Note(
-                f"{spec.source}: {', '.join(stale)}: saved for another model, so derived again "
-                "from this base. Remove these fields."
-            )
-        )
+        problem = "saved for another model, so derived again from this base. Remove these fields."
+        report(Note(str(spec.error(", ".join(stale), problem))))

@@ -1,29 +1,29 @@
-"""Traces PEFT's complaint about an adapter to a field of its config."""
+"""Says why PEFT cannot do something, and traces it to a field of the adapter's config."""
 
 import re
 
-from adapterbench.errors import InputError, first_line, show
+from adapterbench.errors import InputError, first_line, is_out_of_memory, show
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.limits import likely_cause
-from adapterbench.worker.workloads.interface import Workload
 
 _NOT_FOR_EVERY_METHOD = ("use_4bit", "use_8bit", "cache_implementation", "torch_compile", "dtype")
 
 
-def refusal(spec: AdapterSpec, workload: Workload, action: str, error: Exception) -> InputError:
+def refusal(spec: AdapterSpec, base: Base, action: str, error: Exception) -> InputError:
     """`action` is what PEFT failed to do: "build" or "generate with"."""
     said = first_line(error).rstrip(".")
     if isinstance(error, ImportError):
         fix = f" Install it with `pip install {error.name}`." if error.name else ""
         return spec.error("peft_type", f"this method needs a package: {said}.{fix}")
     if layer := re.match(r"Target module (\w+).* is not supported", str(error), re.DOTALL):
-        quantized = workload.experiment.settings.quantized
+        quantized = base.experiment.settings.quantized
         fix = "Name other layers" + (", or turn quantization off." if quantized else ".")
-        problem = f"PEFT's {spec.config['peft_type']} cannot adapt a {layer[1]}. {fix}"
+        problem = f"PEFT's {spec.method} cannot adapt a {layer[1]}. {fix}"
         return spec.error("target_modules", problem)
-    if cause := likely_cause(spec, workload.model):
+    if cause := likely_cause(spec, base.model):
         return spec.error(cause[0], f"{cause[1]} PEFT said: {said}.")
-    experiment = workload.experiment
+    experiment = base.experiment
     named = [key for key in spec.config if re.search(rf"\b{re.escape(key)}\b", str(error))]
     suspects = [
         f"{key}={show(getattr(experiment.settings, key))}"
@@ -33,5 +33,20 @@ def refusal(spec: AdapterSpec, workload: Workload, action: str, error: Exception
     fix = f" It may not support {' or '.join(suspects)}." if suspects else ""
     return spec.error(
         ", ".join(named) or "peft_type",
-        f"PEFT cannot {action} this {spec.config['peft_type']} adapter: {said}.{fix}",
+        f"PEFT cannot {action} this {spec.method} adapter: {said}.{fix}",
     )
+
+
+class Unavailable(Exception):
+    """This experiment cannot have this arm or operation, for the reason given."""
+
+
+def why_not(error: Exception) -> str:
+    """What PEFT or torch cannot do is skipped with this reason. A lack of memory is a failure."""
+    if is_out_of_memory(error):
+        raise error
+    if isinstance(error, InputError):
+        return " ".join(str(error).splitlines())
+    if isinstance(error, Unavailable | NotImplementedError):
+        return first_line(error) if str(error) else "PEFT has not implemented it for this method"
+    return f"it fails with {type(error).__name__}: {first_line(error).rstrip('.')}"

@@ -31,14 +31,14 @@ def derive(model: nn.Module, change: Callable[[Any], Module]) -> Module:
     try:
         with watch:
             changed = change(shared_copy(model))
-        own: dict[tuple[Address, torch.Size], Tensor] = {}
+        clones: dict[tuple[Address, torch.Size], Tensor] = {}
         for tensor in list(tensors_of(changed)):
             if storage_of(tensor) in watch.backups:
                 # Tied weights stay tied.
                 key = (str(tensor.device), tensor.data_ptr()), tensor.shape
-                if key not in own:
-                    own[key] = tensor.data.clone()
-                tensor.data = own[key]
+                if key not in clones:
+                    clones[key] = tensor.data.clone()
+                tensor.data = clones[key]
         return changed
     finally:
         watch.restore()

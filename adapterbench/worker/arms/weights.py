@@ -1,39 +1,61 @@
 """Reads a trained adapter's tensors, and loads them into a PEFT model."""
 
+import math
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from peft.utils import load_peft_weights
-from torch import Tensor
 
 from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.jsonfile import label
 
+Shapes = dict[str, tuple[int, ...]]
 
-def read_weights(spec: AdapterSpec) -> dict[str, Tensor]:
-    assert spec.weights
+
+class SavedShapes:
+    """The shapes of trained tensors. Each file is read once, however often it is asked about."""
+
+    def __init__(self) -> None:
+        self._by_file: dict[Path, Shapes] = {}
+
+    def of(self, spec: AdapterSpec) -> Shapes:
+        """Empty for a fresh adapter. Raises `InputError` for a damaged file."""
+        if not (spec.weights and spec.weights_at_hand):
+            return {}
+        if spec.weights not in self._by_file:
+            self._by_file[spec.weights] = _read_shapes(spec.weights)
+        return self._by_file[spec.weights]
+
+    def of_sound(self, specs: Iterable[AdapterSpec]) -> Iterator[Shapes]:
+        """A damaged file is passed over here, and reported when its arm is built."""
+        for spec in specs:
+            with suppress(InputError):
+                yield self.of(spec)
+
+
+def _read_shapes(file: Path) -> Shapes:
     try:
         # PEFT unpickles a .bin with weights_only, so it cannot run code.
-        weights = dict(load_peft_weights(str(spec.weights.parent), device="cpu"))
-        if not all(isinstance(tensor, Tensor) for tensor in weights.values()):
-            raise TypeError
+        weights = load_peft_weights(str(file.parent), device="cpu")
+        shapes = {key: tuple(tensor.shape) for key, tensor in weights.items()}
     except Exception as error:
         raise InputError(
-            f"{label(spec.weights)}: not a file of plain tensors ({type(error).__name__}). Save "
-            "the adapter again, or fetch it with `git lfs pull` if this is a pointer."
+            f"{label(file)}: not a file of plain tensors ({type(error).__name__}). Save the "
+            "adapter again, or fetch it with `git lfs pull` if this is a pointer."
         ) from error
-    if not any(tensor.numel() for tensor in weights.values()):
+    if not any(map(math.prod, shapes.values())):
         raise InputError(
-            f"{label(spec.weights)}: holds no tensors. Save the adapter again, or remove the file."
+            f"{label(file)}: holds no tensors. Save the adapter again, or remove the file."
         )
-    return weights
+    return shapes
 
 
 def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
     assert spec.weights
     file = label(spec.weights)
-    # PEFT would take a file with no tensors, and has its own words for a damaged one.
-    read_weights(spec)
     try:
         outcome = model.load_adapter(
             str(spec.weights.parent),

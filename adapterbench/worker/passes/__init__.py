@@ -6,7 +6,6 @@ from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.energy import measure_energy
 from adapterbench.worker.passes.memory import log_memory, measure_memory
 from adapterbench.worker.passes.quality import measure_quality
-from adapterbench.worker.passes.sampling import SamplingPlan
 from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
 
 
@@ -16,7 +15,7 @@ def measure(experiment: Experiment, report: Report) -> None:
         measure_memory(bench.arms, bench.requests, bench.device, report)
         # The memory pass ran every arm on every category, so it was the first warm-up run.
         warm_up(bench, settings.warmup_runs - 1, report)
-        time_in_lockstep(bench, SamplingPlan(settings, bench.prompt_counts), report)
+        time_in_lockstep(bench, report)
         if settings.quality:
             measure_quality(bench, report)
         if settings.energy != "off":

@@ -8,21 +8,23 @@ from dataclasses import dataclass, field
 import torch
 
 from adapterbench.experiment import Experiment
+from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.schema.run import ModelFacts, ModelSize, Parameters
 from adapterbench.stats.energy import Window
-from adapterbench.worker.arms import Arm, Parts, build_arms
-from adapterbench.worker.arms.adapter import Adapted
+from adapterbench.worker import tensors
+from adapterbench.worker.arms import Arm, ArmBuilder
 from adapterbench.worker.arms.sharing import checksum
 from adapterbench.worker.devices import Device, open_device
-from adapterbench.worker.passes.compilation import compile_arms
+from adapterbench.worker.engines.in_process import InProcess
+from adapterbench.worker.engines.interface import Requests
+from adapterbench.worker.passes.compilation import compile_arm
 from adapterbench.worker.passes.lockstep import SHORTEST_TURN_S, Scheduler
-from adapterbench.worker.passes.memory import log_memory
+from adapterbench.worker.passes.memory import log_memory, report_loading, staged
 from adapterbench.worker.passes.meters import Meter, open_meter
-from adapterbench.worker.passes.size import describe_models
-from adapterbench.worker.passes.stages import report_loading, staged
-from adapterbench.worker.tensors import count_parameters
+from adapterbench.worker.passes.smoke_runs import admit, skipping
 from adapterbench.worker.workloads import idle_settings, load_workload
-from adapterbench.worker.workloads.interface import Requests, Workload
+from adapterbench.worker.workloads.interface import Workload
 
 
 @dataclass(frozen=True)
@@ -31,13 +33,22 @@ class Bench:
     arms: list[Arm]
     requests: Requests
     scheduler: Scheduler
+    engine: InProcess
     meter: Meter
     loading: Window
     """What the meter saw while the model loaded."""
-    adapted: Adapted | None = None
-    """What the arm "adapter" is made of."""
+
     last_took: dict[str, float] = field(default_factory=dict)
     """The base's seconds for the latest generation of each category."""
+
+    @property
+    def experiment(self) -> Experiment:
+        return self.workload.experiment
+
+    @property
+    def subject(self) -> Arm:
+        """The arm of the experiment's own adapter, or else the base."""
+        return next((arm for arm in self.arms if arm.name == self.experiment.subject), self.arms[0])
 
     @property
     def device(self) -> Device:
@@ -49,7 +60,7 @@ class Bench:
 
 
 @contextmanager
-def set_up(experiment: Experiment, report: Report, may_compile: bool = True) -> Iterator[Bench]:
+def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
     settings = experiment.settings
     for warning in experiment.warnings:
         report(Note(warning))
@@ -62,40 +73,62 @@ def set_up(experiment: Experiment, report: Report, may_compile: bool = True) -> 
     report(Progress("load_model"))
     with staged("load_model", "parameters", device, report) as stage, meter.window() as loading:
         workload = load_workload(experiment, device)
-        stage.volume = count_parameters(workload.model.parameters())
+        stage.volume = tensors.count_parameters(workload.model.parameters())
     for warning in idle_settings(workload):
         report(Note(warning))
     device.narrow_to({parameter.device for parameter in workload.model.parameters()})
     original = checksum(workload.model)
     report(device.describe())
-    report(describe_models(workload))
+    report(_describe_base(workload))
     log_memory("base_model_loaded", device, report)
 
     report(Progress("build_arms"))
-    parts = Parts(workload, report)
-    if experiment.adapter:
-        report(describe_models(workload, parts.adapted))
-        log_memory("peft_model_loaded", device, report)
-    arms = build_arms(parts, settings.arms, report)
-    adapted = parts.adapted if any(arm.name == "adapter" for arm in arms) else None
-    # An adapter that no arm uses would otherwise be billed to all of them.
-    del parts
+    arms = _build_arms(workload, report)
     with staged("preprocess_dataset", "samples", device, report) as stage:
         requests = workload.prepare([arm.model for arm in arms], report)
         stage.volume = sum(map(len, requests.values()))
 
     torch.manual_seed(settings.seed)
     # The order of turns is not seeded: repeating it would repeat its accidents in every run.
-    scheduler = Scheduler(
-        settings.pairing, random.Random(), device.synchronize, shortest_turn=SHORTEST_TURN_S
-    )
+    scheduler = Scheduler(settings.pairing, random.Random(), SHORTEST_TURN_S)
     # Grad mode belongs to the thread, which all greenlets share, so it is set outside them.
     with torch.no_grad():
-        if settings.torch_compile and may_compile:
-            compile_arms(arms, requests, experiment, report)
-        yield Bench(workload, arms, requests, scheduler, meter, loading, adapted)
+        ready = []
+        for arm in arms:
+            with skipping(arm.spec, report):
+                if arm.spec.compiled:
+                    compile_arm(arm, requests, experiment, report)
+                ready.append(arm)
+        engine = InProcess(device.synchronize)
+        yield Bench(workload, ready, requests, scheduler, engine, meter, loading)
     if checksum(workload.model) != original:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
+
+
+def _build_arms(workload: Workload, report: Report) -> list[Arm]:
+    """An adapter that no arm keeps is freed on return, so that it is billed to none."""
+    experiment, builder, arms = workload.experiment, ArmBuilder(workload, workload.run, report), []
+    if experiment.subject:
+        builder.attach(experiment.preset(experiment.subject))
+        log_memory("peft_model_loaded", workload.device, report)
+    for spec in experiment.arms:
+        if not (spec.skipped or spec.deferred):
+            with skipping(spec, report):
+                arms.append(admit(builder.build(spec), workload, report))
+    return arms
+
+
+def _describe_base(workload: Workload) -> ModelFacts:
+    model, size = workload.model, tensors.size_in_bytes(tensors.tensors_of(workload.model))
+    return ModelFacts(
+        model_id=workload.name,
+        model_revision=workload.revision,
+        base_weights="random" if workload.experiment.settings.untrained else "pretrained",
+        attn_implementation=getattr(tensors.text_config(model), "_attn_implementation", None),
+        parameters=Parameters(base_params=tensors.count_parameters(model.parameters())),
+        model_size=ModelSize(base_model_bytes=size, base_model_size_mb=round(size / MIB, 4)),
+        base_dtypes=tensors.dtypes(model.parameters()),
+    )
 
 
 def _open_device(experiment: Experiment) -> Device:

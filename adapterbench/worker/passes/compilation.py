@@ -2,7 +2,6 @@
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
 from types import MethodType
 from typing import Any
 
@@ -10,11 +9,11 @@ import torch
 
 from adapterbench.errors import first_line
 from adapterbench.experiment import Experiment
+from adapterbench.schema.generation import Compilation
 from adapterbench.schema.messages import Compiled, Note, Progress, Report
-from adapterbench.schema.result import Compilation
 from adapterbench.worker.arms import Arm
+from adapterbench.worker.engines.interface import Requests, StepCallbacks
 from adapterbench.worker.tensors import unwrapped
-from adapterbench.worker.workloads.interface import Request, Requests, StepCallbacks
 
 
 def graphs_compiled() -> int:
@@ -22,9 +21,7 @@ def graphs_compiled() -> int:
     return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
 
 
-def compile_arms(
-    arms: Sequence[Arm], requests: Requests, experiment: Experiment, report: Report
-) -> None:
+def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Report) -> None:
     from torch._dynamo.exc import BackendCompilerFailed
     from torch._dynamo.utils import calculate_time_spent, counters
     from torch.fx.experimental import _config as shapes
@@ -33,41 +30,33 @@ def compile_arms(
     # that happen to be equal, each of which costs another compilation.
     torch._dynamo.config.specialize_float = True
     shapes.use_duck_shape = False
-    for arm in arms:
-        report(Progress("compile"))
-        model = unwrapped(arm.model)
-        # Compiling the class's function keeps the arm compiled in its copies. Isolation gives each
-        # arm graphs and a compile time of its own, and dynamic shapes serve every prompt length.
-        options: dict[str, Any] = {"dynamic": True, "isolate_recompiles": True}
-        model.forward = MethodType(torch.compile(type(model).forward, **options), model)
-        seconds, graphs = calculate_time_spent()["total_wall_time"], graphs_compiled()
-        breaks, given_up = Counter(counters["graph_break"]), _limit_hits()
-        try:
-            for group in requests.values():
-                for request in (min(group, key=_size), max(group, key=_size))[: len(group)]:
-                    arm.run(arm.model, request, StepCallbacks())
-        except BackendCompilerFailed as error:
-            problem = f"torch cannot compile here: {first_line(error)} Mend that, or turn it off."
-            raise experiment.error("torch_compile", problem) from error
-        breaks = Counter(counters["graph_break"]) - breaks
-        compilation = Compilation(
-            time=round(calculate_time_spent()["total_wall_time"] - seconds, 2),
-            graphs=graphs_compiled() - graphs,
-            graph_breaks=breaks.total(),
-            graph_break_reasons=sorted({str(why).strip().partition("\n")[0] for why in breaks}),
-        )
-        report(Compiled(arm.name, compilation))
-        if _limit_hits() > given_up or not compilation.graphs:
-            report(
-                Note(
-                    f"torch gave up compiling parts of {arm.name}, which were timed uncompiled. "
-                    "Run with -v to see why."
-                )
-            )
-
-
-def _size(request: Request) -> int:
-    return request.size
+    report(Progress("compile"))
+    model = unwrapped(arm.model)
+    # Compiling the class's function keeps the arm compiled in its copies. Isolation gives each
+    # arm graphs and a compile time of its own, and dynamic shapes serve every prompt length.
+    options: dict[str, Any] = {"dynamic": True, "isolate_recompiles": True}
+    model.forward = MethodType(torch.compile(type(model).forward, **options), model)
+    seconds, graphs = calculate_time_spent()["total_wall_time"], graphs_compiled()
+    breaks, given_up = Counter(counters["graph_break"]), _limit_hits()
+    try:
+        for group in requests.values():
+            by_size = sorted(group, key=lambda request: request.size)
+            for request in (by_size[0], by_size[-1])[: len(group)]:
+                arm.job(request)(StepCallbacks())
+    except BackendCompilerFailed as error:
+        problem = f"torch cannot compile here: {first_line(error)} Mend that, or turn it off."
+        raise experiment.error("torch_compile", problem) from error
+    breaks = Counter(counters["graph_break"]) - breaks
+    compilation = Compilation(
+        time=round(calculate_time_spent()["total_wall_time"] - seconds, 2),
+        graphs=graphs_compiled() - graphs,
+        graph_breaks=breaks.total(),
+        graph_break_reasons=sorted({str(why).strip().partition("\n")[0] for why in breaks}),
+    )
+    report(Compiled(arm.name, compilation))
+    if _limit_hits() > given_up or not compilation.graphs:
+        problem = f"torch gave up compiling parts of {arm.name}, which were timed uncompiled."
+        report(Note(f"{problem} Run with -v to see why."))
 
 
 def _limit_hits() -> int:

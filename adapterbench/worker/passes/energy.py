@@ -9,8 +9,8 @@ from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
 from adapterbench.errors import InputError
 from adapterbench.experiment.sources import Sources
+from adapterbench.schema.generation import Amount, ArmEnergy, Consumption, Energy
 from adapterbench.schema.messages import EnergyMeasured, Note, Progress, Report
-from adapterbench.schema.result import Amount, ArmEnergy, Consumption, Energy
 from adapterbench.stats.energy import (
     JOULES_PER_KWH,
     SHORTEST_WINDOW_S,
@@ -22,10 +22,10 @@ from adapterbench.stats.energy import (
 )
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.arms import Arm
+from adapterbench.worker.engines.interface import AfterEachStep, Request, StepCallbacks, StopRun
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.meters import ESTIMATE, Meter
 from adapterbench.worker.tensors import count_parameters
-from adapterbench.worker.workloads.interface import Request, StepCallbacks, StopRun
 
 _FIRST_STAGE = "first stage"
 _TOO_BRIEF = "It was too brief for the counter, and runs only once."
@@ -33,17 +33,17 @@ _IN_THE_NOISE = "It is too small a part of a run to tell from noise. Raise max_n
 
 
 def measure_energy(bench: Bench, report: Report) -> None:
-    meter, settings = bench.meter, bench.workload.experiment.settings
+    meter, settings = bench.meter, bench.experiment.settings
     if meter.main in meter.lacking:
         _give_up(meter, report)
         return
     requests = [group[0] for group in bench.requests.values()]
-    subject = next((arm for arm in bench.arms if arm.name == "adapter"), bench.arms[0])
+
     jobs = {arm.name: partial(_run_all, arm, requests, StepCallbacks()) for arm in bench.arms}
     first, *later = bench.workload.stages
     if later:
-        cut_short = _StopAfter(bench.workload.stages[first][-1])
-        jobs[_FIRST_STAGE] = partial(_run_all, subject, requests, cut_short)
+        cut_short = AfterEachStep(lambda phase: phase == bench.workload.stages[first][-1])
+        jobs[_FIRST_STAGE] = partial(_run_all, bench.subject, requests, cut_short)
     rounds: list[Round] = []
     for _ in range(settings.energy_rounds):
         blocks: dict[str, Window] = {}
@@ -56,12 +56,10 @@ def measure_energy(bench: Bench, report: Report) -> None:
         if not any(window.sound(meter.main) for one in rounds for window in one.values()):
             break
     components, sound = sound_part(rounds)
-    for name in {name for one in rounds for w in one.values() for name in w.joules} - set(
-        components
-    ):
-        meter.lacking.setdefault(
-            name, f"The {name} counter stood still or jumped. Check its driver."
-        )
+    for name in {name for one in rounds for w in one.values() for name in w.joules}:
+        if name not in components:
+            why = f"The {name} counter stood still or jumped. Check its driver."
+            meter.lacking.setdefault(name, why)
     if meter.main not in components or not sound:
         _give_up(meter, report)
         return
@@ -76,12 +74,9 @@ def measure_energy(bench: Bench, report: Report) -> None:
     left_out = [why for name, why in meter.lacking.items() if name not in components]
     reason = " ".join(["Some of the machine is left out.", *left_out]) if left_out else None
     stages = _before_the_runs(bench, components, report)
-    stages |= _while_running(bench, sound, subject.name, components, requests)
-    report(
-        EnergyMeasured(
-            Energy(source=meter.source, reason=reason, rounds=len(sound), arms=arms), stages
-        )
-    )
+    stages |= _while_running(bench, sound, bench.subject.name, components, requests)
+    energy = Energy(source=meter.source, reason=reason, rounds=len(sound), arms=arms)
+    report(EnergyMeasured(energy, stages))
 
 
 def _give_up(meter: Meter, report: Report) -> None:
@@ -101,15 +96,6 @@ def _block(meter: Meter, job: Callable[[], object], seconds: float, runs_in_job:
             jobs += 1
     window.runs = jobs * runs_in_job
     return window
-
-
-class _StopAfter(StepCallbacks):
-    def __init__(self, phase: str) -> None:
-        self._phase = phase
-
-    def end_step(self, phase: str) -> None:
-        if phase == self._phase:
-            raise StopRun
 
 
 def _run_all(arm: Arm, requests: Sequence[Request], callbacks: StepCallbacks) -> None:
@@ -140,7 +126,7 @@ def _while_running(
 
 def _before_the_runs(bench: Bench, components: list[str], report: Report) -> dict[str, Consumption]:
     """The stages that can be repeated fill a block. Loading the model was watched as it ran."""
-    workload, meter, experiment = bench.workload, bench.meter, bench.workload.experiment
+    workload, meter, experiment = bench.workload, bench.meter, bench.experiment
     sources = Sources(experiment.settings, experiment.layers, experiment.root)
     models = [arm.model for arm in bench.arms]
 
@@ -175,7 +161,7 @@ def _consumption(meter: Meter, joules: Mapping[str, float], volume: float) -> Co
         **dict(_amount(total)),
         source=meter.source,
         per_kwh=significant(volume * JOULES_PER_KWH / total) if total > 0 else None,
-        by_component={name: _amount(own) for name, own in joules.items()},
+        by_component={name: _amount(part) for name, part in joules.items()},
     )
 
 

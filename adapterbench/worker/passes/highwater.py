@@ -2,15 +2,16 @@
 
 import ctypes
 import gc
+import re
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import psutil
 
-from adapterbench import ram
+from adapterbench.files import MIB
 from adapterbench.worker.devices import Device
 
 
@@ -21,6 +22,12 @@ class Reading:
     ram: int
     allocated: int | None = None
     reserved: int | None = None
+
+    def in_mib(self, less_ram: int = 0, less: int = 0) -> tuple[float, float | None, float | None]:
+        allocated, reserved = (
+            size and round((size - less) / MIB, 1) for size in (self.allocated, self.reserved)
+        )
+        return round((self.ram - less_ram) / MIB, 1), allocated, reserved
 
 
 def read(device: Device) -> Reading:
@@ -45,10 +52,11 @@ class HighWater:
         self._done = threading.Event()
         self._poller = threading.Thread(target=self._poll, daemon=True)
         self._latest = self.peak = Reading(0)
+        self.by_lap: dict[str, Reading] = {}
 
     def __enter__(self) -> Self:
         self._device.reset_peak()
-        self._kernel_keeps_mark = ram.reset_mark()
+        self._kernel_keeps_mark = reset_mark()
         self._latest = read(self._device)
         if not self._kernel_keeps_mark or (self._device.usage() and not self._device.peak()):
             self._poller.start()
@@ -61,27 +69,22 @@ class HighWater:
         if not failed:
             self.lap()
 
-    def lap(self) -> Reading:
-        """The peak since the last lap."""
+    def lap(self, name: str | None = None) -> None:
+        """Notes the peak since the last lap, under its name if it has one."""
         device = self._device
         device.synchronize()
-        marks = Reading(ram.mark() if self._kernel_keeps_mark else 0, *(device.peak() or ()))
+        marks = Reading(_kernel_mark() if self._kernel_keeps_mark else 0, *(device.peak() or ()))
         now = read(device)
         highest, self._latest = higher(higher(self._latest, now), marks), now
         self.peak = higher(self.peak, highest)
         device.restart_peak()
-        ram.reset_mark()
-        return highest
+        reset_mark()
+        if name:
+            self.by_lap[name] = higher(self.by_lap.get(name, highest), highest)
 
     def _poll(self) -> None:
         while not self._done.wait(0.001):
             self._latest = higher(read(self._device), self._latest)
-
-
-def peak_during(work: Callable[[], object], device: Device) -> Reading:
-    with HighWater(device) as water:
-        work()
-    return water.peak
 
 
 def higher(one: Reading, other: Reading) -> Reading:
@@ -93,3 +96,17 @@ def higher(one: Reading, other: Reading) -> Reading:
         larger(one.allocated, other.allocated),
         larger(one.reserved, other.reserved),
     )
+
+
+def reset_mark() -> bool:
+    """False where the system keeps no mark that can be reset."""
+    try:
+        Path("/proc/self/clear_refs").write_text("5")
+        return _kernel_mark() > 0
+    except OSError:
+        return False
+
+
+def _kernel_mark() -> int:
+    found = re.search(r"VmHWM:\s*(\d+) kB", Path("/proc/self/status").read_text())
+    return int(found[1]) * 1024 if found else 0

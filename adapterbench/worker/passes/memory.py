@@ -1,30 +1,27 @@
-"""The memory pass: each arm runs alone, and is billed only for what it would need on its own."""
+"""Memory by stage and by arm. An arm runs alone, and is billed for what it would need alone."""
 
 import gc
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
-from adapterbench.schema.messages import Peak, Progress, Report
-from adapterbench.schema.result import MemoryLog
+from adapterbench.analysis.raw import significant
+from adapterbench.experiment import Experiment
+from adapterbench.schema.generation import MemoryLog, Stage
+from adapterbench.schema.messages import Peak, Progress, Report, Staged
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.devices import MIB, Device
-from adapterbench.worker.passes.highwater import HighWater, Reading, higher, read, read_at_rest
+from adapterbench.worker.devices import Device
+from adapterbench.worker.engines.interface import AfterEachStep, Requests
+from adapterbench.worker.passes.highwater import HighWater, read, read_at_rest
 from adapterbench.worker.tensors import size_in_bytes, tensors_of, unique
-from adapterbench.worker.workloads.interface import Requests, StepCallbacks
 
 
 def log_memory(stage: str, device: Device, report: Report) -> None:
-    now = read(device)
-    report(
-        MemoryLog(
-            stage=stage,
-            ram_mb=_mib(now.ram),
-            accelerator_allocated_mb=_optional_mib(now.allocated),
-            accelerator_reserved_mb=_optional_mib(now.reserved),
-        )
-    )
+    ram, allocated, reserved = read(device).in_mib()
+    on_device = {"accelerator_allocated_mb": allocated, "accelerator_reserved_mb": reserved}
+    report(MemoryLog(stage=stage, ram_mb=ram, **on_device))
 
 
 def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, report: Report) -> None:
@@ -44,44 +41,24 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
             for arm in arms:
                 report(Progress("memory", next(seconds_left)))
                 with HighWater(device) as water:
-                    arm.run(arm.model, request, laps := _Laps(water))
+                    arm.job(request)(AfterEachStep(water.lap))
                 peak = water.peak
                 if request is largest[-1]:
                     log_memory(f"{arm.name}_generation", device, report)
-                not_its_ram = foreign[arm.name][0] + _left_by_others(kept_ram, arm)
-                not_its_device = foreign[arm.name][1] + _left_by_others(kept_device, arm)
-                report(
-                    Peak(
-                        arm.name,
-                        request.category,
-                        ram=_mib(peak.ram - not_its_ram),
-                        process_ram=_mib(peak.ram),
-                        allocated=_optional_mib(peak.allocated, not_its_device),
-                        reserved=_optional_mib(peak.reserved, not_its_device),
-                        by_phase={
-                            phase: (
-                                _mib(own.ram - not_its_ram),
-                                _optional_mib(own.allocated, not_its_device),
-                            )
-                            for phase, own in laps.peaks.items()
-                        },
-                    )
+                others = (
+                    foreign[arm.name][0] + _left_by_others(kept_ram, arm),
+                    foreign[arm.name][1] + _left_by_others(kept_device, arm),
                 )
+                ram, allocated, reserved = peak.in_mib(*others)
+                phases = {phase: lap.in_mib(*others)[:2] for phase, lap in water.by_lap.items()}
+                whole = peak.in_mib()[0]
+                report(Peak(arm.name, request.category, ram, whole, allocated, reserved, phases))
                 after = read_at_rest(device)
                 kept_ram[arm.name] += after.ram - before.ram
                 kept_device[arm.name] += (after.allocated or 0) - (before.allocated or 0)
                 before = after
     finally:
         gc.unfreeze()
-
-
-class _Laps(StepCallbacks):
-    def __init__(self, water: HighWater) -> None:
-        self._water = water
-        self.peaks: dict[str, Reading] = {}
-
-    def end_step(self, phase: str) -> None:
-        self.peaks[phase] = higher(self.peaks.get(phase, Reading(0)), self._water.lap())
 
 
 def _countdown(runs: int) -> Iterator[float | None]:
@@ -92,9 +69,9 @@ def _countdown(runs: int) -> Iterator[float | None]:
 
 def _held_by_others(arm: Arm, arms: Sequence[Arm]) -> tuple[int, int]:
     """Bytes of RAM and of accelerator memory in weights that this arm does not use."""
-    own = unique(tensors_of(arm.model))
+    used = unique(tensors_of(arm.model))
     everything = unique(tensor for other in arms for tensor in tensors_of(other.model))
-    foreign = [tensor for place, tensor in everything.items() if place not in own]
+    foreign = [tensor for place, tensor in everything.items() if place not in used]
     in_ram = size_in_bytes(tensor for tensor in foreign if tensor.device.type == "cpu")
     return in_ram, size_in_bytes(foreign) - in_ram
 
@@ -104,9 +81,23 @@ def _left_by_others(kept: Counter[str], arm: Arm) -> int:
     return sum(max(size, 0) for name, size in kept.items() if name not in (BASE, arm.name))
 
 
-def _mib(size: int) -> float:
-    return round(size / MIB, 1)
+def report_loading(experiment: Experiment, report: Report) -> None:
+    """The command read the inputs in its own process, before this one started."""
+    if experiment.loading:
+        seconds, peak = experiment.loading
+        stage = Stage(time=significant(seconds), volume=experiment.input_count, unit="samples")
+        stage.peak_ram_memory_mb = round(peak, 1)
+        report(Staged("load_dataset", stage))
 
 
-def _optional_mib(size: int | None, less: int = 0) -> float | None:
-    return None if size is None else _mib(size - less)
+@contextmanager
+def staged(name: str, unit: str, device: Device, report: Report) -> Iterator[Stage]:
+    """The body sets the stage's `volume`."""
+    stage = Stage(unit=unit)
+    with HighWater(device) as water:
+        started = time.perf_counter()
+        yield stage
+        device.synchronize()
+        stage.time = significant(time.perf_counter() - started)
+    stage.peak_ram_memory_mb, stage.peak_accelerator_memory_mb, _ = water.peak.in_mib()
+    report(Staged(name, stage))

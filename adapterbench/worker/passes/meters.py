@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 
 from adapterbench.errors import InputError, first_line, missing_extra
-from adapterbench.schema.result import EnergySource
+from adapterbench.schema.generation import EnergySource
 from adapterbench.stats.energy import JOULES_PER_KWH, Window
 from adapterbench.worker.devices import Device, Gpus
 
@@ -161,14 +161,14 @@ def _gpu_counters(device: Device) -> dict[str, JouleCounter]:
         pynvml.nvmlInit()
         # torch and NVML number the GPUs differently.
         handles = {uuid: pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}") for uuid in device.uuids()}
-        cards = {uuid: NVIDIAGPU(pynvml.nvmlDeviceGetIndex(own)) for uuid, own in handles.items()}
+        cards = {uuid: NVIDIAGPU(pynvml.nvmlDeviceGetIndex(h)) for uuid, h in handles.items()}
     # The model may turn out to lie on only some of them.
     return {"gpu": lambda: _joules([cards[uuid] for uuid in device.uuids()], None)}
 
 
 def _joules(parts: list[Any], field: str | None) -> float:
     readings = (part.get_total_energy_consumption() for part in parts)
-    return float(sum(getattr(own, field) if field else own for own in readings) / 1000)
+    return float(sum(getattr(reading, field) if field else reading for reading in readings) / 1000)
 
 
 def _unreadable(component: str, error: Exception) -> str:

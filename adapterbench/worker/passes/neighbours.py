@@ -22,20 +22,11 @@ def watching_neighbours(device: Device, report: Report) -> Iterator[None]:
     elapsed = time.monotonic() - started
     cores = (_cpu_seconds_of_others() - before) / max(elapsed, 1e-9)
     if elapsed >= _SHORTEST_S and cores > _BUSY_SHARE * usable_cores():
-        report(
-            Note(
-                f"The machine was busy: other work took {cores:.1f} of {usable_cores()} cores on "
-                "average. Overheads withstand that, but the times may be high. Stop the other "
-                "work for a tighter interval."
-            )
-        )
+        busy = f"The machine was busy: other work took {cores:.1f} of {usable_cores()} cores."
+        report(Note(f"{busy} The overheads hold, but stop it for true times and tight intervals."))
     if count := max(sharing, device.other_processes()):
-        report(
-            Note(
-                f"{count} other process(es) used the same GPU. Stop them, or choose a free one "
-                "with --set device=cuda:N."
-            )
-        )
+        advice = "Stop them, or choose a free one with --set device=cuda:N."
+        report(Note(f"{count} other process(es) used the same GPU. {advice}"))
 
 
 def _cpu_seconds_of_others() -> float:
@@ -49,5 +40,5 @@ def _cpu_seconds_of_others() -> float:
         if index in allowed
         for kind in ("user", "nice", "system", "steal")
     )
-    own = process.cpu_times()
-    return float(busy - own.user - own.system)
+    ours = process.cpu_times()
+    return float(busy - ours.user - ours.system)

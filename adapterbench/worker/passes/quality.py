@@ -2,16 +2,17 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from adapterbench.analysis.raw import significant
 from adapterbench.errors import first_line
-from adapterbench.schema.explanation import REMEDIES
+from adapterbench.schema.generation import Output, Quality
 from adapterbench.schema.messages import Note, Progress, Report, Scored
-from adapterbench.schema.result import Output, Quality
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.passes.bench import Bench
@@ -24,7 +25,7 @@ _PREDICTIONS = ("tokens", "labels")
 
 def measure_quality(bench: Bench, report: Report) -> None:
     # What random weights predict means nothing, but how far two arms' vectors lie apart does.
-    if bench.workload.experiment.settings.untrained and bench.workload.output in _PREDICTIONS:
+    if bench.experiment.settings.untrained and bench.workload.output in _PREDICTIONS:
         return
     # These calls have other shapes than the timed ones, and would compile again.
     with torch.compiler.set_stance("force_eager"):
@@ -32,7 +33,7 @@ def measure_quality(bench: Bench, report: Report) -> None:
 
 
 def difference_between(output: Output, rows: Tensor, reference: Tensor) -> OutputDifference:
-    gap = _Gap() if output in _PREDICTIONS else _Distance()
+    gap = _Gap(output)
     gap.add(rows, reference)
     return gap.difference()
 
@@ -41,23 +42,20 @@ def compare_outputs(bench: Bench, report: Report) -> None:
     try:
         report(Scored(_score(bench, report)))
     except RuntimeError as error:
-        report(
-            Note(
-                f"Quality could not be measured: {first_line(error)} The times stand. Lower "
-                "quality_tokens, or turn quality off."
-            )
-        )
+        problem = f"Quality could not be measured: {first_line(error)} The times stand."
+        report(Note(f"{problem} Lower quality_tokens, or turn quality off."))
 
 
 def _score(bench: Bench, report: Report) -> dict[str, Quality]:
     losses: dict[str, _Loss] = defaultdict(_Loss)
-    gaps: dict[tuple[str, str], _Gap | _Distance]
+
     output, rows = bench.workload.output, 0
-    gaps = defaultdict(_Gap if output in _PREDICTIONS else _Distance)
-    evaluation_inputs = bench.workload.evaluation_inputs(bench.requests)
-    # The adapter goes before its other forms, which are compared with it.
-    arms = sorted(bench.arms, key=lambda arm: arm.name in REMEDIES)
-    for example in evaluation_inputs:
+    gaps: dict[tuple[str, str], _Gap] = defaultdict(lambda: _Gap(output))
+
+    # An adapter goes before its other forms, which are compared with it.
+    arms = sorted(bench.arms, key=lambda arm: arm.spec.variant_of is not None)
+    originals = {arm.name: arm.spec.variant_of or "" for arm in bench.arms}
+    for example in bench.workload.evaluation_inputs(bench.requests):
         report(Progress("quality"))
         kept: dict[str, Tensor] = {}
         for arm in arms:
@@ -65,10 +63,10 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
             rows += len(logits) if arm.name == BASE else 0
             if (following := bench.workload.next_tokens(example)) is not None:
                 losses[arm.name].add(logits, following)
-            for other in (BASE, "adapter") if arm.name in REMEDIES else (BASE,):
+            for other in (BASE, originals[arm.name]):
                 if other in kept:
                     gaps[arm.name, other].add(logits, kept[other])
-            if arm.name in (BASE, "adapter"):
+            if arm.name in (BASE, *originals.values()):
                 kept[arm.name] = logits
     return {
         name: Quality(
@@ -77,11 +75,9 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
             compared=output,
             tokens=rows if output == "tokens" else None,
             samples=None if output == "tokens" else rows,
-            against_adapter=gaps[name, "adapter"].difference()
-            if (name, "adapter") in gaps
-            else None,
+            against_adapter=gaps[name, original].difference() if (name, original) in gaps else None,
         )
-        for name in (arm.name for arm in bench.arms)
+        for name, original in originals.items()
     }
 
 
@@ -103,65 +99,46 @@ class _Loss:
         return significant(math.exp(self.total / self.count)) if known else None
 
 
-@dataclass
 class _Gap:
-    count: int = 0
-    agreeing: int = 0
-    divergence: float = 0.0
-    distance: float = 0.0
-    largest: float = 0.0
-    scale: float = 0.0
+    """How far one arm's rows lie from another's, summed over the inputs so far."""
 
-    def add(self, logits: Tensor, reference: Tensor) -> None:
-        pieces = zip(logits.split(_ROWS_AT_ONCE), reference.split(_ROWS_AT_ONCE), strict=True)
-        for piece, reference_piece in pieces:
-            own, other = piece.to(reference.device).float(), reference_piece.float()
+    def __init__(self, output: Output) -> None:
+        self._predicts = output in _PREDICTIONS
+        self._sums: dict[str, float] = defaultdict(float)
+        self._count, self._largest, self._scale = 0, 0.0, 0.0
+
+    def add(self, rows: Tensor, reference: Tensor) -> None:
+        for pair in zip(rows.split(_ROWS_AT_ONCE), reference.split(_ROWS_AT_ONCE), strict=True):
+            ours, other = (
+                t.to(reference.device).float() if self._predicts else t.cpu().double() for t in pair
+            )
             # Some models rule tokens out with minus infinity, in both arms alike.
-            apart = torch.where(own == other, 0, own - other).abs()
-            log_other = other.log_softmax(-1)
-            terms = log_other.exp() * (log_other - own.log_softmax(-1))
-            self.count += len(own)
-            self.agreeing += int((own.argmax(-1) == other.argmax(-1)).sum())
-            self.divergence += float(torch.where(other == -math.inf, 0, terms).sum())
-            self.distance += float(apart.mean(-1).sum())
-            self.largest = max(self.largest, float(apart.max()))
-            self.scale = max(self.scale, float(other.amax(-1).abs().max()))
+            apart = torch.where(ours == other, 0, ours - other).abs()
+            for key, by_row in (_of_logits if self._predicts else _of_vectors)(ours, other, apart):
+                self._sums[key] += float(by_row.sum())
+            self._count += len(ours)
+            self._largest = max(self._largest, float(apart.max()))
+            scale = other.amax(-1) if self._predicts else other
+            self._scale = max(self._scale, float(scale.abs().max()))
 
     def difference(self) -> OutputDifference:
-        if not self.count or not math.isfinite(self.divergence + self.distance):
+        if not self._count or not math.isfinite(sum(self._sums.values())):
             return OutputDifference()
-        return OutputDifference(
-            kl_divergence=significant(max(self.divergence, 0) / self.count),
-            top1_agreement=significant(self.agreeing / self.count),
-            mean_logit_difference=significant(self.distance / self.count),
-            max_logit_difference=significant(self.largest),
-            unchanged=self.largest <= ROUNDING * self.scale,
-        )
+        means: dict[str, Any] = {k: significant(v / self._count) for k, v in self._sums.items()}
+        if self._predicts:
+            means["kl_divergence"] = max(means["kl_divergence"], 0)
+            means["max_logit_difference"] = significant(self._largest)
+        return OutputDifference(**means, unchanged=self._largest <= ROUNDING * self._scale)
 
 
-@dataclass
-class _Distance:
-    """Between embeddings or latents."""
+def _of_logits(ours: Tensor, other: Tensor, apart: Tensor) -> Iterator[tuple[str, Tensor]]:
+    log_other = other.log_softmax(-1)
+    terms = log_other.exp() * (log_other - ours.log_softmax(-1))
+    yield "kl_divergence", torch.where(other == -math.inf, 0, terms)
+    yield "top1_agreement", ours.argmax(-1) == other.argmax(-1)
+    yield "mean_logit_difference", apart.mean(-1)
 
-    count: int = 0
-    cosine: float = 0.0
-    relative: float = 0.0
-    largest: float = 0.0
-    scale: float = 0.0
 
-    def add(self, vectors: Tensor, reference: Tensor) -> None:
-        own, other = vectors.cpu().double(), reference.cpu().double()
-        self.count += len(own)
-        self.cosine += float(torch.cosine_similarity(own, other).sum())
-        self.relative += float(((own - other).norm(dim=1) / other.norm(dim=1).clamp(1e-30)).sum())
-        self.largest = max(self.largest, float((own - other).abs().max()))
-        self.scale = max(self.scale, float(other.abs().max()))
-
-    def difference(self) -> OutputDifference:
-        if not self.count or not math.isfinite(self.cosine + self.relative):
-            return OutputDifference()
-        return OutputDifference(
-            cosine_similarity=significant(self.cosine / self.count),
-            relative_difference=significant(self.relative / self.count),
-            unchanged=self.largest <= ROUNDING * self.scale,
-        )
+def _of_vectors(ours: Tensor, other: Tensor, apart: Tensor) -> Iterator[tuple[str, Tensor]]:
+    yield "cosine_similarity", torch.cosine_similarity(ours, other)
+    yield "relative_difference", apart.norm(dim=1) / other.norm(dim=1).clamp(1e-30)

@@ -1,73 +1,60 @@
 """Short runs, and arms that join the bench only if they survive one."""
 
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
-from torch import nn
+import torch
 
-from adapterbench.errors import first_line, is_out_of_memory
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Report, SizeMeasured, Skipped
-from adapterbench.worker.arms import Arm, Unavailable
-from adapterbench.worker.arms.sharing import shared_copy
-from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.sampling import SamplingPlan
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.refusals import Unavailable, why_not
+from adapterbench.worker.engines.interface import AfterEachStep, Request, Requests, StopRun
 from adapterbench.worker.tensors import size_in_bytes, tensors_of
-from adapterbench.worker.workloads.interface import Request, Requests, StepCallbacks, StopRun
+from adapterbench.worker.workloads.interface import Workload
 
 _STEPS = 2
-_ARMS_OF_A_RUN = 3
-
-
-class _FirstSteps(StepCallbacks):
-    def __init__(self, after_step: Callable[[str], None]) -> None:
-        self._after_step, self._steps = after_step, Counter[str]()
-
-    def end_step(self, phase: str) -> None:
-        self._after_step(phase)
-        self._steps[phase] += 1
-        if self._steps[phase] == _STEPS:
-            raise StopRun
 
 
 def run_briefly(
     arm: Arm, request: Request, after_step: Callable[[str], None] = lambda phase: None
 ) -> None:
     """Until a phase has repeated. That leaves the model in mid-call, so give it a copy."""
+    steps = Counter[str]()
+
+    def count(phase: str) -> bool:
+        after_step(phase)
+        steps[phase] += 1
+        return steps[phase] == _STEPS
+
     with suppress(StopRun):
-        arm.run(arm.model, request, _FirstSteps(after_step))
+        arm.job(request)(AfterEachStep(count))
 
 
 def smallest(requests: Requests) -> Request:
-    return min((own for group in requests.values() for own in group), key=lambda own: own.size)
+    return min((r for group in requests.values() for r in group), key=lambda r: r.size)
 
 
-def why_not(error: Exception) -> str:
-    """What PEFT or torch cannot do is skipped with this reason. A lack of memory is a failure."""
-    if is_out_of_memory(error):
-        raise error
-    if isinstance(error, Unavailable | NotImplementedError):
-        return first_line(error) if str(error) else "PEFT has not implemented it for this method"
-    return f"it fails with {type(error).__name__}: {first_line(error).rstrip('.')}"
-
-
-def try_arm(bench: Bench, name: str, build: Callable[[], nn.Module], report: Report) -> list[Arm]:
-    """The arm, or nothing."""
+@contextmanager
+def skipping(spec: ArmSpec, report: Report) -> Iterator[None]:
+    """Reports an arm that cannot be had, where that need not end the run."""
     try:
-        model = build().eval().requires_grad_(False)
-        run_briefly(Arm(name, shared_copy(model), bench.workload.run), smallest(bench.requests))
+        yield
     except Exception as error:
-        report(Skipped(name, why_not(error)))
-        return []
-    report(SizeMeasured(name, size_in_bytes(tensors_of(model))))
-    return [Arm(name, model, bench.workload.run)]
+        if not (spec.optional or isinstance(error, Unavailable)):
+            raise
+        report(Skipped(spec.name, why_not(error)))
 
 
-def plan_for(bench: Bench) -> SamplingPlan:
-    """The budget grows with the arms, so that each gets as many generations as in a run."""
-    settings, factor = bench.workload.experiment.settings, len(bench.arms) / _ARMS_OF_A_RUN
-    return SamplingPlan(settings, bench.prompt_counts, budget_factor=max(factor, 1))
-
-
-def adapter_arm(bench: Bench) -> Arm:
-    return next(arm for arm in bench.arms if arm.name == "adapter")
+def admit(arm: Arm, workload: Workload, report: Report) -> Arm:
+    """Makes an arm ready to be timed. An optional one must first survive a smoke run."""
+    # PEFT leaves modules in training mode, where dropout would be timed. And torch picks some
+    # kernels by whether a weight wants a gradient, even where none is recorded.
+    arm.model.eval().requires_grad_(False)
+    if arm.spec.optional:
+        with torch.no_grad():
+            requests = workload.requests([workload.model, arm.model], lambda event: None)
+            run_briefly(arm.copy(), smallest(requests))
+    report(SizeMeasured(arm.name, size_in_bytes(tensors_of(arm.model))))
+    return arm

@@ -4,17 +4,15 @@ import gc
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from typing import Any
 
 from adapterbench.schema.messages import GenerationTimed, Progress, Report, Stopped
 from adapterbench.stats.samples import BASE, Generation
-from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.compilation import graphs_compiled
 from adapterbench.worker.passes.neighbours import watching_neighbours
 from adapterbench.worker.passes.sampling import SamplingPlan
-from adapterbench.worker.workloads.interface import Request, StepCallbacks
 
 BRIEF_S = 0.15
 _TRIES = 3
@@ -27,8 +25,9 @@ def warm_up(bench: Bench, runs: int, report: Report) -> None:
             time_once(bench, group[0])
 
 
-def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
-    seen = set()
+def time_in_lockstep(bench: Bench, report: Report) -> None:
+    factor, seen = bench.experiment.budget_factor(len(bench.arms)), set()
+    plan = SamplingPlan(bench.experiment.settings, bench.prompt_counts, budget_factor=factor)
     with collector_paused(), watching_neighbours(bench.device, report):
         for category, index in plan:
             report(Progress("timing", plan.seconds_left()))
@@ -46,8 +45,7 @@ def time_in_lockstep(bench: Bench, plan: SamplingPlan, report: Report) -> None:
 
 def time_aside(bench: Bench, share: float, stage: str, report: Report) -> Iterator[Generation]:
     """Generations that are no part of the result's own timing, in a share of its budget."""
-    settings = bench.workload.experiment.settings
-    settings = settings.model_copy(update={"precision_pct": None})
+    settings = bench.experiment.changed(precision_pct=None).settings
     plan = SamplingPlan(settings, bench.prompt_counts, budget_factor=share)
     with collector_paused():
         for category, index in plan:
@@ -63,7 +61,7 @@ def _time_steady_state(bench: Bench, request: Request) -> tuple[Generation, dict
         timed = time_once(bench, request)
         if graphs_compiled() == graphs:
             return timed
-    raise bench.workload.experiment.error(
+    raise bench.experiment.error(
         "torch_compile", "this adapter compiles again in every generation. Turn it off."
     )
 
@@ -72,14 +70,14 @@ def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any
     # Two copies of one model differ by up to a percent, by where their Python objects lie. New
     # copies each time, made in a new order, turn that bias into noise that the interval can see.
     shuffled = bench.scheduler.rng.sample(bench.arms, len(bench.arms))
-    copies = {arm.name: shared_copy(arm.model) for arm in shuffled}
-    jobs = {arm.name: partial(arm.run, copies[arm.name], request) for arm in bench.arms}
+    jobs = {arm.name: arm.copy().job(request) for arm in shuffled}
     # Copying leaves the caches cold, which costs about a millisecond. Only a brief generation
     # notices that, and can also afford to run twice.
     if bench.last_took.get(request.category, math.inf) < BRIEF_S:
-        for arm in shuffled:
-            jobs[arm.name](StepCallbacks())
-    times, outputs = bench.scheduler.run(jobs)
+        for job in jobs.values():
+            job(StepCallbacks())
+    runs = {arm.name: bench.engine.start(jobs[arm.name]) for arm in bench.arms}
+    times, outputs = bench.scheduler.run(runs)
     lockstep = bench.scheduler.pairing == "step"
     generation = Generation(request.category, request.index, request.size, times, lockstep)
     bench.last_took[request.category] = generation.total(BASE)

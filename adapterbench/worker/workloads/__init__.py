@@ -28,7 +28,7 @@ def load_workload(experiment: Experiment, device: Device) -> Workload:
 def idle_settings(workload: Workload) -> Iterator[str]:
     """Warnings for another task's settings. A suite's defaults may well hold some."""
     experiment = workload.experiment
-    of_some_task = {key for each in WORKLOADS.values() for key in each.own_settings}
+    of_some_task = {key for each in WORKLOADS.values() for key in each.task_settings}
     for key in sorted(of_some_task - set(workload.settings_in_use())):
         layer = origin(experiment.layers, key)
         if experiment.chose(key) and layer.folder != experiment.root:

@@ -11,24 +11,18 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor
 
 from adapterbench.experiment import Experiment
+from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Note, Report
-from adapterbench.schema.result import Prompt
 from adapterbench.worker.arms import methods
-from adapterbench.worker.arms.weights import read_weights
+from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.devices import Device
+from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.tensors import unwrapped
-from adapterbench.worker.workloads.interface import (
-    Request,
-    Requests,
-    StepCallbacks,
-    Workload,
-    in_turns,
-)
+from adapterbench.worker.workloads.interface import Workload, in_turns
 from adapterbench.worker.workloads.pictures import pictures_of
 from adapterbench.worker.workloads.pretrained import Checkpoint
-from adapterbench.worker.workloads.prompting import Prompter, batch_led_by, describe
+from adapterbench.worker.workloads.prompting import Batch, Prompter, batch_led_by
 from adapterbench.worker.workloads.slices import Slicer, SplitPoints, may_split, plan_splits
-from adapterbench.worker.workloads.vocabulary import fit_vocabulary
 
 FORWARD = "forward"
 _MOST_SAMPLES = 256
@@ -52,7 +46,7 @@ class _Call:
 class Forward(Workload):
     unit = "samples"
     stages: ClassVar = {FORWARD: (FORWARD,)}
-    own_settings = ("batch_size", "batch_sizes", "images", "prompts_file", "dataset")
+    task_settings = ("batch_size", "batch_sizes", "images", "prompts_file", "dataset")
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
         super().__init__(experiment, device)
@@ -74,14 +68,18 @@ class Forward(Workload):
         ]
 
     def load_model(self, quantized: bool) -> Any:
-        config, spec = self._checkpoint.load(AutoConfig), self.experiment.adapter
-        own = next((end for end in _HEADS if "".join(config.architectures or ()).endswith(end)), "")
-        wanted = spec and spec.config.get("task_type")
-        head = next((end for end, kind in _HEADS.items() if wanted and kind == wanted), own)
+        config, adapters = self._checkpoint.load(AutoConfig), self.experiment.adapters
+        saved = list(self.saved.of_sound(adapters))
+        built_in = next(
+            (end for end in _HEADS if "".join(config.architectures or ()).endswith(end)), ""
+        )
+        wanted = next(filter(None, (spec.config.get("task_type") for spec in adapters)), None)
+        head = next((end for end, kind in _HEADS.items() if wanted and kind == wanted), built_in)
         if wanted == "FEATURE_EXTRACTION":
             head = ""
-        if fresh_head := bool(head) and head != own:
-            config.num_labels = self._trained_labels() or config.num_labels
+        if fresh_head := bool(head) and head != built_in:
+            labels = (s[0] for each in saved for k, s in each.items() if k.endswith(_LAST_LAYERS))
+            config.num_labels = next(labels, config.num_labels)
             self._notes.append(
                 "The base has no such head, so all arms got a random one. Their times stand, but "
                 "agreement with the base says nothing."
@@ -93,13 +91,13 @@ class Forward(Workload):
         )
         if model.main_input_name not in ("input_ids", "pixel_values") or config.is_encoder_decoder:
             raise self._checkpoint.error("is no text encoder or image model. Choose another task.")
-        reads_text = model.main_input_name == "input_ids"
+        self.has_vocabulary = reads_text = model.main_input_name == "input_ids"
         self.output = "labels" if head else "embeddings"
         self.peft_task_types = (
             _HEADS[head] if head else "FEATURE_EXTRACTION" if reads_text else None,
         )
         if reads_text:
-            self._notes.append(fit_vocabulary(model, spec, self.experiment.settings.seed))
+            self._notes.append(fit_vocabulary(model, saved, self.experiment.settings.seed))
         return model
 
     def encode(self, text: str) -> list[int]:
@@ -114,7 +112,7 @@ class Forward(Workload):
             groups = self._texts(size, models, report) if self._prompter else self._images(size)
             for name, batches in groups.items():
                 category = f"{name}, batch {size}" if settings.batch_sizes else name
-                tokens = size * median_low(length for _, _, length in batches)
+                tokens = size * median_low(batch.length for batch in batches)
                 splits = (
                     plan_splits(models, tokens)
                     if may_split(settings, self.device)
@@ -122,8 +120,10 @@ class Forward(Workload):
                 )
                 load = Load(size, {FORWARD: size}, {"batch_size": size})
                 requests[category] = [
-                    Request(category, index, size * length, _Call(inputs, splits), prompt, load)
-                    for index, (inputs, prompt, length) in enumerate(batches)
+                    Request(
+                        category, index, size * b.length, _Call(b.inputs, splits), b.prompt, load
+                    )
+                    for index, b in enumerate(batches)
                 ]
         return requests
 
@@ -177,35 +177,20 @@ class Forward(Workload):
 
     def _texts(
         self, size: int, models: Sequence[nn.Module], report: Report
-    ) -> dict[str, list[tuple[Inputs, Prompt, int]]]:
+    ) -> dict[str, list[Batch]]:
         prompter, base = self._prompter, unwrapped(self.model)
         assert prompter
         positions = getattr(base.config, "max_position_embeddings", None) or prompter.longest
         room = min(positions, prompter.longest, 2**31) - max(map(methods.virtual_tokens, models))
-        found = {}
-        for category, prompts in prompter.by_category().items():
-            rows = prompter.fitted(category, prompts, max(room, 1), True, report)
-            batches = [batch_led_by(rows, index, size) for index in range(len(rows))]
-            found[category] = [
-                (
-                    prompter.padded(own, "right", base.device),
-                    describe(prompt, own),
-                    max(map(len, own)),
-                )
-                for prompt, own in zip(prompts, batches, strict=True)
-            ]
-        return found
+        return prompter.batches(size, lambda _: max(room, 1), True, base.device, report)
 
-    def _images(self, size: int) -> dict[str, list[tuple[Inputs, Prompt, int]]]:
+    def _images(self, size: int) -> dict[str, list[Batch]]:
         pictures, base, batches = pictures_of(self.experiment), unwrapped(self.model), []
         for index, picture in enumerate(pictures):
-            images = [own.image for own in batch_led_by(pictures, index, size)]
+            images = [each.image for each in batch_led_by(pictures, index, size)]
             inputs = self._processor(images, return_tensors="pt").to(base.device, base.dtype)
             patches = max(inputs["pixel_values"][0].numel() // (3 * 16**2), 1)
-            batches.append((dict(inputs), Prompt(image=picture.label), patches))
+            batches.append(
+                Batch(dict(inputs), Prompt(image=picture.label), size * patches, patches)
+            )
         return {"images": batches}
-
-    def _trained_labels(self) -> int | None:
-        spec = self.experiment.adapter
-        saved = read_weights(spec) if spec and spec.weights_at_hand else {}
-        return next((len(own) for key, own in saved.items() if key.endswith(_LAST_LAYERS)), None)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import median_low
 from typing import Any, ClassVar
 
@@ -12,34 +13,20 @@ from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaLis
 
 from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Load, Note, Report
-from adapterbench.schema.result import Prompt
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
+from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.devices import Device
+from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.tensors import text_config, unwrapped
 from adapterbench.worker.workloads.hooks import at_first_call
-from adapterbench.worker.workloads.interface import (
-    Request,
-    Requests,
-    StepCallbacks,
-    Workload,
-    in_turns,
-)
+from adapterbench.worker.workloads.interface import Workload, in_turns
 from adapterbench.worker.workloads.pretrained import Checkpoint
-from adapterbench.worker.workloads.prompting import Prompter, batch_led_by, describe
+from adapterbench.worker.workloads.prompting import Batch, Prompter
 from adapterbench.worker.workloads.slices import Slicer, SplitPoints, may_split, plan_splits
-from adapterbench.worker.workloads.vocabulary import fit_vocabulary
 
 _MOST_ANSWERS = 32
 _MOST_COMPARED_TOKENS = 16
-
-
-@dataclass(frozen=True)
-class Batch:
-    inputs: dict[str, Any]
-    prompt: Prompt
-    tokens: int
-    """Of all its prompts, without padding."""
 
 
 @dataclass(frozen=True)
@@ -62,11 +49,12 @@ class Answered:
 class Generating(Workload):
     unit = "tokens"
     output = "tokens"
-    own_settings: ClassVar[tuple[str, ...]] = (
+    task_settings: ClassVar[tuple[str, ...]] = (
         *("max_new_tokens", "num_beams", "category_generation_params", "cache_implementation"),
         *("chat_template", "batch_size", "prompts_file", "dataset"),
     )
     auto_class: ClassVar[Any]
+    has_vocabulary = True
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
         super().__init__(experiment, device)
@@ -84,17 +72,16 @@ class Generating(Workload):
         model = self.checkpoint.load_model(self.auto_class, self.device, quantized, config)
         # The checkpoint's own wishes (sampling, no cache, an end-of-text token) would let the arms
         # do unequal work. And with a static cache, transformers would compile unasked.
-        own = model.generation_config
-        start = (
-            own.bos_token_id if own.decoder_start_token_id is None else own.decoder_start_token_id
-        )
+        wishes = model.generation_config
+        start = wishes.decoder_start_token_id
+        start = wishes.bos_token_id if start is None else start
         model.generation_config = GenerationConfig(
             disable_compile=True,
             decoder_start_token_id=start if model.config.is_encoder_decoder else None,
         )
         text_config(model).use_cache = True
-        adapter, seed = self.experiment.adapter, self.experiment.settings.seed
-        self._resized = fit_vocabulary(model, adapter, seed)
+        saved = self.saved.of_sound(self.experiment.adapters)
+        self._resized = fit_vocabulary(model, saved, self.experiment.settings.seed)
         return model
 
     def encode(self, text: str) -> list[int]:
@@ -102,20 +89,10 @@ class Generating(Workload):
 
     def batches(self, virtual: int, report: Report) -> dict[str, list[Batch]]:
         """By category, with room for this many virtual tokens."""
-        size, device = self.experiment.settings.batch_size, next(self.model.parameters()).device
+        device, size = next(self.model.parameters()).device, self.experiment.settings.batch_size
         has_encoder = unwrapped(self.model).config.is_encoder_decoder
-        # A decoder goes on from each row's last token, which must therefore be the row's own.
-        side = "right" if has_encoder else "left"
-        found: dict[str, list[Batch]] = {}
-        for category, prompts in self.prompter.by_category().items():
-            room = self.room(category, virtual)
-            rows = self.prompter.fitted(category, prompts, room, has_encoder, report)
-            for index, prompt in enumerate(prompts):
-                own = batch_led_by(rows, index, size)
-                inputs = self.prompter.padded(own, side, device)
-                batch = Batch(inputs, describe(prompt, own), sum(map(len, own)))
-                found.setdefault(category, []).append(batch)
-        return found
+        room = partial(self.room, virtual=virtual)
+        return self.prompter.batches(size, room, has_encoder, device, report)
 
     def encoder(self, model: Any) -> nn.Module | None:
         """The part that runs before the first token, as the first phase of prefill."""
@@ -144,15 +121,14 @@ class Generating(Workload):
         call: Call = request.payload
         # transformers would keep a static cache as long as that of the longest category so far.
         vars(unwrapped(model)).pop("_previous_max_cache_length", None)
+        extras = methods.call_arguments(model, call.inputs["input_ids"], call.params["num_beams"])
         with closing(Slicer(model, callbacks.end_slice)) as slicer:
             slicer.begin_step(call.splits[self.stages[PREFILL][0]])
-            with self._marking_the_encoder(model, call, callbacks, slicer):
+            with self._ending_the_encoder(model, call, callbacks, slicer):
                 return model.generate(
                     **call.inputs,
-                    stopping_criteria=StoppingCriteriaList([_MarkTokens(call, callbacks, slicer)]),
-                    **methods.call_arguments(
-                        model, call.inputs["input_ids"], call.params["num_beams"]
-                    ),
+                    stopping_criteria=StoppingCriteriaList([_EndOfToken(call, callbacks, slicer)]),
+                    **extras,
                     **call.params,
                     **request.arguments,
                 )
@@ -172,9 +148,11 @@ class Generating(Workload):
     def evaluation_inputs(self, requests: Requests) -> Sequence[Any]:
         """There is no right answer to go by, so the arms are compared along the base's."""
         settings, chosen = self.experiment.settings, list[Answered]()
-        own_inputs = settings.prompts_file or settings.dataset or settings.images
+        users_inputs = settings.prompts_file or settings.dataset or settings.images
         left: float | None = settings.quality_tokens
-        for request in in_turns(requests)[: _MOST_ANSWERS if own_inputs or left else len(requests)]:
+        for request in in_turns(requests)[
+            : _MOST_ANSWERS if users_inputs or left else len(requests)
+        ]:
             call: Call = request.payload
             if left is not None and (left := left - request.load.delivers) < 0 and chosen:
                 break
@@ -198,8 +176,8 @@ class Generating(Workload):
         )
         if self.experiment.adapter and virtual > new_tokens:
             raise self.experiment.adapter.error("num_virtual_tokens", problem)
-        own = new_tokens != self.experiment.settings.max_new_tokens
-        prefix = f"category_generation_params.{category}." if own else ""
+        by_category = new_tokens != self.experiment.settings.max_new_tokens
+        prefix = f"category_generation_params.{category}." if by_category else ""
         raise self.experiment.error(f"{prefix}max_new_tokens", problem)
 
     def _requests(
@@ -208,7 +186,7 @@ class Generating(Workload):
         settings = self.experiment.settings
         params = settings.generation_params(category)
         rows, new_tokens = settings.batch_size, params["max_new_tokens"]
-        lengths = [batch.inputs["input_ids"].shape[1] for batch in batches]
+        lengths = [batch.length for batch in batches]
         splits = self._splits(models, batches)
         used = dict(params)
         if settings.cache_implementation == "static":
@@ -241,7 +219,7 @@ class Generating(Workload):
             splits[first] = plan_splits(models, count, early.__contains__)
         return splits
 
-    def _marking_the_encoder(
+    def _ending_the_encoder(
         self, model: Any, call: Call, callbacks: StepCallbacks, slicer: Slicer
     ) -> AbstractContextManager[None]:
         if (phase := self.stages[PREFILL][0]) == PREFILL:
@@ -254,7 +232,7 @@ class Generating(Workload):
         return at_first_call(*self.encoding(model), after=end_phase)
 
 
-class _MarkTokens(StoppingCriteria):
+class _EndOfToken(StoppingCriteria):
     """Never stops anything: it is the hook that `generate` calls once after each token."""
 
     def __init__(self, call: Call, callbacks: StepCallbacks, slicer: Slicer) -> None:
@@ -262,7 +240,7 @@ class _MarkTokens(StoppingCriteria):
         self._tokens = 0
         self._go_on = torch.zeros(1, dtype=torch.bool, device=call.inputs["input_ids"].device)
 
-    def __deepcopy__(self, memo: Any) -> "_MarkTokens":
+    def __deepcopy__(self, memo: Any) -> "_EndOfToken":
         # For prompt tuning on an encoder-decoder, PEFT copies all arguments of `generate`.
         return self
 

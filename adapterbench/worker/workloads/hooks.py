@@ -1,9 +1,10 @@
-"""Marks the edge of a phase inside a library's own loop."""
+"""Finds the edge of a phase inside a library's own loop."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 
 @contextmanager
@@ -13,11 +14,11 @@ def at_first_call(
     before: Callable[[], None] = lambda: None,
     after: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
-    original, shadowed, called = getattr(owner, method), method in vars(owner), False
+    original, called = getattr(owner, method), False
 
     # transformers chooses the arguments by the signature.
     @wraps(original)
-    def marked(*args: Any, **kwargs: Any) -> Any:
+    def hooked(*args: Any, **kwargs: Any) -> Any:
         nonlocal called
         if called:
             return original(*args, **kwargs)
@@ -27,11 +28,5 @@ def at_first_call(
         after()
         return output
 
-    vars(owner)[method] = marked
-    try:
+    with patch.object(owner, method, hooked):
         yield
-    finally:
-        if shadowed:
-            vars(owner)[method] = original
-        else:
-            del vars(owner)[method]

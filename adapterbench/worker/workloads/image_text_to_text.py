@@ -10,20 +10,20 @@ from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeatur
 from adapterbench.errors import first_line
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.prompts import Conversation
+from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Report
-from adapterbench.schema.result import Prompt
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.devices import Device
 from adapterbench.worker.tensors import unwrapped
 from adapterbench.worker.workloads.composed import composed_config, composed_inputs, tie_head
-from adapterbench.worker.workloads.generating import Answered, Batch, Generating
+from adapterbench.worker.workloads.generating import Answered, Generating
 from adapterbench.worker.workloads.pictures import Picture, pictures_of
-from adapterbench.worker.workloads.prompting import batch_led_by
+from adapterbench.worker.workloads.prompting import Batch, batch_led_by
 
 
 class ImageTextToText(Generating):
     stages: ClassVar = {PREFILL: ("vision", PREFILL), DECODE: (DECODE,)}
-    own_settings = (*Generating.own_settings, "images", "image_size", "image_splitting")
+    task_settings = (*Generating.task_settings, "images", "image_size", "image_splitting")
     peft_task_types = ("CAUSAL_LM",)
     auto_class = AutoModelForImageTextToText
 
@@ -120,17 +120,14 @@ class ImageTextToText(Generating):
             padded_tokens=max(lengths) if len(pairs) > 1 else None,
         )
         placed = BatchFeature(inputs).to(device=model.device, dtype=model.dtype)
-        return Batch(dict(placed), prompt, sum(lengths))
+        return Batch(dict(placed), prompt, sum(lengths), max(lengths))
 
     def _process(self, texts: list[str], pictures: list[Picture]) -> dict[str, Any]:
         assert self._processor
         splitting = self.experiment.settings.image_splitting
-        if splitting is not None and not hasattr(
-            self._processor.image_processor, "do_image_splitting"
-        ):
-            raise self.experiment.error(
-                "image_splitting", "this model has no such option. Use null."
-            )
+        can_split = hasattr(self._processor.image_processor, "do_image_splitting")
+        if splitting is not None and not can_split:
+            raise self.experiment.error("image_splitting", "this model lacks it. Use null.")
         start = self._processor.tokenizer.bos_token
         try:
             return dict(

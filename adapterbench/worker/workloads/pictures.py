@@ -19,8 +19,8 @@ def pictures_of(experiment: Experiment) -> list[Picture]:
     side, files = experiment.settings.image_size, experiment.attachments.get("images", ())
     pictures = [Picture(f"{file.name} {file.digest[:8]}", decode_image(file)) for file in files]
     return [
-        Picture(own.label, own.image.resize((side, side)) if side else own.image)
-        for own in pictures or [Picture("the default drawing", draw_landscape())]
+        Picture(picture.label, picture.image.resize((side, side)) if side else picture.image)
+        for picture in pictures or [Picture("the default drawing", draw_landscape())]
     ]
 
 

@@ -40,12 +40,12 @@ def load_pipeline(checkpoint: Checkpoint, device: Device) -> Any:
     if building or not experiment.trust_remote_code:
         kind = _class(checkpoint, ["diffusers", index.get("_class_name")])
         kinds = {
-            name: _class(checkpoint, own) for name, own in parts.items() if name not in left_out
+            name: _class(checkpoint, named) for name, named in parts.items() if name not in left_out
         }
     if building:
         torch.manual_seed(settings.seed)
         with checkpoint.explained():
-            built = {name: _build(checkpoint, name, own, device) for name, own in kinds.items()}
+            built = {name: _build(checkpoint, name, cls, device) for name, cls in kinds.items()}
             options = {k: v for k, v in index.items() if k not in parts and not k.startswith("_")}
             pipeline = kind(**options, **left_out, **built)
         for part in built.values():

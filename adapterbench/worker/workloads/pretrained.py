@@ -129,16 +129,15 @@ class Checkpoint:
 
     def _explain(self, error: BaseException) -> InputError:
         settings = self.experiment.settings
-        if problem := explain_refusal(error, "model", self.experiment.model, settings.revision):
-            return self.error(problem)
-        if settings.attn_implementation != "auto" and "attention" in str(error).lower():
+        about_attention = "attention" in str(error).lower() and not isinstance(error, OSError)
+        if settings.attn_implementation != "auto" and about_attention:
             return self.experiment.error("attn_implementation", first_line(error))
         if "trust_remote_code" in str(error):
             return self.error("runs code of its own. If you trust it, pass --trust-remote-code.")
         if "Unrecognized configuration class" in str(error):
             task = self.experiment.settings.task
             return self.error(f"is not a model for {task}. Choose one that is, or another task.")
-        return self.error(f"cannot be loaded: {first_line(error)}")
+        return self.error(explain_refusal(error, "model", self.experiment.model, settings.revision))
 
 
 _HUB_ERRORS = (errors.EntryNotFoundError, errors.RevisionResolutionError)
@@ -148,6 +147,4 @@ def choose_dtype(name: str, config: Any, device: Device) -> Any:
     if name != "auto":
         return getattr(torch, name)
     # Most CPUs emulate half precision, several times slower than float32.
-    return (
-        torch.float32 if device.kind == "cpu" else getattr(config, "dtype", None) or torch.float32
-    )
+    return (device.kind != "cpu" and getattr(config, "dtype", None)) or torch.float32

@@ -4,7 +4,7 @@ import re
 import sys
 import zlib
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -16,8 +16,8 @@ from transformers import AutoTokenizer
 from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.prompts import LENGTH_CATEGORIES, Conversation
+from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Note, Report
-from adapterbench.schema.result import Prompt
 from adapterbench.worker.workloads.pretrained import Checkpoint
 
 Item = TypeVar("Item")
@@ -34,13 +34,14 @@ def batch_led_by(items: Sequence[Item], index: int, size: int) -> list[Item]:
     return [items[(index + n) % len(items)] for n in range(size)]
 
 
-def describe(prompt: Encoded, batch: Sequence[list[int]]) -> Prompt:
-    return Prompt(
-        prompt=prompt.text,
-        prompt_tokens=len(batch[0]),
-        cut_from_tokens=len(prompt.ids) if len(batch[0]) < len(prompt.ids) else None,
-        padded_tokens=max(map(len, batch)) if len(batch) > 1 else None,
-    )
+@dataclass(frozen=True)
+class Batch:
+    inputs: dict[str, Any]
+    prompt: Prompt
+    tokens: int
+    """Of all its prompts, without padding."""
+    length: int
+    """With padding."""
 
 
 class Prompter:
@@ -75,27 +76,46 @@ class Prompter:
             )
         return ids
 
-    def fitted(
-        self, category: str, prompts: list[Encoded], room: int | None, closed: bool, report: Report
-    ) -> list[list[int]]:
-        """An encoder expects its text to be `closed` by a special token, wherever it is cut."""
-        rows = [prompt.ids[:room] for prompt in prompts]
-        cut = [(r, p.ids[-1]) for r, p in zip(rows, prompts, strict=True) if len(r) < len(p.ids)]
-        for row, last in cut:
-            if closed and last in getattr(self._tokenizer, "all_special_ids", ()):
-                row[-1] = last
-        if cut:
-            report(
-                Note(
-                    f'{len(cut)} of {len(prompts)} "{category}" prompts were cut to {room} tokens, '
-                    "to fit the context with the output and any virtual tokens."
+    def batches(
+        self,
+        size: int,
+        room: Callable[[str], int | None],
+        has_encoder: bool,
+        device: Any,
+        report: Report,
+    ) -> dict[str, list[Batch]]:
+        """By category. `room` says how many tokens a category's prompts may have."""
+        # A decoder goes on from each row's last token, which must therefore be the row's own.
+        side, found = "right" if has_encoder else "left", dict[str, list[Batch]]()
+        for category, prompts in self.by_category().items():
+            rows = [self._cut(prompt.ids, room(category), has_encoder) for prompt in prompts]
+            for index, prompt in enumerate(prompts):
+                batch = batch_led_by(rows, index, size)
+                lengths = list(map(len, batch))
+                described = Prompt(
+                    prompt=prompt.text,
+                    prompt_tokens=lengths[0],
+                    cut_from_tokens=len(prompt.ids) if lengths[0] < len(prompt.ids) else None,
+                    padded_tokens=max(lengths) if size > 1 else None,
                 )
-            )
-        return rows
+                inputs = self.padded(batch, side, device)
+                found.setdefault(category, []).append(
+                    Batch(inputs, described, sum(lengths), max(lengths))
+                )
+            if cut := sum(bool(batch.prompt.cut_from_tokens) for batch in found[category]):
+                what = f'{cut} of {len(prompts)} "{category}" prompts were cut to {room(category)}'
+                why = "to fit the context with the output and any virtual tokens"
+                report(Note(f"{what} tokens, {why}."))
+        return found
+
+    def _cut(self, ids: list[int], room: int | None, has_encoder: bool) -> list[int]:
+        """An encoder expects its text to end in a special token, wherever it is cut."""
+        closed = has_encoder and ids[-1] in getattr(self._tokenizer, "all_special_ids", ())
+        return [*ids[:room][:-1], ids[-1]] if closed else ids[:room]
 
     def padded(self, rows: Sequence[list[int]], side: str, device: Any) -> dict[str, Tensor]:
-        def pad(own: Sequence[list[int]], value: int) -> Tensor:
-            tensors = [torch.tensor(row) for row in own]
+        def pad(lists: Sequence[list[int]], value: int) -> Tensor:
+            tensors = [torch.tensor(row) for row in lists]
             return pad_sequence(tensors, True, value, padding_side=side).to(device)
 
         masks = [[1] * len(row) for row in rows]
@@ -144,17 +164,16 @@ class Prompter:
         return Encoded(text, self.encode(text, add_special_tokens=False))
 
     def _load_tokenizer(self) -> Any:
-        adapter = self._experiment.adapter
-        if adapter and (folder := adapter.tokenizer_folder):
+        for folder in filter(None, (spec.tokenizer_folder for spec in self._experiment.adapters)):
             try:
-                own = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+                saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:
                 raise InputError(
                     f"{label(folder)}: its tokenizer cannot be loaded: {first_line(error)} Remove "
                     "tokenizer_config.json to use the base's."
                 ) from error
-            if own("a", add_special_tokens=False)["input_ids"]:
-                return own
+            if saved("a", add_special_tokens=False)["input_ids"]:
+                return saved
         if not self._experiment.settings.untrained:
             return self._checkpoint.load(AutoTokenizer)
         try:

@@ -14,7 +14,8 @@ from typing import Any
 from torch import nn
 
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.worker.devices import MIB, Device, cpu_cache_bytes
+from adapterbench.files import MIB
+from adapterbench.worker.devices import Device, cpu_cache_bytes
 from adapterbench.worker.tensors import size_in_bytes, tensors_of, unwrapped
 
 # From about this many tokens on, arithmetic outweighs reading the weights.
@@ -50,8 +51,8 @@ def plan_splits(
     # first, and so run faster than it does in a model on its own.
     enough = max(64 * MIB, 1.25 * cpu_cache_bytes()) / max(1, tokens / _TOKENS_PER_READ)
     per_block = size_in_bytes(tensors_of(lists[name])) / count
-    own = (tensor for module in modules.values() for tensor in module.parameters(recurse=False))
-    outside = max(size_in_bytes(own) - per_block * count, 0)
+    weights = (tensor for module in modules.values() for tensor in module.parameters(recurse=False))
+    outside = max(size_in_bytes(weights) - per_block * count, 0)
     stride = math.ceil(enough / max(per_block, 1))
     ends = range(stride, count + 1, stride)
     return SplitPoints(
@@ -81,8 +82,8 @@ class Slicer:
 
     def close(self) -> None:
         while self._wrapped:
-            own = vars(self._wrapped.pop())
-            own["forward"] = own["forward"].args[0]
+            attributes = vars(self._wrapped.pop())
+            attributes["forward"] = attributes["forward"].args[0]
 
     def _then_split(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         output = forward(*args, **kwargs)

@@ -8,13 +8,14 @@ from transformers import AutoModelForCausalLM
 
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
+from adapterbench.worker.engines.interface import Requests
 from adapterbench.worker.workloads.generating import Generating
-from adapterbench.worker.workloads.interface import Requests, in_turns
+from adapterbench.worker.workloads.interface import in_turns
 
 QUALITY_TOKENS = 8192
 # The default prompts are made for timing, and a default run should spend its time on that.
 QUALITY_TOKENS_BY_DEFAULT = 200
-# Each arm's logits for a passage are held at once.
+# Each arm's logits for an input are held at once.
 LONGEST_INPUT = 1024
 
 
@@ -25,9 +26,9 @@ class TextGeneration(Generating):
 
     def evaluation_inputs(self, requests: Requests) -> list[Tensor]:
         settings = self.experiment.settings
-        own_prompts = settings.prompts_file or settings.dataset
+        users_prompts = settings.prompts_file or settings.dataset
         left = settings.quality_tokens or (
-            QUALITY_TOKENS if own_prompts else QUALITY_TOKENS_BY_DEFAULT
+            QUALITY_TOKENS if users_prompts else QUALITY_TOKENS_BY_DEFAULT
         )
         longest, chosen = min(left, LONGEST_INPUT), []
         for inputs in (request.payload.inputs for request in in_turns(requests)):

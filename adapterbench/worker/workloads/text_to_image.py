@@ -11,17 +11,12 @@ from torch import Tensor, nn
 
 from adapterbench.errors import first_line
 from adapterbench.experiment import Experiment
+from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Report
-from adapterbench.schema.result import Prompt
 from adapterbench.worker.devices import Device
+from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.workloads.hooks import at_first_call
-from adapterbench.worker.workloads.interface import (
-    Request,
-    Requests,
-    StepCallbacks,
-    Workload,
-    in_turns,
-)
+from adapterbench.worker.workloads.interface import Workload, in_turns
 from adapterbench.worker.workloads.pipelines import load_pipeline, require_diffusers
 from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import batch_led_by
@@ -35,7 +30,7 @@ class TextToImage(Workload):
 
     unit = "images"
     stages: ClassVar = {CALL: ("text_encoding", "denoising", "decoding")}
-    own_settings = (
+    task_settings = (
         *("num_inference_steps", "images_per_prompt", "guidance_scale", "image_size"),
         *("batch_size", "prompts_file", "dataset"),
     )
@@ -106,9 +101,8 @@ class TextToImage(Workload):
             if started:
                 raise
             key = "image_size" if "height" in str(error) else "num_inference_steps"
-            raise self.experiment.error(
-                key, f"the pipeline refuses: {first_line(error)}"
-            ) from error
+            problem = f"the pipeline refuses: {first_line(error)}"
+            raise self.experiment.error(key, problem) from error
         callbacks.end_step("decoding")
         return images
 
@@ -118,9 +112,8 @@ class TextToImage(Workload):
 
     def evaluation_inputs(self, requests: Requests) -> list[Request]:
         settings = self.experiment.settings
-        return in_turns(requests)[
-            : _MOST_LATENTS if settings.prompts_file or settings.dataset else 1
-        ]
+        count = _MOST_LATENTS if settings.prompts_file or settings.dataset else 1
+        return in_turns(requests)[:count]
 
     def predict(self, model: nn.Module, example: Request) -> Tensor:
         latents: Tensor = self._call(model, example, output_type="latent")

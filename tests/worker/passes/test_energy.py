@@ -6,17 +6,16 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import result_of, run_here
+from support import result_of, run_here, screen_of
 
 from adapterbench import InputError
 from adapterbench.experiment import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.energy import Window, energy_overhead, sound_part
-from adapterbench.views.terminal import summary_text
 from adapterbench.worker.devices import Device
+from adapterbench.worker.engines.interface import StepCallbacks
 from adapterbench.worker.passes import measure, meters
 from adapterbench.worker.passes.meters import Counters, open_meter
-from adapterbench.worker.workloads.interface import StepCallbacks
 
 QUICK = {"prompts": {"a": ["Hello"]}, "energy_rounds": 3, "energy_block_s": 1, "quality": False}
 
@@ -57,14 +56,14 @@ def metered(experiment, monkeypatch):
             return call
 
         from adapterbench.experiment.sources import Sources
-        from adapterbench.worker.arms import build_arms
+        from adapterbench.worker.passes.bench import _build_arms
         from adapterbench.worker.workloads.generating import Generating
 
         own = load_one(experiment(**QUICK | {"energy": "measure"} | params))
         monkeypatch.setattr(Sources, "prompts", slow(Sources.prompts))
         monkeypatch.setattr(Generating, "requests", slow(Generating.requests))
         bench = "adapterbench.worker.passes.bench"
-        monkeypatch.setattr(f"{bench}.build_arms", lambda *a: list(map(ticking, build_arms(*a))))
+        monkeypatch.setattr(f"{bench}._build_arms", lambda *a: list(map(ticking, _build_arms(*a))))
         monkeypatch.setattr(f"{bench}.open_meter", lambda _, d: Counters(d, counters(clock), clock))
         measure(own, (measured := Measurements()).add)
         return result_of(own, measured)
@@ -96,7 +95,7 @@ def test_counters_of_known_power(metered):
     assert stages["decode"].per_kwh * stages["decode"].kwh == close(3 * 2 * 3)
     assert (stages["load_dataset"].joules, stages["preprocess_dataset"].joules) == close((160, 160))
     assert (stages["load_model"].joules, "too brief" in stages["load_model"].reason) == (None, True)
-    assert "estimate" not in summary_text("x", result)
+    assert "estimate" not in screen_of(result)
 
 
 @pytest.mark.parametrize(
@@ -195,7 +194,7 @@ def test_an_estimate_is_labelled_and_attempts_no_connection(experiment, monkeypa
     energy = result.generation_info.energy
     assert (attempts, energy.source, energy.arms["adapter"].joules > 0) == ([], "estimated", True)
     assert not list(suite.glob("*.csv"))
-    assert "Joules a run, estimated" in summary_text("x", result)
+    assert "Joules a run, estimated" in screen_of(result)
     result.save("new/a.json")
     (suite / "old").mkdir()
     assert "Joules, estimated" in cli("diff", "old", "new").out

@@ -4,12 +4,14 @@ import numpy as np
 import pytest
 from support import silent, synthetic
 
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.studies.calibrate.planted import plant
 from adapterbench.worker.arms import Arm
+from adapterbench.worker.engines.in_process import InProcess
+from adapterbench.worker.engines.interface import Request
 from adapterbench.worker.passes.lockstep import Scheduler
 from adapterbench.worker.passes.sampling import SamplingPlan
-from adapterbench.worker.workloads.interface import Request
 
 
 class Clock:
@@ -33,10 +35,15 @@ def job(name, clock, seconds, log, steps=4):
     return run
 
 
+def in_lockstep(jobs, pairing="step", shortest_turn=0, **engine):
+    runs = {name: InProcess(**engine).start(job) for name, job in jobs.items()}
+    return Scheduler(pairing, random.Random(0), shortest_turn).run(runs)
+
+
 def run_two(pairing, steps):
     clock, log = Clock(), []
     jobs = {"a": job("a", clock, 1, log, steps), "b": job("b", clock, 3, log, steps)}
-    return *Scheduler(pairing, random.Random(0), clock=clock).run(jobs), "".join(log)
+    return *in_lockstep(jobs, pairing, clock=clock), "".join(log)
 
 
 @pytest.mark.parametrize("pairing", ["step", "run"])
@@ -59,7 +66,7 @@ def test_step_pairing_takes_turns_in_a_fresh_order():
 def test_short_steps_are_taken_several_to_a_turn_and_timed_one_by_one():
     clock, log = Clock(), []
     jobs = {"a": job("a", clock, 1, log, 10), "b": job("b", clock, 3, log, 10)}
-    times, _ = Scheduler("step", random.Random(0), clock=clock, shortest_turn=3).run(jobs)
+    times, _ = in_lockstep(jobs, shortest_turn=3, clock=clock)
     assert {"".join(log[start : start + 6]) for start in (2, 8, 14)} <= {"aaabbb", "bbbaaa"}
     assert times["decode"] == {"a": [[1]] * 9, "b": [[3]] * 9}
 
@@ -84,16 +91,31 @@ def test_queued_work_is_billed_to_the_arm_that_queued_it():
 
         return run
 
-    scheduler = Scheduler("step", random.Random(0), synchronize, clock)
-    times, _ = scheduler.run({"a": queueing(1), "b": queueing(5)})
+    jobs = {"a": queueing(1), "b": queueing(5)}
+    times, _ = in_lockstep(jobs, synchronize=synchronize, clock=clock)
     assert times == {"prefill": {"a": [[1, 2]], "b": [[5, 10]]}}
+
+
+def test_the_scheduler_needs_no_more_of_an_arm_than_its_turns():
+    class Replayed:
+        def __init__(self, times):
+            self.left, self.steps, self.output, self.done = times, {"decode": []}, None, False
+
+        def advance(self, slices):
+            self.last_step = [self.left.pop(0)]
+            self.steps["decode"].append(self.last_step)
+            self.done = not self.left
+
+    runs = {"a": Replayed([1, 2]), "b": Replayed([3, 4])}
+    times, _ = Scheduler("step", random.Random(0)).run(runs)
+    assert times == {"decode": {"a": [[1], [2]], "b": [[3], [4]]}}
 
 
 def test_unequal_work_is_refused():
     clock = Clock()
     jobs = {"a": job("a", clock, 1, [], 4), "b": job("b", clock, 1, [], 3)}
     with pytest.raises(RuntimeError, match="unequal work"):
-        Scheduler("step", random.Random(0), clock=clock).run(jobs)
+        in_lockstep(jobs, clock=clock)
 
 
 def test_an_error_in_one_arm_unwinds_the_others():
@@ -111,18 +133,20 @@ def test_an_error_in_one_arm_unwinds_the_others():
         raise KeyError("planted")
 
     with pytest.raises(KeyError, match="planted"):
-        Scheduler("step", random.Random(0)).run({"a": patient, "b": failing})
+        in_lockstep({"a": patient, "b": failing})
     assert unwound == [True]
 
 
 def test_a_planted_cost_lands_on_its_step():
     clock = Clock(tick=1e-3)
     control = Arm(
-        "planted", None, lambda model, request, callbacks: job("a", clock, 1, [])(callbacks)
+        ArmSpec("planted"),
+        None,
+        lambda model, request, callbacks: job("a", clock, 1, [])(callbacks),
     )
-    planted = plant(control, {"short": {2: 0.5}}, clock)
+    planted = plant(control, {"short": {2: 0.5}}, InProcess(clock=clock))
     jobs = {"a": lambda callbacks: planted.run(None, Request("short", 0, 1, None), callbacks)}
-    times, _ = Scheduler("step", random.Random(0), clock=clock).run(jobs)
+    times, _ = in_lockstep(jobs, clock=clock)
     assert np.ravel(times["decode"]["a"]) == pytest.approx([1, 1.5, 1], abs=0.01)
 
 

@@ -6,8 +6,8 @@ import torch
 from support import ignore
 
 from adapterbench.experiment import load_one
-from adapterbench.schema.messages import Measurements
-from adapterbench.worker.devices import MIB
+from adapterbench.files import MIB
+from adapterbench.schema.messages import Measurements, Peak
 from adapterbench.worker.passes import highwater
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.memory import measure_memory
@@ -19,7 +19,7 @@ def peaks(folder, prepare=ignore):
     with set_up(load_one(folder), ignore) as bench:
         prepare(bench)
         measure_memory(bench.arms, bench.requests, bench.device, measured.add)
-    return {peak.arm: peak for peak in measured.peaks}
+    return {peak.arm: peak for peak in measured.of_kind(Peak)}
 
 
 @pytest.mark.parametrize("arm", ["adapter", "merged"])
@@ -38,7 +38,7 @@ def test_a_planted_allocation_shows_in_its_arm_alone(experiment, monkeypatch, ar
         model.get_input_embeddings().register_forward_pre_hook(allocate)
 
     if "polled" in how:
-        monkeypatch.setattr(highwater.ram, "reset_mark", lambda: False)
+        monkeypatch.setattr(highwater, "reset_mark", lambda: False)
     found = peaks(experiment(arms=["adapter", "merged", "control"]), plant)
     extra = {name: peak.ram - found["base"].ram for name, peak in found.items()}
     assert extra == pytest.approx(dict.fromkeys(found, 0) | {arm: 256}, abs=16)

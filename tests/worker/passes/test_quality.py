@@ -3,10 +3,9 @@ import math
 import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from support import run_here
+from support import run_here, screen_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from adapterbench.views.terminal import summary_text
 from adapterbench.worker.workloads.text_generation import TextGeneration
 from benchmarks.small_model import LORA
 
@@ -48,7 +47,7 @@ def test_a_trained_lora_against_the_loss_of_the_model(experiment, tiny_model, id
     assert adapter.mean_logit_difference == pytest.approx(apart.mean().item(), rel=1e-4)
     assert merged.perplexity == pytest.approx(adapter.perplexity, rel=1e-4)
     assert (adapter.unchanged, merged.against_adapter.unchanged) == (False, True)
-    assert "Perplexity" in summary_text("x", result)
+    assert "Perplexity" in screen_of(result)
     assert "Merging" not in "".join(result.run_info.warnings)
 
 
@@ -69,14 +68,14 @@ def test_virtual_tokens_do_not_shift_the_comparison(experiment, tiny_model, ids)
 def test_a_fresh_lora_is_called_the_identity(experiment, initialisation):
     result = run_here(experiment(LORA | {"init_lora_weights": initialisation}))
     assert result.generation_info.quality["adapter"].unchanged
-    assert "is the identity" in summary_text("x", result)
+    assert "Its output equals the base's" in screen_of(result)
 
 
 def test_merging_into_a_quantized_base_shows_its_drift(experiment):
     result = run_here(experiment(LORA | {"init_lora_weights": False}, use_4bit=True))
     assert result.generation_info.quality["merged"].against_adapter.kl_divergence > 0
     assert any("Merging changes the output" in text for text in result.run_info.warnings)
-    assert "the same token as the unmerged model" in summary_text("x", result)
+    assert "the same token as the unmerged model" in screen_of(result)
 
 
 def test_logits_that_overflow_give_no_figures(experiment):

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 from PIL import Image
-from support import ignore, run_here
+from support import ignore, run_here, screen_of
 from tiny_models import save_all
 from transformers import GPT2Config
 
@@ -13,8 +13,8 @@ from adapterbench import InputError
 from adapterbench.comparison.comparability import Conditions
 from adapterbench.experiment import load_one
 from adapterbench.experiment.attachments import decode_image, read_image
-from adapterbench.views.terminal import summary_text
 from adapterbench.worker.dry_run import validate_all
+from adapterbench.worker.engines.in_process import InProcess
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
 from benchmarks.tasks import plant_inside
@@ -83,7 +83,7 @@ def test_every_task_end_to_end(task, cli, suite, model, phases, stages, compared
     )
     outputs = next(iter(info.by_category.values())).samples[0].generated_text
     assert outputs["control"] == outputs["base"]
-    assert f"{unit.capitalize()}/s" in summary_text("x", result)
+    assert f"{unit.capitalize()}/s" in screen_of(result)
     result.save("old.json")
     result.run_info.timestamp = "2030-01-01"
     result.save("new.json")
@@ -110,8 +110,8 @@ def test_a_cost_in_one_part_shows_in_that_part_only(task, model, module, phase, 
     now = [0.0]
     with set_up(load_one(task(model, arms=["control"])), ignore) as bench:
         planted = plant_inside(bench.arms[0], module, lambda _: now.append(now[-1] + 1))
-        scheduler = replace(bench.scheduler, clock=lambda: now[-1])
-        bench = replace(bench, arms=[*bench.arms, planted], scheduler=scheduler)
+        engine = InProcess(clock=lambda: now[-1])
+        bench = replace(bench, arms=[*bench.arms, planted], engine=engine)
         generation, _ = time_once(bench, next(iter(bench.requests.values()))[0])
     spent = {
         (name, arm): total
@@ -292,7 +292,7 @@ def test_every_task_can_be_explained_and_served(task, model, phase):
     split = result.explanation.phases[phase]
     assert split.extra_per_unit.flops > 0 and split.by_module_type and split.by_layer
     assert result.explanation.remedies["merged"].gain_ci_pct
-    assert "What the adapter adds" in summary_text(model, result)
+    assert "What the adapter adds" in screen_of(result, model)
 
     result = run_here(folder, "serving")
     skipped = [own.skipped for own in result.serving.loaded[1].operations.values() if own.skipped]
@@ -300,7 +300,7 @@ def test_every_task_can_be_explained_and_served(task, model, phase):
     assert result.serving.merging.saved_time_ci
     mixed = result.serving.mixed_batch
     if model == "pipeline":
-        assert "passes no arguments on to the model" in summary_text(model, result)
+        assert "passes no arguments on to the model" in screen_of(result, model)
     else:
         assert mixed.skipped is None
         assert mixed.against_alone.unchanged and not mixed.against_uniform.unchanged

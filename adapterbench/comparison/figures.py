@@ -1,0 +1,51 @@
+"""The figures that results are compared by, for one arm of any version of the format."""
+
+from adapterbench.schema.generation import ArmResult
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.stats.estimate import Interval
+from adapterbench.stats.samples import BASE
+
+
+def overheads(result: BenchmarkResult) -> dict[str, tuple[float, Interval | None]]:
+    """By arm. PEFT's benchmark has one figure, with no interval."""
+    info = result.generation_info
+    if not info.arms and info.overall.inference_overhead_pct is not None:
+        return {info.subject or "": (info.overall.inference_overhead_pct, None)}
+    return {
+        name: (arm.overhead_pct, arm.overhead_ci_pct)
+        for name, arm in info.arms.items()
+        if name != BASE and arm.overhead_pct is not None
+    }
+
+
+def leading_arm(result: BenchmarkResult) -> tuple[str, ArmResult]:
+    """The arm that a row is about: the adapter, or else the first that was compared."""
+    compared, name = overheads(result), result.generation_info.subject or ""
+    name = name if name in compared else next(iter(compared), name)
+    return name, result.generation_info.arms.get(name, ArmResult())
+
+
+def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
+    info, meta = result.generation_info, result.meta_info
+    figures, quality = info.arms.get(arm), (info.quality or {}).get(arm)
+    energy = info.energy.arms.get(arm) if info.energy else None
+    memory, is_adapter = figures or info.memory, arm == info.subject
+    return {
+        "peak_ram_memory_mb": memory.peak_ram_memory_mb,
+        # PEFT's benchmark writes 0 where there is no accelerator.
+        "peak_accelerator_memory_mb": memory.peak_accelerator_memory_mb or None,
+        "size_mb": figures.size_mb if figures else None,
+        "adapter_size_mb": meta.model_size.adapter_size_mb if is_adapter else None,
+        "trainable_params": meta.parameters.trainable_params if is_adapter else None,
+        "perplexity": quality.perplexity if quality else None,
+        "kl_divergence": quality.kl_divergence if quality else None,
+        "top1_agreement": quality.top1_agreement if quality else None,
+        "cosine_similarity": quality.cosine_similarity if quality else None,
+        "relative_difference": quality.relative_difference if quality else None,
+        # An estimate has keys of its own, so that it is never taken for a measurement.
+        **{
+            f"{source}_{key}": energy[figure] if energy and energy.source == source else None
+            for source in ("measured", "estimated")
+            for key, figure in (("joules", "joules"), ("energy_overhead_pct", "overhead_pct"))
+        },
+    }

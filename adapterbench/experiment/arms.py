@@ -1,0 +1,41 @@
+"""An arm is one of the models under comparison. Here it is data; the worker builds it."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal, Self
+
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.settings import BenchmarkConfig
+
+ADAPTER = "adapter"
+NEED_AN_ADAPTER = (ADAPTER, "merged")
+Transform = Literal["merged", "merged_in_place", "base_dtype", "dora_cached", "unquantized"]
+
+
+@dataclass(frozen=True)
+class ArmSpec:
+    name: str
+    adapter: AdapterSpec | None = None
+    autocast_adapter_dtype: bool = True
+    transform: Transform | None = None
+    compiled: bool = False
+    variant_of: str | None = None
+    """The arm that this is another form of, and whose output it should keep."""
+    optional: bool = False
+    """If it cannot be built or run, it is skipped and the other arms go on."""
+    deferred: bool = False
+    """Its study builds it, once the other arms are ready."""
+    skipped: str | None = None
+    """Why it will not run, where that is known beforehand."""
+
+    def variant(self, name: str, **changes: Any) -> Self:
+        return replace(self, name=name, variant_of=self.name, **changes)
+
+
+def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) -> ArmSpec:
+    """The arm that a name in the setting `arms` stands for."""
+    plain = ArmSpec(name, None, settings.autocast_adapter_dtype, compiled=settings.torch_compile)
+    if name not in NEED_AN_ADAPTER:
+        return replace(plain, transform="unquantized") if name == "unquantized" else plain
+    skipped = None if adapter else "there is no adapter"
+    adapted = replace(plain, name=ADAPTER, adapter=adapter, skipped=skipped)
+    return adapted if name == ADAPTER else adapted.variant(name, transform="merged")

@@ -1,0 +1,81 @@
+"""An experiment, as the worker gets it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from adapterbench.errors import InputError
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.arms import ADAPTER, ArmSpec, preset
+from adapterbench.experiment.attachments import Attachment
+from adapterbench.experiment.layers import Layer, origin
+from adapterbench.experiment.prompts import PromptSet
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.stats.samples import BASE
+
+_ARMS_OF_A_RUN = 3
+
+
+@dataclass(frozen=True)
+class Experiment:
+    name: str
+    root: Path
+    settings: BenchmarkConfig
+    layers: Sequence[Layer]
+    model: str
+    """What to load: a hub id, or the absolute path of a folder."""
+    prompts: PromptSet
+    adapter: AdapterSpec | None
+    warnings: Sequence[str] = ()
+    trust_remote_code: bool = False
+    sweep: tuple[str, Mapping[str, Any]] | None = None
+    """The name of the experiment that this is a point of, and the point's values."""
+    attachments: Mapping[str, Sequence[Attachment]] = field(default_factory=dict)
+    loading: tuple[float, float] | None = field(default=None, compare=False)
+    """The seconds that reading the inputs took, and this process's peak MiB by then."""
+    command: str = "run"
+    study_arms: Sequence[ArmSpec] = ()
+    """In place of those that the settings name."""
+
+    @property
+    def arms(self) -> Sequence[ArmSpec]:
+        """The base comes first."""
+        return self.study_arms or [self.preset(name) for name in (BASE, *self.settings.arms)]
+
+    @property
+    def subject(self) -> str | None:
+        """The arm of the experiment's own adapter."""
+        return ADAPTER if self.adapter else None
+
+    @property
+    def adapters(self) -> list[AdapterSpec]:
+        if self.adapter:
+            return [self.adapter]
+        return [arm.adapter for arm in self.study_arms if arm.adapter]
+
+    @property
+    def overridden(self) -> bool:
+        return any(layer.folder is None for layer in self.layers)
+
+    @property
+    def input_count(self) -> int:
+        return sum(map(len, [*self.prompts.values(), *self.attachments.values()]))
+
+    def preset(self, name: str) -> ArmSpec:
+        return preset(name, self.settings, self.adapter)
+
+    def changed(self, **settings: Any) -> "Experiment":
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    def budget_factor(self, arms: int) -> float:
+        """A study's budget and timeout grow with its arms, to time each as often as in a run."""
+        return max(arms / _ARMS_OF_A_RUN, 1) if self.study_arms else 1
+
+    def chose(self, key: str) -> bool:
+        """Whether a setting differs from the packaged default."""
+        return bool(getattr(self.settings, key) != self.layers[0].values[key])
+
+    def error(self, key: str, problem: str) -> InputError:
+        """Blames a setting, in the file that gave it."""
+        return InputError(f"{origin(self.layers, *key.split('.')).source}: {key}: {problem}")

@@ -1,0 +1,83 @@
+"""The one table of what sets some PEFT methods apart. It needs no PEFT, so the parent reads it."""
+
+import ast
+from dataclasses import dataclass, field
+from functools import cache
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Quirks:
+    required: dict[str, object] = field(default_factory=dict)
+    """Fields that PEFT has no default for, each with an example."""
+    start: dict[str, object] = field(default_factory=dict)
+    """What `new` writes, where PEFT's default does not fit a small Llama."""
+    rank_may_be_zero: bool = False
+    """r=0 means that another field sets the size."""
+    rank_counts_blocks: bool = False
+    splits_weights: bool = False
+    """By their singular values. PEFT would lower too large a rank without a word."""
+    starts_from_words: bool = False
+    """It has no encoder, and PEFT skips its initialisation in inference mode."""
+    patterns_are_a_record: bool = False
+    """Its rank_pattern is a record of its training, by other names than the modules'."""
+    task_ids: Literal["per row", "per beam"] | None = None
+    has_experts: bool = False
+    """It routes between other adapters, and so can be neither merged nor mixed."""
+    caveat: str | None = None
+
+
+_TOKENS: dict[str, object] = {"num_virtual_tokens": 20}
+QUIRKS: dict[str, Quirks] = {
+    "ADALORA": Quirks({"total_step": 1000}, patterns_are_a_record=True),
+    "ADAMSS": Quirks(splits_weights=True),
+    "ADAPTION_PROMPT": Quirks({"adapter_len": 10, "adapter_layers": 2}),
+    "C3A": Quirks(start={"block_size": 32}),
+    "CARTRIDGE": Quirks(_TOKENS),
+    "CPT": Quirks(starts_from_words=True),
+    "MISS": Quirks(rank_counts_blocks=True),
+    "MULTITASK_PROMPT_TUNING": Quirks(_TOKENS, starts_from_words=True, task_ids="per row"),
+    "OFT": Quirks(rank_may_be_zero=True, rank_counts_blocks=True),
+    "OSF": Quirks(splits_weights=True),
+    "P_TUNING": Quirks(_TOKENS),
+    # `generate` repeats its arguments for each beam, but Poly takes these before it does.
+    "POLY": Quirks(task_ids="per beam"),
+    "PREFIX_TUNING": Quirks(_TOKENS),
+    "PROMPT_TUNING": Quirks(_TOKENS, starts_from_words=True),
+    "SUPERTUNING": Quirks(rank_may_be_zero=True),
+    "TRAINABLE_TOKENS": Quirks({"token_indices": [0, 1]}),
+    "VBLORA": Quirks(start={"vector_length": 32}),
+    "XLORA": Quirks(
+        has_experts=True,
+        caveat="PEFT runs XLORA twice a step and without a cache. The overhead includes both.",
+    ),
+}
+LORA_VARIANTS: dict[str, dict[str, Any]] = {
+    "DORA": {"use_dora": True},
+    "RSLORA": {"use_rslora": True},
+    "PISSA": {"init_lora_weights": "pissa"},
+    "OLORA": {"init_lora_weights": "olora"},
+    "QLORA": {"use_4bit": True},
+}
+INITS_THAT_SPLIT = ("pissa", "olora", "loftq")
+INITS_THAT_NEED_DATA = ("corda", "eva", "lora_ga", "astra")
+FIELDS_THAT_BAR_HOT_SWAP = ("modules_to_save", "use_dora")
+
+
+def quirks_of(method: str | None) -> Quirks:
+    return QUIRKS.get(method or "", Quirks())
+
+
+@cache
+def known_methods() -> frozenset[str]:
+    """The members of `peft.PeftType`, read from its source since importing PEFT imports torch."""
+    try:
+        package = find_spec("peft")
+        source = Path(str(package and package.origin)).parent / "utils" / "peft_types.py"
+        classes = [n for n in ast.parse(source.read_bytes()).body if isinstance(n, ast.ClassDef)]
+    except (OSError, SyntaxError):
+        return frozenset()
+    members = (line for node in classes if node.name == "PeftType" for line in node.body)
+    return frozenset(ast.unparse(m.targets[0]) for m in members if isinstance(m, ast.Assign))

@@ -1,0 +1,187 @@
+"""A result's `generation_info`: the figures by arm, category and stage."""
+
+from typing import Any, Literal
+
+from adapterbench.schema.sections import OutputDifference, Overhead, Section
+from adapterbench.stats.estimate import Interval
+
+Output = Literal["tokens", "labels", "embeddings", "latents"]
+
+EnergySource = Literal["measured", "estimated"]
+
+
+class Percentiles(Section):
+    p50: float
+    p90: float
+    p99: float
+
+
+class Phase(Overhead):
+    time: float | None = None
+    steps: int | None = None
+
+
+class ArmFigures(Overhead):
+    prefill: Overhead | None = None
+    decode: Overhead | None = None
+    phases: dict[str, Phase] = {}
+    total_time: float | None = None
+    time_to_first_token: float | None = None
+    time_per_output_token: float | None = None
+    time_per_output_token_percentiles: Percentiles | None = None
+    language_model_time: float | None = None
+    tokens_per_second: float | None = None
+    decode_tokens_per_second: float | None = None
+    samples_per_second: float | None = None
+    images_per_second: float | None = None
+    peak_ram_memory_mb: float | None = None
+    peak_accelerator_memory_mb: float | None = None
+    peak_accelerator_reserved_mb: float | None = None
+
+
+class Compilation(Section):
+    time: float
+    graphs: int
+    graph_breaks: int
+    graph_break_reasons: list[str] = []
+
+
+class AdapterInfo(Section):
+    weights: Literal["trained", "fresh"]
+    revision: str | None = None
+    trainable_params: int
+    added_params: int
+    size_mb: float
+    size_bytes: int
+    dtypes: list[str] = []
+    modules: list[str] = []
+    peft_config: dict[str, Any] = {}
+
+
+class ArmResult(ArmFigures):
+    skipped: str | None = None
+    variant_of: str | None = None
+    size_mb: float | None = None
+    size_bytes: int | None = None
+    compile: Compilation | None = None
+    adapter: AdapterInfo | None = None
+    by_category: dict[str, ArmFigures] = {}
+
+
+class Quality(OutputDifference):
+    perplexity: float | None = None
+    compared: Output = "tokens"
+    tokens: int | None = None
+    samples: int | None = None
+    against_adapter: OutputDifference | None = None
+
+
+class Metrics(Section):
+    inference_overhead_pct: float | None = None
+    inference_overhead_ci_pct: Interval | None = None
+    inference_time: float | None = None
+    base_inference_time: float | None = None
+    time_per_token: float | None = None
+    generated_tokens: float | None = None
+
+
+class RunTimes(Section):
+    inference_time: float | None = None
+    generated_tokens: int | None = None
+    time_per_token: float | None = None
+    order: int | None = None
+    step_times: dict[str, dict[str, list[float]]] = {}
+    slice_times: dict[str, dict[str, list[list[float]]]] | None = None
+
+
+class Prompt(Section):
+    prompt: str | None = None
+    image: str | None = None
+    prompt_tokens: int | None = None
+    cut_from_tokens: int | None = None
+    padded_tokens: int | None = None
+
+
+class Sample(Prompt):
+    inference_time: float | None = None
+    generated_tokens: float | None = None
+    time_per_token: float | None = None
+    generated_text: dict[str, str] = {}
+    individual_runs: list[RunTimes] = []
+
+
+class Category(Section):
+    metrics: Metrics = Metrics()
+    generation_params: dict[str, Any] = {}
+    samples: list[Sample] = []
+
+
+class MemoryLog(Section):
+    stage: str
+    ram_mb: float
+    accelerator_allocated_mb: float | None = None
+    accelerator_reserved_mb: float | None = None
+
+
+class Memory(Section):
+    peak_ram_memory_mb: float | None = None
+    peak_accelerator_memory_mb: float | None = None
+    process_peak_ram_memory_mb: float | None = None
+    memory_logs: list[MemoryLog] = []
+
+
+class Sampling(Section):
+    generations: int
+    timed_s: float
+    stopped_by: str | None = None
+    precision_reached: bool | None = None
+
+
+class Amount(Section):
+    joules: float | None = None
+    kwh: float | None = None
+
+
+class Consumption(Amount):
+    """Of one run. The figures are None where there is a reason."""
+
+    source: EnergySource | None = None
+    reason: str | None = None
+    per_kwh: float | None = None
+    by_component: dict[str, Amount] = {}
+
+
+class ArmEnergy(Consumption, Overhead):
+    pass
+
+
+class Energy(Section):
+    source: EnergySource | None = None
+    reason: str | None = None
+    rounds: int | None = None
+    arms: dict[str, ArmEnergy] = {}
+
+
+class Stage(Section):
+    arm: str | None = None
+    time: float | None = None
+    volume: float | None = None
+    unit: str | None = None
+    throughput: float | None = None
+    peak_ram_memory_mb: float | None = None
+    peak_accelerator_memory_mb: float | None = None
+    energy: Consumption | None = None
+
+
+class GenerationInfo(Section):
+    overall: Metrics = Metrics()
+    subject: str | None = "adapter"
+    """The arm that `overall`, `memory` and `meta_info` describe: PEFT's format knows only one."""
+    unit: str = "tokens"
+    sampling: Sampling | None = None
+    arms: dict[str, ArmResult] = {}
+    quality: dict[str, Quality] | None = None
+    energy: Energy | None = None
+    stages: dict[str, Stage] = {}
+    memory: Memory = Memory()
+    by_category: dict[str, Category] = {}

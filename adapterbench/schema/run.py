@@ -1,0 +1,90 @@
+"""A result's `run_info` and `meta_info`: what was run, where and with what."""
+
+from enum import StrEnum
+from typing import Any, Literal
+
+from pydantic import Field
+
+from adapterbench.schema.sections import Section
+
+
+class BenchmarkStatus(StrEnum):
+    SUCCESS = "success"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    RUNNING = "running"
+
+
+class Git(Section):
+    branch: str | None = None
+    commit: str | None = None
+    dirty: bool | None = None
+
+
+class Hardware(Section):
+    num_accelerators: int | None = None
+    accelerator_type: str | None = None
+    cuda_version: str | None = None
+    pytorch_version: str | None = None
+    device: str | None = None
+    accelerator_memory_mb: float | None = None
+    cpu_model: str | None = None
+    cpu_count: int | None = None
+    num_threads: int | None = None
+    ram_mb: float | None = None
+
+
+class Sweep(Section):
+    experiment: str
+    point: dict[str, Any]
+
+
+class RunInfo(Section):
+    experiment_name: str | None = None
+    command: str = Field("run", pattern="^[a-z]+$")
+    status: BenchmarkStatus
+    error: str | None = None
+    stage: str | None = None
+    warnings: list[str] = []
+    timestamp: str | None = None
+    duration: float | None = None
+    git: Git = Git()
+    overridden: bool | None = None
+    sweep: Sweep | None = None
+    fingerprint: str | None = None
+    hardware: Hardware = Hardware()
+    peft_config: dict[str, Any] | None = None
+    benchmark_config: dict[str, Any] | None = None
+
+
+class Parameters(Section):
+    base_params: int | None = None
+    trainable_params: int | None = None
+    total_params: int | None = None
+    param_ratio: float | None = None
+
+
+class ModelSize(Section):
+    base_model_size_mb: float | None = None
+    adapter_size_mb: float | None = None
+    base_model_bytes: int | None = None
+    adapter_bytes: int | None = None
+
+
+class ModelFacts(Section):
+    model_id: str | None = None
+    model_revision: str | None = None
+    base_weights: Literal["pretrained", "random"] | None = None
+    adapter_weights: Literal["trained", "fresh"] | None = None
+    adapter_revision: str | None = None
+    attn_implementation: str | None = None
+    parameters: Parameters = Parameters()
+    model_size: ModelSize = ModelSize()
+    base_dtypes: list[str] | None = None
+    adapter_dtypes: list[str] | None = None
+    adapted_modules: list[str] | None = None
+
+
+class MetaInfo(ModelFacts):
+    package_info: dict[str, str | None] = {}
+    system_info: dict[str, str | None] = {}

@@ -1,0 +1,1 @@
+"""The base against copies of itself with costs of known size."""

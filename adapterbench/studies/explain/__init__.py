@@ -1,0 +1,1 @@
+"""Where an adapter's overhead lies, and what each remedy gains."""

@@ -1,0 +1,63 @@
+"""The charts of `explain`."""
+
+from collections.abc import Iterator, Mapping
+
+import altair as alt
+
+from adapterbench.schema.explanation import Explanation, Part
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.views.report.charts import curves, interval_row
+from adapterbench.views.report.drawing import WIDTH, Datum, colour, small_svg, start, svg
+from adapterbench.views.studies import Figure
+
+_OF_THE_BASE = "Percent of the base's time"
+
+
+def charts(result: BenchmarkResult) -> Iterator[Figure]:
+    found = result.explanation or Explanation()
+    types, layers = list[Datum](), list[Datum]()
+    for phase, split in found.phases.items():
+        rest = {"not attributed": split.unattributed} if split.unattributed else {}
+        types += _rows(split.by_module_type | rest, phase)
+        layers += _rows(split.by_layer, phase)
+    if types:
+        caption = "The parts of a phase add up to its overhead."
+        yield "By module type", caption, _bars(types, _OF_THE_BASE)
+    names = list(dict.fromkeys(row["name"] for row in layers))
+    if len(names) > 1:
+        lists = {name.rpartition(".")[0] for name in names if name[-1:].isdigit()}
+        shared = f"{lists.pop()}." if len(lists) == 1 else ""
+        layers = [row | {"x": row["name"].removeprefix(shared)} for row in layers]
+        numbered = all(len(row["x"]) < 4 for row in layers)
+        angle = 0 if numbered else -45
+        axis = alt.Axis(title="Layer", labelAngle=angle, labelOverlap=numbered, labelSeparation=6)
+        chart = curves(layers, alt.X("x:N", sort=None, axis=axis), {"title": _OF_THE_BASE}, True)
+        yield "By layer", "In the model's order.", small_svg(chart, layers)
+    gains = [
+        interval_row(name, "time saved", remedy.gain_pct, remedy.gain_ci_pct)
+        for name, remedy in found.remedies.items()
+        if remedy.gain_pct is not None
+    ]
+    if gains:
+        caption = "Each against the adapter as it is, in lockstep."
+        yield "Remedies", caption, _bars(gains, "Time saved, %")
+
+
+def _rows(parts: Mapping[str, Part], phase: str) -> Iterator[Datum]:
+    for name, part in parts.items():
+        yield interval_row(name, phase, part.overhead_pct, part.overhead_ci_pct)
+
+
+def _bars(rows: list[Datum], title: str) -> str:
+    series = list(dict.fromkeys(row["series"] for row in rows))
+    names = sorted(dict.fromkeys(row["name"] for row in rows), key="not attributed".__eq__)
+    rows = sorted(rows, key=lambda row: names.index(row["name"]))
+    base = start().encode(
+        y=alt.Y("name:N", sort=None, title=None), yOffset=alt.YOffset("series:N", sort=None)
+    )
+    bars = base.mark_bar().encode(
+        x=alt.X("y:Q", title=title), color=colour("series", series), description="about:N"
+    )
+    whiskers = base.mark_rule(color="#24292f", aria=False).encode(x="low:Q", x2="high:Q")
+    height = len(names) * (14 * len(series) + 12)
+    return svg(alt.layer(bars, whiskers).properties(width=WIDTH - 60, height=height), rows)

@@ -1,0 +1,54 @@
+"""`explain PATH`: its arms are the adapter and the forms of it that may be faster."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from adapterbench.experiment import Experiment, load_one
+from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.layers import Layer
+from adapterbench.stats.samples import BASE
+from adapterbench.studies.explain.analysis import analyse
+from adapterbench.studies.explain.view import describe
+from adapterbench.studies.interface import Folder, Study, adapter_arm
+from adapterbench.views.studies import StudyView
+
+_ON_REQUEST = "it takes minutes, so it is tried only with --compile"
+
+
+def plan(
+    overrides: list[Layer],
+    trust_remote_code: bool,
+    path: Folder,
+    try_compiling: Annotated[
+        bool, typer.Option("--compile", help="Also try torch.compile, which can take minutes.")
+    ] = False,
+) -> Experiment:
+    """Say where an adapter's overhead comes from, and measure the remedies.
+
+    Saves NAME.explain.json beside the experiment's own result, and a trace for Perfetto.
+    """
+    flags = [Layer("--compile", {"torch_compile": True})] * try_compiling
+    return of_experiment(load_one(path, [*overrides, *flags], trust_remote_code))
+
+
+def of_experiment(experiment: Experiment) -> Experiment:
+    experiment = experiment.changed(arms=[ADAPTER, "merged"], energy="off", quality=True)
+    adapter = replace(adapter_arm(experiment, "explain"), compiled=False)
+    transforms = ["merged", "base_dtype"]
+    if adapter.adapter and adapter.adapter.config.get("use_dora"):
+        transforms.append("dora_cached")
+    remedies = [adapter.variant(name, transform=name, optional=True) for name in transforms]
+    skipped = None if experiment.settings.torch_compile else _ON_REQUEST
+    remedies.append(adapter.variant("compiled", compiled=True, optional=True, skipped=skipped))
+    return replace(experiment, command="explain", study_arms=[ArmSpec(BASE), adapter, *remedies])
+
+
+STUDY = Study(
+    plan,
+    analyse,
+    StudyView("Why {} costs what it does", describe, f"{__package__}.charts:charts"),
+    {"attribution": "timing the modules", "profile": "counting and profiling the operators"},
+    of_experiment,
+)

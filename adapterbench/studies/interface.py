@@ -1,0 +1,61 @@
+"""What a study gives the command line, `check` and `report`."""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import typer
+
+from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.jsonfile import label
+from adapterbench.runner import Analyse, Outcome, run_experiment
+from adapterbench.schema.messages import Report
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.storage.reading import load
+from adapterbench.storage.routing import TRACKED, file_stem
+from adapterbench.views.studies import StudyView
+
+Folder = Annotated[
+    str, typer.Argument(metavar="PATH", help="An experiment or an adapter's folder.")
+]
+
+
+@dataclass(frozen=True)
+class Study:
+    plan: Callable[..., Experiment]
+    """Takes the overrides, whether to trust remote code, and then the command's own arguments.
+
+    Its docstring is the command's help.
+    """
+    analyse: Analyse
+    view: StudyView
+    stages: Mapping[str, str] = field(default_factory=dict)
+    """What the progress line says for each stage that is the study's own."""
+    of_experiment: Callable[[Experiment], Experiment] | None = None
+    """For a study of one experiment: makes it again, so that `check` can find a stale result."""
+    document: Callable[[Outcome], dict[str, Any]] | None = None
+    """What `--json` prints, if not the same as for a run."""
+    passed: Callable[[BenchmarkResult], bool] = lambda result: True
+    saved: bool = True
+
+    def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
+        command, stored = experiment.command, None
+        file = experiment.root / TRACKED / f"{file_stem(experiment.name, command)}.json"
+        with suppress(InputError):
+            stored = load(file).run_info
+        if self.saved and stored and stored.command != command:
+            raise InputError(
+                f"{label(file)}: is the result of another experiment, which {command} would "
+                f"replace. Rename the folder that ends in .{command}, and its result."
+            )
+        job = f"adapterbench.studies.{command}.passes:{command}"
+        return run_experiment(experiment, progress, verbose, job, self.analyse, self.saved)
+
+
+def adapter_arm(experiment: Experiment, command: str) -> ArmSpec:
+    if experiment.subject is None:
+        raise InputError(f"{experiment.name}: has no adapter, which {command} needs. Add one.")
+    return experiment.preset(experiment.subject)

@@ -1,0 +1,48 @@
+"""What the worker of `serving` reports, and the names that it shares with the parent."""
+
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.schema.messages import Message
+from adapterbench.schema.serving import MixedBatch
+from adapterbench.stats.samples import Generation
+
+MERGED_IN_PLACE = "merged_in_place"
+
+OPERATIONS = ("load", "switch", "hot_swap", "merge", "unmerge")
+
+# The least and the most of six samples hold their true median 97 times in 100.
+REPEATS = 6
+
+
+def arm_with(adapters: int) -> str:
+    """The name of the arm that has this many adapters loaded."""
+    return ADAPTER if adapters == 1 else f"{adapters}_loaded"
+
+
+class Loaded(Message):
+    """Bytes for each adapter. The last two are known from the second adapter on."""
+
+    adapters: int
+    tensors: float
+    ram: float | None = None
+    accelerator: float | None = None
+
+
+class OperationTimed(Message):
+    adapters: int
+    operation: str
+    seconds: float
+
+
+class Unsupported(Message):
+    what: str
+    """An operation, or "mixed_batch"."""
+    reason: str
+
+
+class MixedChecked(Message):
+    batch: MixedBatch
+
+
+class MixedTimed(Message):
+    generation: Generation
+    """The uniform batch stands as the base."""

@@ -1,0 +1,65 @@
+"""`serving PATH`: its arms are the adapter alone, merged, and beside more and more copies."""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from adapterbench.experiment import Experiment, load_one
+from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.layers import Layer
+from adapterbench.stats.samples import BASE
+from adapterbench.studies.interface import Folder, Study, adapter_arm
+from adapterbench.studies.serving.analysis import analyse
+from adapterbench.studies.serving.events import MERGED_IN_PLACE, arm_with
+from adapterbench.studies.serving.view import describe
+from adapterbench.views.studies import StudyView
+
+
+def plan(
+    overrides: list[Layer],
+    trust_remote_code: bool,
+    path: Folder,
+    adapters: Annotated[
+        str | None,
+        typer.Option(metavar="N,N,...", help="How many adapters to load. Default: 1,8,32."),
+    ] = None,
+) -> Experiment:
+    """Measure what it costs to keep many adapters loaded, and to switch, merge and mix them.
+
+    Saves NAME.serving.json beside the experiment's own result.
+    """
+    if adapters is not None:
+        words = adapters.strip("[]").replace(",", " ").split()
+        counts = [int(word) if word.isdecimal() and len(word) < 10 else word for word in words]
+        overrides = [*overrides, Layer("--adapters", {"adapter_counts": counts})]
+    return of_experiment(load_one(path, overrides, trust_remote_code))
+
+
+def of_experiment(given: Experiment) -> Experiment:
+    idle = ["torch_compile has no effect on serving, which runs uncompiled."]
+    warnings = [*given.warnings, *idle * given.settings.torch_compile]
+    experiment = given.changed(arms=[ADAPTER], energy="off", quality=False, torch_compile=False)
+    adapter = adapter_arm(experiment, "serving")
+    merged = adapter.variant(MERGED_IN_PLACE, transform=MERGED_IN_PLACE, optional=True)
+    pools = [
+        adapter.variant(arm_with(count), optional=True, deferred=True)
+        for count in experiment.settings.adapter_counts
+        if count > 1
+    ]
+    arms = [ArmSpec(BASE), adapter, merged, *pools]
+    return replace(experiment, command="serving", study_arms=arms, warnings=warnings)
+
+
+STUDY = Study(
+    plan,
+    analyse,
+    StudyView("Serving many of {}", describe, f"{__package__}.charts:charts"),
+    {
+        "load_adapters": "loading the adapters",
+        "operations": "timing loading, switching and merging",
+        "mixed_check": "comparing a mixed batch with each adapter alone",
+        "mixed_batch": "timing a mixed batch",
+    },
+    of_experiment,
+)

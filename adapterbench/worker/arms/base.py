@@ -1,0 +1,30 @@
+"""What building an arm needs to know of the loaded base. Each task's workload is one."""
+
+from abc import ABC, abstractmethod
+
+from torch import nn
+
+from adapterbench.experiment import Experiment
+from adapterbench.worker.arms.weights import SavedShapes
+from adapterbench.worker.devices import Device
+
+
+class Base(ABC):
+    peft_task_types: tuple[str | None, ...]
+    """The first is for a config that names none."""
+    model: nn.Module
+    """What takes the adapter."""
+    has_vocabulary = False
+
+    def __init__(self, experiment: Experiment, device: Device) -> None:
+        self.experiment, self.device = experiment, device
+        self.name = experiment.settings.model_id
+        self.saved = SavedShapes()
+
+    @abstractmethod
+    def load_model(self, quantized: bool) -> nn.Module:
+        """Loads the base once more, with weights of its own."""
+
+    def encode(self, text: str) -> list[int]:
+        """Token ids, for a method that is built from text."""
+        raise ValueError("this method is built from text, and this model takes none")

@@ -1,0 +1,1 @@
+"""What runs an arm. The scheduler sees only a `Turns`, whatever engine is behind it."""
