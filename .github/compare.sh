@@ -1,27 +1,45 @@
 #!/usr/bin/env bash
-# Runs the experiments that differ from a git ref, and prints their diff as Markdown. The results
-# on main are from another machine, so each one's old form is measured here too.
+# Times the old and the new form of each experiment that differs from a git ref in one lockstep,
+# and prints Markdown. One that is new, or whose work changed, is run on its own.
 set -uo pipefail
 base=$(git rev-parse --verify "$1^{commit}") || exit 2
 python=${PYTHON:-$PWD/.venv/bin/python}
-program=$PWD/run.py
-scratch=$(mktemp -d)
-trap 'rm -rf "$scratch"' EXIT
+program=$(dirname "$0")/../run.py
+worst=0
 
-git clone --quiet --shared --no-checkout . "$scratch/old"
-git -C "$scratch/old" checkout --quiet --detach "$base"
-# For the old checkout, the changed folders are those that differ from the new commit.
-new=$(git rev-parse HEAD)
-(cd "$scratch/old" && "$python" "$program" --changed "$new" --force >&2)
-"$python" "$program" --changed "$base" --force >&2
-ran=$?
+keep_worst() {
+  if (($1 > worst)); then worst=$1; fi
+}
 
-mkdir -p "$scratch/old/temporary_results" temporary_results
-if ! compgen -G 'temporary_results/*.json' >/dev/null; then
-  echo "No experiment was run."
-  exit "$ran"
+changed=$("$python" "$program" check --changed "$base" --json |
+  "$python" -c 'import json, sys; print(*json.load(sys.stdin)["checked"], sep="\n")')
+keep_worst $?
+
+alone=()
+while IFS= read -r folder; do
+  [[ -n $folder ]] || continue
+  table=$("$python" "$program" compare "$base:$folder" "$folder" --threshold 1 --markdown </dev/null)
+  status=$?
+  if ((status == 2)); then
+    alone+=("$folder")
+  else
+    printf '%s\n\n' "$table"
+    keep_worst "$status"
+  fi
+done <<<"$changed"
+
+if ((${#alone[@]})); then
+  scratch=$(mktemp -d)
+  trap 'rm -rf "$scratch"' EXIT
+  mkdir "$scratch/no like form" "$scratch/this change"
+  "$python" "$program" "${alone[@]}" --force --json |
+    "$python" -c 'import json, shutil, sys
+for result in json.load(sys.stdin)["results"]: shutil.copy(result["path"], sys.argv[1])' \
+      "$scratch/this change"
+  keep_worst $?
+  program=$(realpath "$program")
+  (cd "$scratch" && "$python" "$program" diff --markdown "no like form" "this change")
+elif [[ -z $changed ]]; then
+  echo "No experiment changed."
 fi
-ln -s "$scratch/old/temporary_results" "$scratch/the base"
-ln -s "$PWD/temporary_results" "$scratch/this change"
-(cd "$scratch" && "$python" "$program" diff --markdown "the base" "this change") || exit
-exit "$ran"
+exit "$worst"

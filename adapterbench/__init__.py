@@ -6,12 +6,15 @@ from typing import TYPE_CHECKING, Any
 from adapterbench.errors import InputError
 
 if TYPE_CHECKING:
-    from adapterbench.api import run
+    from adapterbench.api import compare, run
     from adapterbench.storage.reading import load
 
-__all__ = ["InputError", "load", "run"]
+__all__ = ["InputError", "compare", "load", "run"]
 
-_HOMES = {"run": "adapterbench.api", "load": "adapterbench.storage.reading"}
+_HOMES = {
+    **dict.fromkeys(["run", "compare"], "adapterbench.api"),
+    "load": "adapterbench.storage.reading",
+}
 
 
 def __getattr__(name: str) -> Any:

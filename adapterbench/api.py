@@ -1,37 +1,61 @@
-"""`adapterbench.run`."""
+"""`adapterbench.run` and `adapterbench.compare`."""
 
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.runner import run_experiment
+from adapterbench.runner import Outcome, run_experiment
 from adapterbench.schema.result import BenchmarkResult
+from adapterbench.studies.compare.study import STUDY as COMPARE
+
+PathLike = str | os.PathLike[str]
 
 
-def run(path: str | os.PathLike[str], **overrides: Any) -> BenchmarkResult:
+def run(path: PathLike, **overrides: Any) -> BenchmarkResult:
     """Measures one experiment, saves its result and returns it.
 
     Overrides are settings, and work like `--set`. Bad input raises `InputError`. A run that fails
     returns a result with that status. Ctrl-C saves what there is, then raises KeyboardInterrupt.
     """
-    values = {key: _as_json(value) for key, value in overrides.items()}
-    outcome = run_experiment(load_one(path, [Layer("overrides", values)] if values else []))
+    return _result_of(run_experiment(load_one(path, _layers(overrides))))
+
+
+def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:
+    """Times several adapters of one base in one lockstep. Otherwise it is like `run`.
+
+    >>> found = compare(["out/lora", "out/dora"], dataset="eval.jsonl").comparison
+    >>> found.advice, found.candidates[1].change_pct
+    """
+    if isinstance(paths, str | os.PathLike):
+        paths = [paths]
+    experiment = COMPARE.plan(_layers(overrides), False, [os.fspath(path) for path in paths])
+    return _result_of(COMPARE.run(experiment, lambda event: None, False))
+
+
+def _layers(overrides: dict[str, Any]) -> list[Layer]:
+    return [Layer("overrides", _as_json(overrides))] if overrides else []
+
+
+def _as_json(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _as_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _result_of(outcome: Outcome) -> BenchmarkResult:
     if outcome.save_error:
         where = f"It is in {outcome.path}." if outcome.path else "Call save(path) on it."
         warnings.warn(
-            f"The result could not be saved ({outcome.save_error}). {where}", stacklevel=2
+            f"The result could not be saved ({outcome.save_error}). {where}", stacklevel=3
         )
     if outcome.interrupted:
         raise KeyboardInterrupt
     if outcome.bad_input:
         raise InputError(outcome.result.run_info.error)
     return outcome.result
-
-
-def _as_json(value: Any) -> Any:
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    return list(value) if isinstance(value, tuple) else value

@@ -1,10 +1,14 @@
-"""Atomic writes, which settings and results both need."""
+"""Atomic writes and safe names, which settings and results both need."""
 
+import hashlib
+import json
 import os
+import re
 import secrets
 from pathlib import Path
 
 MIB = 2**20
+_LONGEST_NAME = 120
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -19,3 +23,11 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def safe_name(exact: str) -> str:
+    """A file name for any system. Where that loses something, a hash keeps names apart."""
+    safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", exact)[:_LONGEST_NAME]
+    if safe != exact or exact != exact.lower():
+        safe += "-" + hashlib.sha256(json.dumps(exact).encode()).hexdigest()[:6]
+    return safe

@@ -5,8 +5,12 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import psutil
 
 ROOT = Path(__file__).parents[1]
 OUTPUT = ROOT / "benchmarks" / "output"
@@ -32,5 +36,19 @@ def plain_generate(model: Any, request: Any) -> float:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    for row in (headings, ["---"] * len(headings), *rows):
+    for row in chain([headings, ["---"] * len(headings)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def watched_run(*arguments: object, cwd: Path = ROOT) -> tuple[float, float]:
+    """Seconds of `run.py`, and the most MiB that it and its worker held together."""
+    started, peak = time.monotonic(), 0
+    command = [sys.executable, str(ROOT / "run.py"), *map(str, arguments)]
+    with psutil.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL) as run:
+        while run.poll() is None:
+            with suppress(psutil.Error):
+                peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children(True)]))
+            time.sleep(0.05)
+    if run.returncode:
+        raise SystemExit(run.returncode)
+    return time.monotonic() - started, peak / 2**20

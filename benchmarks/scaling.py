@@ -1,15 +1,9 @@
 """Time, result size and peak memory at ten times the prompts, and at ten times the runs."""
 
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
 from pathlib import Path
 
-import psutil
-
-from benchmarks.common import ROOT, print_table
+from benchmarks.common import print_table, watched_run
 from benchmarks.small_model import LORA, write_experiment
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -17,15 +11,9 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 
 def measure_run(folder: Path) -> tuple[float, float, float]:
     """Seconds, KiB of result, and the most MiB that the parent and the worker held together."""
-    started, peak = time.monotonic(), 0
-    command = [sys.executable, str(ROOT / "run.py"), str(folder)]
-    with psutil.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as run:
-        while run.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children()]))
-            time.sleep(0.1)
+    seconds, peak = watched_run(folder, cwd=folder)
     [result] = (folder / "temporary_results").glob("*.json")
-    return time.monotonic() - started, result.stat().st_size / 1024, peak / 2**20
+    return seconds, result.stat().st_size / 1024, peak
 
 
 def main() -> None:

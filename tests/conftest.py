@@ -1,5 +1,7 @@
 import json
 import os
+import pickle
+import pkgutil
 import subprocess
 import sys
 import tempfile
@@ -11,6 +13,7 @@ from hypothesis import settings
 from support import QUICK, ROOT, git
 
 from adapterbench.cli import main
+from adapterbench.worker.main import failure_of
 from benchmarks.small_model import LORA, save_small_model, write_experiment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -79,6 +82,21 @@ def cli(capfd):
         )
 
     return run
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Does each worker's job here, which spares the seconds that it takes to import torch."""
+
+    def supervise(job, order, report, *_):
+        try:
+            pkgutil.resolve_name(job)(pickle.loads(pickle.dumps(order)), report)
+        except Exception as error:
+            return failure_of(error)
+        return None
+
+    for module in ("check", "runner", "runner.cache"):
+        monkeypatch.setattr(f"adapterbench.{module}.supervise", supervise)
 
 
 @pytest.fixture

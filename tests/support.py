@@ -126,3 +126,11 @@ def white(rng, count):
 
 def silent(rng, count):
     return np.ones((count, 2))
+
+
+def holds(whole, part):
+    if isinstance(part, dict):
+        return all(key in whole and holds(whole[key], value) for key, value in part.items())
+    if isinstance(part, list):
+        return len(whole) == len(part) and all(map(holds, whole, part))
+    return whole == part

@@ -45,7 +45,7 @@ jobs:
       - run: make setup
       - name: Check the changed experiments
         run: .venv/bin/python run.py check --changed HEAD^
-      - name: Run them, and compare them with the base
+      - name: Time their old and new forms in one lockstep
         run: .github/compare.sh HEAD^ >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}

@@ -5,6 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
+from adapterbench.analysis.answers import answer_loss
 from adapterbench.analysis.raw import samples_of, significant
 from adapterbench.analysis.stages import stages_of
 from adapterbench.experiment import Experiment
@@ -12,6 +13,7 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.files import MIB
 from adapterbench.schema.generation import (
+    Answers,
     ArmFigures,
     ArmResult,
     Category,
@@ -22,6 +24,7 @@ from adapterbench.schema.generation import (
     Metrics,
     Percentiles,
     Phase,
+    Quality,
     Sampling,
 )
 from adapterbench.schema.messages import (
@@ -47,6 +50,7 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
     arms = {arm.name: _arm(arm, groups, measured, settings.batch_size) for arm in experiment.arms}
     base, adapter = arms[BASE], arms.get(subject or "", ArmResult())
     scored, energy = measured.last(Scored), measured.last(EnergyMeasured)
+    answers = measured.last(Answers)
     samples, loads = samples_of(measured, subject), measured.work.by_category
     categories = {
         name: Category(
@@ -70,7 +74,8 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
         unit=measured.work.unit,
         sampling=_sampling(settings, measured, arms),
         arms=arms,
-        quality=scored.by_arm if scored else None,
+        quality=_quality(scored.by_arm if scored else {}, answers),
+        answers=answers,
         energy=energy.energy if energy else Energy(reason=_no_energy(settings)),
         stages=stages_of(measured, arms, subject if subject and adapter.phases else BASE),
         memory=Memory(
@@ -187,6 +192,13 @@ def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Met
         time_per_token=significant(total / tokens) if total and tokens else None,
         generated_tokens=tokens,
     )
+
+
+def _quality(compared: dict[str, Quality], answers: Answers | None) -> dict[str, Quality] | None:
+    return {
+        arm: compared.get(arm, Quality()).model_copy(update=dict(answer_loss(answers, arm)))
+        for arm in dict.fromkeys([*compared, *(answers.losses if answers else ())])
+    } or None
 
 
 def _sampling(

@@ -39,7 +39,8 @@ def orphans(root: Path, folders: Sequence[Path], studies: Remakers) -> Iterator[
     commands = ("run", *studies)
     names = {file_stem(experiment_name(folder), c) for folder in folders for c in commands}
     for file in json_files(root / TRACKED):
-        if file.stem not in names:
+        # A comparison belongs to no one experiment.
+        if file.stem not in names and not file.stem.endswith(".compare"):
             yield f"{label(file)}: is orphaned: no experiment has its name. Remove or rename it."
 
 

@@ -11,10 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from adapterbench.check import Checker
+from adapterbench.check.origin import Origin
 from adapterbench.errors import InputError, raise_all, show, suggest
 from adapterbench.experiment import suite
 from adapterbench.experiment.jsonfile import label
-from adapterbench.experiment.layers import Layer, merge
+from adapterbench.experiment.layers import Layer, merge, merge_layers
 from adapterbench.experiment.loading import inspect_folder
 from adapterbench.experiment.methods import LORA_VARIANTS, known_methods, quirks_of
 from adapterbench.experiment.settings import BenchmarkConfig
@@ -30,11 +31,30 @@ class Created:
     warnings: list[str]
 
 
-def create(name: str, assignments: Sequence[Layer], checker: Checker) -> Created:
+def create(
+    name: str, assignments: Sequence[Layer], checker: Checker, origin: Origin | None = None
+) -> Created:
     """An assignment goes to the settings if there is one of its name, else to the adapter."""
     root = suite.current_suite()
     folder = _folder(root, name)
-    adapter, settings = _contents(folder.relative_to(root).parts[1], assignments)
+    method, notes = folder.relative_to(root).parts[1], []
+    start = origin.adapter() if origin else {}
+    fields, settings = _split(method, assignments)
+    if start:
+        adapter = _changed(start, method, fields)
+    elif origin or settings.get("adapter_id"):
+        adapter = _fresh(method, fields) if fields else {}
+    else:
+        adapter = _fresh(method, fields)
+    with_weights = adapter == start
+    if origin:
+        settings = merge_layers(
+            [Layer("", origin.settings(folder, with_weights)), Layer("", settings)]
+        )
+        if origin.has_weights and not with_weights:
+            notes.append(
+                "The trained weights were left behind, since the adapter's config changed."
+            )
     contents = {suite.ADAPTER_FILE: adapter} if adapter else {}
     if settings:
         schema = Path(os.path.relpath(root / SCHEMA, folder)).as_posix()
@@ -49,9 +69,13 @@ def create(name: str, assignments: Sequence[Layer], checker: Checker) -> Created
     except OSError as error:
         raise InputError(f"{label(folder)}: cannot be made: {error.strerror}.") from None
     try:
+        if origin:
+            origin.copy_files(folder, with_weights)
         for file, content in contents.items():
             write_atomically(folder / file, json.dumps(content, indent=2) + "\n")
-        return Created(folder, [folder / file for file in contents], _verify(folder, checker))
+        typed = [key for key, value in adapter.items() if key not in start or start[key] != value]
+        notes += _verify(folder, checker, typed)
+        return Created(folder, sorted(file for file in folder.rglob("*") if file.is_file()), notes)
     except BaseException as error:
         shutil.rmtree(folder)
         with suppress(OSError):
@@ -80,38 +104,52 @@ def _folder(root: Path, name: str) -> Path:
     return folder
 
 
-def _contents(method: str, assignments: Sequence[Layer]) -> tuple[dict[str, Any], dict[str, Any]]:
-    kind = method.upper().replace("-", "_")
-    given = dict(LORA_VARIANTS.get(kind, {}))
+def _split(method: str, assignments: Sequence[Layer]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The adapter's fields, and the settings."""
+    given = dict(LORA_VARIANTS.get(_spelled(method), {}))
     for layer in assignments:
         given = merge(given, layer.values)
     settings = {key: given.pop(key) for key in list(given) if key in BenchmarkConfig.model_fields}
     if isinstance(given.get("adapter"), dict):
         given |= given.pop("adapter")
-    if settings.get("adapter_id") and not given:
-        return {}, settings
-    kind = "LORA" if kind in LORA_VARIANTS else kind
+    return given, settings
+
+
+def _spelled(method: str) -> str:
+    return method.upper().replace("-", "_")
+
+
+def _kind(method: str) -> str:
+    return "LORA" if _spelled(method) in LORA_VARIANTS else _spelled(method)
+
+
+def _changed(start: dict[str, Any], method: str, fields: dict[str, Any]) -> dict[str, Any]:
+    kind = _spelled(start["peft_type"])
+    if _kind(method) in known_methods() - {kind}:
+        raise InputError(
+            f"--from: that is a {kind} adapter, not {method}. Use {kind.lower()}/NAME."
+        )
+    return start | fields
+
+
+def _fresh(method: str, given: dict[str, Any]) -> dict[str, Any]:
+    kind = _kind(method)
     if "peft_type" not in given and kind not in known_methods():
         names = [name.lower() for name in (*known_methods(), *LORA_VARIANTS)]
         hint = suggest(method, names, "Name one, or add peft_type=LORA.")
         raise InputError(f"{show(method)} is no PEFT method. {hint}")
     kind = str(given.pop("peft_type", kind)).upper()
-    return {
-        "peft_type": kind,
-        **quirks_of(kind).required,
-        **quirks_of(kind).start,
-        **given,
-    }, settings
+    return {"peft_type": kind, **quirks_of(kind).required, **quirks_of(kind).start, **given}
 
 
-def _verify(folder: Path, checker: Checker) -> list[str]:
+def _verify(folder: Path, checker: Checker, fields: Sequence[str]) -> list[str]:
     raise_all(suite.name_clashes([folder]))
     experiment, problems = inspect_folder(folder, (), checker.trust_remote_code, fetch=False)
     raise_all(map(InputError, problems))
     assert experiment
     if spec := experiment.adapter:
         # These were typed just now, so an unknown one is a slip.
-        typed = dict.fromkeys(spec.config if not spec.weights else (), "new")
+        typed = dict.fromkeys(fields, "new")
         experiment = replace(experiment, adapter=replace(spec, overridden=typed))
     [validation] = checker.validate([experiment])
     if not validation.base_loaded:

@@ -20,7 +20,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 _TAKE_A_VALUE = {
     *("--set", "--sweep", "--changed", "--cluster"),
-    *("--threshold", "--output", "-o", "--adapters"),
+    *("--threshold", "--output", "-o", "--adapters", "--from"),
 }
 
 

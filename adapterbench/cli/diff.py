@@ -2,6 +2,7 @@
 
 import math
 import sys
+from functools import partial
 from typing import Annotated
 
 import typer
@@ -25,9 +26,7 @@ def command(
         float,
         typer.Option(metavar="POINTS", help="The rise in overhead that counts as a regression."),
     ] = 1.0,
-    as_markdown: Annotated[
-        bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")
-    ] = False,
+    as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -38,11 +37,11 @@ def command(
     """
     if not 0 <= threshold < math.inf:
         raise InputError(f"--threshold {threshold:g}: give points of overhead, 0 or more.")
-    if as_json and as_markdown:
-        raise InputError("--json and --markdown are both set. Keep one.")
+    options.require_one_format(as_json, as_markdown)
 
     from adapterbench.comparison import result_sets as result_sets
     from adapterbench.comparison.diff import diff
+    from adapterbench.comparison.settling import compare_command
     from adapterbench.experiment.suite import current_suite
     from adapterbench.schema.encode import encode
     from adapterbench.views.diff import describe_diff
@@ -52,7 +51,8 @@ def command(
     root = current_suite()
     before = result_sets.on_main(root) if old is None else result_sets.from_anywhere(old, root)
     after = result_sets.local(root) if new is None else result_sets.from_anywhere(new, root)
-    found = diff(before, after, threshold, only_newer=old is None)
+    settle = partial(compare_command, options.program(), root)
+    found = diff(before, after, threshold, only_newer=old is None, settle=settle)
     if as_json:
         sys.stdout.write(encode(found.model_dump(mode="json")))
     elif as_markdown:

@@ -16,12 +16,19 @@ def command(
             metavar="[KEY=VALUE...]", help="Adapter fields and settings: r=16 batch_size=4."
         ),
     ] = None,
+    source: Annotated[
+        str | None,
+        typer.Option(
+            "--from", metavar="PATH", help="Start from a checkpoint or another experiment."
+        ),
+    ] = None,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
     """Write a minimal experiment folder, checked against its base. It never overwrites one."""
     from adapterbench.check import Checker
+    from adapterbench.check.origin import Origin
     from adapterbench.check.scaffold import create
     from adapterbench.experiment.jsonfile import label
     from adapterbench.experiment.layers import parse_assignments
@@ -31,7 +38,8 @@ def command(
 
     with saying(console(stderr=True), "checking", plain=verbose) as progress:
         checker = Checker(trust_remote_code, verbose, progress)
-        created = create(name, parse_assignments(fields or [], "new"), checker)
+        origin = None if source is None else Origin.at(source, trust_remote_code)
+        created = create(name, parse_assignments(fields or [], "new"), checker, origin)
     folder, files = label(created.folder), [label(file) for file in created.files]
     if as_json:
         sys.stdout.write(encode({"folder": folder, "files": files, "warnings": created.warnings}))

@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from adapterbench.errors import InputError
+
 SUCCESS, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
 
 Assignments = Annotated[
@@ -16,6 +18,7 @@ Assignments = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")]
 Verbose = Annotated[bool, typer.Option("--verbose", "-v", help="Show library logs and tracebacks.")]
 TrustRemoteCode = Annotated[
     bool, typer.Option("--trust-remote-code", help="Let the base model run code of its own.")
@@ -28,3 +31,8 @@ Changed = Annotated[
 
 def program() -> str:
     return "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"
+
+
+def require_one_format(as_json: bool, as_markdown: bool) -> None:
+    if as_json and as_markdown:
+        raise InputError("--json and --markdown are both set. Keep one.")

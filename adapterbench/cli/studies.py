@@ -2,41 +2,51 @@
 
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import typer
 
 from adapterbench.cli import options
-from adapterbench.cli.outcomes import OutcomeView
+from adapterbench.cli.outcomes import OutcomeView, remark
 from adapterbench.cli.run import exit_status
 from adapterbench.errors import InputError
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.runner.selection import Selection
 from adapterbench.schema.encode import encode
+from adapterbench.schema.result import BenchmarkResult
 from adapterbench.studies.interface import Study
+from adapterbench.views.document import Block, Heading, Items, markdown
 from adapterbench.views.progress import ProgressView
+from adapterbench.views.studies import StudyView
 from adapterbench.views.text import console
 
 
 def command_for(study: Study) -> Callable[..., None]:
     def command(
         assignments: options.Assignments = None,
+        as_markdown: options.AsMarkdown = False,
         as_json: options.AsJson = False,
         verbose: options.Verbose = False,
         trust_remote_code: options.TrustRemoteCode = False,
         **arguments: Any,
     ) -> None:
+        options.require_one_format(as_json, as_markdown)
         overrides = parse_assignments(assignments or [])
         experiment = study.plan(overrides, trust_remote_code, **arguments)
+        for arm in experiment.arms:
+            if arm.skipped and not arm.variant_of:
+                remark(f"Error: {arm.skipped}")
         with ProgressView(console(stderr=True), experiment.name, verbose, study.stages) as progress:
             outcome = study.run(experiment, progress, verbose)
         if outcome.bad_input and not study.saved:
             raise InputError(outcome.result.run_info.error)
-        view = OutcomeView(Selection([experiment], {}, is_suite=False), as_json)
+        view = OutcomeView(Selection([experiment], {}, is_suite=False), as_json or as_markdown)
         view.add(outcome)
-        if as_json and study.document:
-            sys.stdout.write(encode(study.document(outcome)))
+        if as_markdown:
+            sys.stdout.write(markdown(_blocks(study.view, outcome.result)))
+        elif as_json and study.document:
+            sys.stdout.write(encode(study.document(experiment, outcome)))
         else:
             view.finish()
         failed = options.SUCCESS if study.passed(outcome.result) else options.FAILED
@@ -48,3 +58,10 @@ def command_for(study: Study) -> Callable[..., None]:
     vars(command)["__signature__"] = inspect.Signature([*planned[2:], *shared[:-1]])
     command.__doc__ = study.plan.__doc__
     return command
+
+
+def _blocks(view: StudyView, result: BenchmarkResult) -> Iterator[Block]:
+    run = result.run_info
+    yield from (Heading(view.heading(result)), *view.blocks(result))
+    if notes := [*filter(None, [run.error]), *run.warnings]:
+        yield Items(notes)

@@ -1,6 +1,6 @@
 """What changed between two sets of results, with one chance in twenty of a false alarm in all."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Literal
 
 from pydantic import Field
@@ -51,6 +51,8 @@ class Change(Section):
     differs: list[Mismatch] = Field(default_factory=list)
     old_file: str | None = None
     new_file: str | None = None
+    compare_command: str | None = None
+    """Where separate runs leave the question open."""
 
 
 class Diff(Section):
@@ -64,7 +66,13 @@ class Diff(Section):
     skipped: list[str]
 
 
-def diff(old: ResultSet, new: ResultSet, threshold: float, only_newer: bool = False) -> Diff:
+def diff(
+    old: ResultSet,
+    new: ResultSet,
+    threshold: float,
+    only_newer: bool = False,
+    settle: Callable[[Entry, Entry], str] | None = None,
+) -> Diff:
     """With `only_newer`, a result that the old side has since replaced counts as unchanged."""
     pairs = list(_pairs(old, new, only_newer))
     changes = [_change(before, after) for before, after in pairs]
@@ -82,6 +90,10 @@ def diff(old: ResultSet, new: ResultSet, threshold: float, only_newer: bool = Fa
         arm.change_ci_points, arm.verdict = (low, high), verdict_on((low, high))
         arm.regression = low > 0 and estimate.value > threshold
         change.regression |= arm.regression
+    for change, (before, after) in zip(changes, pairs, strict=True):
+        is_open = change.status in ("not comparable", "too noisy")
+        if settle and before and after and (is_open or _is_close(change, threshold)):
+            change.compare_command = settle(before, after)
     return Diff(
         old=old.title,
         new=new.title,
@@ -90,6 +102,16 @@ def diff(old: ResultSet, new: ResultSet, threshold: float, only_newer: bool = Fa
         comparisons=len(tested),
         experiments=changes,
         skipped=[*old.damaged, *new.damaged],
+    )
+
+
+def _is_close(change: Change, threshold: float) -> bool:
+    """A rise of at least half the threshold, whose interval has the threshold inside it."""
+    return any(
+        (arm.change_points or 0) > threshold / 2 and low <= threshold <= high
+        for arm in change.arms.values()
+        if arm.change_ci_points
+        for low, high in [arm.change_ci_points]
     )
 
 

@@ -37,6 +37,7 @@ def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
         "size_mb": figures.size_mb if figures else None,
         "adapter_size_mb": meta.model_size.adapter_size_mb if is_adapter else None,
         "trainable_params": meta.parameters.trainable_params if is_adapter else None,
+        "answer_loss": quality.answer_loss if quality else None,
         "perplexity": quality.perplexity if quality else None,
         "kl_divergence": quality.kl_divergence if quality else None,
         "top1_agreement": quality.top1_agreement if quality else None,

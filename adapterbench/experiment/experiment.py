@@ -10,7 +10,7 @@ from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ADAPTER, ArmSpec, preset
 from adapterbench.experiment.attachments import Attachment
 from adapterbench.experiment.layers import Layer, origin
-from adapterbench.experiment.prompts import PromptSet
+from adapterbench.experiment.prompts import Example, PromptSet
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.stats.samples import BASE
 
@@ -34,9 +34,14 @@ class Experiment:
     attachments: Mapping[str, Sequence[Attachment]] = field(default_factory=dict)
     loading: tuple[float, float] | None = field(default=None, compare=False)
     """The seconds that reading the inputs took, and this process's peak MiB by then."""
+    folder: Path | None = None
+    examples: Sequence[Example] = ()
+    """The sample of the data set on which the answer loss is taken."""
     command: str = "run"
     study_arms: Sequence[ArmSpec] = ()
     """In place of those that the settings name."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """What a study's analysis needs of its command line."""
 
     @property
     def arms(self) -> Sequence[ArmSpec]:

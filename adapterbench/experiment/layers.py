@@ -13,7 +13,14 @@ from adapterbench.experiment.jsonfile import MAX_DEPTH, parse_json, read_object
 
 DEFAULTS_FILE = "default_benchmark_params.json"
 # A commit hash, a tag or a data set's config can look like a number.
-_NAMES = ("revision", "adapter_revision", "dataset.config", "dataset.split", "dataset.column")
+_NAMES = (
+    "revision",
+    "adapter_revision",
+    "dataset.config",
+    "dataset.split",
+    "dataset.column",
+    "dataset.answer_column",
+)
 # A layer that sets one of these drops what earlier layers gave for the other.
 _RIVALS = {"prompts_file": "dataset", "dataset": "prompts_file"}
 Model = TypeVar("Model", bound=BaseModel)
@@ -76,6 +83,9 @@ def merge_layers(layers: Sequence[Layer]) -> dict[str, Any]:
                 if isinstance(params, dict):
                     params.pop("max_new_tokens", None)
         values = _in_full(layer)
+        if values.get("prompt_tokens"):
+            # Its one category replaces those that earlier layers spoke of.
+            merged["category_generation_params"] = {}
         for key, rival in _RIVALS.items():
             if values.get(key):
                 merged[rival] = None

@@ -23,7 +23,7 @@ from adapterbench.experiment.layers import (
     packaged_defaults,
     split_overrides,
 )
-from adapterbench.experiment.prompts import LENGTH_CATEGORIES, PromptSet
+from adapterbench.experiment.prompts import LENGTH_CATEGORIES, Example, PromptSet, length_category
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.sources import Sources
 from adapterbench.experiment.suite import (
@@ -38,16 +38,23 @@ from adapterbench.files import MIB
 
 
 def load_experiment(
-    folder: Path, overrides: Sequence[Layer] = (), trust_remote_code: bool = False
+    folder: Path,
+    overrides: Sequence[Layer] = (),
+    trust_remote_code: bool = False,
+    home: Path | None = None,
 ) -> Experiment:
-    return _if_sound(*inspect_folder(folder, overrides, trust_remote_code, fetch=True))
+    return _if_sound(*inspect_folder(folder, overrides, trust_remote_code, fetch=True, home=home))
 
 
 def inspect_folder(
-    folder: Path, overrides: Sequence[Layer], trust_remote_code: bool, fetch: bool
+    folder: Path,
+    overrides: Sequence[Layer],
+    trust_remote_code: bool,
+    fetch: bool,
+    home: Path | None = None,
 ) -> tuple[Experiment | None, list[str]]:
     """Every problem of the folder's files, and the experiment that their sound parts make."""
-    root, problems = suite_root(folder), list[str]()
+    root, problems = suite_root(home or folder), list[str]()
     suite, local = list[Layer](), list[Layer]()
     to_settings, to_adapter = split_overrides(overrides)
     with noting(problems):
@@ -59,7 +66,7 @@ def inspect_folder(
     unreadable = bool(problems)
     local += to_settings
     sources = _sound_sources(root, [*suite, *local], problems)
-    sources = replace(sources, fetch=fetch and not problems)
+    sources = replace(sources, fetch=fetch and not problems, home=home)
 
     adapter, warnings = None, list[str]()
     # Without the settings, there is no telling whether an adapter is missing.
@@ -68,12 +75,12 @@ def inspect_folder(
             adapter, warnings = _choose_adapter(folder, sources, to_adapter)
     if (trained := _trained_base(adapter)) and not any("model_id" in o.values for o in local):
         sources = _sound_sources(root, [*suite, *trained, *local], problems)
-    sources = replace(sources, fetch=fetch and not problems)
+    sources = replace(sources, fetch=fetch and not problems, home=home)
     experiment = _assemble(experiment_name(folder), sources, problems)
     if unreadable or not experiment:
         return None, problems
     warnings += experiment.warnings
-    experiment = replace(experiment, adapter=adapter, warnings=warnings)
+    experiment = replace(experiment, adapter=adapter, warnings=warnings, folder=folder)
     return replace(experiment, trust_remote_code=trust_remote_code), problems
 
 
@@ -121,14 +128,18 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     """With no adapter yet. Its prompts are empty if they were not fetched, or are at fault."""
     settings, model, warnings = sources.settings, None, list[str]()
     prompts: PromptSet = {}
+    examples: Sequence[Example] = ()
     with noting(problems):
         model = sources.model()
     attachments, started = {}, time.perf_counter()
     with noting(problems):
         attachments = sources.attachments()
     with noting(problems):
-        prompts, warnings = sources.prompts()
-        if settings.dataset and not settings.dataset.category_column:
+        prompts, notes, examples = sources.prompts()
+        warnings += notes
+        if settings.prompt_tokens:
+            _check_categories(sources, [length_category(settings.prompt_tokens)])
+        elif settings.dataset and not settings.dataset.category_column:
             _check_categories(sources, LENGTH_CATEGORIES)
         elif prompts:
             _check_categories(sources, prompts)
@@ -138,6 +149,7 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     return Experiment(
         *(name, sources.root, settings, sources.layers, model, prompts, None, warnings),
         attachments=attachments,
+        examples=examples,
         loading=(time.perf_counter() - started, _peak_ram_so_far() / MIB),
     )
 
@@ -162,7 +174,8 @@ def _choose_adapter(
 
 def _check_categories(sources: Sources, categories: Iterable[str]) -> None:
     layers, known = sources.layers, list(categories)
-    giver = origin(layers, "dataset" if sources.settings.dataset else "prompts_file")
+    keys = (key for key in ("prompt_tokens", "dataset") if getattr(sources.settings, key))
+    giver = origin(layers, next(keys, "prompts_file"))
     for category in sources.settings.category_generation_params.keys() - set(known):
         layer = origin(layers, "category_generation_params", category)
         # A suite's defaults may well name categories that one experiment's own prompts lack.

@@ -1,6 +1,7 @@
 """The one table of what sets some PEFT methods apart. It needs no PEFT, so the parent reads it."""
 
 import ast
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
@@ -81,3 +82,8 @@ def known_methods() -> frozenset[str]:
         return frozenset()
     members = (line for node in classes if node.name == "PeftType" for line in node.body)
     return frozenset(ast.unparse(m.targets[0]) for m in members if isinstance(m, ast.Assign))
+
+
+def method_name(config: Mapping[str, Any]) -> str:
+    """As people say it: to PEFT, DoRA is a kind of LoRA."""
+    return "DORA" if config.get("use_dora") else str(config.get("peft_type") or "none")

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.jsonfile import label, read_object
@@ -15,6 +16,23 @@ LENGTH_CATEGORIES = ("short", "medium", "long")
 
 Conversation = list[dict[str, str]]
 PromptSet = Mapping[str, Sequence[str | Conversation]]
+
+
+class Example(NamedTuple):
+    """A prompt with its right answer, both exactly as the data set has them."""
+
+    prompt: str | Conversation
+    answer: str
+
+
+class Inputs(NamedTuple):
+    prompts: PromptSet
+    warnings: Sequence[str] = ()
+    examples: Sequence[Example] = ()
+
+
+def length_category(tokens: int) -> str:
+    return f"{tokens} tokens"
 
 
 def default_prompts(task: str) -> Path:

@@ -112,7 +112,7 @@ def _row(value: Any, place: str) -> Row:
 
 def _table(path: Path, columns: Collection[str]) -> Rows:
     skipped, separator = _find_header(path, columns)
-    lines = itertools.islice(read_lines(path), skipped, None)
+    lines, again = itertools.tee(itertools.islice(read_lines(path), skipped, None))
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
     limit = csv.field_size_limit(MAX_LINE)
     start = skipped + 1
@@ -121,7 +121,10 @@ def _table(path: Path, columns: Collection[str]) -> Rows:
         if twice := next((name for name in columns if header.count(name) > 1), None):
             raise csv.Error(f"two columns are named {show(twice)}")
         start = skipped + reader.line_num + 1
+        list(itertools.islice(again, reader.line_num))
         for cells in reader:
+            record = list(itertools.islice(again, skipped + reader.line_num + 1 - start))
+            cells = _with_leading_spaces(cells, record, separator)
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells, where the header has {len(header)}")
             # Files that were joined repeat their header.
@@ -135,6 +138,12 @@ def _table(path: Path, columns: Collection[str]) -> Rows:
         ) from None
     finally:
         csv.field_size_limit(limit)
+
+
+def _with_leading_spaces(cells: list[str], record: list[str], separator: str) -> list[str]:
+    """Spaces before a cell are skipped so that a quote may follow, but an answer may start so."""
+    exact = next(csv.reader(record, delimiter=separator), [])
+    return exact if [c.lstrip(" ") for c in exact] == [c.lstrip(" ") for c in cells] else cells
 
 
 def _find_header(path: Path, columns: Collection[str]) -> tuple[int, str]:

@@ -83,6 +83,7 @@ class DatasetSettings(_Strict):
     split: Text | None = None
     column: Text | None = None
     template: Text | None = None
+    answer_column: Text | None = None
     num_samples: Annotated[Whole, Field(ge=1, le=MAX_PROMPTS)] = 12
     max_rows: Annotated[Whole, Field(ge=1)] | None = None
     category_column: Text | None = None
@@ -134,6 +135,7 @@ class BenchmarkConfig(_Strict):
     prompts_file: Resolved[Text | None]
     dataset: Resolved[DatasetSettings | None]
     chat_template: bool
+    prompt_tokens: Annotated[Whole, Field(ge=1, le=2**21)] | None
     images: Resolved[Annotated[list[Text], Field(min_length=1)] | None]
     image_size: Annotated[Whole, Field(ge=8, le=8192)] | None
     image_splitting: bool | None
@@ -154,6 +156,7 @@ class BenchmarkConfig(_Strict):
     timeout_s: Measuring[Seconds | None]
     quality: Measuring[bool]
     quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
+    answer_samples: Measuring[Annotated[Whole, Field(ge=2, le=MAX_PROMPTS)]]
     energy: Measuring[Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_word)]]
     energy_rounds: Measuring[Annotated[Whole, Field(ge=2, le=1000)]]
     energy_block_s: Measuring[Annotated[float, Field(ge=1, le=3600)]]

@@ -14,7 +14,7 @@ from adapterbench.experiment.download import download_adapter
 from adapterbench.experiment.hub import HUB_ID, INDEX_FILES, explain_refusal, index_file
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import Layer, origin
-from adapterbench.experiment.prompts import PromptSet, default_prompts, read_prompts
+from adapterbench.experiment.prompts import Inputs, default_prompts, read_prompts
 from adapterbench.experiment.rows import FORMATS
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import ADAPTER_FILE, absolute, require_inside
@@ -42,6 +42,8 @@ class Sources:
     root: Path
     fetch: bool = True
     """Whether to download an adapter's weights and a data set's rows."""
+    home: Path | None = None
+    """Where the folder belongs, if it was taken out of git into another place."""
 
     def model(self) -> str:
         """A hub id, or the absolute path of a folder."""
@@ -116,27 +118,27 @@ class Sources:
         source = f"{adapter_id}/{ADAPTER_FILE}"
         return replace(spec, source=source, weights=weights, revision=commit)
 
-    def prompts(self) -> tuple[PromptSet, list[str]]:
-        """The prompts, and any warnings about them."""
+    def prompts(self) -> Inputs:
+
         if self.settings.dataset:
             return self._dataset(self.settings.dataset.name)
         if self.settings.prompts_file is None:
-            return read_prompts(default_prompts(self.settings.task)), []
+            return Inputs(read_prompts(default_prompts(self.settings.task)))
         named = self._locate("prompts_file", self.settings.prompts_file)
         if not os.path.exists(named.confined()):
             raise _no_such_file(named)
         if named.path.suffix.lower() in set(FORMATS) - {".json", ".txt"}:
             raise InputError(f"{named.place} is a table, not a prompts file. Name it in dataset.")
-        return read_prompts(named.path), []
+        return Inputs(read_prompts(named.path))
 
-    def _dataset(self, name: str) -> tuple[PromptSet, list[str]]:
+    def _dataset(self, name: str) -> Inputs:
         named = self._locate("dataset.name", name)
         is_file = named.path.suffix.lower() in FORMATS
         if not os.path.exists(named.path):
             # A name without an owner could be one of `datasets`' own readers, such as "json".
             if is_file or "/" not in name or not HUB_ID.fullmatch(name):
                 raise _no_such_file(named, ', or a hub id of the form "owner/name"')
-            return sample_prompts(self.settings, name, named.place) if self.fetch else ({}, [])
+            return sample_prompts(self.settings, name, named.place) if self.fetch else Inputs({})
         if named.confined().is_dir():
             # Its card may name files anywhere, on this machine or on other hosts.
             if named.roots:
@@ -149,7 +151,8 @@ class Sources:
         """A relative path starts at the file that gives it, else at the suite root."""
         layer = origin(self.layers, *key.split("."))
         text = os.path.expanduser(value.replace("\\", "/"))
-        places = [absolute(start / text) for start in (layer.folder or Path.cwd(), self.root)]
+        starts = (layer.folder or Path.cwd(), layer.folder and self.home, self.root)
+        places = [absolute(start / text) for start in starts if start]
         return _Named(
             path=next((place for place in places if os.path.exists(place)), places[0]),
             place=f"{layer.source}: {key}: {show(value, 200)}",

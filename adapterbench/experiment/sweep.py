@@ -1,6 +1,5 @@
 """`--sweep KEY=V1,V2`: a grid of overrides, and a name for each point of it."""
 
-import hashlib
 import itertools
 import json
 import math
@@ -12,9 +11,9 @@ from typing import Any
 from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.layers import Layer, parse_assignments
+from adapterbench.files import safe_name
 
 MAX_POINTS = 1000
-_LONGEST_SUFFIX = 120
 _TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|[\[\]{},]')
 
 
@@ -24,12 +23,8 @@ class Point:
     values: dict[str, Any] = field(default_factory=dict)
 
     def name(self, experiment: str) -> str:
-        """Safe as a file name anywhere. Where that loses something, a hash keeps points apart."""
         exact = "".join(f"+{key}={plain(value)}" for key, value in self.values.items())
-        safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", exact)[:_LONGEST_SUFFIX]
-        if safe != exact or exact != exact.lower():
-            safe += "-" + hashlib.sha256(json.dumps(exact).encode()).hexdigest()[:6]
-        return experiment + safe
+        return experiment + safe_name(exact)
 
     def mark(self, experiment: Experiment) -> Experiment:
         if not self.values:

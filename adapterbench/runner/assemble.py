@@ -40,6 +40,7 @@ def assemble(
         run_info=RunInfo(
             experiment_name=experiment.name,
             command=experiment.command,
+            folder=without_local_paths(experiment.folder and str(experiment.folder), root),
             status=status,
             error=without_local_paths(failure and failure.cause, root),
             stage=None if status is BenchmarkStatus.SUCCESS else measured.stage,
@@ -68,6 +69,7 @@ def assemble(
     if adapter:
         _add_adapter(result.meta_info, adapter)
     for arm in figures.arms.values():
+        arm.skipped = without_local_paths(arm.skipped, root)
         if arm.adapter:
             config = without_local_paths(arm.adapter.peft_config, root)
             arm.adapter = arm.adapter.model_copy(update={"peft_config": config})

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from adapterbench.schema.sections import OutputDifference, Overhead, Section
+from adapterbench.schema.sections import AnswerLoss, OutputDifference, Overhead, Section
 from adapterbench.stats.estimate import Interval
 
 Output = Literal["tokens", "labels", "embeddings", "latents"]
@@ -68,7 +68,14 @@ class ArmResult(ArmFigures):
     by_category: dict[str, ArmFigures] = {}
 
 
-class Quality(OutputDifference):
+class Answers(Section):
+    """By example: the length of its answer, and each arm's loss summed over that."""
+
+    tokens: list[int]
+    losses: dict[str, list[float]]
+
+
+class Quality(AnswerLoss, OutputDifference):
     perplexity: float | None = None
     compared: Output = "tokens"
     tokens: int | None = None
@@ -181,6 +188,7 @@ class GenerationInfo(Section):
     sampling: Sampling | None = None
     arms: dict[str, ArmResult] = {}
     quality: dict[str, Quality] | None = None
+    answers: Answers | None = None
     energy: Energy | None = None
     stages: dict[str, Stage] = {}
     memory: Memory = Memory()

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypeVar, dataclass_transform
 
 from adapterbench.schema.generation import (
     AdapterInfo,
+    Answers,
     Compilation,
     Consumption,
     Energy,
@@ -140,7 +141,7 @@ class ValidationResult:
     """As PEFT understood it, with its defaults filled in."""
 
 
-Event = Message | Hardware | MemoryLog | ModelFacts
+Event = Message | Answers | Hardware | MemoryLog | ModelFacts
 Report = Callable[[Event], None]
 Kind = TypeVar("Kind", bound=Event)
 

@@ -11,6 +11,7 @@ from pydantic import Field, PrivateAttr
 
 from adapterbench.files import write_atomically
 from adapterbench.schema.calibration import Calibration
+from adapterbench.schema.comparison import Comparison
 from adapterbench.schema.encode import encode
 from adapterbench.schema.explanation import Explanation
 from adapterbench.schema.generation import GenerationInfo
@@ -27,6 +28,7 @@ class BenchmarkResult(Section):
     run_info: RunInfo
     explanation: Explanation | None = None
     serving: Serving | None = None
+    comparison: Comparison | None = None
     calibration: Calibration | None = None
     generation_info: GenerationInfo = GenerationInfo()
     meta_info: MetaInfo = MetaInfo()

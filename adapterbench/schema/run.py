@@ -42,6 +42,7 @@ class Sweep(Section):
 class RunInfo(Section):
     experiment_name: str | None = None
     command: str = Field("run", pattern="^[a-z]+$")
+    folder: str | None = None
     status: BenchmarkStatus
     error: str | None = None
     stage: str | None = None

@@ -38,6 +38,14 @@ class Overhead(Section):
         return Overhead(**{key: self[key] for key in Overhead.model_fields})
 
 
+class AnswerLoss(Section):
+    """In nats per token. The change is against a reference arm, on the same examples."""
+
+    answer_loss: float | None = None
+    loss_change: float | None = None
+    loss_change_ci: Interval | None = None
+
+
 class OutputDifference(Section):
     """Between two arms' outputs for the same inputs."""
 

@@ -27,10 +27,13 @@ def fingerprint(
     hardware: Hardware,
 ) -> str:
     """Equal for two runs that measured the same thing on the same kind of machine."""
-    config = experiment.adapter and experiment.adapter.config
+    configs = [spec.config for spec in experiment.adapters]
+    config = configs[0] if experiment.adapter else configs or None
     machine = [measuring_packages(packages), hardware.model_dump(exclude={"ram_mb"})]
     parts = [settings, config, weights, experiment.prompts, model_revision, *machine]
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]
+
+    text = json.dumps([*parts, *experiment.examples], sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def measuring_packages(packages: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -51,6 +54,8 @@ def settings_beside(result: BenchmarkResult, experiment: Experiment) -> dict[str
     """A setting that is newer than the result makes it stale only if it is in use."""
     recorded = result.run_info.benchmark_config or {}
     settings = without_local_paths(experiment.settings.to_dict(), experiment.root)
+    if settings["dataset"] and (old := recorded.get("dataset")):
+        settings["dataset"] = {k: v for k, v in settings["dataset"].items() if k in old or v}
     return {
         key: value for key, value in settings.items() if key in recorded or experiment.chose(key)
     }
@@ -59,13 +64,18 @@ def settings_beside(result: BenchmarkResult, experiment: Experiment) -> dict[str
 def weights_digest(experiment: Experiment) -> str | None:
     """Of the files that no revision vouches for: trained adapters, a local base, and images."""
     digest = ""
-    for spec in (experiment.adapter, *experiment.adapter.experts) if experiment.adapter else ():
+    for spec in (part for whole in experiment.adapters for part in (whole, *whole.experts)):
         if spec.weights:
             with suppress(OSError), spec.weights.open("rb") as file:
                 digest += hashlib.file_digest(file, "sha256").hexdigest()
-    digest += "".join(map(_sampled_digest, model_files(experiment)))
+    digest += base_digest(experiment)
     digest += "".join(file.digest for files in experiment.attachments.values() for file in files)
     return digest or None
+
+
+def base_digest(experiment: Experiment) -> str:
+    """Empty for a base from the hub."""
+    return "".join(map(_sampled_digest, model_files(experiment)))
 
 
 def model_files(experiment: Experiment) -> list[Path]:

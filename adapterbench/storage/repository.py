@@ -54,6 +54,18 @@ class Repository:
                 return files
         return []
 
+    def export(self, commit: str, path: str, target: Path) -> None:
+        """Writes out what the commit holds below a folder."""
+        spec = self._spec(path)
+        for entry in filter(
+            None, self.git.ls_tree("-r", "-z", commit, "--", f"{spec}/").split("\0")
+        ):
+            _, kind, blob, name = entry.split(maxsplit=3)
+            file = target / os.path.relpath(name, spec.removeprefix(":(literal)"))
+            if kind == "blob" and ".." not in file.parts:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(self.read(Stored(name, blob, commit)))
+
     def versions(self, path: str) -> Iterator[Stored]:
         """Of the files below `path`, along the current branch, newest first."""
         options = ("--first-parent", "-m", "--root", "--raw", "--no-abbrev", "--no-renames", "-z")

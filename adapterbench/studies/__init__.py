@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from adapterbench.views.studies import StudyView
 
 STUDIES = {
+    "compare": ("PATH PATH...", "Time several adapters together, and say which to choose."),
     "explain": ("PATH", "Say why an adapter is slow, and measure the remedies."),
     "serving": ("PATH", "Measure the cost of keeping many adapters loaded."),
     "calibrate": ("[PATH]", "Show how small an overhead this machine can resolve."),

@@ -36,7 +36,7 @@ class Study:
     """What the progress line says for each stage that is the study's own."""
     of_experiment: Callable[[Experiment], Experiment] | None = None
     """For a study of one experiment: makes it again, so that `check` can find a stale result."""
-    document: Callable[[Outcome], dict[str, Any]] | None = None
+    document: Callable[[Experiment, Outcome], dict[str, Any]] | None = None
     """What `--json` prints, if not the same as for a run."""
     passed: Callable[[BenchmarkResult], bool] = lambda result: True
     saved: bool = True

@@ -24,6 +24,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "peak_ram_memory_mb": ("Peak RAM MiB", number),
     "peak_accelerator_memory_mb": ("Peak GPU MiB", number),
     "adapter_size_mb": ("Adapter MiB", partial(number, decimals=2)),
+    "answer_loss": ("Answer loss", partial(number, decimals=3)),
     "perplexity": ("Perplexity", partial(number, decimals=2)),
     "kl_divergence": ("KL to base", lambda value: rough(value and round(value, 6))),
     "top1_agreement": ("Top-1 agreement", share),
@@ -43,6 +44,10 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
     if both := sorted(having(*_IN_BOTH), key=lambda change: not change.regression):
         yield _by_arm(both, ["Old", "New", "Change", "Interval", "Verdict"], _overheads)
         yield from _how_to_read(diff, both)
+    if commands := [c.compare_command for c in both if c.compare_command]:
+        yield from (Heading("To settle it, time both forms in one lockstep", 4), Items(commands))
+        if any("_FOLDER" in command for command in commands):
+            yield Paragraph("Where it says FOLDER, name a folder that holds that form.")
     if failed := having("failed"):
         yield Heading("Failed", 4)
         yield Items([f"{change.name}: {change.error or 'no cause recorded'}" for change in failed])

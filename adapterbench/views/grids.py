@@ -82,6 +82,7 @@ def by_quality(info: GenerationInfo) -> Grid:
         [
             {
                 "Arm": name,
+                "Answer loss": number(quality.answer_loss, 4),
                 "Perplexity": number(quality.perplexity, 2),
                 "KL to base": rough(quality.kl_divergence),
                 "Top-1 agreement": share(quality.top1_agreement),

@@ -24,6 +24,7 @@ _STAGES = {
     "timing": "timing",
     "energy": "reading the energy",
     "quality": "comparing the outputs",
+    "answer_loss": "scoring the answers",
 }
 _PLAIN_EVERY_S = 15
 

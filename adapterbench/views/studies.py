@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from adapterbench.schema.result import BenchmarkResult
-from adapterbench.views.document import Block
+from adapterbench.views.document import Block, Paragraph
 
 Figure = tuple[str, str, str]
 """A heading, a caption and SVG."""
@@ -18,6 +18,15 @@ class StudyView:
     describe: Callable[[BenchmarkResult], list[Block]] = lambda result: []
     charts: str | None = None
     """As "module:function", since only the page needs the chart libraries."""
+    conclusion: Callable[[BenchmarkResult], str | None] = lambda result: None
+    """What to do. It ends the screen, and opens the section of a report."""
+
+    def blocks(self, result: BenchmarkResult) -> list[Block]:
+        lead = self.conclusion(result)
+        return [*([Paragraph(lead, "bold")] if lead else []), *self.describe(result)]
+
+    def heading(self, result: BenchmarkResult) -> str:
+        return self.title.format(result.run_info.experiment_name)
 
     def figures(self, result: BenchmarkResult) -> list[Figure]:
         return list(pkgutil.resolve_name(self.charts)(result)) if self.charts else []

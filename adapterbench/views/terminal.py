@@ -16,6 +16,7 @@ from adapterbench.views.text import (
     console,
     counted,
     interval,
+    loss_change_text,
     number,
     overhead_text,
     percent,
@@ -70,6 +71,9 @@ def _summary(
     yield from _footer(result)
     for warning in run.warnings:
         yield Text(printable(f"Warning: {warning}"), "yellow")
+    if conclusion := study.conclusion(result):
+        yield ""
+        yield Text(printable(conclusion), "bold")
 
 
 def _figures(result: BenchmarkResult, timed: bool) -> Iterator[str | Text | list[Block]]:
@@ -86,6 +90,11 @@ def _figures(result: BenchmarkResult, timed: bool) -> Iterator[str | Text | list
                 yield printable(f"  {grids.spoken(parts)}.")
             if output := _output(arm_name, info):
                 yield f"  {output}"
+            if info.answers and (loss := (info.quality or {}).get(arm_name)) and loss.answer_loss:
+                yield (
+                    f"  Its loss on {counted(len(info.answers.tokens), 'answer')} is "
+                    f"{loss.answer_loss:.3f}, a change of {loss_change_text(loss)} from the base's."
+                )
     if not info.arms and info.overall.inference_overhead_pct is not None:
         yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
     if timed:

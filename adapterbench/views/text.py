@@ -8,7 +8,7 @@ from typing import IO
 from rich.console import Console
 
 from adapterbench.schema.explanation import Part
-from adapterbench.schema.sections import Overhead
+from adapterbench.schema.sections import AnswerLoss, Overhead
 from adapterbench.stats.estimate import Interval
 
 MISSING = "-"
@@ -55,6 +55,14 @@ def with_interval(value: float | None, bounds: Interval | None) -> str:
 
 def overhead_text(figure: Overhead | Part | None) -> str:
     return with_interval(figure.overhead_pct, figure.overhead_ci_pct) if figure else MISSING
+
+
+def loss_change_text(figures: AnswerLoss) -> str:
+    if figures.loss_change is None:
+        return MISSING
+    bounds = figures.loss_change_ci
+    range_ = f" ({bounds[0]:+z.3f} to {bounds[1]:+z.3f})" if bounds else ""
+    return f"{figures.loss_change:+z.3f}{range_}"
 
 
 def some(names: Sequence[str]) -> str:

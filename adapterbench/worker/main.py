@@ -56,12 +56,12 @@ def main() -> None:
         job(order, parent.report)
     except Exception as error:
         traceback.print_exc()
-        parent.report(_failure(error))
+        parent.report(failure_of(error))
     else:
         parent.report(None)
 
 
-def _failure(error: Exception) -> Failure:
+def failure_of(error: Exception) -> Failure:
     if isinstance(error, InputError):
         return Failure(str(error), bad_input=True)
     cause = f"{type(error).__name__}: {first_line(error)}"

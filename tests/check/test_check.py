@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import jsonschema
 import pytest
@@ -11,14 +12,6 @@ from adapterbench.experiment.methods import known_methods
 from adapterbench.worker.dry_run import validate_all
 from benchmarks.small_model import LORA
 from schemas.generate import files
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Spares each check the seconds that a worker takes to import torch."""
-    monkeypatch.setattr(
-        "adapterbench.check.supervise", lambda job, order, report, *_: validate_all(order, report)
-    )
 
 
 def test_all_problems_are_listed_at_once(experiment, cli, suite, tiny_model):
@@ -176,3 +169,45 @@ def test_the_schemas_are_up_to_date_and_fit_the_files():
     assert settings.is_valid({"_note": 1, "dataset": "a.csv"})
     for bad in ({"sed": 1}, {"batch_size": 0}, {"dtype": "int3"}, {"max_new_tokens": 10**6}):
         assert not settings.is_valid(bad), bad
+
+
+def test_new_from_a_checkpoint(cli, suite, tiny_model, in_process):
+    from checkpoints import save_adapter
+    from peft import LoraConfig
+
+    source = save_adapter("out/checkpoint-5", tiny_model, LoraConfig())
+    (source / "optimizer.pt").write_text("large")
+    made = cli("new", "lora/mine", "--from", source, "batch_size=2", "--json").json()
+    assert [Path(file).name for file in made["files"]] == [
+        "adapter_config.json",
+        "adapter_model.safetensors",
+        "benchmark_params.json",
+    ]
+    assert (
+        load_one(made["folder"]).adapter.weights.read_bytes()
+        == (source / "adapter_model.safetensors").read_bytes()
+    )
+
+    made = cli("new", "dora/mine", "--from", source, "--json").json()
+    changed = load_one(made["folder"])
+    assert (changed.adapter.weights, changed.adapter.config["use_dora"]) == (None, True)
+    assert (changed.model, "left behind" in made["warnings"][0]) == (str(tiny_model), True)
+    assert "that is a LORA adapter" in cli("new", "ia3/mine", "--from", source).err
+    assert not (suite / "experiments/ia3").exists()
+
+
+def test_new_from_an_experiment_finds_the_same_files(cli, experiment, suite, tmp_path, in_process):
+    source = experiment(batch_size=3)
+    assert cli("new", "lora/r2", "--from", source, "r=2").code == 0
+    made = load_one("experiments/lora/r2")
+    assert (made.prompts, made.settings.batch_size) == (load_one(source).prompts, 3)
+    assert made.adapter.config == LORA | {"r": 2}
+
+    (suite / "experiments/lora/shared.json").write_text('{"a": ["Shared"]}')
+    source = experiment(prompts_file="../shared.json")
+    assert cli("new", "mine/deep/er", "--from", source).code == 0
+    assert load_one("experiments/mine/deep/er").prompts == {"a": ["Shared"]}
+    (source / "notes").mkdir()
+    (source / "notes/link").symlink_to(secret := tmp_path / "secret")
+    secret.write_text("outside")
+    assert "leads outside the suite" in cli("new", "lora/linked", "--from", source).err

@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 
@@ -17,6 +18,7 @@ from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate, difference
 from adapterbench.views.document import Grid, Items, markdown
 from benchmarks.estimators import generations_of
+from benchmarks.small_model import LORA
 
 UNVERSIONED = {
     "run_info": {"status": "success", "hardware": {"accelerator_type": "cpu"}},
@@ -203,3 +205,31 @@ def test_diff_and_report_import_no_torch(suite):
         names = {line.rpartition("|")[2].strip() for line in imports.splitlines()}
         assert "pydantic" in names
         assert names.isdisjoint({"torch", "transformers", "peft"})
+
+
+def test_what_it_cannot_compare_comes_with_a_command_that_can(
+    experiment, repository, cli, suite, in_process
+):
+    folder = experiment()
+    commit = repository()
+    cli(folder)
+    git(suite, "add", "-A")
+    git(suite, "commit", "-m", "Measure")
+    git(suite, "switch", "-c", "work")
+    cli(experiment(LORA | {"r": 16}, batch_size=2, prompts={"a": ["Other"]}))
+    [change] = cli("diff", "main", "temporary_results", "--json").json()["experiments"]
+    command = change["compare_command"]
+    assert command.startswith(
+        f"adapterbench compare {commit[:12]}:experiments/lora/tiny experiments/lora/tiny"
+    )
+    assert command in cli("diff", "main", "temporary_results").out
+    run = cli(*shlex.split(command)[1:], "--json")
+    old, new = run.json()["candidates"]
+    assert (run.code, new["adapter_size_mb"] > old["adapter_size_mb"]) == (0, True)
+
+
+@pytest.mark.parametrize(("rise", "close"), [(0, False), (1.2, True), (9, False)])
+def test_only_a_close_alarm_asks_to_be_settled(cli, rise, close):
+    save("old", made_up())
+    save("new", made_up(overhead=5 + rise, day=2))
+    assert ("adapterbench compare OLD_FOLDER" in cli("diff", "old", "new").out) is close

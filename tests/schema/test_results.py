@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import ROOT, result_of, run_here, screen_of, silent, synthetic, white
+from support import ROOT, holds, result_of, run_here, screen_of, silent, synthetic, white
 
 from adapterbench import InputError, load
 from adapterbench.experiment import load_one
@@ -27,14 +27,6 @@ values = st.recursive(
 @given(st.dictionaries(st.text(), values, max_size=4))
 def test_encoding_loses_nothing(document):
     assert json.loads(encode(document)) == document
-
-
-def holds(whole, part):
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ STUDY = Study(
     analyse,
     StudyView(describe=describe),
     {"sizing": "sizing the planted costs"},
-    document=lambda outcome: outcome.result.to_dict()["calibration"],
+    document=lambda experiment, outcome: outcome.result.to_dict()["calibration"],
     passed=lambda result: bool(result.calibration and result.calibration.passed),
     saved=False,
 )

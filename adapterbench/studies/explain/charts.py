@@ -6,8 +6,8 @@ import altair as alt
 
 from adapterbench.schema.explanation import Explanation, Part
 from adapterbench.schema.result import BenchmarkResult
-from adapterbench.views.report.charts import curves, interval_row
-from adapterbench.views.report.drawing import WIDTH, Datum, colour, small_svg, start, svg
+from adapterbench.views.report.charts import bar_chart, curves, interval_row
+from adapterbench.views.report.drawing import Datum, small_svg
 from adapterbench.views.studies import Figure
 
 _OF_THE_BASE = "Percent of the base's time"
@@ -21,8 +21,9 @@ def charts(result: BenchmarkResult) -> Iterator[Figure]:
         types += _rows(split.by_module_type | rest, phase)
         layers += _rows(split.by_layer, phase)
     if types:
+        types.sort(key=lambda row: row["name"] == "not attributed")
         caption = "The parts of a phase add up to its overhead."
-        yield "By module type", caption, _bars(types, _OF_THE_BASE)
+        yield "By module type", caption, bar_chart(types, _OF_THE_BASE)
     names = list(dict.fromkeys(row["name"] for row in layers))
     if len(names) > 1:
         lists = {name.rpartition(".")[0] for name in names if name[-1:].isdigit()}
@@ -40,24 +41,9 @@ def charts(result: BenchmarkResult) -> Iterator[Figure]:
     ]
     if gains:
         caption = "Each against the adapter as it is, in lockstep."
-        yield "Remedies", caption, _bars(gains, "Time saved, %")
+        yield "Remedies", caption, bar_chart(gains, "Time saved, %")
 
 
 def _rows(parts: Mapping[str, Part], phase: str) -> Iterator[Datum]:
     for name, part in parts.items():
         yield interval_row(name, phase, part.overhead_pct, part.overhead_ci_pct)
-
-
-def _bars(rows: list[Datum], title: str) -> str:
-    series = list(dict.fromkeys(row["series"] for row in rows))
-    names = sorted(dict.fromkeys(row["name"] for row in rows), key="not attributed".__eq__)
-    rows = sorted(rows, key=lambda row: names.index(row["name"]))
-    base = start().encode(
-        y=alt.Y("name:N", sort=None, title=None), yOffset=alt.YOffset("series:N", sort=None)
-    )
-    bars = base.mark_bar().encode(
-        x=alt.X("y:Q", title=title), color=colour("series", series), description="about:N"
-    )
-    whiskers = base.mark_rule(color="#24292f", aria=False).encode(x="low:Q", x2="high:Q")
-    height = len(names) * (14 * len(series) + 12)
-    return svg(alt.layer(bars, whiskers).properties(width=WIDTH - 60, height=height), rows)

@@ -10,6 +10,7 @@ from adapterbench.comparison.figures import figures_of, leading_arm, overheads
 from adapterbench.comparison.leaderboards import Curve, Group, point_of
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.experiment.sweep import plain
+from adapterbench.schema.generation import Quality
 from adapterbench.stats.estimate import Interval
 from adapterbench.views import grids
 from adapterbench.views.grids import arm_label
@@ -30,6 +31,7 @@ from adapterbench.views.text import number, printable, with_interval
 
 _OVERHEAD = "Overhead, %"
 _ROW_HEIGHT = 17
+LOSS_CAPTION = "Lower is better, and further left is faster. A bar is a 95% interval."
 
 
 def overhead_chart(group: Group, titled: bool = False) -> str:
@@ -53,6 +55,35 @@ def parameter_chart(group: Group) -> str | None:
 
 def size_chart(group: Group) -> str | None:
     return _scatter(group, "adapter_size_mb", "Memory that the adapter holds, MiB", "~g")
+
+
+def leaderboard_loss_chart(group: Group) -> str | None:
+    """Of those that were scored on the same answers."""
+    rows, answers = [], None
+    for entry in group.entries:
+        info, (name, arm) = entry.result.generation_info, leading_arm(entry.result)
+        loss = (info.quality or {}).get(name, Quality()).answer_loss
+        if (
+            info.answers
+            and loss is not None
+            and info.answers.tokens == (answers := answers or info.answers).tokens
+        ):
+            rows.append(loss_row(entry.name, arm.overhead_pct or 0.0, arm.overhead_ci_pct, loss))
+    return loss_chart(rows) if len(rows) > 1 else None
+
+
+def loss_row(name: str, overhead: float, bounds: Interval | None, loss: float) -> Datum:
+    row = interval_row(name, f"loss {loss:.3f}", overhead, bounds)
+    return row | {"loss": loss, "series": name}
+
+
+def loss_chart(rows: list[Datum]) -> str:
+    across = _ruler(rows).encoding(_OVERHEAD)
+    up = alt.Y("loss:Q", title="Answer loss", scale=alt.Scale(zero=False, padding=20))
+    base = start().encode(y=up, color=colour("series", _series(rows)))
+    bars = base.mark_rule(strokeWidth=2, aria=False).encode(x=alt.X("low:Q", **across), x2="high:Q")
+    chart = alt.layer(bars, dots(base, size=70).encode(x=alt.X("y:Q", **across)))
+    return svg(chart.properties(width=WIDTH, height=HEIGHT), rows)
 
 
 def memory_chart(group: Group) -> str | None:
@@ -209,3 +240,17 @@ def curves(
     if joined:
         layers.insert(0, at.mark_line(strokeWidth=1.5, aria=False).encode(detail=f"{line}:N"))
     return alt.layer(*layers)
+
+
+def bar_chart(rows: list[Datum], title: str) -> str:
+    series = list(dict.fromkeys(row["series"] for row in rows))
+    names = {row["name"] for row in rows}
+    base = start().encode(
+        y=alt.Y("name:N", sort=None, title=None), yOffset=alt.YOffset("series:N", sort=None)
+    )
+    bars = base.mark_bar().encode(
+        x=alt.X("y:Q", title=title), color=colour("series", series), description="about:N"
+    )
+    whiskers = base.mark_rule(color="#24292f", aria=False).encode(x="low:Q", x2="high:Q")
+    height = len(names) * (14 * len(series) + 12)
+    return svg(alt.layer(bars, whiskers).properties(width=WIDTH - 60, height=height), rows)

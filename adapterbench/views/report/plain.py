@@ -48,8 +48,8 @@ def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
         yield tables.leaderboard(group)
     for entry in leaderboards.studies:
         view = view_of(entry.result)
-        yield Heading(view.title.format(entry.result.run_info.experiment_name), 2)
-        yield from (Paragraph(tables.study_subtitle(entry)), *view.describe(entry.result))
+        yield Heading(view.heading(entry.result), 2)
+        yield from (Paragraph(tables.study_subtitle(entry)), *view.blocks(entry.result))
     for curve in leaderboards.sweeps:
         yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}", 2)
         yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.")

@@ -9,6 +9,7 @@ from adapterbench.comparison.leaderboards import Curve, Group, point_of
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.errors import show
 from adapterbench.experiment.arms import NEED_AN_ADAPTER
+from adapterbench.experiment.methods import method_name
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import BenchmarkResult
@@ -53,8 +54,7 @@ def study_subtitle(entry: Entry) -> str:
 
 
 def method(result: BenchmarkResult) -> str:
-    config = result.run_info.peft_config or {}
-    return "DORA" if config.get("use_dora") else str(config.get("peft_type") or "none")
+    return method_name(result.run_info.peft_config or {})
 
 
 def leaderboard(group: Group) -> Grid:
@@ -168,6 +168,7 @@ def _costs(result: BenchmarkResult) -> dict[str, Cell]:
         "Adapter MiB": _cell(figures["adapter_size_mb"], hundredths),
         "Peak RAM MiB": _cell(figures["peak_ram_memory_mb"], number),
         "Peak GPU MiB": _cell(figures["peak_accelerator_memory_mb"], number),
+        "Answer loss": _cell(figures["answer_loss"], partial(number, decimals=3)),
         "Top-1 agreement": _cell(figures["top1_agreement"], share),
         "Cosine to base": _cell(figures["cosine_similarity"], partial(number, decimals=4)),
         "Energy": _cell(figures["measured_energy_overhead_pct"], percent),

@@ -31,7 +31,7 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
     foreign = {arm.name: _held_by_others(arm, arms) for arm in arms}
     kept_ram: Counter[str] = Counter()
     kept_device: Counter[str] = Counter()
-    seconds_left = _countdown(len(largest) * len(arms))
+    seconds_left = countdown(len(largest) * len(arms))
     gc.collect()
     # Frozen objects are not walked again, which makes the collections below instant.
     gc.freeze()
@@ -61,7 +61,7 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
         gc.unfreeze()
 
 
-def _countdown(runs: int) -> Iterator[float | None]:
+def countdown(runs: int) -> Iterator[float | None]:
     started = time.monotonic()
     for done in range(runs):
         yield (time.monotonic() - started) / done * (runs - done) if done else None

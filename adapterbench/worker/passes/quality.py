@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import cross_entropy
 
 from adapterbench.analysis.raw import significant
 from adapterbench.errors import first_line
@@ -36,6 +37,12 @@ def difference_between(output: Output, rows: Tensor, reference: Tensor) -> Outpu
     gap = _Gap(output)
     gap.add(rows, reference)
     return gap.difference()
+
+
+def summed_loss(logits: Tensor, tokens: Tensor) -> float:
+    targets = tokens.to(logits.device).split(_ROWS_AT_ONCE)
+    pieces = zip(logits.split(_ROWS_AT_ONCE), targets, strict=True)
+    return sum(float(cross_entropy(rows.float(), right, reduction="sum")) for rows, right in pieces)
 
 
 def compare_outputs(bench: Bench, report: Report) -> None:
@@ -87,11 +94,8 @@ class _Loss:
     count: int = 0
 
     def add(self, logits: Tensor, tokens: Tensor) -> None:
-        following = tokens.to(logits.device).split(_ROWS_AT_ONCE)
-        for rows, targets in zip(logits[:-1].split(_ROWS_AT_ONCE), following, strict=True):
-            loss = torch.nn.functional.cross_entropy(rows.float(), targets, reduction="sum")
-            self.total += float(loss)
-            self.count += len(targets)
+        self.total += summed_loss(logits[:-1], tokens)
+        self.count += len(tokens)
 
     def perplexity(self) -> float | None:
         # Past 700, the exponential overflows.
@@ -108,6 +112,8 @@ class _Gap:
         self._count, self._largest, self._scale = 0, 0.0, 0.0
 
     def add(self, rows: Tensor, reference: Tensor) -> None:
+        # An adapter with added tokens has more logits than a base without them.
+        rows, reference = rows[:, : reference.shape[1]], reference[:, : rows.shape[1]]
         for pair in zip(rows.split(_ROWS_AT_ONCE), reference.split(_ROWS_AT_ONCE), strict=True):
             ours, other = (
                 t.to(reference.device).float() if self._predicts else t.cpu().double() for t in pair

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import AutoConfig, AutoImageProcessor
 
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.worker.arms import methods
@@ -34,19 +35,26 @@ _HEADS = {
 }
 _LAST_LAYERS = (".classifier.weight", ".score.weight", ".classifier.out_proj.weight")
 
-Inputs = dict[str, Tensor]
+Tensors = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class _Call:
-    inputs: Inputs
+    inputs: Tensors
     splits: SplitPoints
 
 
 class Forward(Workload):
     unit = "samples"
     stages: ClassVar = {FORWARD: (FORWARD,)}
-    task_settings = ("batch_size", "batch_sizes", "images", "prompts_file", "dataset")
+    task_settings = (
+        "batch_size",
+        "batch_sizes",
+        "images",
+        "prompts_file",
+        "dataset",
+        "prompt_tokens",
+    )
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
         super().__init__(experiment, device)
@@ -62,10 +70,8 @@ class Forward(Workload):
 
     def settings_in_use(self) -> Sequence[str]:
         sizes = "batch_sizes" if self.experiment.settings.batch_sizes else "batch_size"
-        return [
-            sizes,
-            *(("prompts_file", "dataset", "chat_template") if self._prompter else ["images"]),
-        ]
+        of_text = ("prompts_file", "dataset", "chat_template", "prompt_tokens")
+        return [sizes, *(of_text if self._prompter else ["images"])]
 
     def load_model(self, quantized: bool) -> Any:
         config, adapters = self._checkpoint.load(AutoConfig), self.experiment.adapters
@@ -102,6 +108,9 @@ class Forward(Workload):
 
     def encode(self, text: str) -> list[int]:
         return self._prompter.encode(text) if self._prompter else super().encode(text)
+
+    def reads_alike(self, adapter: AdapterSpec) -> bool:
+        return not self._prompter or self._prompter.reads_alike(adapter)
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
         for note in filter(None, [*self._notes, *map(methods.caveat, models)]):
@@ -142,13 +151,13 @@ class Forward(Workload):
         best = int(rows[0].argmax())
         return str(unwrapped(self.model).config.id2label.get(best, best))
 
-    def evaluation_inputs(self, requests: Requests) -> list[Inputs]:
+    def evaluation_inputs(self, requests: Requests) -> list[Tensors]:
         """Each input once, from the smallest batches."""
         smallest = min(group[0].load.delivers for group in requests.values())
         chosen = [r for r in in_turns(requests) if r.load.delivers == smallest][:_MOST_SAMPLES]
         return [{key: rows[:1] for key, rows in r.payload.inputs.items()} for r in chosen]
 
-    def predict(self, model: nn.Module, example: Inputs) -> Tensor:
+    def predict(self, model: nn.Module, example: Tensors) -> Tensor:
         return self._rows(example, self._call(model, example))
 
     def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
@@ -157,10 +166,10 @@ class Forward(Workload):
         one_each = len(rows) == request.load.delivers
         return list(rows.split(1 if one_each else inputs["attention_mask"].sum(1).tolist()))
 
-    def _call(self, model: nn.Module, inputs: Inputs) -> Any:
+    def _call(self, model: nn.Module, inputs: Tensors) -> Any:
         return model(**inputs, **methods.call_arguments(model, next(iter(inputs.values()))))
 
-    def _rows(self, inputs: Inputs, output: Any) -> Tensor:
+    def _rows(self, inputs: Tensors, output: Any) -> Tensor:
         """An embedding is the mean over a sample's tokens or patches."""
         values: Tensor = output.logits if self.output == "labels" else output.last_hidden_state
         if values.ndim == 2:

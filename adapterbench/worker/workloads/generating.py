@@ -1,5 +1,6 @@
 """What the tasks share that call `generate`: a prefill step, then a decode step for each token."""
 
+import math
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
@@ -51,7 +53,7 @@ class Generating(Workload):
     output = "tokens"
     task_settings: ClassVar[tuple[str, ...]] = (
         *("max_new_tokens", "num_beams", "category_generation_params", "cache_implementation"),
-        *("chat_template", "batch_size", "prompts_file", "dataset"),
+        *("chat_template", "batch_size", "prompts_file", "dataset", "prompt_tokens"),
     )
     auto_class: ClassVar[Any]
     has_vocabulary = True
@@ -160,10 +162,17 @@ class Generating(Workload):
             chosen.append(Answered(call.inputs, answer, call.params["max_new_tokens"]))
         return chosen
 
+    @property
+    def context(self) -> float:
+        positions = getattr(text_config(self.model), "max_position_embeddings", None)
+        return positions if positions and positions > 0 else math.inf
+
+    def reads_alike(self, adapter: AdapterSpec) -> bool:
+        return self.prompter.reads_alike(adapter)
+
     def room(self, category: str, virtual: int) -> int | None:
         """How many prompt tokens fit, or None for a model with no limit."""
-        context = getattr(text_config(self.model), "max_position_embeddings", None)
-        if not context or context < 0:
+        if (context := self.context) == math.inf:
             return None
         new_tokens = self.experiment.settings.generation_params(category)["max_new_tokens"]
         # An encoder has positions of its own.

@@ -23,7 +23,10 @@ from adapterbench.worker.workloads.prompting import Batch, batch_led_by
 
 class ImageTextToText(Generating):
     stages: ClassVar = {PREFILL: ("vision", PREFILL), DECODE: (DECODE,)}
-    task_settings = (*Generating.task_settings, "images", "image_size", "image_splitting")
+    task_settings = (
+        *(key for key in Generating.task_settings if key != "prompt_tokens"),
+        *("images", "image_size", "image_splitting"),
+    )
     peft_task_types = ("CAUSAL_LM",)
     auto_class = AutoModelForImageTextToText
 

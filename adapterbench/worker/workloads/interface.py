@@ -1,6 +1,6 @@
 """What the measuring passes need from a task."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from itertools import zip_longest
 from statistics import fmean
@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.prompts import Example
 from adapterbench.schema.generation import Output
 from adapterbench.schema.messages import Load, Prompts, Report, Work
 from adapterbench.worker.arms.base import Base
@@ -65,9 +67,28 @@ class Workload(Base):
         """For each sample of a batch, rows like those of `predict`."""
         raise NotImplementedError("this task passes no arguments on to the model")
 
+    def reads_alike(self, adapter: AdapterSpec) -> bool:
+        """Whether this adapter's tokenizer gives the inputs the tokens that they have here."""
+        return True
+
     def next_tokens(self, example: Any) -> Tensor | None:
         """What the rows but the last should predict, where that is known."""
         return None
+
+
+class Answering(ABC):
+    """A task whose model can be scored on a given answer."""
+
+    @abstractmethod
+    def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
+        """The tokens of the prompt, and those of the answer."""
+
+    @abstractmethod
+    def has_room(self, prompt: list[int], answer: list[int], virtual: int) -> bool: ...
+
+    @abstractmethod
+    def answer_logits(self, model: nn.Module, prompt: list[int], answer: list[int]) -> Tensor:
+        """A row for each token of the answer, predicted from all that comes before it."""
 
 
 def in_turns(requests: Requests) -> list[Request]:

@@ -1,11 +1,13 @@
 """Turns prompts into token ids, by category."""
 
+import copy
 import re
 import sys
 import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, TypeVar
 
 import torch
@@ -14,13 +16,20 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from adapterbench.errors import InputError, first_line
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.jsonfile import label
-from adapterbench.experiment.prompts import LENGTH_CATEGORIES, Conversation
+from adapterbench.experiment.prompts import (
+    LENGTH_CATEGORIES,
+    Conversation,
+    Example,
+    length_category,
+)
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Note, Report
 from adapterbench.worker.workloads.pretrained import Checkpoint
 
 Item = TypeVar("Item")
+_PROMPTS_OF_A_LENGTH = 3
 
 
 @dataclass(frozen=True)
@@ -48,7 +57,7 @@ class Prompter:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._checkpoint, self._experiment = checkpoint, checkpoint.experiment
         self._vocabulary = vocabulary
-        self._tokenizer = self._load_tokenizer()
+        self._tokenizer = self._load_tokenizer(self._experiment.adapters)
 
     @property
     def stands_in(self) -> bool:
@@ -89,6 +98,9 @@ class Prompter:
         side, found = "right" if has_encoder else "left", dict[str, list[Batch]]()
         for category, prompts in self.by_category().items():
             rows = [self._cut(prompt.ids, room(category), has_encoder) for prompt in prompts]
+            if self._experiment.settings.prompt_tokens and len(rows[0]) < len(prompts[0].ids):
+                problem = f"the model's context has room for {len(rows[0])}, with the output and"
+                raise self._experiment.error("prompt_tokens", f"{problem} any virtual tokens.")
             for index, prompt in enumerate(prompts):
                 batch = batch_led_by(rows, index, size)
                 lengths = list(map(len, batch))
@@ -126,9 +138,60 @@ class Prompter:
             return " ".join(f"<{number}>" for number in ids)
         return str(self._tokenizer.decode(list(ids)))
 
+    def target(self, text: str) -> list[int]:
+        """For the decoder of an encoder-decoder."""
+        return list(self._tokenizer(text_target=text)["input_ids"])
+
+    def continued(self, example: Example) -> tuple[list[int], list[int]]:
+        """Encodes prompt and answer as one text, and splits that where the prompt's tokens end."""
+        prompt, answer = example
+        alone = self.encode_prompt(prompt).ids
+        if isinstance(prompt, str) and not self._experiment.settings.chat_template:
+            whole = self.encode(prompt + answer)
+        else:
+            whole = self._chat(prompt, answer).ids
+        shared = len(_common_start(alone, whole))
+        return whole[:shared], whole[shared:]
+
+    def reads_alike(self, adapter: AdapterSpec) -> bool:
+        other = copy.copy(self)
+        other._tokenizer = self._load_tokenizer([adapter])
+        if other.stands_in:
+            return self.stands_in
+        try:
+            return other._all_tokens() == self._all_tokens()
+        except InputError:
+            # The base's tokenizer may lack the chat template that only another adapter saved.
+            return adapter.tokenizer_folder is None
+
+    def _all_tokens(self) -> list[object]:
+        prompts = [prompt.ids for group in self.by_category().values() for prompt in group]
+        return [prompts, *map(self.continued, self._experiment.examples)]
+
+    def _of_length(self, length: int) -> list[Encoded]:
+        """The prompts' text, end to end and round again, between the tokens that frame a prompt."""
+        one, other = (self.encode_prompt(text).ids for text in "x7")
+        head, tail = _common_start(one, other), _common_start(one[::-1], other[::-1])[::-1]
+        if (room := length - len(head) - len(tail)) < 1:
+            problem = f"special tokens and any chat template take {length - room}. Use more."
+            raise self._experiment.error("prompt_tokens", problem)
+        texts = (
+            prompt if isinstance(prompt, str) else " ".join(turn["content"] for turn in prompt)
+            for group in self._experiment.prompts.values()
+            for prompt in group
+        )
+        words = self.encode("\n\n".join(texts), add_special_tokens=False)
+        starts = dict.fromkeys(
+            n * len(words) // _PROMPTS_OF_A_LENGTH for n in range(_PROMPTS_OF_A_LENGTH)
+        )
+        rows = ([*head, *batch_led_by(words, start, room), *tail] for start in starts)
+        return [Encoded(self.decode(row), row) for row in rows]
+
     def by_category(self) -> dict[str, list[Encoded]]:
+        if length := self._experiment.settings.prompt_tokens:
+            return {length_category(length): self._of_length(length)}
         groups = {
-            category: [self._encode_prompt(prompt) for prompt in prompts]
+            category: [self.encode_prompt(prompt) for prompt in prompts]
             for category, prompts in self._experiment.prompts.items()
         }
         dataset = self._experiment.settings.dataset
@@ -140,10 +203,13 @@ class Prompter:
             by_length[LENGTH_CATEGORIES[rank]].append(prompt)
         return {name: group for name, group in by_length.items() if group}
 
-    def _encode_prompt(self, prompt: str | Conversation) -> Encoded:
-        is_text = isinstance(prompt, str)
+    def encode_prompt(self, prompt: str | Conversation) -> Encoded:
         if isinstance(prompt, str) and not self._experiment.settings.chat_template:
             return Encoded(prompt, self.encode(prompt))
+        return self._chat(prompt)
+
+    def _chat(self, prompt: str | Conversation, answer: str | None = None) -> Encoded:
+        is_text = isinstance(prompt, str)
         key = "chat_template" if is_text else "dataset"
         if not getattr(self._tokenizer, "chat_template", None):
             way_out = "turn chat_template off" if is_text else "a column of plain text"
@@ -152,10 +218,11 @@ class Prompter:
                 f"{self._experiment.settings.model_id} has no chat template. Choose an instruct "
                 f"model, or {way_out}.",
             )
-        messages = [{"role": "user", "content": prompt}] if is_text else prompt
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        reply = [{"role": "assistant", "content": answer}] if answer else []
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=True
+                [*messages, *reply], tokenize=False, add_generation_prompt=not reply
             )
         except Exception as error:
             problem = f"the chat template refuses a prompt: {first_line(error)}"
@@ -163,8 +230,8 @@ class Prompter:
         # The template writes the special tokens itself.
         return Encoded(text, self.encode(text, add_special_tokens=False))
 
-    def _load_tokenizer(self) -> Any:
-        for folder in filter(None, (spec.tokenizer_folder for spec in self._experiment.adapters)):
+    def _load_tokenizer(self, adapters: Sequence[AdapterSpec]) -> Any:
+        for folder in filter(None, (spec.tokenizer_folder for spec in adapters)):
             try:
                 saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
             except Exception as error:
@@ -181,3 +248,7 @@ class Prompter:
         except InputError:
             return None
         return tokenizer if tokenizer("a", add_special_tokens=False)["input_ids"] else None
+
+
+def _common_start(one: list[int], other: list[int]) -> list[int]:
+    return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]

@@ -1,16 +1,18 @@
 """A causal language model continues prompts."""
 
+import inspect
 from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from adapterbench.experiment.prompts import Example
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
 from adapterbench.worker.engines.interface import Requests
 from adapterbench.worker.workloads.generating import Generating
-from adapterbench.worker.workloads.interface import in_turns
+from adapterbench.worker.workloads.interface import Answering, in_turns
 
 QUALITY_TOKENS = 8192
 # The default prompts are made for timing, and a default run should spend its time on that.
@@ -19,7 +21,7 @@ QUALITY_TOKENS_BY_DEFAULT = 200
 LONGEST_INPUT = 1024
 
 
-class TextGeneration(Generating):
+class TextGeneration(Generating, Answering):
     stages: ClassVar = {PREFILL: (PREFILL,), DECODE: (DECODE,)}
     peft_task_types = ("CAUSAL_LM",)
     auto_class = AutoModelForCausalLM
@@ -49,3 +51,18 @@ class TextGeneration(Generating):
 
     def next_tokens(self, example: Tensor) -> Tensor:
         return example[1:]
+
+    def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
+        return self.prompter.continued(example)
+
+    def has_room(self, prompt: list[int], answer: list[int], virtual: int) -> bool:
+        return len(prompt) + len(answer) + virtual <= self.context
+
+    def answer_logits(self, model: nn.Module, prompt: list[int], answer: list[int]) -> Tensor:
+        inputs = self.prompter.padded([prompt + answer[:-1]], "left", self.model.device)
+        arguments = methods.call_arguments(model, inputs["input_ids"])
+        # The logits of a long prompt would take gigabytes.
+        if "logits_to_keep" in inspect.signature(type(self.model).forward).parameters:
+            arguments["logits_to_keep"] = len(answer)
+        logits: Tensor = model(**inputs, **arguments).logits[0, -len(answer) :]
+        return logits

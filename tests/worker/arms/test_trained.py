@@ -9,7 +9,7 @@ import pytest
 import torch
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import IDS, logits_by_arm, run_here
+from support import IDS, QUICK, logits_by_arm, run_here
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from adapterbench.errors import InputError
@@ -215,3 +215,16 @@ def test_check_leaves_a_hub_adapters_weights_on_the_hub(hub, experiment, spawn, 
     assert (run.returncode, "0 errors" in out) == (0, True), out + err
     fetched = {file.name for file in tmp_path.glob("**/snapshots/*/*")}
     assert fetched == {"adapter_config.json"}
+
+
+def test_compare_takes_a_hub_adapter_beside_a_folder(hub, trained, spawn):
+    same_work = [f"--set={key}={value}" for key, value in QUICK.items()]
+    prompts = f"--set=prompts_file={trained[0] / 'prompts.json'}"
+    out, err = spawn(
+        "compare", trained[0], "owner/lora", *same_work, prompts, "--json"
+    ).communicate()
+    local, fetched = json.loads(out)["candidates"]
+    assert (fetched["name"], fetched["adapter_size_mb"]) == (
+        "owner/lora",
+        local["adapter_size_mb"],
+    ), err

@@ -9,6 +9,7 @@ from support import ignore, run_here, screen_of
 from tiny_models import save_all
 from transformers import GPT2Config
 
+import adapterbench
 from adapterbench import InputError
 from adapterbench.comparison.comparability import Conditions
 from adapterbench.experiment import load_one
@@ -304,3 +305,38 @@ def test_every_task_can_be_explained_and_served(task, model, phase):
     else:
         assert mixed.skipped is None
         assert mixed.against_alone.unchanged and not mixed.against_uniform.unchanged
+
+
+@pytest.mark.parametrize("model", TASKS)
+def test_every_task_can_be_compared(task, in_process, suite, model):
+    first = shutil.copytree(task(model, num_inference_runs=2), suite / "first")
+    config = json.loads((first / "adapter_config.json").read_text()) | {"use_dora": True}
+    result = adapterbench.compare([first, task(model, config, num_inference_runs=2)])
+    lora, dora = result.comparison.candidates
+    assert (lora.method, dora.method, dora.error) == ("LORA", "DORA", None)
+    assert dora.change_ci_pct and dora.adapter_size_mb > lora.adapter_size_mb
+    assert result.comparison.advice in screen_of(result)
+
+
+def test_the_answer_loss_of_an_encoder_decoder_is_its_own_loss(task, models):
+    from transformers import AutoTokenizer, T5ForConditionalGeneration
+
+    folder = task("t5", prompts_file=None, dataset="d.jsonl")
+    (folder / "d.jsonl").write_text('{"prompt": "Hi there", "completion": "Go on"}')
+    batch = AutoTokenizer.from_pretrained(models / "t5")(
+        "Hi there", text_target="Go on", return_tensors="pt"
+    )
+    expected = T5ForConditionalGeneration.from_pretrained(models / "t5")(**batch).loss.item()
+    assert run_here(folder).generation_info.quality["base"].answer_loss == pytest.approx(
+        expected, abs=1e-4
+    )
+
+
+@pytest.mark.parametrize(("model", "lengths"), [("t5", {40}), ("bert", {40}), ("vlm", None)])
+def test_prompt_tokens_in_other_tasks(task, model, lengths):
+    result = run_here(task(model, prompt_tokens=40))
+    if lengths:
+        samples = result.generation_info.by_category["40 tokens"].samples
+        assert {sample.prompt_tokens for sample in samples} == lengths
+    else:
+        assert "prompt_tokens: has no effect" in result.run_info.warnings[0]

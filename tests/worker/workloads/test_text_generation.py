@@ -7,6 +7,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, GenerationC
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
+from adapterbench.experiment.layers import parse_assignments
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
 from adapterbench.worker.tensors import unwrapped
@@ -148,3 +149,32 @@ def test_steps_larger_than_the_cache_are_sliced(
     with set_up(load_one(folder), ignore) as bench:
         generation, _ = time_once(bench, bench.requests["short"][0])
     assert [len(step) for step in generation.times["decode"]["adapter"]] == [count] * 3
+
+
+@pytest.mark.parametrize("length", [1, 200])
+def test_prompts_of_an_exact_length(experiment, length):
+    folder = experiment(category_generation_params={"long": {"max_new_tokens": 9}})
+    with set_up(load_one(folder, parse_assignments([f"prompt_tokens={length}"])), ignore) as bench:
+        [(category, requests)] = bench.requests.items()
+    assert category == f"{length} tokens"
+    assert [r.payload.inputs["input_ids"].shape for r in requests] == [(1, length)] * 3
+    assert len({request.prompt.prompt for request in requests}) > 1
+
+
+def test_an_exact_length_includes_the_chat_template_and_is_never_cut(
+    experiment, tiny_model, tmp_path
+):
+    model = shutil.copytree(tiny_model, tmp_path / "chat")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = "[u]{{ messages[0].content }}[a]"
+    tokenizer.save_pretrained(model)
+    chat = {"model": model, "chat_template": True}
+    sample = (
+        run_here(experiment(prompt_tokens=10, **chat))
+        .generation_info.by_category["10 tokens"]
+        .samples[0]
+    )
+    assert (sample.prompt, sample.prompt_tokens) == ("[u]Hi t[a]", 10)
+    for length, message in ((6, "chat template take 6"), (253, "has room for 252")):
+        with pytest.raises(InputError, match=f"prompt_tokens: .*{message}"):
+            run_here(experiment(prompt_tokens=length, **chat))

@@ -1,0 +1,108 @@
+"""What `new --from` takes over from a checkpoint or another experiment."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from adapterbench.errors import InputError, first_line, raise_all
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.adapter import WEIGHT_FILES
+from adapterbench.experiment.jsonfile import label, read_object
+from adapterbench.experiment.layers import merge
+from adapterbench.experiment.loading import inspect_folder
+from adapterbench.experiment.suite import (
+    ADAPTER_FILE,
+    EXPERIMENTS,
+    PARAMS_FILE,
+    absolute,
+    at_or_below,
+    require_inside,
+)
+from adapterbench.storage.routing import RESULT_FOLDERS
+
+_TRAINING_STATE = (
+    *("checkpoint-*", "global_step*", "runs", "optimizer*", "scheduler.pt", "scaler.pt"),
+    *("rng_state*", "training_args.bin", "trainer_state.json", "pytorch_model_fsdp*", "README.md"),
+)
+_TRAINED = (
+    *WEIGHT_FILES,
+    "tokenizer*",
+    "chat_template*",
+    "*_tokens*.json",
+    "vocab.*",
+    "merges.txt",
+)
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Path
+    experiment: Experiment
+
+    @classmethod
+    def at(cls, path: str, trust_remote_code: bool) -> Self:
+        folder, *others = at_or_below(absolute(path))
+        if others:
+            raise InputError(f"--from {path}: holds {1 + len(others)} experiments. Name one.")
+        experiment, problems = inspect_folder(folder, (), trust_remote_code, fetch=False)
+        raise_all(map(InputError, problems))
+        assert experiment
+        return cls(folder, experiment)
+
+    @property
+    def has_weights(self) -> bool:
+        return any((self.folder / name).exists() for name in WEIGHT_FILES)
+
+    def adapter(self) -> dict[str, Any]:
+        return self._read(ADAPTER_FILE)
+
+    def settings(self, target: Path, with_weights: bool) -> dict[str, Any]:
+        settings = self._seen_from(target, merge({}, self._read(PARAMS_FILE)))
+        if self.has_weights and not with_weights:
+            # Only weights tie a config to the base that it names.
+            base = self.experiment.settings.model_dump(include={"model_id", "revision"})
+            settings = {key: value for key, value in base.items() if value} | settings
+        return dict(settings)
+
+    def copy_files(self, target: Path, with_weights: bool) -> None:
+        left_behind = (*_TRAINING_STATE, ADAPTER_FILE, PARAMS_FILE, EXPERIMENTS, *RESULT_FOLDERS)
+        at_the_top = shutil.ignore_patterns(*left_behind, *(() if with_weights else _TRAINED))
+
+        def ignore(folder: str, names: list[str]) -> set[str]:
+            ignored = {name for name in names if name.startswith(".")}
+            ignored |= at_the_top(folder, names) if Path(folder) == self.folder else set()
+            for path in (Path(folder, name) for name in set(names) - ignored):
+                require_inside(path, [self.folder, self.experiment.root], label(path))
+            return ignored
+
+        try:
+            shutil.copytree(
+                self.folder,
+                target,
+                ignore=ignore,
+                dirs_exist_ok=True,
+                copy_function=shutil.copyfile,
+            )
+        except OSError as error:
+            raise InputError(
+                f"{label(self.folder)}: cannot be copied: {first_line(error)}"
+            ) from error
+
+    def _read(self, name: str) -> dict[str, Any]:
+        return read_object(self.folder / name) if (self.folder / name).exists() else {}
+
+    def _seen_from(self, target: Path, value: Any) -> Any:
+        """A path that leads out of the old folder must reach the same file from the new one."""
+        if isinstance(value, dict):
+            return {key: self._seen_from(target, item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._seen_from(target, item) for item in value]
+        if (
+            isinstance(value, str)
+            and value.startswith("..")
+            and os.path.exists(self.folder / value)
+        ):
+            return Path(os.path.relpath(self.folder / value, target)).as_posix()
+        return value

@@ -1,0 +1,72 @@
+"""The figures of `compare`: each candidate against the first, and against each other."""
+
+from functools import cache, partial
+
+from adapterbench.analysis.answers import answer_loss, clearly_lower
+from adapterbench.analysis.figures import overhead
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.methods import method_name
+from adapterbench.schema.comparison import Candidate, Comparison
+from adapterbench.schema.generation import GenerationInfo
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.schema.sections import Overhead
+from adapterbench.stats.compare import overall
+from adapterbench.storage.fingerprint import without_local_paths
+from adapterbench.studies.compare.advice import advise
+
+
+def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+    info, threshold = result.generation_info, experiment.options["threshold"]
+    candidates = [
+        _against_the_base(arm, without_local_paths(source, experiment.root), info)
+        for arm, source in zip(experiment.arms[1:], experiment.options["sources"], strict=True)
+    ]
+    reference = next((candidate.name for candidate in candidates if not candidate.error), None)
+    result.comparison = found = Comparison(
+        reference=reference, threshold=threshold, candidates=candidates
+    )
+    if not (reference and measured.generations):
+        return
+    change = cache(partial(overall, measured.generations))
+    timed = [candidate for candidate in found.candidates if not candidate.error]
+    for candidate in timed:
+        name, figure = (
+            candidate.name,
+            Overhead(overhead_pct=0, overhead_ci_pct=(0, 0), verdict="same"),
+        )
+        if name != reference:
+            figure = overhead(change(name, reference))
+        candidate.change_pct, candidate.change_ci_pct = figure.overhead_pct, figure.overhead_ci_pct
+        candidate.verdict = figure.verdict
+        if threshold is not None and (bounds := figure.overhead_ci_pct):
+            candidate.regression = bounds[0] > 0 and (figure.overhead_pct or 0) > threshold
+        for key, value in answer_loss(info.answers, name, reference):
+            setattr(candidate, key, value)
+        candidate.beaten_by = [
+            other.name
+            for other in timed
+            if clearly_lower(info.answers, other.name, name)
+            and change(other.name, name).verdict() == "faster"
+        ]
+    if result.run_info.status is BenchmarkStatus.SUCCESS:
+        found.choice, found.advice = advise(timed, change, info.answers)
+        if info.unit == "tokens" and not (experiment.examples or info.answers):
+            found.advice += " To weigh quality too, add --set dataset=FILE, with answers in it."
+
+
+def _against_the_base(spec: ArmSpec, source: str, info: GenerationInfo) -> Candidate:
+    arm = info.arms[spec.name]
+    return Candidate(
+        name=spec.name,
+        source=source,
+        method=method_name(spec.adapter.config) if spec.adapter else None,
+        error=arm.skipped,
+        overhead_pct=arm.overhead_pct,
+        overhead_ci_pct=arm.overhead_ci_pct,
+        adapter_size_mb=arm.adapter.size_mb if arm.adapter else None,
+        peak_ram_memory_mb=arm.peak_ram_memory_mb,
+        peak_accelerator_memory_mb=arm.peak_accelerator_memory_mb,
+    )

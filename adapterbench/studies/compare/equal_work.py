@@ -1,0 +1,61 @@
+"""Candidates share one lockstep only if they have one base and do the same work."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from adapterbench.comparison.comparability import NOT_THE_WORK
+from adapterbench.errors import InputError, show
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.storage.fingerprint import base_digest
+
+# These are compared by the files that they name, since two folders may each hold a copy.
+_NAME_FILES = ("model_id", "prompts_file", "dataset", "images")
+
+
+def require_equal_work(first: Experiment, other: Experiment) -> None:
+    for key in _differing(first, other):
+        problem = "have different bases" if key in ("model_id", "revision") else "do different work"
+        values = [show(_value(side, key), 120) for side in (first, other)]
+        how = f"{key} is {values[0]} for the one and {values[1]} for the other"
+        if values[0] == values[1]:
+            how = f"{key} names files that differ"
+        raise InputError(
+            f"{first.name} and {other.name} {problem}: {how}. Compare them apart, or give all "
+            f"one value with --set {key}=..."
+        )
+
+
+def unused_settings(first: Experiment, other: Experiment) -> Iterator[str]:
+    """One lockstep is measured in one way, which is the first candidate's."""
+    for key in BenchmarkConfig.with_role("measuring"):
+        if key != "arms" and (value := _value(first, key)) != _value(other, key):
+            yield (
+                f"{key}: {show(_value(other, key))} of {other.name} is not used. All are measured "
+                f"with the {show(value)} of {first.name}."
+            )
+
+
+def _differing(first: Experiment, other: Experiment) -> Iterator[str]:
+    if (base_digest(first) or first.model) != (base_digest(other) or other.model):
+        yield "model_id"
+    apart = (*NOT_THE_WORK, *_NAME_FILES)
+    for key in BenchmarkConfig.model_fields:
+        if key not in apart and _value(first, key) != _value(other, key):
+            yield key
+    if _inputs(first) != _inputs(other):
+        causes = ("dataset", "prompts_file", "seed", "answer_samples")
+        in_use = "dataset" if first.settings.dataset else "prompts_file"
+        yield next((key for key in causes if _value(first, key) != _value(other, key)), in_use)
+    if first.attachments != other.attachments:
+        yield "images"
+
+
+def _inputs(experiment: Experiment) -> object:
+    dataset = experiment.settings.dataset
+    return experiment.prompts, list(experiment.examples), dataset and dataset.length_limits
+
+
+def _value(experiment: Experiment, key: str) -> Any:
+    value = experiment.settings.to_dict()[key]
+    return value or "main" if key == "revision" else value

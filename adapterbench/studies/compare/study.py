@@ -1,0 +1,103 @@
+"""`compare PATH PATH...`: its arms are the candidates."""
+
+import math
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from adapterbench.errors import InputError, raise_all
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.layers import Layer
+from adapterbench.files import safe_name
+from adapterbench.runner import Outcome
+from adapterbench.schema.comparison import Comparison
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.stats.samples import BASE
+from adapterbench.studies.compare.analysis import analyse
+from adapterbench.studies.compare.candidates import load_candidates
+from adapterbench.studies.compare.equal_work import require_equal_work, unused_settings
+from adapterbench.studies.compare.view import conclusion, describe
+from adapterbench.studies.interface import Study
+from adapterbench.views.studies import StudyView
+
+
+def plan(
+    overrides: list[Layer],
+    trust_remote_code: bool,
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PATH PATH...",
+            help="Experiment or checkpoint folders, hub adapters (owner/name) or REF:PATH in git.",
+        ),
+    ],
+    threshold: Annotated[
+        float | None,
+        typer.Option(metavar="PERCENT", help="Exit 1 if one is this much slower than the first."),
+    ] = None,
+) -> Experiment:
+    """Time several adapters of one base in one lockstep, and say which to choose.
+
+    Each is set against the base and against the first. With answers in the data set, as in
+    --set dataset=eval.jsonl, each also gets its loss on them. Exits 1 if one cannot be built.
+    """
+    if threshold is not None and not 0 <= threshold < math.inf:
+        raise InputError(f"--threshold {threshold:g}: give a percentage, 0 or more.")
+    if named := next((layer for layer in overrides if "adapter_id" in layer.values), None):
+        raise InputError(f"{named.source}: adapter_id: name each adapter as a PATH instead.")
+    given = load_candidates(paths, overrides, trust_remote_code)
+    loaded = {n: replace(g.experiment, name=n) for n, g in given.items() if g.experiment}
+    if not loaded:
+        raise_all(InputError(candidate.error) for candidate in given.values())
+    if len(given) < 2:
+        raise InputError("compare needs two adapters or more, such as: compare out/lora out/dora")
+    first, *others = loaded.values()
+    warnings = [warning for experiment in loaded.values() for warning in experiment.warnings]
+    if any(experiment.chose("arms") for experiment in loaded.values()):
+        warnings.append("arms has no effect on compare, which times each adapter unmerged.")
+    for other in others:
+        require_equal_work(first, other)
+        warnings += unused_settings(first, other)
+    arms = [
+        replace(loaded[name].preset(ADAPTER), name=name, optional=True)
+        if name in loaded
+        else ArmSpec(name, skipped=candidate.error)
+        for name, candidate in given.items()
+    ]
+    return replace(
+        first.changed(adapter_id=None, adapter_revision=None),
+        name=safe_name("-vs-".join(given)),
+        command="compare",
+        adapter=None,
+        folder=None,
+        warnings=warnings,
+        study_arms=[first.preset(BASE), *arms],
+        options={"sources": [g.source for g in given.values()], "threshold": threshold},
+    )
+
+
+def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
+    result = outcome.result.to_dict()
+    found, run = result["comparison"], result["run_info"]
+    for candidate, source in zip(found["candidates"], experiment.options["sources"], strict=True):
+        candidate["source"] = source
+    path = outcome.path and str(outcome.path)
+    return {**found, "path": path, **{key: run[key] for key in ("status", "error", "warnings")}}
+
+
+def _passed(result: BenchmarkResult) -> bool:
+    found = result.comparison or Comparison()
+    # As a gate on a change, it must let through one that mends the first.
+    judged = found.candidates[found.threshold is not None :]
+    return not any(candidate.error or candidate.regression for candidate in judged)
+
+
+STUDY = Study(
+    plan,
+    analyse,
+    StudyView("Which to choose: {}", describe, f"{__package__}.charts:charts", conclusion),
+    document=_document,
+    passed=_passed,
+)

@@ -1,0 +1,68 @@
+"""What `compare` found, for the terminal, Markdown and the page."""
+
+from collections.abc import Sequence
+
+from adapterbench.schema.comparison import Candidate, Comparison
+from adapterbench.schema.generation import GenerationInfo, Quality
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.sections import AnswerLoss
+from adapterbench.stats.samples import BASE
+from adapterbench.views.document import Block, Grid, Paragraph
+from adapterbench.views.text import MISSING, counted, loss_change_text, number, some, with_interval
+
+
+def describe(result: BenchmarkResult) -> list[Block]:
+    found, info = result.comparison or Comparison(), result.generation_info
+    blocks: list[Block] = []
+    if timed := [c for c in found.candidates if c.overhead_pct is not None]:
+        about = f"Overhead is extra time over the base, and change over {found.reference}."
+        blocks += [Paragraph(f"{about} Intervals are 95%."), _times(timed, found)]
+        blocks.append(_costs(timed, found, info))
+    if info.answers:
+        examples, tokens = len(info.answers.tokens), sum(info.answers.tokens)
+        extent = f"{counted(examples, 'answer')} of {counted(tokens, 'token')} in all"
+        blocks.append(
+            Paragraph(f"Answer loss is in nats per token, over {extent}. Lower is better.")
+        )
+    notes = [f"{c.name} could not be built: {c.error}" for c in found.candidates if c.error]
+    notes += [
+        f"{c.name} is beaten on both time and loss by {some(c.beaten_by)}."
+        for c in timed
+        if c.beaten_by
+    ]
+    return [*blocks, *map(Paragraph, notes)]
+
+
+def conclusion(result: BenchmarkResult) -> str | None:
+    return result.comparison.advice if result.comparison else None
+
+
+def _times(timed: Sequence[Candidate], found: Comparison) -> Grid:
+    def row(candidate: Candidate) -> dict[str, str]:
+        cells = {
+            "Candidate": candidate.name,
+            "Method": (candidate.method or MISSING).lower(),
+            "Overhead": with_interval(candidate.overhead_pct, candidate.overhead_ci_pct),
+            "Change": with_interval(candidate.change_pct, candidate.change_ci_pct),
+            "Verdict": "REGRESSION" if candidate.regression else candidate.verdict or MISSING,
+        }
+        is_reference = candidate.name == found.reference
+        return cells | {"Change": MISSING, "Verdict": "reference"} if is_reference else cells
+
+    return Grid.of(map(row, timed), left=2)
+
+
+def _costs(timed: Sequence[Candidate], found: Comparison, info: GenerationInfo) -> Grid:
+    def row(name: str, size: float | None, loss: AnswerLoss) -> dict[str, str]:
+        arm = info.arms[name]
+        return {
+            "Candidate": name,
+            "Size MiB": number(size, 2),
+            "Peak RAM MiB": number(arm.peak_ram_memory_mb),
+            "Peak GPU MiB": number(arm.peak_accelerator_memory_mb),
+            "Answer loss": number(loss.answer_loss, 4),
+            "Loss change": MISSING if name in (BASE, found.reference) else loss_change_text(loss),
+        }
+
+    base = row(BASE, None, (info.quality or {}).get(BASE, Quality()))
+    return Grid.of([base, *(row(c.name, c.adapter_size_mb, c) for c in timed)])

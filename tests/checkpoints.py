@@ -1,0 +1,56 @@
+"""Adapters as a trainer leaves them, and their loss by a plain script."""
+
+import json
+from pathlib import Path
+
+import torch
+from peft import PeftModel, get_peft_model
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+ROWS = [{"prompt": f"Say {n}:", "completion": " yes" + "!" * (n % 3)} for n in range(30)]
+
+
+def save_adapter(folder, base, config, steps=0, rows=ROWS):
+    """With steps, it is trained on the rows. Without, its weights are moved at random."""
+    torch.manual_seed(0)
+    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer, tokenizer = torch.optim.Adam(weights, lr=0.02), AutoTokenizer.from_pretrained(base)
+    for row in rows[:steps]:
+        ids = torch.tensor([tokenizer(row["prompt"] + row["completion"]).input_ids])
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    for parameter in weights if not steps else ():
+        parameter.data += 0.05 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return Path(folder)
+
+
+def plain_loss(base, folder, pairs):
+    """transformers' own loss. Each pair is the text of a prompt, and that with its answer."""
+    model, tokenizer = (
+        AutoModelForCausalLM.from_pretrained(base),
+        AutoTokenizer.from_pretrained(base),
+    )
+    model = PeftModel.from_pretrained(model, folder).eval() if folder else model
+    total = tokens = 0
+    for prompt, whole in pairs:
+        ids, start = torch.tensor([tokenizer(whole).input_ids]), len(tokenizer(prompt).input_ids)
+        labels = ids.clone()
+        labels[0, :start] = -100
+        count = ids.shape[1] - start
+        total, tokens = (
+            total + count * model(input_ids=ids, labels=labels).loss.item(),
+            tokens + count,
+        )
+    return total / tokens
+
+
+def pairs_of(rows):
+    return [(row["prompt"], row["prompt"] + row["completion"]) for row in rows]
+
+
+def write_rows(path, rows=ROWS):
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
