@@ -32,8 +32,7 @@ def fingerprint(
     machine = [measuring_packages(packages), hardware.model_dump(exclude={"ram_mb"})]
     parts = [settings, config, weights, experiment.prompts, model_revision, *machine]
 
-    text = json.dumps([*parts, *experiment.examples], sort_keys=True)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+    return digest([*parts, *experiment.examples])
 
 
 def measuring_packages(packages: Mapping[str, str | None]) -> dict[str, str | None]:
@@ -110,3 +109,7 @@ def without_local_paths(value: Any, root: Path) -> Any:
             if Path(folder).parent != Path(folder):
                 value = re.sub(rf"(?<![\w.~]){re.escape(folder)}(?![\w.-])", stand_in, value)
     return value
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -15,6 +15,7 @@ from adapterbench.runner import Outcome
 from adapterbench.schema.comparison import Comparison
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.stats.samples import BASE
+from adapterbench.storage.fingerprint import digest
 from adapterbench.studies.compare.analysis import analyse
 from adapterbench.studies.compare.candidates import load_candidates
 from adapterbench.studies.compare.equal_work import require_equal_work, unused_settings
@@ -68,7 +69,7 @@ def plan(
     ]
     return replace(
         first.changed(adapter_id=None, adapter_revision=None),
-        name=safe_name("-vs-".join(given)),
+        name=_result_name(list(given)),
         command="compare",
         adapter=None,
         folder=None,
@@ -76,6 +77,12 @@ def plan(
         study_arms=[first.preset(BASE), *arms],
         options={"sources": [g.source for g in given.values()], "threshold": threshold},
     )
+
+
+def _result_name(names: list[str]) -> str:
+    if len(names) <= 3:
+        return safe_name("-vs-".join(names))
+    return safe_name(f"{names[0]}-vs-{len(names) - 1}-others") + f"-{digest(names)[:6]}"
 
 
 def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
