@@ -10,6 +10,7 @@ from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
 from adapterbench.runner import Outcome, run_experiment
 from adapterbench.schema.result import BenchmarkResult
+from adapterbench.storage.naming import with_result_name
 from adapterbench.studies.compare.study import STUDY as COMPARE
 
 PathLike = str | os.PathLike[str]
@@ -21,7 +22,7 @@ def run(path: PathLike, **overrides: Any) -> BenchmarkResult:
     Overrides are settings, and work like `--set`. Bad input raises `InputError`. A run that fails
     returns a result with that status. Ctrl-C saves what there is, then raises KeyboardInterrupt.
     """
-    return _result_of(run_experiment(load_one(path, _layers(overrides))))
+    return _result_of(run_experiment(with_result_name(load_one(path, _layers(overrides)))))
 
 
 def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:

@@ -1,7 +1,8 @@
 """Whether lockstep moves the answer: step pairing against plain, whole generations.
 
 The model is small, so that a switch between arms is as large a part of a step as it can be. The two
-ways alternate in short blocks, so that both see the same state of the machine.
+ways alternate in short blocks, so that both see the same state of the machine. That model is never
+sliced, so sliced and unsliced steps are compared on the default one.
 """
 
 import argparse
@@ -9,16 +10,20 @@ import gc
 import random
 import tempfile
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from adapterbench.experiment import load_one
+from adapterbench.experiment.layers import Layer
 from adapterbench.stats.compare import overall
+from adapterbench.stats.samples import Generation
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import time_once, warm_up
-from benchmarks.common import plain_generate, print_table
+from adapterbench.worker.passes.timing import collector_paused, time_once, warm_up
+from adapterbench.worker.workloads.slices import SplitPoints
+from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate, print_table
 from benchmarks.small_model import DORA, LORA, PREFIX, PROMPTS, save_small_model, write_experiment
 
 WHOLE_PAIRS_PER_BLOCK = 4
@@ -55,11 +60,38 @@ def compare_ways(folder: Path, seconds: float) -> list[str]:
     ]
 
 
+def compare_slicing(seconds: float) -> list[str]:
+    """On the default model, which is large enough to be sliced. The two ways take turns."""
+    experiment = load_one(DEFAULT_EXPERIMENT, [Layer("benchmark", {"arms": ["adapter"]})])
+    timed: dict[bool, list[Generation]] = {True: [], False: []}
+    with set_up(experiment, lambda event: None) as bench, collector_paused():
+        warm_up(bench, 1, lambda event: None)
+        end = time.monotonic() + seconds
+        while time.monotonic() < end:
+            for request in (group[0] for group in bench.requests.values()):
+                call = replace(
+                    request.payload, splits=dict.fromkeys(request.payload.splits, SplitPoints())
+                )
+                for sliced in random.sample([True, False], 2):
+                    timed[sliced].append(
+                        time_once(bench, request if sliced else replace(request, payload=call))[0]
+                    )
+                gc.collect(0)
+    found = [overall(generations, "adapter") for generations in timed.values()]
+    cells = (f"{e.value:+.2f} ({(e.variance or 0) ** 0.5:.2f})" for e in found)
+    return [*cells, str(len(timed[True])), f"{found[0].value - found[1].value:+.2f}"]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=120, help="for each method")
-    seconds = parser.parse_args().seconds
-    rows = []
+    parser.add_argument("--only-slicing", action="store_true")
+    options = parser.parse_args()
+    seconds, rows = options.seconds, []
+    headings = ["Sliced, % (SE)", "Unsliced, % (SE)", "Generations of each", "Difference"]
+    print_table(headings, [compare_slicing(2 * seconds)])
+    if options.only_slicing:
+        return
     with tempfile.TemporaryDirectory() as scratch:
         model = save_small_model(Path(scratch, "model"))
         for name, adapter in {"LoRA": LORA, "DoRA": DORA, "Prefix tuning": PREFIX}.items():

@@ -34,7 +34,7 @@ def planting(experiment: Experiment, report: Report) -> None:
                 "every token", POINTS / 100 * once.total(BASE), once.steps
             )
         bench.arms[-1] = plant(bench.arms[-1], costs, bench.engine)
-        run_passes(bench, report)
+        run_passes(bench, [], report)
 
 
 def against_itself(check: str) -> list[object]:

@@ -53,8 +53,9 @@ def main() -> None:
             with condition(load, at_most_s=20 * trials):
                 estimates = [pool.apply(trial, [folder]) for _ in range(trials)]
             values = [estimate.value for estimate in estimates]
-            halves = [estimate.half_width() or 0.0 for estimate in estimates]
-            held = sum(abs(value) <= half for value, half in zip(values, halves, strict=True))
+            bounds = [estimate.interval() or (0.0, 0.0) for estimate in estimates]
+            halves = [(high - low) / 2 for low, high in bounds]
+            held = sum(low <= 0 <= high for low, high in bounds)
             figures = f"{fmean(values):+.2f}", f"{stdev(values):.2f}", f"{median(halves):.2f}"
             rows.append([load, f"{held} of {trials}", *figures])
     print_table(["Machine", "Hold zero", "Mean", "SD", "Half-width"], rows)

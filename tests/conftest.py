@@ -30,6 +30,7 @@ def isolated(tmp_path, monkeypatch):
     suite.mkdir()
     monkeypatch.setenv("TMPDIR", str(scratch))
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setenv("ADAPTERBENCH_CACHE", str(tmp_path / "kept"))
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.chdir(suite)

@@ -10,10 +10,13 @@ import numpy as np
 from support import git, synthetic
 
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import GenerationTimed, Progress, Prompts, Skipped
+from adapterbench.schema.messages import GenerationTimed, Note, Progress, Prompts, Skipped
 from adapterbench.schema.run import Hardware
 
 HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
+
+
+HOARD = []
 
 
 def succeed(experiment, report):
@@ -55,6 +58,21 @@ def send_megabytes(experiment, report):
     print("noise" * 2**20)
     succeed(experiment, report)
     report(GenerationTimed(synthetic(np.random.default_rng(0))[0], {"base": "x" * 2**23}))
+
+
+def tell_the_environment(experiment, report):
+    succeed(experiment, report)
+    report(Note(" ".join(os.environ)))
+
+
+def measure_with_a_hoarding_adapter(experiment, report):
+    """Attaching it leaves 200 MiB behind, in no tensor."""
+    from adapterbench.worker import arms
+    from adapterbench.worker.passes import measure
+
+    attach = arms.attach_adapter
+    arms.attach_adapter = lambda *args: HOARD.append(b"x" * 200 * 2**20) or attach(*args)
+    measure(experiment, report)
 
 
 def switch_branch(experiment, report):

@@ -8,7 +8,7 @@ import numpy as np
 from adapterbench.experiment import load_one
 from adapterbench.runner import MEASURE
 from adapterbench.runner.assemble import assemble
-from adapterbench.schema.messages import Measurements
+from adapterbench.schema.messages import Measurements, Note
 from adapterbench.stats.samples import Generation
 from adapterbench.storage.provenance import Provenance
 from adapterbench.studies import study_named, view_of
@@ -56,7 +56,7 @@ def screen_of(result, name="x"):
 
 def events_of(experiment):
     """All that its worker would report, less the seconds that a worker takes to import torch."""
-    command, events = experiment.command, []
+    command, events = experiment.command, list(map(Note, experiment.warnings))
     job = MEASURE if command == "run" else f"adapterbench.studies.{command}.passes:{command}"
     pkgutil.resolve_name(job)(experiment, events.append)
     return events

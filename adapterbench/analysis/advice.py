@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from adapterbench.experiment import Experiment
-from adapterbench.schema.generation import GenerationInfo
+from adapterbench.schema.generation import GenerationInfo, Quality
 from adapterbench.schema.messages import Measurements, Stopped
 from adapterbench.stats import trends
 from adapterbench.stats.estimate import Estimate
@@ -11,6 +11,7 @@ from adapterbench.stats.samples import BASE
 
 _DRIFT = 1.25
 _COLD = 1.3
+_NOTABLY_WIDER = 1.2
 
 
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
@@ -18,6 +19,7 @@ def advise(experiment: Experiment, measured: Measurements, figures: GenerationIn
         return []
     return [
         *_outputs(experiment, figures),
+        *_stalls(figures),
         *_shortfalls(experiment, measured, figures),
         *_trends(measured),
     ]
@@ -27,7 +29,7 @@ def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
     for arm in experiment.arms[1:]:
         if (quality := (figures.quality or {}).get(arm.name)) is None:
             continue
-        if arm.adapter and arm.adapter.weights and quality.unchanged and not arm.variant_of:
+        if arm.adapter and arm.adapter.weights and _exactly_equal(quality) and not arm.variant_of:
             yield (
                 f"The saved weights of {arm.name} leave the output unchanged. Were they saved "
                 "before training?"
@@ -51,17 +53,39 @@ def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
             )
 
 
+def _exactly_equal(quality: Quality) -> bool:
+    """In half precision, a small but real effect can lie within the rounding."""
+    apart = quality.mean_logit_difference or quality.relative_difference or 0.0
+    return bool(quality.unchanged) and apart < 1e-4
+
+
+def _stalls(figures: GenerationInfo) -> Iterator[str]:
+    for name, arm in figures.arms.items():
+        if arm.interval_parts is None or arm.overhead_pct is None:
+            continue
+        estimate = arm.interval_parts.around(arm.overhead_pct)
+        if max(estimate.reach) > _NOTABLY_WIDER * (estimate.half_width() or 0.0):
+            with_stalls = estimate.value + estimate.discounted
+            stalled, other = (name, "the base") if estimate.discounted > 0 else ("The base", name)
+            yield (
+                f"{stalled} stalled now and then where {other} did not. The overhead of {name} "
+                f"leaves that out as noise. With it, it would be {with_stalls:+.1f}%, so the "
+                "interval was widened. If this comes back in another run, it is a real cost."
+            )
+
+
 def _shortfalls(
     experiment: Experiment, measured: Measurements, figures: GenerationInfo
 ) -> Iterator[str]:
     aim, runs = experiment.settings.precision_pct, experiment.settings.num_inference_runs
+    allowance = measured.generations[0].allowance
     for name, arm in figures.arms.items():
         if arm.overhead_pct is None:
             continue
         if arm.overhead_ci_pct is None:
             yield f"Too few samples for an interval on {name}. Raise num_inference_runs."
         elif aim and (half := (arm.overhead_ci_pct[1] - arm.overhead_ci_pct[0]) / 2) > aim + 0.001:
-            floor = Estimate(arm.overhead_pct, 0.0).half_width() or 0.0
+            floor = Estimate(arm.overhead_pct, 0.0, allowance=allowance).half_width() or 0.0
             advice = (
                 f"Fresh runs differ by ±{floor:.2f} however long each is, so aim above that."
                 if floor >= aim

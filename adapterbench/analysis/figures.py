@@ -36,11 +36,13 @@ from adapterbench.schema.messages import (
     Stopped,
     Work,
 )
-from adapterbench.schema.sections import Overhead
+from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, IntervalParts, Overhead
 from adapterbench.stats.compare import PairedTimes, compare
 from adapterbench.stats.estimate import Estimate, mean_of
 from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category
 
+# As a share of the peak. docs/performance.md has the evidence.
+_RAM_RESOLUTION = {"own process": 0.03, "subtraction": 0.1}
 TimedCategory = tuple[PairedTimes, list[Generation]]
 
 
@@ -78,14 +80,7 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
         answers=answers,
         energy=energy.energy if energy else Energy(reason=_no_energy(settings)),
         stages=stages_of(measured, arms, subject if subject and adapter.phases else BASE),
-        memory=Memory(
-            peak_ram_memory_mb=adapter.peak_ram_memory_mb,
-            peak_accelerator_memory_mb=adapter.peak_accelerator_memory_mb,
-            process_peak_ram_memory_mb=_highest(
-                peak.process_ram for peak in measured.of_kind(Peak)
-            ),
-            memory_logs=measured.of_kind(MemoryLog),
-        ),
+        memory=_memory(adapter, measured),
         by_category=categories,
     )
 
@@ -136,9 +131,9 @@ def _figures(
     setattr(figures, f"{work.unit}_per_second", rate)
     for name in dict.fromkeys(phase for c, _ in timed for phase in c.times):
         having = [(c, group) for c, group in timed if name in c.times]
-        phase = overhead(mean_of([c.phases[name] for c, _ in having])) if arm != BASE else None
+        phase = with_parts(mean_of([c.phases[name] for c, _ in having])) if arm != BASE else None
         if name in (PREFILL, DECODE):
-            setattr(figures, name, phase)
+            setattr(figures, name, phase and phase.overhead())
         counts = {len(group[0].times[name][arm]) for _, group in having}
         figures.phases[name] = Phase(
             **dict(phase or {}),
@@ -148,7 +143,7 @@ def _figures(
     if PREFILL in figures.phases:
         _add_token_figures(figures, arm, timed, batch)
     if arm != BASE:
-        figures = figures.model_copy(update=dict(overhead(mean_of([c.total for c, _ in timed]))))
+        figures = figures.model_copy(update=dict(with_parts(mean_of([c.total for c, _ in timed]))))
     return figures
 
 
@@ -182,6 +177,10 @@ def overhead(estimate: Estimate) -> Overhead:
     )
 
 
+def with_parts(estimate: Estimate) -> EstimatedOverhead:
+    return EstimatedOverhead(**dict(overhead(estimate)), interval_parts=IntervalParts.of(estimate))
+
+
 def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Metrics:
     total = adapter.total_time
     return Metrics(
@@ -192,6 +191,20 @@ def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Met
         time_per_token=significant(total / tokens) if total and tokens else None,
         generated_tokens=tokens,
     )
+
+
+def _memory(adapter: ArmResult, measured: Measurements) -> Memory:
+    peaks = measured.of_kind(Peak)
+    memory = Memory(
+        peak_ram_memory_mb=adapter.peak_ram_memory_mb,
+        peak_accelerator_memory_mb=adapter.peak_accelerator_memory_mb,
+        process_peak_ram_memory_mb=_highest(peak.process_ram for peak in peaks),
+        memory_logs=measured.of_kind(MemoryLog),
+    )
+    if peaks:
+        memory.method = "own process" if peaks[0].alone else "subtraction"
+        memory.ram_resolution_mb = round(_RAM_RESOLUTION[memory.method] * max(p.ram for p in peaks))
+    return memory
 
 
 def _quality(compared: dict[str, Quality], answers: Answers | None) -> dict[str, Quality] | None:
@@ -215,6 +228,7 @@ def _sampling(
         timed_s=round(sum(g.total(arm) for g in measured.generations for arm in g.arms), 2),
         stopped_by=next((event.reason for event in measured.of_kind(Stopped)), None),
         precision_reached=reached,
+        between_runs=BetweenRuns(**measured.generations[0].allowance._asdict()),
     )
 
 

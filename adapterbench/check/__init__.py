@@ -14,6 +14,7 @@ from adapterbench.experiment.loading import inspect_folder
 from adapterbench.runner.selection import changed_folders
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.messages import ValidationResult
+from adapterbench.storage.provenance import describe_packages
 
 _SECONDS_EACH = 120
 
@@ -52,6 +53,7 @@ class Checker:
             for folder in suite.with_siblings(folders)
         }
         sound = {f: read for f, (read, problems) in everything.items() if read and not problems}
+        packages = describe_packages()
         alike = look_alikes(sound, folders)
         wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
         loaded = {folder: read for folder in wanted if (read := everything[folder][0])}
@@ -63,7 +65,7 @@ class Checker:
             notes = [*(experiment.warnings if experiment else ()), *validation.warnings]
             found.warnings += (_placed(folder, note) for note in notes)
             if folder in sound and not validation.errors:
-                found.warnings += result_warnings(folder, sound[folder], studies)
+                found.warnings += result_warnings(folder, sound[folder], studies, packages)
                 if sound[folder].adapter and not validation.built:
                     found.not_built.append(label(folder))
         for group in alike:

@@ -7,7 +7,7 @@ from pathlib import Path
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.schema.messages import ValidationResult
-from adapterbench.storage.fingerprint import weights_digest
+from adapterbench.storage.fingerprint import identity_of
 
 
 def look_alikes(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> list[list[Path]]:
@@ -37,7 +37,7 @@ def duplicates(
         if isinstance(targets := config.get("target_modules"), list):
             config["target_modules"] = sorted(set(targets))
         unfetched = spec and spec.revision and spec.source
-        weights = unfetched or (spec and spec.weights and weights_digest(experiment))
+        weights = unfetched or (spec and spec.weights and identity_of(experiment)["weights"])
         key = json.dumps([config | {"task_type": None}, weights], sort_keys=True)
         if (first := firsts.setdefault(key, folder)) != folder and folder in wanted:
             yield (

@@ -12,15 +12,14 @@ from adapterbench.experiment.adapter import WEIGHT_FILES
 from adapterbench.experiment.jsonfile import label, read_object
 from adapterbench.experiment.layers import merge
 from adapterbench.experiment.loading import inspect_folder
+from adapterbench.experiment.paths import RESULT_FOLDERS, require_inside
 from adapterbench.experiment.suite import (
     ADAPTER_FILE,
     EXPERIMENTS,
     PARAMS_FILE,
     absolute,
     at_or_below,
-    require_inside,
 )
-from adapterbench.storage.routing import RESULT_FOLDERS
 
 _TRAINING_STATE = (
     *("checkpoint-*", "global_step*", "runs", "optimizer*", "scheduler.pt", "scaler.pt"),

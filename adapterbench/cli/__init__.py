@@ -1,10 +1,12 @@
 """The command line: one file per command. It parses and prints, and decides nothing."""
 
 import json
+import os
 import sys
 import traceback
 from collections.abc import Callable
-from typing import NoReturn
+from contextlib import redirect_stdout
+from typing import Any, NoReturn, TextIO, cast
 
 import typer
 
@@ -20,11 +22,34 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 _TAKE_A_VALUE = {
     *("--set", "--sweep", "--changed", "--cluster"),
-    *("--threshold", "--output", "-o", "--adapters", "--from"),
+    *("--threshold", "--output", "-o", "--adapters", "--from", "--processes"),
 }
 
 
+class _Output:
+    """Standard output that a reader such as `head` may close, without changing the exit status."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
+
+
 def main(arguments: list[str] | None = None) -> NoReturn:
+    with redirect_stdout(cast(TextIO, _Output(sys.stdout))):
+        _main(arguments)
+
+
+def _main(arguments: list[str] | None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments)
     program = options.program()
     for stream in (sys.stdout, sys.stderr):

@@ -26,6 +26,9 @@ def command(
         float,
         typer.Option(metavar="POINTS", help="The rise in overhead that counts as a regression."),
     ] = 1.0,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Also exit 1 if anything could not be compared.")
+    ] = False,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
@@ -33,30 +36,36 @@ def command(
     """Compare two sets of results.
 
     Exits 1 if an overhead rose past the threshold by more than chance allows over the whole suite,
-    or if an experiment that succeeded now fails.
+    or if an experiment, a merge, its outputs or its memory got worse. Exits 2 if a file is damaged.
     """
     if not 0 <= threshold < math.inf:
         raise InputError(f"--threshold {threshold:g}: give points of overhead, 0 or more.")
     options.require_one_format(as_json, as_markdown)
 
     from adapterbench.comparison import result_sets as result_sets
+    from adapterbench.comparison.currency import Folders
     from adapterbench.comparison.diff import diff
     from adapterbench.comparison.settling import compare_command
     from adapterbench.experiment.suite import current_suite
     from adapterbench.schema.encode import encode
     from adapterbench.views.diff import describe_diff
     from adapterbench.views.document import markdown, show
-    from adapterbench.views.text import console
+    from adapterbench.views.text import console, say
 
     root = current_suite()
     before = result_sets.on_main(root) if old is None else result_sets.from_anywhere(old, root)
     after = result_sets.local(root) if new is None else result_sets.from_anywhere(new, root)
-    settle = partial(compare_command, options.program(), root)
-    found = diff(before, after, threshold, only_newer=old is None, settle=settle)
+    folders = Folders(root)
+    settle = partial(compare_command, options.program(), folders)
+    found = diff(before, after, threshold, folders if new is None else None, old is None, settle)
     if as_json:
         sys.stdout.write(encode(found.model_dump(mode="json")))
     elif as_markdown:
         sys.stdout.write(markdown(describe_diff(found)))
     else:
         show(console(), describe_diff(found))
-    raise typer.Exit(options.FAILED if found.regressions else options.SUCCESS)
+    if found.skipped:
+        raise typer.Exit(options.BAD_INPUT)
+    if incomplete := strict and not found.is_complete:
+        say("--strict: something could not be compared, or nothing was.", stderr=True)
+    raise typer.Exit(options.FAILED if found.regressions or incomplete else options.SUCCESS)

@@ -4,6 +4,7 @@ import sys
 from functools import partial
 
 from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.paths import TEMPORARY
 from adapterbench.runner import Outcome
 from adapterbench.runner.selection import Selection
 from adapterbench.schema.encode import encode
@@ -30,6 +31,11 @@ class OutcomeView:
         elif not outcome.cached:
             count = f"{len(self._outcomes)} of {len(self._selection.experiments)}"
             remark(f"{one_line(outcome)} [{count}]")
+        if outcome.replaced and outcome.path:
+            remark(
+                f"{label(outcome.path)} held the result of other work ({outcome.replaced}). That "
+                f"one is kept in {TEMPORARY}/."
+            )
         if outcome.save_error:
             where = f" It is in {label(outcome.path)}." if outcome.path else ""
             remark(

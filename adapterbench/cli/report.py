@@ -25,9 +25,9 @@ def command(
     """Write a leaderboard with charts, as one page that works offline."""
     from adapterbench.comparison.leaderboards import gather
     from adapterbench.experiment.jsonfile import label
+    from adapterbench.experiment.paths import TRACKED
     from adapterbench.experiment.suite import current_suite
     from adapterbench.schema.encode import encode
-    from adapterbench.storage.routing import TRACKED
     from adapterbench.views.report import require_format, write_report
     from adapterbench.views.text import counted, say
 

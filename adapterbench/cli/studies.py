@@ -15,6 +15,7 @@ from adapterbench.experiment.layers import parse_assignments
 from adapterbench.runner.selection import Selection
 from adapterbench.schema.encode import encode
 from adapterbench.schema.result import BenchmarkResult
+from adapterbench.storage.naming import with_result_name
 from adapterbench.studies.interface import Study
 from adapterbench.views.document import Block, Heading, Items, markdown
 from adapterbench.views.progress import ProgressView
@@ -33,7 +34,7 @@ def command_for(study: Study) -> Callable[..., None]:
     ) -> None:
         options.require_one_format(as_json, as_markdown)
         overrides = parse_assignments(assignments or [])
-        experiment = study.plan(overrides, trust_remote_code, **arguments)
+        experiment = with_result_name(study.plan(overrides, trust_remote_code, **arguments))
         for arm in experiment.arms:
             if arm.skipped and not arm.variant_of:
                 remark(f"Error: {arm.skipped}")

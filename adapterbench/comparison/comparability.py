@@ -1,4 +1,7 @@
-"""What two results must share for their overheads to be compared, and what else may differ."""
+"""Are two results comparable? They must share machine, base and work.
+
+The adapter and the packages may differ, since their changes are what is judged.
+"""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -16,7 +19,7 @@ _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu
 
 NOT_THE_WORK = BenchmarkConfig.with_role("measuring", "of the adapter")
 _NOT_COMPARED = (*NOT_THE_WORK, *BenchmarkConfig.with_role("resolved"))
-_NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
+NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 
 
 class Mismatch(Section):
@@ -33,6 +36,8 @@ class Conditions:
     work: dict[str, Any]
     prompts: dict[str, tuple[list[str | None], bool]]
     """By category: those that were timed, and whether they are known to be all."""
+    lengths: dict[str, int | None]
+    """The tokens of each category's first prompt, which another tokenizer would change."""
 
     @classmethod
     def of(cls, result: BenchmarkResult) -> Self:
@@ -54,6 +59,7 @@ class Conditions:
                 )
                 for name, category in info.by_category.items()
             },
+            {name: c.samples[0].prompt_tokens for name, c in info.by_category.items() if c.samples},
         )
 
     @property
@@ -72,6 +78,10 @@ class Conditions:
             _same_prompts(timed, new.prompts[name]) for name, timed in self.prompts.items()
         ):
             found.append(Mismatch(kind="prompts", key="prompts"))
+        elif self.lengths != new.lengths:
+            found.append(
+                Mismatch(kind="model", key="prompt_tokens", old=self.lengths, new=new.lengths)
+            )
         return found
 
 
@@ -88,13 +98,17 @@ def other_differences(old: BenchmarkResult, new: BenchmarkResult) -> list[Mismat
         after = sides[1][kind]
         if kind == "adapter" and before.get("peft_type") != after.get("peft_type"):
             before, after = ({"peft_type": side.get("peft_type")} for side in (before, after))
+        if kind == "packages":
+            # An older result recorded fewer of them.
+            both = [key for key in before if key in after]
+            before, after = ({key: side[key] for key in both} for side in (before, after))
         found += _differences(kind, before, after)
     return found
 
 
 def _explaining(result: BenchmarkResult) -> dict[str, dict[str, Any]]:
     run, meta, settings = result.run_info, result.meta_info, settings_of(result)
-    adapter = {k: v for k, v in (run.peft_config or {}).items() if k not in _NOT_OF_THE_ADAPTER}
+    adapter = {k: v for k, v in (run.peft_config or {}).items() if k not in NOT_OF_THE_ADAPTER}
     packages = {key.removesuffix("-version"): value for key, value in meta.package_info.items()}
     packages.pop("adapterbench-commit-hash", None)
     return {

@@ -1,31 +1,36 @@
 """What changed between two sets of results, with one chance in twenty of a false alarm in all."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Literal
 
 from pydantic import Field
 
 from adapterbench.comparison.comparability import Conditions, Mismatch, other_differences
-from adapterbench.comparison.figures import figures_of, overheads
-from adapterbench.comparison.result_sets import Entry, ResultSet, newest
-from adapterbench.errors import InputError
+from adapterbench.comparison.currency import Folders
+from adapterbench.comparison.figures import estimate_of, figures_of, overheads
+from adapterbench.comparison.pairing import Pair, pairs
+from adapterbench.comparison.regressions import regressions_of
+from adapterbench.comparison.result_sets import Entry, ResultSet
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.schema.sections import Section
-from adapterbench.stats.compare import degrees_of_freedom
-from adapterbench.stats.estimate import (
-    Estimate,
-    Interval,
-    Verdict,
-    difference,
-    pooled_freedom,
-    verdict_on,
-)
+from adapterbench.stats.estimate import Interval, Verdict, difference, verdict_on
 
 FALSE_ALARMS = 0.05
 Status = Literal[
-    "compared", "not comparable", "too noisy", "failed", "mended", "unchanged", "added", "removed"
+    "compared",
+    "not comparable",
+    "too noisy",
+    "failed",
+    "mended",
+    "unchanged",
+    "added",
+    "removed",
+    "stale",
+    "unreadable",
 ]
+_NOT_JUDGED = ("not comparable", "too noisy", "failed", "removed", "stale", "unreadable")
 
 
 class ArmChange(Section):
@@ -37,6 +42,8 @@ class ArmChange(Section):
     change_ci_points: Interval | None = None
     verdict: Verdict | None = None
     regression: bool = False
+    reasons: list[str] = Field(default_factory=list)
+    """Why it is a regression, other than by its overhead."""
     figures: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     """Memory, size and quality: old and new."""
 
@@ -64,33 +71,44 @@ class Diff(Section):
     """How many intervals hold together, 19 times in 20."""
     experiments: list[Change]
     skipped: list[str]
+    """The files that cannot be read, each with the reason."""
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether something was compared, and nothing could not be."""
+        lacking = any(change.status in _NOT_JUDGED for change in self.experiments)
+        return bool(self.comparisons) and not (lacking or self.skipped)
 
 
 def diff(
     old: ResultSet,
     new: ResultSet,
     threshold: float,
+    folders: Folders | None = None,
     only_newer: bool = False,
     settle: Callable[[Entry, Entry], str] | None = None,
 ) -> Diff:
-    """With `only_newer`, a result that the old side has since replaced counts as unchanged."""
-    pairs = list(_pairs(old, new, only_newer))
-    changes = [_change(before, after) for before, after in pairs]
+    """`pairs` says what `folders` and `only_newer` do."""
+    paired = list(pairs(old, new, folders, only_newer))
+    damaged = old.damaged | new.damaged
+    unreadable = {Path(place.rpartition(":")[2]).stem for place in damaged}
+    changes = [_change(pair, unreadable) for pair in paired]
     tested = [
-        (change, arm, difference(*estimates))
-        for change, (before, after) in zip(changes, pairs, strict=True)
+        (arm, difference(*estimates))
+        for change, (_, before, after, _) in zip(changes, paired, strict=True)
         if change.status == "compared" and before and after
         for name, arm in change.arms.items()
         if len(estimates := [e for s in (before, after) if (e := estimate_of(s.result, name))]) == 2
     ]
-    for change, arm, estimate in tested:
+    for arm, estimate in tested:
         # Bonferroni: each interval gets an equal share of the chance to miss.
         half = estimate.half_width(1 - FALSE_ALARMS / len(tested)) or 0.0
-        low, high = round(estimate.value - half, 3), round(estimate.value + half, 3)
+        below, above = (max(half, points) for points in estimate.reach)
+        low, high = round(estimate.value - below, 3), round(estimate.value + above, 3)
         arm.change_ci_points, arm.verdict = (low, high), verdict_on((low, high))
-        arm.regression = low > 0 and estimate.value > threshold
-        change.regression |= arm.regression
-    for change, (before, after) in zip(changes, pairs, strict=True):
+        arm.regression |= low > 0 and estimate.value > threshold
+    for change, (_, before, after, _) in zip(changes, paired, strict=True):
+        change.regression |= any(arm.regression for arm in change.arms.values())
         is_open = change.status in ("not comparable", "too noisy")
         if settle and before and after and (is_open or _is_close(change, threshold)):
             change.compare_command = settle(before, after)
@@ -101,7 +119,7 @@ def diff(
         regressions=sum(change.regression for change in changes),
         comparisons=len(tested),
         experiments=changes,
-        skipped=[*old.damaged, *new.damaged],
+        skipped=list(damaged.values()),
     )
 
 
@@ -115,63 +133,17 @@ def _is_close(change: Change, threshold: float) -> bool:
     )
 
 
-def estimate_of(result: BenchmarkResult, arm: str) -> Estimate | None:
-    """From the stored intervals. Those of the categories give the degrees of freedom."""
-    info = result.generation_info
-    whole = info.arms.get(arm)
-    if whole is None or whole.overhead_pct is None or whole.overhead_ci_pct is None:
-        return None
-    parts = []
-    for name, category in info.by_category.items():
-        figures = whole.by_category.get(name)
-        if figures and figures.overhead_pct is not None and figures.overhead_ci_pct:
-            freedom = degrees_of_freedom(sum(len(s.individual_runs) for s in category.samples))
-            high = figures.overhead_ci_pct[1]
-            parts.append(Estimate.from_interval(figures.overhead_pct, high, freedom))
-    return Estimate.from_interval(
-        whole.overhead_pct, whole.overhead_ci_pct[1], pooled_freedom(parts)
-    )
-
-
-def _pairs(
-    old: ResultSet, new: ResultSet, only_newer: bool
-) -> Iterator[tuple[Entry | None, Entry | None]]:
-    before, after = (_by_name(result_set) for result_set in (old, new))
-    if not before and not after:
-        raise InputError(f"Neither {old.title} nor {new.title} holds a finished result.")
-    if old.is_one_file and new.is_one_file:
-        yield next(iter(before.values())), next(iter(after.values()))
-        return
-    # One file against many asks about that experiment alone.
-    asked = before if old.is_one_file else after if new.is_one_file else before | after
-    for name in sorted(asked):
-        one, other = before.get(name), after.get(name)
-        yield one, one if only_newer and one and other and other.started < one.started else other
-
-
-def _by_name(result_set: ResultSet) -> dict[str, Entry]:
-    runs = [entry for entry in result_set.entries if not entry.is_study]
-    if result_set.is_one_file and result_set.entries and not runs:
-        command = result_set.entries[0].result.run_info.command
-        raise InputError(
-            f"{result_set.title}: is from {command}, and diff compares runs. Use report."
-        )
-    found = {entry.name: entry for entry in newest(runs, lambda entry: entry.name)}
-    if result_set.is_one_file and not found:
-        raise InputError(
-            "\n".join(result_set.damaged) or f"{result_set.title}: the run did not finish."
-        )
-    return found
-
-
-def _change(old: Entry | None, new: Entry | None) -> Change:
-    names = dict.fromkeys(side.name for side in (old, new) if side)
+def _change(pair: Pair, unreadable: set[str]) -> Change:
+    name, old, new, stale = pair
     change = Change(
-        name=" to ".join(names),
+        name=name,
         status="added" if new else "removed",
         old_file=old.place if old else None,
         new_file=new.place if new else None,
     )
+    if stale or (name in unreadable and not (old and new)):
+        change.status = "unreadable" if name in unreadable else "stale"
+        return change
     runs = [(side.result.run_info, side.result.headline) for side in (old, new) if side]
     if len(runs) == 2 and runs[0] == runs[1]:
         change.status = "unchanged"
@@ -192,6 +164,9 @@ def _change(old: Entry | None, new: Entry | None) -> Change:
         if old_ran.generation_info.arms and new_ran.generation_info.arms:
             change.unlike = Conditions.of(old_ran).unlike(Conditions.of(new_ran))
             change.differs = other_differences(old_ran, new_ran)
+        for arm_name, arm in change.arms.items():
+            arm.reasons = regressions_of(old_ran, new_ran, arm_name, change.unlike)
+            arm.regression = bool(arm.reasons)
         noisy = both and not any(arm.old_ci_pct and arm.new_ci_pct for arm in both)
         change.status = "not comparable" if change.unlike else "too noisy" if noisy else "compared"
         for arm in both if not change.unlike else ():

@@ -1,8 +1,13 @@
 """The figures that results are compared by, for one arm of any version of the format."""
 
+from dataclasses import replace
+
+from scipy.special import stdtrit
+
 from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import BenchmarkResult
-from adapterbench.stats.estimate import Interval
+from adapterbench.stats.compare import degrees_of_freedom
+from adapterbench.stats.estimate import Allowance, Estimate, Interval, pooled_freedom
 from adapterbench.stats.samples import BASE
 
 
@@ -34,6 +39,8 @@ def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
         "peak_ram_memory_mb": memory.peak_ram_memory_mb,
         # PEFT's benchmark writes 0 where there is no accelerator.
         "peak_accelerator_memory_mb": memory.peak_accelerator_memory_mb or None,
+        "total_time": figures.total_time if figures else None,
+        "base_total_time": info.arms[BASE].total_time if BASE in info.arms else None,
         "size_mb": figures.size_mb if figures else None,
         "adapter_size_mb": meta.model_size.adapter_size_mb if is_adapter else None,
         "trainable_params": meta.parameters.trainable_params if is_adapter else None,
@@ -50,3 +57,27 @@ def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
             for key, figure in (("joules", "joules"), ("energy_overhead_pct", "overhead_pct"))
         },
     }
+
+
+def estimate_of(result: BenchmarkResult, arm: str) -> Estimate | None:
+    info = result.generation_info
+    whole = info.arms.get(arm)
+    if whole is None or whole.overhead_pct is None or whole.overhead_ci_pct is None:
+        return None
+    if whole.interval_parts:
+        return whole.interval_parts.around(whole.overhead_pct)
+    # An older result has only its intervals. Those of the categories give the degrees of freedom.
+    parts = []
+    for name, category in info.by_category.items():
+        figures = whole.by_category.get(name)
+        if figures and figures.overhead_pct is not None and figures.overhead_ci_pct:
+            freedom = degrees_of_freedom(sum(len(s.individual_runs) for s in category.samples))
+            parts.append(_from_interval(figures.overhead_pct, figures.overhead_ci_pct[1], freedom))
+    return _from_interval(whole.overhead_pct, whole.overhead_ci_pct[1], pooled_freedom(parts))
+
+
+def _from_interval(value: float, high: float, freedom: float) -> Estimate:
+    """By the allowance that it was made with, whatever is assumed today."""
+    certain = Estimate(value, 0.0, freedom, allowance=Allowance(0.15, 0.03))
+    within = max((high - value) ** 2 - (certain.half_width() or 0.0) ** 2, 0.0)
+    return replace(certain, variance=float(within / stdtrit(freedom, 0.975) ** 2))

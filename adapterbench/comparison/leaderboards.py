@@ -50,7 +50,7 @@ class Leaderboards:
 def gather(paths: Sequence[str]) -> Leaderboards:
     result_sets = [from_path(path) for path in dict.fromkeys(paths)]
     entries = [entry for result_set in result_sets for entry in result_set.entries]
-    skipped = [message for result_set in result_sets for message in result_set.damaged]
+    skipped = [message for result_set in result_sets for message in result_set.damaged.values()]
     done = [entry for entry in entries if entry.status is BenchmarkStatus.SUCCESS]
     sound, unranked = list[Entry](), list[Entry]()
     studies = [entry for entry in done if entry.is_study]

@@ -3,20 +3,21 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
 
-from adapterbench.errors import InputError, noting, show, suggest
+from adapterbench.errors import InputError, show, suggest
 from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.paths import RESULT_FOLDERS, TRACKED
 from adapterbench.experiment.suite import absolute
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.storage.reading import parse, read_bytes
 from adapterbench.storage.repository import NoRepository, repository
-from adapterbench.storage.routing import RESULT_FOLDERS, TRACKED, file_stem
+from adapterbench.storage.routing import file_stem
 
 HISTORY_DEPTH = 30
 
@@ -56,19 +57,27 @@ class Entry:
 class ResultSet:
     title: str
     entries: list[Entry] = field(default_factory=list)
-    damaged: list[str] = field(default_factory=list)
+    damaged: dict[str, str] = field(default_factory=dict)
+    """Why a file cannot be read, by its place."""
     is_one_file: bool = False
 
     def add_files(self, files: Iterable[Path]) -> "ResultSet":
         for file in files:
-            with noting(self.damaged):
+            with self._noting(label(file)):
                 result = parse(read_bytes(label(file)), label(file), step_times=False)
                 self.entries.append(Entry(result, label(file), file.stat().st_mtime))
         return self
 
     def add_blob(self, data: bytes, place: str, commit: str) -> None:
-        with noting(self.damaged):
+        with self._noting(place):
             self.entries.append(Entry(parse(data, place, step_times=False), place, commit=commit))
+
+    @contextmanager
+    def _noting(self, place: str) -> Iterator[None]:
+        try:
+            yield
+        except InputError as error:
+            self.damaged[place] = str(error)
 
 
 def newest(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[Entry]:

@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +11,18 @@ from adapterbench.comparison.comparability import (
     default_settings,
     settings_of,
 )
+from adapterbench.comparison.currency import Folders
 from adapterbench.comparison.result_sets import Entry
-from adapterbench.errors import InputError
 from adapterbench.experiment.jsonfile import label
-from adapterbench.experiment.suite import EXPERIMENTS, absolute, at_or_below, experiment_name
+from adapterbench.experiment.suite import absolute
 from adapterbench.experiment.sweep import plain
 
 _NAME_FILES = ("prompts_file", "dataset", "images", "model_id")
 
 
-def compare_command(program: str, root: Path, old: Entry, new: Entry) -> str:
+def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str:
     """A form that neither git nor a folder holds is left for the user to fill in."""
-    folders = [_folder(side, root) for side in (old, new)]
+    folders = [known.of(side.result) for side in (old, new)]
     same_folder = folders[0] == folders[1]
     before, after = old.result.run_info, new.result.run_info
     # Two adapters from one state of one folder: only --set or --sweep can have told them apart.
@@ -45,19 +44,6 @@ def compare_command(program: str, root: Path, old: Entry, new: Entry) -> str:
             value = _from_here(value, folders[1])
         words += ["--set", f"{key}={plain(value)}"]
     return f"{program} {shlex.join(words)}"
-
-
-def _folder(entry: Entry, root: Path) -> Path | None:
-    """Older results name only their experiment."""
-    run = entry.result.run_info
-    if run.folder:
-        return absolute(root / os.path.expanduser(run.folder))
-    name = run.sweep.experiment if run.sweep else run.experiment_name
-    with suppress(InputError):
-        return next(
-            (f for f in at_or_below(root / EXPERIMENTS) if experiment_name(f) == name), None
-        )
-    return None
 
 
 def _settings_to_align(old: Entry, new: Entry) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Reads an adapter's files, and checks all that can be checked without PEFT."""
 
+import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -10,12 +11,14 @@ from adapterbench.errors import InputError, raise_all, show, suggest
 from adapterbench.experiment.jsonfile import label, read_object, whole
 from adapterbench.experiment.layers import Layer, merge
 from adapterbench.experiment.methods import Quirks, known_methods, quirks_of
-from adapterbench.experiment.suite import ADAPTER_FILE, require_inside
+from adapterbench.experiment.paths import require_files_inside, require_inside
+from adapterbench.experiment.suite import ADAPTER_FILE
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MATCHED_LISTS = ("target_modules", "modules_to_save", "target_parameters", "exclude_modules")
 MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")
+_LARGEST = 2**20
 _POSITIVE = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
 # PEFT would import a module, unpickle a file or load a model that these fields name.
 _UNSAFE = {
@@ -70,9 +73,8 @@ def read_adapter(
 
 
 def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = ()) -> AdapterSpec:
-    for entry in folder.iterdir() if roots else ():
-        if not entry.is_dir():
-            require_inside(entry, roots, label(entry))
+    if roots:
+        require_files_inside(folder, roots)
     path = folder / ADAPTER_FILE
     config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
     for layer in overrides:
@@ -97,7 +99,7 @@ def _experts(spec: AdapterSpec, folder: Path, roots: Sequence[Path]) -> tuple[Ad
     experts = []
     for name, path in (given or {}).items():
         places = [start / str(path) for start in (folder, *(roots or [Path.cwd()]))]
-        place = next((p for p in places if (p / ADAPTER_FILE).is_file()), None)
+        place = next((p for p in places if os.path.isfile(p / ADAPTER_FILE)), None)
         if place:
             require_inside(place, roots or [folder, Path.cwd()], f"{spec.source}: adapters.{name}")
             experts.append(_read_one(place, roots))
@@ -154,7 +156,7 @@ def _bad_module_lists(spec: AdapterSpec) -> Iterator[InputError]:
 def _bad_regex(spec: AdapterSpec, key: str, pattern: str, other_way: str) -> Iterator[InputError]:
     try:
         re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError, RecursionError) as error:
         yield spec.error(key, f"{show(pattern)} is not a valid regex: {error}. {other_way}")
 
 
@@ -163,8 +165,9 @@ def _bad_values(spec: AdapterSpec) -> Iterator[InputError]:
     for key in _POSITIVE:
         if spec.config.get(key) is not None:
             value = spec.config[key] = whole(spec.config[key])
-            if type(value) is not int or value < lowest:
-                yield spec.error(key, f"{show(value)} is not valid: use a whole number above 0.")
+            if type(value) is not int or not lowest <= value <= _LARGEST:
+                fix = f"use a whole number from 1 to {_LARGEST:,}"
+                yield spec.error(key, f"{show(value)} is not valid: {fix}.")
     for key, example in spec.quirks.required.items():
         if spec.config.get(key) in (None, [], "") or (
             key not in _POSITIVE and not spec.config[key]

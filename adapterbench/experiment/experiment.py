@@ -12,6 +12,7 @@ from adapterbench.experiment.attachments import Attachment
 from adapterbench.experiment.layers import Layer, origin
 from adapterbench.experiment.prompts import Example, PromptSet
 from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.schema.run import Git
 from adapterbench.stats.samples import BASE
 
 _ARMS_OF_A_RUN = 3
@@ -35,6 +36,8 @@ class Experiment:
     loading: tuple[float, float] | None = field(default=None, compare=False)
     """The seconds that reading the inputs took, and this process's peak MiB by then."""
     folder: Path | None = None
+    git: Git | None = None
+    """The suite's branch and commit when the folder was read, if the run starts only later."""
     examples: Sequence[Example] = ()
     """The sample of the data set on which the answer loss is taken."""
     command: str = "run"

@@ -3,7 +3,8 @@
 import json
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -41,13 +42,15 @@ def whole(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def read_json(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> Any:
+def read_json(
+    path: Path, max_bytes: int = MAX_CONFIG_BYTES, parse: Callable[[str, str], Any] | None = None
+) -> Any:
     if not path.is_file():
         problem = "not a regular file" if path.exists() else "no such file"
         raise InputError(f"{label(path)}: {problem}. Check the path.")
     if path.stat().st_size > max_bytes:
         raise InputError(f"{label(path)}: larger than the limit of {max_bytes // MIB} MiB.")
-    return parse_json("".join(read_lines(path, max_bytes)), label(path))
+    return (parse or parse_json)("".join(read_lines(path, max_bytes)), label(path))
 
 
 def read_object(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
@@ -74,7 +77,9 @@ def parse_json(text: str, source: str) -> Any:
         place = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"{source}: {place}: {error.msg.removesuffix(' at')}. {hint}") from None
     except _BadToken as error:
-        lines = [text.count("\n", 0, m.start()) + 1 for m in re.finditer(error.pattern, text)][:5]
+        lines = [
+            text.count("\n", 0, m.start()) + 1 for m in islice(re.finditer(error.pattern, text), 5)
+        ]
         place = f"line {' and '.join(map(str, dict.fromkeys(lines)))}: " if lines else ""
         raise InputError(f"{source}: {place}{error}") from None
     except ValueError:

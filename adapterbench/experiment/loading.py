@@ -23,15 +23,16 @@ from adapterbench.experiment.layers import (
     packaged_defaults,
     split_overrides,
 )
+from adapterbench.experiment.paths import require_inside, require_results_inside
 from adapterbench.experiment.prompts import LENGTH_CATEGORIES, Example, PromptSet, length_category
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.sources import Sources
 from adapterbench.experiment.suite import (
     ADAPTER_FILE,
     PARAMS_FILE,
+    current_suite,
     experiment_name,
     find_experiments,
-    require_inside,
     suite_root,
 )
 from adapterbench.files import MIB
@@ -58,6 +59,10 @@ def inspect_folder(
     suite, local = list[Layer](), list[Layer]()
     to_settings, to_adapter = split_overrides(overrides)
     with noting(problems):
+        # The suite that the user stands in is theirs, links and all.
+        if root != current_suite():
+            require_results_inside(root)
+            require_inside(root / DEFAULTS_FILE, [root], label(root / DEFAULTS_FILE))
         suite = _file_layer(root / DEFAULTS_FILE)
     with noting(problems):
         require_inside(folder / PARAMS_FILE, [root, folder], label(folder / PARAMS_FILE))
@@ -143,6 +148,12 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
             _check_categories(sources, LENGTH_CATEGORIES)
         elif prompts:
             _check_categories(sources, prompts)
+    budget, timeout = settings.time_budget_s, settings.timeout_s
+    if budget and timeout and budget >= timeout:
+        warnings.append(
+            f"time_budget_s={budget:g} is not below timeout_s={timeout:g}, so a run that uses its "
+            "budget is killed and fails. Raise timeout_s."
+        )
     # A composed model cannot be looked at without its vision encoder.
     if model is None or (settings.compose and not attachments):
         return None

@@ -43,7 +43,7 @@ def text_rows(path: Path, columns: Collection[str]) -> Rows:
     elif kind == ".txt":
         yield from ((f"line {n}", {"text": line}) for n, line in enumerate(read_lines(path), 1))
     elif next((line for line in read_lines(path) if line.strip()), "").lstrip().startswith("["):
-        for number, value in enumerate(read_json(path, MAX_PROMPTS_BYTES), 1):
+        for number, value in enumerate(read_json(path, MAX_PROMPTS_BYTES, _parse_rows), 1):
             yield f"row {number}", _row(value, f"{label(path)}: row {number}")
     else:
         yield from _json_lines(path)
@@ -90,16 +90,21 @@ def _json_lines(path: Path) -> Rows:
             continue
         place = f"{label(path)}: line {number}"
         try:
-            value = json.loads(line)
-        except (ValueError, RecursionError):
-            try:
-                value = parse_json(line, place)
-            except InputError:
-                raise InputError(
-                    f"{place}: {show(line, 40)} is not valid JSON. Write one object on each line, "
-                    "or one list of objects."
-                ) from None
+            value = _parse_rows(line, place)
+        except InputError:
+            raise InputError(
+                f"{place}: {show(line, 40)} is not valid JSON. Write one object on each line, or "
+                "one list of objects."
+            ) from None
         yield f"line {number}", _row(value, place)
+
+
+def _parse_rows(text: str, place: str) -> Any:
+    """Unlike a setting, a cell may be NaN, which is how pandas writes an empty one."""
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return parse_json(text, place)
 
 
 def _row(value: Any, place: str) -> Row:

@@ -50,6 +50,8 @@ ArmName = Annotated[
 _T = TypeVar("_T")
 Measuring = Annotated[_T, "measuring"]
 """Says how well the work is measured."""
+Incidental = Annotated[_T, "measuring", "incidental"]
+"""Changes no figure of a run that succeeds."""
 OfTheAdapter = Annotated[_T, "of the adapter"]
 """Is part of what is being judged."""
 Resolved = Annotated[_T, "resolved"]
@@ -153,7 +155,7 @@ class BenchmarkConfig(_Strict):
     num_inference_runs: Measuring[Annotated[Whole, Field(ge=1, le=1_000_000)]]
     precision_pct: Measuring[Annotated[float, Field(gt=0, le=100)] | None]
     time_budget_s: Measuring[Seconds | None]
-    timeout_s: Measuring[Seconds | None]
+    timeout_s: Incidental[Seconds | None]
     quality: Measuring[bool]
     quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
     answer_samples: Measuring[Annotated[Whole, Field(ge=2, le=MAX_PROMPTS)]]
@@ -228,7 +230,9 @@ class BenchmarkConfig(_Strict):
         }
 
     @classmethod
-    def with_role(cls, *roles: Literal["measuring", "of the adapter", "resolved"]) -> list[str]:
+    def with_role(
+        cls, *roles: Literal["measuring", "incidental", "of the adapter", "resolved"]
+    ) -> list[str]:
         fields = cls.model_fields.items()
         return [key for key, field in fields if any(role in field.metadata for role in roles)]
 

@@ -11,13 +11,20 @@ from adapterbench.experiment.adapter import WEIGHT_FILES, AdapterSpec, read_adap
 from adapterbench.experiment.attachments import IMAGE_SUFFIXES, MAX_IMAGES, Attachment, read_image
 from adapterbench.experiment.dataset import sample_prompts
 from adapterbench.experiment.download import download_adapter
-from adapterbench.experiment.hub import HUB_ID, INDEX_FILES, explain_refusal, index_file
+from adapterbench.experiment.hub import (
+    HUB_ID,
+    INDEX_FILES,
+    PIPELINE_FILE,
+    explain_refusal,
+    index_file,
+)
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import Layer, origin
+from adapterbench.experiment.paths import is_inside, require_files_inside, require_inside
 from adapterbench.experiment.prompts import Inputs, default_prompts, read_prompts
 from adapterbench.experiment.rows import FORMATS
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.experiment.suite import ADAPTER_FILE, absolute, require_inside
+from adapterbench.experiment.suite import ADAPTER_FILE, absolute
 
 
 @dataclass(frozen=True)
@@ -91,6 +98,10 @@ class Sources:
     def _model(self, key: str, name: str) -> str:
         named = self._locate(key, name)
         if any(os.path.isfile(named.path / file) for file in INDEX_FILES):
+            # A model elsewhere is this machine's. One inside came with the stranger's folder.
+            if is_inside(named.path, named.roots):
+                is_pipeline = os.path.isfile(named.path / PIPELINE_FILE)
+                require_files_inside(named.path, named.roots, subfolders=is_pipeline)
             return str(named.path)
         if os.path.isfile(named.path / ADAPTER_FILE):
             raise InputError(f"{named.place} is an adapter. Name it in adapter_id.")

@@ -59,6 +59,8 @@ def name_clashes(folders: list[Path]) -> Iterator[InputError]:
         # Names that differ only in case are one file on Windows and macOS.
         return suite_root(folder), experiment_name(folder).casefold()
 
+    # Outside a suite, folders of one name get longer names instead.
+    folders = [folder for folder in folders if in_a_suite(folder)]
     owners = {key(folder): folder for folder in folders}
     # A folder that is not being run would still have its result replaced.
     for folder in with_siblings(folders):
@@ -69,10 +71,8 @@ def name_clashes(folders: list[Path]) -> Iterator[InputError]:
             )
 
 
-def require_inside(path: Path, roots: Iterable[Path], place: str) -> None:
-    """Experiment folders come from strangers, so they may not reach other files of this machine."""
-    if not any(Path(os.path.realpath(path)).is_relative_to(root.resolve()) for root in roots):
-        raise InputError(f"{place}: leads outside the suite. Copy the file into the suite.")
+def in_a_suite(folder: Path) -> bool:
+    return _experiments_folder(folder) is not None
 
 
 def _experiments_folder(folder: Path) -> Path | None:

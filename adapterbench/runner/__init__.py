@@ -6,18 +6,23 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from adapterbench.comparison.comparability import Conditions
+from adapterbench.comparison.currency import folder_change
+from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.paths import TEMPORARY, TRACKED
 from adapterbench.files import write_atomically
 from adapterbench.runner.assemble import assemble
 from adapterbench.runner.lock import device_lock
 from adapterbench.runner.signals import Cancellation
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.encode import encode
-from adapterbench.schema.messages import Event, Failure, Measurements, Progress, Report
+from adapterbench.schema.messages import Event, Failure, Measurements, Note, Progress, Report
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.storage.provenance import Provenance
-from adapterbench.storage.routing import TEMPORARY, file_stem, keep_earlier, rescue
+from adapterbench.storage.reading import load
+from adapterbench.storage.routing import destination, file_stem, keep_earlier, rescue
 
 MEASURE = "adapterbench.worker.passes:measure"
 
@@ -37,6 +42,8 @@ class Outcome:
     interrupted: bool = False
     cached: bool = False
     """Nothing ran, since this result was there already."""
+    replaced: str | None = None
+    """How the work of the result that this one replaced was different."""
 
 
 def run_experiment(
@@ -61,6 +68,8 @@ def run_experiment(
             with cancellation.allowed(), device_lock(experiment.settings.device, report):
                 if save:
                     record.begin()
+                for warning in experiment.warnings:
+                    report(Note(warning))
                 report(Progress("start"))
                 failure = supervise(job, experiment, report, verbose, timeout)
             status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
@@ -70,11 +79,13 @@ def run_experiment(
         except OSError as error:
             status, failure = BenchmarkStatus.FAILED, Failure(f"{type(error).__name__}: {error}")
         result = record.result(status, failure)
+        replaced = other_work_replaced(result, experiment) if save else None
         path, save_error = save_anywhere(result, experiment) if save else (None, None)
         if path:
             record.end()
     interrupted = status is BenchmarkStatus.CANCELLED or cancellation.signal is not None
-    return Outcome(result, path, save_error, bool(failure and failure.bad_input), interrupted)
+    bad_input = bool(failure and failure.bad_input)
+    return Outcome(result, path, save_error, bad_input, interrupted, replaced=replaced)
 
 
 class _Record:
@@ -121,6 +132,16 @@ class _Record:
         if self._analyse:
             self._analyse(experiment, measured, result)
         return result
+
+
+def other_work_replaced(result: BenchmarkResult, experiment: Experiment) -> str | None:
+    if (file := destination(result.run_info, experiment.root)).parent.name == TRACKED:
+        with suppress(InputError):
+            old = load(file)
+            unlike = Conditions.of(old).unlike(Conditions.of(result))
+            change = folder_change(old, experiment, result.run_info.identity or {})
+            return change or (f"its {unlike[0].key} differed" if unlike else None)
+    return None
 
 
 def save_anywhere(

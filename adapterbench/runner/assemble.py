@@ -50,10 +50,7 @@ def assemble(
             git=provenance.git,
             overridden=experiment.overridden,
             sweep=sweep and Sweep(experiment=sweep[0], point=without_local_paths(sweep[1], root)),
-            fingerprint=fingerprint(
-                *(experiment, settings, provenance.weights_digest),
-                *(measured.model.model_revision, provenance.packages, measured.hardware),
-            ),
+            identity=provenance.identity,
             hardware=measured.hardware,
             peft_config=without_local_paths(config, root),
             benchmark_config=settings,
@@ -73,6 +70,7 @@ def assemble(
         if arm.adapter:
             config = without_local_paths(arm.adapter.peft_config, root)
             arm.adapter = arm.adapter.model_copy(update={"peft_config": config})
+    result.run_info.fingerprint = fingerprint(result)
     result._root = root
     return result
 

@@ -7,18 +7,20 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from adapterbench.comparison.currency import code_change, folder_change
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import resolve_revision
+from adapterbench.experiment.paths import TEMPORARY, TRACKED
 from adapterbench.runner import Outcome
 from adapterbench.runner.lock import device_lock
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus, Hardware
-from adapterbench.storage.fingerprint import describes, measuring_packages, weights_digest
+from adapterbench.storage.fingerprint import identity_of
 from adapterbench.storage.provenance import describe_packages, git_state
 from adapterbench.storage.reading import load
-from adapterbench.storage.routing import TEMPORARY, TRACKED, is_official
+from adapterbench.storage.routing import is_official
 
 Choice = tuple[str, int | None]
 """The settings `device` and `num_threads`."""
@@ -39,8 +41,7 @@ class Machine:
         return (
             here.model_dump(exclude=_MAY_DIFFER) == other.model_dump(exclude=_MAY_DIFFER)
             and (other.num_accelerators or 0) <= (here.num_accelerators or 0)
-            and measuring_packages(result.meta_info.package_info)
-            == measuring_packages(self.packages)
+            and not code_change(result, self.packages)
         )
 
 
@@ -61,18 +62,18 @@ class Cache:
     def __init__(self, machines: Callable[[Choice], Iterable[Machine]]) -> None:
         self._machines = cache(machines)
         self._revision = cache(_revision)
-        self._git_state = cache(git_state)
 
     def find(self, experiment: Experiment) -> Outcome | None:
         settings, files = experiment.settings, self._candidates(experiment)
-        weights = weights_digest(experiment) if files else None
+        identity = identity_of(experiment) if files else {}
         for file in files:
             with suppress(InputError):
                 result = load(file)
                 if (
                     result.run_info.status is BenchmarkStatus.SUCCESS
                     and result.run_info.experiment_name == experiment.name
-                    and describes(result, experiment, weights)
+                    and result.run_info.identity
+                    and not folder_change(result, experiment, identity)
                     and result.meta_info.model_revision
                     == self._revision(experiment.model, settings.revision)
                     and any(
@@ -87,7 +88,7 @@ class Cache:
         root, name = experiment.root, experiment.name
         files = [root / TRACKED / f"{name}.json"]
         # A run on main is there to fill the tracked folder, whatever a branch has measured.
-        if not is_official(self._git_state(root).branch, experiment.overridden):
+        if not is_official((experiment.git or git_state(root)).branch, experiment.overridden):
             earlier = sorted((root / TEMPORARY).glob(f"{glob.escape(name)}.[0-9]*.json"))
             files = [root / TEMPORARY / f"{name}.json", *files, *reversed(earlier)]
         return [file for file in files if file.is_file()]

@@ -11,7 +11,7 @@ from distributed import Client, KilledWorker, wait
 
 from adapterbench.errors import InputError, first_line, show
 from adapterbench.experiment import Experiment
-from adapterbench.runner import MEASURE, Outcome, remote, save_anywhere
+from adapterbench.runner import MEASURE, Outcome, other_work_replaced, remote, save_anywhere
 from adapterbench.runner.assemble import assemble
 from adapterbench.runner.bundle import JobBundle
 from adapterbench.runner.cache import Choice, Machine
@@ -138,5 +138,6 @@ def _save(sent: _Sent, job_result: remote.JobResult) -> Outcome:
     result = assemble(
         sent.experiment, provenance, job_result.measured, failure, job_result.duration
     )
+    replaced = other_work_replaced(result, sent.experiment)
     path, save_error = save_anywhere(result, sent.experiment)
-    return Outcome(result, path, save_error, bad_input=bool(failure and failure.bad_input))
+    return Outcome(result, path, save_error, bool(failure and failure.bad_input), replaced=replaced)

@@ -1,19 +1,22 @@
 """What a Dask worker does. It measures in a process of its own, as a local run does."""
 
 import asyncio
+import multiprocessing
 import os
 import tempfile
 import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import dask
+import psutil
 from distributed import get_worker
 
 from adapterbench.runner.bundle import MAX_MODEL_BYTES, JobBundle
 from adapterbench.runner.cache import Choice, Machine, describe_machine
 from adapterbench.runner.lock import device_lock
 from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.messages import Event, Failure, Measurements, Progress
+from adapterbench.schema.messages import Event, Failure, Measurements, Note, Progress
 from adapterbench.storage.provenance import describe_packages, describe_system
 
 
@@ -33,11 +36,13 @@ class _Abandoned(Exception):
 
 
 async def describe(choice: Choice) -> list[Machine]:
+    _undo_the_nanny()
     # In a thread, so that the worker goes on answering the scheduler.
     return list(await asyncio.to_thread(describe_machine, choice))
 
 
 def measure(bundle: JobBundle, job: str, verbose: bool) -> JobResult:
+    _undo_the_nanny()
     worker, measured = get_worker(), Measurements()
     task = worker.state.tasks[worker.get_current_task()]
 
@@ -57,9 +62,22 @@ def measure(bundle: JobBundle, job: str, verbose: bool) -> JobResult:
             return JobResult(Failure(str(experiment.error("model_id", problem)), bad_input=True))
         with device_lock(experiment.settings.device, report):
             started = time.monotonic()
+            for warning in experiment.warnings:
+                report(Note(warning))
             report(Progress("start"))
             failure = supervise(job, experiment, report, verbose, experiment.settings.timeout_s)
     for here, there in moved.items():
         failure = failure and replace(failure, cause=failure.cause.replace(str(there), str(here)))
     duration = time.monotonic() - started
     return JobResult(failure, measured, duration, describe_packages(), describe_system())
+
+
+def _undo_the_nanny() -> None:
+    """Dask's nanny gives its worker one thread and another malloc, which a run would inherit."""
+    if multiprocessing.parent_process():
+        started_with = psutil.Process(os.getppid()).environ()
+        for part in ("pre-spawn-environ", "environ"):
+            for name in dask.config.get(f"distributed.nanny.{part}").keys() - started_with.keys():
+                os.environ.pop(name, None)
+        if "PYTHONHASHSEED" not in started_with:
+            os.environ.pop("PYTHONHASHSEED", None)

@@ -1,7 +1,7 @@
 """Which experiments a command line means."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapterbench.errors import InputError
@@ -9,6 +9,8 @@ from adapterbench.experiment import Experiment, load_experiment, suite
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.sweep import Point
+from adapterbench.storage.naming import result_names
+from adapterbench.storage.provenance import git_state
 from adapterbench.storage.repository import repository
 
 
@@ -34,14 +36,16 @@ def select(
     alone = len(folders) == 1 and all(path.is_relative_to(folders[0]) for path in named)
     if changed is not None:
         folders = changed_folders(folders, changed)
-    experiments, refused = [], {}
+    experiments, refused, names = [], {}, result_names(folders)
+    states = {root: git_state(root) for root in set(map(suite.suite_root, folders))}
     for folder in folders:
         for point in points:
             try:
                 loaded = load_experiment(folder, [*overrides, *point.layers], trust_remote_code)
+                loaded = replace(loaded, name=names[folder], git=states[loaded.root])
                 experiments.append(point.mark(loaded))
             except InputError as error:
-                refused[point.name(suite.experiment_name(folder))] = str(error)
+                refused[point.name(names[folder])] = str(error)
     if refused and not experiments:
         raise InputError("\n".join(dict.fromkeys(refused.values())))
     is_suite = not (alone and named) or changed is not None or bool(points[0].values)

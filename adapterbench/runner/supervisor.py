@@ -1,5 +1,6 @@
 """Starts a worker, sleeps until it reports, and says why if it ends early."""
 
+import math
 import os
 import pickle
 import queue
@@ -55,8 +56,10 @@ def _relay(
     assert worker.stdin
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_exchange, args=(worker, order, messages), daemon=True).start()
-    deadline = time.monotonic() + (timeout or threading.TIMEOUT_MAX / 2)
-    while (left := deadline - time.monotonic()) > 0:
+    left, last = timeout or math.inf, time.monotonic()
+    # A turn of this loop takes a second at most, unless the command was paused, as by Ctrl-Z.
+    while (left := left - min(time.monotonic() - last, 2.0)) > 0:
+        last = time.monotonic()
         try:
             # A signal that lands on another thread is only acted on when this one wakes.
             message = messages.get(timeout=min(left, 1.0))

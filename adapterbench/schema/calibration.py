@@ -1,7 +1,7 @@
 """The section that `calibrate` adds to a result."""
 
 from adapterbench.schema.run import Hardware
-from adapterbench.schema.sections import Overhead, Section
+from adapterbench.schema.sections import BetweenRuns, Overhead, Section
 
 
 class Recovery(Overhead):
@@ -16,6 +16,7 @@ class Calibration(Section):
     smallest_detectable_pct: float | None = None
     checks: list[Recovery] = []
     advice: list[str] = []
+    between_runs: BetweenRuns | None = None
     generations: int = 0
     model_id: str
     hardware: Hardware

@@ -1,6 +1,6 @@
 """The section that `compare` adds to a result."""
 
-from adapterbench.schema.sections import AnswerLoss, Section
+from adapterbench.schema.sections import AnswerLoss, IntervalParts, Section
 from adapterbench.stats.estimate import Interval, Verdict
 
 
@@ -16,6 +16,7 @@ class Candidate(AnswerLoss):
     change_pct: float | None = None
     change_ci_pct: Interval | None = None
     verdict: Verdict | None = None
+    change_parts: IntervalParts | None = None
     regression: bool = False
     adapter_size_mb: float | None = None
     peak_ram_memory_mb: float | None = None

@@ -2,7 +2,14 @@
 
 from typing import Any, Literal
 
-from adapterbench.schema.sections import AnswerLoss, OutputDifference, Overhead, Section
+from adapterbench.schema.sections import (
+    AnswerLoss,
+    BetweenRuns,
+    EstimatedOverhead,
+    OutputDifference,
+    Overhead,
+    Section,
+)
 from adapterbench.stats.estimate import Interval
 
 Output = Literal["tokens", "labels", "embeddings", "latents"]
@@ -16,12 +23,12 @@ class Percentiles(Section):
     p99: float
 
 
-class Phase(Overhead):
+class Phase(EstimatedOverhead):
     time: float | None = None
     steps: int | None = None
 
 
-class ArmFigures(Overhead):
+class ArmFigures(EstimatedOverhead):
     prefill: Overhead | None = None
     decode: Overhead | None = None
     phases: dict[str, Phase] = {}
@@ -53,6 +60,7 @@ class AdapterInfo(Section):
     added_params: int
     size_mb: float
     size_bytes: int
+    checksum: str | None = None
     dtypes: list[str] = []
     modules: list[str] = []
     peft_config: dict[str, Any] = {}
@@ -134,6 +142,8 @@ class Memory(Section):
     peak_ram_memory_mb: float | None = None
     peak_accelerator_memory_mb: float | None = None
     process_peak_ram_memory_mb: float | None = None
+    method: Literal["own process", "subtraction"] | None = None
+    ram_resolution_mb: float | None = None
     memory_logs: list[MemoryLog] = []
 
 
@@ -142,6 +152,7 @@ class Sampling(Section):
     timed_s: float
     stopped_by: str | None = None
     precision_reached: bool | None = None
+    between_runs: BetweenRuns | None = None
 
 
 class Amount(Section):
@@ -158,7 +169,7 @@ class Consumption(Amount):
     by_component: dict[str, Amount] = {}
 
 
-class ArmEnergy(Consumption, Overhead):
+class ArmEnergy(Consumption, EstimatedOverhead):
     pass
 
 

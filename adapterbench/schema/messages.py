@@ -95,6 +95,8 @@ class Peak(Message):
     reserved: float | None
     by_phase: dict[str, tuple[float, float | None]] = field(default_factory=dict)
     """RAM and accelerator memory."""
+    alone: bool = False
+    """Whether it is from a process with only this arm."""
 
 
 class SizeMeasured(ArmFact):

@@ -53,6 +53,7 @@ class RunInfo(Section):
     overridden: bool | None = None
     sweep: Sweep | None = None
     fingerprint: str | None = None
+    identity: dict[str, str | None] | None = None
     hardware: Hardware = Hardware()
     peft_config: dict[str, Any] | None = None
     benchmark_config: dict[str, Any] | None = None

@@ -1,10 +1,11 @@
 """What the parts of the result format are built from."""
 
-from typing import Any
+import math
+from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from adapterbench.stats.estimate import Interval, Verdict
+from adapterbench.stats.estimate import Estimate, Interval, Verdict
 
 
 class Section(BaseModel):
@@ -36,6 +37,46 @@ class Overhead(Section):
     def overhead(self) -> "Overhead":
         """These three keys, without those that a subclass adds."""
         return Overhead(**{key: self[key] for key in Overhead.model_fields})
+
+
+class IntervalParts(Section):
+    """In points. `docs/method.md` says how they make the interval."""
+
+    within_sd: float
+    degrees_of_freedom: float
+    between_sd: float
+    discounted_pct: float = 0.0
+    discounted_sd: float = 0.0
+
+    @classmethod
+    def of(cls, estimate: Estimate) -> Self | None:
+        if estimate.variance is None:
+            return None
+        return cls(
+            within_sd=round(math.sqrt(estimate.variance), 4),
+            degrees_of_freedom=round(estimate.degrees_of_freedom, 2),
+            between_sd=round(estimate.between, 4),
+            discounted_pct=round(estimate.discounted, 4),
+            discounted_sd=round(math.sqrt(estimate.discounted_variance), 4),
+        )
+
+    def around(self, value: float) -> Estimate:
+        return Estimate(
+            *(value, self.within_sd**2, self.degrees_of_freedom),
+            between_runs=self.between_sd,
+            discounted=self.discounted_pct,
+            discounted_variance=self.discounted_sd**2,
+        )
+
+
+class EstimatedOverhead(Overhead):
+    interval_parts: IntervalParts | None = None
+
+
+class BetweenRuns(Section):
+    points: float
+    share: float
+    processes: int | None = None
 
 
 class AnswerLoss(Section):

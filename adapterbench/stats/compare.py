@@ -1,7 +1,7 @@
 """An arm's overhead: each phase is estimated apart, and they recombine into total time."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -63,7 +63,7 @@ class TimeTable:
             return np.array(rows, dtype=np.float64).clip(min=1e-9)
 
         self.phases = {p: (times(p, arm), times(p, reference)) for p in generations[0].times}
-        self.lockstep = generations[0].lockstep
+        self.lockstep, self.allowance = generations[0].lockstep, generations[0].allowance
         self.all_rows: RowMask = np.ones(len(generations), dtype=bool)
         self._groups: list[tuple[RowMask, int]] = []
         sizes = np.array([generation.size for generation in generations])
@@ -89,6 +89,16 @@ class TimeTable:
             extra += (weights * (arm - base)).sum()
             total += (weights * base).sum()
         return float(100 * extra / total)
+
+    def discounted(self, phase: str, weighting: Weighting) -> tuple[float, float]:
+        """The points of overhead that the weights leave out, and their variance."""
+        if weighting is not robust_weights:
+            return 0.0, 0.0
+        groups = list(self.repeats(phase, self.all_rows))
+        times = [n * discounted_time(arm, base).ravel() / len(arm) for arm, base, n in groups]
+        whole = self.base_time(phase, self.all_rows) * sum(n for _, _, n in groups)
+        points = 100 * np.concatenate(times) / whole
+        return float(points.sum()), float(points @ points)
 
     def base_time(self, phase: str, kept: RowMask) -> float:
         groups = list(self.repeats(phase, kept))
@@ -121,7 +131,7 @@ def _estimate(table: TimeTable, weightings: dict[str, Weighting]) -> PairedTimes
 
     values = overheads(table.all_rows)
     if len(table.all_rows) > 1:
-        *phases, total = (
+        estimates = (
             Estimate(float(value), float(moves @ moves), len(moves) - 1, tuple(moves.tolist()))
             for value, moves in zip(
                 values, jackknife(overheads, len(table.all_rows)).T, strict=True
@@ -129,10 +139,19 @@ def _estimate(table: TimeTable, weightings: dict[str, Weighting]) -> PairedTimes
         )
     else:
         variances, freedom = _within_one_generation(table, shares)
-        *phases, total = (
+        estimates = (
             Estimate(float(value), None if variances is None else float(variances[i]), freedom)
             for i, value in enumerate(values)
         )
+    left_out = [table.discounted(phase, weightings[phase]) for phase in table.phases]
+    points, scatter = np.array(left_out).T
+    left_out.append((float(shares @ points), float(shares**2 @ scatter)))
+    *phases, total = (
+        replace(
+            estimate, allowance=table.allowance, discounted=pair[0], discounted_variance=pair[1]
+        )
+        for estimate, pair in zip(estimates, left_out, strict=True)
+    )
     return PairedTimes(
         total,
         dict(zip(table.phases, phases, strict=True)),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from scipy.special import ndtri, stdtrit
 
@@ -13,11 +13,25 @@ Verdict = Literal["slower", "faster", "same", "unsure"]
 Interval = tuple[float, float]
 SAME_WITHIN_PCT = 1.0
 
-# What no sampling within one process can see: where its weights happen to lie, and how
-# the machine's state of the minute weighs dispatch against arithmetic. Both are standard
-# deviations; docs/performance.md has the evidence.
-BETWEEN_RUNS_POINTS = 0.15
-BETWEEN_RUNS_SHARE = 0.03
+# Noise falls on both arms, so discounted time this many standard errors from zero is suspect.
+# Two equal stalls on one side reach 1.4. docs/performance.md has both error rates.
+_ONE_SIDED = 1.2
+
+
+class Allowance(NamedTuple):
+    """The standard deviation between fresh runs: in points, and as a share of the overhead.
+
+    It stands for what no sampling within one process can see: where its weights happen to lie,
+    and how the machine's state of the minute weighs dispatch against arithmetic.
+    """
+
+    points: float
+    share: float
+    processes: int | None = None
+    """How many it was measured over. None if it is assumed."""
+
+
+ASSUMED = Allowance(0.15, 0.03)
 
 
 @dataclass(frozen=True)
@@ -31,17 +45,30 @@ class Estimate:
     """How each stretch of the run moves the value. The squares add up to `variance`."""
     between_runs: float | None = None
     """A standard deviation, where it is not the usual one for an overhead of this size."""
-
-    @classmethod
-    def from_interval(cls, value: float, high: float, degrees_of_freedom: float) -> "Estimate":
-        """Undoes `interval`, whose lower end may have been cut off."""
-        floor = cls(value, 0.0).half_width() or 0.0
-        within = max((high - value) ** 2 - floor**2, 0.0) / stdtrit(degrees_of_freedom, 0.975) ** 2
-        return cls(value, float(within), degrees_of_freedom)
+    allowance: Allowance = ASSUMED
+    discounted: float = 0.0
+    """Points of the arm's own time that the value leaves out as noise. Negative for the base's."""
+    discounted_variance: float = 0.0
+    inherited_reach: tuple[float, float] | None = None
+    """For a difference of two estimates, in place of a discounted time of its own."""
 
     @property
     def between(self) -> float:
-        return self.between_runs or math.hypot(BETWEEN_RUNS_POINTS, BETWEEN_RUNS_SHARE * self.value)
+        if self.between_runs is not None:
+            return self.between_runs
+        return math.hypot(self.allowance.points, self.allowance.share * self.value)
+
+    @property
+    def reach(self) -> tuple[float, float]:
+        """How far below and above the value the interval must go, for time discounted on one side.
+
+        Such time may be a rare but real cost, and there may be more of it than this run met.
+        """
+        error = math.sqrt(self.discounted_variance)
+        if self.inherited_reach or abs(self.discounted) <= _ONE_SIDED * error:
+            return self.inherited_reach or (0.0, 0.0)
+        points = abs(self.discounted) + 2 * error
+        return (0.0, points) if self.discounted > 0 else (points, 0.0)
 
     def half_width(self, confidence: float = 0.95) -> float | None:
         if self.variance is None:
@@ -52,9 +79,11 @@ class Estimate:
         within = stdtrit(self.degrees_of_freedom, point) * math.sqrt(self.variance)
         return math.hypot(within, ndtri(point) * self.between)
 
-    def interval(self) -> Interval | None:
-        half = self.half_width()
-        return None if half is None else (max(self.value - half, -100.0), self.value + half)
+    def interval(self, confidence: float = 0.95) -> Interval | None:
+        if (half := self.half_width(confidence)) is None:
+            return None
+        below, above = (max(half, points) for points in self.reach)
+        return max(self.value - below, -100.0), self.value + above
 
     def verdict(self) -> Verdict:
         return verdict_on(self.interval())
@@ -74,8 +103,9 @@ def difference(old: Estimate, new: Estimate) -> Estimate:
     value, between = new.value - old.value, math.hypot(old.between, new.between)
     if old.variance is None or new.variance is None:
         return Estimate(value)
-    freedom = pooled_freedom([old, new])
-    return Estimate(value, old.variance + new.variance, freedom, between_runs=between)
+    variance, freedom = old.variance + new.variance, pooled_freedom([old, new])
+    reach = new.reach[0] + old.reach[1], new.reach[1] + old.reach[0]
+    return Estimate(value, variance, freedom, between_runs=between, inherited_reach=reach)
 
 
 def pooled_freedom(estimates: Sequence[Estimate]) -> float:
@@ -95,4 +125,9 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     # A slow change moves all of them at once, and does not average out between them.
     stretches = zip_longest(*(estimate.influence for estimate in estimates), fillvalue=0.0)
     together = sum(sum(stretch) ** 2 for stretch in stretches)
-    return Estimate(value, max(sum(variances), together) / len(estimates) ** 2, freedom)
+    return Estimate(
+        *(value, max(sum(variances), together) / len(estimates) ** 2, freedom),
+        allowance=estimates[0].allowance,
+        discounted=fmean(estimate.discounted for estimate in estimates),
+        discounted_variance=fmean(e.discounted_variance for e in estimates) / len(estimates),
+    )

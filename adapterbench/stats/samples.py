@@ -3,6 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from adapterbench.stats.estimate import ASSUMED, Allowance
+
 BASE = "base"
 PREFILL, DECODE = "prefill", "decode"
 """The phases that yield the first token and the later ones."""
@@ -23,6 +25,8 @@ class Generation:
     """By phase, then by arm."""
     lockstep: bool = True
     """Whether the arms took turns within it, rather than running one after the other."""
+    allowance: Allowance = ASSUMED
+    """That of the machine that timed it."""
 
     @property
     def arms(self) -> list[str]:

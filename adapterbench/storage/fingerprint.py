@@ -1,4 +1,4 @@
-"""A hash that says whether a result still stands for an experiment."""
+"""Hashes of all that a run measured, by which a result can be told to be current."""
 
 import hashlib
 import json
@@ -11,70 +11,74 @@ from typing import Any
 
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import PIPELINE_FILE
+from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.result import BenchmarkResult
-from adapterbench.schema.run import Hardware
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
+# Notes, logs and a trainer's state beside these change no measurement.
+_TOKENIZER = re.compile(
+    r"tokenizer.*\.json|(special_tokens_map|added_tokens)\.json|vocab\.\w+|merges\.txt"
+    r"|.*\.(model|jinja)|chat_template\.json"
+)
+_MODEL = re.compile(r"(.*config|model_index|.*\.index)\.json|.*\.safetensors|.*model.*\.bin")
+INCIDENTAL = BenchmarkConfig.with_role("incidental")
+Identity = dict[str, str | None]
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
 
-def fingerprint(
-    experiment: Experiment,
-    settings: Mapping[str, Any],
-    weights: str | None,
-    model_revision: str | None,
-    packages: Mapping[str, str | None],
-    hardware: Hardware,
-) -> str:
-    """Equal for two runs that measured the same thing on the same kind of machine."""
-    configs = [spec.config for spec in experiment.adapters]
-    config = configs[0] if experiment.adapter else configs or None
-    machine = [measuring_packages(packages), hardware.model_dump(exclude={"ram_mb"})]
-    parts = [settings, config, weights, experiment.prompts, model_revision, *machine]
-
-    return digest([*parts, *experiment.examples])
-
-
-def measuring_packages(packages: Mapping[str, str | None]) -> dict[str, str | None]:
-    # The suite's own commit moves with every result that is committed.
-    return {**packages, "adapterbench-commit-hash": None}
-
-
-def describes(result: BenchmarkResult, experiment: Experiment, weights: str | None) -> bool:
-    """Whether the experiment would get this fingerprint where and when the result was made."""
-    meta, run = result.meta_info, result.run_info
-    settings = settings_beside(result, experiment)
-    return run.fingerprint == fingerprint(
-        experiment, settings, weights, meta.model_revision, meta.package_info, run.hardware
-    )
-
-
-def settings_beside(result: BenchmarkResult, experiment: Experiment) -> dict[str, Any]:
-    """A setting that is newer than the result makes it stale only if it is in use."""
-    recorded = result.run_info.benchmark_config or {}
-    settings = without_local_paths(experiment.settings.to_dict(), experiment.root)
-    if settings["dataset"] and (old := recorded.get("dataset")):
-        settings["dataset"] = {k: v for k, v in settings["dataset"].items() if k in old or v}
+def identity_of(experiment: Experiment) -> Identity:
+    """None stands for a part that was not fetched, and so cannot be compared."""
+    adapters = [part for whole in experiment.adapters for part in (whole, *whole.experts)]
+    # A commit on the hub vouches for all its files.
+    local = [spec.weights for spec in adapters if spec.weights and not spec.revision]
+    beside = (file for weights in local for file in _files_in(weights.parent))
+    images = [file.digest for files in experiment.attachments.values() for file in files]
+    inputs = [experiment.prompts, experiment.examples, images]
     return {
-        key: value for key, value in settings.items() if key in recorded or experiment.chose(key)
+        "adapter": digest([[spec.config, spec.revision] for spec in adapters]),
+        "weights": digest([_file_digest(file) for file in local]),
+        "tokenizer": digest([_file_digest(f) for f in beside if _TOKENIZER.fullmatch(f.name)]),
+        "inputs": digest(inputs) if experiment.prompts else None,
+        "base": digest(base_digest(experiment)),
     }
 
 
-def weights_digest(experiment: Experiment) -> str | None:
-    """Of the files that no revision vouches for: trained adapters, a local base, and images."""
-    digest = ""
-    for spec in (part for whole in experiment.adapters for part in (whole, *whole.experts)):
-        if spec.weights:
-            with suppress(OSError), spec.weights.open("rb") as file:
-                digest += hashlib.file_digest(file, "sha256").hexdigest()
-    digest += base_digest(experiment)
-    digest += "".join(file.digest for files in experiment.attachments.values() for file in files)
-    return digest or None
+def fingerprint(result: BenchmarkResult) -> str:
+    """Equal for two runs that measured the same thing, with the same code, on like machines."""
+    run, meta = result.run_info, result.meta_info
+    settings = {k: v for k, v in (run.benchmark_config or {}).items() if k not in INCIDENTAL}
+    machine = [code_of(meta.package_info), run.hardware.model_dump(exclude={"ram_mb"})]
+    return digest([settings, run.identity, meta.model_revision, machine])
+
+
+def code_of(packages: Mapping[str, str | None]) -> dict[str, str | None]:
+    """Where a package's content is known, a commit that left it as it was changes nothing."""
+    return {
+        key: value
+        for key, value in packages.items()
+        if not (key.endswith("-commit-hash") and packages.get(key.replace("-commit-", "-content-")))
+    }
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def _file_digest(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+    return None
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted([*folder.glob("*"), *folder.glob("additional_chat_templates/*")])
 
 
 def base_digest(experiment: Experiment) -> str:
     """Empty for a base from the hub."""
-    return "".join(map(_sampled_digest, model_files(experiment)))
+    files = (f for f in model_files(experiment) if not f.name.startswith("adapter_"))
+    read = (f for f in files if _MODEL.fullmatch(f.name) or _TOKENIZER.fullmatch(f.name))
+    return "".join(map(_sampled_digest, read))
 
 
 def model_files(experiment: Experiment) -> list[Path]:
@@ -109,7 +113,3 @@ def without_local_paths(value: Any, root: Path) -> Any:
             if Path(folder).parent != Path(folder):
                 value = re.sub(rf"(?<![\w.~]){re.escape(folder)}(?![\w.-])", stand_in, value)
     return value
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -2,6 +2,8 @@
 
 import json
 import platform
+import re
+import zlib
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -13,12 +15,24 @@ from urllib.request import url2pathname
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.paths import RESULT_FOLDERS
 from adapterbench.schema.run import Git
-from adapterbench.storage.fingerprint import weights_digest
+from adapterbench.storage.fingerprint import Identity, digest, identity_of
 from adapterbench.storage.repository import repository
-from adapterbench.storage.routing import RESULT_FOLDERS
 
-PACKAGES = ("transformers", "peft", "datasets", "bitsandbytes", "torch", "adapterbench")
+PACKAGES = (
+    "transformers",
+    "peft",
+    "datasets",
+    "bitsandbytes",
+    "torch",
+    "adapterbench",
+    "accelerate",
+    "diffusers",
+    "tokenizers",
+)
+# What decides a figure. The rest of adapterbench reads inputs and shows results.
+_MEASURING_CODE = ("worker", "stats", "analysis")
 
 
 @dataclass(frozen=True)
@@ -29,16 +43,16 @@ class Provenance:
     git: Git
     packages: dict[str, str | None]
     system: dict[str, str | None]
-    weights_digest: str | None
+    identity: Identity | None
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
         return cls(
             timestamp=datetime.now(UTC).isoformat(timespec="seconds"),
-            git=git_state(experiment.root),
+            git=experiment.git or git_state(experiment.root),
             packages=describe_packages(),
             system=describe_system(),
-            weights_digest=weights_digest(experiment),
+            identity=identity_of(experiment),
         )
 
 
@@ -46,6 +60,7 @@ def describe_packages() -> dict[str, str | None]:
     packages = {}
     for name in PACKAGES:
         packages[f"{name}-version"], packages[f"{name}-commit-hash"] = package_version(name)
+        packages[f"{name}-content-hash"] = _content(name)
     return packages
 
 
@@ -66,23 +81,45 @@ def git_state(folder: Path) -> Git:
 
 
 def package_version(name: str) -> tuple[str | None, str | None]:
-    """The version and, for a checkout or a git URL, the commit. Imports nothing of the package."""
-    try:
+    """Of the copy that would be imported: its version and any commit. Imports none of it."""
+    checkout, version, source = _outside_site_packages(name), None, {}
+    with suppress(metadata.PackageNotFoundError):
         distribution = metadata.distribution(name)
-    except metadata.PackageNotFoundError:
-        return None, _imported_commit(name)
-    source = json.loads(distribution.read_text("direct_url.json") or "{}")
-    commit = _imported_commit(name) or source.get("vcs_info", {}).get("commit_id")
-    if not commit and "dir_info" in source:
+        version, source = (
+            distribution.version,
+            json.loads(distribution.read_text("direct_url.json") or "{}"),
+        )
+    commit = source.get("vcs_info", {}).get("commit_id")
+    if checkout:
+        # The metadata may be of another copy, or from before the last pull.
+        stated = re.search(r"^__version__ = .(.+).$", checkout.read_text("utf-8"), re.MULTILINE)
+        version, commit = (
+            stated[1] if stated else version,
+            _commit_tracking(checkout.parent) or commit,
+        )
+    elif "dir_info" in source:
         commit = _commit_tracking(Path(url2pathname(urlparse(source["url"]).path)))
-    return distribution.version, commit
+    return version, commit
 
 
-def _imported_commit(name: str) -> str | None:
+def _origin(name: str) -> Path | None:
     spec = util.find_spec(name)
-    file = Path(spec.origin) if spec and spec.origin else None
-    installed = file and {"site-packages", "dist-packages"} & set(file.parts)
-    return _commit_tracking(file.parent) if file and not installed else None
+    return Path(spec.origin) if spec and spec.origin else None
+
+
+def _outside_site_packages(name: str) -> Path | None:
+    file = _origin(name)
+    return file if file and not {"site-packages", "dist-packages"} & set(file.parts) else None
+
+
+def _content(name: str) -> str | None:
+    """Of a checkout, and always of the two packages that people edit where they are installed."""
+    file = _origin(name) if name in ("peft", "adapterbench") else _outside_site_packages(name)
+    if file is None:
+        return None
+    parts = _MEASURING_CODE if name == "adapterbench" else (".",)
+    sources = sorted(source for part in parts for source in (file.parent / part).rglob("*.py"))
+    return digest([zlib.crc32(source.read_bytes().replace(b"\r\n", b"\n")) for source in sources])
 
 
 def _commit_tracking(folder: Path) -> str | None:

@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from adapterbench.errors import InputError, first_line, show
+from adapterbench.experiment.paths import RESULT_FOLDERS
 from adapterbench.schema.migrations import MIGRATIONS
 from adapterbench.schema.result import SCHEMA_VERSION, BenchmarkResult
-from adapterbench.storage.routing import RESULT_FOLDERS
 
 
 def load(path: str | os.PathLike[str]) -> BenchmarkResult:

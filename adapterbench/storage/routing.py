@@ -4,14 +4,13 @@ import itertools
 import os
 import shutil
 import tempfile
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from adapterbench.experiment.paths import CANCELLED, TEMPORARY, TRACKED
 from adapterbench.files import write_atomically
 from adapterbench.schema.run import RunInfo
-
-TRACKED, TEMPORARY, CANCELLED = "results", "temporary_results", "cancelled_results"
-RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
 
 
 def file_stem(experiment: str, command: str) -> str:
@@ -31,29 +30,34 @@ def result_folder(status: str, official: bool) -> str:
     return TEMPORARY
 
 
-def store(run: RunInfo, text: str, root: Path) -> Path:
+def destination(run: RunInfo, root: Path) -> Path:
     folder = result_folder(run.status, is_official(run.git.branch, run.overridden))
     stem = file_stem(Path(run.experiment_name or "result").name, run.command)
-    path = root / folder / f"{stem}{'.running' * (run.status == 'running')}.json"
-    # Git keeps the history of the tracked folder.
-    if folder != TRACKED:
+    return root / folder / f"{stem}{'.running' * (run.status == 'running')}.json"
+
+
+def store(run: RunInfo, text: str, root: Path) -> Path:
+    path = destination(run, root)
+    if path.parent.name != TRACKED:
         keep_earlier(path)
+    else:
+        # Git has the earlier one only if it was committed.
+        with suppress(OSError):
+            keep_earlier(path, root / TEMPORARY)
     write_atomically(path, text)
     return path
 
 
-def keep_earlier(path: Path) -> None:
+def keep_earlier(path: Path, folder: Path | None = None) -> None:
     """Copies a file that is about to be replaced to a name with its timestamp."""
     if not path.is_file():
         return
     stamp = datetime.fromtimestamp(path.stat().st_mtime, UTC).strftime("%Y%m%dT%H%M%SZ")
     stamps = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))
-    names = (path.with_name(f"{path.stem}.{each}.json") for each in stamps)
+    (folder := folder or path.parent).mkdir(exist_ok=True)
+    names = (folder / f"{path.stem}.{each}.json" for each in stamps)
     kept = next(name for name in names if not os.path.lexists(name))
-    try:
-        os.link(path, kept)
-    except OSError:
-        shutil.copy2(path, kept)
+    shutil.copy2(path, kept, follow_symlinks=False)
 
 
 def rescue(name: str, text: str, root: Path) -> Path | None:

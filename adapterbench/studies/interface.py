@@ -11,11 +11,12 @@ from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.paths import TRACKED
 from adapterbench.runner import Analyse, Outcome, run_experiment
 from adapterbench.schema.messages import Report
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.storage.reading import load
-from adapterbench.storage.routing import TRACKED, file_stem
+from adapterbench.storage.routing import file_stem
 from adapterbench.views.studies import StudyView
 
 Folder = Annotated[
@@ -40,6 +41,8 @@ class Study:
     """What `--json` prints, if not the same as for a run."""
     passed: Callable[[BenchmarkResult], bool] = lambda result: True
     saved: bool = True
+    follow_up: Callable[[Experiment, Outcome, Report, bool], Outcome] | None = None
+    """Further workers, after the first."""
 
     def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
         command, stored = experiment.command, None
@@ -52,7 +55,8 @@ class Study:
                 f"replace. Rename the folder that ends in .{command}, and its result."
             )
         job = f"adapterbench.studies.{command}.passes:{command}"
-        return run_experiment(experiment, progress, verbose, job, self.analyse, self.saved)
+        outcome = run_experiment(experiment, progress, verbose, job, self.analyse, self.saved)
+        return self.follow_up(experiment, outcome, progress, verbose) if self.follow_up else outcome
 
 
 def adapter_arm(experiment: Experiment, command: str) -> ArmSpec:

@@ -12,6 +12,7 @@ from adapterbench.views.text import (
     MISSING,
     counted,
     interval,
+    milliseconds,
     number,
     percent,
     rough,
@@ -32,6 +33,8 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "measured_joules": ("Joules", rough),
     "estimated_joules": ("Joules, estimated", rough),
 }
+_TIMES = ("base_total_time", "total_time")
+_BASE_MOVED = 1.15
 _IN_BOTH = ("compared", "not comparable", "too noisy")
 
 
@@ -40,9 +43,18 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         return [change for change in diff.experiments if change.status in statuses]
 
     yield Heading(f"From {diff.old} to {diff.new}")
-    yield Paragraph(_answer(diff), "bold red" if diff.regressions else "bold")
+    yield Paragraph(_answer(diff), "bold red" if diff.regressions or diff.skipped else "bold")
+    if reasons := [
+        f"{change.name}, {name}: {reason}"
+        for change in diff.experiments
+        for name, arm in change.arms.items()
+        for reason in arm.reasons
+    ]:
+        yield from (Heading("Worse in other ways than time", 4), Items(reasons))
     if both := sorted(having(*_IN_BOTH), key=lambda change: not change.regression):
-        yield _by_arm(both, ["Old", "New", "Change", "Interval", "Verdict"], _overheads)
+        yield _by_arm(
+            both, ["Old", "New", "Change", "Interval", "Verdict", "Base ms", "Arm ms"], _overheads
+        )
         yield from _how_to_read(diff, both)
     if commands := [c.compare_command for c in both if c.compare_command]:
         yield from (Heading("To settle it, time both forms in one lockstep", 4), Items(commands))
@@ -60,15 +72,22 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
     for title, key in (("Not comparable, because of", "unlike"), ("What else differs", "differs")):
         if lines := _differences(both, key):
             yield from (Heading(title, 4), Items(lines))
+    if stale := having("stale"):
+        yield Heading("Not measured as the folder now is. Run these, without --set", 4)
+        yield Items([", ".join(change.name for change in stale)])
     if removed := having("removed"):
         yield from (Heading("Removed", 4), Items([", ".join(change.name for change in removed)]))
     if diff.skipped:
-        yield from (Heading("Skipped", 4), Items(diff.skipped))
+        yield from (Heading("Cannot be read. Mend or remove these", 4), Items(diff.skipped))
 
 
 def _answer(diff: Diff) -> str:
     counts = Counter(change.status for change in diff.experiments)
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    if diff.skipped:
+        files = some([message.partition(": ")[0] for message in diff.skipped])
+        rest = counted(diff.regressions, "regression")
+        return f"No all-clear: {files} cannot be read. {rest} in the rest ({tally})."
     if diff.regressions:
         return f"{counted(diff.regressions, 'regression')} ({tally})."
     return f"{'No regression' if diff.comparisons else 'Nothing to judge'} ({tally})."
@@ -90,29 +109,47 @@ def _by_arm(
 def _overheads(change: Change, arm: ArmChange) -> list[str]:
     points = MISSING if arm.change_points is None else f"{arm.change_points:+z.1f}"
     old, new = percent(arm.old_pct), percent(arm.new_pct)
-    return [old, new, points, interval(arm.change_ci_points), _verdict(change, arm)]
+    times = (
+        " to ".join(map(milliseconds, arm.figures[k])) if k in arm.figures else MISSING
+        for k in _TIMES
+    )
+    return [old, new, points, interval(arm.change_ci_points), _verdict(change, arm), *times]
 
 
 def _verdict(change: Change, arm: ArmChange) -> str:
+    if arm.regression:
+        return "REGRESSION"
     if arm.old_pct is None or arm.new_pct is None:
         return "new arm" if arm.old_pct is None else "arm gone"
     if change.status != "compared":
         return change.status
-    return "REGRESSION" if arm.regression else arm.verdict or "too noisy"
+    return arm.verdict or "too noisy"
 
 
 def _how_to_read(diff: Diff, changes: Sequence[Change]) -> Iterator[Block]:
     if diff.comparisons:
         widened = f", widened for the {diff.comparisons} comparisons" * (diff.comparisons > 1)
         yield Paragraph(
-            f"Changes are in points of overhead. Intervals are 95%{widened}. A regression is a "
-            f"rise of over {diff.threshold:g} whose interval is above zero."
+            f"Changes and verdicts are of the overhead, in points, not of the times. Intervals are "
+            f"95%{widened}. A regression is a rise of over {diff.threshold:g} whose interval is "
+            "above zero."
+        )
+    if moved := [change.name for change in changes if _base_moved(change)]:
+        yield Paragraph(
+            f"The base's own time changed by over {_BASE_MOVED - 1:.0%} in {some(moved)}. An "
+            "overhead falls when the base slows, so look at the times, and at what else differs."
         )
     if any(change.status == "too noisy" for change in changes):
         yield Paragraph(
             "A result with no interval is too noisy to judge: timing the base and then the "
             "adapter can move an overhead by tens of points. Measure it again with adapterbench."
         )
+
+
+def _base_moved(change: Change) -> bool:
+    pairs = (arm.figures.get(_TIMES[0], (None, None)) for arm in change.arms.values())
+    ratios = (new / old for old, new in pairs if old and new)
+    return change.status == "compared" and any(max(r, 1 / r) > _BASE_MOVED for r in ratios)
 
 
 def _newcomer(change: Change, arm: ArmChange) -> list[str]:

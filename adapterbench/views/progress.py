@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.schema.messages import Event, Progress
+from adapterbench.schema.messages import Event, Note, Progress
 from adapterbench.views.text import printable
 
 _STAGES = {
@@ -58,10 +58,14 @@ class ProgressView:
                 self._live.stop()
 
     def __call__(self, event: Event) -> None:
-        if isinstance(event, Progress):
-            # A closed terminal or pipe is no reason to lose a run. Rich exits on a broken pipe.
-            with suppress(OSError, SystemExit):
+        # A closed terminal or pipe is no reason to lose a run. Rich exits on a broken pipe.
+        with suppress(OSError, SystemExit):
+            if isinstance(event, Progress):
                 self._draw(event)
+            elif isinstance(event, Note) and self._stage in ("", "waiting"):
+                # What the files alone reveal is said before the minutes of a run.
+                line = printable(f"{self._name}: Warning: {event.text}")
+                self._screen.print(line, style="yellow", soft_wrap=True)
 
     def _draw(self, event: Progress) -> None:
         now, left = self._clock(), event.seconds_left

@@ -128,11 +128,14 @@ def _answer(name: str, arm: ArmResult) -> str:
     subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
     if arm.overhead_ci_pct is None:
         return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
+    if arm.verdict == "unsure":
+        low, high = arm.overhead_ci_pct
+        extent = f"between {-low:.1f}% faster and {high:.1f}% slower than the base"
+        return f"{subject} is {extent}: too noisy to tell. Raise time_budget_s."
     claim = {
         "slower": f"takes {value:.1f}% longer than the base",
         "faster": f"takes {-value:.1f}% less time than the base",
-        "same": f"is as fast as the base: {percent(value)}",
-    }.get(arm.verdict or "", f"cannot be told from the base: {percent(value)}")
+    }.get(arm.verdict or "", f"is as fast as the base: {percent(value)}")
     return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
 
 
@@ -148,6 +151,8 @@ def _output(name: str, info: GenerationInfo) -> str | None:
     if difference.unchanged is False:
         agreement, what = share(difference.top1_agreement), quality.compared.removesuffix("s")
         return f"It predicts the same {what} as the {other} model {agreement} of the time."
+    if difference.unchanged and (difference.mean_logit_difference or 0) > 1e-4:
+        return f"Its output equals the {other} model's, within the rounding of its dtype."
     if difference.unchanged and name == info.subject:
         return (
             "Its output equals the base's, as an untrained adapter's does. Its timing still holds."
@@ -181,3 +186,10 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
         count = counted(sampling.generations, "generation" if info.unit == "tokens" else "run")
         yield f"Timed:   {count} per arm in {sampling.timed_s:.1f} s{why}"
+        runs = sampling.between_runs and sampling.between_runs.processes
+        how = f"measured over {runs} runs" if runs else "assumed until calibrated"
+        yield f"Range:   intervals cover this run's noise, and scatter between runs, {how}."
+        yield "         They do not cover another machine, or a cost too rare for this run to meet."
+    if resolution := info.memory.ram_resolution_mb:
+        how = "a process for each arm" if info.memory.method == "own process" else "subtraction"
+        yield f"Memory:  peaks are from {how}. RAM is good to about {resolution:.0f} MiB."

@@ -29,8 +29,11 @@ def say(line: str, style: str = "", stderr: bool = False) -> None:
 
 
 def printable(text: str) -> str:
-    """Without control characters, with which a stranger's text could drive the terminal."""
-    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "?", text)
+    """Without control characters, with which a stranger's text could drive the terminal.
+
+    Nor with those that XML forbids, which no chart could hold.
+    """
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "?", text)
 
 
 def percent(value: float | None) -> str:

@@ -1,23 +1,17 @@
 """The worker process: does one job, and reports to its parent over standard input and output."""
 
-import ctypes
 import gc
 import os
 import pickle
 import pkgutil
 import queue
-import signal
-import sys
 import threading
 import traceback
-from contextlib import suppress
-from pathlib import Path
 from typing import BinaryIO
 
 from adapterbench.errors import InputError, first_line, is_out_of_memory
 from adapterbench.schema.messages import Event, Failure
-
-_PR_SET_PDEATHSIG = 1
+from adapterbench.worker.process import count_resumptions, yield_to_parent
 
 
 class _Parent:
@@ -40,7 +34,8 @@ class _Parent:
 
 
 def main() -> None:
-    _yield_to_parent()
+    yield_to_parent()
+    count_resumptions()
     # Libraries print; the channel must carry nothing but messages.
     incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
@@ -68,14 +63,6 @@ def failure_of(error: Exception) -> Failure:
     if is_out_of_memory(error):
         cause = f"out of memory ({cause}). Use a smaller model or dtype, or shorter prompts."
     return Failure(cause)
-
-
-def _yield_to_parent() -> None:
-    """On Linux: die with the parent even when stuck in native code, and before it in an OOM."""
-    if sys.platform == "linux":
-        with suppress(OSError, AttributeError):
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-            Path("/proc/self/oom_score_adj").write_text("1000")
 
 
 if __name__ == "__main__":

@@ -58,7 +58,7 @@ def test_missing_stale_and_orphaned_results_only_warn(experiment, cli, suite, in
         0,
         "Checked 5 experiments: 0 errors, 5 warnings.",
     )
-    for words in ("seed was 1 and is 11", "the adapter, the prompts", "orphaned", "no result"):
+    for words in ("seed was 1 and is 11", "config has changed", "orphaned", "no result"):
         assert words in run.out
     assert "0 warnings" in cli("check", "experiments/lora/fresh").out
 

@@ -1,4 +1,5 @@
 import json
+import shutil
 import subprocess
 import sys
 import threading
@@ -54,6 +55,10 @@ FROM_THE_FILES_ALONE = [
     (ADAPTER, {"peft_type": "dora"}, ["use_dora"]),
     (ADAPTER, {"fine_tune_type": "lora", "lora_parameters": {}}, ["MLX"]),
     (ADAPTER, LORA | {"r": 0}, ["r: 0"]),
+    (ADAPTER, LORA | {"r": 10**30}, ["r: 1000", "from 1 to"]),
+    (ADAPTER, LORA | {"target_modules": "a{4294967296}"}, ["too large", "target_modules"]),
+    (ADAPTER, LORA | {"rank_pattern": {"(" * 1000 + ")" * 1000: 2}}, ["rank_pattern", "regex"]),
+    (ADAPTER, {"peft_type": "XLORA", "adapters": {"a": "x" * 300}}, ["adapters.a"]),
     (ADAPTER, LORA | {"lora_dropout": 5}, ["lora_dropout: 5", "0 to 1"]),
     (ADAPTER, LORA | {"rank_pattern": [4]}, ["rank_pattern: [4]"]),
     (ADAPTER, {"peft_type": "P_TUNING"}, ["num_virtual_tokens: missing"]),
@@ -166,3 +171,44 @@ def test_a_model_that_the_hub_refuses(experiment, cli, monkeypatch, name, fix):
     assert f'{PARAMS}: model_id: "owner/{name}"' in run.err
     assert fix in run.err
     assert "Traceback" not in run.err
+
+
+def test_types_are_checked_where_a_hint_does_not_resolve(experiment, monkeypatch):
+    from peft import LoraConfig
+
+    monkeypatch.setitem(LoraConfig.__annotations__, "r", "NoSuchType")
+    with pytest.raises(InputError, match=r"use_dora: .* true or false"):
+        run_here(experiment(LORA | {"use_dora": "false"}))
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/default.jinja"])
+@pytest.mark.parametrize("part", ["base", "."])
+def test_a_base_or_tokenizer_in_the_folder_may_not_link_out(
+    experiment, cli, tiny_model, tmp_path, name, part
+):
+    folder = experiment(model="base", chat_template=True)
+    shutil.copytree(tiny_model, folder / "base")
+    (tmp_path / "secret").write_text("outside")
+    (link := folder / part / name).parent.mkdir(exist_ok=True)
+    link.symlink_to(tmp_path / "secret")
+    run = cli(folder)
+    assert (run.code, f"{name}: leads outside the suite" in run.err) == (2, True)
+
+
+@pytest.mark.parametrize("name", ["results", "temporary_results", "cancelled_results"])
+def test_an_inner_suite_may_not_link_its_results_out(
+    experiment, repository, cli, suite, tmp_path, name
+):
+    folder = experiment(name="theirs/experiments/lora/a")
+    (victim := tmp_path / "outside/lora--a.json").parent.mkdir()
+    victim.write_text("mine")
+    (suite / "experiments/theirs" / name).symlink_to(victim.parent)
+    repository()
+    run = cli(folder)
+    assert (run.code, f"{name}: leads outside the suite" in run.err) == (2, True)
+    assert [file.read_text() for file in victim.parent.iterdir()] == ["mine"]
+
+
+def test_a_budget_past_the_timeout_is_said_before_the_run(experiment, cli, in_process):
+    run = cli(experiment(time_budget_s=5000))
+    assert "time_budget_s=5000 is not below timeout_s=3600" in run.err.splitlines()[0]

@@ -68,22 +68,13 @@ def test_json_for_several_experiments_of_which_one_is_bad(experiment, cli):
     )
 
 
+@pytest.mark.usefixtures("in_process")
 def test_the_message_says_where_a_rescued_result_is(experiment, cli, suite):
     (suite / "temporary_results").write_text("a file in the way")
     run = cli(experiment())
     assert run.code == 1
     assert "could not be written" in run.err
     assert load(run.out.rpartition("Saved:")[2].strip()).run_info.status == "success"
-
-
-def test_calibrate(experiment, cli, suite):
-    run = cli("calibrate", experiment(), "--json", "--set", "max_new_tokens=8")
-    report = run.json()
-    assert run.code == (0 if report["passed"] else 1)
-    assert [check["planted_pct"] > 0 for check in report["checks"]] == [False] + [True] * 6
-    assert report["smallest_detectable_pct"] > 0
-    assert report["advice"]
-    assert not list(suite.glob("*results"))
 
 
 def test_names_from_a_stranger_stay_plain_text(experiment):

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shlex
 import subprocess
@@ -9,11 +10,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 from made_up import made_up, save
 from markdown_it import MarkdownIt
-from support import ROOT, git, synthetic
+from support import ROOT, git
 
 from adapterbench import load
-from adapterbench.comparison.diff import diff, estimate_of
+from adapterbench.comparison.diff import diff
+from adapterbench.comparison.figures import estimate_of
 from adapterbench.comparison.result_sets import Entry, ResultSet
+from adapterbench.schema.sections import IntervalParts
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate, difference
 from adapterbench.views.document import Grid, Items, markdown
@@ -146,7 +149,7 @@ def test_without_git_both_sides_are_needed_and_damage_is_named(cli, suite):
     save("old", made_up("a"))
     (suite / "old/b.json").write_text("[")
     run = cli("diff", "old", "old")
-    assert (run.code, "old/b.json: not valid JSON" in run.out) == (0, True)
+    assert (run.code, "old/b.json: not valid JSON" in run.out) == (2, True)
 
 
 @pytest.mark.parametrize("rounds", [1, 2, 6, 25])
@@ -157,15 +160,22 @@ def test_the_stored_intervals_give_back_the_estimate(rounds):
 
 
 def test_false_alarms_are_controlled_over_a_whole_suite():
-    rng = np.random.default_rng(0)
-    pool = [overall(synthetic(rng), "adapter") for _ in range(200)]
+    """Unchanged experiments, whose runs scatter just as their intervals say."""
+    rng, template = np.random.default_rng(0), made_up()
+    parts = IntervalParts(within_sd=1.0, degrees_of_freedom=1000, between_sd=0.0)
+    template.generation_info.by_category = {}
 
-    def alarms(confidence):
-        suites = rng.choice(len(pool), (300, 20, 2))
-        changes = ([difference(pool[a], pool[b]) for a, b in suite] for suite in suites)
-        return np.mean([any(c.value > c.half_width(confidence) for c in own) for own in changes])
+    def run(name):
+        result = template.model_copy(deep=True)
+        result.run_info.experiment_name, result.run_info.duration = name, rng.random()
+        arm = result.generation_info.arms["adapter"]
+        arm.overhead_pct, arm.interval_parts = rng.normal(5, 1), parts
+        return result
 
-    assert alarms(1 - 0.05 / 20) < 0.05 < alarms(0.95)
+    pool = [[run(f"e{n}") for n in range(20)] for _ in range(16)]
+    alarms = [between(old, new).regressions > 0 for old, new in itertools.permutations(pool, 2)]
+    # With plain 95% intervals, four diffs in ten would raise one.
+    assert np.mean(alarms) < 0.1
 
 
 def test_intervals_widen_with_the_size_of_the_suite():
@@ -180,11 +190,9 @@ estimates = st.builds(Estimate, st.floats(-50, 500), st.floats(0, 100), st.float
 
 
 @given(estimates, estimates)
-def test_a_difference_is_symmetric_and_an_interval_can_be_undone(one, other):
+def test_a_difference_is_symmetric(one, other):
     forth, back = difference(one, other), difference(other, one)
     assert (forth.value, forth.half_width()) == pytest.approx((-back.value, back.half_width()))
-    again = Estimate.from_interval(one.value, one.interval()[1], one.degrees_of_freedom)
-    assert again.variance == pytest.approx(one.variance, abs=1e-6)
 
 
 @given(st.text("ab |`*_<>[]()!#@:&~$\\-+=.1w", min_size=1).map(str.strip).filter(bool))

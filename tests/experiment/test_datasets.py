@@ -201,3 +201,9 @@ def test_the_later_source_of_prompts_wins(experiment, suite):
         load_one(experiment(dataset="mine.txt"))
     with pytest.raises(InputError, match=r"dataset\.name: missing"):
         prompts_of(experiment(), "dataset.column=a")
+
+
+def test_a_list_with_nan_loads_like_the_same_rows_in_lines(with_data):
+    rows = [{"prompt": f"Row {n}", "score": float("nan")} for n in range(20_000)]
+    in_lines = prompts_of(with_data("d.jsonl", rows))
+    assert prompts_of(with_data("d.json", json.dumps(rows, indent=1))) == in_lines

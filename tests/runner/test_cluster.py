@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -39,12 +40,15 @@ def dask(tmp_path):
         start("scheduler", "--port", 0, "--scheduler-file", file)
         address = json.loads(wait_for(lambda: file.exists() and file.read_text()))["address"]
         for _ in range(2):
-            start("worker", address, "--nthreads", 2, "--no-nanny")
+            start("worker", address, "--nthreads", 1, "--memory-limit", 0)
         with connect(address, print, False) as cluster:
             cluster.client.wait_for_workers(2, timeout=120)
         yield SimpleNamespace(address=address, signs=signs, scheduler=processes[0])
     finally:
         for process in processes:
+            for child in psutil.Process(process.pid).children(True) if alive(process.pid) else ():
+                with suppress(psutil.NoSuchProcess):
+                    child.kill()
             process.kill()
             process.wait()
 
@@ -80,8 +84,17 @@ def alive(pid):
         return False
 
 
-def test_leaving_stops_the_work_and_a_lost_scheduler_is_said(dask, experiment):
+def test_the_nanny_changes_nothing_leaving_stops_the_work_and_a_lost_scheduler_is_said(
+    dask, experiment
+):
     own = load_one(experiment())
+    with connect(dask.address, print, False) as cluster:
+        [outcome] = replace(cluster, job="jobs:tell_the_environment").run([own])
+    added = set(outcome.result.run_info.warnings[0].split()) - set(os.environ)
+    assert not added & {"MALLOC_TRIM_THRESHOLD_", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"}
+    # The tests set this one themselves.
+    assert "OMP_NUM_THREADS" in outcome.result.run_info.warnings[0]
+
     with connect(dask.address, print, False) as cluster:
         executor = replace(cluster, job="jobs:wait_for_a_sign")
         _future = executor._send(own, executor._workers()[0])

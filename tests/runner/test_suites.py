@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 from support import git, result_of, wait_for
 
 from adapterbench import load
+from adapterbench.comparison.currency import folder_change
 from adapterbench.errors import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.sweep import Point, parse_sweeps
 from adapterbench.runner.cache import Machine
 from adapterbench.schema.messages import Measurements
@@ -111,16 +113,11 @@ def test_a_branch_result_does_not_keep_main_from_filling_results(
 
 
 def test_a_setting_that_is_newer_than_a_result_keeps_it_fresh(experiment):
-    from adapterbench.experiment import load_one
-    from adapterbench.storage.fingerprint import describes, fingerprint
-
-    own = load_one(experiment())
-    result = result_of(own, Measurements())
-    run, packages = result.run_info, result.meta_info.package_info
-    del run.benchmark_config["num_beams"]
-    run.fingerprint = fingerprint(own, run.benchmark_config, None, None, packages, run.hardware)
-    assert describes(result, own, None)
-    assert not describes(result, load_one(experiment(num_beams=2)), None)
+    result = result_of(load_one(experiment()), Measurements())
+    del result.run_info.benchmark_config["num_beams"]
+    identity = result.run_info.identity
+    assert not folder_change(result, load_one(experiment()), identity)
+    assert "num_beams" in folder_change(result, load_one(experiment(num_beams=2)), identity)
 
 
 def test_an_interrupted_suite_shows_its_table_and_says_how_to_resume(experiment, cli, ran):

@@ -57,7 +57,7 @@ def trials(count, **options):
 
 
 def coverage(estimates, truth):
-    return np.mean([abs(e.value - truth) <= e.half_width() for e in estimates])
+    return np.mean([e.interval()[0] <= truth <= e.interval()[1] for e in estimates])
 
 
 @pytest.mark.parametrize("noise", [white, drift, bursts, heavy_tails, correlated])
@@ -68,7 +68,9 @@ def test_bias_and_coverage(noise, cost):
     assert np.mean(values) == pytest.approx(truth, abs=0.4)
     assert coverage(estimates, truth) >= 0.9
     # Coverage must not be bought with width.
-    assert np.median([estimate.half_width() for estimate in estimates]) < 4 * np.std(values)
+    assert np.median([np.ptp(estimate.interval()) / 2 for estimate in estimates]) < 4 * np.std(
+        values
+    )
 
 
 def test_bursts_hurt_far_less_than_in_a_ratio_of_sums():
@@ -141,7 +143,7 @@ def test_verdict(value, variance, verdict):
 
 @pytest.mark.parametrize("aim", [1.0, 2.0])
 def test_sampling_to_an_aim_keeps_coverage(aim):
-    estimates = []
+    estimates, by_precision = [], 0
     for seed in range(150):
         supply = iter(
             synthetic(np.random.default_rng(seed), rounds=250, categories=(20.0,), steps=4)
@@ -153,7 +155,9 @@ def test_sampling_to_an_aim_keeps_coverage(aim):
             taken.append(next(supply))
             plan.record(taken[-1])
         estimates.append(overall(taken, "adapter"))
+        by_precision += plan.stopped_by == "precision_pct"
         assert plan.stopped_by == "time_budget_s" or estimates[-1].half_width() <= aim
+    assert by_precision >= 140
     assert coverage(estimates, 0) >= 0.92
 
 

@@ -260,6 +260,7 @@ def test_only_large_tensors_count_as_arithmetic():
     assert found == [False, False, False, True, True]
 
 
+@pytest.mark.usefixtures("in_process")
 def test_it_is_saved_beside_the_run_with_a_trace(experiment, repository, suite, cli):
     folder = experiment(prompts={'a "quoted" \\ name': ["Hi there"]})
     repository()

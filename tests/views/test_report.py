@@ -171,3 +171,9 @@ def test_the_tracked_results_make_a_page(cli, suite):
     page = (suite / "report.html").read_text()
     assert [file.stem for file in ROOT.glob("results/*.json") if file.stem not in page] == []
     assert str(ROOT) not in page
+
+
+def test_a_name_that_xml_forbids_is_still_drawn(cli, suite):
+    save("results", made_up("a\uffff"), made_up("b\ufffe", 9))
+    assert cli("report", "-o", "r.svg").code == cli("report").code == 0
+    assert "a?" in ElementTree.parse(suite / "r.svg").getroot().itertext()

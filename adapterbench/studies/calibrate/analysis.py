@@ -30,13 +30,14 @@ def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkRes
 
 
 def _advice(passed: bool, smallest: float | None, settings: BenchmarkConfig) -> str:
+    if smallest is None:
+        return "Cannot tell: there were too few samples for an interval. Raise num_inference_runs."
     if not passed:
         return (
             "Do not trust intervals from this machine and these settings. Stop other work, raise "
             "warmup_runs, and calibrate again."
         )
-    if smallest is None:
-        return "There were too few samples to check anything. Raise num_inference_runs."
+
     if smallest <= _FINE_ENOUGH_PCT:
         return "These settings are fine enough to compare adapters on this machine."
     if settings.pairing == "run":

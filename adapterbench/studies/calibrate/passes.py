@@ -13,9 +13,9 @@ from adapterbench.worker.passes.timing import time_in_lockstep, time_once, warm_
 
 def calibrate(experiment: Experiment, report: Report) -> None:
     with set_up(experiment, report) as bench:
-        # The controls run the base's code on its weights, so warming it up warms them all.
+        # The planted arms run the base's model, so they are warm when it is.
+        warm_up(bench, max(experiment.settings.warmup_runs, 1), report)
         alone = replace(bench, arms=bench.arms[:1])
-        warm_up(alone, max(experiment.settings.warmup_runs, 1), report)
         report(Progress("sizing"))
         sizing = {name: time_once(alone, group[0])[0] for name, group in bench.requests.items()}
         for spec in (spec for spec in experiment.arms if spec.deferred):
@@ -26,4 +26,10 @@ def calibrate(experiment: Experiment, report: Report) -> None:
             }
             bench.arms.append(plant(replace(bench.arms[0], spec=spec), costs, bench.engine))
             report(Planted(spec.name, costs))
+        time_in_lockstep(bench, report)
+
+
+def one_fresh_run(experiment: Experiment, report: Report) -> None:
+    with set_up(experiment, report) as bench:
+        warm_up(bench, max(experiment.settings.warmup_runs, 1), report)
         time_in_lockstep(bench, report)

@@ -46,8 +46,8 @@ def judge(
     for arm, recovered in zip(arms, estimates, strict=True):
         costs = planted.get(arm, {})
         truth = fmean(100 * sum(costs.get(c, {}).values()) / t for c, t in base_times.items())
-        allowed = recovered.half_width(confidence)
-        passed = allowed is None or abs(recovered.value - truth) <= allowed
+        bounds = recovered.interval(confidence)
+        passed = bounds is not None and bounds[0] <= truth <= bounds[1]
         found = dict(overhead(recovered))
         checks.append(Recovery(name=arm, planted_pct=round(truth, 3), passed=passed, **found))
     return checks, _smallest_detectable(estimates)
@@ -59,6 +59,6 @@ def _smallest_detectable(estimates: Sequence[Estimate]) -> float | None:
     if len(variances) < len(estimates):
         return None
     freedom = fmean(estimate.degrees_of_freedom for estimate in estimates)
-    null = Estimate(0.0, fmean(variances), freedom)
+    null = Estimate(0.0, fmean(variances), freedom, allowance=estimates[0].allowance)
     # The two-sided 60% point is the one-sided 80% point.
     return (null.half_width(0.95) or 0.0) + (null.half_width(0.6) or 0.0)

@@ -11,13 +11,21 @@ def describe(result: BenchmarkResult) -> list[Block]:
         return []
     headings = ["Cost", "Planted", "Recovered", "95% interval", "Check"]
     blocks: list[Block] = [Grid(headings, [_row(check) for check in found.checks])]
-    if not found.passed:
+    if not found.passed and found.smallest_detectable_pct:
         verdict = "Failed: a recovered cost is further from the planted one than chance allows."
         blocks.append(Paragraph(verdict, "bold"))
     elif smallest := found.smallest_detectable_pct:
         verdict = f"Passed. These settings detect an overhead of {smallest:.1f}% in 4 runs of 5."
         blocks.append(Paragraph(verdict, "bold"))
-    return [*blocks, Paragraph(found.advice[0])]
+    blocks.append(Paragraph(found.advice[0]))
+    if scatter := found.between_runs:
+        blocks.append(
+            Paragraph(
+                f"{scatter.processes} fresh runs scatter by {scatter.points:.2f} points and "
+                f"{scatter.share:.1%} of the overhead. Later runs on this machine allow for that."
+            )
+        )
+    return blocks
 
 
 def _row(check: Recovery) -> list[str]:

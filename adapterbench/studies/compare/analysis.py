@@ -12,7 +12,7 @@ from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.messages import Measurements
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
-from adapterbench.schema.sections import Overhead
+from adapterbench.schema.sections import IntervalParts, Overhead
 from adapterbench.stats.compare import overall
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.studies.compare.advice import advise
@@ -39,6 +39,7 @@ def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkRes
         )
         if name != reference:
             figure = overhead(change(name, reference))
+            candidate.change_parts = IntervalParts.of(change(name, reference))
         candidate.change_pct, candidate.change_ci_pct = figure.overhead_pct, figure.overhead_ci_pct
         candidate.verdict = figure.verdict
         if threshold is not None and (bounds := figure.overhead_ci_pct):

@@ -5,6 +5,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Report, Skipped
 from adapterbench.worker.passes import run_passes
 from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.isolation import measure_apart
 
 
 def compare(experiment: Experiment, report: Report) -> None:
@@ -15,6 +16,7 @@ def compare(experiment: Experiment, report: Report) -> None:
             reasons.append(event.skipped)
         report(event)
 
+    apart = measure_apart(experiment, report)
     with set_up(experiment, noting_failures) as bench:
         if len(bench.arms) == 1:
             raise InputError("\n".join(["No candidate could be built.", *dict.fromkeys(reasons)]))
@@ -24,4 +26,4 @@ def compare(experiment: Experiment, report: Report) -> None:
                     f"The candidates do different work: the tokenizer or chat template of "
                     f"{arm.name} gives the prompts other tokens than another's. Compare them apart."
                 )
-        run_passes(bench, report)
+        run_passes(bench, apart, report)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from adapterbench.stats.compare import RowMask, TimeTable, jackknife
-from adapterbench.stats.estimate import BETWEEN_RUNS_SHARE, Estimate, mean_of
+from adapterbench.stats.estimate import Estimate, mean_of
 from adapterbench.stats.samples import Generation, by_category
 from adapterbench.stats.weights import Array, robust_weights
 
@@ -32,6 +32,7 @@ class Attribution:
         arm: str,
     ) -> None:
         groups = by_category(inside)
+        self._share = whole[0].allowance.share if whole else 0.0
         self._categories = {
             name: _category(TimeTable(group, arm), groups[name], present, arm)
             for name, group in by_category(whole).items()
@@ -47,9 +48,7 @@ class Attribution:
             return None
         mean = mean_of([_sum(category, list(modules)) for category in self._categories.values()])
         # The usual allowance has a fixed part that stands for a whole model.
-        return replace(
-            mean, between_runs=max(BETWEEN_RUNS_SHARE * abs(mean.value), _LEAST_SD_POINTS)
-        )
+        return replace(mean, between_runs=max(self._share * abs(mean.value), _LEAST_SD_POINTS))
 
 
 def _category(

@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from adapterbench.schema.messages import Report
-from adapterbench.stats.samples import Steps
+from adapterbench.stats.samples import Generation, Steps
 from adapterbench.studies.explain.events import ModulesTimed
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.arms import Arm
@@ -40,13 +40,15 @@ def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
                 row[index] += bench.device.between(start, end)
         return table
 
-    watched = replace(bench, arms=[replace(arm, run=partial(run, arm)) for arm in bench.arms])
-    for whole in time_aside(watched, _SHARE_OF_BUDGET, "attribution", report):
+    def with_modules(whole: Generation) -> ModulesTimed:
         inside = {
             phase: {arm: seconds(latest[arm].steps[phase]) for arm in whole.arms}
             for phase in whole.times
         }
-        report(ModulesTimed(whole, replace(whole, times=inside)))
+        return ModulesTimed(whole, replace(whole, times=inside))
+
+    watched = replace(bench, arms=[replace(arm, run=partial(run, arm)) for arm in bench.arms])
+    time_aside(watched, _SHARE_OF_BUDGET, "attribution", with_modules, report)
 
 
 class _ModuleTimer(StepCallbacks):

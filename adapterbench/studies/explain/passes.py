@@ -8,16 +8,17 @@ from adapterbench.studies.explain.counting import count_work
 from adapterbench.studies.explain.instrumentation import choose_modules
 from adapterbench.studies.explain.module_timer import time_modules
 from adapterbench.studies.explain.profiling import profile_operators
+from adapterbench.worker.passes import memory_and_warm_up
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.memory import measure_memory
+from adapterbench.worker.passes.isolation import measure_apart
 from adapterbench.worker.passes.quality import compare_outputs
-from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
+from adapterbench.worker.passes.timing import time_in_lockstep
 
 
 def explain(experiment: Experiment, report: Report) -> None:
+    apart = measure_apart(experiment, report)
     with set_up(experiment, report) as bench:
-        measure_memory(bench.arms, bench.requests, bench.device, report)
-        warm_up(bench, experiment.settings.warmup_runs - 1, report)
+        memory_and_warm_up(bench, apart, report)
         time_in_lockstep(bench, report)
         compare_outputs(bench, report)
 

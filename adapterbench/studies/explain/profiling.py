@@ -19,9 +19,9 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.paths import TEMPORARY
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.stats.samples import BASE
-from adapterbench.storage.routing import TEMPORARY
 from adapterbench.studies.explain.counting import Outline
 from adapterbench.studies.explain.events import Profiled, Traced
 from adapterbench.studies.explain.instrumentation import watching

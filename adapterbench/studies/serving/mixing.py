@@ -21,7 +21,7 @@ from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.quality import difference_between
 from adapterbench.worker.passes.smoke_runs import smallest
-from adapterbench.worker.passes.timing import time_aside
+from adapterbench.worker.passes.timing import time_aside, warm_up
 
 _ROWS = 8
 _SHARE_OF_BUDGET = 0.25
@@ -45,8 +45,8 @@ def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None
 
     arms = [Arm(ArmSpec(BASE), model, bench.workload.run), Arm(ArmSpec("mixed"), model, run_mixed)]
     bench = replace(bench, arms=arms)
-    for generation in time_aside(bench, _SHARE_OF_BUDGET, "mixed_batch", report):
-        report(MixedTimed(generation))
+    warm_up(bench, 1, report)
+    time_aside(bench, _SHARE_OF_BUDGET, "mixed_batch", MixedTimed, report)
 
 
 def _adapters_for(rows: int, bench: Bench, pool: AdapterPool) -> int:
@@ -83,14 +83,13 @@ def _check(bench: Bench, model: Any, names: list[str], report: Report) -> None:
         alone = [rows[row] if names[row] == name else kept for row, kept in enumerate(alone)]
         uniform = rows if name == names[0] else uniform
     against_alone, against_uniform = (
-        difference_between(workload.output, torch.cat(list(mixed)), torch.cat(list(other)))
+        difference_between(workload, torch.cat(list(mixed)), torch.cat(list(other)))
         for other in (alone, uniform)
     )
     batch = MixedBatch(rows=len(names), adapters=len(set(names)), category=request.category)
     batch.against_alone, batch.against_uniform = against_alone, against_uniform
     report(MixedChecked(batch))
     if not against_alone.unchanged:
-        advice = "In half precision, rounding can do that; check with --set dtype=float32."
-        report(Note(f"A mixed batch's outputs differ from those of each adapter alone. {advice}"))
+        report(Note("A mixed batch's outputs differ from those of each adapter alone."))
     elif against_uniform.unchanged:
         report(Note("All adapters give the same output, so a mixed batch could not be checked."))

@@ -45,6 +45,8 @@ def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
     for group in leaderboards.groups:
         yield Heading(tables.title(group.conditions), 2)
         yield Paragraph(tables.subtitle(group.conditions))
+        if mixed := tables.mixed_code(group):
+            yield Paragraph(mixed)
         yield tables.leaderboard(group)
     for entry in leaderboards.studies:
         view = view_of(entry.result)

@@ -13,6 +13,7 @@ from adapterbench.experiment.methods import method_name
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import BenchmarkResult
+from adapterbench.storage.fingerprint import code_of
 from adapterbench.views import grids
 from adapterbench.views.document import Cell, Grid
 from adapterbench.views.grids import arm_label
@@ -46,6 +47,14 @@ def subtitle(conditions: Conditions) -> str:
         ),
     ]
     return "; ".join(filter(None, facts))
+
+
+def mixed_code(group: Group) -> str | None:
+    """Comparable results may be of different code, and a reader should know where they are."""
+    codes = [code_of(entry.result.meta_info.package_info) for entry in group.entries]
+    keys = {key for code in codes for key in code if code[key] != codes[0].get(key)}
+    names = ", ".join(sorted({key.partition("-")[0] for key in keys}))
+    return f"These were not all measured with the same code of {names}." if names else None
 
 
 def study_subtitle(entry: Entry) -> str:

@@ -1,10 +1,12 @@
 """Puts an adapter on the base, and loads its weights if it has any."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any
 
 import torch
 from peft import get_peft_model
+from peft.import_utils import is_bnb_available
 from peft.tuners.adaption_prompt import AdaptedAttention
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils.other import AuxiliaryTrainingWrapper
@@ -15,11 +17,12 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.files import MIB
 from adapterbench.schema.generation import AdapterInfo
 from adapterbench.schema.messages import Note, Report
+from adapterbench.storage.fingerprint import digest
 from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.peft_config import build_config, recorded
 from adapterbench.worker.arms.refusals import refusal
-from adapterbench.worker.arms.sharing import derive
+from adapterbench.worker.arms.sharing import checksum
 from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.arms.weights import load_weights
 from adapterbench.worker.tensors import count_parameters, dtypes, size_in_bytes
@@ -56,11 +59,25 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
             load_weights(model, spec, autocast)
         return model
 
-    model = derive(base.model, attach)
+    model = base.derive(base.model, attach)
     old = {id(tensor) for tensor in inherited}
 
+    names = {
+        name
+        for name, _ in [
+            *base.model.named_parameters(remove_duplicate=False),
+            *base.model.named_buffers(),
+        ]
+    }
+
+    def is_rewritten(name: str) -> bool:
+        """One adapter layer can be the `base_layer` of another, so that word alone says nothing."""
+        plain = name.replace(".base_layer", "")
+        return plain != name and plain.removeprefix("base_model.model.") in names
+
     def added(named: Any) -> list[Tensor]:
-        return [t for name, t in named if id(t) not in old and ".base_layer." not in name]
+        new = ((name, tensor) for name, tensor in named if id(tensor) not in old)
+        return [tensor for name, tensor in new if not is_rewritten(name)]
 
     parameters = added(model.named_parameters())
     tensors = [*parameters, *added(model.named_buffers())]
@@ -73,6 +90,7 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
         added_params=count_parameters(parameters),
         size_mb=round(size_in_bytes(tensors) / MIB, 4),
         size_bytes=size_in_bytes(tensors),
+        checksum=digest(checksum(parameters)) if base.device.has_values else None,
         dtypes=dtypes(parameters),
         modules=[
             name
@@ -82,3 +100,9 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
         peft_config=recorded(model.active_peft_config, spec, base.name),
     )
     return Adapted(model, info, tensors)
+
+
+def import_what_peft_will() -> None:
+    """PEFT imports bitsandbytes on building any adapter. That is no memory of the adapter's."""
+    if is_bnb_available():
+        import_module("peft.tuners.lora.bnb")

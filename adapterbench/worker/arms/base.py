@@ -1,10 +1,13 @@
 """What building an arm needs to know of the loaded base. Each task's workload is one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
 
 from torch import nn
 
 from adapterbench.experiment import Experiment
+from adapterbench.worker.arms.sharing import Module, derive, shared_copy
 from adapterbench.worker.arms.weights import SavedShapes
 from adapterbench.worker.devices import Device
 
@@ -15,6 +18,8 @@ class Base(ABC):
     model: nn.Module
     """What takes the adapter."""
     has_vocabulary = False
+    is_shared = True
+    """False in a process that has one arm, which may then write to the weights."""
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
         self.experiment, self.device = experiment, device
@@ -24,6 +29,9 @@ class Base(ABC):
     @abstractmethod
     def load_model(self, quantized: bool) -> nn.Module:
         """Loads the base once more, with weights of its own."""
+
+    def derive(self, model: nn.Module, change: Callable[[Any], Module]) -> Module:
+        return derive(model, change) if self.is_shared else change(shared_copy(model))
 
     def encode(self, text: str) -> list[int]:
         """Token ids, for a method that is built from text."""

@@ -2,8 +2,6 @@
 
 import dataclasses
 import re
-import types
-import typing
 from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any
@@ -27,6 +25,7 @@ _HEADS = ("classifier", "pre_classifier", "score")
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
 
+_NO_KIND = {"class", "typing", "Optional", "Union", "None", "NoneType"}
 Errors = Iterator[InputError]
 
 
@@ -112,21 +111,18 @@ def _wrong_task(spec: AdapterSpec, fit: Sequence[str | None], config_class: Any)
 
 
 def _wrong_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -> Errors:
-    """PEFT checks few types: "use_dora": "false" would switch DoRA on."""
-    try:
-        hints = typing.get_type_hints(config_class)
-    except (NameError, TypeError):
-        return
-    for key, value in values.items():
-        hint = hints.get(key)
-        is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
-        kinds = set(typing.get_args(hint) if is_union else [hint]) - {type(None)}
-        if value is None:
+    """PEFT checks few types: "use_dora": "false" would switch DoRA on.
+
+    The hints are read as text, since one that does not resolve would hide all the others.
+    """
+    for field in dataclasses.fields(config_class):
+        kinds = set(re.findall(r"\w+", str(field.type))) - _NO_KIND
+        if (value := values.get(field.name)) is None:
             continue
-        if kinds == {bool} and not isinstance(value, bool):
-            yield spec.error(key, f"{show(value)} is not valid: use true or false.")
-        if kinds <= {int, float} and type(value) not in (int, float):
-            yield spec.error(key, f"{show(value)} is not valid: use a number.")
+        if kinds == {"bool"} and not isinstance(value, bool):
+            yield spec.error(field.name, f"{show(value)} is not valid: use true or false.")
+        if kinds <= {"int", "float"} and type(value) not in (int, float):
+            yield spec.error(field.name, f"{show(value)} is not valid: use a number.")
 
 
 def _unsupported(spec: AdapterSpec, values: dict[str, Any]) -> Errors:

@@ -44,10 +44,10 @@ def derive(model: nn.Module, change: Callable[[Any], Module]) -> Module:
         watch.restore()
 
 
-def checksum(model: nn.Module) -> list[int]:
+def checksum(tensors: Iterable[Tensor]) -> list[int]:
     """Sums of the weights' bits, in pieces so that no large temporary is made."""
     sums = []
-    for tensor in unique(model.parameters()).values():
+    for tensor in unique(tensors).values():
         bits = tensor.data.reshape(-1).view(_SAME_WIDTH[tensor.element_size()])
         sums.append(int(sum(piece.sum() for piece in bits.split(2**18))))
     return sums

@@ -14,7 +14,7 @@ from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.adapter import Adapted
 from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.refusals import Unavailable
-from adapterbench.worker.arms.sharing import derive, shared_copy
+from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.tensors import address, tensors_of
 
 
@@ -55,7 +55,7 @@ def _merge(adapted: Adapted, base: Base, merge: Callable[[Any], nn.Module]) -> n
     if not methods.can_merge(adapted.model):
         raise Unavailable(f"{method} has no weight update to merge into the base")
     try:
-        folded = derive(adapted.model, merge)
+        folded = base.derive(adapted.model, merge)
         if base.experiment.settings.quantized:
             _try_quantized_layers(shared_copy(folded).eval())
     except (ValueError, TypeError, AttributeError, RuntimeError) as error:

@@ -1,25 +1,29 @@
 """The measuring passes. Each runs on its own, so that none disturbs another."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Report
+from adapterbench.schema.messages import Event, Peak, Report
 from adapterbench.worker.passes.answers import measure_answer_loss
 from adapterbench.worker.passes.bench import Bench, set_up
 from adapterbench.worker.passes.energy import measure_energy
+from adapterbench.worker.passes.highwater import HighWater
+from adapterbench.worker.passes.isolation import measure_apart
 from adapterbench.worker.passes.memory import log_memory, measure_memory
 from adapterbench.worker.passes.quality import measure_quality
-from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
+from adapterbench.worker.passes.timing import time_in_lockstep, warm_up, warm_up_briefly
 
 
 def measure(experiment: Experiment, report: Report) -> None:
+    apart = measure_apart(experiment, report)
     with set_up(experiment, report) as bench:
-        run_passes(bench, report)
+        run_passes(bench, apart, report)
 
 
-def run_passes(bench: Bench, report: Report) -> None:
+def run_passes(bench: Bench, apart: Sequence[Event], report: Report) -> None:
     settings = bench.experiment.settings
-    measure_memory(bench.arms, bench.requests, bench.device, report)
-    # The memory pass ran every arm on every category, so it was the first warm-up run.
-    warm_up(bench, settings.warmup_runs - 1, report)
+    memory_and_warm_up(bench, apart, report)
     time_in_lockstep(bench, report)
     if settings.quality:
         measure_quality(bench, report)
@@ -27,3 +31,18 @@ def run_passes(bench: Bench, report: Report) -> None:
     if settings.energy != "off":
         measure_energy(bench, report)
     log_memory("benchmark_complete", bench.device, report)
+
+
+def memory_and_warm_up(bench: Bench, apart: Sequence[Event], report: Report) -> None:
+    """Where the arms had no processes of their own, their peaks are found in this one."""
+    if {arm.name for arm in bench.arms} <= {peak.arm for peak in apart if isinstance(peak, Peak)}:
+        with HighWater(bench.device) as water:
+            warm_up_briefly(bench, report)
+        for event in apart:
+            if isinstance(event, Peak):
+                event = replace(event, process_ram=water.peak.in_mib()[0], alone=True)
+            report(event)
+    else:
+        measure_memory(bench.arms, bench.requests, bench.device, report)
+    # Either way, that was the first warm-up run.
+    warm_up(bench, bench.experiment.settings.warmup_runs - 1, report)

@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 import torch
 
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.run import ModelFacts, ModelSize, Parameters
 from adapterbench.stats.energy import Window
+from adapterbench.stats.estimate import Allowance
+from adapterbench.storage.allowances import load_allowance
 from adapterbench.worker import tensors
 from adapterbench.worker.arms import Arm, ArmBuilder
 from adapterbench.worker.arms.sharing import checksum
@@ -37,6 +40,7 @@ class Bench:
     meter: Meter
     loading: Window
     """What the meter saw while the model loaded."""
+    allowance: Allowance
 
     last_took: dict[str, float] = field(default_factory=dict)
     """The base's seconds for the latest generation of each category."""
@@ -60,10 +64,10 @@ class Bench:
 
 
 @contextmanager
-def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
+def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) -> Iterator[Bench]:
+    """With `only`, nothing stays in memory but what that one arm needs."""
     settings = experiment.settings
-    for warning in experiment.warnings:
-        report(Note(warning))
+
     device = _open_device(experiment)
     report(device.describe())
     meter = open_meter(settings.energy, device)
@@ -77,17 +81,21 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
     for warning in idle_settings(workload):
         report(Note(warning))
     device.narrow_to({parameter.device for parameter in workload.model.parameters()})
-    original = checksum(workload.model)
+    workload.is_shared = not only
+    original = None if only else checksum(workload.model.parameters())
     report(device.describe())
     report(_describe_base(workload))
     log_memory("base_model_loaded", device, report)
 
     report(Progress("build_arms"))
-    arms = _build_arms(workload, report)
+    arms = _build_arms(workload, only, report)
     with staged("preprocess_dataset", "samples", device, report) as stage:
-        requests = workload.prepare([arm.model for arm in arms], report)
+        requests = workload.prepare([workload.model, *(arm.model for arm in arms)], report)
         stage.volume = sum(map(len, requests.values()))
 
+    if only and arms:
+        workload.keep_only(arms[0].model)
+    allowance = load_allowance(device.describe())
     torch.manual_seed(settings.seed)
     # The order of turns is not seeded: repeating it would repeat its accidents in every run.
     scheduler = Scheduler(settings.pairing, random.Random(), SHORTEST_TURN_S)
@@ -100,18 +108,18 @@ def set_up(experiment: Experiment, report: Report) -> Iterator[Bench]:
                     compile_arm(arm, requests, experiment, report)
                 ready.append(arm)
         engine = InProcess(device.synchronize)
-        yield Bench(workload, ready, requests, scheduler, engine, meter, loading)
-    if checksum(workload.model) != original:
+        yield Bench(workload, ready, requests, scheduler, engine, meter, loading, allowance)
+    if original and checksum(workload.model.parameters()) != original:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
 
 
-def _build_arms(workload: Workload, report: Report) -> list[Arm]:
+def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> list[Arm]:
     """An adapter that no arm keeps is freed on return, so that it is billed to none."""
     experiment, builder, arms = workload.experiment, ArmBuilder(workload, workload.run, report), []
-    if experiment.subject:
+    if experiment.subject and not only:
         builder.attach(experiment.preset(experiment.subject))
         log_memory("peft_model_loaded", workload.device, report)
-    for spec in experiment.arms:
+    for spec in [only] if only else experiment.arms:
         if not (spec.skipped or spec.deferred):
             with skipping(spec, report):
                 arms.append(admit(builder.build(spec), workload, report))

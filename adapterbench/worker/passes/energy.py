@@ -5,7 +5,7 @@ from contextlib import suppress
 from functools import partial
 from statistics import fmean
 
-from adapterbench.analysis.figures import overhead
+from adapterbench.analysis.figures import with_parts
 from adapterbench.analysis.raw import significant
 from adapterbench.errors import InputError
 from adapterbench.experiment.sources import Sources
@@ -39,11 +39,11 @@ def measure_energy(bench: Bench, report: Report) -> None:
         return
     requests = [group[0] for group in bench.requests.values()]
 
-    jobs = {arm.name: partial(_run_all, arm, requests, StepCallbacks()) for arm in bench.arms}
+    jobs = {arm.name: (arm, StepCallbacks()) for arm in bench.arms}
     first, *later = bench.workload.stages
     if later:
         cut_short = AfterEachStep(lambda phase: phase == bench.workload.stages[first][-1])
-        jobs[_FIRST_STAGE] = partial(_run_all, bench.subject, requests, cut_short)
+        jobs[_FIRST_STAGE] = bench.subject, cut_short
     rounds: list[Round] = []
     for _ in range(settings.energy_rounds):
         blocks: dict[str, Window] = {}
@@ -51,7 +51,9 @@ def measure_energy(bench: Bench, report: Report) -> None:
             spent = [window.seconds for one in rounds for window in one.values()]
             to_do = (settings.energy_rounds - len(rounds)) * len(jobs) - len(blocks)
             report(Progress("energy", fmean(spent) * to_do if spent else None))
-            blocks[name] = _block(meter, jobs[name], settings.energy_block_s, len(requests))
+            # New copies, as for each timed generation, so that no accident of layout lasts.
+            job = partial(_run_all, jobs[name][0].copy(), requests, jobs[name][1])
+            blocks[name] = _block(meter, job, settings.energy_block_s, len(requests))
         rounds.append(blocks)
         if not any(window.sound(meter.main) for one in rounds for window in one.values()):
             break
@@ -69,7 +71,7 @@ def measure_energy(bench: Bench, report: Report) -> None:
     for arm in bench.arms:
         figures = dict(_consumption(meter, mean_joules(sound, arm.name, components), delivered))
         if arm.name != BASE:
-            figures |= dict(overhead(energy_overhead(sound, arm.name, BASE, components)))
+            figures |= dict(with_parts(energy_overhead(sound, arm.name, BASE, components)))
         arms[arm.name] = ArmEnergy(**figures)
     left_out = [why for name, why in meter.lacking.items() if name not in components]
     reason = " ".join(["Some of the machine is left out.", *left_out]) if left_out else None

@@ -12,14 +12,17 @@ from torch.nn.functional import cross_entropy
 
 from adapterbench.analysis.raw import significant
 from adapterbench.errors import first_line
-from adapterbench.schema.generation import Output, Quality
+from adapterbench.schema.generation import Quality
 from adapterbench.schema.messages import Note, Progress, Report, Scored
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.workloads.interface import Workload
 
-# Of the largest logit. Summing in another order moves float32 logits by about a tenth of this.
-ROUNDING = 1e-4
+# How far rounding alone moves the furthest value, as a share of the largest. In float32, summing in
+# another order does about a tenth of this. Half precision goes by its own epsilon.
+_FLOAT32_ROUNDING = 1e-4
+_EPSILONS = 8
 _ROWS_AT_ONCE = 32
 _PREDICTIONS = ("tokens", "labels")
 
@@ -33,8 +36,8 @@ def measure_quality(bench: Bench, report: Report) -> None:
         compare_outputs(bench, report)
 
 
-def difference_between(output: Output, rows: Tensor, reference: Tensor) -> OutputDifference:
-    gap = _Gap(output)
+def difference_between(workload: Workload, rows: Tensor, reference: Tensor) -> OutputDifference:
+    gap = _Gap(workload)
     gap.add(rows, reference)
     return gap.difference()
 
@@ -57,7 +60,7 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
     losses: dict[str, _Loss] = defaultdict(_Loss)
 
     output, rows = bench.workload.output, 0
-    gaps: dict[tuple[str, str], _Gap] = defaultdict(lambda: _Gap(output))
+    gaps: dict[tuple[str, str], _Gap] = defaultdict(lambda: _Gap(bench.workload))
 
     # An adapter goes before its other forms, which are compared with it.
     arms = sorted(bench.arms, key=lambda arm: arm.spec.variant_of is not None)
@@ -106,8 +109,16 @@ class _Loss:
 class _Gap:
     """How far one arm's rows lie from another's, summed over the inputs so far."""
 
-    def __init__(self, output: Output) -> None:
-        self._predicts = output in _PREDICTIONS
+    def __init__(self, workload: Workload) -> None:
+        self._predicts = workload.output in _PREDICTIONS
+        kinds = {
+            tensor.dtype for tensor in workload.model.parameters() if tensor.is_floating_point()
+        }
+        kinds |= {
+            getattr(layer, "compute_dtype", None) or torch.float32
+            for layer in workload.model.modules()
+        }
+        self._rounding = max(_FLOAT32_ROUNDING, _EPSILONS * max(torch.finfo(k).eps for k in kinds))
         self._sums: dict[str, float] = defaultdict(float)
         self._count, self._largest, self._scale = 0, 0.0, 0.0
 
@@ -134,7 +145,14 @@ class _Gap:
         if self._predicts:
             means["kl_divergence"] = max(means["kl_divergence"], 0)
             means["max_logit_difference"] = significant(self._largest)
-        return OutputDifference(**means, unchanged=self._largest <= ROUNDING * self._scale)
+        # Rounding leaves most values far closer than the furthest. A real change need not.
+        usual = (
+            means["mean_logit_difference"] / self._scale if self._predicts and self._scale else 0
+        )
+        within = (
+            self._largest <= self._rounding * self._scale and usual <= self._rounding / _EPSILONS
+        )
+        return OutputDifference(**means, unchanged=within)
 
 
 def _of_logits(ours: Tensor, other: Tensor, apart: Tensor) -> Iterator[tuple[str, Tensor]]:

@@ -2,65 +2,117 @@
 
 import gc
 import math
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
-from adapterbench.schema.messages import GenerationTimed, Progress, Report, Stopped
+from adapterbench.schema.messages import Event, GenerationTimed, Note, Progress, Report, Stopped
 from adapterbench.stats.samples import BASE, Generation
 from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.compilation import graphs_compiled
 from adapterbench.worker.passes.neighbours import watching_neighbours
 from adapterbench.worker.passes.sampling import SamplingPlan
+from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
+from adapterbench.worker.process import resumptions
 
 BRIEF_S = 0.15
 _TRIES = 3
+_PAUSE_S = 2.0
 
 
 def warm_up(bench: Bench, runs: int, report: Report) -> None:
+    """On the arms' own models: what a copy prepared on first use, every later copy would redo."""
     for _ in range(runs):
         for group in bench.requests.values():
             report(Progress("warm_up"))
-            time_once(bench, group[0])
+            for arm in bench.arms:
+                arm.job(group[0])(StepCallbacks())
+
+
+def warm_up_briefly(bench: Bench, report: Report) -> None:
+    """One whole run of the smallest input, and the first steps of each category's largest."""
+    least = smallest(bench.requests)
+    warm_up(replace(bench, requests={least.category: [least]}), 1, report)
+    for group in bench.requests.values():
+        report(Progress("warm_up"))
+        for arm in bench.arms:
+            run_briefly(arm.copy(), max(group, key=lambda request: request.size))
+
+
+class _Pauses:
+    """Time in which the run stood still, as after Ctrl-Z. It spends no budget."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self.seconds = report, 0.0
+
+    def clock(self) -> float:
+        return time.perf_counter() - self.seconds
+
+    def report(self, event: Event) -> None:
+        """Ctrl-Z stops only the parent, and the worker then waits here for its reply."""
+        started = time.perf_counter()
+        self._report(event)
+        if (waited := time.perf_counter() - started) > _PAUSE_S:
+            self.seconds += waited
+
+    def note(self) -> None:
+        if self.seconds:
+            text = f"The run was paused for {self.seconds:.0f} s. That is in no time or budget."
+            self._report(Note(text))
 
 
 def time_in_lockstep(bench: Bench, report: Report) -> None:
-    factor, seen = bench.experiment.budget_factor(len(bench.arms)), set()
-    plan = SamplingPlan(bench.experiment.settings, bench.prompt_counts, budget_factor=factor)
+    factor, seen, pauses = bench.experiment.budget_factor(len(bench.arms)), set(), _Pauses(report)
+    plan = SamplingPlan(bench.experiment.settings, bench.prompt_counts, pauses.clock, factor)
     with collector_paused(), watching_neighbours(bench.device, report):
         for category, index in plan:
-            report(Progress("timing", plan.seconds_left()))
+            pauses.report(Progress("timing", plan.seconds_left()))
             request = bench.requests[category][index]
-            generation, outputs = _time_steady_state(bench, request)
+            generation, outputs = _time_steady_state(bench, request, pauses)
             texts = None
             if (category, index) not in seen:
                 seen.add((category, index))
                 texts = {arm: bench.workload.render(request, out) for arm, out in outputs.items()}
             plan.record(generation)
-            report(GenerationTimed(generation, texts))
+            pauses.report(GenerationTimed(generation, texts))
             gc.collect(0)
+    pauses.note()
     report(Stopped(plan.stopped_by))
 
 
-def time_aside(bench: Bench, share: float, stage: str, report: Report) -> Iterator[Generation]:
+def time_aside(
+    bench: Bench, share: float, stage: str, event_of: Callable[[Generation], Event], report: Report
+) -> None:
     """Generations that are no part of the result's own timing, in a share of its budget."""
     settings = bench.experiment.changed(precision_pct=None).settings
-    plan = SamplingPlan(settings, bench.prompt_counts, budget_factor=share)
+    pauses = _Pauses(report)
+    plan = SamplingPlan(settings, bench.prompt_counts, pauses.clock, share)
     with collector_paused():
         for category, index in plan:
-            report(Progress(stage, plan.seconds_left()))
-            yield time_once(bench, bench.requests[category][index])[0]
+            pauses.report(Progress(stage, plan.seconds_left()))
+            generation = _time_steady_state(bench, bench.requests[category][index], pauses)[0]
+            pauses.report(event_of(generation))
             gc.collect(0)
+    pauses.note()
 
 
-def _time_steady_state(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any]]:
-    """Repeats a generation in which torch compiled something."""
-    for _ in range(_TRIES):
-        graphs = graphs_compiled()
+def _time_steady_state(
+    bench: Bench, request: Request, pauses: _Pauses
+) -> tuple[Generation, dict[str, Any]]:
+    """Repeats a generation in which torch compiled something, or this process was stopped."""
+    tries = 0
+    while tries < _TRIES:
+        graphs, resumed, started = graphs_compiled(), len(resumptions), time.perf_counter()
         timed = time_once(bench, request)
-        if graphs_compiled() == graphs:
+        if len(resumptions) > resumed:
+            pauses.seconds += time.perf_counter() - started
+        elif graphs_compiled() == graphs:
             return timed
+        else:
+            tries += 1
     raise bench.experiment.error(
         "torch_compile", "this adapter compiles again in every generation. Turn it off."
     )
@@ -79,7 +131,9 @@ def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any
     runs = {arm.name: bench.engine.start(jobs[arm.name]) for arm in bench.arms}
     times, outputs = bench.scheduler.run(runs)
     lockstep = bench.scheduler.pairing == "step"
-    generation = Generation(request.category, request.index, request.size, times, lockstep)
+    generation = Generation(
+        request.category, request.index, request.size, times, lockstep, bench.allowance
+    )
     bench.last_took[request.category] = generation.total(BASE)
     return generation, outputs
 

@@ -67,6 +67,10 @@ class Workload(Base):
         """For each sample of a batch, rows like those of `predict`."""
         raise NotImplementedError("this task passes no arguments on to the model")
 
+    def keep_only(self, model: nn.Module) -> None:
+        """Lets go of the base, so that the weights which this model does not share are freed."""
+        self.model = model
+
     def reads_alike(self, adapter: AdapterSpec) -> bool:
         """Whether this adapter's tokenizer gives the inputs the tokens that they have here."""
         return True

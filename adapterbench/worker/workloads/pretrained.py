@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from huggingface_hub import errors
@@ -26,7 +27,7 @@ class Checkpoint:
             self.revision = resolve_revision(experiment.model, experiment.settings.revision)
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:
-        with self.explained():
+        with self.explained(), _without_adapters():
             return auto_class.from_pretrained(
                 self.experiment.model,
                 revision=self.revision,
@@ -141,6 +142,16 @@ class Checkpoint:
 
 
 _HUB_ERRORS = (errors.EntryNotFoundError, errors.RevisionResolutionError)
+
+
+@contextmanager
+def _without_adapters() -> Iterator[None]:
+    """transformers would attach an adapter that lies beside the model, and has no switch for it."""
+    with (
+        patch("transformers.models.auto.auto_factory.find_adapter_config_file", return_value=None),
+        patch("transformers.integrations.peft.find_adapter_config_file", return_value=None),
+    ):
+        yield
 
 
 def choose_dtype(name: str, config: Any, device: Device) -> Any:

@@ -58,6 +58,9 @@ class TextToImage(Workload):
     def load_model(self, quantized: bool) -> Any:
         return getattr(load_pipeline(self._checkpoint, self.device), self._slot)
 
+    def keep_only(self, model: nn.Module) -> None:
+        self.model = vars(self._pipeline)[self._slot] = model
+
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
         settings, requests = self.experiment.settings, Requests()
         given = {

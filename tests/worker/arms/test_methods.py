@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import sys
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -61,7 +62,9 @@ def test_saved_weights_give_pefts_own_output_and_leave_the_base_alone(
     ids, logits = torch.tensor([IDS]), logits_by_arm(own)
     base = AutoModelForCausalLM.from_pretrained(tiny_model)
     assert torch.equal(logits["base"], base(ids).logits[0])
-    peft = PeftModel.from_pretrained(base, own).eval()
+    # BOFT would leave CXX=gcc behind.
+    with patch.dict(os.environ):
+        peft = PeftModel.from_pretrained(base, own).eval()
     expected = peft(input_ids=ids, **methods.call_arguments(peft, ids)).logits[0, -len(IDS) :]
     assert not torch.allclose(expected, logits["base"], atol=1e-4)
     assert torch.allclose(logits["adapter"], expected, atol=1e-4)

@@ -64,6 +64,7 @@ def test_a_named_base_replaces_the_trained_one_and_its_revision(trained):
     assert (settings.model_id, settings.revision) == ("owner/other", None)
 
 
+@pytest.mark.usefixtures("in_process")
 def test_a_trainer_checkpoint_runs_as_it_is(tiny_model, suite, cli):
     arguments = TrainingArguments("out", max_steps=1, save_steps=1, report_to=[], use_cpu=True)
     Trainer(
@@ -228,3 +229,37 @@ def test_compare_takes_a_hub_adapter_beside_a_folder(hub, trained, spawn):
         "owner/lora",
         local["adapter_size_mb"],
     ), err
+
+
+def test_an_adapter_beside_the_base_stays_out_of_it(trained, tiny_model, tmp_path, experiment):
+    both = shutil.copytree(tiny_model, tmp_path / "both")
+    for name in (WEIGHTS, "adapter_config.json"):
+        shutil.copy(trained[0] / name, both)
+    logits = logits_by_arm(
+        experiment(name="lora/id", model=both, adapter_id="experiments/lora/tiny")
+    )
+    clean = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([IDS])).logits[0]
+    assert torch.equal(logits["base"], clean)
+    assert torch.allclose(logits["adapter"], trained[1], atol=1e-5)
+
+
+def test_two_target_parameters_of_one_module_both_count(experiment, tiny_model, tmp_path):
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    shape = {
+        "hidden_size": 32,
+        "moe_intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "vocab_size": 257,
+    }
+    config = Qwen3MoeConfig(
+        **shape, num_attention_heads=2, num_key_value_heads=2, num_experts=4, num_experts_per_tok=2
+    )
+    base = Qwen3MoeForCausalLM(config)
+    base.save_pretrained(source := shutil.copytree(tiny_model, tmp_path / "experts"))
+    fused = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+    lora_on(base, target_parameters=fused).save_pretrained(folder := experiment(model=source))
+    meta, saved = run_here(folder).meta_info, load_file(folder / WEIGHTS).values()
+    assert meta.model_size.adapter_bytes == sum(tensor.nbytes for tensor in saved)
+    added = meta.parameters.total_params - meta.parameters.base_params
+    assert added == sum(tensor.numel() for tensor in saved)

@@ -101,3 +101,14 @@ def test_the_times_outlive_a_quality_pass_that_runs_out_of_memory(experiment, mo
     assert result.generation_info.quality is None
     assert "Quality could not be measured" in result.run_info.warnings[0]
     assert list(result.headline) == ["adapter", "merged"]
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_is_judged_by_its_own_rounding(experiment, dtype):
+    result = run_here(experiment(LORA | {"init_lora_weights": False}, dtype=dtype))
+    adapter, merged = (result.generation_info.quality[arm] for arm in ("adapter", "merged"))
+    assert merged.against_adapter.max_logit_difference > 1e-4
+    assert (adapter.unchanged, merged.against_adapter.unchanged) == (False, True)
+    assert "Merging" not in "".join(result.run_info.warnings)
+    pissa = run_here(experiment(LORA | {"init_lora_weights": "pissa"}, dtype=dtype))
+    assert pissa.generation_info.quality["adapter"].unchanged

@@ -1,0 +1,104 @@
+"""What can get worse between two results, other than the overhead."""
+
+import math
+from collections.abc import Iterator, Sequence
+
+from adapterbench.comparison.comparability import Mismatch, other_differences, settings_of
+from adapterbench.comparison.figures import leading_arm
+from adapterbench.experiment.methods import method_name
+from adapterbench.schema.generation import ArmResult, Quality
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.sections import OutputDifference
+
+# Well beyond the tenth by which the least exact way to find a peak moves between runs.
+_MEMORY_RISE = 1.25
+_PEAKS = {"peak_ram_memory_mb": "RAM", "peak_accelerator_memory_mb": "accelerator memory"}
+_OUTPUTS = ("perplexity", "answer_loss", "kl_divergence", "top1_agreement", "relative_difference")
+
+
+def regressions_of(
+    old: BenchmarkResult, new: BenchmarkResult, name: str, unlike: Sequence[Mismatch]
+) -> list[str]:
+    """Of one arm, each as a phrase."""
+    before, after = (side.generation_info.arms.get(name) for side in (old, new))
+    if before is None or after is None or before.skipped:
+        return []
+    same_method = method_name(old.run_info.peft_config or {}) == method_name(
+        new.run_info.peft_config or {}
+    )
+    if after.skipped:
+        return [f"it no longer runs: {after.skipped}"] * same_method
+    found = [] if unlike else list(_memory(before, after))
+    # Outputs do not depend on the machine.
+    if all(mismatch.kind == "hardware" for mismatch in unlike):
+        found += _outputs(old, new, name)
+    return found
+
+
+def _memory(before: ArmResult, after: ArmResult) -> Iterator[str]:
+    for key, kind in _PEAKS.items():
+        if before[key] and after[key] and after[key] > _MEMORY_RISE * before[key]:
+            yield f"its peak {kind} rose from {before[key]:,.0f} to {after[key]:,.0f} MiB"
+
+
+def _outputs(old: BenchmarkResult, new: BenchmarkResult, name: str) -> Iterator[str]:
+    before, after = ((side.generation_info.quality or {}).get(name) for side in (old, new))
+    if before is None or after is None:
+        return
+    # Other kernels round differently, which shows in half precision and in quantized weights.
+    tolerance = 0.002 if new.meta_info.base_dtypes == ["float32"] else 0.05
+    same_weights = _same_weights(old, new)
+    if before.unchanged is not None and after.unchanged is None and (after.tokens or after.samples):
+        yield "its outputs are no longer finite"
+    elif (
+        (was := before.against_adapter)
+        and (now := after.against_adapter)
+        and _drifted(was, now, same_weights)
+    ):
+        yield "it no longer gives the output of the unmerged adapter"
+    elif same_weights and _inputs(old, before) == _inputs(new, after):
+        for key in _OUTPUTS:
+            if None not in (before[key], after[key]) and _apart(key, before, after, tolerance):
+                extent = f"{key} {before[key]:.4g} to {after[key]:.4g}"
+                yield f"its output changed for the same weights: {extent}"
+                return
+
+
+def _drifted(was: OutputDifference, now: OutputDifference, same_weights: bool) -> bool:
+    """Merging into a quantized base always drifts a little, and more for larger weights."""
+    fall = (was.top1_agreement or 0) - (now.top1_agreement or 0)
+    return fall > 0.5 or (same_weights and bool(was.unchanged) and now.unchanged is False)
+
+
+def _apart(key: str, before: Quality, after: Quality, tolerance: float) -> bool:
+    if key == "top1_agreement":
+        # One near tie may tip either way.
+        tolerance += 1.5 / (after.tokens or after.samples or 1)
+    return not math.isclose(before[key], after[key], rel_tol=tolerance, abs_tol=tolerance)
+
+
+def _inputs(result: BenchmarkResult, quality: Quality) -> object:
+    settings, answers = settings_of(result), result.generation_info.answers
+    return quality.tokens, quality.samples, settings["seed"], answers and answers.tokens
+
+
+def _same_weights(old: BenchmarkResult, new: BenchmarkResult) -> bool:
+    """A fresh adapter's weights are random, so another PEFT may well draw others."""
+    if any(
+        mismatch.kind == "adapter" and mismatch.old is not None and mismatch.new is not None
+        for mismatch in other_differences(old, new)
+    ):
+        return False
+    built = [leading_arm(side)[1].adapter for side in (old, new)]
+    if built[0] and built[1] and built[0].checksum and built[0].checksum == built[1].checksum:
+        return True
+    if new.meta_info.adapter_weights == "trained":
+        files = [(side.run_info.identity or {}).get("weights") for side in (old, new)]
+        return (
+            files[0] is not None
+            and files[0] == files[1]
+            and old.meta_info.adapter_revision == new.meta_info.adapter_revision
+        )
+    # Whatever was drawn, an adapter that starts as the base must go on doing so.
+    quality = (old.generation_info.quality or {}).get(old.generation_info.subject or "")
+    return bool(quality and quality.unchanged)

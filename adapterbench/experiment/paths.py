@@ -1,0 +1,43 @@
+"""The one check of paths, for every read and write on behalf of an experiment folder."""
+
+import os
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from adapterbench.errors import InputError
+from adapterbench.experiment.jsonfile import label
+
+TRACKED, TEMPORARY, CANCELLED = "results", "temporary_results", "cancelled_results"
+RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
+# The one subfolder that a tokenizer reads.
+_TEMPLATES = "additional_chat_templates"
+
+
+def is_inside(path: Path, roots: Iterable[Path]) -> bool:
+    """Links are followed."""
+    return any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(r)) for r in roots)
+
+
+def require_inside(path: Path, roots: Iterable[Path], place: str) -> None:
+    """Experiment folders come from strangers, so they may not reach other files of this machine."""
+    if not is_inside(path, roots):
+        raise InputError(f"{place}: leads outside the suite. Copy the file into the suite.")
+
+
+def require_files_inside(folder: Path, roots: Sequence[Path], subfolders: bool = False) -> None:
+    """For a folder from which a library reads whichever files it likes."""
+    for entry in folder.iterdir():
+        enter = entry.is_dir() and (subfolders or entry.name == _TEMPLATES)
+        if enter or not entry.is_dir():
+            require_inside(entry, roots, label(entry))
+        if enter:
+            require_files_inside(entry, roots)
+
+
+def require_results_inside(root: Path) -> None:
+    for folder in (root / name for name in RESULT_FOLDERS):
+        if not is_inside(folder, [root]):
+            raise InputError(
+                f"{label(folder)}: leads outside the suite, and results would be written there. "
+                f"Remove the link, or if it is yours, run from inside {label(root)}."
+            )

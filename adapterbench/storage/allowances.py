@@ -1,0 +1,33 @@
+"""The scatter between runs that `calibrate` measured, kept for each kind of machine."""
+
+import json
+import os
+from pathlib import Path
+
+from adapterbench.errors import InputError
+from adapterbench.files import safe_name, write_atomically
+from adapterbench.schema.run import Hardware
+from adapterbench.schema.sections import BetweenRuns
+from adapterbench.stats.estimate import ASSUMED, Allowance
+
+_MACHINE = {"device", "accelerator_type", "cpu_model", "cpu_count", "num_threads"}
+
+
+def allowance_file(hardware: Hardware) -> Path:
+    folder = Path(os.environ.get("ADAPTERBENCH_CACHE") or "~/.cache/adapterbench").expanduser()
+    machine = "-".join(map(str, hardware.model_dump(include=_MACHINE).values()))
+    return folder / "between-runs" / f"{safe_name(machine)}.json"
+
+
+def save_allowance(hardware: Hardware, allowance: Allowance) -> None:
+    write_atomically(allowance_file(hardware), json.dumps(allowance._asdict()) + "\n")
+
+
+def load_allowance(hardware: Hardware) -> Allowance:
+    if not (file := allowance_file(hardware)).exists():
+        return ASSUMED
+    try:
+        stored = BetweenRuns.model_validate_json(file.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{file}: cannot be read. Remove it, or calibrate again.") from error
+    return Allowance(stored.points, stored.share, stored.processes)

@@ -1,0 +1,29 @@
+"""What a worker knows of its own process."""
+
+import ctypes
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+_PR_SET_PDEATHSIG = 1
+resumptions: list[int] = []
+"""One entry for each time that this process went on after being stopped."""
+
+
+def is_worker() -> bool:
+    """False where the passes run inside somebody else's program."""
+    return getattr(sys.modules["__main__"].__spec__, "name", "") == "adapterbench.worker.main"
+
+
+def count_resumptions() -> None:
+    if hasattr(signal, "SIGCONT"):
+        signal.signal(signal.SIGCONT, lambda number, _: resumptions.append(number))
+
+
+def yield_to_parent() -> None:
+    """On Linux: die with the parent even when stuck in native code, and before it in an OOM."""
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):
+            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            Path("/proc/self/oom_score_adj").write_text("1000")
