@@ -47,7 +47,7 @@ def watched_run(*arguments: object, cwd: Path = ROOT) -> tuple[float, float]:
     with psutil.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL) as run:
         while run.poll() is None:
             with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children(True)]))
+                peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children()]))
             time.sleep(0.05)
     if run.returncode:
         raise SystemExit(run.returncode)

@@ -68,9 +68,9 @@ def _stalls(figures: GenerationInfo) -> Iterator[str]:
             with_stalls = estimate.value + estimate.discounted
             stalled, other = (name, "the base") if estimate.discounted > 0 else ("The base", name)
             yield (
-                f"{stalled} stalled now and then where {other} did not. The overhead of {name} "
-                f"leaves that out as noise. With it, it would be {with_stalls:+.1f}%, so the "
-                "interval was widened. If this comes back in another run, it is a real cost."
+                f"{stalled} stalled now and then where {other} did not. Counting those stalls, the "
+                f"overhead of {name} would be {with_stalls:+.1f}%, so its interval was widened. If "
+                "this comes back in another run, the stalls are real."
             )
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from adapterbench.check.duplicates import duplicates, look_alikes
-from adapterbench.check.freshness import Remakers, orphans, result_warnings
+from adapterbench.check.freshness import Remakers, folded, orphans, result_warnings
 from adapterbench.errors import noting
 from adapterbench.experiment import Experiment, suite
 from adapterbench.experiment.jsonfile import label
@@ -71,7 +71,7 @@ class Checker:
         for group in alike:
             found.errors += duplicates({f: (sound[f], validations[f]) for f in group}, folders)
         found.errors = list(dict.fromkeys(found.errors))
-        found.warnings = list(dict.fromkeys(found.warnings))
+        found.warnings = folded(list(dict.fromkeys(found.warnings)))
         return found
 
     def validate(self, experiments: Sequence[Experiment]) -> list[ValidationResult]:

@@ -1,5 +1,7 @@
 """Tracked results that are missing, stale or orphaned. A contributor's folder has none yet."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -15,6 +17,7 @@ from adapterbench.storage.naming import with_result_name
 from adapterbench.storage.reading import load
 from adapterbench.storage.routing import file_stem
 
+_STALE = re.compile(r": is stale: (.+)\. Run ")
 Remakers = Mapping[str, Callable[[Experiment], Experiment]]
 """By command: what makes a study's experiment of an ordinary one."""
 
@@ -35,9 +38,8 @@ def result_warnings(
             continue
         if result and result.run_info.command == command:
             made_from = experiment if command == "run" else studies[command](experiment)
-            if change := folder_change(result, made_from, identity) or code_change(
-                result, packages
-            ):
+            change = folder_change(result, made_from, identity) or code_change(result, packages)
+            if change:
                 call = label(folder) if command == "run" else f"{command} {label(folder)}"
                 yield f"{label(stored)}: is stale: {change}. Run {call} on main again."
 
@@ -49,3 +51,13 @@ def orphans(root: Path, folders: Sequence[Path], studies: Remakers) -> Iterator[
         # A comparison belongs to no one experiment.
         if file.stem not in names and not file.stem.endswith(".compare"):
             yield f"{label(file)}: is orphaned: no experiment has its name. Remove or rename it."
+
+
+def folded(warnings: Sequence[str]) -> list[str]:
+    """An upgrade makes every result stale for one reason, which is said once."""
+    reasons = [found[1] if (found := _STALE.search(line)) else None for line in warnings]
+    common = {why: count for why, count in Counter(reasons).items() if why and count > 3}
+    return [
+        *(line for line, why in zip(warnings, reasons, strict=True) if why not in common),
+        *(f"{n} results are stale: {why}. Run them on main again." for why, n in common.items()),
+    ]

@@ -74,7 +74,7 @@ class Folders:
         run = result.run_info
         if run.folder:
             return absolute(self._root / os.path.expanduser(run.folder))
-        return self._by_name.get((run.sweep.experiment if run.sweep else run.experiment_name) or "")
+        return self._by_name.get(run.unswept_name or "")
 
     def matches(self, result: BenchmarkResult) -> bool | None:
         """Whichever PEFT made it. None where no folder stands for it, as for a point of a sweep."""

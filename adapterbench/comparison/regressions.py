@@ -23,11 +23,9 @@ def regressions_of(
     before, after = (side.generation_info.arms.get(name) for side in (old, new))
     if before is None or after is None or before.skipped:
         return []
-    same_method = method_name(old.run_info.peft_config or {}) == method_name(
-        new.run_info.peft_config or {}
-    )
     if after.skipped:
-        return [f"it no longer runs: {after.skipped}"] * same_method
+        methods = {method_name(side.run_info.peft_config or {}) for side in (old, new)}
+        return [f"it no longer runs: {after.skipped}"] if len(methods) == 1 else []
     found = [] if unlike else list(_memory(before, after))
     # Outputs do not depend on the machine.
     if all(mismatch.kind == "hardware" for mismatch in unlike):
@@ -50,11 +48,7 @@ def _outputs(old: BenchmarkResult, new: BenchmarkResult, name: str) -> Iterator[
     same_weights = _same_weights(old, new)
     if before.unchanged is not None and after.unchanged is None and (after.tokens or after.samples):
         yield "its outputs are no longer finite"
-    elif (
-        (was := before.against_adapter)
-        and (now := after.against_adapter)
-        and _drifted(was, now, same_weights)
-    ):
+    elif _drifted(before.against_adapter, after.against_adapter, same_weights):
         yield "it no longer gives the output of the unmerged adapter"
     elif same_weights and _inputs(old, before) == _inputs(new, after):
         for key in _OUTPUTS:
@@ -64,8 +58,12 @@ def _outputs(old: BenchmarkResult, new: BenchmarkResult, name: str) -> Iterator[
                 return
 
 
-def _drifted(was: OutputDifference, now: OutputDifference, same_weights: bool) -> bool:
+def _drifted(
+    was: OutputDifference | None, now: OutputDifference | None, same_weights: bool
+) -> bool:
     """Merging into a quantized base always drifts a little, and more for larger weights."""
+    if was is None or now is None:
+        return False
     fall = (was.top1_agreement or 0) - (now.top1_agreement or 0)
     return fall > 0.5 or (same_weights and bool(was.unchanged) and now.unchanged is False)
 
@@ -84,10 +82,9 @@ def _inputs(result: BenchmarkResult, quality: Quality) -> object:
 
 def _same_weights(old: BenchmarkResult, new: BenchmarkResult) -> bool:
     """A fresh adapter's weights are random, so another PEFT may well draw others."""
-    if any(
-        mismatch.kind == "adapter" and mismatch.old is not None and mismatch.new is not None
-        for mismatch in other_differences(old, new)
-    ):
+    # Another PEFT has other fields, so only one with two values is a change of config.
+    fields = (found for found in other_differences(old, new) if found.kind == "adapter")
+    if any(None not in (field.old, field.new) for field in fields):
         return False
     built = [leading_arm(side)[1].adapter for side in (old, new)]
     if built[0] and built[1] and built[0].checksum and built[0].checksum == built[1].checksum:

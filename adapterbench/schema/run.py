@@ -58,6 +58,10 @@ class RunInfo(Section):
     peft_config: dict[str, Any] | None = None
     benchmark_config: dict[str, Any] | None = None
 
+    @property
+    def unswept_name(self) -> str | None:
+        return self.sweep.experiment if self.sweep else self.experiment_name
+
 
 class Parameters(Section):
     base_params: int | None = None

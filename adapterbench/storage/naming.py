@@ -50,7 +50,5 @@ def _owners(name: str, root: Path) -> Iterator[str]:
         for file in (root / folder).glob(f"{glob.escape(name)}[.+]*"):
             with suppress(InputError):
                 run = parse(read_bytes(file), file, step_times=False).run_info
-                if run.folder and name == (
-                    run.sweep.experiment if run.sweep else run.experiment_name
-                ):
+                if run.folder and name == run.unswept_name:
                     yield run.folder

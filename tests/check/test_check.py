@@ -4,11 +4,12 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from support import ROOT, git, run_here
+from support import ROOT, git, result_of, run_here
 
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.experiment.methods import known_methods
+from adapterbench.schema.messages import Measurements
 from adapterbench.worker.dry_run import validate_all
 from benchmarks.small_model import LORA
 from schemas.generate import files
@@ -211,3 +212,12 @@ def test_new_from_an_experiment_finds_the_same_files(cli, experiment, suite, tmp
     (source / "notes/link").symlink_to(secret := tmp_path / "secret")
     secret.write_text("outside")
     assert "leads outside the suite" in cli("new", "lora/linked", "--from", source).err
+
+
+def test_one_reason_for_many_stale_results_is_said_once(experiment, cli, in_process):
+    for seed in range(4):
+        result = result_of(load_one(experiment(name=f"lora/{seed}", seed=seed)), Measurements())
+        result.meta_info.package_info["peft-version"] = "0.1"
+        result.save(f"results/lora--{seed}.json")
+    [warning] = cli("check", "--json").json()["warnings"]
+    assert warning.startswith("4 results are stale: peft was 0.1 and is")

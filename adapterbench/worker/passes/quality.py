@@ -23,6 +23,9 @@ from adapterbench.worker.workloads.interface import Workload
 # another order does about a tenth of this. Half precision goes by its own epsilon.
 _FLOAT32_ROUNDING = 1e-4
 _EPSILONS = 8
+# Through the default model's 30 layers, rounding moves the mean logit by half an epsilon, and the
+# furthest of millions by up to 30.
+_EPSILONS_OF_LOGITS = 32
 _ROWS_AT_ONCE = 32
 _PREDICTIONS = ("tokens", "labels")
 
@@ -37,7 +40,7 @@ def measure_quality(bench: Bench, report: Report) -> None:
 
 
 def difference_between(workload: Workload, rows: Tensor, reference: Tensor) -> OutputDifference:
-    gap = _Gap(workload)
+    gap = Gap(workload)
     gap.add(rows, reference)
     return gap.difference()
 
@@ -60,7 +63,7 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
     losses: dict[str, _Loss] = defaultdict(_Loss)
 
     output, rows = bench.workload.output, 0
-    gaps: dict[tuple[str, str], _Gap] = defaultdict(lambda: _Gap(bench.workload))
+    gaps: dict[tuple[str, str], Gap] = defaultdict(lambda: Gap(bench.workload))
 
     # An adapter goes before its other forms, which are compared with it.
     arms = sorted(bench.arms, key=lambda arm: arm.spec.variant_of is not None)
@@ -106,7 +109,7 @@ class _Loss:
         return significant(math.exp(self.total / self.count)) if known else None
 
 
-class _Gap:
+class Gap:
     """How far one arm's rows lie from another's, summed over the inputs so far."""
 
     def __init__(self, workload: Workload) -> None:
@@ -118,7 +121,10 @@ class _Gap:
             getattr(layer, "compute_dtype", None) or torch.float32
             for layer in workload.model.modules()
         }
-        self._rounding = max(_FLOAT32_ROUNDING, _EPSILONS * max(torch.finfo(k).eps for k in kinds))
+        epsilon = max(torch.finfo(kind).eps for kind in kinds)
+        furthest = _EPSILONS_OF_LOGITS if self._predicts else _EPSILONS
+        self._furthest_by_rounding = max(_FLOAT32_ROUNDING, furthest * epsilon)
+        self._mean_by_rounding = max(_FLOAT32_ROUNDING / _EPSILONS, epsilon)
         self._sums: dict[str, float] = defaultdict(float)
         self._count, self._largest, self._scale = 0, 0.0, 0.0
 
@@ -138,6 +144,11 @@ class _Gap:
             scale = other.amax(-1) if self._predicts else other
             self._scale = max(self._scale, float(scale.abs().max()))
 
+    @property
+    def furthest(self) -> float:
+        """The largest difference, as a share of the largest value."""
+        return self._largest / max(self._scale, 1e-30)
+
     def difference(self) -> OutputDifference:
         if not self._count or not math.isfinite(sum(self._sums.values())):
             return OutputDifference()
@@ -149,9 +160,7 @@ class _Gap:
         usual = (
             means["mean_logit_difference"] / self._scale if self._predicts and self._scale else 0
         )
-        within = (
-            self._largest <= self._rounding * self._scale and usual <= self._rounding / _EPSILONS
-        )
+        within = self.furthest <= self._furthest_by_rounding and usual <= self._mean_by_rounding
         return OutputDifference(**means, unchanged=within)
 
 

@@ -1,4 +1,5 @@
 import math
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -6,6 +7,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support import run_here, screen_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from adapterbench.worker.passes.quality import difference_between
 from adapterbench.worker.workloads.text_generation import TextGeneration
 from benchmarks.small_model import LORA
 
@@ -112,3 +114,14 @@ def test_half_precision_is_judged_by_its_own_rounding(experiment, dtype):
     assert "Merging" not in "".join(result.run_info.warnings)
     pissa = run_here(experiment(LORA | {"init_lora_weights": "pissa"}, dtype=dtype))
     assert pissa.generation_info.quality["adapter"].unchanged
+
+
+@pytest.mark.parametrize(("furthest", "mean", "unchanged"), [(12, 0.4, True), (46, 3, False)])
+def test_a_deep_models_rounding_is_allowed_for(furthest, mean, unchanged):
+    """In epsilons: a trained LoRA on the default model, against its merge and against the base."""
+    model, reference = torch.nn.Linear(1, 1, dtype=torch.bfloat16), torch.full((4, 1000), 30.0)
+    epsilon = 30 * torch.finfo(torch.bfloat16).eps
+    rows = reference + mean * epsilon
+    rows[0, 0] = 30 + furthest * epsilon
+    workload = SimpleNamespace(output="tokens", model=model)
+    assert difference_between(workload, rows, reference).unchanged is unchanged
