@@ -31,3 +31,7 @@ def safe_name(exact: str) -> str:
     if safe != exact or exact != exact.lower():
         safe += "-" + hashlib.sha256(json.dumps(exact).encode()).hexdigest()[:6]
     return safe
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ADAPTERBENCH_CACHE") or "~/.cache/adapterbench").expanduser()

@@ -1,5 +1,4 @@
 import pkgutil
-import subprocess
 import time
 from pathlib import Path
 
@@ -13,18 +12,12 @@ from adapterbench.stats.samples import Generation
 from adapterbench.storage.provenance import Provenance
 from adapterbench.studies import study_named, view_of
 from adapterbench.views.terminal import summary_text
+from benchmarks.planted_peft import git as git
 
 ROOT = Path(__file__).parents[1]
 QUICK = {"num_inference_runs": 2, "max_new_tokens": 4, "device": "cpu"}
 IDS = [1, 2, 3, 4, 5, 6, 7, 8]
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
-
-
-def git(folder, *arguments):
-    identity = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    command = ["git", *identity, "-c", "commit.gpgsign=false", *arguments]
-    done = subprocess.run(command, cwd=folder, check=True, capture_output=True, text=True)
-    return done.stdout.strip()
 
 
 def wait_for(condition, seconds=180):

@@ -18,6 +18,7 @@ from adapterbench.storage.reading import load
 from adapterbench.storage.routing import file_stem
 
 _STALE = re.compile(r": is stale: (.+)\. Run ")
+_OF_NO_ONE_EXPERIMENT = (".compare", ".versions", ".bisect")
 Remakers = Mapping[str, Callable[[Experiment], Experiment]]
 """By command: what makes a study's experiment of an ordinary one."""
 
@@ -48,8 +49,7 @@ def orphans(root: Path, folders: Sequence[Path], studies: Remakers) -> Iterator[
     commands = ("run", *studies)
     names = {file_stem(experiment_name(folder), c) for folder in folders for c in commands}
     for file in json_files(root / TRACKED):
-        # A comparison belongs to no one experiment.
-        if file.stem not in names and not file.stem.endswith(".compare"):
+        if file.stem not in names and not file.stem.endswith(_OF_NO_ONE_EXPERIMENT):
             yield f"{label(file)}: is orphaned: no experiment has its name. Remove or rename it."
 
 

@@ -23,6 +23,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 _TAKE_A_VALUE = {
     *("--set", "--sweep", "--changed", "--cluster"),
     *("--threshold", "--output", "-o", "--adapters", "--from", "--processes"),
+    *("--old", "--new", "--repo", "--good", "--bad", "--by"),
 }
 
 

@@ -51,7 +51,8 @@ def command_for(study: Study) -> Callable[..., None]:
         else:
             view.finish()
         failed = options.SUCCESS if study.passed(outcome.result) else options.FAILED
-        raise typer.Exit(exit_status(outcome) or failed)
+        refused = options.BAD_INPUT if study.refused(outcome.result) else options.SUCCESS
+        raise typer.Exit(max(exit_status(outcome), failed, refused))
 
     planned, shared = (
         list(inspect.signature(f).parameters.values()) for f in (study.plan, command)

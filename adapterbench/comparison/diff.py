@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import Field
 
 from adapterbench.comparison.comparability import Conditions, Mismatch, other_differences
+from adapterbench.comparison.counts import CountChange, count_changes, more_work
 from adapterbench.comparison.currency import Folders
 from adapterbench.comparison.figures import estimate_of, figures_of, overheads
 from adapterbench.comparison.pairing import Pair, pairs
@@ -16,8 +17,8 @@ from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.schema.sections import Section
 from adapterbench.stats.estimate import Interval, Verdict, difference, verdict_on
+from adapterbench.stats.sequential import confidence_among
 
-FALSE_ALARMS = 0.05
 Status = Literal[
     "compared",
     "not comparable",
@@ -46,6 +47,7 @@ class ArmChange(Section):
     """Why it is a regression, other than by its overhead."""
     figures: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     """Memory, size and quality: old and new."""
+    counts: list[CountChange] = Field(default_factory=list)
 
 
 class Change(Section):
@@ -92,7 +94,7 @@ def diff(
     paired = list(pairs(old, new, folders, only_newer))
     damaged = old.damaged | new.damaged
     unreadable = {Path(place.rpartition(":")[2]).stem for place in damaged}
-    changes = [_change(pair, unreadable) for pair in paired]
+    changes = [_change(pair, unreadable, threshold) for pair in paired]
     tested = [
         (arm, difference(*estimates))
         for change, (_, before, after, _) in zip(changes, paired, strict=True)
@@ -101,8 +103,7 @@ def diff(
         if len(estimates := [e for s in (before, after) if (e := estimate_of(s.result, name))]) == 2
     ]
     for arm, estimate in tested:
-        # Bonferroni: each interval gets an equal share of the chance to miss.
-        half = estimate.half_width(1 - FALSE_ALARMS / len(tested)) or 0.0
+        half = estimate.half_width(confidence_among(len(tested))) or 0.0
         below, above = (max(half, points) for points in estimate.reach)
         low, high = round(estimate.value - below, 3), round(estimate.value + above, 3)
         arm.change_ci_points, arm.verdict = (low, high), verdict_on((low, high))
@@ -133,7 +134,7 @@ def _is_close(change: Change, threshold: float) -> bool:
     )
 
 
-def _change(pair: Pair, unreadable: set[str]) -> Change:
+def _change(pair: Pair, unreadable: set[str], threshold: float) -> Change:
     name, old, new, stale = pair
     change = Change(
         name=name,
@@ -164,11 +165,14 @@ def _change(pair: Pair, unreadable: set[str]) -> Change:
         if old_ran.generation_info.arms and new_ran.generation_info.arms:
             change.unlike = Conditions.of(old_ran).unlike(Conditions.of(new_ran))
             change.differs = other_differences(old_ran, new_ran)
-        for arm_name, arm in change.arms.items():
-            arm.reasons = regressions_of(old_ran, new_ran, arm_name, change.unlike)
-            arm.regression = bool(arm.reasons)
         noisy = both and not any(arm.old_ci_pct and arm.new_ci_pct for arm in both)
         change.status = "not comparable" if change.unlike else "too noisy" if noisy else "compared"
+        for arm_name, arm in change.arms.items():
+            arm.reasons = regressions_of(old_ran, new_ran, arm_name, change.unlike)
+            arm.counts = count_changes(old_ran, new_ran, arm_name, change.unlike)
+            if change.status != "compared":
+                arm.reasons += more_work(arm.counts, threshold)
+            arm.regression = bool(arm.reasons)
         for arm in both if not change.unlike else ():
             arm.change_points = round((arm.new_pct or 0.0) - (arm.old_pct or 0.0), 3)
     return change

@@ -10,7 +10,7 @@ from typing import Any
 from adapterbench.errors import InputError, raise_all, show, suggest
 from adapterbench.experiment.jsonfile import label, read_object, whole
 from adapterbench.experiment.layers import Layer, merge
-from adapterbench.experiment.methods import Quirks, known_methods, quirks_of
+from adapterbench.experiment.methods import FURTHER_METHODS, Quirks, known_methods, quirks_of
 from adapterbench.experiment.paths import require_files_inside, require_inside
 from adapterbench.experiment.suite import ADAPTER_FILE
 
@@ -124,7 +124,7 @@ def _method(spec: AdapterSpec) -> str:
     method = given.strip().upper().replace("-", "_")
     if method == "DORA":
         raise spec.error("peft_type", 'DoRA is written as "LORA" with "use_dora": true.')
-    if known_methods() and method not in known_methods():
+    if known_methods() and method not in known_methods() | FURTHER_METHODS.get():
         hint = suggest(method, known_methods(), f"Use one of {', '.join(sorted(known_methods()))}.")
         raise spec.error("peft_type", f"{show(given)} is no method of the installed PEFT. {hint}")
     return method

@@ -18,6 +18,8 @@ class ArmSpec:
     autocast_adapter_dtype: bool = True
     transform: Transform | None = None
     compiled: bool = False
+    peft: str | None = None
+    """The folder that holds the copy of PEFT that builds and runs it, if not the installed one."""
     variant_of: str | None = None
     """The arm that this is another form of, and whose output it should keep."""
     optional: bool = False

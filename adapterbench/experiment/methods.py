@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from functools import cache
 from importlib.util import find_spec
@@ -73,15 +74,24 @@ def quirks_of(method: str | None) -> Quirks:
 
 @cache
 def known_methods() -> frozenset[str]:
+    """Those of the installed PEFT."""
+    package = find_spec("peft")
+    return methods_in(Path(str(package and package.origin)).parent)
+
+
+def methods_in(package: Path) -> frozenset[str]:
     """The members of `peft.PeftType`, read from its source since importing PEFT imports torch."""
     try:
-        package = find_spec("peft")
-        source = Path(str(package and package.origin)).parent / "utils" / "peft_types.py"
-        classes = [n for n in ast.parse(source.read_bytes()).body if isinstance(n, ast.ClassDef)]
+        source = (package / "utils" / "peft_types.py").read_bytes()
+        classes = [n for n in ast.parse(source).body if isinstance(n, ast.ClassDef)]
     except (OSError, SyntaxError):
         return frozenset()
     members = (line for node in classes if node.name == "PeftType" for line in node.body)
     return frozenset(ast.unparse(m.targets[0]) for m in members if isinstance(m, ast.Assign))
+
+
+FURTHER_METHODS: ContextVar[frozenset[str]] = ContextVar("further methods", default=frozenset())
+"""Those of other copies of PEFT, while experiments are read for them."""
 
 
 def method_name(config: Mapping[str, Any]) -> str:

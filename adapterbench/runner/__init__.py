@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from adapterbench.comparison.comparability import Conditions
@@ -31,6 +32,10 @@ Analyse = Callable[[Experiment, Measurements, BenchmarkResult], None]
 """Fills in a study's section of the result, from whatever has been measured so far."""
 
 
+Conduct = Callable[[Experiment, Report, bool], Failure | None]
+"""In place of one worker's job: runs several, under one lock and for one result."""
+
+
 @dataclass(frozen=True)
 class Outcome:
     result: BenchmarkResult
@@ -50,12 +55,11 @@ def run_experiment(
     experiment: Experiment,
     progress: Report = lambda event: None,
     verbose: bool = False,
-    job: str = MEASURE,
+    job: str | Conduct = MEASURE,
     analyse: Analyse | None = None,
     save: bool = True,
 ) -> Outcome:
-    timeout = experiment.settings.timeout_s
-    timeout = timeout and timeout * experiment.budget_factor(len(experiment.arms))
+
     with Cancellation() as cancellation:
         record = _Record(experiment, analyse)
 
@@ -71,7 +75,8 @@ def run_experiment(
                 for warning in experiment.warnings:
                     report(Note(warning))
                 report(Progress("start"))
-                failure = supervise(job, experiment, report, verbose, timeout)
+                conduct = job if callable(job) else partial(run_worker, job)
+                failure = conduct(experiment, report, verbose)
             status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
         except KeyboardInterrupt:
             status = BenchmarkStatus.CANCELLED
@@ -86,6 +91,12 @@ def run_experiment(
     interrupted = status is BenchmarkStatus.CANCELLED or cancellation.signal is not None
     bad_input = bool(failure and failure.bad_input)
     return Outcome(result, path, save_error, bad_input, interrupted, replaced=replaced)
+
+
+def run_worker(job: str, experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
+    timeout = experiment.settings.timeout_s
+    timeout = timeout and timeout * experiment.budget_factor(len(experiment.arms))
+    return supervise(job, experiment, report, verbose, timeout)
 
 
 class _Record:

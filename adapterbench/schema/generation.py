@@ -66,6 +66,12 @@ class AdapterInfo(Section):
     peft_config: dict[str, Any] = {}
 
 
+class StepCounts(Section):
+    operators: int = 0
+    flops: int = 0
+    allocated_bytes: int = 0
+
+
 class ArmResult(ArmFigures):
     skipped: str | None = None
     variant_of: str | None = None
@@ -73,6 +79,7 @@ class ArmResult(ArmFigures):
     size_bytes: int | None = None
     compile: Compilation | None = None
     adapter: AdapterInfo | None = None
+    counts: dict[str, StepCounts] | None = None
     by_category: dict[str, ArmFigures] = {}
 
 

@@ -14,6 +14,7 @@ from adapterbench.schema.generation import (
     Prompt,
     Quality,
     Stage,
+    StepCounts,
 )
 from adapterbench.schema.run import Hardware, ModelFacts
 from adapterbench.stats.samples import Generation
@@ -32,6 +33,14 @@ class Message:
 class Progress(Message):
     stage: str
     seconds_left: float | None = None
+    about: str | None = None
+    """Which part of a study of several runs this is."""
+
+
+class Finished(Message):
+    """A line for the screen, on one such part."""
+
+    text: str
 
 
 class Note(Message):
@@ -109,6 +118,10 @@ class AdapterBuilt(ArmFact):
 
 class Compiled(ArmFact):
     compile: Compilation
+
+
+class WorkCounted(ArmFact):
+    counts: dict[str, StepCounts]
 
 
 class Scored(Message):

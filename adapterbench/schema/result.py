@@ -18,6 +18,7 @@ from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.run import MetaInfo, RunInfo
 from adapterbench.schema.sections import Overhead, Section
 from adapterbench.schema.serving import Serving
+from adapterbench.schema.versions import Bisection, Versions
 
 SCHEMA_VERSION = 1
 
@@ -30,6 +31,8 @@ class BenchmarkResult(Section):
     serving: Serving | None = None
     comparison: Comparison | None = None
     calibration: Calibration | None = None
+    versions: Versions | None = None
+    bisection: Bisection | None = None
     generation_info: GenerationInfo = GenerationInfo()
     meta_info: MetaInfo = MetaInfo()
 

@@ -30,16 +30,17 @@ class Generation:
 
     @property
     def arms(self) -> list[str]:
+        """The first is the reference."""
         return list(next(iter(self.times.values())))
 
     @property
     def steps(self) -> int:
-        return sum(len(by_arm[BASE]) for by_arm in self.times.values())
+        return sum(len(by_arm[self.arms[0]]) for by_arm in self.times.values())
 
     @property
     def tokens(self) -> int | None:
         """Generated, in a task that generates any."""
-        counts = [len(self.times[p][BASE]) for p in (PREFILL, DECODE) if p in self.times]
+        counts = [len(self.times[p][self.arms[0]]) for p in (PREFILL, DECODE) if p in self.times]
         return sum(counts) or None
 
     def total(self, arm: str) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate
-from adapterbench.stats.samples import BASE, Generation
+from adapterbench.stats.samples import Generation
 
 PILOT_ROUNDS = 3
 _GROWTHS = (1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
@@ -18,7 +18,8 @@ def growth_needed(generations: Sequence[Generation], aim: float, pilot: bool) ->
     Stopping as soon as an interval looks tight would select the ones that are tight by luck. So
     the pilot only plans, the plan aims below the target, and the looks are few and far apart.
     """
-    estimates = [overall(generations, arm) for arm in generations[0].arms if arm != BASE]
+    reference, *others = generations[0].arms
+    estimates = [overall(generations, arm, reference) for arm in others]
     if not pilot and all(_reaches(estimate, 1, aim) for estimate in estimates):
         return 1.0
     growths = (growth for growth in _GROWTHS if growth >= 2 or not pilot)

@@ -1,11 +1,10 @@
 """The scatter between runs that `calibrate` measured, kept for each kind of machine."""
 
 import json
-import os
 from pathlib import Path
 
 from adapterbench.errors import InputError
-from adapterbench.files import safe_name, write_atomically
+from adapterbench.files import cache_folder, safe_name, write_atomically
 from adapterbench.schema.run import Hardware
 from adapterbench.schema.sections import BetweenRuns
 from adapterbench.stats.estimate import ASSUMED, Allowance
@@ -14,9 +13,9 @@ _MACHINE = {"device", "accelerator_type", "cpu_model", "cpu_count", "num_threads
 
 
 def allowance_file(hardware: Hardware) -> Path:
-    folder = Path(os.environ.get("ADAPTERBENCH_CACHE") or "~/.cache/adapterbench").expanduser()
+
     machine = "-".join(map(str, hardware.model_dump(include=_MACHINE).values()))
-    return folder / "between-runs" / f"{safe_name(machine)}.json"
+    return cache_folder() / "between-runs" / f"{safe_name(machine)}.json"
 
 
 def save_allowance(hardware: Hardware, allowance: Allowance) -> None:

@@ -4,6 +4,7 @@ import json
 import platform
 import re
 import zlib
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -92,14 +93,22 @@ def package_version(name: str) -> tuple[str | None, str | None]:
     commit = source.get("vcs_info", {}).get("commit_id")
     if checkout:
         # The metadata may be of another copy, or from before the last pull.
-        stated = re.search(r"^__version__ = .(.+).$", checkout.read_text("utf-8"), re.MULTILINE)
-        version, commit = (
-            stated[1] if stated else version,
-            _commit_tracking(checkout.parent) or commit,
-        )
+        version = stated_version(checkout.parent) or version
+        commit = commit_tracking(checkout.parent) or commit
     elif "dir_info" in source:
-        commit = _commit_tracking(Path(url2pathname(urlparse(source["url"]).path)))
+        commit = commit_tracking(Path(url2pathname(urlparse(source["url"]).path)))
     return version, commit
+
+
+def stated_version(package: Path) -> str | None:
+    text = (package / "__init__.py").read_text("utf-8", "replace")
+    stated = re.search(r"^__version__ = .(.+).$", text, re.MULTILINE)
+    return stated[1] if stated else None
+
+
+def content_of(folders: Iterable[Path]) -> str:
+    sources = sorted(source for folder in folders for source in folder.rglob("*.py"))
+    return digest([zlib.crc32(source.read_bytes().replace(b"\r\n", b"\n")) for source in sources])
 
 
 def _origin(name: str) -> Path | None:
@@ -118,11 +127,10 @@ def _content(name: str) -> str | None:
     if file is None:
         return None
     parts = _MEASURING_CODE if name == "adapterbench" else (".",)
-    sources = sorted(source for part in parts for source in (file.parent / part).rglob("*.py"))
-    return digest([zlib.crc32(source.read_bytes().replace(b"\r\n", b"\n")) for source in sources])
+    return content_of(file.parent / part for part in parts)
 
 
-def _commit_tracking(folder: Path) -> str | None:
+def commit_tracking(folder: Path) -> str | None:
     """A folder that merely lies inside some repository is not a checkout of it."""
     with suppress(InputError), repository(folder) as repo:
         if repo.git.ls_files("--", str(folder.resolve())):

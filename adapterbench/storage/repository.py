@@ -24,6 +24,7 @@ class Repository:
 
     def __init__(self, repo: Any, folder: Path) -> None:
         self.git, self._folder = repo.git, folder
+        self.git_folder = Path(repo.common_dir).resolve()
         self._top = Path(repo.working_tree_dir or repo.git_dir).resolve()
 
     def commit(self, ref: str) -> str | None:
@@ -94,6 +95,8 @@ def repository(folder: Path) -> Iterator[Repository]:
 
     try:
         with git.Repo(folder.resolve(), search_parent_directories=True, expand_vars=False) as repo:
+            # Even `git status` would otherwise write to the repository.
+            repo.git.update_environment(GIT_OPTIONAL_LOCKS="0")
             yield Repository(repo, folder)
     except InputError:
         raise

@@ -1,5 +1,6 @@
 """What a study gives the command line, `check` and `report`."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -12,7 +13,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import TRACKED
-from adapterbench.runner import Analyse, Outcome, run_experiment
+from adapterbench.runner import Analyse, Conduct, Outcome, run_experiment
 from adapterbench.schema.messages import Report
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.storage.reading import load
@@ -43,6 +44,10 @@ class Study:
     saved: bool = True
     follow_up: Callable[[Experiment, Outcome, Report, bool], Outcome] | None = None
     """Further workers, after the first."""
+    conduct: Conduct | None = None
+    """For a study that starts all its workers itself."""
+    refused: Callable[[BenchmarkResult], bool] = lambda result: False
+    """Whether a part of its input was bad, although the rest ran."""
 
     def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
         command, stored = experiment.command, None
@@ -54,9 +59,21 @@ class Study:
                 f"{label(file)}: is the result of another experiment, which {command} would "
                 f"replace. Rename the folder that ends in .{command}, and its result."
             )
-        job = f"adapterbench.studies.{command}.passes:{command}"
+        job = self.conduct or f"adapterbench.studies.{command}.passes:{command}"
         outcome = run_experiment(experiment, progress, verbose, job, self.analyse, self.saved)
         return self.follow_up(experiment, outcome, progress, verbose) if self.follow_up else outcome
+
+
+def section_document(section: str, outcome: Outcome) -> dict[str, Any]:
+    """A study's own section, with where it was saved and how the run ended."""
+    result, path = outcome.result.to_dict(), outcome.path and str(outcome.path)
+    ending = {key: result["run_info"][key] for key in ("status", "error", "warnings")}
+    return {**result[section], "path": path, **ending}
+
+
+def require_threshold(percent: float | None) -> None:
+    if percent is not None and not 0 <= percent < math.inf:
+        raise InputError(f"--threshold {percent:g}: give a percentage, 0 or more.")
 
 
 def adapter_arm(experiment: Experiment, command: str) -> ArmSpec:

@@ -3,8 +3,10 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
+from itertools import groupby
 
 from adapterbench.comparison.comparability import Mismatch
+from adapterbench.comparison.counts import COUNTS
 from adapterbench.comparison.diff import ArmChange, Change, Diff
 from adapterbench.errors import show
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
@@ -56,6 +58,9 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
             both, ["Old", "New", "Change", "Interval", "Verdict", "Base ms", "Arm ms"], _overheads
         )
         yield from _how_to_read(diff, both)
+    if counted_only := _by_counts_alone(diff):
+        yield Heading("Work added to a step, in percent of the base's", 4)
+        yield Grid.of(_counts(counted_only), left=3)
     if commands := [c.compare_command for c in both if c.compare_command]:
         yield from (Heading("To settle it, time both forms in one lockstep", 4), Items(commands))
         if any("_FOLDER" in command for command in commands):
@@ -90,7 +95,28 @@ def _answer(diff: Diff) -> str:
         return f"No all-clear: {files} cannot be read. {rest} in the rest ({tally})."
     if diff.regressions:
         return f"{counted(diff.regressions, 'regression')} ({tally})."
+    if not diff.comparisons and _by_counts_alone(diff):
+        return f"No regression in the counts of work. The times cannot be compared ({tally})."
     return f"{'No regression' if diff.comparisons else 'Nothing to judge'} ({tally})."
+
+
+def _by_counts_alone(diff: Diff) -> list[Change]:
+    untimed = (change for change in diff.experiments if change.status != "compared")
+    return [change for change in untimed if any(arm.counts for arm in change.arms.values())]
+
+
+def _counts(changes: Sequence[Change]) -> Iterator[dict[str, str]]:
+    for change in changes:
+        for name, arm in change.arms.items():
+            for phase, counts in groupby(arm.counts, lambda count: count.phase):
+                row = {"Experiment": change.name, "Arm": name, "Phase": phase}
+                for count in counts:
+                    old, new, heading = (
+                        *map(percent, (count.old_pct, count.new_pct)),
+                        COUNTS[count.count],
+                    )
+                    row[heading[0].upper() + heading[1:]] = new if old == new else f"{old} to {new}"
+                yield row
 
 
 def _by_arm(

@@ -10,18 +10,21 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.schema.messages import Event, Note, Progress
+from adapterbench.schema.messages import Event, Finished, Note, Progress
 from adapterbench.views.text import printable
 
 _STAGES = {
     "waiting": "waiting for another run on this device to finish",
     "start": "starting",
+    "import_peft": "importing both copies of PEFT",
+    "operations": "timing inject, load and merge",
     "load_model": "loading the model (the first time, downloading it)",
     "build_arms": "building the arms",
     "compile": "compiling, which can take minutes for each arm",
     "memory": "measuring memory",
     "warm_up": "warming up",
     "timing": "timing",
+    "counting": "counting the work of a step",
     "energy": "reading the energy",
     "quality": "comparing the outputs",
     "answer_loss": "scoring the answers",
@@ -62,6 +65,8 @@ class ProgressView:
         with suppress(OSError, SystemExit):
             if isinstance(event, Progress):
                 self._draw(event)
+            elif isinstance(event, Finished):
+                self._screen.print(printable(event.text), soft_wrap=True)
             elif isinstance(event, Note) and self._stage in ("", "waiting"):
                 # What the files alone reveal is said before the minutes of a run.
                 line = printable(f"{self._name}: Warning: {event.text}")
@@ -71,7 +76,8 @@ class ProgressView:
         now, left = self._clock(), event.seconds_left
         if changed := event.stage != self._stage:
             self._stage, self._stage_began = event.stage, now
-        line = f"{self._name}: {self._stages.get(event.stage, event.stage)}"
+        name = printable(event.about or self._name)
+        line = f"{name}: {self._stages.get(event.stage, event.stage)}"
         if left is not None:
             line += f", about {f'{left:.0f} s' if left < 120 else f'{left / 60:.0f} min'} left"
         if self._live:

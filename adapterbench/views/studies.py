@@ -21,6 +21,9 @@ class StudyView:
     conclusion: Callable[[BenchmarkResult], str | None] = lambda result: None
     """What to do. It ends the screen, and opens the section of a report."""
 
+    has_own_times: bool = False
+    """Its figures are all in its section, and none in `generation_info`."""
+
     def blocks(self, result: BenchmarkResult) -> list[Block]:
         lead = self.conclusion(result)
         return [*([Paragraph(lead, "bold")] if lead else []), *self.describe(result)]

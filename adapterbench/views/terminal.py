@@ -66,8 +66,8 @@ def _summary(
         yield "The figures are from the samples so far."
     if run.command == "run":
         yield from _figures(result, timed)
-    elif timed:
-        yield from (study.describe(result), "")
+    elif blocks := (timed or study.has_own_times) and study.describe(result):
+        yield from (blocks, "")
     yield from _footer(result)
     for warning in run.warnings:
         yield Text(printable(f"Warning: {warning}"), "yellow")

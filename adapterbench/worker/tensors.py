@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 Address = tuple[str, int]
@@ -62,3 +63,9 @@ def _scales(state: Any) -> Iterator[Tensor]:
     if state is not None:
         yield from (value for value in vars(state).values() if isinstance(value, Tensor))
         yield from _scales(getattr(state, "state2", None))
+
+
+def storage_of(tensor: Tensor) -> Address | None:
+    if tensor.layout != torch.strided:
+        return None
+    return str(tensor.device), tensor.untyped_storage().data_ptr()

@@ -135,3 +135,17 @@ def test_an_older_result_keeps_its_interval_whatever_is_assumed_now(monkeypatch)
         assert estimate_of(result, name).interval() == pytest.approx(
             stored.overhead_ci_pct, abs=0.002
         )
+
+
+def change_with(cli, **parts):
+    old, new = made_up(overhead=5), made_up(overhead=8, day=2)
+    for key, value in parts.items():
+        setattr(old.generation_info.arms["adapter"].interval_parts, key, value)
+    run = cli("diff", old.save("old.json"), new.save("new.json"), "--json")
+    return run.json()["experiments"][0]["arms"]["adapter"]
+
+
+@pytest.mark.parametrize("parts", [{"between_sd": 2}, {"discounted_pct": 4, "discounted_sd": 1}])
+def test_every_part_of_an_interval_reaches_the_diff(cli, parts):
+    assert change_with(cli)["regression"]
+    assert not change_with(cli, **parts)["regression"]

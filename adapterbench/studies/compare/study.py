@@ -1,6 +1,5 @@
 """`compare PATH PATH...`: its arms are the candidates."""
 
-import math
 from dataclasses import replace
 from typing import Annotated, Any
 
@@ -20,7 +19,7 @@ from adapterbench.studies.compare.analysis import analyse
 from adapterbench.studies.compare.candidates import load_candidates
 from adapterbench.studies.compare.equal_work import require_equal_work, unused_settings
 from adapterbench.studies.compare.view import conclusion, describe
-from adapterbench.studies.interface import Study
+from adapterbench.studies.interface import Study, require_threshold, section_document
 from adapterbench.views.studies import StudyView
 
 
@@ -44,8 +43,7 @@ def plan(
     Each is set against the base and against the first. With answers in the data set, as in
     --set dataset=eval.jsonl, each also gets its loss on them. Exits 1 if one cannot be built.
     """
-    if threshold is not None and not 0 <= threshold < math.inf:
-        raise InputError(f"--threshold {threshold:g}: give a percentage, 0 or more.")
+    require_threshold(threshold)
     if named := next((layer for layer in overrides if "adapter_id" in layer.values), None):
         raise InputError(f"{named.source}: adapter_id: name each adapter as a PATH instead.")
     given = load_candidates(paths, overrides, trust_remote_code)
@@ -86,12 +84,10 @@ def _result_name(names: list[str]) -> str:
 
 
 def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
-    result = outcome.result.to_dict()
-    found, run = result["comparison"], result["run_info"]
+    found = section_document("comparison", outcome)
     for candidate, source in zip(found["candidates"], experiment.options["sources"], strict=True):
         candidate["source"] = source
-    path = outcome.path and str(outcome.path)
-    return {**found, "path": path, **{key: run[key] for key in ("status", "error", "warnings")}}
+    return found
 
 
 def _passed(result: BenchmarkResult) -> bool:

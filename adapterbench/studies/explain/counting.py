@@ -8,19 +8,17 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
 
 from adapterbench.schema.messages import Progress, Report
 from adapterbench.studies.explain.events import Counted, Shape
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.arms.sharing import storage_of
 from adapterbench.worker.engines.interface import Request
+from adapterbench.worker.operators import Operation, Watching
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.smoke_runs import run_briefly
-from adapterbench.worker.tensors import Address
+from adapterbench.worker.tensors import Address, storage_of
 
 aten = torch.ops.aten
 # These read no more of their table than they return.
@@ -70,18 +68,10 @@ def count_work(bench: Bench, names: Sequence[str], report: Report) -> Outline:
 
 
 def _first_steps(arm: Arm, request: Request, names: Sequence[str]) -> list[_Step]:
-    arm = arm.copy()
-    # torch's counter knows the attention kernels of GPUs only.
-    on_cpu = {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
-    flops = FlopCounterMode(display=False, custom_mapping=on_cpu)
-    ledger = _Ledger(flops)
-    with watching(arm.model, names, ledger), flops, ledger:
+    arm, ledger = arm.copy(), _Ledger()
+    with watching(arm.model, names, ledger), Watching(ledger.note):
         run_briefly(arm, request, ledger.end_step)
     return ledger.steps
-
-
-def _attention_flops(query: Shape, key: Shape, value: Shape, *_: Any, **__: Any) -> int:
-    return 2 * math.prod(query[:-1]) * key[-2] * (query[-1] + value[-1])
 
 
 def _sum(steps: Iterable[_Step], phase: str) -> _Step:
@@ -94,12 +84,11 @@ def _sum(steps: Iterable[_Step], phase: str) -> _Step:
     return total
 
 
-class _Ledger(TorchDispatchMode):
+class _Ledger:
     """Inside a module it follows the input. What does not depend on that is alike in each step."""
 
-    def __init__(self, flops: FlopCounterMode) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self._flops, self._step = flops, _Step()
+    def __init__(self) -> None:
+        self._step = _Step()
         self._from_input: set[Address | None] | None = None
         self.steps: list[_Step] = []
 
@@ -113,14 +102,12 @@ class _Ledger(TorchDispatchMode):
         self.steps.append(replace(self._step, phase=phase))
         self._step = _Step()
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        before = self._flops.get_total_flops()
-        result = func(*args, **(kwargs or {}))
-        read, written = _tensors((args, kwargs)), _tensors(result)
+    def note(self, operation: Operation) -> None:
+        func, read, written, flops = operation
         sources, targets = set(map(storage_of, read)), set(map(storage_of, written))
         if not func._schema.is_mutable and targets <= sources and None not in targets:
-            return result
-        flops, step, kind = self._flops.get_total_flops() - before, self._step, func.overloadpacket
+            return
+        step, kind = self._step, func.overloadpacket
         works = kind not in _ALLOCATIONS
         if works:
             step.totals["flops"] += flops
@@ -137,7 +124,6 @@ class _Ledger(TorchDispatchMode):
                 if works:
                     step.totals.update(rebuilt_flops=flops, rebuilt_bytes=_size(written))
                     step.rebuilt.update(tuple(tensor.shape) for tensor in written)
-        return result
 
 
 def _tensors(tree: Any) -> list[Tensor]:

@@ -9,10 +9,10 @@ from adapterbench.studies.serving.events import MERGED_IN_PLACE, OperationTimed,
 from adapterbench.studies.serving.pool import FIRST, AdapterPool, adapter_name, named_tensors
 from adapterbench.worker.arms.methods import hot_swap
 from adapterbench.worker.arms.refusals import why_not
-from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.arms.sharing import shared_copy, unshare
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.timing import collector_paused
-from adapterbench.worker.tensors import address, tensors_of
+from adapterbench.worker.tensors import address, storage_of
 
 
 class Operations:
@@ -72,10 +72,6 @@ class Operations:
 
     def _private(self, model: Any) -> Any:
         """A copy that owns what merging writes to, since the other arms share those weights."""
-        copy = shared_copy(model)
-        tensors = named_tensors(copy)
-        written = {address(tensors[name]) for name in self._merge_writes if name in tensors}
-        for tensor in list(tensors_of(copy)):
-            if address(tensor) in written:
-                tensor.data = tensor.data.clone()
-        return copy
+        tensors = named_tensors(model)
+        written = {storage_of(tensors[name]) for name in self._merge_writes if name in tensors}
+        return unshare(shared_copy(model), written)

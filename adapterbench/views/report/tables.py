@@ -39,7 +39,7 @@ def subtitle(conditions: Conditions) -> str:
         str(conditions.work["task"]),
         " and ".join(model["base_dtypes"] or []),
         f"revision {revision[:7]}" if revision else "",
-        f"categories {', '.join(conditions.prompts)}",
+        f"categories {', '.join(conditions.prompts)}" if conditions.prompts else "",
         *(
             f"{key}={show(value, 120)}"
             for key, value in conditions.work.items()

@@ -1,8 +1,10 @@
-"""Builds the models under comparison from one loaded base. Nothing else imports PEFT."""
+"""Builds the models under comparison from one loaded base.
+
+Nothing else imports PEFT. These files do so inside their functions, to get the active copy.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -13,6 +15,7 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import AdapterBuilt, Report
 from adapterbench.worker.arms.adapter import Adapted, attach_adapter
 from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.peft_copies import activate_peft
 from adapterbench.worker.arms.refusals import refusal
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.transforms import TRANSFORMS
@@ -35,11 +38,19 @@ class Arm:
     def name(self) -> str:
         return self.spec.name
 
+    def activate(self) -> None:
+        activate_peft(self.spec.peft)
+
     def copy(self) -> "Arm":
+        self.activate()
         return replace(self, model=shared_copy(self.model))
 
     def job(self, request: Request) -> Job:
-        return partial(self.run, self.model, request)
+        def job(callbacks: StepCallbacks) -> Any:
+            self.activate()
+            return self.run(self.model, request, callbacks)
+
+        return job
 
 
 class ArmBuilder:

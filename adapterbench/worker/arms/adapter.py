@@ -1,15 +1,11 @@
 """Puts an adapter on the base, and loads its weights if it has any."""
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from importlib import import_module
 from typing import Any
 
 import torch
-from peft import get_peft_model
-from peft.import_utils import is_bnb_available
-from peft.tuners.adaption_prompt import AdaptedAttention
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from adapterbench.errors import InputError, is_out_of_memory
@@ -36,8 +32,36 @@ class Adapted:
     """What the adapter adds to the base, as opposed to base weights that it rewrote."""
 
 
+def inject(
+    model: Any,
+    base: Base,
+    arm: ArmSpec,
+    report: Report,
+    around: AbstractContextManager[object] | None = None,
+) -> Any:
+    """Puts a fresh adapter on a copy of the base. `around` encloses PEFT's own work alone."""
+    from peft import get_peft_model
+
+    spec, autocast = arm.adapter, arm.autocast_adapter_dtype
+    assert spec
+    torch.manual_seed(base.experiment.settings.seed)
+    try:
+        with methods.supplied(spec, base, model) as extras:
+            config = build_config(spec, extras, model, base, report)
+            with around or nullcontext():
+                return get_peft_model(model, config, autocast_adapter_dtype=autocast)
+    except Exception as error:
+        if isinstance(error, InputError) or is_out_of_memory(error):
+            raise
+        raise refusal(spec, base, "build", error) from error
+
+
 def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
-    spec, autocast, seed = arm.adapter, arm.autocast_adapter_dtype, base.experiment.settings.seed
+    from peft.tuners.adaption_prompt import AdaptedAttention
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    spec, seed = arm.adapter, base.experiment.settings.seed
     assert spec
     saved, inherited = base.saved.of(spec), list[Tensor]()
 
@@ -46,17 +70,9 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
         if base.has_vocabulary and (resized := fit_vocabulary(copy, [saved], seed)):
             report(Note(f"{arm.name}: {resized}"))
         inherited.extend([*copy.parameters(), *copy.buffers()])
-        torch.manual_seed(seed)
-        try:
-            with methods.supplied(spec, base, copy) as extras:
-                config = build_config(spec, extras, copy, base, report)
-                model = get_peft_model(copy, config, autocast_adapter_dtype=autocast)
-        except Exception as error:
-            if isinstance(error, InputError) or is_out_of_memory(error):
-                raise
-            raise refusal(spec, base, "build", error) from error
+        model = inject(copy, base, arm, report)
         if saved:
-            load_weights(model, spec, autocast)
+            load_weights(model, spec, arm.autocast_adapter_dtype)
         return model
 
     model = base.derive(base.model, attach)
@@ -104,5 +120,7 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
 
 def import_what_peft_will() -> None:
     """PEFT imports bitsandbytes on building any adapter. That is no memory of the adapter's."""
+    from peft.import_utils import is_bnb_available
+
     if is_bnb_available():
         import_module("peft.tuners.lora.bnb")

@@ -10,6 +10,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.worker.arms.sharing import Module, derive, shared_copy
 from adapterbench.worker.arms.weights import SavedShapes
 from adapterbench.worker.devices import Device
+from adapterbench.worker.tensors import Address
 
 
 class Base(ABC):
@@ -25,13 +26,15 @@ class Base(ABC):
         self.experiment, self.device = experiment, device
         self.name = experiment.settings.model_id
         self.saved = SavedShapes()
+        self.written: set[Address | None] = set()
+        """The storages that building an arm has written to, and that were restored."""
 
     @abstractmethod
     def load_model(self, quantized: bool) -> nn.Module:
         """Loads the base once more, with weights of its own."""
 
     def derive(self, model: nn.Module, change: Callable[[Any], Module]) -> Module:
-        return derive(model, change) if self.is_shared else change(shared_copy(model))
+        return derive(model, change, self.written) if self.is_shared else change(shared_copy(model))
 
     def encode(self, text: str) -> list[int]:
         """Token ids, for a method that is built from text."""

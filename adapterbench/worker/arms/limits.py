@@ -7,11 +7,10 @@ from contextlib import suppress
 from itertools import chain
 from typing import Any
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PEFT_TYPE_TO_TUNER_MAPPING, PeftType
-
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.methods import INITS_THAT_SPLIT
+from adapterbench.worker.arms.registry import config_class_of, tuner_class_of
 from adapterbench.worker.tensors import text_config
 
 _DIVISORS = (
@@ -50,7 +49,7 @@ def likely_cause(spec: AdapterSpec, model: Any) -> tuple[str, str] | None:
 
 
 def _nulls(spec: AdapterSpec) -> Problems:
-    defaults = PEFT_TYPE_TO_CONFIG_MAPPING[PeftType(spec.method)]
+    defaults = config_class_of(spec.method)
     for field, value in spec.config.items():
         if value is None and type(default := getattr(defaults, field, None)) in (int, float):
             yield field, f"null is not a number. Give one, or remove the field to get {default}."
@@ -102,14 +101,14 @@ def _ranks(spec: AdapterSpec, model: Any) -> Problems:
 
 def _size(spec: AdapterSpec, field: str) -> int:
     """A field's value or its default, or 0 where that is no count."""
-    default = getattr(PEFT_TYPE_TO_CONFIG_MAPPING[PeftType(spec.method)], field, None)
+    default = getattr(config_class_of(spec.method), field, None)
     value = spec.config.get(field, default)
     return value if type(value) is int and value > 0 else 0
 
 
 def _targets(spec: AdapterSpec, model: Any) -> dict[str, tuple[int, int]]:
     """Outputs and inputs of each kind of linear layer that the adapter sits on."""
-    tuner = PEFT_TYPE_TO_TUNER_MAPPING[PeftType(spec.method)]
+    tuner = tuner_class_of(spec.method)
     usual = getattr(tuner, "target_module_mapping", {}).get(getattr(model.config, "model_type", ""))
     targets = spec.config.get("target_modules") or usual or []
     layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "in_features")}

@@ -9,9 +9,6 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from peft import LoraConfig, get_peft_model
-from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils.hotswap import CONFIG_KEYS_TO_CHECK, hotswap_adapter
 
 from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import AdapterSpec
@@ -52,6 +49,8 @@ def why_not_mix(model: Any) -> str | None:
 
 
 def hot_swap(model: Any, folder: str, name: str, device: str) -> None:
+    from peft.utils.hotswap import CONFIG_KEYS_TO_CHECK, hotswap_adapter
+
     if _method(model) not in CONFIG_KEYS_TO_CHECK:
         able = " and ".join(kind.value for kind in CONFIG_KEYS_TO_CHECK)
         raise Unavailable(f"PEFT hot-swaps only {able}")
@@ -103,7 +102,7 @@ def supplied(spec: AdapterSpec, base: Base, model: Any) -> Iterator[dict[str, An
 
 
 def _blind_to_quantization(layer: Any) -> bool:
-    inner = getattr(layer, "base_layer", None) if isinstance(layer, BaseTunerLayer) else None
+    inner = getattr(layer, "base_layer", None) if hasattr(layer, "adapter_layer_names") else None
     aware = type(layer).__module__.endswith(".bnb") or vars(layer).get("quantization_backend")
     return type(inner).__module__.startswith("bitsandbytes") and not aware
 
@@ -120,6 +119,8 @@ def _trained_expert(expert: AdapterSpec, base: Base) -> Path:
 
 
 def _fresh_expert(base: Any, folder: Path) -> Path:
+    from peft import LoraConfig, get_peft_model
+
     get_peft_model(base, LoraConfig(r=8)).save_pretrained(str(folder), save_embedding_layers=False)
     return folder
 

@@ -6,7 +6,6 @@ from collections.abc import Iterator, Sequence
 from enum import Enum
 from typing import Any
 
-from peft import PEFT_TYPE_TO_CONFIG_MAPPING, PeftConfig, PeftType, PromptLearningConfig
 from torch import nn
 
 from adapterbench.errors import InputError, raise_all, show, suggest
@@ -16,6 +15,7 @@ from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.messages import Note, Report
 from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.limits import beyond_limits, matching
+from adapterbench.worker.arms.registry import config_class_of, has_method, is_prompt_learning
 from adapterbench.worker.tensors import text_config
 
 _DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
@@ -32,8 +32,7 @@ Errors = Iterator[InputError]
 def build_config(
     spec: AdapterSpec, extras: dict[str, Any], model: Any, base: Base, report: Report
 ) -> Any:
-
-    config_class = PEFT_TYPE_TO_CONFIG_MAPPING[PeftType(spec.method)]
+    config_class = config_class_of(spec.method)
     values = _known_values(spec, config_class, report) | extras
     raise_all(
         [
@@ -49,18 +48,18 @@ def build_config(
     # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
     # The other methods are built trainable, to learn which parameters those are.
     from_words = spec.quirks.starts_from_words and not spec.weights
-    values["inference_mode"] = issubclass(config_class, PromptLearningConfig) and not from_words
+    values["inference_mode"] = is_prompt_learning(config_class) and not from_words
     if "tokenizer_name_or_path" in {field.name for field in dataclasses.fields(config_class)}:
         values["tokenizer_name_or_path"] = base.experiment.model
     if str(values.get("init_lora_weights")).lower() == "eva":
         # EVA leaves the base alone, so trained weights replace all that it did.
         values["init_lora_weights"] = True
-    if issubclass(config_class, PromptLearningConfig):
+    if is_prompt_learning(config_class):
         _forget_other_base(spec, values, text_config(model), report)
     return config_class(**values)
 
 
-def recorded(config: PeftConfig, spec: AdapterSpec, model_id: str) -> dict[str, Any]:
+def recorded(config: Any, spec: AdapterSpec, model_id: str) -> dict[str, Any]:
     """The config as it was used, in plain and repeatable JSON."""
 
     def plain(value: Any) -> Any:
@@ -80,6 +79,17 @@ def recorded(config: PeftConfig, spec: AdapterSpec, model_id: str) -> dict[str, 
             values["adapters"], "fresh"
         )
     return values
+
+
+def field_defaults(method: str) -> dict[str, Any] | None:
+    """Of the fields that an experiment can set. None if this PEFT lacks the method."""
+    if not has_method(method):
+        return None
+    return {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
+        for field in dataclasses.fields(config_class_of(method))
+        if field.name not in (*_REPLACED, "peft_version")
+    }
 
 
 def _known_values(spec: AdapterSpec, config_class: Any, report: Report) -> dict[str, Any]:
@@ -103,7 +113,7 @@ def _unknown_overrides(spec: AdapterSpec, config_class: Any) -> Errors:
 
 
 def _wrong_task(spec: AdapterSpec, fit: Sequence[str | None], config_class: Any) -> Errors:
-    if issubclass(config_class, PromptLearningConfig) and fit[0] is None:
+    if is_prompt_learning(config_class) and fit[0] is None:
         yield spec.error("peft_type", "this method adds tokens, and this model takes none.")
     elif (given := spec.config.get("task_type")) not in (None, *fit):
         fitting = " or ".join(map(show, dict.fromkeys([*fit, None])))

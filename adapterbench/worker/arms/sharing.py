@@ -1,7 +1,7 @@
 """Lets arms share one set of frozen weights, without any of them changing the others."""
 
 import copy
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar
 
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from adapterbench.worker.tensors import Address, tensors_of, unique
+from adapterbench.worker.tensors import Address, storage_of, tensors_of, unique
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -21,27 +21,37 @@ def shared_copy(model: Module) -> Module:
         return copy.deepcopy(model, parameters)
 
 
-def derive(model: nn.Module, change: Callable[[Any], Module]) -> Module:
+def derive(
+    model: nn.Module, change: Callable[[Any], Module], written: set[Address | None] | None = None
+) -> Module:
     """Applies `change` to a copy that owns only the weights that `change` wrote to.
 
     Merging and some initialisations write in place, and which weights they touch depends on the
-    method. Copying all of them first would double the memory of a large model.
+    method. Copying all of them first would double the memory of a large model. Their storages are
+    added to `written`.
     """
     watch = _Backups(tensors_of(model))
     try:
         with watch:
             changed = change(shared_copy(model))
-        clones: dict[tuple[Address, torch.Size], Tensor] = {}
-        for tensor in list(tensors_of(changed)):
-            if storage_of(tensor) in watch.backups:
-                # Tied weights stay tied.
-                key = (str(tensor.device), tensor.data_ptr()), tensor.shape
-                if key not in clones:
-                    clones[key] = tensor.data.clone()
-                tensor.data = clones[key]
-        return changed
+        if written is not None:
+            written.update(watch.backups)
+        return unshare(changed, watch.backups)
     finally:
         watch.restore()
+
+
+def unshare(model: Module, storages: Container[Address | None]) -> Module:
+    """Gives a copy its own memory for the tensors in these storages."""
+    clones: dict[tuple[Address, torch.Size], Tensor] = {}
+    for tensor in list(tensors_of(model)):
+        if storage_of(tensor) in storages:
+            # Tied weights stay tied.
+            key = (str(tensor.device), tensor.data_ptr()), tensor.shape
+            if key not in clones:
+                clones[key] = tensor.data.clone()
+            tensor.data = clones[key]
+    return model
 
 
 def checksum(tensors: Iterable[Tensor]) -> list[int]:
@@ -71,12 +81,6 @@ def _alias(tensor: nn.Parameter) -> Tensor:
     if state := vars(tensor).get("quant_state"):
         vars(alias)["quant_state"] = copy.copy(state)
     return alias
-
-
-def storage_of(tensor: Tensor) -> Address | None:
-    if tensor.layout != torch.strided:
-        return None
-    return str(tensor.device), tensor.untyped_storage().data_ptr()
 
 
 class _Backups(TorchDispatchMode):

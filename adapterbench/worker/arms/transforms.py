@@ -5,8 +5,6 @@ from types import MethodType
 from typing import Any
 
 import torch
-from peft.helpers import DoraCaching
-from peft.tuners.lora.dora import DoraLinearLayer
 from torch import nn
 
 from adapterbench.errors import first_line, is_out_of_memory
@@ -40,10 +38,21 @@ def base_dtype(adapted: Adapted, base: Base) -> nn.Module:
 
 
 def dora_cached(adapted: Adapted, base: Base) -> nn.Module:
+    from peft import helpers
+    from peft.tuners.lora.dora import DoraLinearLayer
+
+    if not hasattr(helpers, "DoraCaching"):
+        raise Unavailable("caching needs PEFT 0.19 or later")
+
+    def cached_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        # PEFT's switch is global, and the other arms must not see it on.
+        with helpers.DoraCaching():
+            return type(layer).forward(layer, *args, **kwargs)
+
     model = shared_copy(adapted.model)
     for module in model.modules():
         if isinstance(module, DoraLinearLayer):
-            vars(module)["forward"] = MethodType(_cached_forward, module)
+            vars(module)["forward"] = MethodType(cached_forward, module)
     return model
 
 
@@ -72,9 +81,3 @@ def _try_quantized_layers(model: Any) -> None:
     for layer in model.modules():
         if type(layer).__module__.startswith("bitsandbytes") and hasattr(layer, "in_features"):
             layer(torch.ones(1, layer.in_features, dtype=model.dtype, device=layer.weight.device))
-
-
-def _cached_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    # PEFT's switch is global, and the other arms must not see it on.
-    with DoraCaching():
-        return type(layer).forward(layer, *args, **kwargs)

@@ -1,18 +1,23 @@
 """Reads a trained adapter's tensors, and loads them into a PEFT model."""
 
 import math
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from peft.utils import load_peft_weights
+import torch
+from safetensors.torch import load_file
 
 from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.jsonfile import label
 
 Shapes = dict[str, tuple[int, ...]]
+# With a resized vocabulary, PEFT saves a second copy of the first kind that it never reads. Before
+# 0.22 it loads the others, a prompt's tensors, and then lists them as unexpected.
+_HARMLESS = re.compile(r"\.modules_to_save\.|^(prompt_embeddings|prefix_task_(cols|rows))$")
 
 
 class SavedShapes:
@@ -38,8 +43,12 @@ class SavedShapes:
 
 def _read_shapes(file: Path) -> Shapes:
     try:
-        # PEFT unpickles a .bin with weights_only, so it cannot run code.
-        weights = load_peft_weights(str(file.parent), device="cpu")
+        weights = (
+            load_file(file)
+            if file.suffix == ".safetensors"
+            # With weights_only, unpickling cannot run code.
+            else torch.load(file, "cpu", weights_only=True)
+        )
         shapes = {key: tuple(tensor.shape) for key, tensor in weights.items()}
     except Exception as error:
         raise InputError(
@@ -69,11 +78,14 @@ def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
             f"{file}: does not fit this base and config: {first_line(error)} Set model_id to the "
             "model that it was trained on."
         ) from error
-    # With a resized vocabulary, PEFT saves a second copy of these under a name that it never reads.
-    unexpected = [key for key in outcome.unexpected_keys if ".modules_to_save." not in key]
+    unexpected = [key for key in outcome.unexpected_keys if not _HARMLESS.search(key)]
+    # PEFT before 0.22 lists a shared tensor as missing under each of its other names.
+    tensors, listed = dict(model.named_parameters(remove_duplicate=False)), outcome.missing_keys
+    loaded = {id(tensors[name]) for name in tensors.keys() - set(listed)}
+    missing = [key for key in listed if id(tensors.get(key)) not in loaded]
     for keys, problem in (
         (unexpected, "of its tensors load into nothing"),
-        (outcome.missing_keys, "of the adapter's tensors are missing"),
+        (missing, "of the adapter's tensors are missing"),
     ):
         if keys:
             raise InputError(

@@ -18,26 +18,30 @@ class InProcess:
     synchronize: Callable[[], None] = lambda: None
     clock: Callable[[], float] = time.perf_counter
 
-    def start(self, job: Job) -> Turns:
-        return _GreenletTurns(job, self)
+    def start(self, job: Job, before_turn: Callable[[], None] = lambda: None) -> Turns:
+        """`before_turn` runs outside the clock."""
+        return _GreenletTurns(job, self, before_turn)
 
 
 class _GreenletTurns(StepCallbacks):
-    def __init__(self, job: Job, engine: InProcess) -> None:
+    def __init__(self, job: Job, engine: InProcess, before_turn: Callable[[], None]) -> None:
         self.steps: dict[str, Steps] = {}
         self.last_step: list[float] = []
         self.output: Any = None
         self.done = False
         self._job, self._greenlet, self._home = job, greenlet(self._work), getcurrent()
         self._clock, self._synchronize = engine.clock, engine.synchronize
+        self._before_turn = before_turn
         self._slices: list[float] = []
         self._started = self._slices_left = 0.0
 
     def advance(self, slices: float) -> None:
         self._slices_left = slices
+        self._before_turn()
         self._greenlet.switch()
 
     def close(self) -> None:
+        self._before_turn()
         # Unwinds a model that was left in mid-step, so that its clean-up runs.
         self._greenlet.throw()
 

@@ -7,6 +7,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Peak, Report
 from adapterbench.worker.passes.answers import measure_answer_loss
 from adapterbench.worker.passes.bench import Bench, set_up
+from adapterbench.worker.passes.counts import count_steps
 from adapterbench.worker.passes.energy import measure_energy
 from adapterbench.worker.passes.highwater import HighWater
 from adapterbench.worker.passes.isolation import measure_apart
@@ -25,6 +26,7 @@ def run_passes(bench: Bench, apart: Sequence[Event], report: Report) -> None:
     settings = bench.experiment.settings
     memory_and_warm_up(bench, apart, report)
     time_in_lockstep(bench, report)
+    count_steps(bench, report)
     if settings.quality:
         measure_quality(bench, report)
         measure_answer_loss(bench, report)

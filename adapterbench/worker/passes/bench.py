@@ -43,7 +43,7 @@ class Bench:
     allowance: Allowance
 
     last_took: dict[str, float] = field(default_factory=dict)
-    """The base's seconds for the latest generation of each category."""
+    """The first arm's seconds for the latest generation of each category."""
 
     @property
     def experiment(self) -> Experiment:

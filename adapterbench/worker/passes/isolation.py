@@ -30,10 +30,10 @@ _PRESENT = 63
 
 def measure_apart(experiment: Experiment, report: Report) -> list[Event]:
     """Peaks and memory logs. An arm that fails has none, and says why when it is built again."""
+    import_what_peft_will()
     specs = [spec for spec in experiment.arms if not spec.skipped]
     if not _may_fork(experiment) or any(spec.compiled for spec in specs):
         return []
-    import_what_peft_will()
     context, pages, found = multiprocessing.get_context("fork"), _library_pages(), list[Event]()
     for spec, left in zip(specs, countdown(len(specs)), strict=True):
         report(Progress("memory" if found else "load_model", left))

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from adapterbench.schema.messages import Event, GenerationTimed, Note, Progress, Report, Stopped
-from adapterbench.stats.samples import BASE, Generation
+from adapterbench.stats.samples import Generation
 from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.compilation import graphs_compiled
@@ -64,7 +64,10 @@ class _Pauses:
             self._report(Note(text))
 
 
-def time_in_lockstep(bench: Bench, report: Report) -> None:
+def time_in_lockstep(
+    bench: Bench, report: Report, is_enough: Callable[[Generation], bool] | None = None
+) -> None:
+    """`is_enough` is given each generation, and may end the timing early."""
     factor, seen, pauses = bench.experiment.budget_factor(len(bench.arms)), set(), _Pauses(report)
     plan = SamplingPlan(bench.experiment.settings, bench.prompt_counts, pauses.clock, factor)
     with collector_paused(), watching_neighbours(bench.device, report):
@@ -79,6 +82,8 @@ def time_in_lockstep(bench: Bench, report: Report) -> None:
             plan.record(generation)
             pauses.report(GenerationTimed(generation, texts))
             gc.collect(0)
+            if is_enough and is_enough(generation):
+                break
     pauses.note()
     report(Stopped(plan.stopped_by))
 
@@ -128,13 +133,13 @@ def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any
     if bench.last_took.get(request.category, math.inf) < BRIEF_S:
         for job in jobs.values():
             job(StepCallbacks())
-    runs = {arm.name: bench.engine.start(jobs[arm.name]) for arm in bench.arms}
+    runs = {arm.name: bench.engine.start(jobs[arm.name], arm.activate) for arm in bench.arms}
     times, outputs = bench.scheduler.run(runs)
     lockstep = bench.scheduler.pairing == "step"
     generation = Generation(
         request.category, request.index, request.size, times, lockstep, bench.allowance
     )
-    bench.last_took[request.category] = generation.total(BASE)
+    bench.last_took[request.category] = generation.total(generation.arms[0])
     return generation, outputs
 
 

@@ -1,0 +1,27 @@
+"""Stops sampling once it is clear on which side of some boundaries a change lies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from adapterbench.stats.estimate import Estimate
+
+FALSE_ALARMS = 0.05
+# Each look is another chance to be wrong. An early one must be this much surer, which leaves the
+# error rate of the last look nearly as it was (the rule of Haybittle and Peto).
+_STRICTER = 10
+
+
+def confidence_among(comparisons: int) -> float:
+    """Bonferroni: each interval gets an equal share of the chance to miss."""
+    return 1 - FALSE_ALARMS / max(comparisons, 1)
+
+
+@dataclass(frozen=True)
+class Question:
+    boundaries: Sequence[float]
+    """In percent."""
+    comparisons: int = 1
+
+    def is_answered(self, estimate: Estimate, early: bool = False) -> bool:
+        bounds = estimate.interval(confidence_among(self.comparisons * (_STRICTER if early else 1)))
+        return bounds is not None and not any(bounds[0] <= b <= bounds[1] for b in self.boundaries)

@@ -1,0 +1,157 @@
+"""The search: check the ends, let git choose the commits, and confirm the answer."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment
+from adapterbench.schema.messages import Failure, Finished, Report
+from adapterbench.schema.versions import Bisection, BisectStep, Commit, ExperimentChange, TimeChange
+from adapterbench.storage.fingerprint import INCIDENTAL, code_of, digest, identity_of
+from adapterbench.storage.provenance import describe_packages, describe_system
+from adapterbench.studies.bisect.criteria import (
+    HALF,
+    QUARTER,
+    Criterion,
+    Marking,
+    aspects_that_differ,
+    order_for_the_ends,
+)
+from adapterbench.studies.bisect.history import History
+from adapterbench.studies.bisect.journal import Journal
+from adapterbench.studies.bisect.view import step_in_a_line
+from adapterbench.studies.versions.analysis import judge
+from adapterbench.studies.versions.events import Order
+from adapterbench.studies.versions.pairing import VersionRun
+from adapterbench.studies.versions.sources import Source, at_commit
+
+Role = Literal["ends", "search", "confirmation"]
+# Sampling stops once a step is clear, so only an unsure step uses this much of its budget.
+_LONGER = 3
+
+
+@dataclass
+class Search:
+    experiment: Experiment
+    folder: Path
+    ends: tuple[Source, Source]
+    found: Bisection
+    """Filled in as the search goes."""
+
+    def conduct(self, report: Report, verbose: bool) -> Failure | None:
+        self._report, self._verbose = report, verbose
+        self._history = History(self.folder, self.found.good, self.found.bad)
+        self._journal = Journal(self._key())
+        self.found.range = self._history.suspects()
+        try:
+            self.found.reason = self._search()
+        except _Stop as stop:
+            return stop.failure
+        self._journal.discard()
+        return None
+
+    def _search(self) -> str | None:
+        """Why there is no answer, if there is none."""
+        found, history, (good, bad) = self.found, self._history, self.ends
+        ends = self._compare(good, bad, "ends", order_for_the_ends(found.by))
+        aspects = aspects_that_differ(ends)
+        found.by = found.by or next(iter(aspects), None)
+        found.also_differs = [aspect for aspect in aspects if aspect != found.by]
+        differ = found.by in aspects
+        self._note(found.bad, found.good, "ends", "bad" if differ else "good", ends)
+        if not (found.by and differ):
+            return _why_alike(ends, found.by)
+
+        criterion = Criterion(found.by, ends, HALF)
+        while commit := history.next():
+            change, outcome = self._judge(good, commit, "search", criterion)
+            self._note(commit, found.good, "search", outcome, change)
+            history.mark(commit, outcome)
+            found.range = history.suspects()
+        if len(found.range) != 1:
+            skipped = {step.commit for step in found.steps if step.outcome == "skip"}
+            if skipped & {suspect.commit for suspect in found.range}:
+                return "the commits that would decide it could not be judged."
+            return f"git cannot go on: {history.stopped}"
+        return self._confirm(found.range[0], Criterion(found.by, ends, QUARTER))
+
+    def _confirm(self, suspect: Commit, criterion: Criterion) -> str | None:
+        if not (parent := self._history.parent(suspect.commit)):
+            return f"{suspect.commit[:9]} has no parent to confirm it against."
+        try:
+            before = at_commit(self.folder, parent, f"Commit {parent[:9]}")
+        except InputError as error:
+            return f"the parent of {suspect.commit[:9]} {error}"
+        change, outcome = self._judge(before, suspect.commit, "confirmation", criterion)
+        self._note(suspect.commit, parent, "confirmation", outcome, change)
+        if outcome != "bad":
+            # One of the earlier steps may have been wrong.
+            self.found.range = History(self.folder, self.found.good, self.found.bad).suspects()
+            return (
+                f"the search ended at {suspect.commit[:9]}, but against its parent that is not "
+                "clearly changed. The change may be spread over many commits."
+            )
+        self.found.commit, self.found.subject = suspect.commit, suspect.subject
+        for key in TimeChange.model_fields:
+            setattr(self.found, key, change[key])
+        return None
+
+    def _judge(
+        self, old: Source, commit: str, role: Role, criterion: Criterion
+    ) -> tuple[ExperimentChange, Marking]:
+        try:
+            new = at_commit(self.folder, commit, f"Commit {commit[:9]}")
+        except InputError as error:
+            return ExperimentChange(name=self.experiment.name, skipped=f"it {error}"), "skip"
+        if new.about.content == old.about.content:
+            same = ExperimentChange(name=self.experiment.name, change_pct=0, verdict="same")
+            return same, "good"
+        if role == "search" and new.about.content == self.ends[1].about.content:
+            return criterion.ends, "bad"
+        change = self._compare(old, new, role, criterion.order)
+        return change, criterion.marking(change)
+
+    def _compare(self, old: Source, new: Source, role: Role, order: Order) -> ExperimentChange:
+        """Commits that leave the package as it was share one measurement."""
+        key = f"{role} {old.about.content} {new.about.content}"
+        if key not in self._journal.entries:
+            runs = _LONGER * self.experiment.settings.num_inference_runs
+            run = VersionRun(self.experiment.changed(num_inference_runs=runs), (old, new))
+            left = math.ceil(math.log2(len(self.found.range) or 1)) + (role != "confirmation")
+            title = f"{new.about.name} [about {left + (role == 'ends')} to go]"
+            run.sample(order, _LONGER, title, self._report, self._verbose)
+            change = judge(run)
+            if role == "ends" and (run.failure or change.skipped):
+                raise _Stop(run.failure or Failure(str(change.skipped), bad_input=True))
+            self._journal.add(key, change)
+        return self._journal.entries[key]
+
+    def _note(
+        self, commit: str, against: str, role: Role, outcome: Marking, change: ExperimentChange
+    ) -> None:
+        about = dict(self._history.describe(commit))
+        step = BisectStep(**dict(change), **about, against=against, role=role, outcome=outcome)
+        self.found.steps.append(step)
+        self._report(Finished(step_in_a_line(step, self.found.by)))
+
+    def _key(self) -> str:
+        """Of all that a kept comparison depends on."""
+        settings = self.experiment.settings.to_dict()
+        work = {key: value for key, value in settings.items() if key not in INCIDENTAL}
+        code = [code_of(describe_packages()), describe_system()]
+        search = [self.found.good, self.found.bad, self.found.by]
+        return digest([search, work, identity_of(self.experiment), code])
+
+
+class _Stop(Exception):
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
+def _why_alike(ends: ExperimentChange, by: str | None) -> str:
+    if ends.new_failure:
+        return f"the bad end fails: {ends.new_failure} Use --by output to find where that began."
+    advice = " Raise time_budget_s." * (ends.verdict == "unsure")
+    return f"the ends do not clearly differ in {by or 'time, output or memory'}.{advice}"

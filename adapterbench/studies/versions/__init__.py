@@ -1,0 +1,1 @@
+"""`versions`: two copies of PEFT in one lockstep."""

@@ -1,0 +1,150 @@
+"""What changed in one experiment, and whether that is a regression."""
+
+from collections.abc import Iterator
+from statistics import fmean
+
+from adapterbench.analysis.raw import significant
+from adapterbench.files import MIB
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.sections import IntervalParts
+from adapterbench.schema.versions import ExperimentChange, PeakChange, TimeChange
+from adapterbench.stats.compare import compare
+from adapterbench.stats.estimate import Estimate, mean_of, verdict_on
+from adapterbench.stats.sequential import confidence_among
+from adapterbench.studies.versions.events import (
+    NEW,
+    OLD,
+    SIDES,
+    Lacking,
+    OperationsTimed,
+    OutputsCompared,
+    SideFailed,
+    SideWeighed,
+    Unimportable,
+    Unmergeable,
+)
+from adapterbench.studies.versions.pairing import VersionRun, import_error
+
+# The peak is exact, so these only say what is worth an alarm.
+_MEMORY_PCT, _MEMORY_MIB = 1.0, 1.0
+# Inject, load and merge happen once, and their times scatter more.
+_OPERATION_PCT, _OPERATION_S = 25.0, 0.05
+_FORMS = {
+    "unmerged": "the output",
+    "merged": "the merged output",
+    "generating": "the generated output",
+}
+
+
+def judge(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> ExperimentChange:
+    """The overall interval holds together with those of `comparisons` experiments."""
+    measured, experiment = run.measured, run.experiment
+    change = ExperimentChange(
+        name=experiment.name,
+        model_id=experiment.settings.model_id,
+        warnings=[*experiment.warnings, *measured.warnings],
+    )
+    failed = measured.last(SideFailed)
+    if unimportable := measured.last(Unimportable):
+        change.skipped = import_error(unimportable, run.sources)
+    elif lacking := measured.last(Lacking):
+        name = run.sources[SIDES.index(lacking.side)].about.name
+        change.skipped = f"the {lacking.side} PEFT, {name}, has no {lacking.what}"
+    elif run.failure:
+        change.error, change.bad_input = run.failure.cause, run.failure.bad_input
+    elif failed and failed.side == OLD:
+        change.skipped = f"it runs only on the new PEFT. On the old one: {failed.reason}"
+    elif failed:
+        change.new_failure = failed.reason
+    _add_outputs(change, measured)
+    _add_memory(change, measured)
+    _add_times(change, measured, confidence_among(comparisons))
+    change.timed_s = round(run.timed_s, 2)
+    change.reasons = list(_reasons(change, threshold))
+    change.regression = bool(change.reasons)
+    return change
+
+
+def _add_outputs(change: ExperimentChange, measured: Measurements) -> None:
+    if compared := measured.last(OutputsCompared):
+        change.outputs = dict(compared.by_form)
+        known = [form.unchanged for form in change.outputs.values() if form.unchanged is not None]
+        change.outputs_equal = all(known) if known else None
+    unmergeable = {event.side: event.reason for event in measured.of_kind(Unmergeable)}
+    if list(unmergeable) == [NEW]:
+        change.new_failure = change.new_failure or f"merging: {unmergeable[NEW]}"
+    elif list(unmergeable) == [OLD]:
+        change.warnings.append("Only the new PEFT can merge it, so merges were not compared.")
+
+
+def _add_memory(change: ExperimentChange, measured: Measurements) -> None:
+    weighed = {event.side: event for event in measured.of_kind(SideWeighed)}
+    if len(weighed) == len(SIDES):
+        old, new = (weighed[side].peak_bytes / MIB for side in SIDES)
+        change.counts = {side: event.counts for side, event in weighed.items()}
+        change.peak_memory = PeakChange(
+            old_mb=round(old, 2),
+            new_mb=round(new, 2),
+            change_pct=round(100 * (new / old - 1), 3),
+            changed=abs(new - old) > max(_MEMORY_MIB, old * _MEMORY_PCT / 100),
+        )
+
+
+def _add_times(change: ExperimentChange, measured: Measurements, confidence: float) -> None:
+    rounds = [g for event in measured.of_kind(OperationsTimed) for g in event.generations]
+    for name in dict.fromkeys(generation.category for generation in rounds):
+        [paired] = compare([g for g in rounds if g.category == name], NEW, OLD).values()
+        change.operations[name] = _time_change(paired.total, paired.total_time)
+    if not measured.generations:
+        return
+    categories = list(compare(measured.generations, NEW, OLD).values())
+    for phase in dict.fromkeys(phase for paired in categories for phase in paired.phases):
+        having = [paired for paired in categories if phase in paired.phases]
+        estimate = mean_of([paired.phases[phase] for paired in having])
+        change.phases[phase] = _time_change(estimate, fmean(p.times[phase] for p in having))
+    estimate = mean_of([paired.total for paired in categories])
+    for key, value in _time_change(estimate, fmean(p.total_time for p in categories), confidence):
+        setattr(change, key, value)
+    change.change_parts, change.generations = IntervalParts.of(estimate), len(measured.generations)
+    if any(estimate.reach) and max(estimate.reach) > (estimate.half_width(confidence) or 0):
+        side = NEW if estimate.discounted > 0 else OLD
+        change.warnings.append(
+            f"The {side} PEFT stalled now and then where the other did not. Counting those stalls, "
+            f"the change would be {estimate.value + estimate.discounted:+.1f}%, so its interval "
+            "was widened."
+        )
+
+
+def _time_change(estimate: Estimate, new_time: float, confidence: float = 0.95) -> TimeChange:
+    bounds = estimate.interval(confidence)
+    return TimeChange(
+        change_pct=round(estimate.value, 3),
+        change_ci_pct=bounds and (round(bounds[0], 3), round(bounds[1], 3)),
+        verdict=verdict_on(bounds),
+        old_time=significant(new_time / (1 + estimate.value / 100)),
+        new_time=significant(new_time),
+    )
+
+
+def _reasons(change: ExperimentChange, threshold: float) -> Iterator[str]:
+    if change.new_failure:
+        yield f"it now fails: {change.new_failure}"
+    if (
+        change.change_ci_pct
+        and change.change_ci_pct[0] > 0
+        and (change.change_pct or 0) > threshold
+    ):
+        yield f"it takes {change.change_pct:.1f}% longer"
+    for form, difference in change.outputs.items():
+        if difference.unchanged is False:
+            size = difference.max_logit_difference
+            extent = f", by up to {size:.2g} in a logit" if size else ""
+            yield f"{_FORMS[form]} changed for the same weights{extent}"
+            break
+    if (peak := change.peak_memory) and peak.changed and peak.change_pct > 0:
+        yield f"its tensors peak at {peak.new_mb:,.1f} MiB, up from {peak.old_mb:,.1f}"
+    for name, times in change.operations.items():
+        old, new = times.old_time or 0.0, times.new_time or 0.0
+        clearly = times.change_ci_pct and times.change_ci_pct[0] > _OPERATION_PCT
+        if clearly and new - old > _OPERATION_S:
+            yield f"to {name} takes {new:.2f} s, up from {old:.2f}"

@@ -1,0 +1,101 @@
+"""Do both copies of PEFT give the same output for the same weights?"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.schema.sections import OutputDifference
+from adapterbench.studies.versions.events import OutputsCompared, Unmergeable
+from adapterbench.studies.versions.sides import Side
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.refusals import why_not
+from adapterbench.worker.arms.transforms import merged
+from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.quality import Gap
+from adapterbench.worker.passes.smoke_runs import smallest
+
+Rows = Callable[[nn.Module], Tensor]
+
+
+def merge_each(bench: Bench, sides: Sequence[Side], report: Report) -> list[Arm]:
+    """Empty unless both can."""
+    arms = []
+    for side, arm in zip(sides, bench.arms, strict=True):
+        assert arm.adapted
+        with side.active():
+            try:
+                arms.append(replace(arm, model=merged(arm.adapted, bench.workload).eval()))
+            except Exception as error:
+                report(Unmergeable(arm.name, why_not(error)))
+    return arms if len(arms) == len(sides) else []
+
+
+def compare_sides(
+    bench: Bench,
+    sides: Sequence[Side],
+    merged_arms: Sequence[Arm],
+    examples: Sequence[Any],
+    report: Report,
+) -> None:
+    workload = bench.workload
+
+    def rows_by_side(arms: Sequence[Arm], rows: Rows) -> list[Tensor]:
+        report(Progress("quality"))
+        found = []
+        for side, arm in zip(sides, arms, strict=False):
+            with side.blamed():
+                arm.activate()
+                # Some methods sample at inference.
+                torch.manual_seed(bench.experiment.settings.seed)
+                found.append(rows(arm.model))
+        return found
+
+    def difference(pairs: Iterable[Sequence[Tensor]]) -> OutputDifference:
+        gap, finite, alike = Gap(workload), True, True
+        for old, new in pairs:
+            finite &= not old.isnan().any()
+            if alike := alike and old.shape == new.shape:
+                gap.add(new, old)
+        if not finite:
+            return OutputDifference()
+        found = gap.difference()
+        return found.model_copy(update={"unchanged": alike and bool(found.unchanged)})
+
+    reads: list[Rows] = [partial(_predict, bench, example) for example in examples]
+    forms = {"unmerged": bench.arms, "merged": merged_arms}
+    found = {
+        form: difference(rows_by_side(arms, read) for read in reads)
+        for form, arms in forms.items()
+        if arms
+    }
+    if workload.unit == "tokens":
+        request = smallest(bench.requests)
+        steps = rows_by_side(bench.arms, lambda model: workload.by_sample(model, request)[0])
+        found["generating"] = difference([_while_alike(*steps)])
+    report(OutputsCompared(found))
+
+    [adapted], effect = rows_by_side(bench.arms[:1], reads[0]), Gap(workload)
+    sides[0].copies.activate(None)
+    effect.add(adapted, reads[0](workload.model))
+    if (unchanged := effect.difference().unchanged) is None:
+        report(Note("The old PEFT's output is not finite, so outputs cannot be compared."))
+    elif unchanged:
+        report(
+            Note("The adapter leaves the base's output as it is, so equal outputs prove little.")
+        )
+
+
+def _predict(bench: Bench, example: Any, model: nn.Module) -> Tensor:
+    return bench.workload.predict(model, example)
+
+
+def _while_alike(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+    """Rounding can tip a near tie, after which the two go on with different texts."""
+    same = [bool(one.argmax() == other.argmax()) for one, other in zip(old, new, strict=False)]
+    steps = [*same, False].index(False) + 1
+    return old[:steps], new[:steps]

@@ -1,0 +1,118 @@
+"""One experiment under two copies of PEFT, as the parent sees it."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.experiment.methods import FURTHER_METHODS, methods_in
+from adapterbench.runner import run_worker
+from adapterbench.schema.messages import Event, Failure, Measurements, Progress, Report
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import Hardware, MetaInfo, ModelFacts
+from adapterbench.stats.samples import BASE
+from adapterbench.studies.versions.events import SIDES, Order, Unimportable
+from adapterbench.studies.versions.sources import Source
+
+_JOB = "adapterbench.studies.versions.passes:versions"
+
+
+@dataclass
+class VersionRun:
+    """It may take several workers, whose samples add up."""
+
+    experiment: Experiment
+    sources: Sequence[Source]
+    measured: Measurements = field(default_factory=Measurements)
+    failure: Failure | None = None
+    finished: bool = False
+
+    @property
+    def for_the_worker(self) -> Experiment:
+        adapter = replace(self.experiment.preset(ADAPTER), deferred=True)
+        arms = [
+            replace(adapter, name=side, peft=str(source.package.parent))
+            for side, source in zip(SIDES, self.sources, strict=True)
+        ]
+        return replace(self.experiment.changed(energy="off"), adapter=None, study_arms=arms)
+
+    @property
+    def timed_s(self) -> float:
+        return sum(g.total(side) for g in self.measured.generations for side in SIDES)
+
+    def sample(self, order: Order, share: float, title: str, report: Report, verbose: bool) -> None:
+        """For this share of the experiment's time budget."""
+
+        def relay(event: Event) -> None:
+            self.measured.add(event)
+            if isinstance(event, Progress):
+                report(replace(event, about=title))
+            elif isinstance(event, Hardware | ModelFacts):
+                report(event)
+
+        relay(Progress("start"))
+        budget, timeout = self.experiment.settings.time_budget_s, self.experiment.settings.timeout_s
+        experiment = self.for_the_worker.changed(
+            time_budget_s=budget and share * budget, timeout_s=timeout and max(share, 1) * timeout
+        )
+        order = replace(
+            order,
+            outputs=order.outputs and experiment.settings.quality,
+            earlier=list(self.measured.generations),
+        )
+        self.failure = run_worker(
+            _JOB, replace(experiment, options={"order": order}), relay, verbose
+        )
+        self.finished = True
+
+
+def import_error(event: Unimportable, sources: Sequence[Source]) -> str:
+    return f"{sources[SIDES.index(event.side)].given}: does not import: {event.reason}"
+
+
+def why_not_comparable(experiment: Experiment) -> str | None:
+    if experiment.adapter is None:
+        return "it has no adapter, so it runs none of PEFT"
+    if experiment.settings.torch_compile:
+        return "torch_compile is on, and both sides would share the compiler's caches"
+    return None
+
+
+def idle_here(experiment: Experiment, command: str) -> list[str]:
+    keys = (key for key in ("arms", "energy") if experiment.chose(key))
+    return [f"{key} has no effect on {command}." for key in keys]
+
+
+def standing_for(experiments: Sequence[Experiment], command: str, name: str) -> Experiment:
+    """The experiment under whose name the whole command is locked, recorded and saved."""
+    first = experiments[0]
+    devices = {experiment.settings.device for experiment in experiments}
+    return replace(
+        first.changed(device=devices.pop() if len(devices) == 1 else "auto"),
+        name=name,
+        command=command,
+        adapter=None,
+        folder=None,
+        warnings=[],
+        study_arms=[first.preset(BASE)],
+    )
+
+
+def describe_as_whole(result: BenchmarkResult, models: Iterable[str | None]) -> None:
+    """Drops what holds only for the last worker, or for the installed PEFT."""
+    meta, names = result.meta_info, sorted(set(filter(None, models)))
+    packages = {key: v for key, v in meta.package_info.items() if not key.startswith("peft-")}
+    if len(names) > 1:
+        meta = MetaInfo(model_id=f"{len(names)} models", system_info=meta.system_info)
+    result.meta_info = meta.model_copy(update={"package_info": packages})
+
+
+@contextmanager
+def knowing_the_methods_of(sources: Iterable[Source]) -> Iterator[None]:
+    """An experiment may be of a method that the installed PEFT lacks."""
+    token = FURTHER_METHODS.set(frozenset().union(*(methods_in(s.package) for s in sources)))
+    try:
+        yield
+    finally:
+        FURTHER_METHODS.reset(token)

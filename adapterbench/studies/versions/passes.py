@@ -1,0 +1,152 @@
+"""The worker of `versions` and `bisect`: one experiment under two copies of PEFT."""
+
+import tempfile
+from collections.abc import Sequence
+from dataclasses import replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from adapterbench.errors import first_line
+from adapterbench.experiment import Experiment
+from adapterbench.schema.messages import Progress, Report
+from adapterbench.studies.versions.events import OLD, Lacking, Order, SideFailed, Unimportable
+from adapterbench.studies.versions.made_up_weights import save_made_up_weights
+from adapterbench.studies.versions.operations import time_operations
+from adapterbench.studies.versions.outputs import compare_sides, merge_each
+from adapterbench.studies.versions.sides import Side, SideError
+from adapterbench.studies.versions.stopping import EarlyStop
+from adapterbench.worker.arms.adapter import import_what_peft_will
+from adapterbench.worker.arms.peft_config import field_defaults
+from adapterbench.worker.arms.peft_copies import PeftCopies
+from adapterbench.worker.operators import Watching
+from adapterbench.worker.passes.bench import Bench, set_up
+from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
+from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
+
+
+def versions(experiment: Experiment, report: Report) -> None:
+    with PeftCopies() as copies, tempfile.TemporaryDirectory() as scratch:
+        sides = [Side(spec, copies) for spec in experiment.arms]
+        if not (import_sides(sides, report) and _both_have_the_fields(sides, report)):
+            return
+        copies.activate(None)
+        with set_up(experiment, report) as bench:
+            try:
+                _measure(bench, sides, Path(scratch), report)
+            except SideError as error:
+                report(SideFailed(error.side, str(error)))
+                if error.side == OLD:
+                    _try_alone(bench, sides[1])
+
+
+def import_sides(sides: Sequence[Side], report: Report) -> bool:
+    report(Progress("import_peft"))
+    for side in sides:
+        try:
+            with side.copies.using(side.spec.peft):
+                with Watching(side.live.note):
+                    import_module("peft")
+                import_what_peft_will()
+                field_defaults("LORA")
+        except (Exception, SystemExit) as error:
+            cause = f"{type(error).__name__}: {first_line(error)}"
+            report(Unimportable(side.spec.name, cause.replace(f"{side.spec.peft}/", "")))
+            return False
+    return True
+
+
+def _both_have_the_fields(sides: Sequence[Side], report: Report) -> bool:
+    """A field that only one side has is harmless at its default, as in every saved config."""
+    adapter, defaults = sides[0].spec.adapter, []
+    assert adapter
+    for side in sides:
+        with side.active():
+            if (fields := field_defaults(adapter.method)) is None:
+                report(Lacking(side.spec.name, f"method {adapter.method}"))
+                return False
+        defaults.append(fields)
+    for side, has, other in zip(sides, defaults, reversed(defaults), strict=True):
+        lacked = {key: value for key, value in adapter.config.items() if key in other.keys() - has}
+        if used := [k for k, value in lacked.items() if value != other[k] and (value or other[k])]:
+            report(Lacking(side.spec.name, f"field {used[0]}"))
+            return False
+        config = {key: value for key, value in adapter.config.items() if key not in lacked}
+        overridden = {key: by for key, by in adapter.overridden.items() if key not in lacked}
+        side.spec = replace(
+            side.spec, adapter=replace(adapter, config=config, overridden=overridden)
+        )
+    return True
+
+
+def _measure(bench: Bench, sides: Sequence[Side], scratch: Path, report: Report) -> None:
+    order: Order = bench.experiment.options["order"]
+    examples = bench.workload.evaluation_inputs(bench.requests)
+    bench, weights = _with_arms(bench, sides, examples[0], scratch, report)
+
+    report(Progress("memory"))
+    requests = [request for group in bench.requests.values() for request in group]
+    request = (max if order.memory else min)(requests, key=lambda request: request.size)
+    for side, arm in zip(sides, bench.arms, strict=True):
+        # Even where nobody asks for the peak, this run finds the patches.
+        weighed = side.weigh(arm, request)
+        if order.memory:
+            report(weighed)
+    if order.outputs or order.operations:
+        merged = merge_each(bench, sides, report)
+        if order.outputs:
+            compare_sides(bench, sides, merged, examples, report)
+            _require_known_patches(sides[0].copies)
+        can_merge = bool(merged)
+        del merged
+        if order.operations:
+            time_operations(bench, sides, weights, can_merge, report)
+    if order.question:
+        _time(bench, sides, order, report)
+
+
+def _with_arms(
+    bench: Bench, sides: Sequence[Side], example: Any, scratch: Path, report: Report
+) -> tuple[Bench, Path | None]:
+    """Also returns the file of the weights that both have."""
+    workload, (old, new), made_up = bench.workload, sides, None
+    assert old.spec.adapter
+    arm = old.build(workload, report)
+    if not (trained := old.spec.adapter.weights):
+        with old.active(), Watching(old.live.note):
+            made_up = save_made_up_weights(arm, workload, example, scratch)
+    arms = [old.with_weights(arm, workload, made_up)]
+    arms.append(new.with_weights(new.build(workload, report), workload, made_up))
+    requests = workload.prepare([workload.model, *(arm.model for arm in arms)], report)
+    return replace(bench, arms=arms, requests=requests), trained or made_up
+
+
+def _time(bench: Bench, sides: Sequence[Side], order: Order, report: Report) -> None:
+    least, settings = smallest(bench.requests), bench.experiment.settings
+    for side, arm in zip(sides, bench.arms, strict=True):
+        with side.active():
+            warm_up(replace(bench, arms=[arm], requests={least.category: [least]}), 1, report)
+            warm_up(replace(bench, arms=[arm]), settings.warmup_runs - 1, report)
+    most = settings.num_inference_runs * sum(bench.prompt_counts.values())
+    is_enough = None if settings.precision_pct else EarlyStop(order, list(bench.requests), most)
+    time_in_lockstep(bench, report, is_enough)
+    _require_known_patches(sides[0].copies)
+
+
+def _require_known_patches(copies: PeftCopies) -> None:
+    if patches := copies.find_patches():
+        raise RuntimeError(
+            f"PEFT patched {patches[0].name} in mid-run, so both sides may have run that code"
+        )
+
+
+def _try_alone(bench: Bench, side: Side) -> None:
+    """Raises what the new side does, since a fault of both is the experiment's."""
+    try:
+        arm = side.with_weights(
+            side.build(bench.workload, lambda event: None), bench.workload, None
+        )
+        with side.active():
+            run_briefly(arm, smallest(bench.requests))
+    except SideError as error:
+        raise error.__cause__ or error from None

@@ -1,0 +1,131 @@
+"""Turns a SPEC into a private copy of that PEFT's package, so that no checkout is ever run."""
+
+import atexit
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from adapterbench.errors import InputError, show
+from adapterbench.experiment.suite import absolute
+from adapterbench.files import cache_folder
+from adapterbench.schema.versions import PeftVersion
+from adapterbench.storage.provenance import (
+    commit_tracking,
+    content_of,
+    package_version,
+    stated_version,
+)
+from adapterbench.storage.repository import repository
+
+PLACES = ("src/peft", "peft", ".")
+_MARKS = ("__init__.py", "peft_model.py")
+_RELEASE = re.compile(r"v?(\d+(\.\d+)+[\w.]*)", re.ASCII)
+_FORMS = "Give a release such as 0.21.0, a folder, or FOLDER@REF."
+
+
+@dataclass(frozen=True)
+class Source:
+    package: Path
+    """A folder named peft, alone in its parent."""
+    about: PeftVersion
+    given: str
+    """How the command line named it."""
+
+
+def scratch_folder() -> Path:
+    folder = tempfile.mkdtemp(prefix="adapterbench-")
+    atexit.register(shutil.rmtree, folder, ignore_errors=True)
+    return Path(folder)
+
+
+def resolve(option: str, spec: str | None) -> Source:
+    """None is the installed PEFT."""
+    given = f"{option} {spec}" if spec is not None else "The installed PEFT"
+    try:
+        return _resolve(spec, given)
+    except (InputError, OSError) as error:
+        raise InputError(f"{given}: {error}") from error
+
+
+def at_commit(folder: Path, commit: str, given: str) -> Source:
+    package = scratch_folder() / "peft"
+    with repository(folder) as repo:
+        for place in PLACES:
+            if all(repo.files_at(commit, f"{place}/{mark}") for mark in _MARKS):
+                repo.export(commit, place, package)
+                return _source(package, given, commit[:9], commit)
+    raise InputError(f"is not PEFT: commit {commit[:9]} has no src/peft/{_MARKS[1]}.")
+
+
+def _resolve(spec: str | None, given: str) -> Source:
+    if spec is None:
+        installed = find_spec("peft")
+        if not (installed and installed.origin):
+            raise InputError("there is none. Name one with --new.")
+        return _as_it_stands(Path(installed.origin).parent, given, package_version("peft")[1])
+    if spec and os.path.isdir(absolute(spec)):
+        return _as_it_stands(absolute(spec), given)
+    if release := _RELEASE.fullmatch(spec):
+        return _source(_copied(_fetched(release[1])), given)
+    for at in re.finditer("@", spec):
+        if os.path.isdir(folder := absolute(spec[: at.start()])):
+            with repository(folder) as repo:
+                commit = repo.require_commit(spec[at.end() :])
+            return at_commit(folder, commit, given)
+    raise InputError(f"{show(spec.partition('@')[0], 200)} is no folder or release. {_FORMS}")
+
+
+def _as_it_stands(folder: Path, given: str, installed_from: str | None = None) -> Source:
+    places = (folder / place for place in PLACES)
+    package = next((p for p in places if all((p / mark).is_file() for mark in _MARKS)), None)
+    if package is None:
+        raise InputError(f"is not PEFT: it has no src/peft/{_MARKS[1]}. {_FORMS}")
+    if not (commit := commit_tracking(package)):
+        return _source(_copied(package), given, commit=installed_from)
+    with repository(package) as repo:
+        edits = repo.git.status("--porcelain", "--untracked-files=all", "--", package.resolve())
+    dirty = any("__pycache__" not in line for line in edits.splitlines())
+    return _source(_copied(package), given, commit[:9] + "+edits" * dirty, commit, dirty)
+
+
+def _fetched(release: str) -> Path:
+    folder = cache_folder() / "peft" / release
+    if not folder.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
+            # A wheel runs no code of its own on being installed.
+            options = ["--no-deps", "--only-binary=:all:", "--no-input", "--quiet"]
+            command = [sys.executable, "-P", "-m", "pip", "install", *options, "--target"]
+            pip = subprocess.run(
+                [*command, Path(draft, release), f"peft=={release}"], capture_output=True, text=True
+            )
+            if pip.returncode:
+                lines = [line for line in pip.stderr.splitlines() if line.startswith("ERROR")]
+                said = (lines or pip.stderr.splitlines() or [""])[0][:600]
+                raise InputError(f"pip could not fetch this release of PEFT. {said}")
+            if not folder.exists():
+                Path(draft, release).rename(folder)
+    return folder / "peft"
+
+
+def _copied(package: Path) -> Path:
+    return Path(shutil.copytree(package, scratch_folder() / "peft", ignore_dangling_symlinks=True))
+
+
+def _source(
+    package: Path,
+    given: str,
+    name: str | None = None,
+    commit: str | None = None,
+    dirty: bool = False,
+) -> Source:
+    version, content = stated_version(package), content_of([package])
+    name = name or version or content[:9]
+    about = PeftVersion(name=name, version=version, commit=commit, dirty=dirty, content=content)
+    return Source(package, about, given)

@@ -1,0 +1,107 @@
+"""`versions PATH... --old SPEC [--new SPEC]`"""
+
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.sweep import parse_sweeps
+from adapterbench.files import safe_name
+from adapterbench.runner.selection import select
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.versions import ExperimentChange, Versions
+from adapterbench.storage.fingerprint import digest, without_local_paths
+from adapterbench.studies.interface import Study, require_threshold, section_document
+from adapterbench.studies.versions.pairing import (
+    VersionRun,
+    describe_as_whole,
+    idle_here,
+    knowing_the_methods_of,
+    standing_for,
+    why_not_comparable,
+)
+from adapterbench.studies.versions.sources import resolve
+from adapterbench.studies.versions.suite import VersionSuite
+from adapterbench.studies.versions.view import conclusion, describe
+from adapterbench.views.studies import StudyView
+
+
+def plan(
+    overrides: list[Layer],
+    trust_remote_code: bool,
+    paths: Annotated[
+        list[str],
+        typer.Argument(metavar="PATH...", help="Experiment folders, or folders above some."),
+    ],
+    old: Annotated[
+        str, typer.Option(metavar="SPEC", help="A release (0.21.0), a folder, or FOLDER@REF.")
+    ],
+    new: Annotated[
+        str | None, typer.Option(metavar="SPEC", help="The same. Default: the installed PEFT.")
+    ] = None,
+    affected: Annotated[
+        bool, typer.Option("--affected", help="Only experiments that run a file that differs.")
+    ] = False,
+    threshold: Annotated[
+        float, typer.Option(metavar="PERCENT", help="The rise in time that is a regression.")
+    ] = 1.0,
+) -> Experiment:
+    """Say what a change to PEFT did, with both versions in one lockstep.
+
+    Exits 1 if an experiment got slower, needs more memory, gives another output or fails. A folder
+    is taken as it stands, uncommitted edits included, and is never changed.
+    """
+    require_threshold(threshold)
+    sources = [resolve("--old", old), resolve("--new", new)]
+    with knowing_the_methods_of(sources):
+        selection = select(paths, overrides, parse_sweeps([]), None, trust_remote_code)
+    runs = []
+    set_aside = [
+        ExperimentChange(name=name, error=error, bad_input=True)
+        for name, error in selection.refused.items()
+    ]
+    for experiment in selection.experiments:
+        if reason := why_not_comparable(experiment):
+            set_aside.append(ExperimentChange(name=experiment.name, skipped=reason))
+        else:
+            warnings = [*experiment.warnings, *idle_here(experiment, "versions")]
+            runs.append(VersionRun(replace(experiment, warnings=warnings), sources))
+    names = [experiment.name for experiment in selection.experiments]
+    subject = names[0] if len(names) == 1 else f"{len(names)}-experiments-{digest(names)[:4]}"
+    name = f"{subject}+{safe_name('-to-'.join(source.about.name for source in sources))}"
+    return replace(
+        standing_for(selection.experiments, "versions", name),
+        warnings=list(selection.refused.values()),
+        options={"suite": VersionSuite(sources, runs, set_aside, threshold, affected)},
+    )
+
+
+def _analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+    section = experiment.options["suite"].section().model_dump()
+    result.versions = Versions(**without_local_paths(section, experiment.root))
+    describe_as_whole(result, (change.model_id for change in result.versions.experiments))
+
+
+def _changes(result: BenchmarkResult) -> list[ExperimentChange]:
+    return result.versions.experiments if result.versions else []
+
+
+STUDY = Study(
+    plan,
+    _analyse,
+    StudyView(
+        "PEFT versions: {}",
+        describe,
+        f"{__package__}.charts:charts",
+        conclusion,
+        has_own_times=True,
+    ),
+    {"tracing": "finding the files that it runs"},
+    document=lambda experiment, outcome: section_document("versions", outcome),
+    passed=lambda result: not any(c.regression or c.error for c in _changes(result)),
+    conduct=lambda experiment, *rest: experiment.options["suite"].conduct(*rest),
+    refused=lambda result: any(change.bad_input for change in _changes(result)),
+)

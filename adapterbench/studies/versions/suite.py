@@ -1,0 +1,117 @@
+"""Runs a suite under two copies of PEFT, and spends its time where the answer is still open."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+
+from adapterbench.runner.supervisor import supervise
+from adapterbench.schema.messages import Event, Failure, Finished, Progress, Report, Stopped
+from adapterbench.schema.versions import ExperimentChange, Versions
+from adapterbench.stats.compare import overall
+from adapterbench.stats.estimate import SAME_WITHIN_PCT
+from adapterbench.stats.sequential import Question
+from adapterbench.studies.versions.affected import Differences
+from adapterbench.studies.versions.analysis import judge
+from adapterbench.studies.versions.events import NEW, OLD, FilesUsed, Order, Unimportable
+from adapterbench.studies.versions.pairing import VersionRun, import_error
+from adapterbench.studies.versions.sources import Source
+from adapterbench.studies.versions.view import in_a_line
+
+_TRACE = "adapterbench.studies.versions.tracing:trace"
+_FIRST_SHARE = 0.5
+
+
+@dataclass
+class VersionSuite:
+    sources: Sequence[Source]
+    runs: list[VersionRun]
+    set_aside: list[ExperimentChange]
+    """Those that cannot be compared, as their files alone show."""
+    threshold: float
+    only_affected: bool
+    unaffected: list[str] = field(default_factory=list)
+
+    def conduct(self, report: Report, verbose: bool) -> Failure | None:
+        if self.only_affected and self.runs and (failure := self._keep_affected(report, verbose)):
+            return failure
+        zone = max(self.threshold, SAME_WITHIN_PCT)
+        question = Question((-zone, zone), len(self.runs))
+        everything = Order(question, outputs=True, memory=True, operations=True)
+        share = _FIRST_SHARE if len(self.runs) > 1 else 1.0
+        for number, run in enumerate(self.runs, 1):
+            title = f"{run.experiment.name} [{number} of {len(self.runs)}]"
+            run.sample(everything, share, title, report, verbose)
+            if unimportable := run.measured.last(Unimportable):
+                return Failure(import_error(unimportable, self.sources), bad_input=True)
+            if len(self.runs) + len(self.set_aside) == 1:
+                return run.failure
+            report(Finished(f"{title}: {in_a_line(judge(run, len(self.runs), self.threshold))}"))
+        self._spend_the_rest(question, report, verbose)
+        return None
+
+    def section(self) -> Versions:
+        done = [run for run in self.runs if run.finished]
+        comparisons = sum(bool(run.measured.generations) for run in done)
+        changes = [judge(run, comparisons, self.threshold) for run in done]
+        return Versions(
+            old=self.sources[0].about,
+            new=self.sources[1].about,
+            threshold=self.threshold,
+            regressions=sum(change.regression for change in changes),
+            comparisons=comparisons,
+            experiments=[*changes, *self.set_aside],
+            unaffected=self.unaffected,
+            not_run=[run.experiment.name for run in self.runs if not run.finished],
+        )
+
+    def _spend_the_rest(self, question: Question, report: Report, verbose: bool) -> None:
+        """A new worker costs seconds, so a few experiments get much rather than all a little."""
+        timed = [run for run in self.runs if run.measured.generations and not run.failure]
+        changes = [(overall(run.measured.generations, NEW, OLD), run) for run in timed]
+        # The likeliest regressions go first.
+        changes.sort(key=lambda pair: -pair[0].value)
+        unsure = [
+            run
+            for change, run in changes
+            if Stopped("time_budget_s") in run.measured.events and not question.is_answered(change)
+        ]
+        left = sum((run.experiment.settings.time_budget_s or 0) - run.timed_s for run in timed)
+        for place, run in enumerate(unsure):
+            budget, spent = run.experiment.settings.time_budget_s or 0, run.timed_s
+            seconds = min(left, max(budget, left / (len(unsure) - place)))
+            if seconds >= _FIRST_SHARE * budget:
+                title = f"{run.experiment.name} [still unsure]"
+                run.sample(Order(question), seconds / budget, title, report, verbose)
+                left -= run.timed_s - spent
+                report(Finished(f"{title}: {in_a_line(judge(run, len(timed), self.threshold))}"))
+
+    def _keep_affected(self, report: Report, verbose: bool) -> Failure | None:
+        differences = Differences.between(*(source.package for source in self.sources))
+        if differences.reach_all:
+            return None
+        used: list[frozenset[str] | None] = []
+        errors: list[str] = []
+
+        def receive(event: Event) -> None:
+            if isinstance(event, FilesUsed):
+                used.append(event.files)
+            elif isinstance(event, Unimportable):
+                errors.append(import_error(event, self.sources))
+            if len(used) < len(self.runs):
+                report(Progress("tracing", about=self.runs[len(used)].experiment.name))
+
+        if differences.areas:
+            experiments = [run.for_the_worker for run in self.runs]
+            timeouts = [experiment.settings.timeout_s or math.inf for experiment in experiments]
+            supervise(_TRACE, experiments, receive, verbose, sum(timeouts))
+        else:
+            used = [frozenset()] * len(self.runs)
+        # If that worker died, the experiments that it did not reach count as affected.
+        runs, self.runs = self.runs, []
+        for run, files in zip_longest(runs, used):
+            if differences.reach(files):
+                self.runs.append(run)
+            else:
+                self.unaffected.append(run.experiment.name)
+        return Failure(errors[0], bad_input=True) if errors else None

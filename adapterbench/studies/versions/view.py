@@ -1,0 +1,118 @@
+"""What `versions` found, for the terminal, a pull request and the page."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.versions import ExperimentChange, PeftVersion, TimeChange, Versions
+from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
+from adapterbench.views.grids import spoken
+from adapterbench.views.text import MISSING, counted, milliseconds, percent, some, with_interval
+
+_OUTPUTS = {True: "equal", False: "CHANGED", None: MISSING}
+
+
+def describe(result: BenchmarkResult) -> list[Block]:
+    return list(_blocks(result.versions)) if result.versions else []
+
+
+def conclusion(result: BenchmarkResult) -> str | None:
+    if not (found := result.versions) or result.run_info.status == "failed":
+        return None
+    between = f"from {found.old.name} to {found.new.name}"
+    timed = [change for change in found.experiments if change.change_pct is not None]
+    if worse := [change.name for change in found.experiments if change.regression]:
+        sentences = [f"{counted(len(worse), 'regression')} {between}: {some(worse)}."]
+    elif timed:
+        sentences = [f"No regression found {between} in {counted(len(timed), 'experiment')}."]
+    elif found.unaffected and not found.experiments:
+        sentences = [f"No experiment runs a file that changed {between}."]
+    else:
+        sentences = [f"Nothing was compared {between}."]
+    if faster := [change.name for change in timed if change.verdict == "faster"]:
+        sentences.append(f"Faster: {some(faster)}.")
+    unsure = [c.name for c in timed if not c.regression and _may_be_slower(c, found.threshold)]
+    if unsure:
+        sentences.append(
+            f"Too noisy to rule out {max(found.threshold, 1):g}% more time: {some(unsure)}. "
+            "Raise time_budget_s."
+        )
+    if missing := [*(change.name for change in found.experiments if change.error), *found.not_run]:
+        sentences.append(f"No answer for {some(missing)}.")
+    return " ".join(sentences)
+
+
+def in_a_line(change: ExperimentChange) -> str:
+    if change.error or change.skipped:
+        return f"failed: {change.error}" if change.error else f"skipped: {change.skipped}"
+    if change.regression:
+        return f"REGRESSION: {'; '.join(change.reasons)}"
+    return f"{change_text(change)}, {change.verdict}"
+
+
+def change_text(change: TimeChange) -> str:
+    return with_interval(change.change_pct, change.change_ci_pct)
+
+
+def figures_of_change(change: ExperimentChange) -> dict[str, str]:
+    peak = change.peak_memory
+    sizes = (f"{peak.old_mb:,.1f}", f"{peak.new_mb:,.1f}") if peak else (MISSING,)
+    return {
+        "Change in time": change_text(change),
+        "Output": _OUTPUTS[change.outputs_equal],
+        "Peak MiB": " to ".join(dict.fromkeys(sizes)),
+    }
+
+
+def _may_be_slower(change: ExperimentChange, threshold: float) -> bool:
+    return change.change_ci_pct is None or change.change_ci_pct[1] > max(threshold, 1)
+
+
+def _blocks(found: Versions) -> Iterator[Block]:
+    yield Paragraph(f"Old: PEFT {_named(found.old)}. New: PEFT {_named(found.new)}.")
+    changes = sorted(found.experiments, key=lambda change: not change.regression)
+    if measured := [change for change in changes if change.peak_memory or change.regression]:
+        yield Grid.of(map(_row, measured), left=2)
+        widened = f", widened for the {found.comparisons} experiments" * (found.comparisons > 1)
+        yield Paragraph(f"Intervals are 95%{widened}. Peak memory counts tensors only.")
+        yield from _parts("Change by phase", measured, lambda c: c.phases, change_text)
+        yield from _parts("Set-up, in ms", measured, lambda c: c.operations, _set_up_text)
+    lists = {
+        "Regressions": [f"{c.name}: {reason}" for c in changes for reason in c.reasons],
+        "Failed": [f"{c.name}: {c.error}" for c in changes if c.error],
+        "Skipped": [f"{c.name}: {c.skipped}" for c in changes if c.skipped],
+        "Not affected": [", ".join(found.unaffected)] * bool(found.unaffected),
+        "Warnings": [f"{c.name}: {text}" for c in changes for text in c.warnings],
+    }
+    for heading, items in lists.items():
+        if items:
+            yield from (Heading(heading, 4), Items(items))
+
+
+def _row(change: ExperimentChange) -> dict[str, str]:
+    verdict = "REGRESSION" if change.regression else change.verdict or MISSING
+    return {"Experiment": change.name, "Verdict": verdict} | figures_of_change(change)
+
+
+def _parts(
+    heading: str,
+    changes: Sequence[ExperimentChange],
+    parts_of: Callable[[ExperimentChange], Mapping[str, TimeChange]],
+    text: Callable[[TimeChange], str],
+) -> Iterator[Block]:
+    rows = [
+        {"Experiment": change.name} | {spoken(name): text(part) for name, part in parts.items()}
+        for change in changes
+        if (parts := parts_of(change))
+    ]
+    if rows:
+        yield from (Heading(heading, 4), Grid.of(rows))
+
+
+def _set_up_text(change: TimeChange) -> str:
+    clear = f" ({percent(change.change_pct)})" * (change.verdict in ("slower", "faster"))
+    return f"{milliseconds(change.old_time)} to {milliseconds(change.new_time)}{clear}"
+
+
+def _named(peft: PeftVersion) -> str:
+    commit = f" at {peft.commit[:9]}" if peft.commit else ""
+    return f"{peft.version or 'of unknown version'}{commit}{' with edits' * peft.dirty}"

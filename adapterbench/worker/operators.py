@@ -1,0 +1,78 @@
+"""Watches the operators that torch runs, and the tensors that they allocate."""
+
+import math
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+from adapterbench.worker.tensors import Address, storage_of
+
+aten = torch.ops.aten
+
+
+class Operation(NamedTuple):
+    operator: Any
+    read: list[Tensor]
+    written: list[Tensor]
+    flops: int
+
+    @property
+    def allocated(self) -> list[Tensor]:
+        # This operator hands on a tensor that was just made from Python's numbers.
+        fresh = self.operator is aten.lift_fresh.default
+        sources = {None, *(() if fresh else map(storage_of, self.read))}
+        return [tensor for tensor in self.written if storage_of(tensor) not in sources]
+
+
+class Watching(TorchDispatchMode):
+    def __init__(self, listener: Callable[[Operation], None]) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._listener = listener
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        formula = _FLOPS.get(func.overloadpacket)
+        flops = formula(*args, **kwargs, out_val=result) if formula else 0
+        read = _flat([*args, *kwargs.values()])
+        self._listener(Operation(func, read, _flat([result]), int(flops)))
+        return result
+
+
+class LiveTensors:
+    """The bytes in tensors that were allocated while it listened, and are not yet freed."""
+
+    def __init__(self) -> None:
+        self.storages: dict[Address | None, int] = {}
+        self.now = self.peak = 0
+
+    def note(self, operation: Operation) -> None:
+        for tensor in operation.allocated:
+            storage, place = tensor.untyped_storage(), storage_of(tensor)
+            if place not in self.storages and not tensor.is_meta:
+                self.storages[place] = storage.nbytes()
+                self.now += storage.nbytes()
+                weakref.finalize(storage, self._free, place)
+        self.peak = max(self.peak, self.now)
+
+    def _free(self, place: Address | None) -> None:
+        self.now -= self.storages.pop(place)
+
+
+def _attention_flops(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> int:
+    return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+
+
+# torch knows the attention kernels of GPUs only.
+_FLOPS = flop_registry | {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+
+
+def _flat(values: Iterable[Any]) -> list[Tensor]:
+    """An operator's arguments and results are tensors or lists of them."""
+    nested = (value if type(value) in (list, tuple) else (value,) for value in values)
+    return [item for items in nested for item in items if isinstance(item, Tensor)]

@@ -1,0 +1,67 @@
+"""Stub copies of PEFT that state their own cost, and a worker with made-up times for them."""
+
+import runpy
+from pathlib import Path
+
+import numpy as np
+
+from adapterbench.schema.messages import GenerationTimed, Stopped
+from adapterbench.schema.sections import OutputDifference
+from adapterbench.stats.samples import Generation
+from adapterbench.studies.versions.events import OutputsCompared, SideWeighed, Unimportable
+from adapterbench.studies.versions.stopping import EarlyStop
+
+STEP_S, STEPS = 0.1, 10
+
+
+def stub(checkout, code=""):
+    """COST is a factor on the time, which COSTS gives by experiment instead."""
+    (package := checkout / "src/peft").mkdir(parents=True)
+    (package / "__init__.py").write_text(f"COST, COSTS, MIB, OUTPUT = 1, {{}}, 100, 0\n{code}\n")
+    (package / "peft_model.py").touch()
+    return checkout
+
+
+class Worker:
+    def __init__(self, monkeypatch):
+        monkeypatch.setattr("adapterbench.studies.versions.pairing.run_worker", self)
+        self.rng, self.noise = np.random.default_rng(0), {}
+        self.calls, self.interrupt_at = [], None
+
+    def __call__(self, job, experiment, report, verbose):
+        if len(self.calls) == self.interrupt_at:
+            raise KeyboardInterrupt
+        self.calls.append(experiment)
+        order, sides = experiment.options["order"], {}
+        for arm in experiment.arms:
+            try:
+                sides[arm.name] = runpy.run_path(str(Path(arm.peft, "peft/__init__.py")))
+            except ImportError as error:
+                return report(Unimportable(arm.name, str(error)))
+            if order.memory:
+                report(SideWeighed(arm.name, sides[arm.name]["MIB"] * 2**20, {}))
+        if order.outputs:
+            equal = sides["old"]["OUTPUT"] == sides["new"]["OUTPUT"]
+            report(OutputsCompared({"unmerged": OutputDifference(unchanged=equal)}))
+        if order.question:
+            self._time(experiment, sides, order, report)
+        return None
+
+    def _time(self, experiment, sides, order, report):
+        name, spent = experiment.name, 0
+        is_enough = EarlyStop(order, ["short"], most=10_000)
+        while spent < experiment.settings.time_budget_s:
+            times = {
+                side: STEP_S
+                * values["COSTS"].get(name, values["COST"])
+                * np.exp(self.rng.normal(0, self.noise.get(name, 0.03), (STEPS, 1)))
+                for side, values in sides.items()
+            }
+            spent += 2 * STEP_S * STEPS
+            generation = Generation(
+                "short", 0, 1, {"decode": {s: t.tolist() for s, t in times.items()}}
+            )
+            report(GenerationTimed(generation, None))
+            if is_enough(generation):
+                return
+        report(Stopped("time_budget_s"))
