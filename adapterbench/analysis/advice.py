@@ -19,6 +19,7 @@ def advise(experiment: Experiment, measured: Measurements, figures: GenerationIn
         return []
     return [
         *_outputs(experiment, figures),
+        *_idle_tokens(figures),
         *_stalls(figures),
         *_shortfalls(experiment, measured, figures),
         *_trends(measured),
@@ -57,6 +58,22 @@ def _exactly_equal(quality: Quality) -> bool:
     """In half precision, a small but real effect can lie within the rounding."""
     apart = quality.mean_logit_difference or quality.relative_difference or 0.0
     return bool(quality.unchanged) and apart < 1e-4
+
+
+def _idle_tokens(figures: GenerationInfo) -> Iterator[str]:
+    """An older PEFT hands a prefix to transformers under a name that it no longer reads."""
+    base = figures.arms[BASE].counts or {}
+    for name, arm in figures.arms.items():
+        has_tokens = arm.adapter and arm.adapter.peft_config.get("num_virtual_tokens")
+        if (
+            has_tokens
+            and arm.counts
+            and all(c.flops == base[p].flops for p, c in arm.counts.items())
+        ):
+            yield (
+                f"The virtual tokens of {name} add no arithmetic, so the model never reads them "
+                "and their overhead means nothing. This PEFT may be too old for this transformers."
+            )
 
 
 def _stalls(figures: GenerationInfo) -> Iterator[str]:

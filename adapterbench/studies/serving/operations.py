@@ -45,8 +45,9 @@ class Operations:
         last = adapter_name(count - 1)
         self._time(count, "hot_swap", lambda: hot_swap(model, pool.folder, FIRST, device))
         self._time(count, "switch", lambda: model.set_adapter(last))
-        self._time(count, "merge", model.merge_adapter)
-        self._time(count, "unmerge", model.unmerge_adapter)
+        # In an older PEFT, a method that cannot merge lacks these.
+        self._time(count, "merge", lambda: model.merge_adapter())
+        self._time(count, "unmerge", lambda: model.unmerge_adapter())
         self._time(count, "load", lambda: pool.load(model, "newcomer"))
 
     def _time(self, count: int, name: str, operation: Callable[[], object]) -> None:

@@ -4,7 +4,7 @@ import torch
 from support import run_here
 
 from adapterbench.worker.operators import LiveTensors, Watching
-from benchmarks.small_model import DORA
+from benchmarks.small_model import DORA, PREFIX
 
 ONE = {"prompts": {"short": ["Hello"]}, "arms": ["adapter"], "num_inference_runs": 1}
 
@@ -63,3 +63,12 @@ def test_live_tensors_are_counted_until_they_are_freed():
     assert (live.now, live.peak) == (4008, 8004)
     del kept, listed
     assert live.now == 0
+
+
+def test_virtual_tokens_that_the_model_never_reads_are_named(experiment, monkeypatch):
+    folder = experiment(PREFIX, **ONE)
+    assert "virtual tokens" not in "".join(run_here(folder).run_info.warnings)
+    monkeypatch.setattr(
+        "peft.PeftModelForCausalLM.generate", lambda m, **k: m.base_model.generate(**k)
+    )
+    assert "the model never reads them" in "".join(run_here(folder).run_info.warnings)

@@ -1,7 +1,9 @@
 import json
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
+import peft
 import pytest
 import torch
 from PIL import Image
@@ -18,6 +20,7 @@ from adapterbench.worker.dry_run import validate_all
 from adapterbench.worker.engines.in_process import InProcess
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
+from benchmarks.planted_peft import LORA_LAYER, copy_peft, scaling_the_update
 from benchmarks.tasks import plant_inside
 
 PROMPTS = {"short": ["Hi there", "Go on"]}
@@ -340,3 +343,12 @@ def test_prompt_tokens_in_other_tasks(task, model, lengths):
         assert {sample.prompt_tokens for sample in samples} == lengths
     else:
         assert "prompt_tokens: has no effect" in result.run_info.warnings[0]
+
+
+@pytest.mark.parametrize("model", ["t5", "vlm", "classifier", "pipeline"])
+def test_every_task_shows_a_change_to_peft(task, in_process, cli, tmp_path, model):
+    new = copy_peft(tmp_path / "new", {LORA_LAYER: scaling_the_update(1.02)})
+    folder, old = task(model, num_inference_runs=1), Path(peft.__file__).parent
+    [change] = cli("versions", folder, "--old", old, "--new", new, "--json").json()["experiments"]
+    assert (change["outputs_equal"], change["outputs"]["merged"]["unchanged"]) == (False, True)
+    assert change["phases"] and not change["error"]
