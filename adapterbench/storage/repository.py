@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +23,16 @@ class Repository:
     """Paths are absolute, or relative to the folder that it was opened in."""
 
     def __init__(self, repo: Any, folder: Path) -> None:
-        self.git, self._folder = repo.git, folder
-        self.git_folder = Path(repo.common_dir).resolve()
-        self._top = Path(repo.working_tree_dir or repo.git_dir).resolve()
+        self.git_folder, self._folder = Path(repo.common_dir).resolve(), folder
+        # GitPython takes a bare repository with no config file for part of its parent folder.
+        is_bare = folder.resolve() == self.git_folder
+        self._top = self.git_folder if is_bare else Path(repo.working_dir).resolve()
+        self.git = type(repo.git)(self._top)
+        # Even `git status` would otherwise write to the repository.
+        self.git.update_environment(GIT_OPTIONAL_LOCKS="0")
+
+    def close(self) -> None:
+        self.git.clear_cache()
 
     def commit(self, ref: str) -> str | None:
         found = self.git.rev_parse(
@@ -94,10 +101,11 @@ def repository(folder: Path) -> Iterator[Repository]:
     import git
 
     try:
-        with git.Repo(folder.resolve(), search_parent_directories=True, expand_vars=False) as repo:
-            # Even `git status` would otherwise write to the repository.
-            repo.git.update_environment(GIT_OPTIONAL_LOCKS="0")
-            yield Repository(repo, folder)
+        with (
+            git.Repo(folder.resolve(), search_parent_directories=True, expand_vars=False) as repo,
+            closing(Repository(repo, folder)) as opened,
+        ):
+            yield opened
     except InputError:
         raise
     except (git.InvalidGitRepositoryError, git.NoSuchPathError):

@@ -136,3 +136,11 @@ def test_a_changed_output_in_real_peft(bisect, in_process, tmp_path):
     found = bisect(commits[0], "--by", "output", "--json").json()
     assert found["commit"] == commits[2]
     assert [step["outputs_equal"] for step in found["steps"]] == [False, True, False]
+
+
+def test_a_bare_repository_without_a_config(bisect, repo, worker, tmp_path):
+    commits = history(repo, 2, {1: SLOWER})
+    repo.rename(tmp_path / "work")
+    (tmp_path / "work/.git").rename(repo)
+    (repo / "config").unlink()
+    assert bisect(commits[0], "--json").json()["commit"] == commits[1]

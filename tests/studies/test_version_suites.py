@@ -2,13 +2,18 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 from made_up_peft import Worker, stub
 from support import ignore
 
 from adapterbench.check.freshness import orphans
 from adapterbench.schema.messages import Measurements
+from adapterbench.stats.samples import Generation
+from adapterbench.stats.sequential import Question
 from adapterbench.studies.versions.affected import Differences
+from adapterbench.studies.versions.events import Order
+from adapterbench.studies.versions.stopping import EarlyStop
 from adapterbench.studies.versions.study import plan
 
 
@@ -94,3 +99,15 @@ def test_what_a_changed_file_reaches(tmp_path, file, text, reached):
     used = {"user": ["shared.py"], "lora": ["tuners/lora/layer.py"]}
     assert [name for name, files in used.items() if differences.reach(files)] == reached
     assert differences.reach(None)
+
+
+def test_one_stall_in_a_first_prefill_ends_no_timing():
+    rng, stop = np.random.default_rng(0), EarlyStop(Order(Question([-1, 1])), ["short"], 100)
+
+    def generation(stall):
+        decode = {side: rng.normal(1, 0.01, (15, 1)).tolist() for side in ("old", "new")}
+        return Generation(
+            "short", 0, 1, {"prefill": {"old": [[2]], "new": [[2 + stall]]}, "decode": decode}
+        )
+
+    assert [stop(generation(stall)) for stall in (9, 0, 0)] == [False] * 3

@@ -157,7 +157,7 @@ def test_a_suite_with_each_kind_of_change(experiment, checkout, cli):
     assert found["vera"]["reasons"] == ["it now fails: it fails with ValueError: planted"]
     assert "only on the new PEFT" in found["loha"]["skipped"]
     assert (found["prefix"]["outputs_equal"], found["prefix"]["regression"]) == (True, False)
-    assert found["prefix"]["peak_memory"]["change_pct"] == 0
+    assert (found["prefix"]["peak_memory"]["change_pct"], found["prefix"]["generations"]) == (0, 2)
     assert "matches no module" in found["both"]["error"] and "eight" in found["typo"]["error"]
     assert "torch_compile" in found["compiled"]["skipped"]
 

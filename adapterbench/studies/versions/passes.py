@@ -15,7 +15,7 @@ from adapterbench.studies.versions.made_up_weights import save_made_up_weights
 from adapterbench.studies.versions.operations import time_operations
 from adapterbench.studies.versions.outputs import compare_sides, merge_each
 from adapterbench.studies.versions.sides import Side, SideError
-from adapterbench.studies.versions.stopping import EarlyStop
+from adapterbench.studies.versions.stopping import LEAST_ROUNDS, EarlyStop
 from adapterbench.worker.arms.adapter import import_what_peft_will
 from adapterbench.worker.arms.peft_config import field_defaults
 from adapterbench.worker.arms.peft_copies import PeftCopies
@@ -129,7 +129,7 @@ def _time(bench: Bench, sides: Sequence[Side], order: Order, report: Report) -> 
             warm_up(replace(bench, arms=[arm]), settings.warmup_runs - 1, report)
     most = settings.num_inference_runs * sum(bench.prompt_counts.values())
     is_enough = None if settings.precision_pct else EarlyStop(order, list(bench.requests), most)
-    time_in_lockstep(bench, report, is_enough)
+    time_in_lockstep(bench, report, is_enough, LEAST_ROUNDS)
     _require_known_patches(sides[0].copies)
 
 

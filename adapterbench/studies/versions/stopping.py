@@ -6,6 +6,9 @@ from adapterbench.stats.compare import overall
 from adapterbench.stats.samples import Generation
 from adapterbench.studies.versions.events import NEW, OLD, Order
 
+# One generation cannot tell a stall in its only prefill from a cost, whatever the budget.
+LEAST_ROUNDS = 2
+_ROUNDS_BEFORE_A_LOOK = 3
 _GROWTH_BETWEEN_LOOKS = 1.2
 
 
@@ -14,7 +17,8 @@ class EarlyStop:
 
     def __init__(self, order: Order, categories: Sequence[str], most: int) -> None:
         self._question, self._generations = order.question, list(order.earlier)
-        self._last_category, self._most, self._next_look = categories[-1], most, 0.0
+        self._last_category, self._most = categories[-1], max(most, LEAST_ROUNDS * len(categories))
+        self._next_look: float = _ROUNDS_BEFORE_A_LOOK * len(categories)
 
     def __call__(self, generation: Generation) -> bool:
         self._generations.append(generation)

@@ -19,8 +19,9 @@ class SamplingPlan:
         prompt_counts: Mapping[str, int],
         clock: Callable[[], float] = time.perf_counter,
         budget_factor: float = 1.0,
+        least_rounds: int = 1,
     ) -> None:
-        self._counts, self._clock = prompt_counts, clock
+        self._counts, self._clock, self._least = prompt_counts, clock, least_rounds
         self._aim = settings.precision_pct
         self._budget = budget_factor * (settings.time_budget_s or math.inf)
         self._generations: list[Generation] = []
@@ -29,7 +30,9 @@ class SamplingPlan:
         self._started = clock()
         self._piloting = True
         self._wanted = {
-            category: max(PILOT_ROUNDS, count) if self._aim else settings.num_inference_runs * count
+            category: max(PILOT_ROUNDS, count)
+            if self._aim
+            else max(least_rounds, settings.num_inference_runs * count)
             for category, count in prompt_counts.items()
         }
         self.stopped_by: StopReason = "precision_pct" if self._aim else "num_inference_runs"
@@ -41,7 +44,8 @@ class SamplingPlan:
                 return
             for category in due:
                 # The first round always runs: without it a category would have no figure.
-                if self._done[category] and self._budget_left() < self._durations[category] / 2:
+                optional = self._done[category] >= self._least
+                if optional and self._budget_left() < self._durations[category] / 2:
                     self.stopped_by = "time_budget_s"
                     return
                 before = self._clock()

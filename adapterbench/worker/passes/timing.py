@@ -65,11 +65,16 @@ class _Pauses:
 
 
 def time_in_lockstep(
-    bench: Bench, report: Report, is_enough: Callable[[Generation], bool] | None = None
+    bench: Bench,
+    report: Report,
+    is_enough: Callable[[Generation], bool] | None = None,
+    least_rounds: int = 1,
 ) -> None:
     """`is_enough` is given each generation, and may end the timing early."""
     factor, seen, pauses = bench.experiment.budget_factor(len(bench.arms)), set(), _Pauses(report)
-    plan = SamplingPlan(bench.experiment.settings, bench.prompt_counts, pauses.clock, factor)
+    plan = SamplingPlan(
+        bench.experiment.settings, bench.prompt_counts, pauses.clock, factor, least_rounds
+    )
     with collector_paused(), watching_neighbours(bench.device, report):
         for category, index in plan:
             pauses.report(Progress("timing", plan.seconds_left()))
