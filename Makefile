@@ -2,21 +2,28 @@ PYTHON ?= python3
 EXPERIMENT ?= experiments/lora/llama-r8
 BIN := .venv/bin
 READY := .venv/.ready
+OLDEST := 0.18.1
 
-.PHONY: run test lint format schemas setup
+.PHONY: run test test-oldest lint format schemas setup
 
 run: $(READY)
 	$(BIN)/python run.py $(EXPERIMENT)
 
-test: lint
+test: lint test-oldest
 	$(BIN)/python -m pytest -n 2
+
+test-oldest: $(READY) .venv/peft-$(OLDEST)
+	PYTHONPATH=$(CURDIR)/.venv/peft-$(OLDEST) $(BIN)/python -m pytest tests/oldest_peft
+
+.venv/peft-$(OLDEST): | $(READY)
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ peft==$(OLDEST)
 
 lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo --no-cache
-	@if command -v actionlint >/dev/null; then actionlint; else echo 'No actionlint: workflows not linted.'; fi
+	@if command -v actionlint >/dev/null; then actionlint .github/workflows/*.yml docs/*.yml; else echo 'No actionlint: workflows not linted.'; fi
 
 format: $(READY)
 	$(BIN)/ruff format .

@@ -18,7 +18,15 @@ from adapterbench.runner.lock import device_lock
 from adapterbench.runner.signals import Cancellation
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.encode import encode
-from adapterbench.schema.messages import Event, Failure, Measurements, Note, Progress, Report
+from adapterbench.schema.messages import (
+    Event,
+    Failure,
+    Finished,
+    Measurements,
+    Note,
+    Progress,
+    Report,
+)
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.storage.provenance import Provenance
@@ -61,7 +69,7 @@ def run_experiment(
 ) -> Outcome:
 
     with Cancellation() as cancellation:
-        record = _Record(experiment, analyse)
+        record = _Record(experiment, analyse, in_parts=callable(job))
 
         def report(event: Event) -> None:
             record.add(event)
@@ -102,8 +110,9 @@ def run_worker(job: str, experiment: Experiment, report: Report, verbose: bool) 
 class _Record:
     """What is known so far, mirrored in `<name>.running.json` while the run lasts."""
 
-    def __init__(self, experiment: Experiment, analyse: Analyse | None) -> None:
-        self._experiment, self._analyse = experiment, analyse
+    def __init__(self, experiment: Experiment, analyse: Analyse | None, in_parts: bool) -> None:
+        """A study `in_parts` learns something only when a part has finished."""
+        self._experiment, self._analyse, self._in_parts = experiment, analyse, in_parts
         self._provenance = Provenance.of(experiment)
         self._measurements = Measurements()
         stem = file_stem(experiment.name, experiment.command)
@@ -123,7 +132,8 @@ class _Record:
     def add(self, event: Event) -> None:
         self._measurements.add(event)
         now, stage = time.monotonic(), self._measurements.stage
-        if self._begun and (stage != self._written_stage or now >= self._next_write):
+        due = stage != self._written_stage or now >= self._next_write
+        if self._begun and (isinstance(event, Finished) if self._in_parts else due):
             with suppress(OSError):
                 write_atomically(self._file, encode(self.result(BenchmarkStatus.RUNNING).to_dict()))
             self._written_stage = stage

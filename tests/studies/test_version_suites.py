@@ -86,14 +86,16 @@ def test_a_method_that_the_installed_peft_lacks_may_be_named(experiment, worker,
         ("shared.py", "'Docs.'\nN = 1  # Note\ndef f(): return 1", ["user"]),
         ("shared.py", "N = 2\ndef f(): return 1", ["user", "lora"]),
         ("shared.py", "N = 1\ndef f(x=3): return 1", ["user", "lora"]),
-        ("tuners/lora/config.py", "R = 9", ["lora"]),
+        ("tuners/lora/dora.py", "N = 2\ndef f(): return 1", ["lora"]),
+        ("tuners/lora/dora.py", "N = 1\ndef f(): return 2", []),
         ("unused.py", "N = 3", []),
     ],
 )
 def test_what_a_changed_file_reaches(tmp_path, file, text, reached):
     for side in ("old", "new"):
         (tmp_path / side / "tuners/lora").mkdir(parents=True)
-        (tmp_path / side / "shared.py").write_text("N = 1\ndef f(): return 1")
+        for name in ("shared.py", "tuners/lora/dora.py"):
+            (tmp_path / side / name).write_text("N = 1\ndef f(): return 1")
     (tmp_path / "new" / file).write_text(text)
     differences = Differences.between(tmp_path / "old", tmp_path / "new")
     used = {"user": ["shared.py"], "lora": ["tuners/lora/layer.py"]}

@@ -180,13 +180,13 @@ def test_the_oldest_release_and_what_it_lacks(experiment, tiny_model, cli, tmp_p
 
 def test_affected_runs_only_the_users_of_a_changed_file(experiment, checkout, cli):
     experiment(**BRIEF, num_inference_runs=1)
-    experiment(PREFIX, "prefix/tiny", **BRIEF)
+    experiment(IA3, "ia3/tiny", **BRIEF)
     old, new = checkout("old"), checkout("new")
     arguments = ["versions", "experiments", "--old", old, "--new", new, "--affected"]
     assert "No experiment runs a file that changed" in cli(*arguments).out
-    append(new, {"tuners/lora/dora.py": "X = 1", "tuners/ia3/layer.py": "X = 1"})
+    append(new, {"tuners/ia3/__init__.py": "X = 1", "tuners/vera/layer.py": "X = 1"})
     run = cli(*arguments, "--json")
-    assert (list(by_name(run)), run.json()["unaffected"]) == (["lora"], ["prefix--tiny"])
+    assert (list(by_name(run)), run.json()["unaffected"]) == (["ia3"], ["lora--tiny"])
 
 
 @pytest.mark.parametrize(

@@ -42,11 +42,13 @@ class Search:
 
     def conduct(self, report: Report, verbose: bool) -> Failure | None:
         self._report, self._verbose = report, verbose
-        self._history = History(self.folder, self.found.good, self.found.bad)
         self._journal = Journal(self._key())
-        self.found.range = self._history.suspects()
         try:
+            self._history = History(self.folder, self.found.good, self.found.bad)
+            self.found.range = self._whole_range = self._history.suspects()
             self.found.reason = self._search()
+        except InputError as error:
+            return Failure(str(error), bad_input=True)
         except _Stop as stop:
             return stop.failure
         self._journal.discard()
@@ -88,7 +90,7 @@ class Search:
         self._note(suspect.commit, parent, "confirmation", outcome, change)
         if outcome != "bad":
             # One of the earlier steps may have been wrong.
-            self.found.range = History(self.folder, self.found.good, self.found.bad).suspects()
+            self.found.range = self._whole_range
             return (
                 f"the search ended at {suspect.commit[:9]}, but against its parent that is not "
                 "clearly changed. The change may be spread over many commits."
@@ -146,6 +148,8 @@ class Search:
 
 
 class _Stop(Exception):
+    """The ends could not be compared."""
+
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 

@@ -8,22 +8,28 @@ from pathlib import Path, PurePosixPath
 
 @dataclass(frozen=True)
 class Differences:
-    areas: frozenset[str]
-    """Files that differ. A method's folder counts as one, since its files share their constants."""
-    reach_all: bool
-    """A shared file differs outside its functions, where no trace can tell who depends on it."""
+    files: frozenset[str]
+    outlined: frozenset[str]
+    """Those that differ outside their functions, where no trace can tell who depends on them."""
 
     @classmethod
     def between(cls, old: Path, new: Path) -> "Differences":
         before, after = _files(old), _files(new)
-        changed = [name for name in before | after if before.get(name) != after.get(name)]
+        changed = {name for name in before | after if before.get(name) != after.get(name)}
         # A new file does nothing until one that was there imports it.
-        shared = (name for name in changed if _area(name) == name and name in before)
-        reach_all = any(_outline(before[name]) != _outline(after.get(name, b"")) for name in shared)
-        return cls(frozenset(map(_area, changed)), reach_all)
+        outlined = (
+            n for n in changed & before.keys() if _outline(before[n]) != _outline(after.get(n, b""))
+        )
+        return cls(frozenset(changed), frozenset(outlined))
+
+    @property
+    def reach_all(self) -> bool:
+        return None in map(_method_folder, self.outlined)
 
     def reach(self, used: Collection[str] | None) -> bool:
-        return used is None or self.reach_all or not self.areas.isdisjoint(map(_area, used))
+        if used is None or self.reach_all or not self.files.isdisjoint(used):
+            return True
+        return not set(map(_method_folder, self.outlined)).isdisjoint(map(_method_folder, used))
 
 
 def _files(package: Path) -> dict[str, bytes]:
@@ -33,9 +39,10 @@ def _files(package: Path) -> dict[str, bytes]:
     }
 
 
-def _area(name: str) -> str:
+def _method_folder(name: str) -> str | None:
+    """None for a file that all methods share."""
     parts = PurePosixPath(name).parts
-    return "/".join(parts[:2]) if parts[0] == "tuners" else name
+    return parts[1] if len(parts) > 2 and parts[0] == "tuners" else None
 
 
 def _outline(source: bytes) -> str | bytes:

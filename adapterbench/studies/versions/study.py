@@ -74,7 +74,6 @@ def plan(
     name = f"{subject}+{safe_name('-to-'.join(source.about.name for source in sources))}"
     return replace(
         standing_for(selection.experiments, "versions", name),
-        warnings=list(selection.refused.values()),
         options={"suite": VersionSuite(sources, runs, set_aside, threshold, affected)},
     )
 

@@ -33,6 +33,8 @@ class VersionSuite:
     unaffected: list[str] = field(default_factory=list)
 
     def conduct(self, report: Report, verbose: bool) -> Failure | None:
+        for change in self.set_aside:
+            report(Finished(f"{change.name}: {in_a_line(change)}"))
         if self.only_affected and self.runs and (failure := self._keep_affected(report, verbose)):
             return failure
         zone = max(self.threshold, SAME_WITHIN_PCT)
@@ -101,7 +103,7 @@ class VersionSuite:
             if len(used) < len(self.runs):
                 report(Progress("tracing", about=self.runs[len(used)].experiment.name))
 
-        if differences.areas:
+        if differences.files:
             experiments = [run.for_the_worker for run in self.runs]
             timeouts = [experiment.settings.timeout_s or math.inf for experiment in experiments]
             supervise(_TRACE, experiments, receive, verbose, sum(timeouts))
