@@ -4,7 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := 0.18.1
 
-.PHONY: run test test-oldest lint format schemas setup
+.PHONY: run test test-oldest test-floors gpu-check lint format schemas setup
 
 run: $(READY)
 	$(BIN)/python run.py $(EXPERIMENT)
@@ -17,6 +17,15 @@ test-oldest: $(READY) .venv/peft-$(OLDEST)
 
 .venv/peft-$(OLDEST): | $(READY)
 	$(BIN)/python -m pip install --quiet --no-deps --target $@ peft==$(OLDEST)
+
+# The lowest versions that pyproject.toml allows. That torch is a download of gigabytes.
+test-floors:
+	$(PYTHON) -m venv .venv/floors
+	.venv/floors/bin/python -m pip install --quiet --constraint floors.txt '.[diffusion]' pytest hypothesis
+	.venv/floors/bin/python -m pytest tests/oldest_peft tests/worker/workloads/test_tasks.py tests/test_measure.py
+
+gpu-check: $(READY)
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 from adapterbench.errors import InputError
 
 if TYPE_CHECKING:
-    from adapterbench.api import compare, run
+    from adapterbench.api import compare, measure, run
     from adapterbench.storage.reading import load
 
-__all__ = ["InputError", "compare", "load", "run"]
+__all__ = ["InputError", "compare", "load", "measure", "run"]
 
 _HOMES = {
-    **dict.fromkeys(["run", "compare"], "adapterbench.api"),
+    **dict.fromkeys(["run", "compare", "measure"], "adapterbench.api"),
     "load": "adapterbench.storage.reading",
 }
 

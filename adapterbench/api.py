@@ -1,17 +1,21 @@
-"""`adapterbench.run` and `adapterbench.compare`."""
+"""`adapterbench.run`, `adapterbench.compare` and `adapterbench.measure`."""
 
 import os
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.prompts import PromptSet, checked_prompts
 from adapterbench.runner import Outcome, run_experiment
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.storage.naming import with_result_name
 from adapterbench.studies.compare.study import STUDY as COMPARE
+from adapterbench.views.progress import ProgressView
+from adapterbench.views.text import console
 
 PathLike = str | os.PathLike[str]
 
@@ -35,6 +39,35 @@ def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:
         paths = [paths]
     experiment = COMPARE.plan(_layers(overrides), False, [os.fspath(path) for path in paths])
     return _result_of(COMPARE.run(experiment, lambda event: None, False))
+
+
+def measure(
+    model: Any,
+    tokenizer: Any = None,
+    prompts: str | Iterable[str] | Mapping[str, Iterable[str]] | None = None,
+    **settings: Any,
+) -> BenchmarkResult:
+    """Measures a PeftModel that is in memory, and leaves it as it was. Nothing is saved.
+
+    `tokenizer` is the processor for a model of images or audio. Otherwise it is like `run`.
+
+    >>> print(measure(model, tokenizer, prompts=["How do tides work?"], time_budget_s=20))
+    """
+    from adapterbench.worker.in_memory import conduct, experiment_of
+
+    given = Layer("settings", _as_json(settings))
+    experiment = experiment_of(model, tokenizer, _by_category(prompts), given)
+    with ProgressView(console(sys.stderr), experiment.name, plain=False) as progress:
+        return _result_of(run_experiment(experiment, progress, job=conduct, save=False))
+
+
+def _by_category(prompts: Any) -> PromptSet | None:
+    if prompts is None:
+        return None
+    given = prompts if isinstance(prompts, Mapping) else {"prompts": prompts}
+    several = (name for name, texts in given.items() if isinstance(texts, Iterable))
+    lists = {n: [given[n]] if isinstance(given[n], str) else list(given[n]) for n in several}
+    return checked_prompts({str(name): lists.get(name, given[name]) for name in given}, "prompts")
 
 
 def _layers(overrides: dict[str, Any]) -> list[Layer]:

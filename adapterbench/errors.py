@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -45,7 +46,10 @@ def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    return "MemoryError" in type(error).__name__ or "can't allocate memory" in str(error)
+    """Each device has its own exception for it, and libraries wrap that in theirs."""
+    said = re.search(r"out of memory|can't allocate memory|_ALLOC_FAILED", str(error), re.I)
+    own = bool(said) or "MemoryError" in type(error).__name__
+    return own or (error.__cause__ is not None and is_out_of_memory(error.__cause__))
 
 
 def first_line(error: BaseException) -> str:

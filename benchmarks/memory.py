@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import gc
 import json
+import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from importlib import import_module
@@ -34,7 +35,8 @@ OTHERS = ("ia3/llama-default", "lora/llama-r8-all-linear", "prefix_tuning/llama-
 def plain(arm: str, quantized: bool, prompts_file: Path) -> float:
     """MiB at the peak of generating. It imports what a worker does, and uses none of it."""
     import_module("adapterbench.worker.passes")
-    import_module("bitsandbytes")
+    if not quantized:
+        sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
     torch.set_num_threads(1)
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig

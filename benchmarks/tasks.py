@@ -24,6 +24,7 @@ PARTS = {
     "smolvlm-r8": ("model.vision_model.post_layernorm", "vision"),
     "small-diffusion-r8": ("conv_out", "denoising"),
     "flan-t5-r8": ("encoder.final_layer_norm", "encoder"),
+    "whisper-r8": ("model.encoder.layer_norm", "encoder"),
     "distilbert-r8": ("embeddings", "forward"),
 }
 

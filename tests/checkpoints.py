@@ -5,9 +5,28 @@ from pathlib import Path
 
 import torch
 from peft import PeftModel, get_peft_model
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROWS = [{"prompt": f"Say {n}:", "completion": " yes" + "!" * (n % 3)} for n in range(30)]
+
+
+def nudged(model):
+    """As if trained."""
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model.eval()
+
+
+def rename_keys(folder, rename):
+    file = folder / "adapter_model.safetensors"
+    save_file({rename(key): tensor for key, tensor in load_file(file).items()}, file)
+
+
+def edit_config(folder, **changes):
+    file = folder / "adapter_config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | changes))
 
 
 def save_adapter(folder, base, config, steps=0, rows=ROWS):

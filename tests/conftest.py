@@ -46,6 +46,13 @@ def tiny_model(tmp_path_factory):
     return save_small_model(tmp_path_factory.mktemp("tiny"), num_hidden_layers=2)
 
 
+@pytest.fixture(scope="session")
+def models(tmp_path_factory, tiny_model):
+    from tiny_models import save_all
+
+    return save_all(tmp_path_factory.mktemp("models"), tiny_model)
+
+
 @pytest.fixture
 def experiment(suite, tiny_model):
     """Writes an experiment on the tiny model, and returns its folder."""

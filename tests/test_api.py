@@ -1,8 +1,13 @@
+import json
+from pathlib import Path
+
 import pytest
 import torch
+from support import run_here
 
 import adapterbench
 import utils
+from adapterbench.experiment import load_one
 from utils import BenchmarkConfig, BenchmarkStatus
 
 
@@ -57,3 +62,63 @@ def test_helpers(experiment, repository):
         "cancelled",
         "running",
     ]
+
+
+def test_a_result_that_a_script_fills_in_is_saved_by_log_results(experiment, repository, suite):
+    name, config = utils.validate_experiment_path(
+        experiment(category_generation_params={"short": {"max_new_tokens": 5}})
+    )
+    repository()
+    assert "short" in json.loads(Path(config.prompts_file).read_text())
+    assert config.category_generation_params["short"].get("max_new_tokens", 9) == 5
+    result = utils.BenchmarkResult(name, BenchmarkStatus.RUNNING, config.model_id)
+    running = result.save()
+    result.add_memory_log("start", 1.0, 0.0, 0.0)
+    result.update_meta_info({"base_params": 7}, {"base_model_size_mb": 2.0})
+    for category, seconds in (("short", 1.0), ("long", 3.0)):
+        result.add_metrics_for_category(
+            category, {"inference_time": seconds}, [{"inference_time": seconds}]
+        )
+    result.update_generation_info({"peak_ram_memory_mb": 4.0})
+    result.update_run_info(5.0, BenchmarkStatus.SUCCESS, peft_config={"target_modules": {"q_proj"}})
+    lines = []
+    utils.log_results(name, result, lines.append)
+    saved = adapterbench.load(suite / "results" / "lora--tiny.json")
+    assert (saved.generation_info.overall.inference_time, running.exists()) == (2, False)
+    assert saved.meta_info.parameters.base_params == 7
+    assert any("timed apart" in line for line in lines)
+
+
+def test_log_results_does_not_save_our_own(experiment, suite):
+    utils.log_results("mine", run_here(experiment()), lambda line: None)
+    assert not list(suite.glob("*results"))
+
+
+def test_the_prompts_of_pefts_benchmark_folder_are_used(experiment, suite):
+    folder = experiment()
+    (suite / "configs").mkdir()
+    (suite / "configs/prompts.json").write_text('{"theirs": ["Hello"]}')
+    assert list(load_one(folder).prompts) == ["short", "long"]
+    (folder / "benchmark_params.json").unlink()
+    assert load_one(folder).prompts == {"theirs": ["Hello"]}
+
+
+def test_a_run_imports_no_library_that_it_does_not_use(experiment, spawn, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    run = spawn(experiment(), "-v")
+    lines = run.communicate()[1].splitlines()
+    imported = {
+        line.rpartition("|")[2].strip().partition(".")[0]
+        for line in lines
+        if "." in line.rpartition("|")[2]
+    }
+    unused = {
+        "altair",
+        "bitsandbytes",
+        "codecarbon",
+        "datasets",
+        "diffusers",
+        "distributed",
+        "zeus",
+    }
+    assert (run.returncode, "peft" in imported, imported & unused) == (0, True, set())

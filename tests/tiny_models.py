@@ -23,7 +23,17 @@ def save_all(top, llama):
     t5 = hf.T5Config(**words, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4)
     t5.decoder_start_token_id = 0
     bert = hf.BertConfig(**words, **SHAPE, max_position_embeddings=48, num_labels=3)
+    sides = {"layers": 1, "attention_heads": 2, "ffn_dim": 32}
+    whisper = hf.WhisperConfig(
+        **words,
+        **{f"{side}_{key}": n for side in ("encoder", "decoder") for key, n in sides.items()},
+        **dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], 0),
+        d_model=16,
+        decoder_start_token_id=1,
+        begin_suppress_tokens=None,
+    )
     for name, model in {
+        "whisper": hf.WhisperForConditionalGeneration(whisper),
         "t5": hf.T5ForConditionalGeneration(t5),
         "bert": hf.BertForMaskedLM(bert),
         "classifier": hf.BertForSequenceClassification(bert),

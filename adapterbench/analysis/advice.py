@@ -30,7 +30,9 @@ def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
     for arm in experiment.arms[1:]:
         if (quality := (figures.quality or {}).get(arm.name)) is None:
             continue
-        if arm.adapter and arm.adapter.weights and _exactly_equal(quality) and not arm.variant_of:
+        saved = arm.adapter if arm.adapter and arm.adapter.weights and not arm.variant_of else None
+        # An activated LoRA does nothing until its tokens come, and has a warning of its own.
+        if saved and _exactly_equal(quality) and not saved.config.get("alora_invocation_tokens"):
             yield (
                 f"The saved weights of {arm.name} leave the output unchanged. Were they saved "
                 "before training?"

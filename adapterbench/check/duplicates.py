@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.attachments import MEDIA
 from adapterbench.experiment.jsonfile import label
 from adapterbench.schema.messages import ValidationResult
 from adapterbench.storage.fingerprint import identity_of
@@ -19,7 +20,7 @@ def look_alikes(experiments: dict[Path, Experiment], wanted: Sequence[Path]) -> 
             settings |= {"prompts_file": None}
         adapter = each.adapter and [each.adapter.config["peft_type"], each.adapter.revision]
         files = [file.digest for group in each.attachments.values() for file in group]
-        parts = [str(each.root), settings | {"images": None}, each.prompts, files, adapter]
+        parts = [str(each.root), settings | dict.fromkeys(MEDIA), each.prompts, files, adapter]
         key = json.dumps(parts, sort_keys=True)
         groups.setdefault(key, []).append(folder)
     return [group for group in groups.values() if len(group) > 1 and set(group) & set(wanted)]

@@ -8,7 +8,6 @@ from typing import Any, Self
 
 from adapterbench.errors import InputError, first_line, raise_all
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.adapter import WEIGHT_FILES
 from adapterbench.experiment.jsonfile import label, read_object
 from adapterbench.experiment.layers import merge
 from adapterbench.experiment.loading import inspect_folder
@@ -20,6 +19,7 @@ from adapterbench.experiment.suite import (
     absolute,
     at_or_below,
 )
+from adapterbench.experiment.weight_files import WEIGHT_FILES
 
 _TRAINING_STATE = (
     *("checkpoint-*", "global_step*", "runs", "optimizer*", "scheduler.pt", "scaler.pt"),

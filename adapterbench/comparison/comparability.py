@@ -133,7 +133,8 @@ def _differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> I
 
 
 def _input(sample: Prompt) -> str | None:
-    return f"[{sample.image}] {sample.prompt or ''}".strip() if sample.image else sample.prompt
+    file = sample.image or sample.audio
+    return f"[{file}] {sample.prompt or ''}".strip() if file else sample.prompt
 
 
 def _same_prompts(*sides: tuple[list[str | None], bool]) -> bool:

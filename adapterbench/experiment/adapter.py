@@ -13,8 +13,13 @@ from adapterbench.experiment.layers import Layer, merge
 from adapterbench.experiment.methods import FURTHER_METHODS, Quirks, known_methods, quirks_of
 from adapterbench.experiment.paths import require_files_inside, require_inside
 from adapterbench.experiment.suite import ADAPTER_FILE
+from adapterbench.experiment.weight_files import (
+    SAFETENSORS,
+    WEIGHT_FILES,
+    diffusion_loras,
+    weight_files,
+)
 
-WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MATCHED_LISTS = ("target_modules", "modules_to_save", "target_parameters", "exclude_modules")
 MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")
@@ -38,6 +43,12 @@ class AdapterSpec:
     experts: tuple["AdapterSpec", ...] = ()
     overridden: Mapping[str, str] = field(default_factory=dict)
     """The option that gave a field, where it is not the file's."""
+    single_file: bool = False
+    """`weights` is a diffusion LoRA as people share it, for diffusers to read."""
+    unread: tuple[Path, ...] = ()
+    """Other files of weights in its folder."""
+    in_memory: Any = field(default=None, compare=False)
+    """The PEFT model itself, where there is no folder."""
 
     @property
     def method(self) -> str:
@@ -48,6 +59,16 @@ class AdapterSpec:
         return quirks_of(self.method)
 
     @property
+    def trained(self) -> bool:
+        return bool(self.weights or self.experts) or self.in_memory is not None
+
+    @property
+    def trained_class(self) -> str:
+        """The class of the base, which PEFT records where there is no task_type."""
+        mapping = self.config.get("auto_mapping")
+        return str(mapping.get("base_model_class", "")) if isinstance(mapping, dict) else ""
+
+    @property
     def weights_at_hand(self) -> bool:
         """`check` leaves a hub adapter's weights where they are."""
         return bool(self.weights and self.weights.exists())
@@ -55,7 +76,7 @@ class AdapterSpec:
     @property
     def tokenizer_folder(self) -> Path | None:
         """A trainer saves the tokenizer beside the weights, with any new tokens and template."""
-        folder = self.weights and self.weights.parent
+        folder = None if self.single_file else self.weights and self.weights.parent
         return folder if folder and (folder / TOKENIZER_CONFIG).exists() else None
 
     def error(self, key: str, problem: str) -> InputError:
@@ -67,28 +88,60 @@ class AdapterSpec:
 def read_adapter(
     folder: Path, roots: Sequence[Path] = (), overrides: Sequence[Layer] = ()
 ) -> AdapterSpec:
-    """Links in the folder must stay inside `roots`, if there are any."""
+    """`folder` may be a diffusion LoRA's file. Links must stay inside `roots`, if there are any."""
     spec = _read_one(folder, roots, overrides)
     return replace(spec, experts=_experts(spec, folder, roots))
 
 
 def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = ()) -> AdapterSpec:
-    if roots:
+    if roots and folder.is_dir():
         require_files_inside(folder, roots)
-    path = folder / ADAPTER_FILE
-    config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
+    path, config = folder / ADAPTER_FILE, {"peft_type": "LORA"}
+    weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
+    single = None if weights else _only_diffusion_lora(folder)
+    if single and not os.path.lexists(path):
+        path = single
+    else:
+        config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
     for layer in overrides:
         config = merge(config, layer.values)
-    weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
-    overridden = {key: layer.source for layer in overrides for key in layer.values}
-    spec = AdapterSpec(label(path), config, weights, overridden=overridden)
+    spec = AdapterSpec(
+        *(label(path), config, weights or single),
+        overridden={key: layer.source for layer in overrides for key in layer.values},
+        single_file=bool(single),
+        unread=tuple(file for file in weight_files(folder) if file not in (weights, single)),
+    )
     config["peft_type"] = _method(spec)
-    if not weights and (stray := sorted(folder.glob("adapter*.safetensors*"))):
-        raise InputError(
-            f"{label(stray[0])}: these weights would be ignored. Rename them to {WEIGHT_FILES[0]}."
-        )
     raise_all([*_bad_module_lists(spec), *_bad_values(spec)])
     return spec
+
+
+def _only_diffusion_lora(folder: Path) -> Path | None:
+    if len(files := diffusion_loras(folder)) > 1:
+        raise InputError(
+            f"{label(folder)}: holds several LoRAs, such as {files[0].name} and {files[1].name}. "
+            "Give the path of one."
+        )
+    return files[0] if files else None
+
+
+def holds_adapter(path: Path) -> bool:
+    return os.path.lexists(path / ADAPTER_FILE) or bool(diffusion_loras(path))
+
+
+def unread_weights(spec: AdapterSpec, model: str) -> Iterator[str]:
+    """Warnings, or an error where a fresh adapter would be timed in place of those weights."""
+    for file in spec.unread:
+        if os.path.realpath(file.parent) == os.path.realpath(model) and "adapter" not in file.name:
+            continue
+        if not spec.weights:
+            name = WEIGHT_FILES[SAFETENSORS not in file.name]
+            raise InputError(
+                f"{label(file)}: these weights would be ignored. Rename them to {name} if they "
+                "are the adapter's alone. If they hold the base too, load them and save the "
+                "adapter with save_pretrained."
+            )
+        yield f"{label(file)} is not read. The adapter's weights are those in {spec.weights.name}."
 
 
 def _experts(spec: AdapterSpec, folder: Path, roots: Sequence[Path]) -> tuple[AdapterSpec, ...]:

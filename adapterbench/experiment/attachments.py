@@ -5,7 +5,7 @@ import io
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.jsonfile import label
@@ -14,11 +14,13 @@ from adapterbench.files import MIB
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-MAX_IMAGES = 100
-MAX_IMAGE_BYTES = 32 * MIB
+MAX_FILES = 100
+MAX_FILE_BYTES = 32 * MIB
 # Some of Pillow's other formats start an outside program.
 IMAGE_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff")
+AUDIO_SUFFIXES = (".wav", ".flac", ".ogg", ".opus", ".mp3")
+_LONGEST_CLIP_S = 600
 
 
 @dataclass(frozen=True)
@@ -30,15 +32,24 @@ class Attachment:
     def digest(self) -> str:
         return hashlib.sha256(self.data).hexdigest()
 
+    @property
+    def label(self) -> str:
+        """Says in a result whether two runs saw the same file."""
+        return f"{self.name} {self.digest[:8]}"
+
+
+def _read(path: Path) -> Attachment:
+    try:
+        if not path.is_file() or path.stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"{label(path)}: not a file of at most {MAX_FILE_BYTES // MIB} MiB.")
+        return Attachment(path.name, path.read_bytes())
+    except OSError as error:
+        raise InputError(f"{label(path)}: cannot be read: {error.strerror}.") from None
+
 
 def read_image(path: Path) -> Attachment:
     """Decodes it once, so that a damaged one is named before any model loads."""
-    try:
-        if not path.is_file() or path.stat().st_size > MAX_IMAGE_BYTES:
-            raise InputError(f"{label(path)}: not a file of at most {MAX_IMAGE_BYTES // MIB} MiB.")
-        image = Attachment(path.name, path.read_bytes())
-    except OSError as error:
-        raise InputError(f"{label(path)}: cannot be read: {error.strerror}.") from None
+    image = _read(path)
     try:
         decode_image(image)
     except Exception as error:
@@ -62,3 +73,29 @@ def decode_image(attachment: Attachment) -> "Image":
         image = image.convert("I").point(lambda value: value / 256).convert("L")
     white = Image.new("RGBA", image.size, "white")
     return Image.alpha_composite(white, image.convert("RGBA")).convert("RGB")
+
+
+def read_audio(path: Path) -> Attachment:
+    clip = _read(path)
+    try:
+        samples, _ = decode_audio(clip)
+    except RuntimeError as error:
+        raise InputError(
+            f"{label(path)}: cannot be read as audio. Save it as {', '.join(AUDIO_SUFFIXES)}."
+        ) from error
+    if not len(samples):
+        raise InputError(f"{label(path)}: holds no sound. Record it again, or remove it.")
+    return clip
+
+
+def decode_audio(attachment: Attachment) -> tuple[Any, int]:
+    """The samples of one channel, and how many of them make a second."""
+    import soundfile
+
+    with soundfile.SoundFile(io.BytesIO(attachment.data)) as file:
+        samples = file.read(_LONGEST_CLIP_S * file.samplerate, "float32", always_2d=True)
+        return samples.mean(axis=1), file.samplerate
+
+
+MEDIA = {"images": (IMAGE_SUFFIXES, read_image), "audio": (AUDIO_SUFFIXES, read_audio)}
+"""By the setting that names such files."""

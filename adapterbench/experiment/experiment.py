@@ -45,6 +45,8 @@ class Experiment:
     """In place of those that the settings name."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """What a study's analysis needs of its command line."""
+    checkpoint: Any = field(default=None, compare=False)
+    """Stands in for the base's files, where the model is in memory."""
 
     @property
     def arms(self) -> Sequence[ArmSpec]:

@@ -1,9 +1,11 @@
 """Asks the model hub for a commit, and says why it did not give what was asked for."""
 
+import json
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from adapterbench.errors import first_line
 
@@ -39,14 +41,10 @@ def explain_refusal(
     """The rest of a sentence that starts with `name`."""
     from huggingface_hub import errors
 
-    causes = [error]
-    while (cause := causes[-1].__cause__) and cause not in causes:
-        causes.append(cause)
-
     def caused_by(*kinds: type) -> bool:
-        return any(isinstance(cause, kinds) for cause in causes)
+        return any(isinstance(cause, kinds) for cause in _causes(error))
 
-    statuses = {getattr(getattr(c, "response", None), "status_code", None) for c in causes}
+    statuses = _statuses(error)
     if caused_by(errors.GatedRepoError):
         page = f"https://huggingface.co/{'datasets/' * (kind == 'data set')}{name}"
         return f"is gated. Accept its terms at {page}, then {_LOG_IN}."
@@ -58,9 +56,41 @@ def explain_refusal(
             f"is no local {kind}, and the hub will not give it to you{at}. Check the spelling; "
             f"if it is private or gated, {_LOG_IN}."
         )
+    if 429 in statuses:
+        return f"cannot be fetched, since the hub limits your requests. Wait, or {_LOG_IN}."
     if caused_by(errors.LocalEntryNotFoundError, errors.OfflineModeIsEnabled, ConnectionError):
         return (
             "is not in the cache, and the hub cannot be reached. Check the connection and "
             "HF_HUB_OFFLINE, or give a local path."
         )
     return f"cannot be loaded: {first_line(error)}"
+
+
+def lacks_revision(model: str, revision: str) -> bool:
+    """Whether the hub has the model, and says that it has no such revision."""
+    from huggingface_hub import errors
+
+    try:
+        index_file(model, revision)
+    except (OSError, errors.EntryNotFoundError, errors.RevisionResolutionError) as error:
+        return 404 in _statuses(error) and bool(model_config(model, None))
+    return False
+
+
+def model_config(model: str, revision: str | None) -> dict[str, Any]:
+    """Empty if it cannot be had. The worker then says why."""
+    with suppress(Exception):
+        return dict(json.loads(index_file(model, revision).read_bytes()))
+    return {}
+
+
+def _causes(error: BaseException) -> list[BaseException]:
+    causes = [error]
+    while (cause := causes[-1].__cause__) and cause not in causes:
+        causes.append(cause)
+    return causes
+
+
+def _statuses(error: BaseException) -> set[int | None]:
+    responses = (getattr(cause, "response", None) for cause in _causes(error))
+    return {getattr(response, "status_code", None) for response in responses}

@@ -12,8 +12,9 @@ from pathlib import Path
 import psutil
 
 from adapterbench.errors import InputError, noting, show, suggest
-from adapterbench.experiment.adapter import AdapterSpec, read_adapter
+from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter, unread_weights
 from adapterbench.experiment.arms import NEED_AN_ADAPTER
+from adapterbench.experiment.checkpoints import implied_task, trained_base
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.jsonfile import label, read_object
 from adapterbench.experiment.layers import (
@@ -30,6 +31,7 @@ from adapterbench.experiment.sources import Sources
 from adapterbench.experiment.suite import (
     ADAPTER_FILE,
     PARAMS_FILE,
+    SUITE_PROMPTS,
     current_suite,
     experiment_name,
     find_experiments,
@@ -63,7 +65,7 @@ def inspect_folder(
         if root != current_suite():
             require_results_inside(root)
             require_inside(root / DEFAULTS_FILE, [root], label(root / DEFAULTS_FILE))
-        suite = _file_layer(root / DEFAULTS_FILE)
+        suite = _suite_layers(root)
     with noting(problems):
         require_inside(folder / PARAMS_FILE, [root, folder], label(folder / PARAMS_FILE))
         _refuse_misnamed_params(folder)
@@ -75,15 +77,21 @@ def inspect_folder(
 
     adapter, warnings = None, list[str]()
     # Without the settings, there is no telling whether an adapter is missing.
-    if not problems or os.path.lexists(folder / ADAPTER_FILE):
+    if not problems or holds_adapter(folder):
         with noting(problems):
             adapter, warnings = _choose_adapter(folder, sources, to_adapter)
-    if (trained := _trained_base(adapter)) and not any("model_id" in o.values for o in local):
-        sources = _sound_sources(root, [*suite, *trained, *local], problems)
-    sources = replace(sources, fetch=fetch and not problems, home=home)
+    for imply in (trained_base, implied_task):
+        with noting(problems):
+            implied, notes = imply(adapter, local, sources)
+            suite, warnings = [*suite, *implied], [*warnings, *notes]
+            if implied:
+                sources = replace(_sound_sources(root, [*suite, *local], problems), home=home)
+    sources = replace(sources, fetch=fetch and not problems)
     experiment = _assemble(experiment_name(folder), sources, problems)
     if unreadable or not experiment:
         return None, problems
+    with noting(problems):
+        warnings += unread_weights(adapter, experiment.model) if adapter else ()
     warnings += experiment.warnings
     experiment = replace(experiment, adapter=adapter, warnings=warnings, folder=folder)
     return replace(experiment, trust_remote_code=trust_remote_code), problems
@@ -101,9 +109,18 @@ def load_one(
 def load_defaults(overrides: Sequence[Layer] = (), trust_remote_code: bool = False) -> Experiment:
     """The working directory's default settings, with no adapter."""
     problems: list[str] = []
-    sources = _sources(Path.cwd(), [*_file_layer(Path.cwd() / DEFAULTS_FILE), *overrides])
+    sources = _sources(Path.cwd(), [*_suite_layers(Path.cwd()), *overrides])
     experiment = _if_sound(_assemble("defaults", sources, problems), problems)
     return replace(experiment, trust_remote_code=trust_remote_code)
+
+
+def load_in_memory(
+    name: str, adapter: AdapterSpec, layers: list[Layer], prompts: PromptSet | None
+) -> Experiment:
+    """For a model that is loaded already. No folder's settings apply."""
+    problems: list[str] = []
+    sources = replace(_sources(Path.cwd(), layers), loaded=True, given_prompts=prompts)
+    return replace(_if_sound(_assemble(name, sources, problems), problems), adapter=adapter)
 
 
 def _if_sound(experiment: Experiment | None, problems: list[str]) -> Experiment:
@@ -173,7 +190,7 @@ def _choose_adapter(
     if adapter_id := sources.settings.adapter_id:
         replaced = [f"adapter_id replaces {label(file)}."] * has_file
         return sources.adapter(adapter_id, overrides), replaced
-    if has_file:
+    if holds_adapter(folder):
         return read_adapter(folder, [sources.root, folder], overrides), []
     if overrides or set(sources.settings.arms) <= set(NEED_AN_ADAPTER):
         raise InputError(
@@ -202,20 +219,20 @@ def _file_layer(path: Path) -> list[Layer]:
     return [Layer(label(path), read_object(path), path.parent)] if os.path.lexists(path) else []
 
 
-def _trained_base(adapter: AdapterSpec | None) -> list[Layer]:
-    """Trained weights only fit the base that they were trained on."""
-    if not (adapter and adapter.weights and adapter.config.get("base_model_name_or_path")):
-        return []
-    config = adapter.config
-    values = {"model_id": config["base_model_name_or_path"], "revision": config.get("revision")}
-    return [Layer(f"{adapter.source} (base_model_name_or_path)", values, adapter.weights.parent)]
+def _suite_layers(root: Path) -> list[Layer]:
+    """PEFT's own benchmark keeps its prompts in a file that no setting names."""
+    layers = _file_layer(root / DEFAULTS_FILE)
+    named = any(layer.values.get(key) for layer in layers for key in ("prompts_file", "dataset"))
+    if os.path.lexists(root / SUITE_PROMPTS) and not named:
+        layers.append(Layer(label(root / SUITE_PROMPTS), {"prompts_file": SUITE_PROMPTS}, root))
+    return layers
 
 
 def _refuse_misnamed_params(folder: Path) -> None:
     """A settings file under a near name would be ignored, and the defaults measured instead."""
     if (folder / PARAMS_FILE).exists():
         return
-    for path in folder.iterdir():
+    for path in folder.glob("*"):
         if re.fullmatch(r"benchmarks?[_ -]?param\w*\.json(\.txt)?", path.name, re.IGNORECASE):
             raise InputError(f"{label(path)}: this would be ignored. Rename it to {PARAMS_FILE}.")
 

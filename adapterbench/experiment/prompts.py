@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.jsonfile import label, read_object
@@ -41,8 +41,10 @@ def default_prompts(task: str) -> Path:
 
 
 def read_prompts(path: Path) -> dict[str, list[str]]:
-    source = label(path)
-    given = read_object(path, MAX_PROMPTS_BYTES)
+    return checked_prompts(read_object(path, MAX_PROMPTS_BYTES), label(path))
+
+
+def checked_prompts(given: Mapping[str, Any], source: str) -> dict[str, list[str]]:
     prompts = {name: texts for name, texts in given.items() if not name.startswith("_")}
     if not prompts:
         raise InputError(f'{source}: no prompts. Write them as {{"short": ["A prompt"]}}.')

@@ -39,7 +39,9 @@ Beams = Annotated[Whole, Field(ge=1, le=1024)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
 BatchSize = Annotated[Whole, Field(ge=1, le=4096)]
 AdapterCount = Annotated[Whole, Field(ge=1, le=1024)]
-Task = Literal["text-generation", "seq2seq", "image-text-to-text", "forward", "text-to-image"]
+Task = Literal[
+    "text-generation", "seq2seq", "image-text-to-text", "speech-to-text", "forward", "text-to-image"
+]
 Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2"]
 ArmName = Annotated[
     Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
@@ -131,6 +133,7 @@ class BenchmarkConfig(_Strict):
     compose: Composition | None
     autocast_adapter_dtype: OfTheAdapter[bool]
     torch_compile: bool
+    use_kernels: bool
     attn_implementation: Resolved[Annotated[Attention, BeforeValidator(_word)]]
     cache_implementation: Annotated[Literal["dynamic", "static"], BeforeValidator(_word)]
     seed: Measuring[Annotated[Whole, Field(ge=0, lt=2**32)]]
@@ -141,6 +144,7 @@ class BenchmarkConfig(_Strict):
     images: Resolved[Annotated[list[Text], Field(min_length=1)] | None]
     image_size: Annotated[Whole, Field(ge=8, le=8192)] | None
     image_splitting: bool | None
+    audio: Resolved[Annotated[list[Text], Field(min_length=1)] | None]
     batch_size: BatchSize
     batch_sizes: Annotated[list[BatchSize], Field(min_length=1, max_length=16)] | None
     num_beams: Beams
@@ -174,7 +178,7 @@ class BenchmarkConfig(_Strict):
             raise ValueError("use auto, cpu, mps, cuda or xpu, or one GPU such as cuda:1")
         return device
 
-    @field_validator("images", "adapter_counts", mode="before")
+    @field_validator("images", "audio", "adapter_counts", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value

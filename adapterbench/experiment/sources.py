@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapterbench.errors import InputError, noting, raise_all, show
-from adapterbench.experiment.adapter import WEIGHT_FILES, AdapterSpec, read_adapter
-from adapterbench.experiment.attachments import IMAGE_SUFFIXES, MAX_IMAGES, Attachment, read_image
+from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter
+from adapterbench.experiment.attachments import MAX_FILES, MEDIA, Attachment
 from adapterbench.experiment.dataset import sample_prompts
 from adapterbench.experiment.download import download_adapter
 from adapterbench.experiment.hub import (
@@ -21,10 +21,11 @@ from adapterbench.experiment.hub import (
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import Layer, origin
 from adapterbench.experiment.paths import is_inside, require_files_inside, require_inside
-from adapterbench.experiment.prompts import Inputs, default_prompts, read_prompts
+from adapterbench.experiment.prompts import Inputs, PromptSet, default_prompts, read_prompts
 from adapterbench.experiment.rows import FORMATS
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import ADAPTER_FILE, absolute
+from adapterbench.experiment.weight_files import WEIGHT_FILES
 
 
 @dataclass(frozen=True)
@@ -51,40 +52,42 @@ class Sources:
     """Whether to download an adapter's weights and a data set's rows."""
     home: Path | None = None
     """Where the folder belongs, if it was taken out of git into another place."""
+    loaded: bool = False
+    """The model is in memory, so `model_id` is only its name."""
+    given_prompts: PromptSet | None = None
 
     def model(self) -> str:
         """A hub id, or the absolute path of a folder."""
-        return self._model(*base_setting(self.settings))
+        return self.settings.model_id if self.loaded else self._model(*base_setting(self.settings))
 
     def attachments(self) -> dict[str, list[Attachment]]:
         """By the setting that names them."""
-        found = {}
-        if self.settings.images:
-            found["images"] = self._images(self.settings.images)
+        given = {key: getattr(self.settings, key) for key in MEDIA}
+        found = {key: self._media(key, names) for key, names in given.items() if names}
         if compose := self.settings.compose:
             found["compose"] = [self._config("compose.vision_encoder", compose.vision_encoder)]
         return found
 
-    def _images(self, names: Sequence[str]) -> list[Attachment]:
-        files = []
-        for named in (self._locate("images", name) for name in names):
+    def _media(self, key: str, names: Sequence[str]) -> list[Attachment]:
+        files, (suffixes, read) = [], MEDIA[key]
+        for named in (self._locate(key, name) for name in names):
             if not os.path.exists(named.confined()):
                 raise _no_such_file(named)
             inside = [named.path]
             if named.path.is_dir():
-                pictures = (f for f in named.path.iterdir() if f.suffix.lower() in IMAGE_SUFFIXES)
-                inside = sorted(file for file in pictures if not file.name.startswith("."))
+                fitting = (f for f in named.path.iterdir() if f.suffix.lower() in suffixes)
+                inside = sorted(file for file in fitting if not file.name.startswith("."))
             if not inside:
-                raise InputError(f"{named.place} holds no {', '.join(IMAGE_SUFFIXES)} file.")
+                raise InputError(f"{named.place} holds no {', '.join(suffixes)} file.")
             files += [replace(named, path=file).confined() for file in inside]
-            if len(files) > MAX_IMAGES:
-                raise InputError(f"{named.place}: more images than the limit of {MAX_IMAGES}.")
-        images, problems = list[Attachment](), list[str]()
+            if len(files) > MAX_FILES:
+                raise InputError(f"{named.place}: more files than the limit of {MAX_FILES}.")
+        attachments, problems = list[Attachment](), list[str]()
         for file in files:
             with noting(problems):
-                images.append(read_image(file))
+                attachments.append(read(file))
         raise_all(map(InputError, problems))
-        return images
+        return attachments
 
     def _config(self, key: str, name: str) -> Attachment:
         model = self._model(key, name)
@@ -118,7 +121,7 @@ class Sources:
 
     def adapter(self, adapter_id: str, overrides: Sequence[Layer]) -> AdapterSpec:
         named = self._locate("adapter_id", adapter_id)
-        if os.path.isfile(named.path / ADAPTER_FILE):
+        if holds_adapter(named.path):
             return read_adapter(named.confined(), named.roots, overrides)
         if os.path.exists(named.path):
             raise InputError(f"{named.place} is not a folder that holds an {ADAPTER_FILE}.")
@@ -126,21 +129,25 @@ class Sources:
         folder, commit = download_adapter(adapter_id, revision, named.place, not self.fetch)
         spec = read_adapter(folder, overrides=overrides)
         weights = spec.weights or folder / WEIGHT_FILES[0]
-        source = f"{adapter_id}/{ADAPTER_FILE}"
-        return replace(spec, source=source, weights=weights, revision=commit)
+        source = adapter_id if folder.is_file() else f"{adapter_id}/{ADAPTER_FILE}"
+        return replace(spec, source=source, weights=weights, revision=commit, unread=())
 
     def prompts(self) -> Inputs:
-
+        if self.given_prompts:
+            return Inputs(self.given_prompts)
         if self.settings.dataset:
             return self._dataset(self.settings.dataset.name)
+        return Inputs(read_prompts(self.prompts_file()))
+
+    def prompts_file(self) -> Path:
         if self.settings.prompts_file is None:
-            return Inputs(read_prompts(default_prompts(self.settings.task)))
+            return default_prompts(self.settings.task)
         named = self._locate("prompts_file", self.settings.prompts_file)
         if not os.path.exists(named.confined()):
             raise _no_such_file(named)
         if named.path.suffix.lower() in set(FORMATS) - {".json", ".txt"}:
             raise InputError(f"{named.place} is a table, not a prompts file. Name it in dataset.")
-        return Inputs(read_prompts(named.path))
+        return named.path
 
     def _dataset(self, name: str) -> Inputs:
         named = self._locate("dataset.name", name)

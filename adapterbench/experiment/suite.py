@@ -6,10 +6,12 @@ from pathlib import Path
 
 from adapterbench.errors import InputError, raise_all, suggest
 from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.weight_files import WEIGHT_FILES, diffusion_loras, weight_files
 
 EXPERIMENTS = "experiments"
 ADAPTER_FILE = "adapter_config.json"
 PARAMS_FILE = "benchmark_params.json"
+SUITE_PROMPTS = "configs/prompts.json"
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
@@ -80,7 +82,7 @@ def _experiments_folder(folder: Path) -> Path | None:
 
 
 def at_or_below(path: Path) -> list[Path]:
-    if path.name in (ADAPTER_FILE, PARAMS_FILE) and os.path.isfile(path):
+    if path.name in (ADAPTER_FILE, PARAMS_FILE, *WEIGHT_FILES) and os.path.isfile(path):
         path = path.parent
     if not os.path.exists(path):
         near = next(parent for parent in path.parents if os.path.isdir(parent))
@@ -88,17 +90,20 @@ def at_or_below(path: Path) -> list[Path]:
         hint = suggest(wanted, next(os.walk(near), ("", [], []))[1], "Check the path.")
         raise InputError(f"{label(path)}: no such folder. {hint}")
     if not path.is_dir():
+        if diffusion_loras(path):
+            return [path]
         raise InputError(f"{label(path)}: not a folder. Give the folder that holds {ADAPTER_FILE}.")
     if found := _walk(path):
         return found
-    raise InputError(f"{label(path)}: no {ADAPTER_FILE} in or below this folder. Add one.")
+    what = "".join(f" to say what {file.name} holds" for file in weight_files(path)[:1])
+    raise InputError(f"{label(path)}: no {ADAPTER_FILE} in or below this folder{what}. Add one.")
 
 
 def _walk(top: Path) -> list[Path]:
     found, with_params = [], []
     for folder, children, files in os.walk(top):
         children[:] = sorted(child for child in children if not child.startswith("."))
-        if ADAPTER_FILE in files:
+        if ADAPTER_FILE in files or diffusion_loras(Path(folder)):
             found.append(Path(folder))
             # What lies inside an experiment, such as a Trainer's checkpoints, belongs to it.
             children.clear()

@@ -119,6 +119,7 @@ class RunTimes(Section):
 class Prompt(Section):
     prompt: str | None = None
     image: str | None = None
+    audio: str | None = None
     prompt_tokens: int | None = None
     cut_from_tokens: int | None = None
     padded_tokens: int | None = None

@@ -41,6 +41,20 @@ class BenchmarkResult(Section):
     def to_dict(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
 
+    def __str__(self) -> str:
+        from adapterbench.display import as_text
+
+        return as_text(self)
+
+    def __repr__(self) -> str:
+        """Its fields hold the time of every step, which nobody can read."""
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        from adapterbench.display import as_html
+
+        return as_html(self)
+
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Writes to `path`, or else to the folder that the branch and the status choose."""
         from adapterbench.storage.routing import store

@@ -39,7 +39,7 @@ _STOPS = {
 
 
 def show_summary(screen: Console, name: str, result: BenchmarkResult, study: StudyView) -> None:
-    for part in _summary(name, result, study):
+    for part in summary_parts(name, result, study):
         if isinstance(part, list):
             show(screen, part)
         else:
@@ -53,7 +53,7 @@ def summary_text(name: str, result: BenchmarkResult, study: StudyView) -> str:
     return buffer.getvalue()
 
 
-def _summary(
+def summary_parts(
     name: str, result: BenchmarkResult, study: StudyView
 ) -> Iterator[str | Text | list[Block]]:
     run, info = result.run_info, result.generation_info

@@ -17,6 +17,7 @@ from adapterbench.schema.run import Hardware
 
 Usage = tuple[int, int]
 """Bytes allocated and reserved."""
+_AMPERE = 8
 
 
 class Device:
@@ -55,6 +56,16 @@ class Device:
         """Where a model goes that is not spread over several."""
         return self.kind
 
+    def make_current(self) -> None:
+        """Keeps a library that names no card from opening the first."""
+
+    def make_room(self, model_bytes: Callable[[], int]) -> None:
+        """Takes further cards into use, if the model needs them."""
+
+    def native(self, dtype: torch.dtype) -> torch.dtype:
+        """`dtype`, or the nearest that the hardware need not emulate."""
+        return dtype
+
     def restart_peak(self) -> None:
         """Like `reset_peak`, in the middle of a run, so that cached memory stays."""
 
@@ -86,6 +97,29 @@ class Gpus(Device):
     def __init__(self, kind: str, indices: list[int]) -> None:
         self.kind, self.indices = kind, indices
         self._api = getattr(torch, kind)
+        self._spare: list[int] = []
+
+    def keep_freest(self) -> None:
+        """Asking torch for a card's free memory would take a context, and so memory, on each."""
+        query = ("nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits")
+        free = dict(re.findall(r"GPU-(\S+), (\d+)", _output(*query)))
+        by_index = {i: int(free.get(u, 0)) for i, u in zip(self.indices, self.uuids(), strict=True)}
+        freest, *self._spare = sorted(self.indices, key=lambda index: -by_index[index])
+        self.indices = [freest]
+
+    def make_current(self) -> None:
+        self._api.set_device(self.indices[0])
+
+    def make_room(self, model_bytes: Callable[[], int]) -> None:
+        size = model_bytes() if self._spare else 0
+        while self._spare and size > sum(self._room().values()):
+            self.indices.append(self._spare.pop(0))
+
+    def native(self, dtype: torch.dtype) -> torch.dtype:
+        cards = map(self._api.get_device_properties, self.indices)
+        nvidia = self.kind == "cuda" and not torch.version.hip
+        emulated = dtype == torch.bfloat16 and nvidia and any(c.major < _AMPERE for c in cards)
+        return torch.float16 if emulated else dtype
 
     def synchronize(self) -> None:
         for index in self.indices:
@@ -111,6 +145,7 @@ class Gpus(Device):
         return self._sum("max_memory_allocated"), self._sum("max_memory_reserved")
 
     def reset_peak(self) -> None:
+        self._api.init()
         self._api.empty_cache()
         self.restart_peak()
 
@@ -127,10 +162,11 @@ class Gpus(Device):
     def placement(self) -> dict[str, Any]:
         if len(self.indices) == 1:
             return {"device_map": {"": self.first()}}
-        # Filling one GPU before the next keeps a model whole where it fits. The rest of each is
-        # left for activations, caches and the merged arm's weights.
-        room = {index: int(0.8 * self._api.mem_get_info(index)[0]) for index in self.indices}
-        return {"device_map": "sequential", "max_memory": room}
+        return {"device_map": "sequential", "max_memory": self._room()}
+
+    def _room(self) -> dict[int, int]:
+        """The rest of each card is left for activations, caches and the merged arm's weights."""
+        return {index: int(0.8 * self._api.mem_get_info(index)[0]) for index in self.indices}
 
     def narrow_to(self, used: set[torch.device]) -> None:
         self.indices = sorted(d.index for d in used if d.type == self.kind) or self.indices
@@ -199,7 +235,18 @@ def select_device(name: str) -> Device:
 def open_device(name: str, num_threads: int | None) -> Device:
     if num_threads:
         torch.set_num_threads(num_threads)
-    return select_device(name)
+    device = select_device(name)
+    if isinstance(device, Gpus) and len(device.indices) > 1:
+        device.keep_freest()
+    return device
+
+
+def unseen_card() -> str | None:
+    """The name of a GPU that the driver lists, unless the user has hidden all from torch."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    listed = re.search(r"GPU \d+: ([^(\n]+)", _output("nvidia-smi", "-L"))
+    return listed[1].strip() if listed else None
 
 
 def report_hardware(choice: tuple[str, int | None], report: Callable[[Hardware], None]) -> None:

@@ -1,11 +1,9 @@
-"""Accelerators are faked here, at torch's own calls, since the test machine may have none."""
-
-import os
 import time
 from types import SimpleNamespace
 
 import pytest
 import torch
+from fake_gpus import driver_says, only, two_gpus
 
 from adapterbench.schema.messages import Measurements
 from adapterbench.worker.devices import Device, select_device
@@ -17,33 +15,6 @@ def peak_during(work, device):
     with HighWater(device) as water:
         work()
     return water.peak
-
-
-def only(monkeypatch, kind):
-    for each in ("cuda", "xpu", "mps"):
-        monkeypatch.setattr(getattr(torch, each), "is_available", lambda found=each == kind: found)
-
-
-def two_gpus(monkeypatch, kind):
-    only(monkeypatch, kind)
-    state = SimpleNamespace(now=[10, 20], peak=[99, 99], synchronized=[])
-    calls = {
-        "device_count": lambda: 2,
-        "synchronize": state.synchronized.append,
-        "empty_cache": lambda: None,
-        "memory_allocated": lambda i: state.now[i],
-        "memory_reserved": lambda i: 2 * state.now[i],
-        "max_memory_allocated": lambda i: state.peak[i],
-        "max_memory_reserved": lambda i: 2 * state.peak[i],
-        "reset_peak_memory_stats": lambda i: state.peak.__setitem__(i, state.now[i]),
-        "mem_get_info": lambda i: (1000 * (i + 1), 4000),
-        "get_device_properties": lambda i: SimpleNamespace(
-            name="Card", total_memory=2**30, uuid=f"id-{i}"
-        ),
-    }
-    for name, call in calls.items():
-        monkeypatch.setattr(getattr(torch, kind), name, call)
-    return state
 
 
 @pytest.mark.parametrize("kind", ["cuda", "xpu"])
@@ -103,9 +74,7 @@ def warnings_while_timing(device):
 
 def test_another_process_on_the_same_gpu_is_reported(monkeypatch, suite):
     two_gpus(monkeypatch, "cuda")
-    (suite / "nvidia-smi").write_text("#!/bin/sh\necho GPU-id-0; echo GPU-id-1; echo GPU-id-1\n")
-    (suite / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{suite}{os.pathsep}{os.environ['PATH']}")
+    driver_says(monkeypatch, suite, "GPU-id-0", "GPU-id-1", "GPU-id-1")
     assert warnings_while_timing(select_device("cuda:0")) == []
     assert "1 other process" in warnings_while_timing(select_device("cuda:1"))[0]
 

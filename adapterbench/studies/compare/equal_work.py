@@ -6,11 +6,12 @@ from typing import Any
 from adapterbench.comparison.comparability import NOT_THE_WORK
 from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.attachments import MEDIA
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.storage.fingerprint import base_digest
 
 # These are compared by the files that they name, since two folders may each hold a copy.
-_NAME_FILES = ("model_id", "prompts_file", "dataset", "images")
+_NAME_FILES = ("model_id", "prompts_file", "dataset", *MEDIA)
 
 
 def require_equal_work(first: Experiment, other: Experiment) -> None:
@@ -47,8 +48,7 @@ def _differing(first: Experiment, other: Experiment) -> Iterator[str]:
         causes = ("dataset", "prompts_file", "seed", "answer_samples")
         in_use = "dataset" if first.settings.dataset else "prompts_file"
         yield next((key for key in causes if _value(first, key) != _value(other, key)), in_use)
-    if first.attachments != other.attachments:
-        yield "images"
+    yield from (key for key in MEDIA if first.attachments.get(key) != other.attachments.get(key))
 
 
 def _inputs(experiment: Experiment) -> object:

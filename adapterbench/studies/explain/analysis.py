@@ -69,7 +69,9 @@ def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkRes
         step_times = {c: time / steps[c] for c, time in attribution.base_times().items()}
         if profiled and profiled.keys() == step_times.keys():
             _add_work(split, counted, profiled, steps)
-            _add_bound(split, profiled, step_times, found.modules == "adapted")
+            # torch's profiler sees only how long MPS took to queue an operator.
+            if result.run_info.hardware.device != "mps":
+                _add_bound(split, profiled, step_times, found.modules == "adapted")
 
 
 def _split(lockstep: Estimate, attribution: Attribution, names: Sequence[str]) -> Split:

@@ -45,7 +45,9 @@ class _Call:
 
 def profile_operators(bench: Bench, names: Sequence[str], outline: Outline, report: Report) -> None:
     report(Progress("profile"))
-    kind = bench.device.kind
+    if (kind := bench.device.kind) == "mps":
+        why = "torch's profiler sees only how long it takes to queue an operator on MPS"
+        report(Note(f"There is no verdict on arithmetic against dispatch, since {why}."))
     activities = [ProfilerActivity.CPU, *([_ACTIVITIES[kind]] if kind in _ACTIVITIES else [])]
     with collector_paused():
         with profile(activities=activities, record_shapes=True) as profiler:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from adapterbench.experiment.adapter import WEIGHT_FILES
+from adapterbench.experiment.weight_files import WEIGHT_FILES
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.passes.quality import Gap
 from adapterbench.worker.tensors import storage_of

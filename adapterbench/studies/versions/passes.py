@@ -16,9 +16,9 @@ from adapterbench.studies.versions.operations import time_operations
 from adapterbench.studies.versions.outputs import compare_sides, merge_each
 from adapterbench.studies.versions.sides import Side, SideError
 from adapterbench.studies.versions.stopping import LEAST_ROUNDS, EarlyStop
-from adapterbench.worker.arms.adapter import import_what_peft_will
 from adapterbench.worker.arms.peft_config import field_defaults
 from adapterbench.worker.arms.peft_copies import PeftCopies
+from adapterbench.worker.arms.quantizer import import_what_peft_will
 from adapterbench.worker.operators import Watching
 from adapterbench.worker.passes.bench import Bench, set_up
 from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
@@ -26,6 +26,7 @@ from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
 
 
 def versions(experiment: Experiment, report: Report) -> None:
+    admit_bitsandbytes(experiment)
     with PeftCopies() as copies, tempfile.TemporaryDirectory() as scratch:
         sides = [Side(spec, copies) for spec in experiment.arms]
         if not (import_sides(sides, report) and _both_have_the_fields(sides, report)):
@@ -110,6 +111,10 @@ def _with_arms(
 ) -> tuple[Bench, Path | None]:
     """Also returns the file of the weights that both have."""
     workload, (old, new), made_up = bench.workload, sides, None
+    for side in sides:
+        assert side.spec.adapter
+        adapter = workload.in_pefts_format(side.spec.adapter, scratch, report)
+        side.spec = replace(side.spec, adapter=adapter)
     assert old.spec.adapter
     arm = old.build(workload, report)
     if not (trained := old.spec.adapter.weights):

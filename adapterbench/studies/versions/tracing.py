@@ -9,7 +9,7 @@ from types import FrameType
 from typing import Any
 
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.adapter import WEIGHT_FILES
+from adapterbench.experiment.weight_files import WEIGHT_FILES
 from adapterbench.schema.messages import Report
 from adapterbench.studies.versions.events import FilesUsed
 from adapterbench.studies.versions.passes import import_sides

@@ -9,14 +9,13 @@ from typing import Any
 
 from torch import nn
 
-from adapterbench.errors import is_out_of_memory
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import AdapterBuilt, Report
 from adapterbench.worker.arms.adapter import Adapted, attach_adapter
 from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.peft_copies import activate_peft
-from adapterbench.worker.arms.refusals import refusal
+from adapterbench.worker.arms.refusals import is_pefts_fault, refusal
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.transforms import TRANSFORMS
 from adapterbench.worker.engines.in_process import Job
@@ -88,7 +87,7 @@ def _blaming(adapter: AdapterSpec, base: Base, run: RunFunction) -> RunFunction:
         try:
             output = run(model, request, callbacks)
         except Exception as error:
-            if has_run or is_out_of_memory(error):
+            if has_run or not is_pefts_fault(error):
                 raise
             raise refusal(adapter, base, "generate with", error) from error
         has_run = True

@@ -1,14 +1,15 @@
 """Puts an adapter on the base, and loads its weights if it has any."""
 
+import tempfile
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from importlib import import_module
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from adapterbench.errors import InputError, is_out_of_memory
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.files import MIB
 from adapterbench.schema.generation import AdapterInfo
@@ -16,8 +17,9 @@ from adapterbench.schema.messages import Note, Report
 from adapterbench.storage.fingerprint import digest
 from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.in_memory import adopt
 from adapterbench.worker.arms.peft_config import build_config, recorded
-from adapterbench.worker.arms.refusals import refusal
+from adapterbench.worker.arms.refusals import is_pefts_fault, refusal
 from adapterbench.worker.arms.sharing import checksum
 from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.arms.weights import load_weights
@@ -51,16 +53,23 @@ def inject(
             with around or nullcontext():
                 return get_peft_model(model, config, autocast_adapter_dtype=autocast)
     except Exception as error:
-        if isinstance(error, InputError) or is_out_of_memory(error):
+        if not is_pefts_fault(error):
             raise
         raise refusal(spec, base, "build", error) from error
 
 
 def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
-    from peft.tuners.adaption_prompt import AdaptedAttention
-    from peft.tuners.tuners_utils import BaseTunerLayer
-    from peft.utils.other import AuxiliaryTrainingWrapper
+    assert arm.adapter
+    if arm.adapter.in_memory is not None:
+        return _described(*adopt(arm.adapter.in_memory, base.model), arm.adapter, base)
+    with tempfile.TemporaryDirectory() as scratch:
+        spec = base.in_pefts_format(arm.adapter, Path(scratch), report)
+        model, inherited = _built(base, replace(arm, adapter=spec), report)
+    return _described(model, inherited, spec, base)
 
+
+def _built(base: Base, arm: ArmSpec, report: Report) -> tuple[Any, list[Tensor]]:
+    """The model, and the tensors that it has from the base."""
     spec, seed = arm.adapter, base.experiment.settings.seed
     assert spec
     saved, inherited = base.saved.of(spec), list[Tensor]()
@@ -75,9 +84,15 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
             load_weights(model, spec, arm.autocast_adapter_dtype)
         return model
 
-    model = base.derive(base.model, attach)
-    old = {id(tensor) for tensor in inherited}
+    return base.derive(base.model, attach), inherited
 
+
+def _described(model: Any, inherited: list[Tensor], spec: AdapterSpec, base: Base) -> Adapted:
+    from peft.tuners.adaption_prompt import AdaptedAttention
+    from peft.tuners.tuners_utils import BaseTunerLayer
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    old = {id(tensor) for tensor in inherited}
     names = {
         name
         for name, _ in [
@@ -100,7 +115,7 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
     trainable = [p for p in model.parameters() if p.requires_grad] or parameters
     model.active_peft_config.inference_mode = True
     info = AdapterInfo(
-        weights="trained" if spec.weights else "fresh",
+        weights="trained" if spec.trained else "fresh",
         revision=spec.revision,
         trainable_params=count_parameters(trainable),
         added_params=count_parameters(parameters),
@@ -116,11 +131,3 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
         peft_config=recorded(model.active_peft_config, spec, base.name),
     )
     return Adapted(model, info, tensors)
-
-
-def import_what_peft_will() -> None:
-    """PEFT imports bitsandbytes on building any adapter. That is no memory of the adapter's."""
-    from peft.import_utils import is_bnb_available
-
-    if is_bnb_available():
-        import_module("peft.tuners.lora.bnb")

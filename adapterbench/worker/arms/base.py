@@ -2,11 +2,14 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.schema.messages import Report
 from adapterbench.worker.arms.sharing import Module, derive, shared_copy
 from adapterbench.worker.arms.weights import SavedShapes
 from adapterbench.worker.devices import Device
@@ -27,7 +30,7 @@ class Base(ABC):
         self.name = experiment.settings.model_id
         self.saved = SavedShapes()
         self.written: set[Address | None] = set()
-        """The storages that building an arm has written to, and that were restored."""
+        """The storages that building an arm has needed a copy of."""
 
     @abstractmethod
     def load_model(self, quantized: bool) -> nn.Module:
@@ -38,4 +41,15 @@ class Base(ABC):
 
     def encode(self, text: str) -> list[int]:
         """Token ids, for a method that is built from text."""
-        raise ValueError("this method is built from text, and this model takes none")
+        raise self.experiment.error("task", "this method is built from text, and it takes none.")
+
+    def peft_task_type(self, given: str | None) -> str | None:
+        return given or self.peft_task_types[0]
+
+    def in_pefts_format(self, spec: AdapterSpec, scratch: Path, report: Report) -> AdapterSpec:
+        """Weights that need converting are written to `scratch`."""
+        if spec.single_file:
+            raise self.experiment.error(
+                "task", f'{spec.source} is a diffusion LoRA. Use "text-to-image".'
+            )
+        return spec

@@ -4,24 +4,22 @@ import dataclasses
 import re
 from collections.abc import Iterator, Sequence
 from enum import Enum
+from types import SimpleNamespace
 from typing import Any
 
-from torch import nn
-
 from adapterbench.errors import InputError, raise_all, show, suggest
-from adapterbench.experiment.adapter import MATCHED_LISTS, MODULE_PATTERNS, AdapterSpec
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.methods import INITS_THAT_NEED_DATA
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.messages import Note, Report
 from adapterbench.worker.arms.base import Base
-from adapterbench.worker.arms.limits import beyond_limits, matching
+from adapterbench.worker.arms.limits import beyond_limits
 from adapterbench.worker.arms.registry import config_class_of, has_method, is_prompt_learning
+from adapterbench.worker.arms.targets import unmatched_targets
 from adapterbench.worker.tensors import text_config
 
 _DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
-# PEFT saves a classifier's config with all of these, whichever the model has.
-_HEADS = ("classifier", "pre_classifier", "score")
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
 
@@ -40,11 +38,11 @@ def build_config(
             *_wrong_task(spec, base.peft_task_types, config_class),
             *_wrong_types(spec, config_class, values),
             *_unsupported(spec, values),
-            *_unmatched_targets(spec, model, report),
+            *unmatched_targets(spec, model, report),
             *beyond_limits(spec, model),
         ]
     )
-    values["task_type"] = values.get("task_type") or base.peft_task_types[0]
+    values["task_type"] = base.peft_task_type(values.get("task_type"))
     # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
     # The other methods are built trainable, to learn which parameters those are.
     from_words = spec.quirks.starts_from_words and not spec.weights
@@ -59,17 +57,18 @@ def build_config(
     return config_class(**values)
 
 
+def plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {str(key): plain(item) for key, item in value.items()}
+    if isinstance(value, set | list | tuple):
+        return [plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    if isinstance(value, Enum):
+        return value.value
+    return value if isinstance(value, str | int | float | None) else str(value)
+
+
 def recorded(config: Any, spec: AdapterSpec, model_id: str) -> dict[str, Any]:
     """The config as it was used, in plain and repeatable JSON."""
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {str(key): plain(item) for key, item in value.items()}
-        if isinstance(value, set | list | tuple):
-            return [plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
-        if isinstance(value, Enum):
-            return value.value
-        return value if isinstance(value, str | int | float | None) else str(value)
 
     values = dict(plain(config.to_dict())) | {"base_model_name_or_path": model_id}
     if values.get("tokenizer_name_or_path"):
@@ -149,46 +148,21 @@ def _unsupported(spec: AdapterSpec, values: dict[str, Any]) -> Errors:
         yield spec.error("shadow_model", 'an experiment may not load a second model. Use "mirror".')
 
 
-def _unmatched_targets(spec: AdapterSpec, model: nn.Module, report: Report) -> Errors:
-    """PEFT adapts the entries that match and says nothing about the rest."""
-    modules = [name for name, _ in model.named_modules() if name]
-    parameters = [name for name, _ in model.named_parameters(remove_duplicate=False)]
-    for field in MATCHED_LISTS:
-        kind, names = ("parameter", parameters) if "parameters" in field else ("module", modules)
-        given = spec.config.get(field) or []
-        for entry in [given] if isinstance(given, str) else given:
-            is_spare_head = field == "modules_to_save" and entry in _HEADS and spec.weights
-            if is_spare_head or matching(entry if entry is given else [entry], names):
-                continue
-            depth = 2 if kind == "parameter" else 1
-            ends = sorted({".".join(n.split(".")[-depth:]) for n in names if not n[-1].isdigit()})
-            hint = suggest(entry, ends, f"Its {kind}s are {', '.join(ends)}.")
-            error = spec.error(field, f"{show(entry)} matches no {kind} of the base. {hint}")
-            if field == "exclude_modules":
-                report(Note(str(error)))
-            else:
-                yield error
-    for field in () if spec.quirks.patterns_are_a_record else MODULE_PATTERNS:
-        for key in spec.config.get(field) or ():
-            if not any(re.match(rf"(.*\.)?({key})$", name) for name in modules + parameters):
-                report(Note(str(spec.error(field, f"{show(key)} matches no module. Remove it."))))
-
-
 def _forget_other_base(
     spec: AdapterSpec, values: dict[str, Any], base: Any, report: Report
 ) -> None:
     """A saved prompt-learning config carries the shape of the base that it was made for."""
     given = {key: values[key] for key in _DERIVED_FROM_BASE if key in values}
-    heads = getattr(base, "num_attention_heads", None)
-    kv_heads = getattr(base, "num_key_value_heads", None) or heads
-    width = getattr(base, "hidden_size", None)
-    head_width = getattr(base, "head_dim", None) or (width or 0) // (heads or 1)
-    fitting = {
-        "token_dim": (None, width, head_width * (kv_heads or 0)),
-        "num_layers": (None, getattr(base, "num_hidden_layers", None)),
-        "num_attention_heads": (None, heads, kv_heads),
-    }
-    stale = [f"{key}={value}" for key, value in given.items() if value not in fitting[key]]
+    try:
+        # Before PEFT knew of grouped attention, it derived a prefix's shape as it does a prompt's.
+        shapes = [_derived_shape(method, base) for method in (spec.method, "PROMPT_TUNING")]
+    except ValueError:
+        return
+    stale = [
+        f"{key}={value}"
+        for key, value in given.items()
+        if value not in (None, *(shape[key] for shape in shapes))
+    ]
     if spec.weights:
         if stale:
             problem = "these weights are for another model. Set model_id to their own base."
@@ -201,3 +175,12 @@ def _forget_other_base(
             values.pop("encoder_hidden_size", None)
         problem = "saved for another model, so derived again from this base. Remove these fields."
         report(Note(str(spec.error(", ".join(stale), problem))))
+
+
+def _derived_shape(method: str, base: Any) -> dict[str, Any]:
+    """Raises ValueError for a base whose shape PEFT must be told."""
+    from peft.utils.other import _prepare_prompt_learning_config
+
+    blank: Any = SimpleNamespace(peft_type=method, **dict.fromkeys(_DERIVED_FROM_BASE))
+    blank.num_layers = getattr(base, "num_hidden_layers", None)
+    return dict(vars(_prepare_prompt_learning_config(blank, base.to_dict())))

@@ -1,6 +1,7 @@
 """Says why PEFT cannot do something, and traces it to a field of the adapter's config."""
 
 import re
+import traceback
 
 from adapterbench.errors import InputError, first_line, is_out_of_memory, show
 from adapterbench.experiment.adapter import AdapterSpec
@@ -8,6 +9,20 @@ from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.limits import likely_cause
 
 _NOT_FOR_EVERY_METHOD = ("use_4bit", "use_8bit", "cache_implementation", "torch_compile", "dtype")
+# Our functions that only stand between a call and its target.
+_PASS_THROUGH = ("__torch_dispatch__", "__torch_function__", "_then_split", "hooked")
+
+
+def is_pefts_fault(error: Exception) -> bool:
+    """Whether PEFT, and not adapterbench, made the call that failed."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    packages = [
+        frame.f_globals.get("__name__", "").partition(".")[0]
+        for frame in frames
+        if frame.f_code.co_name not in _PASS_THROUGH
+    ]
+    callers = [package for package in packages if package in ("peft", "adapterbench")]
+    return callers[-1:] == ["peft"] and not is_out_of_memory(error)
 
 
 def refusal(spec: AdapterSpec, base: Base, action: str, error: Exception) -> InputError:

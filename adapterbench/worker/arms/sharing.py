@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map_only
 
 from adapterbench.worker.tensors import Address, storage_of, tensors_of, unique
 
@@ -30,15 +31,15 @@ def derive(
     method. Copying all of them first would double the memory of a large model. Their storages are
     added to `written`.
     """
-    watch = _Backups(tensors_of(model))
-    try:
-        with watch:
-            changed = change(shared_copy(model))
-        if written is not None:
-            written.update(watch.backups)
-        return unshare(changed, watch.backups)
-    finally:
-        watch.restore()
+    copied = shared_copy(model)
+    with _CopyOnWrite(tensors_of(model)) as watch:
+        changed = change(copied)
+    if written is not None:
+        written.update(watch.clones)
+    for tensor in list(tensors_of(changed)):
+        if storage_of(tensor) in watch.clones:
+            tensor.data = watch.redirected(tensor)
+    return changed
 
 
 def unshare(model: Module, storages: Container[Address | None]) -> Module:
@@ -83,32 +84,32 @@ def _alias(tensor: nn.Parameter) -> Tensor:
     return alias
 
 
-class _Backups(TorchDispatchMode):
-    """Saves a watched tensor just before the first operation that writes to it."""
+class _CopyOnWrite(TorchDispatchMode):
+    """From the first write to a watched storage, every operation gets a clone of it instead."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._watched: dict[Address | None, list[Tensor]] = {}
-        for tensor in unique(tensors).values():
-            self._watched.setdefault(storage_of(tensor), []).append(tensor.data)
-        self.backups: dict[Address | None, list[Tensor]] = {}
+        self._watched = {storage_of(tensor) for tensor in tensors if tensor.data_ptr()}
+        self.clones: dict[Address | None, torch.UntypedStorage] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func._schema.is_mutable:
-            for position, argument in enumerate(func._schema.arguments):
-                if argument.alias_info and argument.alias_info.is_write:
-                    value = args[position] if position < len(args) else kwargs.get(argument.name)
-                    self._back_up(value if isinstance(value, list | tuple) else [value])
+        if func.is_view or torch.Tag.inplace_view in func.tags:
+            return func(*args, **kwargs)
+        for position, argument in enumerate(func._schema.arguments):
+            if argument.alias_info and argument.alias_info.is_write:
+                value = args[position] if position < len(args) else kwargs.get(argument.name)
+                tree_map_only(Tensor, self._clone, value)
+        if self.clones:
+            args, kwargs = tree_map_only(Tensor, self.redirected, (args, kwargs))
         return func(*args, **kwargs)
 
-    def restore(self) -> None:
-        while self.backups:
-            storage, saved = self.backups.popitem()
-            for tensor, backup in zip(self._watched[storage], saved, strict=True):
-                tensor.copy_(backup)
+    def redirected(self, tensor: Tensor) -> Tensor:
+        if (clone := self.clones.get(storage_of(tensor))) is None:
+            return tensor
+        empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+        return empty.set_(clone, tensor.storage_offset(), tensor.shape, tensor.stride())
 
-    def _back_up(self, written: Iterable[Any]) -> None:
-        for storage in (storage_of(value) for value in written if isinstance(value, Tensor)):
-            if storage in self._watched and storage not in self.backups:
-                self.backups[storage] = [tensor.clone() for tensor in self._watched[storage]]
+    def _clone(self, tensor: Tensor) -> None:
+        if (storage := storage_of(tensor)) in self._watched and storage not in self.clones:
+            self.clones[storage] = tensor.untyped_storage().clone()

@@ -10,14 +10,18 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 
-from adapterbench.errors import InputError, first_line
+from adapterbench.errors import InputError, first_line, is_out_of_memory, show
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.weight_files import tensor_names
+from adapterbench.worker.tensors import unwrapped
 
 Shapes = dict[str, tuple[int, ...]]
 # With a resized vocabulary, PEFT saves a second copy of the first kind that it never reads. Before
 # 0.22 it loads the others, a prompt's tensors, and then lists them as unexpected.
 _HARMLESS = re.compile(r"\.modules_to_save\.|^(prompt_embeddings|prefix_task_(cols|rows))$")
+
+_OF_A_WRAPPER = re.compile(r"^module\.|\b_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
 
 
 class SavedShapes:
@@ -55,6 +59,18 @@ def _read_shapes(file: Path) -> Shapes:
             f"{label(file)}: not a file of plain tensors ({type(error).__name__}). Save the "
             "adapter again, or fetch it with `git lfs pull` if this is a pointer."
         ) from error
+    if empty := [key for key, shape in shapes.items() if shape == (0,)]:
+        raise InputError(
+            f"{label(file)}: {len(empty)} of its tensors are empty, as DeepSpeed's ZeRO-3 saves "
+            "those that it has not gathered. Train with stage3_gather_16bit_weights_on_model_save, "
+            "or recover them with the checkpoint's zero_to_fp32.py."
+        )
+    if prefix := next(filter(None, map(_OF_A_WRAPPER.search, shapes)), None):
+        raise InputError(
+            f"{label(file)}: its keys hold {show(prefix[0])}, since the model was saved inside "
+            "the wrapper of torch.compile or of parallel training. Remove that from the keys, or "
+            "save the unwrapped model."
+        )
     if not any(map(math.prod, shapes.values())):
         raise InputError(
             f"{label(file)}: holds no tensors. Save the adapter again, or remove the file."
@@ -64,7 +80,7 @@ def _read_shapes(file: Path) -> Shapes:
 
 def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
     assert spec.weights
-    file = label(spec.weights)
+    file, file_keys = label(spec.weights), tensor_names(spec.weights)
     try:
         outcome = model.load_adapter(
             str(spec.weights.parent),
@@ -72,8 +88,11 @@ def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
             is_trainable=True,
             torch_device="cpu",
             autocast_adapter_dtype=autocast,
+            key_mapping=_renamings(model, file_keys),
         )
     except (RuntimeError, KeyError, ValueError) as error:
+        if is_out_of_memory(error):
+            raise
         raise InputError(
             f"{file}: does not fit this base and config: {first_line(error)} Set model_id to the "
             "model that it was trained on."
@@ -92,3 +111,18 @@ def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
                 f"{file}: {len(keys)} {problem}, such as {keys[0]}. Use the config and the base "
                 "that it was saved with."
             )
+
+
+def _renamings(model: Any, keys: list[str]) -> dict[str, str] | None:
+    """Patterns for keys that were saved under transformers 4, or around a head that is gone."""
+    base = unwrapped(model)
+    # PEFT refuses to rename any other key.
+    if model.active_peft_config.is_prompt_learning or not all(
+        key.startswith("base_model.") for key in keys
+    ):
+        return None
+    renamings = dict(getattr(base, "_checkpoint_conversion_mapping", None) or {})
+    prefix = getattr(base, "base_model_prefix", None)
+    if prefix and not hasattr(base, prefix):
+        renamings[rf"^{prefix}\."] = ""
+    return renamings

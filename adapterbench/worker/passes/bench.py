@@ -1,6 +1,8 @@
 """Everything loaded and ready to be measured."""
 
+import logging
 import random
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -17,8 +19,9 @@ from adapterbench.stats.estimate import Allowance
 from adapterbench.storage.allowances import load_allowance
 from adapterbench.worker import tensors
 from adapterbench.worker.arms import Arm, ArmBuilder
+from adapterbench.worker.arms.quantizer import admit_bitsandbytes
 from adapterbench.worker.arms.sharing import checksum
-from adapterbench.worker.devices import Device, open_device
+from adapterbench.worker.devices import Device, open_device, unseen_card
 from adapterbench.worker.engines.in_process import InProcess
 from adapterbench.worker.engines.interface import Requests
 from adapterbench.worker.passes.compilation import compile_arm
@@ -26,6 +29,7 @@ from adapterbench.worker.passes.lockstep import SHORTEST_TURN_S, Scheduler
 from adapterbench.worker.passes.memory import log_memory, report_loading, staged
 from adapterbench.worker.passes.meters import Meter, open_meter
 from adapterbench.worker.passes.smoke_runs import admit, skipping
+from adapterbench.worker.process import is_worker
 from adapterbench.worker.workloads import idle_settings, load_workload
 from adapterbench.worker.workloads.interface import Workload
 
@@ -44,6 +48,8 @@ class Bench:
 
     last_took: dict[str, float] = field(default_factory=dict)
     """The first arm's seconds for the latest generation of each category."""
+    seen: set[tuple[str, str, int]] = field(default_factory=set)
+    """Each arm, category and prompt that has run in the lockstep."""
 
     @property
     def experiment(self) -> Experiment:
@@ -67,8 +73,8 @@ class Bench:
 def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) -> Iterator[Bench]:
     """With `only`, nothing stays in memory but what that one arm needs."""
     settings = experiment.settings
-
-    device = _open_device(experiment)
+    admit_bitsandbytes(experiment)
+    device = _open_device(experiment, report)
     report(device.describe())
     meter = open_meter(settings.energy, device)
     log_memory("start", device, report)
@@ -100,7 +106,7 @@ def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) 
     # The order of turns is not seeded: repeating it would repeat its accidents in every run.
     scheduler = Scheduler(settings.pairing, random.Random(), SHORTEST_TURN_S)
     # Grad mode belongs to the thread, which all greenlets share, so it is set outside them.
-    with torch.no_grad():
+    with torch.no_grad(), _quiet_bitsandbytes():
         ready = []
         for arm in arms:
             with skipping(arm.spec, report):
@@ -139,8 +145,34 @@ def _describe_base(workload: Workload) -> ModelFacts:
     )
 
 
-def _open_device(experiment: Experiment) -> Device:
+def _open_device(experiment: Experiment, report: Report) -> Device:
+    settings = experiment.settings
     try:
-        return open_device(experiment.settings.device, experiment.settings.num_threads)
+        device = open_device(settings.device, settings.num_threads)
     except LookupError as error:
         raise experiment.error("device", str(error)) from None
+    if settings.device == "auto" and device.kind == "cpu" and (card := unseen_card()):
+        report(
+            Note(
+                f"This run uses the CPU: the machine has a {card}, but torch {torch.__version__} "
+                "sees no GPU. Install a CUDA build of torch that the driver supports, or set "
+                'device to "cpu".'
+            )
+        )
+    if is_worker():
+        device.make_current()
+    return device
+
+
+@contextmanager
+def _quiet_bitsandbytes() -> Iterator[None]:
+    """Outside float16, each 8-bit layer logs that it casts, in every step."""
+    logger = logging.getLogger("bitsandbytes.autograd._functions")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "MatMul8bitLt: inputs will be cast")
+            yield
+    finally:
+        logger.setLevel(level)

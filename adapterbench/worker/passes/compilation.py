@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from adapterbench.errors import first_line
+from adapterbench.errors import first_line, is_out_of_memory
 from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import Compilation
 from adapterbench.schema.messages import Compiled, Note, Progress, Report
@@ -22,7 +22,7 @@ def graphs_compiled() -> int:
 
 
 def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Report) -> None:
-    from torch._dynamo.exc import BackendCompilerFailed
+    from torch._dynamo.exc import ShortenTraceback
     from torch._dynamo.utils import calculate_time_spent, counters
     from torch.fx.experimental import _config as shapes
 
@@ -43,7 +43,10 @@ def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Re
             by_size = sorted(group, key=lambda request: request.size)
             for request in (by_size[0], by_size[-1])[: len(group)]:
                 arm.job(request)(StepCallbacks())
-    except BackendCompilerFailed as error:
+    except ShortenTraceback as error:
+        # The backend failed, or lacks a tool such as Triton.
+        if is_out_of_memory(error):
+            raise
         problem = f"torch cannot compile here: {first_line(error)} Mend that, or turn it off."
         raise experiment.error("torch_compile", problem) from error
     breaks = Counter(counters["graph_break"]) - breaks

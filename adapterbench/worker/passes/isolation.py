@@ -19,7 +19,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.generation import MemoryLog
 from adapterbench.schema.messages import Event, Peak, Progress, Report
-from adapterbench.worker.arms.adapter import import_what_peft_will
+from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.devices import select_device
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.memory import countdown, measure_memory
@@ -30,6 +30,7 @@ _PRESENT = 63
 
 def measure_apart(experiment: Experiment, report: Report) -> list[Event]:
     """Peaks and memory logs. An arm that fails has none, and says why when it is built again."""
+    admit_bitsandbytes(experiment)
     import_what_peft_will()
     specs = [spec for spec in experiment.arms if not spec.skipped]
     if not _may_fork(experiment) or any(spec.compiled for spec in specs):

@@ -1,9 +1,9 @@
 """Sources of energy figures: hardware counters through zeus, and codecarbon's offline estimate."""
 
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
+from functools import cache, partial
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -84,30 +84,37 @@ class Estimator(Meter):
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        from codecarbon import OfflineEmissionsTracker
-
-        # Its config files, one of which lies in the working directory, can name servers to call.
-        with patch("codecarbon.emissions_tracker.get_hierarchical_config", dict):
-            self._tracker = OfflineEmissionsTracker(
-                # It wants a country for its emissions, which are not used here.
-                country_iso_code="FRA",
-                output_methods=[],
-                tracking_mode="process",
-                force_mode_cpu_load=True,
-                gpu_ids=[f"GPU-{uuid}" for uuid in device.uuids()] or None,
-                allow_multiple_runs=True,
-                log_level="error",
-            )
+        self._trackers: dict[tuple[str, ...], Any] = {}
 
     @contextmanager
     def _reading(self, joules: dict[str, float]) -> Iterator[None]:
-        self._tracker.start_task()
+        # Which cards are in use is known only once the model has loaded.
+        if (uuids := tuple(self._device.uuids())) not in self._trackers:
+            self._trackers[uuids] = _tracker_of(uuids)
+        self._trackers[uuids].start_task()
         try:
             yield
         finally:
-            found = self._tracker.stop_task()
+            found = self._trackers[uuids].stop_task()
         for name in dict.fromkeys(["cpu", "ram", self.main]):
             joules[name] = getattr(found, f"{name}_energy", 0.0) * JOULES_PER_KWH
+
+
+def _tracker_of(uuids: Sequence[str]) -> Any:
+    from codecarbon import OfflineEmissionsTracker
+
+    # Its config files, one of which lies in the working directory, can name servers to call.
+    with patch("codecarbon.emissions_tracker.get_hierarchical_config", dict):
+        return OfflineEmissionsTracker(
+            # It wants a country for its emissions, which are not used here.
+            country_iso_code="FRA",
+            output_methods=[],
+            tracking_mode="process",
+            force_mode_cpu_load=True,
+            gpu_ids=[f"GPU-{uuid}" for uuid in uuids] or None,
+            allow_multiple_runs=True,
+            log_level="error",
+        )
 
 
 def open_meter(mode: str, device: Device) -> Meter:
@@ -149,21 +156,24 @@ def _gpu_counters(device: Device) -> dict[str, JouleCounter]:
         return {}
     if device.kind != "cuda":
         raise LookupError(f"zeus has none for {device.kind}")
+    card = cache(_card)
+    for index, uuid in zip(device.indices, device.uuids(), strict=True):
+        card(index, uuid)
+    # Which cards are in use is known only once the model has loaded.
+    return {"gpu": lambda: _joules(list(map(card, device.indices, device.uuids())), None)}
+
+
+def _card(index: int, uuid: str) -> Any:
     if torch.version.hip:
         from zeus.device import get_gpus
 
-        found = get_gpus().gpus
-        cards = {uuid: found[i] for uuid, i in zip(device.uuids(), device.indices, strict=True)}
-    else:
-        import pynvml
-        from zeus.device.gpu.nvidia import NVIDIAGPU
+        return get_gpus().gpus[index]
+    import pynvml
+    from zeus.device.gpu.nvidia import NVIDIAGPU
 
-        pynvml.nvmlInit()
-        # torch and NVML number the GPUs differently.
-        handles = {uuid: pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}") for uuid in device.uuids()}
-        cards = {uuid: NVIDIAGPU(pynvml.nvmlDeviceGetIndex(h)) for uuid, h in handles.items()}
-    # The model may turn out to lie on only some of them.
-    return {"gpu": lambda: _joules([cards[uuid] for uuid in device.uuids()], None)}
+    pynvml.nvmlInit()
+    # torch and NVML number the GPUs differently.
+    return NVIDIAGPU(pynvml.nvmlDeviceGetIndex(pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}")))
 
 
 def _joules(parts: list[Any], field: str | None) -> float:

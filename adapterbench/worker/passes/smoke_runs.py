@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 
 import torch
 
+from adapterbench.errors import first_line, is_out_of_memory
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Report, SizeMeasured, Skipped
 from adapterbench.worker.arms import Arm
@@ -42,9 +43,13 @@ def skipping(spec: ArmSpec, report: Report) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not (spec.optional or isinstance(error, Unavailable)):
+        if is_out_of_memory(error) and (spec.optional or spec.transform):
+            why = f"it does not fit in memory beside the other arms ({first_line(error)})"
+        elif spec.optional or isinstance(error, Unavailable):
+            why = why_not(error)
+        else:
             raise
-        report(Skipped(spec.name, why_not(error)))
+        report(Skipped(spec.name, why))
 
 
 def admit(arm: Arm, workload: Workload, report: Report) -> Arm:

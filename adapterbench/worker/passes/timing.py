@@ -135,9 +135,13 @@ def time_once(bench: Bench, request: Request) -> tuple[Generation, dict[str, Any
     jobs = {arm.name: arm.copy().job(request) for arm in shuffled}
     # Copying leaves the caches cold, which costs about a millisecond. Only a brief generation
     # notices that, and can also afford to run twice.
-    if bench.last_took.get(request.category, math.inf) < BRIEF_S:
-        for job in jobs.values():
+    brief = bench.last_took.get(request.category, math.inf) < BRIEF_S
+    for name, job in jobs.items():
+        key = name, request.category, request.index
+        # An accelerator plans its kernels for each new shape, and the first arm would pay for all.
+        if brief or (bench.device.kind != "cpu" and key not in bench.seen):
             job(StepCallbacks())
+        bench.seen.add(key)
     runs = {arm.name: bench.engine.start(jobs[arm.name], arm.activate) for arm in bench.arms}
     times, outputs = bench.scheduler.run(runs)
     lockstep = bench.scheduler.pairing == "step"

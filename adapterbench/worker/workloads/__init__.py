@@ -9,6 +9,7 @@ from adapterbench.worker.workloads.forward import Forward
 from adapterbench.worker.workloads.image_text_to_text import ImageTextToText
 from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.seq2seq import Seq2Seq
+from adapterbench.worker.workloads.speech_to_text import SpeechToText
 from adapterbench.worker.workloads.text_generation import TextGeneration
 from adapterbench.worker.workloads.text_to_image import TextToImage
 
@@ -16,6 +17,7 @@ WORKLOADS: dict[str, type[Workload]] = {
     "text-generation": TextGeneration,
     "seq2seq": Seq2Seq,
     "image-text-to-text": ImageTextToText,
+    "speech-to-text": SpeechToText,
     "forward": Forward,
     "text-to-image": TextToImage,
 }

@@ -1,4 +1,4 @@
-"""A text encoder or an image model takes a batch in one pass."""
+"""A classifier or an embedding model takes a batch of text, images or audio in one pass."""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from statistics import median_low
 from typing import Any, ClassVar
 
-import transformers
+import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoImageProcessor
+from transformers import AutoConfig, AutoFeatureExtractor, AutoImageProcessor
 
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
@@ -18,22 +18,19 @@ from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.devices import Device
 from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
-from adapterbench.worker.tensors import unwrapped
+from adapterbench.worker.tensors import text_config, unwrapped
+from adapterbench.worker.workloads.clips import audio_batches
+from adapterbench.worker.workloads.heads import choose_head
 from adapterbench.worker.workloads.interface import Workload, in_turns
 from adapterbench.worker.workloads.pictures import pictures_of
-from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.pretrained import open_checkpoint
 from adapterbench.worker.workloads.prompting import Batch, Prompter, batch_led_by
 from adapterbench.worker.workloads.slices import Slicer, SplitPoints, may_split, plan_splits
 
 FORWARD = "forward"
 _MOST_SAMPLES = 256
-# By how the name of the checkpoint's class ends, with PEFT's name for the task.
-_HEADS = {
-    "ForSequenceClassification": "SEQ_CLS",
-    "ForTokenClassification": "TOKEN_CLS",
-    "ForImageClassification": None,
-}
-_LAST_LAYERS = (".classifier.weight", ".score.weight", ".classifier.out_proj.weight")
+_VALUES_PER_FRAME = 320
+_AUDIO = ("input_values", "input_features")
 
 Tensors = dict[str, Tensor]
 
@@ -51,6 +48,7 @@ class Forward(Workload):
         "batch_size",
         "batch_sizes",
         "images",
+        "audio",
         "prompts_file",
         "dataset",
         "prompt_tokens",
@@ -58,53 +56,52 @@ class Forward(Workload):
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
         super().__init__(experiment, device)
-        self._checkpoint = Checkpoint(experiment)
+        self._checkpoint = open_checkpoint(experiment)
         self.revision = self._checkpoint.revision
         self._notes: list[str | None] = []
+        self._prompter: Prompter | None = None
         self.model = model = self.load_model(experiment.settings.quantized)
-        self._prompter = None
-        if model.main_input_name == "input_ids":
-            self._prompter = Prompter(self._checkpoint, len(model.get_input_embeddings().weight))
-        else:
-            self._processor = self._checkpoint.load(AutoImageProcessor)
+        self._media = "audio" if model.main_input_name in _AUDIO else "images"
+        if not self._prompter:
+            reader = AutoFeatureExtractor if self._media == "audio" else AutoImageProcessor
+            self._processor = self._checkpoint.load(reader)
 
     def settings_in_use(self) -> Sequence[str]:
         sizes = "batch_sizes" if self.experiment.settings.batch_sizes else "batch_size"
         of_text = ("prompts_file", "dataset", "chat_template", "prompt_tokens")
-        return [sizes, *(of_text if self._prompter else ["images"])]
+        return [sizes, *(of_text if self._prompter else [self._media])]
 
     def load_model(self, quantized: bool) -> Any:
-        config, adapters = self._checkpoint.load(AutoConfig), self.experiment.adapters
-        saved = list(self.saved.of_sound(adapters))
-        built_in = next(
-            (end for end in _HEADS if "".join(config.architectures or ()).endswith(end)), ""
-        )
-        wanted = next(filter(None, (spec.config.get("task_type") for spec in adapters)), None)
-        head = next((end for end, kind in _HEADS.items() if wanted and kind == wanted), built_in)
-        if wanted == "FEATURE_EXTRACTION":
-            head = ""
-        if fresh_head := bool(head) and head != built_in:
-            labels = (s[0] for each in saved for k, s in each.items() if k.endswith(_LAST_LAYERS))
-            config.num_labels = next(labels, config.num_labels)
+        checkpoint, adapters = self._checkpoint, self.experiment.adapters
+        config, saved = checkpoint.load(AutoConfig), list(self.saved.of_sound(adapters))
+        head = choose_head(checkpoint, config, adapters, saved)
+        if head.fresh:
             self._notes.append(
-                "The base has no such head, so all arms got a random one. Their times stand, but "
-                "agreement with the base says nothing."
+                f"The base has no such head with {config.num_labels} labels, so it got a random "
+                "one. The times stand, but agreement with the base says nothing."
             )
-        model = self._checkpoint.load_model(
-            getattr(transformers, f"AutoModel{head}"),
-            *(self.device, quantized, config),
-            may_lack=["pooler", *(("classifier", "score") if fresh_head else ())],
-        )
-        if model.main_input_name not in ("input_ids", "pixel_values") or config.is_encoder_decoder:
-            raise self._checkpoint.error("is no text encoder or image model. Choose another task.")
+        may_lack = ["pooler", *head.fresh]
+        model = checkpoint.load_model(head.auto_class, self.device, quantized, config, may_lack)
         self.has_vocabulary = reads_text = model.main_input_name == "input_ids"
-        self.output = "labels" if head else "embeddings"
-        self.peft_task_types = (
-            _HEADS[head] if head else "FEATURE_EXTRACTION" if reads_text else None,
-        )
+        known = reads_text or model.main_input_name in ("pixel_values", *_AUDIO)
+        if not known or (hasattr(model, "decoder") and config.is_encoder_decoder):
+            raise checkpoint.wrong_task("is no classifier or embedding model")
+        self.output = "labels" if head.predicts else "embeddings"
+        task_type = head.peft_task_type if reads_text or head.predicts else None
+        self.peft_task_types = (task_type,)
         if reads_text:
             self._notes.append(fit_vocabulary(model, saved, self.experiment.settings.seed))
+            self._prompter = Prompter(checkpoint, len(model.get_input_embeddings().weight))
+            # A decoder's classifier finds each row's last token by the config's padding token.
+            if getattr(text := text_config(model), "pad_token_id", None) in (None, -1):
+                text.pad_token_id = self._prompter.pad_id
+            self._prompter.pad_id = text.pad_token_id
         return model
+
+    def peft_task_type(self, given: str | None) -> str | None:
+        """With a type that it was not trained with, PEFT would expect a head in its weights."""
+        trained = any(s.weights and not s.config.get("task_type") for s in self.experiment.adapters)
+        return given if trained else super().peft_task_type(given)
 
     def encode(self, text: str) -> list[int]:
         return self._prompter.encode(text) if self._prompter else super().encode(text)
@@ -118,7 +115,10 @@ class Forward(Workload):
         settings, requests = self.experiment.settings, Requests()
         sizes = list(dict.fromkeys(settings.batch_sizes or [settings.batch_size]))
         for size in sizes:
-            groups = self._texts(size, models, report) if self._prompter else self._images(size)
+            if self._prompter:
+                groups = self._texts(size, models, report)
+            else:
+                groups = self._clips(size, report) if self._media == "audio" else self._images(size)
             for name, batches in groups.items():
                 category = f"{name}, batch {size}" if settings.batch_sizes else name
                 tokens = size * median_low(batch.length for batch in batches)
@@ -171,12 +171,16 @@ class Forward(Workload):
 
     def _rows(self, inputs: Tensors, output: Any) -> Tensor:
         """An embedding is the mean over a sample's tokens or patches."""
-        values: Tensor = output.logits if self.output == "labels" else output.last_hidden_state
+        values: Tensor
+        if "start_logits" in output:
+            values = torch.stack([output.start_logits, output.end_logits], dim=-1)
+        else:
+            values = output.logits if self.output == "labels" else output.last_hidden_state
         if values.ndim == 2:
             return values
         if values.ndim == 4:
             return values.mean((2, 3))
-        if (mask := inputs.get("attention_mask")) is None:
+        if not self._prompter or (mask := inputs.get("attention_mask")) is None:
             return values.mean(1)
         # Virtual tokens come first.
         values = values[:, -mask.shape[1] :]
@@ -192,6 +196,14 @@ class Forward(Workload):
         positions = getattr(base.config, "max_position_embeddings", None) or prompter.longest
         room = min(positions, prompter.longest, 2**31) - max(map(methods.virtual_tokens, models))
         return prompter.batches(size, lambda _: max(room, 1), True, base.device, report)
+
+    def _clips(self, size: int, report: Report) -> dict[str, list[Batch]]:
+        clips = audio_batches(self.experiment, self._processor, size, unwrapped(self.model), report)
+        batches = []
+        for inputs, prompt in clips:
+            frames = max(next(iter(inputs.values()))[0].numel() // _VALUES_PER_FRAME, 1)
+            batches.append(Batch(inputs, prompt, size * frames, frames))
+        return {"audio": batches}
 
     def _images(self, size: int) -> dict[str, list[Batch]]:
         pictures, base, batches = pictures_of(self.experiment), unwrapped(self.model), []

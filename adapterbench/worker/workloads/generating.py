@@ -17,13 +17,14 @@ from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
+from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.devices import Device
 from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.tensors import text_config, unwrapped
 from adapterbench.worker.workloads.hooks import at_first_call
 from adapterbench.worker.workloads.interface import Workload, in_turns
-from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.pretrained import open_checkpoint
 from adapterbench.worker.workloads.prompting import Batch, Prompter
 from adapterbench.worker.workloads.slices import Slicer, SplitPoints, may_split, plan_splits
 
@@ -37,6 +38,14 @@ class Call:
     params: dict[str, Any]
     splits: dict[str, SplitPoints]
     """By phase."""
+
+    @property
+    def tokens(self) -> Tensor:
+        """Those that the model starts from."""
+        ids: Tensor = self.inputs[
+            "input_ids" if "input_ids" in self.inputs else "decoder_input_ids"
+        ]
+        return ids
 
 
 @dataclass(frozen=True)
@@ -55,14 +64,15 @@ class Generating(Workload):
         *("max_new_tokens", "num_beams", "category_generation_params", "cache_implementation"),
         *("chat_template", "batch_size", "prompts_file", "dataset", "prompt_tokens"),
     )
-    auto_class: ClassVar[Any]
+    auto_class: Any
     has_vocabulary = True
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
         super().__init__(experiment, device)
-        self.checkpoint = Checkpoint(experiment)
+        self.checkpoint = open_checkpoint(experiment)
         self.revision = self.checkpoint.revision
         self._resized: str | None = None
+        self.notes: list[str] = []
         self.model = model = self.load_model(experiment.settings.quantized)
         self.prompter = Prompter(self.checkpoint, len(model.get_input_embeddings().weight))
 
@@ -74,7 +84,7 @@ class Generating(Workload):
         model = self.checkpoint.load_model(self.auto_class, self.device, quantized, config)
         # The checkpoint's own wishes (sampling, no cache, an end-of-text token) would let the arms
         # do unequal work. And with a static cache, transformers would compile unasked.
-        wishes = model.generation_config
+        self.wishes = wishes = model.generation_config
         start = wishes.decoder_start_token_id
         start = wishes.bos_token_id if start is None else start
         model.generation_config = GenerationConfig(
@@ -108,7 +118,7 @@ class Generating(Workload):
         return batch.tokens
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
-        notes = [self._resized, *map(methods.caveat, models)]
+        notes = [*dict.fromkeys(self.notes), self._resized, *map(methods.caveat, models)]
         if self.prompter.stands_in:
             notes.append("The model has no tokenizer, so each word or mark counts as one token.")
         for note in filter(None, notes):
@@ -123,7 +133,7 @@ class Generating(Workload):
         call: Call = request.payload
         # transformers would keep a static cache as long as that of the longest category so far.
         vars(unwrapped(model)).pop("_previous_max_cache_length", None)
-        extras = methods.call_arguments(model, call.inputs["input_ids"], call.params["num_beams"])
+        extras = methods.call_arguments(model, call.tokens, call.params["num_beams"])
         with closing(Slicer(model, callbacks.end_slice)) as slicer:
             slicer.begin_step(call.splits[self.stages[PREFILL][0]])
             with self._ending_the_encoder(model, call, callbacks, slicer):
@@ -150,7 +160,7 @@ class Generating(Workload):
     def evaluation_inputs(self, requests: Requests) -> Sequence[Any]:
         """There is no right answer to go by, so the arms are compared along the base's."""
         settings, chosen = self.experiment.settings, list[Answered]()
-        users_inputs = settings.prompts_file or settings.dataset or settings.images
+        users_inputs = settings.prompts_file or settings.dataset or self.experiment.attachments
         left: float | None = settings.quality_tokens
         for request in in_turns(requests)[
             : _MOST_ANSWERS if users_inputs or left else len(requests)
@@ -158,7 +168,8 @@ class Generating(Workload):
             call: Call = request.payload
             if left is not None and (left := left - request.load.delivers) < 0 and chosen:
                 break
-            answer = self.run(self.model, request, StepCallbacks())
+            # bitsandbytes recasts the biases of a model that it runs.
+            answer = self.run(shared_copy(self.model), request, StepCallbacks())
             chosen.append(Answered(call.inputs, answer, call.params["max_new_tokens"]))
         return chosen
 
@@ -247,7 +258,7 @@ class _EndOfToken(StoppingCriteria):
     def __init__(self, call: Call, callbacks: StepCallbacks, slicer: Slicer) -> None:
         self._call, self._callbacks, self._slicer = call, callbacks, slicer
         self._tokens = 0
-        self._go_on = torch.zeros(1, dtype=torch.bool, device=call.inputs["input_ids"].device)
+        self._go_on = torch.zeros(1, dtype=torch.bool, device=call.tokens.device)
 
     def __deepcopy__(self, memo: Any) -> "_EndOfToken":
         # For prompt tuning on an encoder-decoder, PEFT copies all arguments of `generate`.

@@ -17,7 +17,7 @@ class Picture:
 
 def pictures_of(experiment: Experiment) -> list[Picture]:
     side, files = experiment.settings.image_size, experiment.attachments.get("images", ())
-    pictures = [Picture(f"{file.name} {file.digest[:8]}", decode_image(file)) for file in files]
+    pictures = [Picture(file.label, decode_image(file)) for file in files]
     return [
         Picture(picture.label, picture.image.resize((side, side)) if side else picture.image)
         for picture in pictures or [Picture("the default drawing", draw_landscape())]

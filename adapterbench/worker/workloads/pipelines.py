@@ -11,7 +11,7 @@ from adapterbench.errors import InputError, missing_extra, show
 from adapterbench.experiment.hub import PIPELINE_FILE, index_file
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.worker.devices import Device
-from adapterbench.worker.workloads.pretrained import Checkpoint, choose_dtype
+from adapterbench.worker.workloads.pretrained import Checkpoint
 
 # The images are never shown, and the checker is no part of making them.
 _LEFT_OUT = ("safety_checker", "feature_extractor")
@@ -33,9 +33,8 @@ def load_pipeline(checkpoint: Checkpoint, device: Device) -> Any:
     index = read_object(file)
     parts = {k: v for k, v in index.items() if isinstance(v, list) and not k.startswith("_")}
     left_out = {name: None for name in parts if name in _LEFT_OUT or None in parts[name]}
-    dtype = choose_dtype(settings.dtype, None, device)
-    if settings.dtype == "auto" and device.kind != "cpu":
-        dtype = torch.float16
+    # Half precision is not diffusers' default, and some decoders give black images in it.
+    dtype = getattr(torch, settings.dtype.replace("auto", "float32"))
     building = settings.random_weights or not device.has_values
     if building or not experiment.trust_remote_code:
         kind = _class(checkpoint, ["diffusers", index.get("_class_name")])

@@ -1,7 +1,10 @@
 """Loads a transformers model, and explains why when that fails."""
 
+import copy
+import os
+import traceback
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from importlib.util import find_spec
 from typing import Any
 from unittest.mock import patch
@@ -11,11 +14,16 @@ from huggingface_hub import errors
 from safetensors import SafetensorError
 from transformers import AutoConfig, BitsAndBytesConfig
 
-from adapterbench.errors import InputError, first_line, show
+from adapterbench.errors import InputError, first_line, is_out_of_memory, show
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.hub import explain_refusal, resolve_revision
+from adapterbench.experiment.hub import explain_refusal, model_config, resolve_revision
 from adapterbench.experiment.sources import base_setting
+from adapterbench.experiment.tasks import infer_task
 from adapterbench.worker.devices import Device
+
+
+def open_checkpoint(experiment: Experiment) -> "Checkpoint":
+    return experiment.checkpoint or Checkpoint(experiment)
 
 
 class Checkpoint:
@@ -27,7 +35,7 @@ class Checkpoint:
             self.revision = resolve_revision(experiment.model, experiment.settings.revision)
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:
-        with self.explained(), _without_adapters():
+        with self.explained(), _without_adapters(), self._hub_kernels():
             return auto_class.from_pretrained(
                 self.experiment.model,
                 revision=self.revision,
@@ -43,10 +51,10 @@ class Checkpoint:
         config: Any = None,
         may_lack: Sequence[str] = (),
     ) -> Any:
-        """`may_lack` names modules that get random weights if the checkpoint has none."""
+        """`may_lack` names modules that get random weights if the checkpoint has none that fit."""
         settings = self.experiment.settings
         config = config or self.load(AutoConfig)
-        dtype = choose_dtype(settings.dtype, config, device)
+        dtype = self._dtype(auto_class, config, device)
         arguments = {"dtype": dtype, **self._attention(config, device)}
         if quantized and device.has_values:
             compute = settings.bnb_4bit_compute_dtype
@@ -65,11 +73,14 @@ class Checkpoint:
             )
         if settings.untrained or not device.has_values:
             return self._random_model(auto_class, config, arguments, device)
-        arguments |= {"output_loading_info": True, **device.placement()}
+        width = (0.6 if settings.use_4bit else 1.1) if quantized else dtype.itemsize
+        device.make_room(lambda: int(width * self.skeleton(auto_class, config).num_parameters()))
+        arguments |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
+        arguments |= {"use_kernels": settings.use_kernels, **device.placement()}
         torch.manual_seed(settings.seed)
         model, loading = self.load(auto_class, config=config, **arguments)
-        needed = (k for k in loading["missing_keys"] if not any(f"{n}." in k for n in may_lack))
-        if missing := sorted(needed):
+        unread = [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
+        if missing := sorted(k for k in unread if not any(f"{name}." in k for name in may_lack)):
             raise self.error(
                 f"lacks {len(missing)} of the weights that {settings.task} needs, such as "
                 f"{missing[0]}. Choose a checkpoint for that task."
@@ -80,9 +91,41 @@ class Checkpoint:
             )
         return model
 
+    def skeleton(self, auto_class: Any, config: Any) -> Any:
+        """The model's modules and shapes, with no memory behind them."""
+        trust = self.experiment.trust_remote_code
+        with self.explained(), torch.device("meta"):
+            return auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
+
     def error(self, problem: str) -> InputError:
         key, name = base_setting(self.experiment.settings)
         return self.experiment.error(key, f"{show(name, 200)} {problem}")
+
+    def wrong_task(self, problem: str | None = None) -> InputError:
+        task = self.experiment.settings.task
+        found = infer_task(model_config(self.experiment.model, self.revision))
+        other = (
+            f"set task to {show(found.task)}" if found and found.task != task else "another task"
+        )
+        return self.error(
+            f"{problem or f'is not a model for {task}'}. Choose one that is, or {other}."
+        )
+
+    def _dtype(self, auto_class: Any, config: Any, device: Device) -> Any:
+        settings = self.experiment.settings
+        if settings.dtype != "auto":
+            return getattr(torch, settings.dtype)
+        # Most CPUs emulate half precision, several times slower than float32.
+        if device.kind == "cpu":
+            return torch.float32
+        if not (dtype := config.dtype) and device.has_values and not settings.untrained:
+            dtype = self.load(auto_class, config=config, dtype="auto", device_map="meta").dtype
+        return device.native(dtype or torch.float32)
+
+    def _hub_kernels(self) -> AbstractContextManager[object]:
+        """transformers would download kernels, and run them in place of some layers' own code."""
+        wanted = self.experiment.settings.use_kernels
+        return patch.dict(os.environ, USE_HUB_KERNELS="YES" if wanted else "NO")
 
     def _random_model(
         self, auto_class: Any, config: Any, arguments: dict[str, Any], device: Device
@@ -91,15 +134,18 @@ class Checkpoint:
         plain = {key: value for key, value in arguments.items() if key != "quantization_config"}
         trust = self.experiment.trust_remote_code
         torch.manual_seed(self.experiment.settings.seed)
-        with self.explained():
+        with self.explained(), self._hub_kernels():
             with torch.device(first):
                 model = auto_class.from_config(config, trust_remote_code=trust, **plain)
-            if plain == arguments:
-                return model
-            # transformers quantizes only what it loads.
-            return type(model).from_pretrained(
-                None, config=config, state_dict=model.state_dict(), device_map=first, **arguments
-            )
+            if plain != arguments:
+                # transformers quantizes only what it loads.
+                weights = {"state_dict": model.state_dict(), "use_kernels": False}
+                model = type(model).from_pretrained(
+                    None, config=config, device_map=first, **weights, **arguments
+                )
+            if self.experiment.settings.use_kernels and device.has_values:
+                model.eval().set_use_kernels(True)
+        return model
 
     def _attention(self, config: Any, device: Device) -> dict[str, str]:
         """transformers downloads and imports a kernel that it lacks, or one named as a repo."""
@@ -127,6 +173,13 @@ class Checkpoint:
             yield
         except (OSError, ValueError, KeyError, ImportError, SafetensorError, *_HUB_ERRORS) as error:
             raise self._explain(error) from error
+        except RuntimeError as error:
+            # What goes wrong while transformers quantizes a weight is kept from its exception.
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            causes = getattr(frame.f_locals.get("loading_info"), "conversion_errors", {})
+            if any(is_out_of_memory(RuntimeError(cause)) for cause in causes.values()):
+                raise MemoryError("while the weights were being converted") from error
+            raise
 
     def _explain(self, error: BaseException) -> InputError:
         settings = self.experiment.settings
@@ -136,8 +189,7 @@ class Checkpoint:
         if "trust_remote_code" in str(error):
             return self.error("runs code of its own. If you trust it, pass --trust-remote-code.")
         if "Unrecognized configuration class" in str(error):
-            task = self.experiment.settings.task
-            return self.error(f"is not a model for {task}. Choose one that is, or another task.")
+            return self.wrong_task()
         return self.error(explain_refusal(error, "model", self.experiment.model, settings.revision))
 
 
@@ -152,10 +204,3 @@ def _without_adapters() -> Iterator[None]:
         patch("transformers.integrations.peft.find_adapter_config_file", return_value=None),
     ):
         yield
-
-
-def choose_dtype(name: str, config: Any, device: Device) -> Any:
-    if name != "auto":
-        return getattr(torch, name)
-    # Most CPUs emulate half precision, several times slower than float32.
-    return (device.kind != "cpu" and getattr(config, "dtype", None)) or torch.float32

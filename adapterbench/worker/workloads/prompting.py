@@ -7,6 +7,7 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import takewhile
 from typing import Any, TypeVar
 
@@ -68,7 +69,7 @@ class Prompter:
     def longest(self) -> int:
         return int(getattr(self._tokenizer, "model_max_length", sys.maxsize))
 
-    @property
+    @cached_property
     def pad_id(self) -> int:
         pad = getattr(self._tokenizer, "pad_token_id", None)
         return int(pad) if pad is not None and pad < self._vocabulary else 0

@@ -1,11 +1,17 @@
 """A causal language model continues prompts."""
 
 import inspect
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+)
 
 from adapterbench.experiment.prompts import Example
 from adapterbench.stats.samples import DECODE, PREFILL
@@ -24,7 +30,31 @@ LONGEST_INPUT = 1024
 class TextGeneration(Generating, Answering):
     stages: ClassVar = {PREFILL: (PREFILL,), DECODE: (DECODE,)}
     peft_task_types = ("CAUSAL_LM",)
-    auto_class = AutoModelForCausalLM
+    auto_class: Any = AutoModelForCausalLM
+
+    def load_config(self) -> Any:
+        config = self.checkpoint.load(AutoConfig)
+        if config.is_encoder_decoder and hasattr(config, "num_mel_bins"):
+            raise self.checkpoint.wrong_task()
+        if type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not config.is_encoder_decoder:
+            whole: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+            alone = MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+            if whole is not alone and (not alone or self._trained_on(whole.__name__)):
+                self.auto_class = AutoModelForImageTextToText
+                if not self.experiment.checkpoint:
+                    self.notes.append(
+                        f"The base is loaded as a {whole.__name__}, and given text alone. To time "
+                        'it with images, set task to "image-text-to-text".'
+                    )
+        return config
+
+    def _trained_on(self, wrapper: str) -> bool:
+        """Inside a vision-language model, the language model's layers have other names."""
+        adapters = self.experiment.adapters
+        names = [key for shapes in self.saved.of_sound(adapters) for key in shapes]
+        names += [str(spec.config.get("target_modules")) for spec in adapters]
+        recorded = any(spec.trained_class == wrapper for spec in adapters)
+        return recorded or any("language_model" in name for name in names)
 
     def evaluation_inputs(self, requests: Requests) -> list[Tensor]:
         settings = self.experiment.settings

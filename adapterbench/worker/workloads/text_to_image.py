@@ -3,6 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
@@ -11,10 +12,14 @@ from torch import Tensor, nn
 
 from adapterbench.errors import first_line
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Report
+from adapterbench.worker.arms.diffusion_files import OF_A_TEXT_ENCODER, converted
+from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.devices import Device
 from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
+from adapterbench.worker.tensors import unwrapped
 from adapterbench.worker.workloads.hooks import at_first_call
 from adapterbench.worker.workloads.interface import Workload, in_turns
 from adapterbench.worker.workloads.pipelines import load_pipeline, require_diffusers
@@ -26,7 +31,7 @@ _MOST_LATENTS = 4
 
 
 class TextToImage(Workload):
-    """The arms are denoisers. They share the text encoders and the decoder."""
+    """The arms are denoisers, which hold the text encoders too if an adapter reaches those."""
 
     unit = "images"
     stages: ClassVar = {CALL: ("text_encoding", "denoising", "decoding")}
@@ -53,13 +58,25 @@ class TextToImage(Workload):
                 f"is a {type(pipeline).__name__}, which makes no images from text through one "
                 "denoiser with a step callback."
             )
-        self.model = getattr(pipeline, self._slot)
+        files = [spec for spec in experiment.adapters if spec.single_file]
+        keys = (key for shapes in self.saved.of_sound(files) for key in shapes)
+        self._encoders = []
+        if any(map(OF_A_TEXT_ENCODER.search, keys)):
+            parts = pipeline.components.items()
+            self._encoders = [n for n, part in parts if part and OF_A_TEXT_ENCODER.search(n)]
+        self.model = self._model_of(pipeline)
 
     def load_model(self, quantized: bool) -> Any:
-        return getattr(load_pipeline(self._checkpoint, self.device), self._slot)
+        return self._model_of(load_pipeline(self._checkpoint, self.device))
+
+    def in_pefts_format(self, spec: AdapterSpec, scratch: Path, report: Report) -> AdapterSpec:
+        if not spec.single_file:
+            return spec
+        return converted(spec, self, self._pipeline, self._slot, scratch, report)
 
     def keep_only(self, model: nn.Module) -> None:
-        self.model = vars(self._pipeline)[self._slot] = model
+        self.model = model
+        vars(self._pipeline).update(self._parts_of(model))
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
         settings, requests = self.experiment.settings, Requests()
@@ -122,10 +139,20 @@ class TextToImage(Workload):
         latents: Tensor = self._call(model, example, output_type="latent")
         return latents.flatten(1)
 
+    def _model_of(self, pipeline: Any) -> nn.Module:
+        model: nn.Module = shared_copy(getattr(pipeline, self._slot))
+        for name in self._encoders:
+            model.add_module(name, shared_copy(getattr(pipeline, name)))
+        return model
+
+    def _parts_of(self, model: nn.Module) -> dict[str, nn.Module]:
+        encoders = {name: getattr(unwrapped(model), name) for name in self._encoders}
+        return {self._slot: model, **encoders}
+
     def _call(self, model: nn.Module, request: Request, **arguments: Any) -> Any:
         # A pipeline and its scheduler keep the state of a call, and the arms' calls overlap.
         pipeline = copy.copy(self._pipeline)
-        vars(pipeline).update({self._slot: model, "scheduler": copy.deepcopy(pipeline.scheduler)})
+        vars(pipeline).update(self._parts_of(model), scheduler=copy.deepcopy(pipeline.scheduler))
         noise = torch.Generator().manual_seed(self.experiment.settings.seed + request.index)
         return pipeline(
             prompt=request.payload, generator=noise, **request.load.params, **arguments

@@ -2,11 +2,14 @@ import hashlib
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 import torch
+from checkpoints import edit_config
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import IDS, QUICK, logits_by_arm, run_here
@@ -167,12 +170,16 @@ def test_adapter_id_names_a_folder(trained, experiment, tmp_path):
 def hub(trained, tmp_path, monkeypatch):
     """A hub on this machine, where "owner/lora" is the trained folder."""
 
+    limited = []
+
     class Files(BaseHTTPRequestHandler):
         def do_HEAD(self):
             file, known = trained[0] / self.path.rpartition("/")[2], "/owner/lora/" in self.path
             body = file.read_bytes() if known and file.is_file() else b""
-            self.send_response(200 if body else 404)
-            if not body:
+            if "/unsloth/" in self.path:
+                body, known = b"", False
+            self.send_response(429 if file.name in limited else 200 if body else 404)
+            if not body and file.name not in limited:
                 self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
             self.send_header("X-Repo-Commit", "c" * 40)
             self.send_header("ETag", hashlib.sha256(body).hexdigest())
@@ -191,8 +198,35 @@ def hub(trained, tmp_path, monkeypatch):
         monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
         monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        yield
+        yield limited
         server.shutdown()
+
+
+def in_a_fresh_process(folder):
+    """The hub's client reads its address when it is imported."""
+    code = (
+        "import sys, time; time.sleep = lambda seconds: None\n"
+        "from adapterbench.experiment import load_one\n"
+        "found = load_one(sys.argv[1]); print(found.settings.revision, found.warnings)"
+    )
+    done = subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True)
+    return done.stdout or done.stderr.splitlines()[-1]
+
+
+def test_a_revision_that_the_hub_lacks_gives_way_to_the_default(hub, trained, tiny_model):
+    shutil.copy(tiny_model / "config.json", trained[0])
+    edit_config(trained[0], base_model_name_or_path="owner/lora", revision="unsloth")
+    said = in_a_fresh_process(trained[0])
+    assert said.startswith("None ")
+    assert 'owner/lora has no "unsloth", so its default revision is used' in said
+    edit_config(trained[0], revision="v2")
+    assert in_a_fresh_process(trained[0]) == "v2 []\n"
+
+
+def test_a_rate_limit_on_the_tokenizer_is_not_its_absence(hub, experiment):
+    hub.append("tokenizer_config.json")
+    said = in_a_fresh_process(experiment(name="mine/hub", adapter_id="owner/lora"))
+    assert "the hub limits your requests" in said
 
 
 def test_adapter_id_names_a_hub_adapter(hub, experiment, spawn):

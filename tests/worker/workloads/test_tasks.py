@@ -3,12 +3,13 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import peft
 import pytest
+import soundfile
 import torch
 from PIL import Image
 from support import ignore, run_here, screen_of
-from tiny_models import save_all
 from transformers import GPT2Config
 
 import adapterbench
@@ -28,16 +29,12 @@ DIFFUSION = {"random_weights": True, "image_size": 32, "num_inference_steps": 3}
 TASKS = {
     "t5": ("seq2seq", ["q", "v"], {}),
     "vlm": ("image-text-to-text", ["q_proj"], {}),
+    "whisper": ("speech-to-text", ["q_proj"], {"prompts_file": None}),
     "bert": ("forward", ["query"], {}),
     "classifier": ("forward", ["value"], {}),
     "vit": ("forward", ["v_proj"], {"prompts_file": None}),
     "pipeline": ("text-to-image", ["to_q", "to_v"], DIFFUSION | {"max_new_tokens": 16}),
 }
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory, tiny_model):
-    return save_all(tmp_path_factory.mktemp("models"), tiny_model)
 
 
 @pytest.fixture
@@ -57,6 +54,7 @@ def task(experiment, models):
     [
         ("t5", ["encoder", "prefill", "decode"], ["prefill", "decode"], "tokens", "tokens"),
         ("vlm", ["vision", "prefill", "decode"], ["prefill", "decode"], "tokens", "tokens"),
+        ("whisper", ["encoder", "prefill", "decode"], ["prefill", "decode"], "tokens", "tokens"),
         ("bert", ["forward"], ["forward"], "embeddings", "samples"),
         ("classifier", ["forward"], ["forward"], "labels", "samples"),
         ("vit", ["forward"], ["forward"], "labels", "samples"),
@@ -352,3 +350,38 @@ def test_every_task_shows_a_change_to_peft(task, in_process, cli, tmp_path, mode
     [change] = cli("versions", folder, "--old", old, "--new", new, "--json").json()["experiments"]
     assert (change["outputs_equal"], change["outputs"]["merged"]["unchanged"]) == (False, True)
     assert change["phases"] and not change["error"]
+
+
+def write_clip(path, seconds=1.0, rate=16000, channels=1, pitch=440):
+    wave = np.sin(2 * np.pi * pitch * np.arange(int(seconds * rate)) / rate) / 2
+    soundfile.write(path, np.stack([wave] * channels, axis=1), rate)
+
+
+def test_own_audio_at_any_rate_reaches_the_encoder(task):
+    folder = task("whisper", audio="clips")
+    (folder / "clips").mkdir()
+    write_clip(folder / "clips/a.wav")
+    write_clip(folder / "clips/b.flac", rate=44100, channels=2)
+    write_clip(folder / "clips/c.WAV", seconds=31, rate=8000, pitch=2000)
+    events = []
+    with set_up(load_one(folder), events.append) as bench:
+        requests = bench.requests["audio"]
+    assert [request.prompt.audio.split()[0] for request in requests] == ["a.wav", "b.flac", "c.WAV"]
+    loudest = [int(r.payload.inputs["input_features"][0, :, 50].argmax()) for r in requests]
+    assert loudest[0] == loudest[1] < loudest[2]
+    assert "c.WAV lasts 31 s. The model reads its first 30 s." in str(events)
+
+
+@pytest.mark.parametrize(
+    ("write", "problem"),
+    [
+        (lambda path: path.write_text("no sound"), "cannot be read as audio"),
+        (lambda path: write_clip(path, seconds=0), "holds no sound"),
+        (lambda path: None, "no such file"),
+    ],
+)
+def test_bad_audio_is_named(task, write, problem):
+    folder = task("whisper", audio="a.wav")
+    write(folder / "a.wav")
+    with pytest.raises(InputError, match=f"a.wav.*{problem}"):
+        load_one(folder)

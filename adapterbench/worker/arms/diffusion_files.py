@@ -1,0 +1,105 @@
+"""Turns a diffusion LoRA's single file into a PEFT adapter. diffusers' own loader reads it."""
+
+import copy
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+from statistics import mode
+from typing import Any
+
+from safetensors.torch import save_file
+from torch import Tensor, nn
+
+from adapterbench.errors import InputError, first_line, is_out_of_memory
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.jsonfile import label
+from adapterbench.experiment.weight_files import WEIGHT_FILES
+from adapterbench.schema.messages import Note, Report
+from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.limits import matching
+from adapterbench.worker.arms.peft_config import recorded
+from adapterbench.worker.arms.sharing import derive
+
+OF_A_TEXT_ENCODER = re.compile(r"^(text_encoder|lora_te)")
+_NAME = "default"
+
+
+def converted(
+    spec: AdapterSpec, base: Base, pipeline: Any, denoiser: str, scratch: Path, report: Report
+) -> AdapterSpec:
+    """For `base.model`, which is the denoiser with any adapted text encoders as its children."""
+    from peft import get_peft_model_state_dict
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    assert spec.weights
+    shapes, configs = base.saved.of(spec), []
+    layers, tensors = dict[str, Any](), dict[str, Tensor]()
+    for name, part in _loaded(spec.weights, pipeline).items():
+        start = "" if name == denoiser else f"{name}."
+        if found := {n: m for n, m in part.named_modules() if isinstance(m, BaseTunerLayer)}:
+            layers |= {start + key: layer for key, layer in found.items()}
+            configs.append(part.peft_config[_NAME])
+            state = get_peft_model_state_dict(part, save_embedding_layers=False)
+            tensors |= {f"base_model.model.{start}{key}": value for key, value in state.items()}
+    if not layers:
+        raise InputError(
+            f"{label(spec.weights)}: diffusers finds no LoRA for this pipeline in it. Set model_id "
+            "to the one that it was trained on."
+        )
+    held = sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
+    if (used := sum(tensor.numel() for tensor in tensors.values())) < held:
+        problem = f"diffusers uses only {used:,} of its {held:,} values on this pipeline"
+        report(Note(f"{label(spec.weights)}: {problem}. Check that model_id is its base."))
+    config = recorded(configs[0], spec, base.name) | _placement(layers, base.model)
+    if config["peft_type"] == "LORA":
+        config |= _ranks_and_scales(layers)
+    # The file may not say what scale it was trained with, so a config beside it has the last word.
+    config |= {key: value for key, value in spec.config.items() if value and key != "peft_type"}
+    weights = scratch / WEIGHT_FILES[0] if base.device.has_values else None
+    if weights:
+        save_file(
+            {key: value.cpu().contiguous().clone() for key, value in tensors.items()}, weights
+        )
+    return replace(spec, config=config, weights=weights, single_file=False)
+
+
+def _loaded(file: Path, pipeline: Any) -> Any:
+    """Copies of the pipeline's models, with the LoRA on them."""
+
+    def load(copies: nn.ModuleDict) -> nn.ModuleDict:
+        borrowed = copy.copy(pipeline)
+        vars(borrowed).update(copies.items())
+        borrowed.load_lora_weights(str(file.parent), weight_name=file.name, adapter_name=_NAME)
+        return copies
+
+    models = {n: part for n, part in pipeline.components.items() if isinstance(part, nn.Module)}
+    try:
+        return derive(nn.ModuleDict(models), load)
+    except Exception as error:
+        if is_out_of_memory(error):
+            raise
+        raise InputError(
+            f"{label(file)}: diffusers cannot load it into a {type(pipeline).__name__}: "
+            f"{first_line(error)} Set model_id to the pipeline that it was trained on."
+        ) from error
+
+
+def _placement(layers: dict[str, Any], model: nn.Module) -> dict[str, Any]:
+    """Short names where those pick the same modules, and else a regex of the whole ones."""
+    ends = sorted({re.sub(r".*\.(?!\d+$)", "", name) for name in layers})
+    exact = set(matching(ends, dict(model.named_modules()))) == layers.keys()
+    targets = ends if exact else "|".join(map(re.escape, layers))
+    return {"target_modules": targets, "exclude_modules": None}
+
+
+def _ranks_and_scales(layers: dict[str, Any]) -> dict[str, Any]:
+    """Read from the layers, since each model of the pipeline has a config of its own."""
+    ranks = {name: layer.r[_NAME] for name, layer in layers.items()}
+    alphas = {name: layer.scaling[_NAME] * ranks[name] for name, layer in layers.items()}
+    config: dict[str, Any] = {"use_rslora": False}
+    for usual, pattern, values in (("r", "rank", ranks), ("lora_alpha", "alpha", alphas)):
+        config[usual] = mode(values.values())
+        others = {f"^{name}": value for name, value in values.items() if value != config[usual]}
+        config[f"{pattern}_pattern"] = others
+    return config

@@ -1,0 +1,76 @@
+"""Takes apart a PEFT model that its owner goes on using. Only copies are ever changed."""
+
+from typing import Any
+
+from accelerate.utils import extract_model_from_parallel
+from torch import Tensor
+
+from adapterbench.errors import InputError
+from adapterbench.worker.arms.sharing import derive, shared_copy
+from adapterbench.worker.tensors import address, tensors_of, text_config, unique, unwrapped
+
+
+def active_adapter_of(model: Any) -> Any:
+    """A copy with the active adapters alone, switched on and unmerged."""
+    from peft import PeftModel
+
+    # This takes off torch.compile's and DistributedDataParallel's wrappers.
+    model = extract_model_from_parallel(model, keep_torch_compile=False)
+    if not isinstance(model, PeftModel):
+        raise InputError(
+            f"model: a {type(model).__name__} is no PeftModel. Pass what get_peft_model or "
+            "PeftModel.from_pretrained returned."
+        )
+    if any(tensor.is_meta for tensor in model.parameters()):
+        raise InputError("model: some of its weights are offloaded. Load it whole on its devices.")
+    return derive(model, _ready)
+
+
+def _ready(copy: Any) -> Any:
+    # A Trainer in mixed precision leaves its autocast around `forward`.
+    copy = extract_model_from_parallel(copy, keep_fp32_wrapper=False)
+    if any(vars(module).get("merged_adapters") for module in copy.modules()):
+        copy.unmerge_adapter()
+    if any(vars(module).get("_disable_adapters") for module in copy.modules()):
+        copy.base_model.enable_adapter_layers()
+    active = list(copy.active_adapters)
+    copy.active_adapter = active[0]
+    if not copy.active_peft_config.is_prompt_learning and not hasattr(copy, "xlora_config"):
+        for name in copy.peft_config.keys() - active:
+            copy.delete_adapter(name)
+    return copy.eval()
+
+
+def base_of(adapted: Any) -> Any:
+    from peft.utils.other import AuxiliaryTrainingWrapper
+
+    copy = shared_copy(adapted)
+    # `unload` would leave the trained copy of such a module in the base.
+    for name, module in list(copy.named_modules()):
+        if isinstance(module, AuxiliaryTrainingWrapper):
+            copy.set_submodule(name, module.original_module)
+    if hasattr(copy, "unload"):
+        base = copy.unload()
+    else:
+        if hasattr(copy.base_model, "disable_adapter_layers"):
+            copy.base_model.disable_adapter_layers()
+        base = copy.get_base_model()
+    if any(type(module).__module__.startswith("peft.") for module in base.modules()):
+        raise InputError(
+            "model: PEFT cannot take this adapter off its base. Save it, and run that folder."
+        )
+    return base
+
+
+def adopt(adapted: Any, base: Any) -> tuple[Any, list[Tensor]]:
+    """A copy that is set up as the base was, and the tensors that it has from the base."""
+    copy = shared_copy(adapted)
+    if wishes := getattr(base, "generation_config", None):
+        for holder in (copy, copy.base_model):
+            vars(holder).pop("generation_config", None)
+        unwrapped(copy).generation_config = wishes
+    for key in ("use_cache", "pad_token_id"):
+        if hasattr(text_config(base), key):
+            setattr(text_config(copy), key, getattr(text_config(base), key))
+    shared = unique(tensors_of(base))
+    return copy, [tensor for tensor in tensors_of(copy) if address(tensor) in shared]

@@ -1,0 +1,47 @@
+"""Decides whether a worker imports bitsandbytes. PEFT would, on building any adapter.
+
+The import takes over a second, and on some CPUs it downloads a kernel and runs it.
+"""
+
+import logging
+import sys
+from contextlib import nullcontext
+from importlib import import_module
+from importlib.util import find_spec
+from unittest.mock import patch
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.hub import model_config
+from adapterbench.worker.process import is_worker
+
+_NAME = "bitsandbytes"
+
+
+def admit_bitsandbytes(experiment: Experiment) -> None:
+    if not is_worker() or _NAME in sys.modules or not find_spec(_NAME):
+        return
+    if not _may_need_it(experiment):
+        sys.modules[_NAME] = None  # type: ignore[assignment]
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    refuse = find_spec("kernels") and not experiment.settings.use_kernels
+    with patch("kernels.get_kernel", side_effect=LookupError) if refuse else nullcontext():
+        import_module(_NAME)
+
+
+def import_what_peft_will() -> None:
+    """That is no memory of the adapter's."""
+    from peft.import_utils import is_bnb_available
+
+    if is_bnb_available():
+        import_module("peft.tuners.lora.bnb")
+
+
+def _may_need_it(experiment: Experiment) -> bool:
+    settings = experiment.settings
+    inits = (str(spec.config.get("init_lora_weights")) for spec in experiment.adapters)
+    if settings.quantized or "loftq" in inits:
+        return True
+    # A pipeline's index does not say which of its models are quantized.
+    config = model_config(experiment.model, settings.revision)
+    return "quantization_config" in config or "_class_name" in config

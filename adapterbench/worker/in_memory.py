@@ -1,0 +1,106 @@
+"""The work of `adapterbench.measure`: an ordinary run, in the process that holds the model."""
+
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from adapterbench.errors import InputError, raise_all
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_in_memory
+from adapterbench.experiment.methods import INITS_THAT_SPLIT
+from adapterbench.experiment.prompts import PromptSet
+from adapterbench.experiment.tasks import infer_task
+from adapterbench.schema.messages import Failure, Report
+from adapterbench.worker.arms.in_memory import active_adapter_of, base_of
+from adapterbench.worker.arms.peft_config import plain
+from adapterbench.worker.main import failure_of
+from adapterbench.worker.passes import measure
+from adapterbench.worker.workloads.in_memory import InMemory
+
+_OF_LOADING = (
+    *("model_id", "revision", "adapter_id", "adapter_revision", "adapter", "dtype", "device"),
+    *("use_4bit", "use_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
+    *("bnb_4bit_compute_dtype", "random_weights", "compose", "autocast_adapter_dtype"),
+    *("attn_implementation", "use_kernels"),
+)
+
+
+def experiment_of(
+    model: Any, processor: Any, prompts: PromptSet | None, given: Layer
+) -> Experiment:
+    raise_all(_unusable(given, prompts))
+    adapted = active_adapter_of(model)
+    base, config = base_of(adapted), plain(adapted.active_peft_config.to_dict())
+    if not hasattr(base, "generation_config") and not hasattr(base, "main_input_name"):
+        raise InputError(f"model: its base, a {type(base).__name__}, is no transformers model.")
+    adapter = AdapterSpec("the model's peft_config", config, None, in_memory=adapted)
+    layers, notes = [Layer("the model", _settings_of(base)), given], []
+    described = base.config.to_dict() | {"architectures": [type(base).__name__]}
+    found = infer_task(described, takes_images=bool(given.values.get("images")))
+    if found and "task" not in given.values:
+        layers.insert(0, found.layer)
+        notes.append(f"{found} Set task to choose.")
+    if str(config.get("init_lora_weights")).startswith(INITS_THAT_SPLIT):
+        notes.append(
+            "This initialisation moved part of the base into the adapter. The times stand, but "
+            "the output is compared with what is left of the base."
+        )
+    experiment = load_in_memory("+".join(adapted.active_adapters), adapter, layers, prompts)
+    experiment = replace(experiment, warnings=[*notes, *experiment.warnings])
+    return replace(experiment, checkpoint=InMemory(experiment, base, processor))
+
+
+def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
+    try:
+        with _undisturbed(experiment.settings.device):
+            measure(experiment, report)
+    except Exception as error:
+        if not isinstance(error, InputError):
+            traceback.print_exc()
+        return failure_of(error)
+    return None
+
+
+def _unusable(given: Layer, prompts: PromptSet | None) -> Iterator[InputError]:
+    for key, value in given.values.items():
+        if key in _OF_LOADING or (key == "arms" and "unquantized" in str(value)):
+            yield InputError(f"{key}: the model is loaded already. Load it that way, or use run().")
+        elif key == "timeout_s":
+            yield InputError("timeout_s: your own process cannot be killed. Use time_budget_s.")
+        elif key in ("prompts_file", "dataset") and value and prompts:
+            yield InputError(f"prompts, {key}: both are given. Keep one.")
+
+
+def _settings_of(base: Any) -> dict[str, Any]:
+    devices = {parameter.device for parameter in base.parameters()}
+    kind, dtype = base.device.type, str(base.dtype).removeprefix("torch.")
+    settings = {
+        "model_id": base.name_or_path or type(base).__name__,
+        "device": str(base.device) if len(devices) == 1 and kind != "mps" else kind,
+        "dtype": dtype if dtype in ("float32", "float16", "bfloat16") else "auto",
+        "use_4bit": getattr(base, "is_loaded_in_4bit", False),
+        "use_8bit": getattr(base, "is_loaded_in_8bit", False),
+        "use_kernels": getattr(base, "use_kernels", False) and kind != "cpu",
+    }
+    if settings["use_4bit"]:
+        packing = base.config.quantization_config.to_dict()
+        settings |= {key: packing[key] for key in _OF_LOADING if key.startswith("bnb_4bit")}
+    return settings
+
+
+@contextmanager
+def _undisturbed(device: str) -> Iterator[None]:
+    """Training must go on with the random numbers and the threads that it would have had."""
+    kind, threads = device.partition(":")[0], torch.get_num_threads()
+    cards = range(getattr(torch, kind).device_count()) if kind != "cpu" else ()
+    try:
+        with torch.random.fork_rng(cards, device_type=kind):
+            yield
+    finally:
+        torch.set_num_threads(threads)

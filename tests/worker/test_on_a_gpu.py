@@ -1,0 +1,221 @@
+"""What goes differently on a GPU. Each test fakes the part of the device that it is about."""
+
+import functools
+import logging
+import os
+from dataclasses import replace
+from unittest.mock import Mock
+
+import pytest
+import torch
+import transformers as hf
+from fake_gpus import driver_says, only, two_gpus
+from support import as_study, events_of, ignore, result_of, run_here
+
+import utils
+from adapterbench import InputError
+from adapterbench.experiment import load_one
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.run import Hardware
+from adapterbench.worker.arms import transforms
+from adapterbench.worker.arms.sharing import derive
+from adapterbench.worker.devices import open_device, select_device
+from adapterbench.worker.main import failure_of
+from adapterbench.worker.passes import meters
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.timing import time_once
+from adapterbench.worker.workloads.pretrained import Checkpoint
+
+
+@pytest.mark.parametrize("random_weights", [False, True])
+@pytest.mark.parametrize("wanted", [False, True])
+def test_hub_kernels_only_where_asked_for(experiment, monkeypatch, wanted, random_weights):
+    asked = []
+    monkeypatch.setattr(
+        hf.PreTrainedModel,
+        "set_use_kernels",
+        lambda model, use, *_, **__: asked.append((use, os.environ["USE_HUB_KERNELS"])),
+    )
+    with set_up(load_one(experiment(use_kernels=wanted, random_weights=random_weights)), ignore):
+        pass
+    assert set(asked) == {(True, "YES")} if wanted else set(asked) <= {(False, "NO")}
+
+
+def test_a_change_holds_one_copy_of_what_it_writes():
+    model, size = (
+        torch.nn.Sequential(*(torch.nn.Linear(256, 256, bias=False) for _ in range(4))),
+        256**2 * 4,
+    )
+
+    def double_three(copy):
+        for layer in copy[:3]:
+            layer.weight.data.mul_(2)
+        return copy
+
+    with torch.profiler.profile(profile_memory=True) as profile:
+        changed = derive(model, double_three)
+    allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
+    assert 3 * size <= allocated < 3.1 * size
+    ratios = [float((a.weight / b.weight).nanmedian()) for a, b in zip(changed, model, strict=True)]
+    assert ratios == [2, 2, 2, 1]
+
+
+def test_an_arm_that_does_not_fit_is_skipped(experiment, monkeypatch):
+    def merged(*_):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setitem(transforms.TRANSFORMS, "merged", merged)
+    info = run_here(experiment()).generation_info
+    assert "does not fit in memory" in info.arms["merged"].skipped
+    assert info.arms["adapter"].overhead_pct is not None
+
+
+@pytest.mark.parametrize(("device", "warned"), [("auto", True), ("cpu", False)])
+def test_a_card_that_torch_does_not_see(experiment, monkeypatch, suite, device, warned):
+    only(monkeypatch, None)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    driver_says(monkeypatch, suite, "GPU 0: Tesla T4 (UUID: GPU-1)")
+    events = []
+    with set_up(load_one(experiment(device=device)), events.append):
+        assert ("the machine has a Tesla T4, but torch" in str(events)) is warned
+
+
+def test_no_first_sight_of_a_shape_is_timed(experiment):
+    now, planned = [0.0], set()
+
+    def plan(module, inputs):
+        now[0] += 1 if inputs[0].shape in planned else 100
+        planned.add(inputs[0].shape)
+
+    with set_up(load_one(experiment()), ignore) as bench:
+        bench.device.kind = "cuda"
+        for arm in bench.arms:
+            arm.model.get_input_embeddings().register_forward_pre_hook(plan)
+        bench = replace(bench, engine=replace(bench.engine, clock=lambda: now[0]))
+        for request in bench.requests["long"]:
+            generation = time_once(bench, request)[0]
+            assert {generation.total(arm) for arm in generation.arms} == {4}
+
+
+def test_the_base_itself_is_never_run(experiment, models):
+    """On a GPU, bitsandbytes recasts the biases of a model that it runs."""
+    with set_up(
+        load_one(experiment(model=models / "vlm", task="image-text-to-text")), ignore
+    ) as bench:
+        ran = []
+        bench.workload.model.lm_head.register_forward_hook(lambda module, *_: ran.append(module))
+        bench.workload.evaluation_inputs(bench.requests)
+    assert ran
+    assert bench.workload.model.lm_head not in ran
+
+
+@pytest.mark.parametrize(
+    "error",
+    [
+        RuntimeError("MPS backend out of memory (MPS allocated: 9.00 GB)"),
+        torch.AcceleratorError("CUDA error: out of memory"),
+        RuntimeError("CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    ],
+)
+def test_out_of_memory_is_not_blamed_on_peft(experiment, monkeypatch, error):
+    def fail(*_, **__):
+        raise error
+
+    monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", fail)
+    with pytest.raises(RuntimeError) as raised:
+        run_here(experiment())
+    assert failure_of(raised.value).message.startswith("out of memory")
+
+
+def test_out_of_memory_while_quantizing(experiment, monkeypatch):
+    def fail(*_, **__):
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    monkeypatch.setattr("bitsandbytes.functional.quantize_4bit", fail)
+    with pytest.raises((MemoryError, RuntimeError)) as raised:
+        run_here(experiment(use_4bit=True))
+    assert failure_of(raised.value).message.startswith("out of memory")
+
+
+def test_init_accelerator_as_the_first_call(monkeypatch):
+    state = two_gpus(monkeypatch, "cuda")
+    utils.init_accelerator()
+    assert state.peak == state.now
+
+
+def test_an_estimate_counts_only_the_cards_in_use(monkeypatch):
+    two_gpus(monkeypatch, "cuda")
+    given, device = [], select_device("cuda")
+
+    def tracker(gpu_ids, **_):
+        given.append(gpu_ids)
+        return Mock(stop_task=lambda: None)
+
+    monkeypatch.setattr("codecarbon.OfflineEmissionsTracker", tracker)
+    meter = meters.open_meter("estimate", device)
+    device.narrow_to({torch.device("cuda:1")})
+    with meter.window():
+        assert given == [["GPU-id-1"]]
+
+
+@pytest.mark.parametrize(
+    ("major", "named", "chosen"),
+    [(8, True, torch.bfloat16), (7, True, torch.float16), (8, False, torch.bfloat16)],
+)
+def test_the_automatic_dtype(experiment, monkeypatch, suite, tiny_model, major, named, chosen):
+    hf.AutoModelForCausalLM.from_pretrained(tiny_model, dtype="bfloat16").save_pretrained("half")
+    config = hf.AutoConfig.from_pretrained("half")
+    if not named:
+        config.dtype = None
+        config.save_pretrained("half")
+    checkpoint = Checkpoint(load_one(experiment(model=suite / "half")))
+    with monkeypatch.context() as faked:
+        two_gpus(faked, "cuda").major = major
+        device = select_device("cuda:0")
+        faked.setattr(torch.cuda, "is_available", lambda: False)
+        assert checkpoint._dtype(hf.AutoModelForCausalLM, config, device) == chosen
+
+
+def test_auto_takes_the_freest_card_and_more_only_if_needed(monkeypatch, suite):
+    state = two_gpus(monkeypatch, "cuda")
+    driver_says(monkeypatch, suite, "GPU-id-0, 1000", "GPU-id-1, 2000")
+    device = open_device("auto", None)
+    device.make_room(lambda: 1500)
+    assert (device.placement(), set(state.asked)) == ({"device_map": {"": "cuda:1"}}, {1})
+    device.make_room(lambda: 1700)
+    assert device.placement()["max_memory"] == {1: 1600, 0: 800}
+
+
+def test_eight_bits_log_nothing_while_timed(experiment, caplog, recwarn):
+    with (
+        caplog.at_level(logging.WARNING),
+        set_up(load_one(experiment(use_8bit=True, arms=["adapter"])), ignore) as bench,
+    ):
+        time_once(bench, bench.requests["short"][0])
+    assert "MatMul8bitLt" not in caplog.text + str([str(each.message) for each in recwarn])
+
+
+def test_explain_gives_no_verdict_on_mps(experiment):
+    study, bounds = as_study(experiment(), "explain"), {}
+    events = events_of(study)
+    for kind in ("cpu", "mps"):
+        measured = Measurements()
+        for event in events:
+            measured.add(
+                event.model_copy(update={"device": kind}) if isinstance(event, Hardware) else event
+            )
+        bounds[kind] = [
+            split.bound for split in result_of(study, measured).explanation.phases.values()
+        ]
+    assert (all(bounds["cpu"]), any(bounds["mps"])) == (True, False)
+
+
+def test_a_missing_triton_gets_advice(experiment, monkeypatch):
+    from torch._inductor.exc import TritonMissing
+
+    def compiled(*_, **__):
+        raise TritonMissing(None)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **_: functools.wraps(function)(compiled))
+    with pytest.raises(InputError, match=r"torch_compile: torch cannot compile here: .*triton"):
+        run_here(experiment(torch_compile=True))
