@@ -104,7 +104,12 @@ def test_training_goes_on_to_the_same_loss(adapted, tokenizer):
         peft.LoraConfig(**LORA, use_dora=True, modules_to_save=["norm"]),
         peft.IA3Config(task_type="CAUSAL_LM"),
         peft.LNTuningConfig(task_type="CAUSAL_LM"),
-        peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
+        peft.PrefixTuningConfig(
+            task_type="CAUSAL_LM",
+            num_virtual_tokens=2,
+            prefix_projection=True,
+            encoder_hidden_size=8,
+        ),
         peft.PromptEncoderConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
     ],
     ids=lambda config: config.peft_type.value,

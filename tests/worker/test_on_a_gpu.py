@@ -124,7 +124,7 @@ def test_out_of_memory_is_not_blamed_on_peft(experiment, monkeypatch, error):
     monkeypatch.setattr(torch.nn.init, "kaiming_uniform_", fail)
     with pytest.raises(RuntimeError) as raised:
         run_here(experiment())
-    assert failure_of(raised.value).message.startswith("out of memory")
+    assert failure_of(raised.value).cause.startswith("out of memory")
 
 
 def test_out_of_memory_while_quantizing(experiment, monkeypatch):
@@ -134,7 +134,7 @@ def test_out_of_memory_while_quantizing(experiment, monkeypatch):
     monkeypatch.setattr("bitsandbytes.functional.quantize_4bit", fail)
     with pytest.raises((MemoryError, RuntimeError)) as raised:
         run_here(experiment(use_4bit=True))
-    assert failure_of(raised.value).message.startswith("out of memory")
+    assert failure_of(raised.value).cause.startswith("out of memory")
 
 
 def test_init_accelerator_as_the_first_call(monkeypatch):

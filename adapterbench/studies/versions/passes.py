@@ -18,7 +18,7 @@ from adapterbench.studies.versions.sides import Side, SideError
 from adapterbench.studies.versions.stopping import LEAST_ROUNDS, EarlyStop
 from adapterbench.worker.arms.peft_config import field_defaults
 from adapterbench.worker.arms.peft_copies import PeftCopies
-from adapterbench.worker.arms.quantizer import import_what_peft_will
+from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.operators import Watching
 from adapterbench.worker.passes.bench import Bench, set_up
 from adapterbench.worker.passes.smoke_runs import run_briefly, smallest

@@ -81,7 +81,7 @@ def _loaded(file: Path, pipeline: Any) -> Any:
             raise
         raise InputError(
             f"{label(file)}: diffusers cannot load it into a {type(pipeline).__name__}: "
-            f"{first_line(error)} Set model_id to the pipeline that it was trained on."
+            f"{first_line(error).rstrip('.')}. Set model_id to the pipeline that it was trained on."
         ) from error
 
 

@@ -3,7 +3,7 @@
 from typing import Any
 
 from accelerate.utils import extract_model_from_parallel
-from torch import Tensor
+from torch import Tensor, nn
 
 from adapterbench.errors import InputError
 from adapterbench.worker.arms.sharing import derive, shared_copy
@@ -35,10 +35,33 @@ def _ready(copy: Any) -> Any:
         copy.base_model.enable_adapter_layers()
     active = list(copy.active_adapters)
     copy.active_adapter = active[0]
-    if not copy.active_peft_config.is_prompt_learning and not hasattr(copy, "xlora_config"):
-        for name in copy.peft_config.keys() - active:
-            copy.delete_adapter(name)
-    return copy.eval()
+    copy.eval()
+    if copy.active_peft_config.is_prompt_learning:
+        _fold_prompt_encoder(copy)
+    elif not hasattr(copy, "xlora_config"):
+        _delete_adapters(copy, copy.peft_config.keys() - active)
+    return copy
+
+
+def _fold_prompt_encoder(copy: Any) -> None:
+    """What PEFT saves, and so what is deployed, is the table of the encoder's outputs."""
+    encoder = copy.prompt_encoder[copy.active_adapter]
+    if layers := [name for name, _ in encoder.named_children() if name != "embedding"]:
+        table = copy.get_prompt_embedding_to_save(copy.active_adapter)
+        encoder.embedding = nn.Embedding.from_pretrained(table.to(encoder.embedding.weight.device))
+        for name in layers:
+            delattr(encoder, name)
+
+
+def _delete_adapters(copy: Any, names: set[str]) -> None:
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    for name in names:
+        copy.delete_adapter(name)
+    # PEFT leaves their wrappers, which would be timed.
+    for path, layer in list(copy.named_modules()) if names else ():
+        if isinstance(layer, BaseTunerLayer) and not layer._all_available_adapter_names():
+            copy.set_submodule(path, layer.base_layer)
 
 
 def base_of(adapted: Any) -> Any:

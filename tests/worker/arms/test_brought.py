@@ -112,7 +112,7 @@ def test_the_checkpoint_says_what_it_is(
     model.save_pretrained(folder := suite / "out")
     if labels == 6:
         edit_config(folder, modules_to_save=None)
-    (folder / "prompts.json").write_text('{"short": ["Hi there"]}')
+    (folder / "prompts.json").write_text('{"short": ["Hi there!"]}')
     experiment = load_one(quick(folder, prompts_file="prompts.json", max_new_tokens=2))
     assert experiment.settings.task == task
     assert f'The task is taken to be "{task}", since' in experiment.warnings[0]

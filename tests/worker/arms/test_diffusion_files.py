@@ -16,7 +16,7 @@ from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
 from adapterbench.worker.passes.bench import set_up
 
-TARGETS = {"unet": ["to_q", "to_out.0"], "text_encoder": ["q_proj"]}
+TARGETS = {"unet": ["to_q", "to_out.0"], "text_encoder": ["q_proj", "out_proj"]}
 
 
 @pytest.fixture(scope="module")

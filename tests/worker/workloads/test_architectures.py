@@ -125,7 +125,7 @@ def test_a_trained_lora_runs_as_in_plain_peft(train, name):
     assert result.generation_info.arms["adapter"].overhead_pct is not None
     said = " ".join(result.run_info.warnings)
     assert ("no module named gate_proj, k_proj, q_proj, up_proj" in said) == (name == "phi3")
-    assert ("given text alone" in said) == (name in ("qwen3_5", "gemma3", "llava"))
+    assert ("given text alone" in said) == (name in ("qwen3_5", "llava"))
 
 
 def test_a_prefix_on_layers_of_unequal_width(train):

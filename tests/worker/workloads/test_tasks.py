@@ -263,7 +263,7 @@ def test_a_pipeline_may_not_name_a_module_to_import(task, models, suite):
     ("model", "params", "message"),
     [
         ("t5", {"task": "text-generation"}, "is not a model for text-generation"),
-        ("t5", {"task": "forward"}, "no text encoder or image model"),
+        ("whisper", {"task": "forward"}, "no classifier or embedding model"),
         ("t5", {"task": "text-to-image"}, "no diffusers pipeline"),
         ("pipeline", {"image_size": 30}, "image_size: the pipeline refuses"),
         ("pipeline", {"use_4bit": True}, "use_4bit: a diffusion pipeline"),
