@@ -21,8 +21,8 @@ test-oldest: $(READY) .venv/peft-$(OLDEST)
 # The lowest versions that pyproject.toml allows. That torch is a download of gigabytes.
 test-floors:
 	$(PYTHON) -m venv .venv/floors
-	.venv/floors/bin/python -m pip install --quiet --constraint floors.txt '.[diffusion]' pytest hypothesis
-	.venv/floors/bin/python -m pytest tests/oldest_peft tests/worker/workloads/test_tasks.py tests/test_measure.py
+	.venv/floors/bin/python -m pip install --quiet --constraint floors.txt '.[diffusion]' pytest hypothesis torchvision
+	.venv/floors/bin/python -m pytest tests/oldest_peft tests/worker/workloads/test_tasks.py tests/test_measure.py tests/worker/passes/test_compile.py
 
 gpu-check: $(READY)
 	$(BIN)/python -m benchmarks.gpu_check

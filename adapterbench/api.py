@@ -1,7 +1,6 @@
 """`adapterbench.run`, `adapterbench.compare` and `adapterbench.measure`."""
 
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -57,7 +56,7 @@ def measure(
 
     given = Layer("settings", _as_json(settings))
     experiment = experiment_of(model, tokenizer, _by_category(prompts), given)
-    with ProgressView(console(sys.stderr), experiment.name, plain=False) as progress:
+    with ProgressView(console(stderr=True), experiment.name, plain=False) as progress:
         return _result_of(run_experiment(experiment, progress, job=conduct, save=False))
 
 

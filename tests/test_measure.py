@@ -126,7 +126,8 @@ def test_the_figures_are_those_of_the_saved_folder(adapted, tokenizer, in_proces
     assert saved.quality["adapter"].perplexity != saved.quality["base"].perplexity
 
 
-def test_a_merged_model_is_measured_unmerged_and_shows_itself(adapted, tokenizer):
+def test_a_merged_model_is_measured_unmerged_and_shows_itself(adapted, tokenizer, monkeypatch):
+    monkeypatch.setattr("rich.console._is_jupyter", lambda: True)
     model = adapted()
     model.merge_adapter()
     before = state_of(model)

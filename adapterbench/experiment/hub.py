@@ -35,6 +35,13 @@ def index_file(model: str, revision: str | None) -> Path:
         raise
 
 
+def hub_errors() -> tuple[type[Exception], ...]:
+    from huggingface_hub import errors
+
+    # Older clients lack the last.
+    return OSError, errors.EntryNotFoundError, getattr(errors, "RevisionResolutionError", OSError)
+
+
 def explain_refusal(
     error: BaseException, kind: str, name: str, revision: str | None = None, *not_found: type
 ) -> str:
@@ -68,11 +75,9 @@ def explain_refusal(
 
 def lacks_revision(model: str, revision: str) -> bool:
     """Whether the hub has the model, and says that it has no such revision."""
-    from huggingface_hub import errors
-
     try:
         index_file(model, revision)
-    except (OSError, errors.EntryNotFoundError, errors.RevisionResolutionError) as error:
+    except hub_errors() as error:
         return 404 in _statuses(error) and bool(model_config(model, None))
     return False
 

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import IO
+from typing import IO, Any
 
 from rich.console import Console
 
@@ -16,7 +16,9 @@ MISSING = "-"
 
 def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
     """Prints strings as they are: names and errors may hold anything, markup included."""
-    screen = Console(file=file, stderr=stderr, markup=False, emoji=False, highlight=False)
+    plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
+    # In a notebook, rich would draw into the cell whatever file it was given.
+    screen = Console(file=file, stderr=stderr, force_jupyter=False, **plain)
     if not screen.is_terminal:
         screen.width = 100
     return screen

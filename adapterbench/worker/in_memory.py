@@ -51,7 +51,8 @@ def experiment_of(
             "This initialisation moved part of the base into the adapter. The times stand, but "
             "the output is compared with what is left of the base."
         )
-    experiment = load_in_memory("+".join(adapted.active_adapters), adapter, layers, prompts)
+    name = "--".join([adapter.method.lower(), *adapted.active_adapters])
+    experiment = load_in_memory(name, adapter, layers, prompts)
     experiment = replace(experiment, warnings=[*notes, *experiment.warnings])
     return replace(experiment, checkpoint=InMemory(experiment, base, processor))
 

@@ -1,5 +1,7 @@
 """Each command on the oldest PEFT that the package allows. `make test-oldest` runs these."""
 
+from importlib.metadata import version
+
 import peft
 import pytest
 from checkpoints import save_adapter
@@ -53,5 +55,6 @@ def test_serving(experiment, adapter, merges):
     assert (bool(operations["load"].time), bool(operations["merge"].time)) == (True, merges)
 
 
+@pytest.mark.skipif(version("transformers").startswith("5.17."), reason="this one reads a prefix")
 def test_a_prefix_that_this_transformers_ignores_is_named(experiment):
     assert "the model never reads them" in "".join(run_here(experiment(PREFIX)).run_info.warnings)

@@ -1,7 +1,10 @@
 """The compile pass: every arm is compiled and run alone, so that timing sees the steady state."""
 
+import inspect
 import sys
 from collections import Counter
+from collections.abc import Callable
+from functools import wraps
 from types import MethodType
 from typing import Any
 
@@ -32,10 +35,8 @@ def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Re
     shapes.use_duck_shape = False
     report(Progress("compile"))
     model = unwrapped(arm.model)
-    # Compiling the class's function keeps the arm compiled in its copies. Isolation gives each
-    # arm graphs and a compile time of its own, and dynamic shapes serve every prompt length.
-    options: dict[str, Any] = {"dynamic": True, "isolate_recompiles": True}
-    model.forward = MethodType(torch.compile(type(model).forward, **options), model)
+    # Compiling the class's function keeps the arm compiled in its copies.
+    model.forward = MethodType(_compiled_apart(type(model).forward), model)
     seconds, graphs = calculate_time_spent()["total_wall_time"], graphs_compiled()
     breaks, given_up = Counter(counters["graph_break"]), _limit_hits()
     try:
@@ -60,6 +61,21 @@ def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Re
     if _limit_hits() > given_up or not compilation.graphs:
         problem = f"torch gave up compiling parts of {arm.name}, which were timed uncompiled."
         report(Note(f"{problem} Run with -v to see why."))
+
+
+def _compiled_apart(function: Callable[..., Any]) -> Callable[..., Any]:
+    """With graphs and a compile time of its own. Dynamic shapes serve every prompt length."""
+    options: dict[str, Any] = {"dynamic": True}
+    if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
+        return torch.compile(function, isolate_recompiles=True, **options)
+
+    # An older torch keeps its graphs on the function's code object.
+    @wraps(function)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return function(*args, **kwargs)
+
+    forward.__code__ = forward.__code__.replace()  # type: ignore[attr-defined]
+    return torch.compile(forward, **options)
 
 
 def _limit_hits() -> int:

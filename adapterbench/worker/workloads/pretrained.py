@@ -10,13 +10,12 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
-from huggingface_hub import errors
 from safetensors import SafetensorError
 from transformers import AutoConfig, BitsAndBytesConfig
 
 from adapterbench.errors import InputError, first_line, is_out_of_memory, show
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.hub import explain_refusal, model_config, resolve_revision
+from adapterbench.experiment.hub import explain_refusal, hub_errors, model_config, resolve_revision
 from adapterbench.experiment.sources import base_setting
 from adapterbench.experiment.tasks import infer_task
 from adapterbench.worker.devices import Device
@@ -171,7 +170,7 @@ class Checkpoint:
     def explained(self) -> Iterator[None]:
         try:
             yield
-        except (OSError, ValueError, KeyError, ImportError, SafetensorError, *_HUB_ERRORS) as error:
+        except _LOADING_ERRORS as error:
             raise self._explain(error) from error
         except RuntimeError as error:
             # What goes wrong while transformers quantizes a weight is kept from its exception.
@@ -193,7 +192,7 @@ class Checkpoint:
         return self.error(explain_refusal(error, "model", self.experiment.model, settings.revision))
 
 
-_HUB_ERRORS = (errors.EntryNotFoundError, errors.RevisionResolutionError)
+_LOADING_ERRORS = (ValueError, KeyError, ImportError, SafetensorError, *hub_errors())
 
 
 @contextmanager
