@@ -120,7 +120,7 @@ class Checks:
         return bool(found["explanation"]["phases"]), _overhead(_arms(found)["adapter"])
 
     def serving(self) -> Finding:
-        pools = self.run("serving", adapter_counts=[1, 4], time_budget_s=3)["serving"]["by_count"]
+        pools = self.run("serving", adapter_counts=[1, 4], time_budget_s=3)["serving"]["loaded"]
         return len(pools) == 2, f"{len(pools)} of 2 adapter counts"
 
     def versions(self) -> Finding:
@@ -138,7 +138,7 @@ class Checks:
 
     def compile(self) -> Finding:
         arm = _arms(self.run(model_id="shallow", torch_compile=True, arms=["adapter"]))["adapter"]
-        graphs = arm["compilation"]["graphs"]
+        graphs = arm["compile"]["graphs"]
         return graphs > 0, f"{graphs} graphs; {_overhead(arm)}"
 
     def all(self) -> list[Callable[[], Finding]]:
