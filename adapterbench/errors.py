@@ -11,6 +11,10 @@ class InputError(ValueError):
     """Something that the user can fix. The message names the file, the field and the way out."""
 
 
+class ServerError(Exception):
+    """A server failed, or did other work than it was asked to. The message says what to do."""
+
+
 def raise_all(errors: Iterable[InputError]) -> None:
     """Raises them as one, a line each, so that one look finds every slip."""
     if messages := list(dict.fromkeys(map(str, errors))):

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import pickle
@@ -34,6 +35,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.chdir(suite)
+    # As a worker does. Each collection would otherwise walk the million objects of the libraries.
+    gc.freeze()
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """A tiny real model for each task but text generation."""
 
+import json
 import shutil
 
 import torch
@@ -61,5 +62,10 @@ def save_all(top, llama):
         pad_token_id=0,
     )
     hf.Idefics3ForConditionalGeneration(config).save_pretrained(top / "vlm")
-    shutil.copytree(PIPELINE, top / "pipeline")
+    file = shutil.copytree(PIPELINE, top / "pipeline") / "unet/config.json"
+    unet = {
+        k: v[1:] if k.startswith("down") else v for k, v in json.loads(file.read_text()).items()
+    }
+    unet |= {"block_out_channels": [32, 32], "up_block_types": unet["up_block_types"][:2]}
+    file.write_text(json.dumps(unet))
     return top

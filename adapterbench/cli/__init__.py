@@ -24,6 +24,7 @@ _TAKE_A_VALUE = {
     *("--set", "--sweep", "--changed", "--cluster"),
     *("--threshold", "--output", "-o", "--adapters", "--from", "--processes"),
     *("--old", "--new", "--repo", "--good", "--bad", "--by"),
+    *("--endpoint", "--base-name", "--adapter-name", "--llama-server"),
 }
 
 

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Annotated
 
@@ -33,6 +34,19 @@ def command(
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of a Dask scheduler.")
     ] = None,
+    llama_server: Annotated[
+        str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
+    ] = None,
+    endpoint: Annotated[
+        str | None, typer.Option(metavar="URL", help="Measure a running OpenAI-compatible server.")
+    ] = None,
+    base_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The base, as that server calls it.")
+    ] = None,
+    adapter_name: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="The adapter there. Give several for a mixed load."),
+    ] = None,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -58,11 +72,17 @@ def command(
         raise InputError(missing_extra("--cluster", "cluster"))
 
     from adapterbench.experiment.layers import parse_assignments
+    from adapterbench.experiment.servers import ServerOptions
     from adapterbench.experiment.sweep import parse_sweeps
     from adapterbench.runner.selection import select
 
     overrides, points = parse_assignments(assignments or []), parse_sweeps(sweeps or [])
+    server = ServerOptions(llama_server, endpoint, base_name, adapter_name or ())
+    overrides += server.layers()
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
+    selection.experiments[:] = [replace(each, server=server) for each in selection.experiments]
+    if cluster is not None and any(each.settings.served for each in selection.experiments):
+        raise InputError('--cluster runs only the engine "transformers". Run this one here.')
 
     from adapterbench.cli.outcomes import OutcomeView
 

@@ -111,6 +111,8 @@ def _explaining(result: BenchmarkResult) -> dict[str, dict[str, Any]]:
     adapter = {k: v for k, v in (run.peft_config or {}).items() if k not in NOT_OF_THE_ADAPTER}
     packages = {key.removesuffix("-version"): value for key, value in meta.package_info.items()}
     packages.pop("adapterbench-commit-hash", None)
+    if meta.engine:
+        packages[meta.engine.name] = meta.engine.version
     return {
         "adapter": adapter | {"weights": meta.adapter_weights},
         "settings": {key: settings.get(key) for key in NOT_THE_WORK},

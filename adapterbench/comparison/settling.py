@@ -17,7 +17,7 @@ from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.suite import absolute
 from adapterbench.experiment.sweep import plain
 
-_NAME_FILES = ("prompts_file", "dataset", "images", "audio", "model_id")
+_NAME_FILES = ("prompts_file", "dataset", "images", "audio", "model_id", "gguf_model")
 
 
 def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str:

@@ -129,11 +129,16 @@ def holds_adapter(path: Path) -> bool:
     return os.path.lexists(path / ADAPTER_FILE) or bool(diffusion_loras(path))
 
 
-def unread_weights(spec: AdapterSpec, model: str) -> Iterator[str]:
+def unread_weights(spec: AdapterSpec, model: str, gguf_model: Path | None) -> Iterator[str]:
     """Warnings, or an error where a fresh adapter would be timed in place of those weights."""
-    for file in spec.unread:
+    for file in (file for file in spec.unread if file != gguf_model):
         if os.path.realpath(file.parent) == os.path.realpath(model) and "adapter" not in file.name:
             continue
+        if not spec.weights and file.suffix == ".gguf":
+            raise InputError(
+                f"{label(file)}: these weights would be ignored. Name them in gguf_adapter or "
+                'gguf_model, with engine "llama.cpp".'
+            )
         if not spec.weights:
             name = WEIGHT_FILES[SAFETENSORS not in file.name]
             raise InputError(

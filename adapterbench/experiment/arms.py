@@ -40,4 +40,8 @@ def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) ->
         return replace(plain, transform="unquantized") if name == "unquantized" else plain
     skipped = None if adapter else "there is no adapter"
     adapted = replace(plain, name=ADAPTER, adapter=adapter, skipped=skipped)
-    return adapted if name == ADAPTER else adapted.variant(name, transform="merged")
+    if name == ADAPTER:
+        return adapted
+    if settings.served:
+        skipped = "it would need a second server, and each process has a speed of its own"
+    return adapted.variant(name, transform="merged", skipped=skipped)

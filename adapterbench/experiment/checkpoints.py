@@ -22,6 +22,8 @@ def trained_base(adapter: AdapterSpec | None, given: Sequence[Layer], sources: S
     if not (adapter and adapter.weights) or _sets(given, "model_id"):
         return [], []
     name, revision = (adapter.config.get(key) for key in ("base_model_name_or_path", "revision"))
+    if not name and sources.settings.gguf_model and sources.settings.gguf_adapter:
+        return [], []
     if not name:
         problem = f"{adapter.source}: names no base for its weights"
         if adapter.single_file and _has_default_model(sources):
@@ -42,7 +44,7 @@ def trained_base(adapter: AdapterSpec | None, given: Sequence[Layer], sources: S
 
 def implied_task(adapter: AdapterSpec | None, given: Sequence[Layer], sources: Sources) -> Implied:
     settings, weights = sources.settings, adapter.weights if adapter else None
-    chosen = _sets(given, "task") or settings.task != DEFAULT_TASK
+    chosen = _sets(given, "task") or settings.task != DEFAULT_TASK or settings.served
     if chosen or (_has_default_model(sources) and not weights):
         return [], []
     with suppress(InputError):

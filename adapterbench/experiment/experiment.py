@@ -11,6 +11,7 @@ from adapterbench.experiment.arms import ADAPTER, ArmSpec, preset
 from adapterbench.experiment.attachments import Attachment
 from adapterbench.experiment.layers import Layer, origin
 from adapterbench.experiment.prompts import Example, PromptSet
+from adapterbench.experiment.servers import ServerOptions
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.run import Git
 from adapterbench.stats.samples import BASE
@@ -47,6 +48,8 @@ class Experiment:
     """What a study's analysis needs of its command line."""
     checkpoint: Any = field(default=None, compare=False)
     """Stands in for the base's files, where the model is in memory."""
+    gguf_model: Path | None = None
+    server: ServerOptions = field(default_factory=ServerOptions)
 
     @property
     def arms(self) -> Sequence[ArmSpec]:

@@ -15,6 +15,7 @@ from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter, unread_weights
 from adapterbench.experiment.arms import NEED_AN_ADAPTER
 from adapterbench.experiment.checkpoints import implied_task, trained_base
+from adapterbench.experiment.engines import check_engine
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.jsonfile import label, read_object
 from adapterbench.experiment.layers import (
@@ -91,9 +92,15 @@ def inspect_folder(
     if unreadable or not experiment:
         return None, problems
     with noting(problems):
-        warnings += unread_weights(adapter, experiment.model) if adapter else ()
-    warnings += experiment.warnings
-    experiment = replace(experiment, adapter=adapter, warnings=warnings, folder=folder)
+        experiment = replace(experiment, gguf_model=sources.gguf_file("gguf_model"))
+    experiment = replace(experiment, adapter=adapter, folder=folder)
+    with noting(problems):
+        warnings += (
+            unread_weights(adapter, experiment.model, experiment.gguf_model) if adapter else ()
+        )
+    with noting(problems):
+        warnings += check_engine(experiment)
+    experiment = replace(experiment, warnings=[*warnings, *experiment.warnings])
     return replace(experiment, trust_remote_code=trust_remote_code), problems
 
 
@@ -187,11 +194,19 @@ def _choose_adapter(
 ) -> tuple[AdapterSpec | None, list[str]]:
     file = folder / ADAPTER_FILE
     has_file = os.path.lexists(file)
+    if sources.settings.engine == "endpoint":
+        return AdapterSpec("--adapter-name", {"peft_type": "LORA"}, None), []
+    if gguf := sources.gguf_file("gguf_adapter"):
+        others = [label(file)] * has_file + ["adapter_id"] * bool(sources.settings.adapter_id)
+        replaced = [f"gguf_adapter replaces {other}." for other in others]
+        return AdapterSpec(label(gguf), {"peft_type": "LORA"}, gguf), replaced
     if adapter_id := sources.settings.adapter_id:
         replaced = [f"adapter_id replaces {label(file)}."] * has_file
         return sources.adapter(adapter_id, overrides), replaced
     if holds_adapter(folder):
         return read_adapter(folder, [sources.root, folder], overrides), []
+    if sources.settings.gguf_adapter:
+        return None, []
     if overrides or set(sources.settings.arms) <= set(NEED_AN_ADAPTER):
         raise InputError(
             f"{label(folder)}: no {ADAPTER_FILE}. Add one, set adapter_id, or compare "

@@ -31,6 +31,10 @@ def _dtype(value: Any) -> Any:
     return _DTYPE_SPELLINGS.get(name, name)
 
 
+def _gguf_type(value: Any) -> Any:
+    return "f16" if _dtype(value) == "float16" else _word(value)
+
+
 Whole = Annotated[int, BeforeValidator(whole)]
 TokenCount = Annotated[Whole, Field(ge=1, le=100_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
@@ -121,6 +125,10 @@ class BenchmarkConfig(_Strict):
     adapter_id: OfTheAdapter[Text | None]
     adapter_revision: OfTheAdapter[Text | None]
     task: Annotated[Task, BeforeValidator(_word)]
+    engine: Annotated[Literal["transformers", "llama.cpp", "endpoint"], BeforeValidator(_word)]
+    gguf_type: Annotated[Literal["q8_0", "f16"], BeforeValidator(_gguf_type)]
+    gguf_model: Resolved[Text | None]
+    gguf_adapter: OfTheAdapter[Text | None]
     dtype: Resolved[Dtype]
     device: Resolved[Annotated[str, BeforeValidator(_word)]]
     num_threads: Resolved[Annotated[Whole, Field(ge=1, le=4096)] | None]
@@ -167,6 +175,9 @@ class BenchmarkConfig(_Strict):
     energy_rounds: Measuring[Annotated[Whole, Field(ge=2, le=1000)]]
     energy_block_s: Measuring[Annotated[float, Field(ge=1, le=3600)]]
     adapter_counts: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)]]
+    concurrency: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)] | None]
+    mixed_adapters: Measuring[AdapterCount]
+    request_timeout_s: Incidental[Seconds]
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{**packaged_defaults().values, **values})
@@ -178,15 +189,15 @@ class BenchmarkConfig(_Strict):
             raise ValueError("use auto, cpu, mps, cuda or xpu, or one GPU such as cuda:1")
         return device
 
-    @field_validator("images", "audio", "adapter_counts", mode="before")
+    @field_validator("images", "audio", "adapter_counts", "concurrency", mode="before")
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
         return [value] if isinstance(value, str | int) else value
 
-    @field_validator("adapter_counts")
+    @field_validator("adapter_counts", "concurrency")
     @classmethod
-    def _in_order(cls, counts: list[int]) -> list[int]:
-        return sorted(set(counts))
+    def _in_order(cls, counts: list[int] | None) -> list[int] | None:
+        return counts and sorted(set(counts))
 
     @field_validator("arms")
     @classmethod
@@ -213,6 +224,10 @@ class BenchmarkConfig(_Strict):
                 "Set time_budget_s"
             )
         return self
+
+    @property
+    def served(self) -> bool:
+        return self.engine != "transformers"
 
     @property
     def quantized(self) -> bool:

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -106,6 +107,8 @@ class Sources:
                 is_pipeline = os.path.isfile(named.path / PIPELINE_FILE)
                 require_files_inside(named.path, named.roots, subfolders=is_pipeline)
             return str(named.path)
+        if named.path.suffix == ".gguf":
+            raise InputError(f'{named.place}: name it in gguf_model, with engine "llama.cpp".')
         if os.path.isfile(named.path / ADAPTER_FILE):
             raise InputError(f"{named.place} is an adapter. Name it in adapter_id.")
         if os.path.isdir(named.path):
@@ -131,6 +134,16 @@ class Sources:
         weights = spec.weights or folder / WEIGHT_FILES[0]
         source = adapter_id if folder.is_file() else f"{adapter_id}/{ADAPTER_FILE}"
         return replace(spec, source=source, weights=weights, revision=commit, unread=())
+
+    def gguf_file(self, key: str) -> Path | None:
+        if (name := getattr(self.settings, key)) is None or self.settings.engine != "llama.cpp":
+            return None
+        if not os.path.isfile((named := self._locate(key, name)).confined()):
+            raise _no_such_file(named)
+        with suppress(OSError), named.path.open("rb") as file:
+            if file.read(4) == b"GGUF" and named.path.suffix == ".gguf":
+                return named.path
+        raise InputError(f"{named.place} is no .gguf file that can be read. Download it again.")
 
     def prompts(self) -> Inputs:
         if self.given_prompts:

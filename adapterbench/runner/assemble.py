@@ -1,6 +1,7 @@
 """Measurements become a result."""
 
 from adapterbench.analysis.advice import advise
+from adapterbench.analysis.concurrency import under_load
 from adapterbench.analysis.figures import generation_info
 from adapterbench.analysis.raw import significant
 from adapterbench.experiment import Experiment
@@ -55,6 +56,7 @@ def assemble(
             peft_config=without_local_paths(config, root),
             benchmark_config=settings,
         ),
+        concurrency=under_load(measured),
         generation_info=figures,
         meta_info=MetaInfo(
             **measured.model.model_dump(exclude={"model_id"}),

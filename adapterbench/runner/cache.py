@@ -64,7 +64,9 @@ class Cache:
         self._revision = cache(_revision)
 
     def find(self, experiment: Experiment) -> Outcome | None:
-        settings, files = experiment.settings, self._candidates(experiment)
+        settings = experiment.settings
+        # Only a running server says which version it is.
+        files = [] if settings.served else self._candidates(experiment)
         identity = identity_of(experiment) if files else {}
         for file in files:
             with suppress(InputError):

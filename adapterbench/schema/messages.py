@@ -134,6 +134,21 @@ class GenerationTimed(Message):
     """What each arm produced; sent with a prompt's first run only."""
 
 
+class Block(Message):
+    """One arm under load. A request has the seconds to its first token, and then between them."""
+
+    adapters: int
+    seconds: float
+    requests: list[list[float]]
+
+
+class LoadTimed(Message):
+    """One round, in which each arm got the same requests."""
+
+    clients: int
+    by_arm: dict[str, Block]
+
+
 class Stopped(Message):
     reason: StopReason
 

@@ -12,6 +12,7 @@ from pydantic import Field, PrivateAttr
 from adapterbench.files import write_atomically
 from adapterbench.schema.calibration import Calibration
 from adapterbench.schema.comparison import Comparison
+from adapterbench.schema.concurrency import UnderLoad
 from adapterbench.schema.encode import encode
 from adapterbench.schema.explanation import Explanation
 from adapterbench.schema.generation import GenerationInfo
@@ -33,6 +34,7 @@ class BenchmarkResult(Section):
     calibration: Calibration | None = None
     versions: Versions | None = None
     bisection: Bisection | None = None
+    concurrency: list[UnderLoad] | None = None
     generation_info: GenerationInfo = GenerationInfo()
     meta_info: MetaInfo = MetaInfo()
 

@@ -76,6 +76,8 @@ def _files_in(folder: Path) -> list[Path]:
 
 def base_digest(experiment: Experiment) -> str:
     """Empty for a base from the hub."""
+    if experiment.gguf_model:
+        return _sampled_digest(experiment.gguf_model)
     files = (f for f in model_files(experiment) if not f.name.startswith("adapter_"))
     read = (f for f in files if _MODEL.fullmatch(f.name) or _TOKENIZER.fullmatch(f.name))
     return "".join(map(_sampled_digest, read))

@@ -48,9 +48,12 @@ class Study:
     """For a study that starts all its workers itself."""
     refused: Callable[[BenchmarkResult], bool] = lambda result: False
     """Whether a part of its input was bad, although the rest ran."""
+    runs_in_servers: bool = False
 
     def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
         command, stored = experiment.command, None
+        if experiment.settings.served and not (self.runs_in_servers or self.conduct):
+            raise experiment.error("engine", f'{command} needs "transformers".')
         file = experiment.root / TRACKED / f"{file_stem(experiment.name, command)}.json"
         with suppress(InputError):
             stored = load(file).run_info

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from rich.console import Console
 from rich.text import Text
 
+from adapterbench.comparison.comparability import settings_of
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
@@ -68,6 +69,9 @@ def summary_parts(
         yield from _figures(result, timed)
     elif blocks := (timed or study.has_own_times) and study.describe(result):
         yield from (blocks, "")
+    if result.concurrency:
+        yield "Under load: the base's figures, and each arm's change with its 95% interval."
+        yield from ([grids.by_load(result.concurrency)], "")
     yield from _footer(result)
     for warning in run.warnings:
         yield Text(printable(f"Warning: {warning}"), "yellow")
@@ -111,6 +115,8 @@ def _figures(result: BenchmarkResult, timed: bool) -> Iterator[str | Text | list
 def _heading(name: str, result: BenchmarkResult) -> str:
     hardware, meta = result.run_info.hardware, result.meta_info
     facts = [*(meta.base_dtypes or []), hardware.accelerator_type]
+    if settings_of(result)["engine"] == "llama.cpp":
+        facts.insert(0, "llama.cpp")
     if hardware.device == "cpu":
         facts.append(counted(hardware.num_threads or 0, "thread"))
     settings = result.run_info.benchmark_config or {}

@@ -23,6 +23,10 @@ def validate_all(
     bases: dict[str, Workload] = {}
     for experiment in experiments:
         validation = ValidationResult()
+        if experiment.settings.gguf_adapter or experiment.settings.engine == "endpoint":
+            # Only the server can tell whether these fit.
+            report(ValidationResult(base_loaded=True))
+            continue
         with noting(validation.errors), warnings.catch_warnings(action="ignore"):
             if (key := _base_key(experiment)) not in bases:
                 bases[key] = load_workload(experiment, Meta())

@@ -5,11 +5,13 @@ import os
 import pickle
 import pkgutil
 import queue
+import signal
 import threading
 import traceback
+from contextlib import suppress
 from typing import BinaryIO
 
-from adapterbench.errors import InputError, first_line, is_out_of_memory
+from adapterbench.errors import InputError, ServerError, first_line, is_out_of_memory
 from adapterbench.schema.messages import Event, Failure
 from adapterbench.worker.process import count_resumptions, yield_to_parent
 
@@ -30,6 +32,9 @@ class _Parent:
         while reply := self._incoming.read(1):
             self._replies.put(reply)
         # The pipe closes when the parent ends, however it ends.
+        with suppress(OSError, AttributeError):
+            # The worker leads a process group, with any server that it started.
+            os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)
 
 
@@ -59,6 +64,8 @@ def main() -> None:
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, InputError):
         return Failure(str(error), bad_input=True)
+    if isinstance(error, ServerError):
+        return Failure(str(error))
     cause = f"{type(error).__name__}: {first_line(error)}"
     if is_out_of_memory(error):
         cause = f"out of memory ({cause}). Use a smaller model or dtype, or shorter prompts."

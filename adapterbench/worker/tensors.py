@@ -5,13 +5,20 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import FakeTensor
 
 Address = tuple[str, int]
 
 
 def address(tensor: Tensor) -> Address:
     """Equal for tensors that are one piece of memory, such as tied or shared weights."""
+    if _has_no_memory(tensor):
+        return "none", tensor.untyped_storage()._cdata + tensor.storage_offset()
     return str(tensor.device), tensor.data_ptr()
+
+
+def _has_no_memory(tensor: Tensor) -> bool:
+    return tensor.is_meta or isinstance(tensor, FakeTensor)
 
 
 def unwrapped(model: Any) -> Any:
@@ -68,4 +75,6 @@ def _scales(state: Any) -> Iterator[Tensor]:
 def storage_of(tensor: Tensor) -> Address | None:
     if tensor.layout != torch.strided:
         return None
+    if _has_no_memory(tensor):
+        return "none", tensor.untyped_storage()._cdata
     return str(tensor.device), tensor.untyped_storage().data_ptr()

@@ -132,7 +132,7 @@ def test_help_and_bad_files_need_no_torch(experiment, arguments, code):
         (LORA, {"attn_implementation": "flash_attention_2"}, "attn_implementation: .* needs a GPU"),
         (LORA | {"use_dora": "false"}, {}, "use_dora: .* true or false"),
         (LORA | {"lora_alpha": "16"}, {}, "lora_alpha: .* a number"),
-        (LORA | {"task_type": "SEQ_CLS"}, {}, "task_type: .*CAUSAL_LM"),
+        (LORA | {"task_type": "SEQ_CLS"}, {"task": "text-generation"}, "task_type: .*CAUSAL_LM"),
         (LORA | {"init_lora_weights": "corda"}, {}, "init_lora_weights: .*training data"),
         (LORA | {"layers_to_transform": [99]}, {}, "layers_to_transform"),
         (PREFIX | {"num_virtual_tokens": 300}, {}, "num_virtual_tokens: .*context of 256"),

@@ -213,3 +213,10 @@ def test_a_bad_spec_is_named_before_a_model_loads(
     repository()
     run = cli("versions", folder, "--old", spec)
     assert (run.code, f"Error: --old {spec}: " in run.err, words in run.err) == (2, True, True)
+
+
+def test_a_four_bit_base_is_left_as_it_was(experiment, cli, in_process):
+    same = Path(peft.__file__).parent
+    ran = cli("versions", experiment(use_4bit=True), "--old", same, "--json")
+    [change] = ran.json()["experiments"]
+    assert (change["error"], change["outputs_equal"]) == (None, True)

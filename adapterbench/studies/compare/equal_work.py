@@ -11,7 +11,7 @@ from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.storage.fingerprint import base_digest
 
 # These are compared by the files that they name, since two folders may each hold a copy.
-_NAME_FILES = ("model_id", "prompts_file", "dataset", *MEDIA)
+_NAME_FILES = ("model_id", "gguf_model", "prompts_file", "dataset", *MEDIA)
 
 
 def require_equal_work(first: Experiment, other: Experiment) -> None:

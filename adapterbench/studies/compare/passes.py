@@ -9,6 +9,11 @@ from adapterbench.worker.passes.isolation import measure_apart
 
 
 def compare(experiment: Experiment, report: Report) -> None:
+    if experiment.settings.served:
+        from adapterbench.worker.passes.served import measure_in_server
+
+        measure_in_server(experiment, report)
+        return
     reasons = [arm.skipped for arm in experiment.arms if arm.skipped]
 
     def noting_failures(event: Event) -> None:

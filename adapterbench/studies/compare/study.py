@@ -9,6 +9,7 @@ from adapterbench.errors import InputError, raise_all
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.servers import ServerOptions
 from adapterbench.files import safe_name
 from adapterbench.runner import Outcome
 from adapterbench.schema.comparison import Comparison
@@ -37,6 +38,9 @@ def plan(
         float | None,
         typer.Option(metavar="PERCENT", help="Exit 1 if one is this much slower than the first."),
     ] = None,
+    llama_server: Annotated[
+        str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
+    ] = None,
 ) -> Experiment:
     """Time several adapters of one base in one lockstep, and say which to choose.
 
@@ -46,7 +50,8 @@ def plan(
     require_threshold(threshold)
     if named := next((layer for layer in overrides if "adapter_id" in layer.values), None):
         raise InputError(f"{named.source}: adapter_id: name each adapter as a PATH instead.")
-    given = load_candidates(paths, overrides, trust_remote_code)
+    server = ServerOptions(llama_server)
+    given = load_candidates(paths, [*overrides, *server.layers()], trust_remote_code)
     loaded = {n: replace(g.experiment, name=n) for n, g in given.items() if g.experiment}
     if not loaded:
         raise_all(InputError(candidate.error) for candidate in given.values())
@@ -66,11 +71,12 @@ def plan(
         for name, candidate in given.items()
     ]
     return replace(
-        first.changed(adapter_id=None, adapter_revision=None),
+        first.changed(adapter_id=None, adapter_revision=None, gguf_adapter=None),
         name=_result_name(list(given)),
         command="compare",
         adapter=None,
         folder=None,
+        server=server,
         warnings=warnings,
         study_arms=[first.preset(BASE), *arms],
         options={"sources": [g.source for g in given.values()], "threshold": threshold},
@@ -103,4 +109,5 @@ STUDY = Study(
     StudyView("Which to choose: {}", describe, f"{__package__}.charts:charts", conclusion),
     document=_document,
     passed=_passed,
+    runs_in_servers=True,
 )

@@ -14,6 +14,7 @@ from adapterbench.studies.versions.events import OutputsCompared, Unmergeable
 from adapterbench.studies.versions.sides import Side
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.refusals import why_not
+from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.transforms import merged
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.quality import Gap
@@ -81,7 +82,8 @@ def compare_sides(
 
     [adapted], effect = rows_by_side(bench.arms[:1], reads[0]), Gap(workload)
     sides[0].copies.activate(None)
-    effect.add(adapted, reads[0](workload.model))
+    # bitsandbytes repacks the weights of a model that it runs.
+    effect.add(adapted, reads[0](shared_copy(workload.model)))
     if (unchanged := effect.difference().unchanged) is None:
         report(Note("The old PEFT's output is not finite, so outputs cannot be compared."))
     elif unchanged:

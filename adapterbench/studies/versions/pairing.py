@@ -74,6 +74,8 @@ def import_error(event: Unimportable, sources: Sequence[Source]) -> str:
 def why_not_comparable(experiment: Experiment) -> str | None:
     if experiment.adapter is None:
         return "it has no adapter, so it runs none of PEFT"
+    if experiment.settings.served:
+        return "its engine is a server, which runs none of PEFT"
     if experiment.settings.torch_compile:
         return "torch_compile is on, and both sides would share the compiler's caches"
     return None

@@ -10,7 +10,9 @@ from markupsafe import Markup
 from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.leaderboards import Leaderboards
 from adapterbench.errors import InputError
+from adapterbench.views.grids import by_load
 from adapterbench.views.report import charts, plain, tables
+from adapterbench.views.report.load_charts import load_charts
 from adapterbench.views.studies import ViewOf
 from adapterbench.views.text import counted, printable
 
@@ -31,6 +33,8 @@ def render(leaderboards: Leaderboards, view_of: ViewOf) -> str:
         leaderboards=leaderboards,
         tables=tables,
         charts=charts,
+        load_charts=load_charts,
+        by_load=by_load,
         view_of=view_of,
         kind_of=lambda block: type(block).__name__,
         plain=plain,

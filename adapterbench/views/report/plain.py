@@ -52,6 +52,9 @@ def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
         view = view_of(entry.result)
         yield Heading(view.heading(entry.result), 2)
         yield from (Paragraph(tables.study_subtitle(entry)), *view.blocks(entry.result))
+    for entry in leaderboards.entries:
+        if found := entry.result.concurrency:
+            yield from (Heading(f"{entry.name} under load", 2), grids.by_load(found))
     for curve in leaderboards.sweeps:
         yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}", 2)
         yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.")

@@ -21,7 +21,8 @@ from adapterbench.views.text import counted, interval, number, percent, share
 
 
 def title(conditions: Conditions) -> str:
-    return f"{conditions.model['model_id']} on {machine(conditions)}"
+    engine = " in llama.cpp" if conditions.work["engine"] == "llama.cpp" else ""
+    return f"{conditions.model['model_id']}{engine} on {machine(conditions)}"
 
 
 def machine(conditions: Conditions) -> str:

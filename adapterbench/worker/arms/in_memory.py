@@ -61,7 +61,7 @@ def _delete_adapters(copy: Any, names: set[str]) -> None:
     # PEFT leaves their wrappers, which would be timed.
     for path, layer in list(copy.named_modules()) if names else ():
         if isinstance(layer, BaseTunerLayer) and not layer._all_available_adapter_names():
-            copy.set_submodule(path, layer.base_layer)
+            copy.set_submodule(path, layer.get_base_layer())
 
 
 def base_of(adapted: Any) -> Any:

@@ -17,6 +17,11 @@ from adapterbench.worker.passes.timing import time_in_lockstep, warm_up, warm_up
 
 
 def measure(experiment: Experiment, report: Report) -> None:
+    if experiment.settings.served:
+        from adapterbench.worker.passes.served import measure_in_server
+
+        measure_in_server(experiment, report)
+        return
     apart = measure_apart(experiment, report)
     with set_up(experiment, report) as bench:
         run_passes(bench, apart, report)

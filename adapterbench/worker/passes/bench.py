@@ -8,12 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import torch
+import transformers
 
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
-from adapterbench.schema.run import ModelFacts, ModelSize, Parameters
+from adapterbench.schema.run import Engine, ModelFacts, ModelSize, Parameters
 from adapterbench.stats.energy import Window
 from adapterbench.stats.estimate import Allowance
 from adapterbench.storage.allowances import load_allowance
@@ -135,6 +136,7 @@ def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> lis
 def _describe_base(workload: Workload) -> ModelFacts:
     model, size = workload.model, tensors.size_in_bytes(tensors.tensors_of(workload.model))
     return ModelFacts(
+        engine=Engine(name="transformers", version=transformers.__version__),
         model_id=workload.name,
         model_revision=workload.revision,
         base_weights="random" if workload.experiment.settings.untrained else "pretrained",

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import psutil
 
@@ -40,5 +40,7 @@ def _cpu_seconds_of_others() -> float:
         if index in allowed
         for kind in ("user", "nice", "system", "steal")
     )
-    ours = process.cpu_times()
-    return float(busy - ours.user - ours.system)
+    for ours in (process, *process.children()):
+        with suppress(psutil.Error):
+            busy -= sum(ours.cpu_times()[:2])
+    return float(busy)

@@ -6,11 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, GenerationTimed, Note, Progress, Report, Stopped
 from adapterbench.stats.samples import Generation
-from adapterbench.worker.engines.interface import Request, StepCallbacks
+from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.compilation import graphs_compiled
 from adapterbench.worker.passes.neighbours import watching_neighbours
@@ -21,6 +23,8 @@ from adapterbench.worker.process import resumptions
 BRIEF_S = 0.15
 _TRIES = 3
 _PAUSE_S = 2.0
+TimeOnce = Callable[[Request], tuple[Generation, dict[str, Any]]]
+"""Runs every arm on one request. Also returns their outputs."""
 
 
 def warm_up(bench: Bench, runs: int, report: Report) -> None:
@@ -71,19 +75,36 @@ def time_in_lockstep(
     least_rounds: int = 1,
 ) -> None:
     """`is_enough` is given each generation, and may end the timing early."""
-    factor, seen, pauses = bench.experiment.budget_factor(len(bench.arms)), set(), _Pauses(report)
-    plan = SamplingPlan(
-        bench.experiment.settings, bench.prompt_counts, pauses.clock, factor, least_rounds
-    )
-    with collector_paused(), watching_neighbours(bench.device, report):
+    with watching_neighbours(bench.device, report):
+        time_rounds(
+            *(bench.experiment, bench.requests, len(bench.arms), partial(time_once, bench)),
+            *(bench.workload.render, report, is_enough, least_rounds),
+        )
+
+
+def time_rounds(
+    experiment: Experiment,
+    requests: Requests,
+    arms: int,
+    once: TimeOnce,
+    render: Callable[[Request, Any], str],
+    report: Report,
+    is_enough: Callable[[Generation], bool] | None = None,
+    least_rounds: int = 1,
+) -> None:
+    """For any engine."""
+    factor, seen, pauses = experiment.budget_factor(arms), set(), _Pauses(report)
+    counts = {category: len(group) for category, group in requests.items()}
+    plan = SamplingPlan(experiment.settings, counts, pauses.clock, factor, least_rounds)
+    with collector_paused():
         for category, index in plan:
             pauses.report(Progress("timing", plan.seconds_left()))
-            request = bench.requests[category][index]
-            generation, outputs = _time_steady_state(bench, request, pauses)
+            request = requests[category][index]
+            generation, outputs = _time_steady_state(experiment, once, request, pauses)
             texts = None
             if (category, index) not in seen:
                 seen.add((category, index))
-                texts = {arm: bench.workload.render(request, out) for arm, out in outputs.items()}
+                texts = {arm: render(request, output) for arm, output in outputs.items()}
             plan.record(generation)
             pauses.report(GenerationTimed(generation, texts))
             gc.collect(0)
@@ -103,27 +124,28 @@ def time_aside(
     with collector_paused():
         for category, index in plan:
             pauses.report(Progress(stage, plan.seconds_left()))
-            generation = _time_steady_state(bench, bench.requests[category][index], pauses)[0]
+            once, request = partial(time_once, bench), bench.requests[category][index]
+            generation = _time_steady_state(bench.experiment, once, request, pauses)[0]
             pauses.report(event_of(generation))
             gc.collect(0)
     pauses.note()
 
 
 def _time_steady_state(
-    bench: Bench, request: Request, pauses: _Pauses
+    experiment: Experiment, once: TimeOnce, request: Request, pauses: _Pauses
 ) -> tuple[Generation, dict[str, Any]]:
     """Repeats a generation in which torch compiled something, or this process was stopped."""
     tries = 0
     while tries < _TRIES:
         graphs, resumed, started = graphs_compiled(), len(resumptions), time.perf_counter()
-        timed = time_once(bench, request)
+        timed = once(request)
         if len(resumptions) > resumed:
             pauses.seconds += time.perf_counter() - started
         elif graphs_compiled() == graphs:
             return timed
         else:
             tries += 1
-    raise bench.experiment.error(
+    raise experiment.error(
         "torch_compile", "this adapter compiles again in every generation. Turn it off."
     )
 

@@ -192,7 +192,13 @@ class Checkpoint:
         return self.error(explain_refusal(error, "model", self.experiment.model, settings.revision))
 
 
-_LOADING_ERRORS = (ValueError, KeyError, ImportError, SafetensorError, *hub_errors())
+_LOADING_ERRORS: tuple[type[Exception], ...] = (
+    ValueError,
+    KeyError,
+    ImportError,
+    SafetensorError,
+    *hub_errors(),
+)
 
 
 @contextmanager

@@ -58,27 +58,27 @@ class Prompter:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._checkpoint, self._experiment = checkpoint, checkpoint.experiment
         self._vocabulary = vocabulary
-        self._tokenizer = self._load_tokenizer(self._experiment.adapters)
+        self.tokenizer = self._load_tokenizer(self._experiment.adapters)
 
     @property
     def stands_in(self) -> bool:
         """Random weights may come with no tokenizer. Each word or mark is then one token."""
-        return self._tokenizer is None
+        return self.tokenizer is None
 
     @property
     def longest(self) -> int:
-        return int(getattr(self._tokenizer, "model_max_length", sys.maxsize))
+        return int(getattr(self.tokenizer, "model_max_length", sys.maxsize))
 
     @cached_property
     def pad_id(self) -> int:
-        pad = getattr(self._tokenizer, "pad_token_id", None)
+        pad = getattr(self.tokenizer, "pad_token_id", None)
         return int(pad) if pad is not None and pad < self._vocabulary else 0
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             words = re.findall(r"\w+|\S", text)
             return [zlib.crc32(word.encode()) % self._vocabulary for word in words]
-        ids = list(self._tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
+        ids = list(self.tokenizer(text, add_special_tokens=add_special_tokens)["input_ids"])
         if not ids or max(ids) >= self._vocabulary:
             problem = f"a token beyond its vocabulary of {self._vocabulary}" if ids else "no tokens"
             raise self._checkpoint.error(
@@ -123,7 +123,7 @@ class Prompter:
 
     def _cut(self, ids: list[int], room: int | None, has_encoder: bool) -> list[int]:
         """An encoder expects its text to end in a special token, wherever it is cut."""
-        closed = has_encoder and ids[-1] in getattr(self._tokenizer, "all_special_ids", ())
+        closed = has_encoder and ids[-1] in getattr(self.tokenizer, "all_special_ids", ())
         return [*ids[:room][:-1], ids[-1]] if closed else ids[:room]
 
     def padded(self, rows: Sequence[list[int]], side: str, device: Any) -> dict[str, Tensor]:
@@ -135,13 +135,13 @@ class Prompter:
         return {"input_ids": pad(rows, self.pad_id), "attention_mask": pad(masks, 0)}
 
     def decode(self, ids: Iterable[int]) -> str:
-        if self._tokenizer is None:
+        if self.tokenizer is None:
             return " ".join(f"<{number}>" for number in ids)
-        return str(self._tokenizer.decode(list(ids)))
+        return str(self.tokenizer.decode(list(ids)))
 
     def target(self, text: str) -> list[int]:
         """For the decoder of an encoder-decoder."""
-        return list(self._tokenizer(text_target=text)["input_ids"])
+        return list(self.tokenizer(text_target=text)["input_ids"])
 
     def continued(self, example: Example) -> tuple[list[int], list[int]]:
         """Encodes prompt and answer as one text, and splits that where the prompt's tokens end."""
@@ -156,7 +156,7 @@ class Prompter:
 
     def reads_alike(self, adapter: AdapterSpec) -> bool:
         other = copy.copy(self)
-        other._tokenizer = self._load_tokenizer([adapter])
+        other.tokenizer = self._load_tokenizer([adapter])
         if other.stands_in:
             return self.stands_in
         try:
@@ -212,7 +212,7 @@ class Prompter:
     def _chat(self, prompt: str | Conversation, answer: str | None = None) -> Encoded:
         is_text = isinstance(prompt, str)
         key = "chat_template" if is_text else "dataset"
-        if not getattr(self._tokenizer, "chat_template", None):
+        if not getattr(self.tokenizer, "chat_template", None):
             way_out = "turn chat_template off" if is_text else "a column of plain text"
             raise self._experiment.error(
                 key,
@@ -222,7 +222,7 @@ class Prompter:
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         reply = [{"role": "assistant", "content": answer}] if answer else []
         try:
-            text = self._tokenizer.apply_chat_template(
+            text = self.tokenizer.apply_chat_template(
                 [*messages, *reply], tokenize=False, add_generation_prompt=not reply
             )
         except Exception as error:

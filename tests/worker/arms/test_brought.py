@@ -99,6 +99,8 @@ def test_the_checkpoint_says_what_it_is(
     path, head = tiny_model if base == "llama" else models / base, {}
     if labels:
         head = {"num_labels": labels, "ignore_mismatched_sizes": True}
+    # A pooler that the base lacks is drawn at random, and PEFT does not save it.
+    torch.manual_seed(42)
     model = getattr(hf, f"AutoModel{auto}").from_pretrained(path, **head)
     saved = (
         ["classifier"]

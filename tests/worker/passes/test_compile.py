@@ -9,6 +9,11 @@ from adapterbench.worker.passes import timing
 from benchmarks.small_model import LORA, save_small_model
 
 
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    return save_small_model(tmp_path_factory.mktemp("one"), num_hidden_layers=1)
+
+
 @pytest.fixture
 def traced_only(monkeypatch):
     """Real tracing, guards and graph breaks, without the minutes of building C++."""
@@ -17,10 +22,9 @@ def traced_only(monkeypatch):
     torch.compiler.reset()
 
 
-def test_a_compiled_run_is_quiet_and_reports_compiling_apart(experiment, cli, suite, tmp_path):
-    model = save_small_model(tmp_path / "one", num_hidden_layers=1)
+def test_a_compiled_run_is_quiet_and_reports_compiling_apart(experiment, cli, suite):
     options = {"prompts": {"short": ["Hi there"]}, "max_new_tokens": 1, "arms": ["control"]}
-    run = cli(experiment(model=model, torch_compile=True, **options))
+    run = cli(experiment(torch_compile=True, **options))
     assert run.code == 0, run.err
     assert all(line.startswith("lora--tiny: ") for line in run.err.splitlines())
     assert "Compile: base" in run.out

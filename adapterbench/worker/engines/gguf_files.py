@@ -1,0 +1,153 @@
+"""Writes a Llama or a Qwen, and a LoRA for one, in llama.cpp's format, cached by content."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from adapterbench.files import cache_folder
+
+ARCHITECTURES = {
+    "llama": gguf.MODEL_ARCH.LLAMA,
+    "mistral": gguf.MODEL_ARCH.LLAMA,
+    "qwen2": gguf.MODEL_ARCH.QWEN2,
+    "qwen3": gguf.MODEL_ARCH.QWEN3,
+}
+ROPE_TYPES = ("default", "llama3", "linear")
+_TYPES = {"f16": gguf.GGMLQuantizationType.F16, "q8_0": gguf.GGMLQuantizationType.Q8_0}
+_Q8_BLOCK = 32
+
+LoraPairs = Mapping[str, tuple[Tensor, Tensor]]
+"""A and B by module, with the scale folded into B."""
+
+
+def base_file(identity: object, kind: str, load: Callable[[], Any], tokenizer: Any) -> Path:
+    """`load` is called only if no file was made yet for this `identity`."""
+    if (path := _cached(json.dumps([identity, kind]).encode())).exists():
+        return path
+    model = load()
+    config, names = model.config, _names(model.config)
+    with _writing(path, config) as writer:
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
+        _add_shape(writer, model)
+        _add_vocabulary(writer, tokenizer, config.vocab_size)
+        # A tied output layer is listed once, and llama.cpp then uses the embeddings.
+        for name, weight in model.named_parameters():
+            values = _in_rope_order(name, weight.detach().float(), config).numpy()
+            stored = _TYPES[kind if values.shape[-1] % _Q8_BLOCK == 0 else "f16"]
+            stored = stored if values.ndim > 1 else gguf.GGMLQuantizationType.F32
+            target = names.get_name(name, (".weight", ".bias"))
+            writer.add_tensor(target, gguf.quantize(values, stored), raw_dtype=stored)
+    return path
+
+
+def lora_file(pairs: LoraPairs, config: Any) -> Path:
+    names, tensors = _names(config), {}
+    for module, (a, b) in pairs.items():
+        start = f"{names.get_name(module)}.weight"
+        tensors[f"{start}.lora_a"] = a.half().numpy()
+        tensors[f"{start}.lora_b"] = _in_rope_order(f"{module}.weight", b, config).half().numpy()
+    parts = (
+        f"{name}{values.shape}".encode() + values.tobytes() for name, values in tensors.items()
+    )
+    if not (path := _cached(config.model_type.encode(), *parts)).exists():
+        with _writing(path, config) as writer:
+            writer.add_type(gguf.GGUFType.ADAPTER)
+            writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
+            # llama.cpp has one alpha for all layers. At zero it scales none.
+            writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)
+            for name, values in tensors.items():
+                writer.add_tensor(name, values)
+    return path
+
+
+def _cached(*content: bytes) -> Path:
+    digest = hashlib.sha256(Path(__file__).read_bytes())
+    for part in content:
+        digest.update(part)
+    return cache_folder() / "gguf" / f"{digest.hexdigest()[:20]}.gguf"
+
+
+@contextmanager
+def _writing(path: Path, config: Any) -> Iterator[Any]:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+        draft = Path(scratch, path.name)
+        writer = gguf.GGUFWriter(draft, gguf.MODEL_ARCH_NAMES[ARCHITECTURES[config.model_type]])
+        yield writer
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        draft.replace(path)
+
+
+def _names(config: Any) -> Any:
+    return gguf.get_tensor_name_map(ARCHITECTURES[config.model_type], config.num_hidden_layers)
+
+
+def _in_rope_order(name: str, rows: Tensor, config: Any) -> Tensor:
+    """In a Llama's head, transformers rotates the two halves together, and llama.cpp neighbours."""
+    side = re.search(r"\.([qk])_proj\.", name)
+    if not side or ARCHITECTURES[config.model_type] != gguf.MODEL_ARCH.LLAMA:
+        return rows
+    heads = config.num_attention_heads if side[1] == "q" else config.num_key_value_heads
+    return rows.reshape(heads, 2, -1, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
+
+
+def _add_shape(writer: Any, model: Any) -> None:
+    config, frequencies = model.config, model.model.rotary_emb.inv_freq.float()
+    head, theta = 2 * len(frequencies), config.rope_parameters["rope_theta"]
+    writer.add_vocab_size(config.vocab_size)
+    writer.add_block_count(config.num_hidden_layers)
+    writer.add_context_length(config.max_position_embeddings)
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(head)
+    writer.add_value_length(head)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(head)
+    writer.add_rope_freq_base(theta)
+    if config.rope_parameters["rope_type"] != "default":
+        unscaled = theta ** -(torch.arange(0, head, 2) / head)
+        writer.add_tensor("rope_freqs.weight", (unscaled / frequencies).numpy())
+
+
+def _add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
+    """The server is sent token ids, so this need only turn its output into text."""
+    known = {
+        number: token for token, number in (tokenizer.get_vocab() if tokenizer else {}).items()
+    }
+    special = set(tokenizer.added_tokens_decoder if tokenizer else ())
+    tokens = [known.get(number, f"<{number}>") for number in range(size)]
+    kinds = gguf.TokenType
+
+    def kind(number: int) -> int:
+        if re.fullmatch(r"<0x[0-9A-F]{2}>", tokens[number]):
+            return int(kinds.BYTE)
+        return int(kinds.CONTROL if number in special else kinds.NORMAL)
+
+    writer.add_token_list(tokens)
+    writer.add_token_types(list(map(kind, range(size))))
+    # This letter stands for a space in a byte-level vocabulary.
+    if "\u0120" in tokens:
+        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre("gpt-2")
+        # llama.cpp refuses a file with no merges.
+        writer.add_token_merges([" ".join(pair) for pair in merges] or ["<no> <merges>"])
+    else:
+        writer.add_tokenizer_model("llama")
+    for role in ("bos", "eos"):
+        if (number := getattr(tokenizer, f"{role}_token_id", None)) is not None:
+            getattr(writer, f"add_{role}_token_id")(number)

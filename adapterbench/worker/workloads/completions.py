@@ -1,0 +1,100 @@
+"""An experiment's prompts, as requests to a server."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+from adapterbench.experiment import Experiment
+from adapterbench.schema.generation import Prompt
+from adapterbench.schema.messages import Note, Report
+from adapterbench.worker.engines.interface import Request, Requests
+from adapterbench.worker.engines.llama_cpp import LlamaServer
+from adapterbench.worker.engines.servers import Completion, Text
+from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.prompting import Prompter
+
+_TEMPLATE_TOKENS = 256
+_SPARE_TOKENS = 2
+
+
+def as_tokens(experiment: Experiment, prompter: Prompter, context: int, report: Report) -> Requests:
+    def room(category: str) -> int:
+        if (left := context - _new_tokens(experiment, category) - _SPARE_TOKENS) < 1:
+            problem = f"leaves no room for a prompt in the model's context of {context}."
+            raise experiment.error("max_new_tokens", problem)
+        return left
+
+    batches = prompter.batches(1, room, False, "cpu", report)
+    return {
+        name: _requests(
+            experiment, name, ((b.inputs["input_ids"][0].tolist(), b.prompt) for b in group)
+        )
+        for name, group in batches.items()
+    }
+
+
+def as_text(experiment: Experiment, report: Report) -> Requests:
+    """The tokenizer of `model_id` is loaded only where a setting needs one."""
+    settings = experiment.settings
+    texts = {name: list(map(str, group)) for name, group in experiment.prompts.items()}
+    if settings.prompt_tokens or settings.chat_template or settings.dataset:
+        encoded = Prompter(Checkpoint(experiment), sys.maxsize).by_category()
+        texts = {name: [prompt.text for prompt in group] for name, group in encoded.items()}
+        report(
+            Note(f"The prompts were shaped with the tokenizer of model_id, {settings.model_id}.")
+        )
+    return {
+        name: _requests(experiment, name, ((text, Prompt(prompt=text)) for text in group))
+        for name, group in texts.items()
+    }
+
+
+def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
+    """In tokens. Without a tokenizer it is a bound, since no token is shorter than a byte."""
+    settings = experiment.settings
+    if prompter:
+        read = max(len(each.ids) for group in prompter.by_category().values() for each in group)
+    else:
+        texts = (str(prompt) for group in experiment.prompts.values() for prompt in group)
+        read = settings.prompt_tokens or _TEMPLATE_TOKENS + max(len(t.encode()) for t in texts)
+    categories = ["", *settings.category_generation_params]
+    return read + max(_new_tokens(experiment, name) for name in categories) + _SPARE_TOKENS
+
+
+def prompter_of(experiment: Experiment, server: LlamaServer) -> Prompter:
+    return Prompter(_InServer(experiment, server), sys.maxsize)
+
+
+def _new_tokens(experiment: Experiment, category: str) -> int:
+    return int(experiment.settings.generation_params(category)["max_new_tokens"])
+
+
+def _requests(
+    experiment: Experiment, category: str, prompts: Iterable[tuple[Text, Prompt]]
+) -> list[Request]:
+    new_tokens = _new_tokens(experiment, category)
+    return [
+        Request(category, index, len(text), Completion(text, new_tokens), described)
+        for index, (text, described) in enumerate(prompts)
+    ]
+
+
+class _InServer(Checkpoint):
+    """Stands in for a base's files, and for its tokenizer too."""
+
+    def __init__(self, experiment: Experiment, server: LlamaServer) -> None:
+        self.experiment, self._ask = experiment, server.client.ask
+        self.chat_template = server.properties.get("chat_template")
+
+    def load(self, auto_class: Any, **arguments: Any) -> Any:
+        return self
+
+    def __call__(self, text: str, add_special_tokens: bool) -> dict[str, list[int]]:
+        body = {"content": text, "add_special": add_special_tokens}
+        return {"input_ids": self._ask("/tokenize", body)["tokens"]}
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._ask("/detokenize", {"tokens": ids})["content"])
+
+    def apply_chat_template(self, messages: Any, **_: Any) -> str:
+        return str(self._ask("/apply-template", {"messages": messages})["prompt"])
