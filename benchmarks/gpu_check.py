@@ -136,6 +136,16 @@ class Checks:
         )
         return found["commit"] == bad, found["reason"] or "named the planted commit"
 
+    def training_and_fit(self) -> Finding:
+        arms = self.run("training", time_budget_s=4)["training"]["arms"]
+        measured, predicted = (
+            arms["adapter"]["peak_memory_mb"],
+            self.run("fit")["training"]["peak_mb"],
+        )
+        change = with_interval(arms["adapter"]["change_pct"], arms["adapter"]["change_ci_pct"])
+        figures = f"a step {change}; fit says {predicted:,.0f} of {measured:,.0f} MiB"
+        return abs(predicted / measured - 1) < 0.1, figures
+
     def compile(self) -> Finding:
         arm = _arms(self.run(model_id="shallow", torch_compile=True, arms=["adapter"]))["adapter"]
         graphs = arm["compile"]["graphs"]
@@ -145,7 +155,8 @@ class Checks:
         return [
             *(self.control, self.planted_costs, self.step_against_run_pairing),
             *(self.peaks_against_a_plain_script, self.four_bits, self.energy, self.compare),
-            *(self.explain, self.serving, self.versions, self.bisect, self.compile),
+            *(self.explain, self.serving, self.versions, self.bisect),
+            *(self.training_and_fit, self.compile),
         ]
 
     def machine(self) -> dict[str, Any]:

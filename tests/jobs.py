@@ -10,7 +10,14 @@ import numpy as np
 from support import git, synthetic
 
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import GenerationTimed, Note, Progress, Prompts, Skipped
+from adapterbench.schema.messages import (
+    GenerationTimed,
+    Note,
+    Progress,
+    Prompts,
+    Skipped,
+    Straining,
+)
 from adapterbench.schema.run import Hardware
 
 HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
@@ -88,3 +95,8 @@ def wait_for_a_sign(experiment, report):
         report(Progress("timing"))
         time.sleep(0.05)
     succeed(experiment, report)
+
+
+def killed_in_full_fine_tuning(_, report):
+    report(Straining("full"))
+    os.kill(os.getpid(), signal.SIGKILL)

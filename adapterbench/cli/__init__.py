@@ -22,7 +22,7 @@ COMMANDS: dict[str, Callable[..., None]] = {
 }
 _TAKE_A_VALUE = {
     *("--set", "--sweep", "--changed", "--cluster"),
-    *("--threshold", "--output", "-o", "--adapters", "--from", "--processes"),
+    *("--threshold", "--output", "-o", "--adapters", "--from", "--processes", "--memory"),
     *("--old", "--new", "--repo", "--good", "--bad", "--by"),
     *("--endpoint", "--base-name", "--adapter-name", "--llama-server"),
 }

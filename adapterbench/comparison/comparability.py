@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from adapterbench.experiment.layers import packaged_defaults
 from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment.training import OF_TRAINING
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.sections import Section
@@ -42,6 +43,7 @@ class Conditions:
     @classmethod
     def of(cls, result: BenchmarkResult) -> Self:
         run, meta, info = result.run_info, result.meta_info, result.generation_info
+        apart = (*_NOT_COMPARED, *(() if result.training or result.fit else OF_TRAINING))
         cut_short = info.sampling and info.sampling.stopped_by == "time_budget_s"
         return cls(
             {key: getattr(run.hardware, key) for key in (*_HARDWARE, "num_threads")},
@@ -51,7 +53,7 @@ class Conditions:
                 "base_dtypes": meta.base_dtypes,
                 "attn_implementation": meta.attn_implementation,
             },
-            {k: v for k, v in settings_of(result).items() if k not in _NOT_COMPARED},
+            {k: v for k, v in settings_of(result).items() if k not in apart},
             {
                 name: (
                     [_input(sample) for sample in category.samples],

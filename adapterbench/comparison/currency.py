@@ -15,6 +15,7 @@ from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.loading import inspect_folder
 from adapterbench.experiment.suite import EXPERIMENTS, absolute, at_or_below, experiment_name
+from adapterbench.experiment.training import OF_TRAINING
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.storage.fingerprint import (
     INCIDENTAL,
@@ -97,11 +98,12 @@ class Folders:
 
 def _changed_settings(recorded: Mapping[str, Any], experiment: Experiment) -> Iterator[str]:
     """A setting that is newer than the result counts only if it is in use."""
+    idle = (*INCIDENTAL, *(() if experiment.trains else OF_TRAINING))
     for key, value in without_local_paths(experiment.settings.to_dict(), experiment.root).items():
         old = recorded.get(key)
         if key == "dataset" and value and old:
             value = {k: v for k, v in value.items() if k in old or v}
-        if old != value and key not in INCIDENTAL and (key in recorded or experiment.chose(key)):
+        if old != value and key not in idle and (key in recorded or experiment.chose(key)):
             yield f"{key} was {show(old, 40)} and is {show(value, 40)}"
 
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, Self
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.settings import BenchmarkConfig
 
-ADAPTER = "adapter"
+ADAPTER, FULL = "adapter", "full"
 NEED_AN_ADAPTER = (ADAPTER, "merged")
 Transform = Literal["merged", "merged_in_place", "base_dtype", "dora_cached", "unquantized"]
 

@@ -50,6 +50,8 @@ class Experiment:
     """Stands in for the base's files, where the model is in memory."""
     gguf_model: Path | None = None
     server: ServerOptions = field(default_factory=ServerOptions)
+    trains: bool = False
+    """Whether the arms take training steps. One with no adapter then trains all its weights."""
 
     @property
     def arms(self) -> Sequence[ArmSpec]:

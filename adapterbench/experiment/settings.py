@@ -47,6 +47,7 @@ Task = Literal[
     "text-generation", "seq2seq", "image-text-to-text", "speech-to-text", "forward", "text-to-image"
 ]
 Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2"]
+Optimizer = Literal["adamw", "adamw_fused", "sgd", "adafactor"]
 ArmName = Annotated[
     Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
 ]
@@ -62,6 +63,9 @@ OfTheAdapter = Annotated[_T, "of the adapter"]
 """Is part of what is being judged."""
 Resolved = Annotated[_T, "resolved"]
 """Changes the work, but results are compared by what it came to, such as "auto" to a dtype."""
+OfTraining = Annotated[_T, "of training"]
+"""Changes the work of a training step, and no other."""
+Role = Literal["measuring", "incidental", "of the adapter", "resolved", "of training"]
 
 
 class _Strict(BaseModel):
@@ -161,6 +165,11 @@ class BenchmarkConfig(_Strict):
     num_inference_steps: Annotated[Whole, Field(ge=1, le=1000)]
     images_per_prompt: BatchSize
     guidance_scale: Annotated[float, Field(ge=0, le=100)] | None
+    sequence_length: OfTraining[Annotated[Whole, Field(ge=2, le=2**21)]]
+    gradient_checkpointing: OfTraining[bool]
+    gradient_accumulation_steps: OfTraining[BatchSize]
+    autocast: OfTraining[Annotated[Literal["bfloat16", "float16"], BeforeValidator(_dtype)] | None]
+    optimizer: OfTraining[Annotated[Optimizer, BeforeValidator(_word)]]
     arms: Measuring[Annotated[list[ArmName], Field(min_length=1)]]
     pairing: Measuring[Annotated[Literal["step", "run"], BeforeValidator(_word)]]
     warmup_runs: Measuring[Annotated[Whole, Field(ge=0, le=10_000)]]
@@ -249,9 +258,7 @@ class BenchmarkConfig(_Strict):
         }
 
     @classmethod
-    def with_role(
-        cls, *roles: Literal["measuring", "incidental", "of the adapter", "resolved"]
-    ) -> list[str]:
+    def with_role(cls, *roles: Role) -> list[str]:
         fields = cls.model_fields.items()
         return [key for key, field in fields if any(role in field.metadata for role in roles)]
 

@@ -12,11 +12,13 @@ from adapterbench.comparison.currency import folder_change
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.paths import TEMPORARY, TRACKED
+from adapterbench.experiment.training import idle_in_inference
 from adapterbench.files import write_atomically
 from adapterbench.runner.assemble import assemble
 from adapterbench.runner.lock import device_lock
 from adapterbench.runner.signals import Cancellation
 from adapterbench.runner.supervisor import supervise
+from adapterbench.runner.training import dropping_what_does_not_fit
 from adapterbench.schema.encode import encode
 from adapterbench.schema.messages import (
     Event,
@@ -80,10 +82,12 @@ def run_experiment(
             with cancellation.allowed(), device_lock(experiment.settings.device, report):
                 if save:
                     record.begin()
-                for warning in experiment.warnings:
+                for warning in (*experiment.warnings, *idle_in_inference(experiment)):
                     report(Note(warning))
                 report(Progress("start"))
                 conduct = job if callable(job) else partial(run_worker, job)
+                if experiment.trains and not callable(job):
+                    conduct = partial(dropping_what_does_not_fit, conduct)
                 failure = conduct(experiment, report, verbose)
             status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
         except KeyboardInterrupt:

@@ -45,7 +45,8 @@ def supervise(
         finally:
             _stop(worker)
         if ending is _CLOSED:
-            return Failure(_cause_of_death(worker.returncode, _oom_kills() > kills_before, log))
+            cause = _cause_of_death(worker.returncode, _oom_kills() > kills_before, log)
+            return Failure(cause, out_of_memory="(SIGKILL)" in cause)
         return ending if isinstance(ending, Failure) else None
 
 

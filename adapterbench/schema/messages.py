@@ -17,6 +17,7 @@ from adapterbench.schema.generation import (
     StepCounts,
 )
 from adapterbench.schema.run import Hardware, ModelFacts
+from adapterbench.schema.training import TrainingMemory
 from adapterbench.stats.samples import Generation
 
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
@@ -57,6 +58,28 @@ class ArmFact(Message):
 
 class Skipped(ArmFact):
     skipped: str
+
+
+class OutOfMemory(Skipped):
+    """An arm that does not fit in memory."""
+
+
+class Straining(Message):
+    """If memory runs out from now on, this arm is to blame."""
+
+    arm: str
+
+
+class TrainingWeighed(Message):
+    arm: str
+    memory: TrainingMemory
+
+
+class TrainingTimed(Message):
+    """One optimizer step of every arm."""
+
+    step: Generation
+    losses: dict[str, float]
 
 
 class Prompts(Message):
@@ -156,6 +179,7 @@ class Stopped(Message):
 class Failure(Message):
     cause: str
     bad_input: bool = False
+    out_of_memory: bool = False
 
 
 @dataclass

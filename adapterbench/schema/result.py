@@ -19,6 +19,7 @@ from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.run import MetaInfo, RunInfo
 from adapterbench.schema.sections import Overhead, Section
 from adapterbench.schema.serving import Serving
+from adapterbench.schema.training import Fit, Training
 from adapterbench.schema.versions import Bisection, Versions
 
 SCHEMA_VERSION = 1
@@ -34,6 +35,8 @@ class BenchmarkResult(Section):
     calibration: Calibration | None = None
     versions: Versions | None = None
     bisection: Bisection | None = None
+    training: Training | None = None
+    fit: Fit | None = None
     concurrency: list[UnderLoad] | None = None
     generation_info: GenerationInfo = GenerationInfo()
     meta_info: MetaInfo = MetaInfo()

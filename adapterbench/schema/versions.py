@@ -44,6 +44,7 @@ class ExperimentChange(TimeChange):
     regression: bool = False
     reasons: list[str] = []
     outputs_equal: bool | None = None
+    gradients_equal: bool | None = None
     outputs: dict[str, OutputDifference] = {}
     change_parts: IntervalParts | None = None
     phases: dict[str, TimeChange] = {}

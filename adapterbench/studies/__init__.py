@@ -12,6 +12,8 @@ STUDIES = {
     "compare": ("PATH PATH...", "Time several adapters together, and say which to choose."),
     "versions": ("PATH...", "Say what a change to PEFT did to time, memory and output."),
     "bisect": ("PATH", "Find the commit of PEFT that made such a change."),
+    "training": ("PATH", "Measure a training step against full fine-tuning."),
+    "fit": ("PATH", "Predict peak memory, with no weights and no GPU."),
     "explain": ("PATH", "Say why an adapter is slow, and measure the remedies."),
     "serving": ("PATH", "Measure the cost of keeping many adapters loaded."),
     "calibrate": ("[PATH]", "Show how small an overhead this machine can resolve."),

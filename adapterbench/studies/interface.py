@@ -23,6 +23,9 @@ from adapterbench.views.studies import StudyView
 Folder = Annotated[
     str, typer.Argument(metavar="PATH", help="An experiment or an adapter's folder.")
 ]
+Training = Annotated[
+    bool, typer.Option("--training", help="Compare a training step in place of inference.")
+]
 
 
 @dataclass(frozen=True)

@@ -34,7 +34,7 @@ def phases(arm: ArmFigures) -> dict[str, Overhead]:
 
 
 def spoken(name: str) -> str:
-    return name.replace("_", " ").capitalize()
+    return name.replace("_", " ").capitalize().replace("Kv ", "KV ")
 
 
 def speeds(arm: ArmFigures) -> dict[str, str]:

@@ -71,7 +71,8 @@ def summary_parts(
         yield from (blocks, "")
     if result.concurrency:
         yield "Under load: the base's figures, and each arm's change with its 95% interval."
-        yield from ([grids.by_load(result.concurrency)], "")
+        yield [grids.by_load(result.concurrency)]
+        yield ""
     yield from _footer(result)
     for warning in run.warnings:
         yield Text(printable(f"Warning: {warning}"), "yellow")

@@ -59,6 +59,9 @@ class Device:
     def make_current(self) -> None:
         """Keeps a library that names no card from opening the first."""
 
+    def free_bytes(self) -> int:
+        return psutil.virtual_memory().available
+
     def make_room(self, model_bytes: Callable[[], int]) -> None:
         """Takes further cards into use, if the model needs them."""
 
@@ -109,6 +112,10 @@ class Gpus(Device):
 
     def make_current(self) -> None:
         self._api.set_device(self.indices[0])
+
+    def free_bytes(self) -> int:
+        allocated, reserved = self.usage()
+        return reserved - allocated + sum(self._api.mem_get_info(i)[0] for i in self.indices)
 
     def make_room(self, model_bytes: Callable[[], int]) -> None:
         size = model_bytes() if self._spare else 0

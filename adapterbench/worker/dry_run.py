@@ -49,7 +49,7 @@ def _try_on(workload: Workload, validation: ValidationResult) -> None:
             with torch.device("meta"):
                 adapted = attach_adapter(workload, workload.experiment.preset(subject), note)
         except InputError as error:
-            if not _needs_values(error.__cause__):
+            if not needs_values(error.__cause__):
                 validation.errors += str(error).splitlines()
         else:
             validation.built, validation.config = True, adapted.info.peft_config
@@ -57,7 +57,7 @@ def _try_on(workload: Workload, validation: ValidationResult) -> None:
     workload.prepare(models, note)
 
 
-def _needs_values(error: BaseException | None) -> bool:
+def needs_values(error: BaseException | None) -> bool:
     """Some methods start from the base's weights, by an SVD or by their sizes."""
     return bool(error and re.search(r"(?<![a-z])meta(?![a-z-])", first_line(error), re.IGNORECASE))
 

@@ -69,7 +69,7 @@ def failure_of(error: Exception) -> Failure:
     cause = f"{type(error).__name__}: {first_line(error)}"
     if is_out_of_memory(error):
         cause = f"out of memory ({cause}). Use a smaller model or dtype, or shorter prompts."
-    return Failure(cause)
+    return Failure(cause, out_of_memory=is_out_of_memory(error))
 
 
 if __name__ == "__main__":

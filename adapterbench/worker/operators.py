@@ -7,12 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
 from adapterbench.worker.tensors import Address, storage_of
 
 aten = torch.ops.aten
+# Two calls in three on fake tensors are this one.
+_DEVICE_OF_A_FAKE = torch.ops.prim.device.default
 
 
 class Operation(NamedTuple):
@@ -35,6 +38,8 @@ class Watching(TorchDispatchMode):
         self._listener = listener
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is _DEVICE_OF_A_FAKE:
+            return args[0].fake_device
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         formula = _FLOPS.get(func.overloadpacket)
@@ -54,7 +59,9 @@ class LiveTensors:
     def note(self, operation: Operation) -> None:
         for tensor in operation.allocated:
             storage, place = tensor.untyped_storage(), storage_of(tensor)
-            if place not in self.storages and not tensor.is_meta:
+            if place not in self.storages and (
+                isinstance(tensor, FakeTensor) or not tensor.is_meta
+            ):
                 self.storages[place] = storage.nbytes()
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._free, place)

@@ -18,7 +18,7 @@ def address(tensor: Tensor) -> Address:
 
 
 def _has_no_memory(tensor: Tensor) -> bool:
-    return tensor.is_meta or isinstance(tensor, FakeTensor)
+    return isinstance(tensor, FakeTensor) or tensor.is_meta
 
 
 def unwrapped(model: Any) -> Any:

@@ -19,7 +19,7 @@ def advise(
     """The choice, if there is one, and the sentence."""
     if len(timed) == 1:
         return None, f"Only {timed[0].name} ran. Mend the others, and compare again."
-    by_speed = [c.name for c in sorted(timed, key=lambda c: c.overhead_pct or 0.0)]
+    by_speed = [c.name for c in sorted(timed, key=lambda c: c.change_pct or 0.0)]
     losses = {c.name: c.answer_loss for c in timed if c.answer_loss is not None}
     if not (answers and losses):
         return _by_time(by_speed, change)

@@ -4,6 +4,7 @@ from functools import cache, partial
 
 from adapterbench.analysis.answers import answer_loss, clearly_lower
 from adapterbench.analysis.figures import overhead
+from adapterbench.analysis.training import timed_steps, training_figures
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.methods import method_name
@@ -28,9 +29,12 @@ def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkRes
     result.comparison = found = Comparison(
         reference=reference, threshold=threshold, candidates=candidates
     )
-    if not (reference and measured.generations):
+    generations = measured.generations
+    if experiment.trains:
+        result.training, generations = training_figures(experiment, measured), timed_steps(measured)
+    if not (reference and generations and reference in generations[0].arms):
         return
-    change = cache(partial(overall, measured.generations))
+    change = cache(partial(overall, generations))
     timed = [candidate for candidate in found.candidates if not candidate.error]
     for candidate in timed:
         name, figure = (
@@ -54,7 +58,7 @@ def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkRes
         ]
     if result.run_info.status is BenchmarkStatus.SUCCESS:
         found.choice, found.advice = advise(timed, change, info.answers)
-        if info.unit == "tokens" and not (experiment.examples or info.answers):
+        if info.unit == "tokens" and not (experiment.examples or info.answers or experiment.trains):
             found.advice += " To weigh quality too, add --set dataset=FILE, with answers in it."
 
 

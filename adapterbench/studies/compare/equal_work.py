@@ -8,6 +8,7 @@ from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.attachments import MEDIA
 from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment.training import OF_TRAINING
 from adapterbench.storage.fingerprint import base_digest
 
 # These are compared by the files that they name, since two folders may each hold a copy.
@@ -40,7 +41,7 @@ def unused_settings(first: Experiment, other: Experiment) -> Iterator[str]:
 def _differing(first: Experiment, other: Experiment) -> Iterator[str]:
     if (base_digest(first) or first.model) != (base_digest(other) or other.model):
         yield "model_id"
-    apart = (*NOT_THE_WORK, *_NAME_FILES)
+    apart = (*NOT_THE_WORK, *_NAME_FILES, *(() if first.trains else OF_TRAINING))
     for key in BenchmarkConfig.model_fields:
         if key not in apart and _value(first, key) != _value(other, key):
             yield key

@@ -6,6 +6,7 @@ from adapterbench.schema.messages import Event, Report, Skipped
 from adapterbench.worker.passes import run_passes
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.isolation import measure_apart
+from adapterbench.worker.passes.training import measure_training
 
 
 def compare(experiment: Experiment, report: Report) -> None:
@@ -13,6 +14,9 @@ def compare(experiment: Experiment, report: Report) -> None:
         from adapterbench.worker.passes.served import measure_in_server
 
         measure_in_server(experiment, report)
+        return
+    if experiment.trains:
+        measure_training(experiment, report)
         return
     reasons = [arm.skipped for arm in experiment.arms if arm.skipped]
 

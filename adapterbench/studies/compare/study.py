@@ -10,6 +10,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.servers import ServerOptions
+from adapterbench.experiment.training import as_training
 from adapterbench.files import safe_name
 from adapterbench.runner import Outcome
 from adapterbench.schema.comparison import Comparison
@@ -20,7 +21,7 @@ from adapterbench.studies.compare.analysis import analyse
 from adapterbench.studies.compare.candidates import load_candidates
 from adapterbench.studies.compare.equal_work import require_equal_work, unused_settings
 from adapterbench.studies.compare.view import conclusion, describe
-from adapterbench.studies.interface import Study, require_threshold, section_document
+from adapterbench.studies.interface import Study, Training, require_threshold, section_document
 from adapterbench.views.studies import StudyView
 
 
@@ -41,6 +42,7 @@ def plan(
     llama_server: Annotated[
         str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
     ] = None,
+    training: Training = False,
 ) -> Experiment:
     """Time several adapters of one base in one lockstep, and say which to choose.
 
@@ -53,6 +55,8 @@ def plan(
     server = ServerOptions(llama_server)
     given = load_candidates(paths, [*overrides, *server.layers()], trust_remote_code)
     loaded = {n: replace(g.experiment, name=n) for n, g in given.items() if g.experiment}
+    if training:
+        loaded = {name: as_training(experiment) for name, experiment in loaded.items()}
     if not loaded:
         raise_all(InputError(candidate.error) for candidate in given.values())
     if len(given) < 2:
@@ -72,7 +76,7 @@ def plan(
     ]
     return replace(
         first.changed(adapter_id=None, adapter_revision=None, gguf_adapter=None),
-        name=_result_name(list(given)),
+        name=_result_name(list(given)) + "+training" * training,
         command="compare",
         adapter=None,
         folder=None,
@@ -91,6 +95,8 @@ def _result_name(names: list[str]) -> str:
 
 def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
     found = section_document("comparison", outcome)
+    if training := outcome.result.training:
+        found["training"] = training.model_dump(mode="json")
     for candidate, source in zip(found["candidates"], experiment.options["sources"], strict=True):
         candidate["source"] = source
     return found
@@ -106,7 +112,13 @@ def _passed(result: BenchmarkResult) -> bool:
 STUDY = Study(
     plan,
     analyse,
-    StudyView("Which to choose: {}", describe, f"{__package__}.charts:charts", conclusion),
+    StudyView(
+        "Which to choose: {}",
+        describe,
+        f"{__package__}.charts:charts",
+        conclusion,
+        has_own_times=True,
+    ),
     document=_document,
     passed=_passed,
     runs_in_servers=True,

@@ -9,11 +9,12 @@ from adapterbench.schema.sections import AnswerLoss
 from adapterbench.stats.samples import BASE
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.text import MISSING, counted, loss_change_text, number, some, with_interval
+from adapterbench.views.training import training_blocks
 
 
 def describe(result: BenchmarkResult) -> list[Block]:
     found, info = result.comparison or Comparison(), result.generation_info
-    blocks: list[Block] = []
+    blocks = list(training_blocks(result))
     if timed := [c for c in found.candidates if c.overhead_pct is not None]:
         about = f"Overhead is extra time over the base, and change over {found.reference}."
         blocks += [Paragraph(f"{about} Intervals are 95%."), _times(timed, found)]

@@ -6,7 +6,7 @@ from statistics import fmean
 from adapterbench.analysis.raw import significant
 from adapterbench.files import MIB
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.sections import IntervalParts
+from adapterbench.schema.sections import IntervalParts, OutputDifference
 from adapterbench.schema.versions import ExperimentChange, PeakChange, TimeChange
 from adapterbench.stats.compare import compare
 from adapterbench.stats.estimate import Estimate, mean_of, verdict_on
@@ -33,6 +33,8 @@ _FORMS = {
     "unmerged": "the output",
     "merged": "the merged output",
     "generating": "the generated output",
+    "loss": "the loss",
+    "gradients": "the gradients",
 }
 
 
@@ -70,6 +72,7 @@ def _add_outputs(change: ExperimentChange, measured: Measurements) -> None:
         change.outputs = dict(compared.by_form)
         known = [form.unchanged for form in change.outputs.values() if form.unchanged is not None]
         change.outputs_equal = all(known) if known else None
+        change.gradients_equal = change.outputs.get("gradients", OutputDifference()).unchanged
     unmergeable = {event.side: event.reason for event in measured.of_kind(Unmergeable)}
     if list(unmergeable) == [NEW]:
         change.new_failure = change.new_failure or f"merging: {unmergeable[NEW]}"

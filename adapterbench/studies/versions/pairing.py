@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.methods import FURTHER_METHODS, methods_in
+from adapterbench.experiment.training import TASKS
 from adapterbench.runner import run_worker
 from adapterbench.schema.messages import Event, Failure, Measurements, Progress, Report
 from adapterbench.schema.result import BenchmarkResult
@@ -71,12 +72,14 @@ def import_error(event: Unimportable, sources: Sequence[Source]) -> str:
     return f"{sources[SIDES.index(event.side)].given}: does not import: {event.reason}"
 
 
-def why_not_comparable(experiment: Experiment) -> str | None:
+def why_not_comparable(experiment: Experiment, training: bool = False) -> str | None:
     if experiment.adapter is None:
         return "it has no adapter, so it runs none of PEFT"
     if experiment.settings.served:
         return "its engine is a server, which runs none of PEFT"
-    if experiment.settings.torch_compile:
+    if training and experiment.settings.task not in TASKS:
+        return f"training does not take the task {experiment.settings.task}"
+    if experiment.settings.torch_compile and not training:
         return "torch_compile is on, and both sides would share the compiler's caches"
     return None
 

@@ -7,6 +7,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from adapterbench.errors import first_line
 from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Progress, Report
@@ -16,13 +18,16 @@ from adapterbench.studies.versions.operations import time_operations
 from adapterbench.studies.versions.outputs import compare_sides, merge_each
 from adapterbench.studies.versions.sides import Side, SideError
 from adapterbench.studies.versions.stopping import LEAST_ROUNDS, EarlyStop
+from adapterbench.studies.versions.training import compare_training
+from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.peft_config import field_defaults
 from adapterbench.worker.arms.peft_copies import PeftCopies
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.operators import Watching
-from adapterbench.worker.passes.bench import Bench, set_up
+from adapterbench.worker.passes.bench import Bench, prepare, set_up
 from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
 from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
+from adapterbench.worker.passes.training import Learner
 
 
 def versions(experiment: Experiment, report: Report) -> None:
@@ -82,8 +87,13 @@ def _both_have_the_fields(sides: Sequence[Side], report: Report) -> bool:
 
 def _measure(bench: Bench, sides: Sequence[Side], scratch: Path, report: Report) -> None:
     order: Order = bench.experiment.options["order"]
-    examples = bench.workload.evaluation_inputs(bench.requests)
+    workload = bench.workload
+    examples = workload.evaluation_inputs(workload.requests([workload.model], lambda event: None))
     bench, weights = _with_arms(bench, sides, examples[0], scratch, report)
+    if bench.experiment.trains:
+        compare_training(bench, sides, order, report)
+        _require_known_patches(sides[0].copies)
+        return
 
     report(Progress("memory"))
     requests = [request for group in bench.requests.values() for request in group]
@@ -117,13 +127,14 @@ def _with_arms(
         side.spec = replace(side.spec, adapter=adapter)
     assert old.spec.adapter
     arm = old.build(workload, report)
-    if not (trained := old.spec.adapter.weights):
+    # A prompt encoder in training cannot be loaded, and both sides seed it alike.
+    encodes = bench.experiment.trains and methods.virtual_tokens(arm.model)
+    if not ((trained := old.spec.adapter.weights) or encodes):
         with old.active(), Watching(old.live.note):
             made_up = save_made_up_weights(arm, workload, example, scratch)
     arms = [old.with_weights(arm, workload, made_up)]
     arms.append(new.with_weights(new.build(workload, report), workload, made_up))
-    requests = workload.prepare([workload.model, *(arm.model for arm in arms)], report)
-    return replace(bench, arms=arms, requests=requests), trained or made_up
+    return replace(bench, arms=arms, requests=prepare(workload, arms, report)), trained or made_up
 
 
 def _time(bench: Bench, sides: Sequence[Side], order: Order, report: Report) -> None:
@@ -151,7 +162,10 @@ def _try_alone(bench: Bench, side: Side) -> None:
         arm = side.with_weights(
             side.build(bench.workload, lambda event: None), bench.workload, None
         )
-        with side.active():
-            run_briefly(arm, smallest(bench.requests))
+        with side.active(), torch.set_grad_enabled(bench.experiment.trains):
+            if bench.experiment.trains:
+                Learner(arm, bench).weigh()
+            else:
+                run_briefly(arm, smallest(bench.requests))
     except SideError as error:
         raise error.__cause__ or error from None

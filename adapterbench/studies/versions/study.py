@@ -5,16 +5,18 @@ from typing import Annotated
 
 import typer
 
+from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.sweep import parse_sweeps
+from adapterbench.experiment.training import as_training
 from adapterbench.files import safe_name
 from adapterbench.runner.selection import select
 from adapterbench.schema.messages import Measurements
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.versions import ExperimentChange, Versions
 from adapterbench.storage.fingerprint import digest, without_local_paths
-from adapterbench.studies.interface import Study, require_threshold, section_document
+from adapterbench.studies.interface import Study, Training, require_threshold, section_document
 from adapterbench.studies.versions.pairing import (
     VersionRun,
     describe_as_whole,
@@ -48,6 +50,7 @@ def plan(
     threshold: Annotated[
         float, typer.Option(metavar="PERCENT", help="The rise in time that is a regression.")
     ] = 1.0,
+    training: Training = False,
 ) -> Experiment:
     """Say what a change to PEFT did, with both versions in one lockstep.
 
@@ -55,6 +58,8 @@ def plan(
     is taken as it stands, uncommitted edits included, and is never changed.
     """
     require_threshold(threshold)
+    if affected and training:
+        raise InputError("--affected finds only the files that inference runs. Drop one option.")
     sources = [resolve("--old", old), resolve("--new", new)]
     with knowing_the_methods_of(sources):
         selection = select(paths, overrides, parse_sweeps([]), None, trust_remote_code)
@@ -64,16 +69,18 @@ def plan(
         for name, error in selection.refused.items()
     ]
     for experiment in selection.experiments:
-        if reason := why_not_comparable(experiment):
+        if reason := why_not_comparable(experiment, training):
             set_aside.append(ExperimentChange(name=experiment.name, skipped=reason))
         else:
-            warnings = [*experiment.warnings, *idle_here(experiment, "versions")]
-            runs.append(VersionRun(replace(experiment, warnings=warnings), sources))
+            ready = as_training(experiment) if training else experiment
+            warnings = [*ready.warnings, *idle_here(ready, "versions")]
+            runs.append(VersionRun(replace(ready, warnings=warnings), sources))
     names = [experiment.name for experiment in selection.experiments]
     subject = names[0] if len(names) == 1 else f"{len(names)}-experiments-{digest(names)[:4]}"
     name = f"{subject}+{safe_name('-to-'.join(source.about.name for source in sources))}"
     return replace(
-        standing_for(selection.experiments, "versions", name),
+        standing_for(selection.experiments, "versions", name + "+training" * training),
+        trains=training,
         options={"suite": VersionSuite(sources, runs, set_aside, threshold, affected)},
     )
 

@@ -58,7 +58,7 @@ def figures_of_change(change: ExperimentChange) -> dict[str, str]:
     sizes = (f"{peak.old_mb:,.1f}", f"{peak.new_mb:,.1f}") if peak else (MISSING,)
     return {
         "Change in time": change_text(change),
-        "Output": _OUTPUTS[change.outputs_equal],
+        "Output" if change.gradients_equal is None else "Gradients": _OUTPUTS[change.outputs_equal],
         "Peak MiB": " to ".join(dict.fromkeys(sizes)),
     }
 

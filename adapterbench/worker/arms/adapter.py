@@ -32,6 +32,8 @@ class Adapted:
     info: AdapterInfo
     tensors: list[Tensor]
     """What the adapter adds to the base, as opposed to base weights that it rewrote."""
+    trainable: frozenset[str]
+    """The names of the parameters that PEFT would train."""
 
 
 def inject(
@@ -130,4 +132,5 @@ def _described(model: Any, inherited: list[Tensor], spec: AdapterSpec, base: Bas
         ],
         peft_config=recorded(model.active_peft_config, spec, base.name),
     )
-    return Adapted(model, info, tensors)
+    wanting = frozenset(name for name, p in model.named_parameters() if p.requires_grad)
+    return Adapted(model, info, tensors, wanting)

@@ -41,7 +41,8 @@ def lora_pairs(base: Base, arm: ArmSpec, report: Report) -> tuple[Pairs, Adapter
         if spec.weights:
             a, b = (saved.pop(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
         else:
-            shapes = (side[_NAME].weight.shape for side in (layer.lora_A, layer.lora_B))
+            sides: Any = layer.lora_A, layer.lora_B
+            shapes = (side[_NAME].weight.shape for side in sides)
             a, b = (torch.randn(shape, generator=random) / shape[1] ** 0.5 for shape in shapes)
             b = b * (spec.config.get("init_lora_weights") is False)
         pairs[name] = a.float(), b.float() * layer.scaling[_NAME]

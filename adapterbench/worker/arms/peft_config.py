@@ -46,7 +46,8 @@ def build_config(
     # Prompt encoders are thrown away on saving, so what is deployed is their table of outputs.
     # The other methods are built trainable, to learn which parameters those are.
     from_words = spec.quirks.starts_from_words and not spec.weights
-    values["inference_mode"] = is_prompt_learning(config_class) and not from_words
+    deployed = not (from_words or base.experiment.trains)
+    values["inference_mode"] = is_prompt_learning(config_class) and deployed
     if "tokenizer_name_or_path" in {field.name for field in dataclasses.fields(config_class)}:
         values["tokenizer_name_or_path"] = base.experiment.model
     if str(values.get("init_lora_weights")).lower() == "eva":

@@ -10,7 +10,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from adapterbench.worker.tensors import Address, storage_of, tensors_of, unique
+from adapterbench.worker.tensors import Address, address, storage_of, tensors_of, unique
 
 Module = TypeVar("Module", bound=nn.Module)
 
@@ -48,7 +48,7 @@ def unshare(model: Module, storages: Container[Address | None]) -> Module:
     for tensor in list(tensors_of(model)):
         if storage_of(tensor) in storages:
             # Tied weights stay tied.
-            key = (str(tensor.device), tensor.data_ptr()), tensor.shape
+            key = address(tensor), tensor.shape
             if key not in clones:
                 clones[key] = tensor.data.clone()
             tensor.data = clones[key]

@@ -3,7 +3,7 @@
 import logging
 import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -19,7 +19,7 @@ from adapterbench.stats.energy import Window
 from adapterbench.stats.estimate import Allowance
 from adapterbench.storage.allowances import load_allowance
 from adapterbench.worker import tensors
-from adapterbench.worker.arms import Arm, ArmBuilder
+from adapterbench.worker.arms import Arm, ArmBuilder, methods
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes
 from adapterbench.worker.arms.sharing import checksum
 from adapterbench.worker.devices import Device, open_device, unseen_card
@@ -33,6 +33,7 @@ from adapterbench.worker.passes.smoke_runs import admit, skipping
 from adapterbench.worker.process import is_worker
 from adapterbench.worker.workloads import idle_settings, load_workload
 from adapterbench.worker.workloads.interface import Workload
+from adapterbench.worker.workloads.training_data import training_requests
 
 
 @dataclass(frozen=True)
@@ -91,13 +92,13 @@ def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) 
     workload.is_shared = not only
     original = None if only else checksum(workload.model.parameters())
     report(device.describe())
-    report(_describe_base(workload))
+    report(describe_base(workload))
     log_memory("base_model_loaded", device, report)
 
     report(Progress("build_arms"))
     arms = _build_arms(workload, only, report)
     with staged("preprocess_dataset", "samples", device, report) as stage:
-        requests = workload.prepare([workload.model, *(arm.model for arm in arms)], report)
+        requests = prepare(workload, arms, report)
         stage.volume = sum(map(len, requests.values()))
 
     if only and arms:
@@ -120,6 +121,15 @@ def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) 
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
 
 
+def prepare(workload: Workload, arms: Sequence[Arm], report: Report) -> Requests:
+    models = [workload.model, *(arm.model for arm in arms)]
+    if not workload.experiment.trains:
+        return workload.prepare(models, report)
+    for caveat in filter(None, map(methods.caveat, models)):
+        report(Note(caveat))
+    return training_requests(workload, models)
+
+
 def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> list[Arm]:
     """An adapter that no arm keeps is freed on return, so that it is billed to none."""
     experiment, builder, arms = workload.experiment, ArmBuilder(workload, workload.run, report), []
@@ -133,7 +143,7 @@ def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> lis
     return arms
 
 
-def _describe_base(workload: Workload) -> ModelFacts:
+def describe_base(workload: Workload) -> ModelFacts:
     model, size = workload.model, tensors.size_in_bytes(tensors.tensors_of(workload.model))
     return ModelFacts(
         engine=Engine(name="transformers", version=transformers.__version__),

@@ -67,7 +67,8 @@ def _compiled_apart(function: Callable[..., Any]) -> Callable[..., Any]:
     """With graphs and a compile time of its own. Dynamic shapes serve every prompt length."""
     options: dict[str, Any] = {"dynamic": True}
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
-        return torch.compile(function, **options | {"isolate_recompiles": True})
+        options["isolate_recompiles"] = True
+        return torch.compile(function, **options)
 
     # An older torch keeps its graphs on the function's code object.
     @wraps(function)

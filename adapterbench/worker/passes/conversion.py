@@ -62,7 +62,7 @@ class Conversion:
         reasons = [arm.skipped for arm in self._experiment.arms if arm.skipped and arm.optional]
         for arm in (arm for arm in self._experiment.arms if not arm.skipped):
             try:
-                self._files[arm.name] = arm.adapter and self._adapter_file(arm)
+                self._files[arm.name] = self._adapter_file(arm) if arm.adapter else None
             except InputError as error:
                 if not arm.optional:
                     raise

@@ -57,7 +57,7 @@ def admit(arm: Arm, workload: Workload, report: Report) -> Arm:
     # PEFT leaves modules in training mode, where dropout would be timed. And torch picks some
     # kernels by whether a weight wants a gradient, even where none is recorded.
     arm.model.eval().requires_grad_(False)
-    if arm.spec.optional:
+    if arm.spec.optional and not workload.experiment.trains:
         with torch.no_grad():
             requests = workload.requests([workload.model, arm.model], lambda event: None)
             run_briefly(arm.copy(), smallest(requests))

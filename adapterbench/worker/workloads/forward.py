@@ -43,6 +43,7 @@ class _Call:
 
 class Forward(Workload):
     unit = "samples"
+    prompter: Prompter | None
     stages: ClassVar = {FORWARD: (FORWARD,)}
     task_settings = (
         "batch_size",
@@ -59,17 +60,16 @@ class Forward(Workload):
         self._checkpoint = open_checkpoint(experiment)
         self.revision = self._checkpoint.revision
         self._notes: list[str | None] = []
-        self._prompter: Prompter | None = None
         self.model = model = self.load_model(experiment.settings.quantized)
         self._media = "audio" if model.main_input_name in _AUDIO else "images"
-        if not self._prompter:
+        if not self.prompter:
             reader = AutoFeatureExtractor if self._media == "audio" else AutoImageProcessor
             self._processor = self._checkpoint.load(reader)
 
     def settings_in_use(self) -> Sequence[str]:
         sizes = "batch_sizes" if self.experiment.settings.batch_sizes else "batch_size"
         of_text = ("prompts_file", "dataset", "chat_template", "prompt_tokens")
-        return [sizes, *(of_text if self._prompter else [self._media])]
+        return [sizes, *(of_text if self.prompter else [self._media])]
 
     def load_model(self, quantized: bool) -> Any:
         checkpoint, adapters = self._checkpoint, self.experiment.adapters
@@ -91,11 +91,11 @@ class Forward(Workload):
         self.peft_task_types = (task_type,)
         if reads_text:
             self._notes.append(fit_vocabulary(model, saved, self.experiment.settings.seed))
-            self._prompter = Prompter(checkpoint, len(model.get_input_embeddings().weight))
+            self.prompter = Prompter(checkpoint, len(model.get_input_embeddings().weight))
             # A decoder's classifier finds each row's last token by the config's padding token.
             if getattr(text := text_config(model), "pad_token_id", None) in (None, -1):
-                text.pad_token_id = self._prompter.pad_id
-            self._prompter.pad_id = text.pad_token_id
+                text.pad_token_id = self.prompter.pad_id
+            self.prompter.pad_id = text.pad_token_id
         return model
 
     def peft_task_type(self, given: str | None) -> str | None:
@@ -104,10 +104,10 @@ class Forward(Workload):
         return given if trained else super().peft_task_type(given)
 
     def encode(self, text: str) -> list[int]:
-        return self._prompter.encode(text) if self._prompter else super().encode(text)
+        return self.prompter.encode(text) if self.prompter else super().encode(text)
 
     def reads_alike(self, adapter: AdapterSpec) -> bool:
-        return not self._prompter or self._prompter.reads_alike(adapter)
+        return not self.prompter or self.prompter.reads_alike(adapter)
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
         for note in filter(None, [*self._notes, *map(methods.caveat, models)]):
@@ -115,7 +115,7 @@ class Forward(Workload):
         settings, requests = self.experiment.settings, Requests()
         sizes = list(dict.fromkeys(settings.batch_sizes or [settings.batch_size]))
         for size in sizes:
-            if self._prompter:
+            if self.prompter:
                 groups = self._texts(size, models, report)
             else:
                 groups = self._clips(size, report) if self._media == "audio" else self._images(size)
@@ -180,7 +180,7 @@ class Forward(Workload):
             return values
         if values.ndim == 4:
             return values.mean((2, 3))
-        if not self._prompter or (mask := inputs.get("attention_mask")) is None:
+        if not self.prompter or (mask := inputs.get("attention_mask")) is None:
             return values.mean(1)
         # Virtual tokens come first.
         values = values[:, -mask.shape[1] :]
@@ -191,7 +191,7 @@ class Forward(Workload):
     def _texts(
         self, size: int, models: Sequence[nn.Module], report: Report
     ) -> dict[str, list[Batch]]:
-        prompter, base = self._prompter, unwrapped(self.model)
+        prompter, base = self.prompter, unwrapped(self.model)
         assert prompter
         positions = getattr(base.config, "max_position_embeddings", None) or prompter.longest
         room = min(positions, prompter.longest, 2**31) - max(map(methods.virtual_tokens, models))

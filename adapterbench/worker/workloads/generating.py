@@ -74,7 +74,9 @@ class Generating(Workload):
         self._resized: str | None = None
         self.notes: list[str] = []
         self.model = model = self.load_model(experiment.settings.quantized)
-        self.prompter = Prompter(self.checkpoint, len(model.get_input_embeddings().weight))
+        self.prompter: Prompter = Prompter(
+            self.checkpoint, len(model.get_input_embeddings().weight)
+        )
 
     def load_config(self) -> Any:
         """None for the checkpoint's own."""

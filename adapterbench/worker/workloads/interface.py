@@ -25,6 +25,8 @@ class Workload(Base):
     """Those that not every task has a use for."""
     output: Output
     revision: str | None
+    prompter: Any = None
+    """A `Prompter`, in a task that reads text."""
 
     def settings_in_use(self) -> Sequence[str]:
         return self.task_settings

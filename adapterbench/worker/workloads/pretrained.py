@@ -146,13 +146,13 @@ class Checkpoint:
                 model.eval().set_use_kernels(True)
         return model
 
-    def _attention(self, config: Any, device: Device) -> dict[str, str]:
+    def _attention(self, config: Any, device: Device) -> dict[str, Any]:
         """transformers downloads and imports a kernel that it lacks, or one named as a repo."""
         wanted = self.experiment.settings.attn_implementation
         name = str(getattr(config, "_attn_implementation", None)) if wanted == "auto" else wanted
         if not device.has_values and "/" not in name:
             # Which kernels there are depends on the machine that will run it.
-            return {"attn_implementation": "eager"}
+            return {"attn_implementation": "eager" if name == "eager" else None}
         lacking = "flash" in name and (device.kind == "cpu" or not find_spec("flash_attn"))
         if wanted != "auto" and lacking:
             raise self.experiment.error(

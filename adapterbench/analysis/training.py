@@ -1,0 +1,89 @@
+"""The figures of training steps, for any arms."""
+
+import math
+from collections.abc import Sequence
+from statistics import stdev
+from typing import Any
+
+from scipy.special import stdtrit
+
+from adapterbench.analysis.figures import overhead
+from adapterbench.analysis.raw import significant
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.schema.messages import (
+    Measurements,
+    OutOfMemory,
+    Skipped,
+    TrainingTimed,
+    TrainingWeighed,
+)
+from adapterbench.schema.training import Training, TrainingArm, TrainingPhase
+from adapterbench.stats.compare import compare
+from adapterbench.stats.estimate import Estimate, Interval
+from adapterbench.stats.samples import Generation
+
+
+def training_figures(experiment: Experiment, measured: Measurements) -> Training:
+    """A change is against full fine-tuning or the first arm, and a control's against its twin."""
+    arms = {spec.name: _untimed(spec, measured) for spec in experiment.arms[1:]}
+    steps = timed_steps(measured)
+    timed = [spec for spec in experiment.arms if steps and spec.name in steps[0].arms]
+    for spec in timed:
+        twin = next(other for other in timed if other.adapter is spec.adapter)
+        reference = next((other for other in timed if not other.adapter), timed[0])
+        arm, events = arms[spec.name], measured.of_kind(TrainingTimed)[-len(steps) :]
+        _add_times(arm, steps, spec.name, (reference if twin is spec else twin).name)
+        _add_rates(arm, experiment, steps[0])
+        arm.losses = [significant(event.losses[spec.name]) for event in events]
+    return Training(steps=len(steps), arms=arms)
+
+
+def timed_steps(measured: Measurements) -> list[Generation]:
+    """Those of the last worker, where an arm's lack of memory ended an earlier one."""
+    steps = [event.step for event in measured.of_kind(TrainingTimed)]
+    return [step for step in steps if step.arms == steps[-1].arms]
+
+
+def _untimed(spec: ArmSpec, measured: Measurements) -> TrainingArm:
+    weighed, skipped = measured.last(TrainingWeighed, spec.name), measured.last(Skipped, spec.name)
+    return TrainingArm(
+        **dict(weighed.memory) if weighed else {},
+        skipped=skipped.skipped if skipped else spec.skipped,
+        out_of_memory=isinstance(skipped, OutOfMemory),
+    )
+
+
+def _add_times(arm: TrainingArm, steps: Sequence[Generation], name: str, reference: str) -> None:
+    [paired] = compare(steps, name, reference).values()
+
+    def change(estimate: Estimate) -> dict[str, Any]:
+        keys = ("change_pct", "change_ci_pct", "verdict")
+        values = (value for _, value in overhead(estimate))
+        return dict(zip(keys, values, strict=True)) if name != reference else {}
+
+    for phase, time in paired.times.items():
+        raw = [round(sum(map(sum, step.times[phase][name])), 7) for step in steps]
+        arm.step_times[phase] = raw
+        arm.phases[phase] = TrainingPhase(
+            time=significant(time), time_ci=_around(time, raw), **change(paired.phases[phase])
+        )
+    for key, value in change(paired.total).items():
+        setattr(arm, key, value)
+    arm.against = reference if name != reference else None
+    arm.step_time = significant(paired.total_time)
+    arm.step_time_ci = _around(paired.total_time, [step.total(name) for step in steps])
+
+
+def _add_rates(arm: TrainingArm, experiment: Experiment, step: Generation) -> None:
+    settings, seconds = experiment.settings, arm.step_time or math.inf
+    samples = settings.batch_size * settings.gradient_accumulation_steps
+    arm.samples_per_second = significant(samples / seconds)
+    arm.tokens_per_second = significant(step.size / seconds) if step.size else None
+
+
+def _around(time: float, samples: Sequence[float]) -> Interval | None:
+    if len(samples) < 2:
+        return None
+    half = stdtrit(len(samples) - 1, 0.975) * stdev(samples) / math.sqrt(len(samples))
+    return significant(max(time - half, 0)), significant(time + half)

@@ -1,0 +1,52 @@
+"""Makes an experiment one of training steps."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapterbench.errors import show
+from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.layers import origin
+from adapterbench.experiment.settings import BenchmarkConfig
+
+TASKS = ("text-generation", "seq2seq", "forward")
+OF_TRAINING = BenchmarkConfig.with_role("of training")
+_OF_INFERENCE = (
+    *("max_new_tokens", "num_beams", "category_generation_params", "prompt_tokens", "batch_sizes"),
+    *("cache_implementation", "torch_compile", "energy"),
+)
+
+
+def as_training(given: Experiment) -> Experiment:
+    settings = given.settings
+    if settings.served:
+        raise given.error("engine", 'training needs "transformers".')
+    if settings.task not in TASKS:
+        raise given.error("task", f"training takes {show(list(TASKS))}, and no other.")
+    warnings = [*given.warnings, *_idle(given, _OF_INFERENCE, "has no effect on training")]
+    adapter = given.adapter and _trainable(given.adapter)
+    if adapter is not given.adapter:
+        warnings.append("PEFT saves no prompt encoder, so training starts from fresh weights.")
+    quiet = given.changed(energy="off", torch_compile=False, batch_sizes=None, prompt_tokens=None)
+    return replace(quiet, trains=True, adapter=adapter, warnings=warnings)
+
+
+def idle_in_inference(experiment: Experiment) -> list[str]:
+    if experiment.trains:
+        return []
+    return _idle(experiment, OF_TRAINING, "has an effect only on training")
+
+
+def _trainable(adapter: AdapterSpec) -> AdapterSpec:
+    encodes = adapter.weights and adapter.config.get("num_virtual_tokens")
+    return replace(adapter, weights=None) if encodes else adapter
+
+
+def _idle(experiment: Experiment, keys: Sequence[str], problem: str) -> list[str]:
+    """A folder may hold settings for both. One on the command line is meant for this command."""
+    given = (
+        key
+        for key in keys
+        if experiment.chose(key) and origin(experiment.layers, key).folder is None
+    )
+    return [str(experiment.error(key, f"{problem}.")) for key in given]

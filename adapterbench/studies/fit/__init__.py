@@ -1,0 +1,1 @@
+"""`fit`: peak memory from the configs alone."""

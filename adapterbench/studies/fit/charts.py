@@ -1,0 +1,13 @@
+"""The chart of `fit`."""
+
+from collections.abc import Iterator
+
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.studies.fit.view import predictions
+from adapterbench.views.report.parts_chart import parts_chart
+from adapterbench.views.studies import Figure
+
+
+def charts(result: BenchmarkResult) -> Iterator[Figure]:
+    if sizes := {title: each.parts for title, each in predictions(result).items() if each.parts}:
+        yield "What fills the memory?", "The predicted peak of tensors.", parts_chart(sizes, "MiB")

@@ -1,0 +1,138 @@
+"""The peak of one job on fake tensors, at any batch size and length."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList
+
+from adapterbench.stats.samples import PREFILL
+from adapterbench.studies.fit.fakes import Fakes
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.arms.trainee import Trainee, trainable_copy
+from adapterbench.worker.engines.interface import AfterEachStep, Request, StepCallbacks
+from adapterbench.worker.operators import Watching
+from adapterbench.worker.passes.tensor_peaks import Parts, TensorPeak, weigh_first_step
+from adapterbench.worker.tensors import size_in_bytes, unwrapped
+from adapterbench.worker.workloads.interface import Workload
+from adapterbench.worker.workloads.training_data import STEP, training_requests
+
+
+@dataclass(frozen=True)
+class Shape:
+    batch_size: int
+    tokens: int | None
+    """In a row. None for a model that reads no text."""
+    new_tokens: int | None = None
+    checkpointing: bool = False
+
+
+class Job(ABC):
+    shape: Shape
+    """As the settings have it."""
+
+    def __init__(self, arm: Arm, workload: Workload, fakes: Fakes) -> None:
+        self.arm, self._workload, self._fakes = arm, workload, fakes
+        self._settings = workload.experiment.settings
+
+    @abstractmethod
+    def parts(self, shape: Shape) -> Parts: ...
+
+    def _resized(self, inputs: Mapping[str, Tensor], rows: int, tokens: int | None) -> Any:
+        def resized(tensor: Tensor) -> Tensor:
+            if tensor.is_floating_point():
+                return self._fakes.like(tensor.new_empty(rows, *tensor.shape[1:]))
+            size = (rows, tokens) if tokens and tensor.ndim == 2 else (rows, *tensor.shape[1:])
+            return torch.ones(size, dtype=tensor.dtype)
+
+        return {name: resized(tensor) for name, tensor in inputs.items()}
+
+
+class Training(Job):
+    def __init__(self, arm: Arm, workload: Workload, fakes: Fakes, on_gpu: bool) -> None:
+        super().__init__(arm, workload, fakes)
+        settings = self._settings
+        self._batch = training_requests(workload, [arm.model])[STEP][0].payload[0]
+        tokens = settings.sequence_length if workload.prompter else None
+        self.shape = Shape(settings.batch_size, tokens, None, settings.gradient_checkpointing)
+        # On a GPU, torch updates all weights at once, which takes a copy of them.
+        self._options = {"foreach": True} if on_gpu and settings.optimizer == "adamw" else {}
+
+    def parts(self, shape: Shape) -> Parts:
+        settings = self._settings.model_copy(update={"gradient_checkpointing": shape.checkpointing})
+        model = self._fakes.fill(trainable_copy(self.arm, settings))
+        trainee = Trainee(model, settings, scales_loss=False, **self._options)
+        batch = self._resized(self._batch, shape.batch_size, shape.tokens)
+        # Every batch after the second needs what that one does.
+        with self._fakes, torch.enable_grad():
+            return weigh_first_step(trainee, [batch] * min(settings.gradient_accumulation_steps, 2))
+
+
+class Inference(Job):
+    def __init__(self, arm: Arm, workload: Workload, fakes: Fakes) -> None:
+        super().__init__(arm, workload, fakes)
+        groups = workload.requests([arm.model], lambda event: None).values()
+        self._request = max((r for group in groups for r in group), key=_extent)
+        self._model: Any = fakes.fill(shared_copy(arm.model).eval().requires_grad_(False))
+        first = next(iter(self._request.payload.inputs.values()))
+        tokens = first.shape[1] if workload.prompter else None
+        self.shape = Shape(len(first), tokens, self._request.load.params.get("max_new_tokens"))
+
+    def parts(self, shape: Shape) -> Parts:
+        """The peak is in the prefill or in the last step, so the steps between are not run."""
+        watch, call = TensorPeak(self._model), self._request.payload
+        inputs = self._resized(call.inputs, shape.batch_size, shape.tokens)
+        with self._fakes, Watching(watch.note), torch.no_grad():
+            if not shape.new_tokens:
+                request = replace(self._request, payload=replace(call, inputs=inputs))
+                self._workload.run(self._model, request, StepCallbacks())
+                return watch.parts(watch.live.peak)
+            cache = self._generate(inputs, 1, StepCallbacks())
+            peak = watch.live.peak
+
+            def forget_the_prefill(phase: str) -> None:
+                if phase == PREFILL:
+                    watch.live.peak = watch.live.now
+
+            if (more := shape.new_tokens - 2) >= 0:
+                if unwrapped(self._model).config.is_encoder_decoder:
+                    start = self._model.generation_config.decoder_start_token_id
+                    inputs["decoder_input_ids"] = torch.full((shape.batch_size, more + 1), start)
+                else:
+                    inputs = self._resized(inputs, shape.batch_size, (shape.tokens or 0) + more)
+                cache = self._generate(inputs, 2, AfterEachStep(forget_the_prefill))
+        return watch.parts(max(peak, watch.live.peak), kv_cache=cache)
+
+    def _generate(self, inputs: Any, tokens: int, callbacks: StepCallbacks) -> int:
+        """Returns the bytes of the cache."""
+        call = self._request.payload
+        params = call.params | {"max_new_tokens": tokens, "return_dict_in_generate": True}
+        request = replace(
+            self._request,
+            payload=replace(call, inputs=inputs, params=params),
+            arguments={"logits_processor": LogitsProcessorList([_real_scores])},
+        )
+        output = self._workload.run(self._model, request, callbacks)
+        return size_in_bytes(_tensors_in(output.past_key_values))
+
+
+def _extent(request: Request) -> int:
+    return request.size + int(request.load.params.get("max_new_tokens", 0))
+
+
+def _real_scores(input_ids: Tensor, scores: Tensor) -> Tensor:
+    """`generate` needs values to go on. One real row serves every row of the batch."""
+    return torch.arange(scores.shape[1], dtype=scores.dtype).neg().expand(scores.shape)
+
+
+def _tensors_in(cache: Any) -> Iterator[Tensor]:
+    if isinstance(cache, Tensor):
+        yield cache
+    elif isinstance(cache, list | tuple):
+        yield from (tensor for item in cache for tensor in _tensors_in(item))
+    elif "cache" in type(cache).__module__ or "Cache" in type(cache).__name__:
+        yield from _tensors_in(list(vars(cache).values()))

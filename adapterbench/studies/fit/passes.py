@@ -1,0 +1,134 @@
+"""The worker of `fit`: builds the model with no weights, and runs each job on fake tensors."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache
+from textwrap import shorten
+from typing import Any
+
+import torch
+
+from adapterbench.errors import InputError, first_line
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import FULL, ArmSpec
+from adapterbench.experiment.hub import model_config
+from adapterbench.files import MIB
+from adapterbench.schema.messages import Progress, Report
+from adapterbench.schema.run import Hardware
+from adapterbench.schema.training import Prediction, Saving
+from adapterbench.studies.fit.events import Predicted
+from adapterbench.studies.fit.fakes import Fakes
+from adapterbench.studies.fit.jobs import Inference, Job, Shape, Training
+from adapterbench.studies.fit.quantized import quantized
+from adapterbench.studies.fit.search import largest_batch
+from adapterbench.worker.arms import Arm, ArmBuilder
+from adapterbench.worker.arms.methods import virtual_tokens
+from adapterbench.worker.arms.quantizer import admit_bitsandbytes
+from adapterbench.worker.devices import Meta, select_device
+from adapterbench.worker.dry_run import needs_values
+from adapterbench.worker.passes.bench import describe_base
+from adapterbench.worker.passes.tensor_peaks import Parts
+from adapterbench.worker.workloads import load_workload
+from adapterbench.worker.workloads.interface import Workload
+from adapterbench.worker.workloads.training_data import Untrainable
+
+
+def fit(experiment: Experiment, report: Report) -> None:
+    logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
+    settings = experiment.settings
+    kind = select_device("auto").kind if settings.device == "auto" else settings.device
+    on_gpu, dtype = kind != "cpu", settings.dtype
+    report(
+        Hardware(device="planned", accelerator_type=f"planned for a {'GPU' if on_gpu else 'CPU'}")
+    )
+    report(Progress("skeleton"))
+    admit_bitsandbytes(experiment.changed(use_4bit=False, use_8bit=False))
+    # Random weights also let a base do without its tokenizer.
+    skeleton = experiment.changed(
+        random_weights=True, dtype="float32" if dtype == "auto" and not on_gpu else dtype
+    )
+    workload, fakes = load_workload(skeleton, Meta()), Fakes()
+    _untie_as_saved(workload)
+    report(describe_base(workload).model_copy(update={"base_weights": None}))
+    if getattr(workload.model.config, "quantization_config", None):
+        raise experiment.error(
+            "model_id", "is quantized already. Name the original, with use_4bit."
+        )
+
+    def built(spec: ArmSpec, trains: bool) -> Arm:
+        workload.experiment = replace(skeleton, trains=trains)
+        with torch.device("meta"):
+            return ArmBuilder(workload, workload.run, report).build(spec)
+
+    adapter = experiment.arms[1]
+    jobs: dict[str, Callable[[], Job]] = {
+        "inference": lambda: Inference(built(adapter, False), workload, fakes),
+        "training": lambda: Training(built(adapter, True), workload, fakes, on_gpu),
+    }
+    if not settings.quantized:
+        jobs["full_training"] = lambda: Training(
+            built(ArmSpec(FULL), True), workload, fakes, on_gpu
+        )
+    for name, make in jobs.items():
+        report(Progress(name))
+        try:
+            prediction = _predict(make(), workload, experiment.options.get("memory"))
+        except Exception as error:
+            prediction = Prediction(unavailable=_why_not(error))
+        report(Predicted(name, prediction))
+
+
+def _untie_as_saved(workload: Workload) -> None:
+    """transformers ties a T5's head whatever its config says, and unties it only on loading."""
+    saved = model_config(workload.experiment.model, workload.revision)
+    model: Any = workload.model
+    if saved.get("tie_word_embeddings") is False and (head := model.get_output_embeddings()):
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+
+
+def _why_not(error: Exception) -> str:
+    if isinstance(error, Untrainable):
+        return str(error)
+    if isinstance(error, InputError) and not needs_values(error.__cause__):
+        raise error
+    cause = shorten(first_line(error.__cause__ or error), 80)
+    return f"its code cannot run on fake tensors ({cause.rstrip('.')}). Measure a real run."
+
+
+def _predict(job: Job, workload: Workload, gib: float | None) -> Prediction:
+    settings, shape, unquantized = workload.experiment.settings, job.shape, cache(job.parts)
+
+    def parts(shape: Shape, **changes: bool) -> Parts:
+        return quantized(unquantized(shape), workload.model, settings.model_copy(update=changes))
+
+    def peak(shape: Shape, **changes: bool) -> float:
+        return round(sum(parts(shape, **changes).values()) / MIB, 3)
+
+    found = Prediction(
+        peak_mb=peak(shape),
+        parts={name: round(size / MIB, 3) for name, size in parts(shape).items()},
+        batch_size=shape.batch_size,
+        tokens=shape.tokens,
+        new_tokens=shape.new_tokens,
+    )
+    if gib is None:
+        return found
+    found.fits = peak(shape) <= (limit := 1024 * gib)
+    if not job.arm.adapted:
+        return found
+    beyond_hope = parts(shape)["weights"] / MIB > limit
+    found.largest_batch = (
+        0 if beyond_hope else largest_batch(lambda n: peak(replace(shape, batch_size=n)), limit)
+    )
+    others = {} if settings.use_4bit else {"use_4bit": peak(shape, use_4bit=True, use_8bit=False)}
+    can_checkpoint = workload.model.supports_gradient_checkpointing and not shape.checkpointing
+    if isinstance(job, Training) and can_checkpoint and not virtual_tokens(job.arm.model):
+        others["gradient_checkpointing"] = peak(replace(shape, checkpointing=True))
+    if shape.tokens and shape.tokens > 3:
+        others["half_length"] = peak(replace(shape, tokens=shape.tokens // 2))
+    found.savings = {
+        name: Saving(peak_mb=other, saved_mb=round(peak(shape) - other, 3), fits=other <= limit)
+        for name, other in others.items()
+    }
+    return found

@@ -1,0 +1,82 @@
+"""`fit PATH [--memory GIB]`"""
+
+import math
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment, load_one
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.training import as_training
+from adapterbench.schema.messages import Measurements
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.training import Fit
+from adapterbench.stats.samples import BASE
+from adapterbench.studies.fit.events import Predicted
+from adapterbench.studies.fit.view import conclusion, describe, predictions
+from adapterbench.studies.interface import Folder, Study, adapter_arm, section_document
+from adapterbench.views.studies import StudyView
+
+LEFT_OUT = [
+    "the CUDA context and the libraries",
+    "memory that the allocator has reserved but not handed out",
+    "scratch space inside kernels",
+]
+
+
+def plan(
+    overrides: list[Layer],
+    trust_remote_code: bool,
+    path: Folder,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="Say what fits in this much memory.")
+    ] = None,
+) -> Experiment:
+    """Predict the peak of tensor memory, for inference and for training.
+
+    Runs the model's own code on tensors that have shapes and no values. It downloads none of the
+    base's weights. To plan for a GPU on a machine without one, add --set device=cuda.
+    """
+    if memory is not None and not 0 < memory < math.inf:
+        raise InputError(f"--memory {memory:g}: give the GiB of your card, such as 24.")
+    experiment = of_experiment(load_one(path, overrides, trust_remote_code))
+    return replace(experiment, options={"memory": memory})
+
+
+def of_experiment(given: Experiment) -> Experiment:
+    adapter = as_training(given).adapter
+    warnings = [*given.warnings]
+    if given.settings.torch_compile:
+        warnings.append("fit predicts the memory without torch_compile.")
+    arms = [ArmSpec(BASE), replace(adapter_arm(given, "fit"), adapter=adapter)]
+    return replace(given, command="fit", study_arms=arms, trains=True, warnings=warnings)
+
+
+def _analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+    found = {event.job: event.prediction for event in measured.of_kind(Predicted)}
+    result.fit = Fit(memory_gib=experiment.options.get("memory"), left_out=LEFT_OUT, **found)
+
+
+STUDY = Study(
+    plan,
+    _analyse,
+    StudyView(
+        "Memory that {} needs",
+        describe,
+        f"{__package__}.charts:charts",
+        conclusion,
+        has_own_times=True,
+    ),
+    {
+        "skeleton": "building the model from its config",
+        "inference": "running inference on fake tensors",
+        "training": "training the adapter on fake tensors",
+        "full_training": "training all weights on fake tensors",
+    },
+    of_experiment,
+    document=lambda experiment, outcome: section_document("fit", outcome),
+    passed=lambda result: not any(each.unavailable for each in predictions(result).values()),
+)

@@ -1,0 +1,1 @@
+"""`training`: what a training step costs, against full fine-tuning."""

@@ -1,0 +1,5 @@
+"""The worker of `training`."""
+
+from adapterbench.worker.passes.training import measure_training
+
+training = measure_training

@@ -1,0 +1,113 @@
+"""An arm in training: a copy that owns the weights which it trains, and its optimizer."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.worker.arms import Arm, methods
+from adapterbench.worker.arms.sharing import shared_copy, unshare
+from adapterbench.worker.engines.interface import StepCallbacks
+from adapterbench.worker.tensors import (
+    size_in_bytes,
+    storage_of,
+    text_config,
+    unwrapped,
+)
+
+FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
+_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+    "adamw": torch.optim.AdamW,
+    "adamw_fused": partial(torch.optim.AdamW, fused=True),
+    "sgd": torch.optim.SGD,
+    "adafactor": torch.optim.Adafactor,
+}
+# The usual ones. A loss that fell to zero would fill the gradients with slow, denormal numbers.
+_ADAPTER_RATE, _FULL_RATE = 1e-4, 1e-5
+# The default scale overflows in the first steps, for which the optimizer is then skipped.
+_LOSS_SCALE = 128.0
+
+
+def trainable_copy(arm: Arm, settings: BenchmarkConfig) -> Any:
+    """It still shares all its memory with the arm."""
+    model: Any = shared_copy(arm.model).train()
+    for name, parameter in model.named_parameters():
+        chosen = name in arm.adapted.trainable if arm.adapted else parameter.is_floating_point()
+        parameter.requires_grad_(chosen)
+    if arm.adapted:
+        model.active_peft_config.inference_mode = False
+    text_config(model).use_cache = False
+    if settings.gradient_checkpointing:
+        unwrapped(model).gradient_checkpointing_enable({"use_reentrant": False})
+    return model
+
+
+def owning_what_it_trains(model: nn.Module) -> nn.Module:
+    """Buffers too, since a batch norm writes to its own."""
+    written = [*(p for p in model.parameters() if p.requires_grad), *model.buffers()]
+    return unshare(model, set(map(storage_of, written)))
+
+
+class Trainee:
+    def __init__(
+        self, model: Any, settings: BenchmarkConfig, scales_loss: bool = True, **options: Any
+    ) -> None:
+        """`options` go to the optimizer."""
+        self.model, self._steps = model, 0
+        self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
+        self._is_adapter = hasattr(model, "peft_config")
+        rate = _ADAPTER_RATE if self._is_adapter else _FULL_RATE
+        self.optimizer = _OPTIMIZERS[settings.optimizer](self.trainable.values(), rate, **options)
+        kind = next(model.parameters()).device.type
+        dtype = settings.autocast and getattr(torch, settings.autocast)
+        self._autocast = partial(torch.autocast, kind, dtype, enabled=bool(dtype))
+        scaled = scales_loss and dtype == torch.float16
+        self._scaler = torch.GradScaler(kind, _LOSS_SCALE, enabled=scaled)
+
+    def backward(self, batches: Sequence[dict[str, Tensor]], callbacks: StepCallbacks) -> Tensor:
+        """Accumulates the gradients, and returns the mean loss."""
+        losses = []
+        for batch in batches:
+            # Autocast belongs to the thread, so it must be off when another arm gets its turn.
+            with self._autocast():
+                extras = methods.call_arguments(self.model, next(iter(batch.values())))
+                loss = self.model(**batch, **extras).loss / len(batches)
+            callbacks.end_step(FORWARD)
+            self._scaler.scale(loss).backward()
+            losses.append(loss.detach())
+            callbacks.end_step(BACKWARD)
+        return torch.stack(losses).sum()
+
+    def step(self, batches: Sequence[dict[str, Tensor]], callbacks: StepCallbacks) -> Tensor:
+        loss = self.backward(batches, callbacks)
+        self._scaler.step(self.optimizer)
+        self._scaler.update()
+        self._steps += 1
+        # AdaLoRA and AdaMSS move their rank budget after each step, by its gradients.
+        if self._is_adapter and hasattr(type(self.model.base_model), "update_and_allocate"):
+            self.model.base_model.update_and_allocate(self._steps)
+        self.optimizer.zero_grad()
+        callbacks.end_step(OPTIMIZER)
+        return loss
+
+    def gradients(self) -> dict[str, Tensor]:
+        return {name: p.grad for name, p in self.trainable.items() if p.grad is not None}
+
+    def optimizer_bytes(self) -> int:
+        values = (value for state in self.optimizer.state.values() for value in state.values())
+        return size_in_bytes(value for value in values if isinstance(value, Tensor))
+
+    def checkpoint_bytes(self) -> int:
+        """Of the tensors that `save_pretrained` would write."""
+        from peft import get_peft_model_state_dict
+
+        if not self._is_adapter:
+            return size_in_bytes(self.model.state_dict().values())
+        copy = shared_copy(self.model)
+        # With a name, PEFT would ask the hub whether the vocabulary has changed.
+        copy.active_peft_config.base_model_name_or_path = None
+        saved = get_peft_model_state_dict(copy).values()
+        return size_in_bytes(value for value in saved if isinstance(value, Tensor))

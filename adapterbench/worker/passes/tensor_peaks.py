@@ -1,0 +1,49 @@
+"""The peak of tensor memory and its parts. It counts real and fake tensors alike."""
+
+from collections.abc import Sequence
+
+from torch import Tensor, nn
+
+from adapterbench.worker.arms.trainee import BACKWARD, OPTIMIZER, Trainee
+from adapterbench.worker.engines.interface import AfterEachStep
+from adapterbench.worker.operators import LiveTensors, Operation, Watching
+from adapterbench.worker.tensors import size_in_bytes, tensors_of, text_config
+
+Parts = dict[str, int]
+"""Bytes, which add up to the peak."""
+
+
+class TensorPeak:
+    def __init__(self, model: nn.Module) -> None:
+        self.live, self._logits = LiveTensors(), LiveTensors()
+        self._weights = size_in_bytes(tensors_of(model))
+        self._vocabulary = (getattr(text_config(model), "vocab_size", None),)
+
+    def note(self, operation: Operation) -> None:
+        self.live.note(operation)
+        if wide := [t for t in operation.written if t.shape[-1:] == self._vocabulary]:
+            self._logits.note(operation._replace(written=wide))
+
+    def parts(self, peak: int, **known: int) -> Parts:
+        """They do not all peak at once, so the activations are what the others leave."""
+        parts = {"weights": self._weights}
+        for name, size in {**known, "logits": self._logits.peak, "activations": peak}.items():
+            parts[name] = min(size, peak)
+            peak -= parts[name]
+        return parts
+
+
+def weigh_first_step(trainee: Trainee, batches: Sequence[dict[str, Tensor]]) -> Parts:
+    """Gives the peak of every later step, which begins with the state that this one leaves."""
+    watch, peaks, gradients = TensorPeak(trainee.model), dict[str, int](), 0
+
+    def after(phase: str) -> None:
+        nonlocal gradients
+        peaks[phase] = watch.live.peak
+        if phase == BACKWARD:
+            gradients = size_in_bytes(trainee.gradients().values())
+
+    with Watching(watch.note):
+        trainee.step(batches, AfterEachStep(after))
+    peak = max(peaks[BACKWARD] + watch.live.now, peaks[OPTIMIZER])
+    return watch.parts(peak, gradients=gradients, optimizer_state=trainee.optimizer_bytes())

@@ -1,0 +1,187 @@
+"""Times real optimizer steps in lockstep, after weighing each arm alone."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from adapterbench.errors import InputError, first_line, is_out_of_memory
+from adapterbench.experiment import Experiment
+from adapterbench.files import MIB
+from adapterbench.schema.messages import (
+    Event,
+    GenerationTimed,
+    OutOfMemory,
+    Progress,
+    Report,
+    Skipped,
+    Straining,
+    TrainingTimed,
+    TrainingWeighed,
+)
+from adapterbench.schema.training import TrainingMemory
+from adapterbench.stats.samples import Generation
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.sharing import checksum
+from adapterbench.worker.arms.trainee import Trainee, owning_what_it_trains, trainable_copy
+from adapterbench.worker.engines.interface import Request, StepCallbacks
+from adapterbench.worker.passes.bench import Bench, set_up
+from adapterbench.worker.passes.neighbours import watching_neighbours
+from adapterbench.worker.passes.tensor_peaks import weigh_first_step
+from adapterbench.worker.passes.timing import time_rounds
+from adapterbench.worker.tensors import count_parameters, size_in_bytes, storage_of, tensors_of
+from adapterbench.worker.workloads.training_data import STEP
+
+# An interval needs a few steps, whatever the budget.
+_LEAST_STEPS = 3
+
+
+class Learner:
+    """An arm, its trainee, and what its weights were before training."""
+
+    def __init__(self, arm: Arm, bench: Bench) -> None:
+        self.arm, self._bench, settings = arm, bench, bench.experiment.settings
+        arm.activate()
+        self.trainee = Trainee(owning_what_it_trains(trainable_copy(arm, settings)), settings)
+        self._before = self._checksums()
+
+    def step(self, request: Request, callbacks: StepCallbacks) -> float:
+        self.arm.activate()
+        if not math.isfinite(loss := float(self.trainee.step(request.payload, callbacks))):
+            raise self._bench.experiment.error(
+                "dtype", f"the loss of {self.arm.name} is not finite. Use bfloat16 or float32."
+            )
+        return loss
+
+    def weigh(self) -> TrainingMemory:
+        device, trainee = self._bench.device, self.trainee
+        self.arm.activate()
+        device.reset_peak()
+        before = (device.usage() or (0,))[0]
+        parts = weigh_first_step(trainee, self._bench.requests[STEP][0].payload)
+        # A GPU's allocator also sees the scratch space inside kernels.
+        self.step(self._bench.requests[STEP][1], StepCallbacks())
+        unseen = (device.peak() or (0,))[0] - before + parts["weights"] - sum(parts.values())
+        parts["activations"] += parts.pop("logits") + max(unseen, 0)
+        saved = trainee.checkpoint_bytes()
+        return TrainingMemory(
+            peak_memory_mb=round(sum(parts.values()) / MIB, 3),
+            memory={name: round(size / MIB, 3) for name, size in parts.items()},
+            trainable_params=count_parameters(trainee.trainable.values()),
+            checkpoint_mb=round(saved / MIB, 4),
+            checkpoint_with_optimizer_mb=round((saved + parts["optimizer_state"]) / MIB, 4),
+        )
+
+    def require_training(self) -> None:
+        trained, frozen = self._checksums()
+        if frozen != self._before[1]:
+            raise RuntimeError(f"frozen weights of {self.arm.name} changed, so the run is void")
+        if trained == self._before[0]:
+            raise InputError(
+                f"No trainable weight of {self.arm.name} moved, so its steps train nothing. Check "
+                "that the loss depends on the modules that it adapts."
+            )
+
+    def _checksums(self) -> tuple[list[int], list[int]]:
+        frozen = (p for p in self.trainee.model.parameters() if not p.requires_grad)
+        return checksum(self.trainee.trainable.values()), checksum(frozen)
+
+
+def measure_training(experiment: Experiment, report: Report) -> None:
+    with set_up(experiment, report) as bench, torch.enable_grad():
+        learners, peaks = list[Learner](), dict[str, float]()
+        for arm in bench.arms[1:]:
+            report(Progress("memory"))
+            report(Straining(arm.name))
+            if refusal := None if arm.adapted else _why_not_in_full(arm, bench):
+                report(refusal)
+            elif weighed := _admit(arm, bench, report):
+                learners.append(weighed[0])
+                peaks[arm.name] = weighed[1].peak_memory_mb or 0
+                report(TrainingWeighed(arm.name, weighed[1]))
+        if not learners:
+            raise InputError("No arm could take a training step.")
+        report(Straining(max(peaks, key=peaks.__getitem__)))
+        losses: dict[str, float] = {}
+
+        def relay(event: Event) -> None:
+            timed = isinstance(event, GenerationTimed)
+            report(TrainingTimed(vars(event)["generation"], dict(losses)) if timed else event)
+
+        time_steps(bench, learners, relay, losses)
+
+
+def time_steps(
+    bench: Bench,
+    learners: Sequence[Learner],
+    report: Report,
+    losses: dict[str, float] | None = None,
+    is_enough: Callable[[Generation], bool] | None = None,
+) -> None:
+    """`losses` is kept up to date with each arm's latest."""
+
+    def once(request: Request) -> tuple[Generation, dict[str, Any]]:
+        runs = {
+            each.arm.name: bench.engine.start(partial(each.step, request), each.arm.activate)
+            for each in learners
+        }
+        times, latest = bench.scheduler.run(runs)
+        if losses is not None:
+            losses.update(latest)
+        paired = bench.scheduler.pairing == "step"
+        return Generation(STEP, 0, request.size, times, paired, bench.allowance), latest
+
+    _require_own_weights(learners)
+    for _ in range(bench.experiment.settings.warmup_runs):
+        report(Progress("warm_up"))
+        once(bench.requests[STEP][-1])
+    with watching_neighbours(bench.device, report):
+        time_rounds(
+            *(bench.experiment, bench.requests, len(learners), once, lambda _, loss: str(loss)),
+            *(report, is_enough, _LEAST_STEPS),
+        )
+    for learner in learners:
+        learner.require_training()
+
+
+def _admit(arm: Arm, bench: Bench, report: Report) -> tuple[Learner, TrainingMemory] | None:
+    try:
+        learner = Learner(arm, bench)
+        memory = learner.weigh()
+        learner.require_training()
+    except Exception as error:
+        if is_out_of_memory(error) or not (arm.spec.optional or arm.adapted):
+            raise
+        problem = f"{arm.name} cannot take a training step: {first_line(error)}"
+        if bench.experiment.settings.gradient_checkpointing:
+            problem += " Try it without gradient_checkpointing."
+        if not arm.spec.optional:
+            raise error if isinstance(error, InputError) else InputError(problem) from error
+        report(Skipped(arm.name, problem))
+        return None
+    return learner, memory
+
+
+def _why_not_in_full(arm: Arm, bench: Bench) -> Skipped | None:
+    weights = list(arm.model.parameters())
+    if any(not weight.is_floating_point() or hasattr(weight, "quant_state") for weight in weights):
+        return Skipped(arm.name, "a quantized base cannot be trained")
+    if any(weight.dtype == torch.float16 for weight in weights):
+        return Skipped(arm.name, "float16 weights overflow in training. Use bfloat16 or float32")
+    # Its own weights and their gradients, and AdamW's two moments.
+    copies = 4 if bench.experiment.settings.optimizer.startswith("adamw") else 2
+    needed, free = copies * size_in_bytes(weights) / 2**30, bench.device.free_bytes() / 2**30
+    if needed > free:
+        why = f"it needs over {needed:.1f} GiB beside the other arms, and {free:.1f} are free"
+        return OutOfMemory(arm.name, why)
+    return None
+
+
+def _require_own_weights(learners: Sequence[Learner]) -> None:
+    for one in learners:
+        trained = set(map(storage_of, one.trainee.trainable.values()))
+        for other in (other for other in learners if other is not one):
+            if trained.intersection(map(storage_of, tensors_of(other.trainee.model))):
+                raise RuntimeError(f"{one.arm.name} would train weights of {other.arm.name}")

@@ -1,0 +1,68 @@
+"""The batches of training steps. Text is packed end to end, so every row is full."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapterbench.errors import InputError
+from adapterbench.worker.arms import methods
+from adapterbench.worker.engines.interface import Request, Requests
+from adapterbench.worker.tensors import text_config, unwrapped
+from adapterbench.worker.workloads.interface import Answering, Workload, in_turns
+
+STEP = "step"
+Batch = dict[str, Tensor]
+_DIFFERENT_STEPS = 4
+
+
+class Untrainable(InputError):
+    """The model has no loss for which labels can be made."""
+
+
+def training_requests(workload: Workload, models: Sequence[nn.Module]) -> Requests:
+    """A request is one optimizer step. Its payload is its batches, and its size their tokens."""
+    settings = workload.experiment.settings
+    each = settings.gradient_accumulation_steps
+    inputs = (_texts if workload.prompter else _media)(workload, models, each * _DIFFERENT_STEPS)
+    batches = [batch | _labels(workload, batch) for batch in inputs]
+    tokens = each * batches[0]["input_ids"].numel() if workload.prompter else 0
+    steps = (batches[start : start + each] for start in range(0, len(batches), each))
+    return {STEP: [Request(STEP, index, tokens, step) for index, step in enumerate(steps)]}
+
+
+def _texts(workload: Workload, models: Sequence[nn.Module], count: int) -> list[Batch]:
+    experiment, prompter = workload.experiment, workload.prompter
+    rows, length = experiment.settings.batch_size, experiment.settings.sequence_length
+    context = getattr(text_config(workload.model), "max_position_embeddings", None) or 0
+    if context > 0 and length > (room := context - max(map(methods.virtual_tokens, models))):
+        raise experiment.error("sequence_length", f"the model's context has room for {room}.")
+    if experiment.examples and isinstance(workload, Answering) and not prompter.stands_in:
+        texts = [ids for e in experiment.examples for ids in workload.encode_example(e)]
+    else:
+        texts = [prompt.ids for group in prompter.by_category().values() for prompt in group]
+    stream = torch.tensor([token for text in texts for token in text])
+    packed = stream[torch.arange(count * rows * length) % len(stream)].view(count, rows, length)
+    ids = packed.to(next(workload.model.parameters()).device)
+    return [{"input_ids": batch, "attention_mask": torch.ones_like(batch)} for batch in ids]
+
+
+def _media(workload: Workload, models: Sequence[nn.Module], count: int) -> list[Batch]:
+    requests = in_turns(workload.requests(models, lambda event: None))
+    return [requests[number % len(requests)].payload.inputs for number in range(count)]
+
+
+def _labels(workload: Workload, batch: Batch) -> Batch:
+    """A classifier's are made up, since a step costs the same whatever they are."""
+    first, base = next(iter(batch.values())), unwrapped(workload.model)
+    kind, config = type(base).__name__, base.config
+    if workload.output == "tokens" or kind.endswith("MaskedLM"):
+        return {"labels": first}
+    if not kind.endswith("Classification"):
+        raise Untrainable(f"A {kind} has no loss to train on here. Set the adapter's task_type.")
+    shape: Any = first.shape if kind.endswith("TokenClassification") else first.shape[:1]
+    labels = torch.arange(shape.numel(), device=first.device).view(shape) % config.num_labels
+    if config.num_labels == 1 or config.problem_type not in (None, "single_label_classification"):
+        return {"labels": torch.ones(len(first), config.num_labels, device=first.device)}
+    return {"labels": labels}
