@@ -203,7 +203,7 @@ def init_accelerator() -> tuple[float, float]:
 def log_results(name: str, result: AnyResult, print_fn: Callable[[str], object] = print) -> None:
     """Prints the summary screen, a line at a time. A result that was filled in is saved too."""
     saved = result.save() if getattr(result, "_by_hand", False) else None
-    for line in summary_text(name, result, view_of(result)).splitlines():
+    for line in summary_text(name, result, view_of(result), detailed=True).splitlines():
         print_fn(line)
     if saved:
         print_fn(f"Saved:   {saved}")

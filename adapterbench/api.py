@@ -14,7 +14,6 @@ from adapterbench.schema.result import BenchmarkResult
 from adapterbench.storage.naming import with_result_name
 from adapterbench.studies.compare.study import STUDY as COMPARE
 from adapterbench.views.progress import ProgressView
-from adapterbench.views.text import console
 
 PathLike = str | os.PathLike[str]
 
@@ -56,7 +55,7 @@ def measure(
 
     given = Layer("settings", _as_json(settings))
     experiment = experiment_of(model, tokenizer, _by_category(prompts), given)
-    with ProgressView(console(stderr=True), experiment.name, plain=False) as progress:
+    with ProgressView.of(experiment, plain=False) as progress:
         return _result_of(run_experiment(experiment, progress, job=conduct, save=False))
 
 

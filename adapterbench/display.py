@@ -15,7 +15,7 @@ def as_text(result: BenchmarkResult) -> str:
 
 def as_html(result: BenchmarkResult) -> str:
     lines: list[str] = []
-    for part in summary_parts(_name(result), result, view_of(result)):
+    for part in summary_parts(_name(result), result, view_of(result), detailed=True):
         if isinstance(part, list):
             lines += (line for block in part for line in _html(block))
         elif text := escape(str(part)):

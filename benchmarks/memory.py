@@ -25,7 +25,7 @@ from adapterbench.experiment.prompts import DEFAULT_PROMPTS
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.messages import Measurements, Report
 from adapterbench.worker.passes.highwater import reset_mark
-from adapterbench.worker.passes.isolation import measure_apart
+from adapterbench.worker.passes.isolation import load_and_weigh
 from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, fresh_process, print_table
 
 ARMS = ("base", "adapter", "merged")
@@ -63,7 +63,7 @@ def plain(arm: str, quantized: bool, prompts_file: Path) -> float:
 
 def peaks_only(experiment: Experiment, report: Report) -> None:
     """The worker's job: the memory pass of a run, without the rest."""
-    for event in measure_apart(experiment, report):
+    for event in load_and_weigh(experiment, report)[1]:
         report(event)
 
 

@@ -88,8 +88,9 @@ def cli(capfd):
         with pytest.raises(SystemExit) as ended:
             main([str(argument) for argument in arguments])
         out, err = capfd.readouterr()
+        said = " ".join(out.split())
         return SimpleNamespace(
-            code=ended.value.code, out=out, err=err, json=lambda: json.loads(out)
+            code=ended.value.code, out=out, said=said, err=err, json=lambda: json.loads(out)
         )
 
     return run

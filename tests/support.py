@@ -44,7 +44,7 @@ def as_study(folder, command):
 
 
 def screen_of(result, name="x"):
-    return summary_text(name, result, view_of(result))
+    return summary_text(name, result, view_of(result), detailed=True, width=1000)
 
 
 def events_of(experiment):

@@ -33,13 +33,14 @@ from adapterbench.schema.messages import (
     Measurements,
     Peak,
     Scored,
+    SharedLockstep,
     Stopped,
     Work,
 )
 from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, IntervalParts, Overhead
 from adapterbench.stats.compare import PairedTimes, compare
 from adapterbench.stats.estimate import Estimate, mean_of
-from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category
+from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category, with_arms
 
 # As a share of the peak. docs/performance.md has the evidence.
 _RAM_RESOLUTION = {"own process": 0.03, "subtraction": 0.1}
@@ -95,7 +96,8 @@ def _arm(
         return arm
     peaks = measured.of_kind(Peak, name)
     comparisons = compare(measured.generations, name)
-    timed = {category: (comparisons[category], group) for category, group in groups.items()}
+    timed = {key: (paired, with_arms(groups[key], name)) for key, paired in comparisons.items()}
+    arm.generations = sum(len(group) for _, group in timed.values()) or None
     by_category = {
         category: _figures(
             name,
@@ -228,6 +230,7 @@ def _sampling(
         timed_s=round(sum(g.total(arm) for g in measured.generations for arm in g.arms), 2),
         stopped_by=next((event.reason for event in measured.of_kind(Stopped)), None),
         precision_reached=reached,
+        shared_with=next((event.others for event in measured.of_kind(SharedLockstep)), []),
         between_runs=BetweenRuns(**measured.generations[0].allowance._asdict()),
     )
 

@@ -15,9 +15,10 @@ def samples_of(measured: Measurements, subject: str | None) -> dict[str, list[Sa
     """One sample for each prompt that was timed."""
     runs: dict[tuple[str, int], list[RunTimes]] = {}
     outputs: dict[tuple[str, int], dict[str, str]] = {}
+    arms = measured.generations[0].arms if measured.generations else []
     for order, event in enumerate(measured.of_kind(GenerationTimed)):
         key = event.generation.category, event.generation.prompt
-        runs.setdefault(key, []).append(_run(event.generation, order, subject))
+        runs.setdefault(key, []).append(_run(event.generation, order, subject, arms))
         outputs[key] = event.outputs or outputs.get(key, {})
     samples: dict[str, list[Sample]] = {category: [] for category in measured.prompts}
     for (category, index), repeats in runs.items():
@@ -36,7 +37,11 @@ def samples_of(measured: Measurements, subject: str | None) -> dict[str, list[Sa
     return samples
 
 
-def _run(generation: Generation, order: int, subject: str | None) -> RunTimes:
+def _run(generation: Generation, order: int, subject: str | None, arms: list[str]) -> RunTimes:
+    slices = {
+        phase: {arm: by_arm.get(arm, []) for arm in arms}
+        for phase, by_arm in generation.times.items()
+    }
     steps = [step for by_arm in generation.times.values() for step in by_arm[BASE]]
     total = generation.total(subject) if subject and subject in generation.arms else None
     tokens = generation.tokens
@@ -47,7 +52,7 @@ def _run(generation: Generation, order: int, subject: str | None) -> RunTimes:
         order=order,
         step_times={
             phase: {arm: [round(sum(step), 7) for step in times] for arm, times in by_arm.items()}
-            for phase, by_arm in generation.times.items()
+            for phase, by_arm in slices.items()
         },
-        slice_times=generation.times if any(len(step) > 1 for step in steps) else None,
+        slice_times=slices if any(len(step) > 1 for step in steps) else None,
     )

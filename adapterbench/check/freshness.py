@@ -38,7 +38,7 @@ def result_warnings(
             yield str(error)
             continue
         if result and result.run_info.command == command:
-            made_from = experiment if command == "run" else studies[command](experiment)
+            made_from = experiment if command == "run" else studies[command](experiment).unhurried()
             change = folder_change(result, made_from, identity) or code_change(result, packages)
             if change:
                 call = label(folder) if command == "run" else f"{command} {label(folder)}"

@@ -18,8 +18,8 @@ remark = partial(say, stderr=True)
 
 
 class OutcomeView:
-    def __init__(self, selection: Selection, as_json: bool) -> None:
-        self._selection, self._as_json = selection, as_json
+    def __init__(self, selection: Selection, as_json: bool, verbose: bool) -> None:
+        self._selection, self._as_json, self._verbose = selection, as_json, verbose
         self._outcomes: list[Outcome] = []
         for error in dict.fromkeys(selection.refused.values()):
             remark(f"Error: {error}")
@@ -70,6 +70,6 @@ class OutcomeView:
             remark(f"Error: {run.error}")
         elif not self._as_json or run.status != "success":
             name, view = run.experiment_name or "", view_of(outcome.result)
-            show_summary(console(stderr=aside), name, outcome.result, view)
+            show_summary(console(stderr=aside), name, outcome.result, view, self._verbose)
         if outcome.path:
             say(f"Saved:   {label(outcome.path)}", stderr=aside)

@@ -31,6 +31,9 @@ def command(
     force: Annotated[
         bool, typer.Option("--force", help="Also run what has an up-to-date result.")
     ] = False,
+    alone: Annotated[
+        bool, typer.Option("--alone", help="Give each experiment a process and a base of its own.")
+    ] = False,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of a Dask scheduler.")
     ] = None,
@@ -86,10 +89,10 @@ def command(
 
     from adapterbench.cli.outcomes import OutcomeView
 
-    view = OutcomeView(selection, as_json)
+    view = OutcomeView(selection, as_json, verbose)
     statuses = [options.BAD_INPUT if selection.refused else options.SUCCESS]
     try:
-        for outcome in _run(selection, force, cluster, verbose):
+        for outcome in _run(selection, force, alone, cluster, verbose):
             view.add(outcome)
             statuses.append(exit_status(outcome))
     except KeyboardInterrupt:
@@ -102,16 +105,18 @@ def command(
 
 
 def _run(
-    selection: "Selection", force: bool, cluster: str | None, verbose: bool
+    selection: "Selection", force: bool, alone: bool, cluster: str | None, verbose: bool
 ) -> Iterator["Outcome"]:
     from adapterbench.cli.outcomes import remark
+    from adapterbench.runner.groups import LARGEST_GROUP
     from adapterbench.runner.suite import Executor, LocalExecutor, run_suite
     from adapterbench.views.progress import ProgressView
-    from adapterbench.views.text import console
 
     with ExitStack() as stack:
         executor: Executor = LocalExecutor(
-            lambda e: ProgressView(console(stderr=True), e.name, verbose), verbose
+            lambda e: ProgressView.of(e, verbose),
+            verbose,
+            largest_group=1 if alone else LARGEST_GROUP,
         )
         if cluster is not None and selection.experiments:
             from adapterbench.runner.cluster import connect

@@ -20,7 +20,6 @@ from adapterbench.studies.interface import Study
 from adapterbench.views.document import Block, Heading, Items, markdown
 from adapterbench.views.progress import ProgressView
 from adapterbench.views.studies import StudyView
-from adapterbench.views.text import console
 
 
 def command_for(study: Study) -> Callable[..., None]:
@@ -38,11 +37,13 @@ def command_for(study: Study) -> Callable[..., None]:
         for arm in experiment.arms:
             if arm.skipped and not arm.variant_of:
                 remark(f"Error: {arm.skipped}")
-        with ProgressView(console(stderr=True), experiment.name, verbose, study.stages) as progress:
+        with ProgressView.of(study.paced(experiment), verbose, study.stages) as progress:
             outcome = study.run(experiment, progress, verbose)
         if outcome.bad_input and not study.saved:
             raise InputError(outcome.result.run_info.error)
-        view = OutcomeView(Selection([experiment], {}, is_suite=False), as_json or as_markdown)
+        view = OutcomeView(
+            Selection([experiment], {}, is_suite=False), as_json or as_markdown, verbose
+        )
         view.add(outcome)
         if as_markdown:
             sys.stdout.write(markdown(_blocks(study.view, outcome.result)))

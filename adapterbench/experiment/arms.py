@@ -28,6 +28,8 @@ class ArmSpec:
     """Its study builds it, once the other arms are ready."""
     skipped: str | None = None
     """Why it will not run, where that is known beforehand."""
+    member: str | None = None
+    """The experiment that it belongs to, where several of a suite share a lockstep."""
 
     def variant(self, name: str, **changes: Any) -> Self:
         return replace(self, name=name, variant_of=self.name, **changes)

@@ -17,6 +17,7 @@ from adapterbench.schema.run import Git
 from adapterbench.stats.samples import BASE
 
 _ARMS_OF_A_RUN = 3
+_UNHURRIED_S = 95.0
 
 
 @dataclass(frozen=True)
@@ -83,9 +84,22 @@ class Experiment:
     def changed(self, **settings: Any) -> "Experiment":
         return replace(self, settings=self.settings.model_copy(update=settings))
 
+    def unhurried(self) -> "Experiment":
+        """The default budget is for a plain run. A study or a server needs longer."""
+        key = "time_budget_s"
+        by_default = origin(self.layers, key).folder in (self.layers[0].folder, self.root)
+        return (
+            self.changed(time_budget_s=_UNHURRIED_S) if by_default and not self.chose(key) else self
+        )
+
+    @property
+    def grace_s(self) -> float:
+        """How far a slow machine may overrun a budget that nobody chose."""
+        return (self.unhurried().settings.time_budget_s or 0) - (self.settings.time_budget_s or 0)
+
     def budget_factor(self, arms: int) -> float:
         """A study's budget and timeout grow with its arms, to time each as often as in a run."""
-        return max(arms / _ARMS_OF_A_RUN, 1) if self.study_arms else 1
+        return max(arms / _ARMS_OF_A_RUN, 1) if self.study_arms and self.command != "run" else 1
 
     def chose(self, key: str) -> bool:
         """Whether a setting differs from the packaged default."""

@@ -100,6 +100,8 @@ def inspect_folder(
         )
     with noting(problems):
         warnings += check_engine(experiment)
+    if experiment.settings.served:
+        experiment = experiment.unhurried()
     experiment = replace(experiment, warnings=[*warnings, *experiment.warnings])
     return replace(experiment, trust_remote_code=trust_remote_code), problems
 

@@ -28,6 +28,7 @@ from adapterbench.schema.messages import (
     Note,
     Progress,
     Report,
+    SharedLockstep,
 )
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
@@ -71,7 +72,9 @@ def run_experiment(
 ) -> Outcome:
 
     with Cancellation() as cancellation:
-        record = _Record(experiment, analyse, in_parts=callable(job))
+        record = _Record(
+            experiment, analyse, in_parts=callable(job) and experiment.command != "run"
+        )
 
         def report(event: Event) -> None:
             record.add(event)
@@ -152,7 +155,8 @@ class _Record:
 
     def result(self, status: BenchmarkStatus, failure: Failure | None = None) -> BenchmarkResult:
         experiment, measured = self._experiment, self._measurements
-        took = time.monotonic() - self._started
+        shared = measured.last(SharedLockstep)
+        took = shared.seconds if shared else time.monotonic() - self._started
         result = assemble(experiment, self._provenance, measured, failure, took, status)
         if self._analyse:
             self._analyse(experiment, measured, result)

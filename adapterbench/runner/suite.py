@@ -1,14 +1,13 @@
 """Runs many experiments, here or on a cluster, and skips those that are done."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from adapterbench.experiment import Experiment
 from adapterbench.runner import MEASURE, Outcome, run_experiment
 from adapterbench.runner.cache import Cache, Choice, Machine, describe_machine
-from adapterbench.schema.messages import Report
+from adapterbench.runner.groups import Watch, groups_of, run_group
 
 
 class Executor(Protocol):
@@ -20,20 +19,26 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class LocalExecutor:
-    watch: Callable[[Experiment], AbstractContextManager[Report]]
+    watch: Watch
     verbose: bool = False
     job: str = MEASURE
+    largest_group: int = 1
 
     def machines(self, choice: Choice) -> Iterable[Machine]:
         return describe_machine(choice)
 
     def run(self, experiments: Sequence[Experiment]) -> Iterator[Outcome]:
-        for experiment in experiments:
-            with self.watch(experiment) as progress:
-                outcome = run_experiment(experiment, progress, self.verbose, self.job)
-            yield outcome
-            if outcome.interrupted:
-                return
+        for group in groups_of(experiments, self.largest_group):
+            for outcome in self._run(group):
+                yield outcome
+                if outcome.interrupted:
+                    return
+
+    def _run(self, group: Sequence[Experiment]) -> Iterator[Outcome]:
+        if len(group) > 1:
+            return run_group(group, self.watch, self.verbose)
+        with self.watch(group[0]) as progress:
+            return iter([run_experiment(group[0], progress, self.verbose, self.job)])
 
 
 def run_suite(

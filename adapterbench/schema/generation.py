@@ -75,6 +75,7 @@ class StepCounts(Section):
 class ArmResult(ArmFigures):
     skipped: str | None = None
     variant_of: str | None = None
+    generations: int | None = None
     size_mb: float | None = None
     size_bytes: int | None = None
     compile: Compilation | None = None
@@ -160,6 +161,7 @@ class Sampling(Section):
     timed_s: float
     stopped_by: str | None = None
     precision_reached: bool | None = None
+    shared_with: list[str] = []
     between_runs: BetweenRuns | None = None
 
 

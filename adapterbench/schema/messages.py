@@ -82,6 +82,22 @@ class TrainingTimed(Message):
     losses: dict[str, float]
 
 
+class ForArm(Message):
+    """In a group: an event that concerns only the experiment of this arm."""
+
+    arm: str
+    event: "Event"
+
+
+class SharedLockstep(Message):
+    others: list[str]
+    seconds: float
+
+
+class Restarted(Message):
+    """What was reported so far is void."""
+
+
 class Prompts(Message):
     by_category: dict[str, list[Prompt]]
 
@@ -216,6 +232,9 @@ class Measurements:
         match event:
             case Progress():
                 self.stage = event.stage
+                return
+            case Restarted():
+                vars(self).update(vars(Measurements()))
                 return
             case Hardware():
                 self.hardware = event

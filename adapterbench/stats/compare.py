@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adapterbench.stats.estimate import Estimate, mean_of
-from adapterbench.stats.samples import BASE, Generation, by_category
+from adapterbench.stats.samples import BASE, Generation, by_category, with_arms
 from adapterbench.stats.weights import Array, ambient_weights, discounted_time, robust_weights
 
 Weighting = Callable[[Array, Array], Array]
@@ -37,12 +37,15 @@ def compare(
     generations: Sequence[Generation], arm: str, reference: str = BASE
 ) -> dict[str, PairedTimes]:
     """By category."""
-    tables = {
-        name: TimeTable(group, arm, reference) for name, group in by_category(generations).items()
+    groups = by_category(with_arms(generations, arm, reference))
+    tables = {name: TimeTable(group, arm, reference) for name, group in groups.items()}
+    # The reference's own time comes from all generations, so that it is one for all arms.
+    whole = {
+        n: TimeTable(group, reference, reference) for n, group in by_category(generations).items()
     }
     phases = {phase for table in tables.values() for phase in table.phases}
     weightings = {phase: _choose_weighting(list(tables.values()), phase) for phase in phases}
-    return {name: _estimate(table, weightings) for name, table in tables.items()}
+    return {name: _estimate(table, whole[name], weightings) for name, table in tables.items()}
 
 
 def overall(generations: Sequence[Generation], arm: str, reference: str = BASE) -> Estimate:
@@ -120,8 +123,8 @@ def _choose_weighting(tables: Sequence[TimeTable], phase: str) -> Weighting:
     return ambient_weights if one_sided else robust_weights
 
 
-def _estimate(table: TimeTable, weightings: dict[str, Weighting]) -> PairedTimes:
-    base_times = np.array([table.base_time(phase, table.all_rows) for phase in table.phases])
+def _estimate(table: TimeTable, whole: TimeTable, weightings: dict[str, Weighting]) -> PairedTimes:
+    base_times = np.array([whole.base_time(phase, whole.all_rows) for phase in table.phases])
     shares = base_times / base_times.sum()
 
     def overheads(kept: RowMask) -> Array:

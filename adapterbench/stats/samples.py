@@ -47,6 +47,11 @@ class Generation:
         return sum(sum(step) for by_arm in self.times.values() for step in by_arm[arm])
 
 
+def with_arms(generations: Iterable[Generation], *arms: str) -> list[Generation]:
+    """An arm may sit some generations out."""
+    return [generation for generation in generations if set(arms) <= set(generation.arms)]
+
+
 def by_category(generations: Iterable[Generation]) -> dict[str, list[Generation]]:
     groups: dict[str, list[Generation]] = {}
     for generation in generations:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from adapterbench.stats.compare import overall
-from adapterbench.stats.samples import BASE, Generation, by_category
+from adapterbench.stats.samples import BASE, Generation, by_category, with_arms
 
 Groups = list[list[Generation]]
 
@@ -19,7 +19,7 @@ def speed_drift(generations: Sequence[Generation]) -> float | None:
 
 def overhead_drift(generations: Sequence[Generation], arm: str) -> tuple[float, float] | None:
     """The overhead in each half, if they differ by far more than chance."""
-    halves = [_halves(group) for group in _long_enough(generations, 4)]
+    halves = [_halves(group) for group in _long_enough(with_arms(generations, arm), 4)]
     if not halves:
         return None
     early, late = (overall([g for pair in halves for g in pair[i]], arm) for i in (0, 1))
@@ -32,7 +32,7 @@ def first_round_excess(generations: Sequence[Generation], arm: str) -> float | N
 
     A cold start shows in every category, where a burst of noise seldom does.
     """
-    groups = _long_enough(generations, 3)
+    groups = _long_enough(with_arms(generations, arm), 3)
     return min((_pace(g[:1], arm) / _pace(g[1:], arm) for g in groups), default=None)
 
 

@@ -53,6 +53,10 @@ class Study:
     """Whether a part of its input was bad, although the rest ran."""
     runs_in_servers: bool = False
 
+    def paced(self, experiment: Experiment) -> Experiment:
+        """One that saves nothing is a rehearsal of a plain run, and has its budget."""
+        return experiment.unhurried() if self.saved else experiment
+
     def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
         command, stored = experiment.command, None
         if experiment.settings.served and not (self.runs_in_servers or self.conduct):
@@ -66,6 +70,7 @@ class Study:
                 f"replace. Rename the folder that ends in .{command}, and its result."
             )
         job = self.conduct or f"adapterbench.studies.{command}.passes:{command}"
+        experiment = self.paced(experiment)
         outcome = run_experiment(experiment, progress, verbose, job, self.analyse, self.saved)
         return self.follow_up(experiment, outcome, progress, verbose) if self.follow_up else outcome
 

@@ -1,15 +1,16 @@
 """Paragraphs, lists and tables of plain text, for a terminal or as Markdown."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.views.text import MISSING, printable
+from adapterbench.views.text import MISSING, printable, wrapped
 
 # What no Markdown renderer gives a meaning to. GitHub also links addresses, users and issues.
 _INERT = re.compile(r"""(?:[^\W_]|[ ,;+%()=/'"±.-]|(?<=[^\W_])_(?=[^\W_])|:(?= |$))*""")
@@ -20,6 +21,8 @@ _ACTIVE = re.compile(r"www\.|\bGH-\d|^\s|^[-+=](?:[\s=-]|$)|^\d+[.)](?:\s|$)", r
 class Heading:
     text: str
     level: int = 3
+    is_detail: bool = False
+    """The screen shows its section only with -v."""
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,8 @@ class Paragraph:
 @dataclass(frozen=True)
 class Items:
     items: Sequence[str]
+    may_wrap: bool = True
+    """Not an error, which people search for whole."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,10 @@ class Cell:
     """What the page sorts it by, if not by its text."""
     aside: str = ""
     verdict: str | None = None
+    link: str = ""
+    """The id of what it opens on the page."""
+    search: str = ""
+    """What the page's filter finds its row by."""
 
     def __str__(self) -> str:
         return f"{self.text} ({self.aside})" if self.aside else self.text
@@ -81,18 +90,33 @@ Block = Heading | Paragraph | Items | Grid
 def show(screen: Console, blocks: Iterable[Block]) -> None:
     previous: Block | None = None
     for block in blocks:
+        if isinstance(block, Grid) and not block.headings:
+            continue
         if previous and not isinstance(previous, Heading):
             screen.print()
         match block:
             case Heading(text):
                 screen.print(Text(printable(text), "bold"), soft_wrap=True)
             case Paragraph(text, style):
-                screen.print(Text(printable(text), style), soft_wrap=True)
-            case Items(items):
-                screen.print("\n".join(f"  {_one_line(item)}" for item in items), soft_wrap=True)
+                screen.print(Text(wrapped(text, screen.width), style), soft_wrap=True)
+            case Items(items, may_wrap):
+                lines = "\n".join(f"  {_one_line(item)}" for item in items)
+                screen.print(
+                    wrapped(lines, screen.width, "  ") if may_wrap else lines, soft_wrap=True
+                )
             case Grid():
-                _show_grid(screen, block.trimmed())
+                for index, part in enumerate(_narrowed(block.trimmed(), screen.width)):
+                    screen.print(end="\n" * bool(index))
+                    _show_grid(screen, part)
         previous = block
+
+
+def without_detail(blocks: Iterable[Block]) -> Iterator[Block]:
+    hidden = False
+    for block in blocks:
+        hidden = block.is_detail if isinstance(block, Heading) else hidden
+        if not hidden:
+            yield block
 
 
 def markdown(blocks: Iterable[Block]) -> str:
@@ -108,9 +132,22 @@ def literal(text: str) -> str:
     return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
 
 
+def _narrowed(grid: Grid, width: int) -> Iterator[Grid]:
+    """A table that is too wide goes on below, where each row has its name again."""
+    columns = list(zip(grid.headings, *grid.rows, strict=True))
+    widths = [2 + max(cell_len(_one_line(cell)) for cell in column) for column in columns]
+    names = list(range(min(grid.left, len(columns))))
+    parts = [names.copy()]
+    for index in range(len(names), len(columns)):
+        if len(parts[-1]) > len(names) and sum(widths[i] for i in (*parts[-1], index)) > width + 2:
+            parts.append(names.copy())
+        parts[-1].append(index)
+    for part in parts:
+        rows = [[row[index] for index in part] for row in grid.rows]
+        yield Grid([grid.headings[index] for index in part], rows, grid.left)
+
+
 def _show_grid(screen: Console, grid: Grid) -> None:
-    if not grid.headings:
-        return
     table = Table(box=None, pad_edge=False, header_style="bold")
     for index, heading in enumerate(grid.headings):
         side: Any = "left" if index < grid.left else "right"

@@ -51,25 +51,28 @@ def speeds(arm: ArmFigures) -> dict[str, str]:
     }
 
 
-def by_category(info: GenerationInfo) -> Grid:
+def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
     rows: list[dict[str, str]] = []
     for category, base in info.arms[BASE].by_category.items() if BASE in info.arms else ():
         arms = {name: arm.by_category.get(category) for name, arm in info.arms.items()}
         timed = {name: arm for name, arm in arms.items() if name != BASE and arm and arm.total_time}
         rows += (
             {
-                "Category": "" if index else category,
-                "Arm": name,
+                "Category": "" if index and not only else category,
+                **({} if only else {"Arm": name}),
                 "Base ms": milliseconds(base.total_time),
-                "Arm ms": milliseconds(arm.total_time),
+                f"{spoken(only or 'arm')} ms": milliseconds(arm.total_time),
                 "Samples/s": rough(arm.samples_per_second),
                 "Overhead": percent(arm.overhead_pct),
                 "95% interval": interval(arm.overhead_ci_pct),
                 "Verdict": arm.verdict or MISSING,
+                "Peak RAM MiB": number(None if only else arm.peak_ram_memory_mb),
+                "Peak GPU MiB": number(None if only else arm.peak_accelerator_memory_mb),
             }
             for index, (name, arm) in enumerate(timed.items())
+            if only in (None, name)
         )
-    return Grid.of(rows, 2)
+    return Grid.of(rows, 1 if only else 2)
 
 
 def by_arm(info: GenerationInfo) -> Grid:

@@ -10,15 +10,16 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Finished, Note, Progress
-from adapterbench.views.text import printable
+from adapterbench.views.text import console, printable
 
 _STAGES = {
     "waiting": "waiting for another run on this device to finish",
     "start": "starting",
     "import_peft": "importing both copies of PEFT",
     "operations": "timing inject, load and merge",
-    "load_model": "loading the model (the first time, downloading it)",
+    "load_model": "loading or downloading the model",
     "build_arms": "building the arms",
     "compile": "compiling, which can take minutes for each arm",
     "memory": "measuring memory",
@@ -33,6 +34,7 @@ _STAGES = {
     "answer_loss": "scoring the answers",
 }
 _PLAIN_EVERY_S = 15
+_USUAL_SET_UP_S = 22
 
 
 class ProgressView:
@@ -45,13 +47,24 @@ class ProgressView:
         plain: bool,
         stages: Mapping[str, str] | None = None,
         clock: Callable[[], float] = time.monotonic,
+        budget: float | None = None,
     ) -> None:
+        """Until the timing begins, its `budget` is most of the time that is left."""
+        self._budget, self._began = budget, time.monotonic()
         self._screen, self._name, self._clock = screen, printable(name), clock
         self._stage, self._stages = "", {**_STAGES, **(stages or {})}
         self._stage_began = self._printed = 0.0
         self._live = None
         if screen.is_terminal and not screen.is_dumb_terminal and not plain:
             self._live = Live(console=screen, auto_refresh=False, transient=True)
+
+    @classmethod
+    def of(
+        cls, experiment: Experiment, plain: bool, stages: Mapping[str, str] | None = None
+    ) -> "ProgressView":
+        budget = experiment.settings.time_budget_s
+        budget = budget and budget * experiment.budget_factor(len(experiment.arms))
+        return cls(console(stderr=True), experiment.name, plain, stages, budget=budget)
 
     def __enter__(self) -> "ProgressView":
         if self._live:
@@ -79,6 +92,10 @@ class ProgressView:
         now, left = self._clock(), event.seconds_left
         if changed := event.stage != self._stage:
             self._stage, self._stage_began = event.stage, now
+        if event.stage == "timing" or event.about:
+            self._budget = None
+        if self._budget and event.stage != "waiting":
+            left = self._budget + max(left or 0, _USUAL_SET_UP_S - (time.monotonic() - self._began))
         name = printable(event.about or self._name)
         line = f"{name}: {self._stages.get(event.stage, event.stage)}"
         if left is not None:

@@ -19,7 +19,7 @@ class StudyView:
     charts: str | None = None
     """As "module:function", since only the page needs the chart libraries."""
     conclusion: Callable[[BenchmarkResult], str | None] = lambda result: None
-    """What to do. It ends the screen, and opens the section of a report."""
+    """What to do. It opens the screen, and the section of a report."""
 
     has_own_times: bool = False
     """Its figures are all in its section, and none in `generation_info`."""

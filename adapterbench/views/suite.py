@@ -45,7 +45,7 @@ def describe_suite(
     yield Paragraph(" ".join(lines), "bold")
     errors = {r.run_info.experiment_name or "": e for r in results if (e := r.run_info.error)}
     if problems := [f"{name}: {error}" for name, error in {**errors, **refused}.items()]:
-        yield from (Heading("Errors"), Items(problems))
+        yield from (Heading("Errors"), Items(problems, may_wrap=False))
     warned: dict[str, list[str]] = {}
     for run in (outcome.result.run_info for outcome in outcomes if not outcome.cached):
         for warning in run.warnings:

@@ -7,31 +7,25 @@ from rich.console import Console
 from rich.text import Text
 
 from adapterbench.comparison.comparability import settings_of
-from adapterbench.schema.generation import ArmResult, GenerationInfo
+from adapterbench.comparison.figures import leading_arm
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.views import grids
-from adapterbench.views.document import Block, show
+from adapterbench.views.document import Block, show, without_detail
+from adapterbench.views.findings import about_arm, next_step
 from adapterbench.views.studies import StudyView
 from adapterbench.views.text import (
+    WIDTH,
     console,
     counted,
-    interval,
-    loss_change_text,
     number,
-    overhead_text,
     percent,
     printable,
-    rough,
-    share,
+    some,
+    wrapped,
 )
 
-_SUBJECTS = {
-    "adapter": "The adapter",
-    "merged": "Merged, it",
-    "control": "The control",
-    "unquantized": "The unquantized model",
-}
+Part = str | Text | list[Block]
 _STOPS = {
     "time_budget_s": "until time_budget_s was spent",
     "num_inference_runs": "all that num_inference_runs asks for",
@@ -39,74 +33,76 @@ _STOPS = {
 }
 
 
-def show_summary(screen: Console, name: str, result: BenchmarkResult, study: StudyView) -> None:
-    for part in summary_parts(name, result, study):
+def show_summary(
+    screen: Console, name: str, result: BenchmarkResult, study: StudyView, detailed: bool = False
+) -> None:
+    for part in summary_parts(name, result, study, detailed):
         if isinstance(part, list):
             show(screen, part)
-        else:
-            # Sentences are left to the terminal to wrap, so that a search finds them whole.
+        elif isinstance(part, Text) and part.no_wrap:
             screen.print(part, soft_wrap=True)
+        else:
+            style = part.style if isinstance(part, Text) else ""
+            screen.print(Text(wrapped(str(part), screen.width), style), soft_wrap=True)
 
 
-def summary_text(name: str, result: BenchmarkResult, study: StudyView) -> str:
-    buffer = io.StringIO()
-    show_summary(console(buffer), name, result, study)
+def summary_text(
+    name: str, result: BenchmarkResult, study: StudyView, detailed: bool = False, width: int = WIDTH
+) -> str:
+    screen = console(buffer := io.StringIO())
+    screen.width = width
+    show_summary(screen, name, result, study, detailed)
     return buffer.getvalue()
 
 
 def summary_parts(
-    name: str, result: BenchmarkResult, study: StudyView
-) -> Iterator[str | Text | list[Block]]:
+    name: str, result: BenchmarkResult, study: StudyView, detailed: bool
+) -> Iterator[Part]:
     run, info = result.run_info, result.generation_info
     yield _heading(name, result)
+    timed = any(arm.total_time is not None for arm in info.arms.values())
     if run.status is not BenchmarkStatus.SUCCESS:
         cause = f": {run.error}" if run.error else ""
-        yield Text(printable(f"{run.status.title()} at stage {run.stage}{cause}"), "bold red")
-    timed = any(arm.total_time is not None for arm in info.arms.values())
-    if timed and run.status is not BenchmarkStatus.SUCCESS:
-        yield "The figures are from the samples so far."
+        ending = printable(f"{run.status.title()} at stage {run.stage}{cause}")
+        yield Text(ending, "bold red", no_wrap=True)
+        yield from ["The figures are from the samples so far."] * timed
+    yield ""
+    if conclusion := study.conclusion(result):
+        yield from (Text(conclusion, "bold"), Text())
     if run.command == "run":
-        yield from _figures(result, timed)
+        yield from _figures(result, timed, detailed)
     elif blocks := (timed or study.has_own_times) and study.describe(result):
-        yield from (blocks, "")
+        yield blocks if detailed else list(without_detail(blocks))
+        yield ""
     if result.concurrency:
         yield "Under load: the base's figures, and each arm's change with its 95% interval."
         yield [grids.by_load(result.concurrency)]
         yield ""
-    yield from _footer(result)
+    yield from _footer(result) if detailed else ()
     for warning in run.warnings:
-        yield Text(printable(f"Warning: {warning}"), "yellow")
-    if conclusion := study.conclusion(result):
-        yield ""
-        yield Text(printable(conclusion), "bold")
+        yield Text(f"Warning: {warning}", "yellow")
+    if run.command == "run" and timed and (advice := next_step(result)):
+        yield advice
 
 
-def _figures(result: BenchmarkResult, timed: bool) -> Iterator[str | Text | list[Block]]:
+def _figures(result: BenchmarkResult, timed: bool, detailed: bool) -> Iterator[Part]:
     info = result.generation_info
-    for arm_name, arm in info.arms.items():
-        if arm.skipped:
-            yield printable(f"No {arm_name} arm: {arm.skipped.rstrip('.')}.")
-        elif arm.overhead_pct is not None:
-            yield Text(printable(_answer(arm_name, arm)), "bold")
-            if arm_name == info.subject and len(phases := grids.phases(arm)) > 1:
-                parts = ", ".join(
-                    f"{name} {overhead_text(phase)}" for name, phase in phases.items()
-                )
-                yield printable(f"  {grids.spoken(parts)}.")
-            if output := _output(arm_name, info):
-                yield f"  {output}"
-            if info.answers and (loss := (info.quality or {}).get(arm_name)) and loss.answer_loss:
-                yield (
-                    f"  Its loss on {counted(len(info.answers.tokens), 'answer')} is "
-                    f"{loss.answer_loss:.3f}, a change of {loss_change_text(loss)} from the base's."
-                )
+    for name in info.arms:
+        if sentences := list(about_arm(name, result)):
+            yield Text(sentences[0], "" if info.arms[name].skipped else "bold")
+            yield from (f"  {sentence}" for sentence in sentences[1:])
     if not info.arms and info.overall.inference_overhead_pct is not None:
         yield f"Overhead {percent(info.overall.inference_overhead_pct)}, with no interval."
     if timed:
-        tables = [grids.by_category(info), grids.by_arm(info)]
-        if any(quality.unchanged is False for quality in (info.quality or {}).values()):
-            tables.append(grids.by_quality(info))
-        for grid in (*tables, grids.by_stage(info), grids.by_energy(info)):
+        tables = [grids.by_category(info, None if detailed else leading_arm(result)[0])]
+        if detailed:
+            changed = any(quality.unchanged is False for quality in (info.quality or {}).values())
+            tables += [
+                grids.by_arm(info),
+                *[grids.by_quality(info)] * changed,
+                grids.by_stage(info),
+            ]
+        for grid in (*tables, grids.by_energy(info)):
             if grid.rows:
                 yield ""
                 yield [grid]
@@ -129,42 +125,6 @@ def _heading(name: str, result: BenchmarkResult) -> str:
         facts.append("random weights")
     detail = ", ".join(fact for fact in facts if fact)
     return printable(f"{name} on {meta.model_id}" + (f" ({detail})" if detail else ""))
-
-
-def _answer(name: str, arm: ArmResult) -> str:
-    subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
-    if arm.overhead_ci_pct is None:
-        return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
-    if arm.verdict == "unsure":
-        low, high = arm.overhead_ci_pct
-        extent = f"between {-low:.1f}% faster and {high:.1f}% slower than the base"
-        return f"{subject} is {extent}: too noisy to tell. Raise time_budget_s."
-    claim = {
-        "slower": f"takes {value:.1f}% longer than the base",
-        "faster": f"takes {-value:.1f}% less time than the base",
-    }.get(arm.verdict or "", f"is as fast as the base: {percent(value)}")
-    return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
-
-
-def _output(name: str, info: GenerationInfo) -> str | None:
-    if (quality := (info.quality or {}).get(name)) is None:
-        return None
-    difference, other = (
-        (quality.against_adapter, "unmerged") if quality.against_adapter else (quality, "base")
-    )
-    if difference.unchanged is False and difference.top1_agreement is None:
-        distance = rough(100 * (difference.relative_difference or 0))
-        return f"Its {quality.compared} differ from the {other} model's by {distance}%."
-    if difference.unchanged is False:
-        agreement, what = share(difference.top1_agreement), quality.compared.removesuffix("s")
-        return f"It predicts the same {what} as the {other} model {agreement} of the time."
-    if difference.unchanged and (difference.mean_logit_difference or 0) > 1e-4:
-        return f"Its output equals the {other} model's, within the rounding of its dtype."
-    if difference.unchanged and name == info.subject:
-        return (
-            "Its output equals the base's, as an untrained adapter's does. Its timing still holds."
-        )
-    return None
 
 
 def _footer(result: BenchmarkResult) -> Iterator[str]:
@@ -192,11 +152,15 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
     if sampling := info.sampling:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
         count = counted(sampling.generations, "generation" if info.unit == "tokens" else "run")
-        yield f"Timed:   {count} per arm in {sampling.timed_s:.1f} s{why}"
+        yield f"Timed:   {count} in {sampling.timed_s:.1f} s{why}"
+        if sampling.shared_with:
+            yield f"Group:   in one lockstep with {some(sampling.shared_with)}"
         runs = sampling.between_runs and sampling.between_runs.processes
         how = f"measured over {runs} runs" if runs else "assumed until calibrated"
-        yield f"Range:   intervals cover this run's noise, and scatter between runs, {how}."
-        yield "         They do not cover another machine, or a cost too rare for this run to meet."
+        yield (
+            f"Intervals cover this run's noise and the scatter between runs, which is {how}. They "
+            "do not cover another machine, or a cost too rare for this run to meet."
+        )
     if resolution := info.memory.ram_resolution_mb:
         how = "a process for each arm" if info.memory.method == "own process" else "subtraction"
-        yield f"Memory:  peaks are from {how}. RAM is good to about {resolution:.0f} MiB."
+        yield f"Peaks are from {how}. RAM is good to about {resolution:.0f} MiB."

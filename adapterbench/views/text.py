@@ -1,6 +1,7 @@
 """How figures and untrusted strings are written."""
 
 import re
+import textwrap
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import IO, Any
@@ -12,6 +13,7 @@ from adapterbench.schema.sections import AnswerLoss, Overhead
 from adapterbench.stats.estimate import Interval
 
 MISSING = "-"
+WIDTH = 80
 
 
 def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
@@ -20,8 +22,22 @@ def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
     # In a notebook, rich would draw into the cell whatever file it was given.
     screen = Console(file=file, stderr=stderr, force_jupyter=False, **plain)
     if not screen.is_terminal:
-        screen.width = 100
+        screen.width = WIDTH
     return screen
+
+
+def wrapped(text: str, width: int, hanging: str = "") -> str:
+    """Later lines are indented like the first, and by `hanging` more. No word or path is split."""
+    return "\n".join(
+        textwrap.fill(
+            line,
+            width,
+            subsequent_indent=line[: len(line) - len(line.lstrip())] + hanging,
+            break_long_words=False,
+            break_on_hyphens=False,
+        )
+        for line in printable(text).split("\n")
+    )
 
 
 def say(line: str, style: str = "", stderr: bool = False) -> None:

@@ -12,7 +12,9 @@ from support import DEFAULT_MODEL, ROOT, git, run_here, screen_of
 from adapterbench import load
 from adapterbench.experiment import load_one
 from adapterbench.schema.messages import Progress
+from adapterbench.views.document import Grid, show
 from adapterbench.views.progress import ProgressView
+from adapterbench.views.text import console
 from benchmarks.small_model import LORA
 
 
@@ -26,13 +28,16 @@ def test_the_real_default_model(cli, repository, suite):
     commit = repository()
     run = cli("experiments/lora/llama-r8")
     assert run.code == 0, run.err
-    for words in ("134,515,008 parameters", "460,800 parameters", "results/lora--llama-r8.json"):
-        assert words in run.out
+    for words in ("It weighs 1.76 MiB. Peak RAM is", "results/lora--llama-r8.json"):
+        assert words in run.said
+    assert max(map(len, run.out.splitlines())) <= 80
+    assert "s left" in run.err.splitlines()[0]
     assert all(line.startswith("lora--llama-r8: ") for line in run.err.splitlines())
-    assert "s left" in run.err
     assert "\x1b" not in run.out + run.err
     result = load(suite / "results" / "lora--llama-r8.json")
     assert result.run_info.git.commit == commit
+    for words in ("134,515,008 parameters", "460,800 parameters"):
+        assert (words in run.out, words in screen_of(result)) == (False, True)
     assert len(result.meta_info.model_revision) == 40
     assert result.meta_info.package_info["peft-version"]
     assert result.run_info.hardware.cpu_model
@@ -75,6 +80,15 @@ def test_the_message_says_where_a_rescued_result_is(experiment, cli, suite):
     assert run.code == 1
     assert "could not be written" in run.err
     assert load(run.out.rpartition("Saved:")[2].strip()).run_info.status == "success"
+
+
+def test_a_table_that_is_too_wide_goes_on_below():
+    screen = console(file := io.StringIO())
+    show(screen, [Grid.of([{"Name": "first"} | dict.fromkeys("ABCDEF", "x" * 20)])])
+    lines = file.getvalue().splitlines()
+    assert max(map(len, lines)) <= 80
+    assert [line.split()[0] for line in lines if line] == ["Name", "first"] * 2
+    assert file.getvalue().count("x" * 20) == 6
 
 
 def test_names_from_a_stranger_stay_plain_text(experiment):

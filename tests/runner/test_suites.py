@@ -34,6 +34,7 @@ def ran(monkeypatch):
             raise OSError("planted")
 
     monkeypatch.setattr("adapterbench.runner.supervise", supervise)
+    monkeypatch.setattr("adapterbench.runner.groups.LARGEST_GROUP", 1)
     machines = [Machine(jobs.HARDWARE, describe_packages())]
     monkeypatch.setattr("adapterbench.runner.suite.describe_machine", lambda choice: machines)
 

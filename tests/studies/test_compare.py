@@ -249,7 +249,7 @@ def test_a_change_is_against_the_first_and_a_candidate_can_be_beaten(judged):
     assert [x.verdict for x in (b, c, d)] == ["slower", "same", "faster"]
     assert [x.beaten_by for x in (a, b, c, d)] == [[], ["a"], [], []]
     assert "b is beaten on both time and loss by a." in screen_of(result)
-    assert screen_of(result).splitlines()[-1] == result.comparison.advice
+    assert screen_of(result).splitlines()[2] == result.comparison.advice
 
 
 @pytest.mark.parametrize(

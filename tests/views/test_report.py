@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 from support import ROOT, git, run_here
 
 from adapterbench.comparison.leaderboards import gather
+from adapterbench.schema.generation import Quality
 
 HOSTILE = '=1+1</td></svg><script>document.title="taken"</script><img src=//127.0.0.1:9/x>{{7*7}}'
 
@@ -85,7 +86,7 @@ def test_the_page_in_a_browser(stored, cli, suite, browser):
     board = page.locator("#group-1 table.board")
 
     def names():
-        return board.locator("tbody tr:visible td:first-child").all_inner_texts()
+        return board.locator("tbody tr:visible td:first-child a").all_inner_texts()
 
     assert names() == ["lora--b", "ia3--c", HOSTILE, "lora--a"]
     board.get_by_role("button", name="Parameters").click()
@@ -95,14 +96,15 @@ def test_the_page_in_a_browser(stored, cli, suite, browser):
     assert names() == ["lora--a", HOSTILE, "ia3--c", "lora--b"]
     board.get_by_role("button", name="Experiment").click()
     assert names()[1:] == ["ia3--c", "lora--a", "lora--b"]
-    page.get_by_label("Filter").fill("LORA--")
-    assert (names(), page.locator("output").inner_text()) == (["lora--a", "lora--b"], "2 of 4")
+    page.get_by_label("Filter").fill("LORA/b")
+    assert (names(), page.locator("output").inner_text()) == (["lora--b"], "2 of 13")
+    assert [page.locator(f"#group-{n}").is_visible() for n in (2, 3)] == [True, False]
     page.get_by_label("Filter").fill("")
     assert len(names()) == 4
 
     counts = [page.locator(f"#{part} svg").count() for part in ("group-1", "sweeps", "history")]
-    assert counts == [5, 1, 1]
-    assert page.locator("#group-1 svg title", has_text="lora--a, unmerged: +").count() == 1
+    assert counts == [3, 1, 1]
+    assert page.locator("#group-1 .wide svg title", has_text="lora--a, unmerged: +").count() == 1
     assert page.locator("#failed dd").inner_text() == HOSTILE
     assert page.locator("blockquote", has_text=HOSTILE).count() > 0
     assert "damaged.json" in page.locator("#skipped").inner_text()
@@ -110,6 +112,46 @@ def test_the_page_in_a_browser(stored, cli, suite, browser):
     assert (page.title(), requests, errors) == ("What adapters cost at inference", [address], [])
     page.set_viewport_size({"width": 400, "height": 800})
     assert page.evaluate("document.documentElement.scrollWidth") <= 400
+
+
+def on_a_gpu(result, extra):
+    hardware, arms = result.run_info.hardware, result.generation_info.arms
+    hardware.device, hardware.accelerator_type, hardware.num_accelerators = "cuda", "Test GPU", 1
+    arms["base"].peak_accelerator_memory_mb = 6000 - 3 * extra
+    arms["adapter"].peak_accelerator_memory_mb = 6000 - 2 * extra
+    return result
+
+
+@pytest.mark.parametrize("width", [400, 1400])
+def test_a_reader_gets_from_a_row_to_its_config_and_command(cli, suite, browser, width):
+    flagged, plain = made_up("xlora--llama-default", 90), made_up("prefix_tuning--llama-default", 3)
+    flagged.run_info.warnings = ["It timed 5 of 9 prompts."]
+    plain.generation_info.quality = {"adapter": Quality(top1_agreement=0.038)}
+    gpus = [on_a_gpu(made_up(f"lora--gpu-{extra}", extra), extra) for extra in (96, 12)]
+    save("results", flagged, plain, made_up("lora--large", rank=200), *gpus)
+    cli("report")
+    page = browser.new_page(offline=True, viewport={"width": width, "height": 800})
+    page.goto((suite / "report.html").as_uri())
+    assert "prefix_tuning--llama-default has the least" in page.locator(".finding").inner_text()
+    cpu, gpu = (page.locator(f"#group-{n} table.board") for n in (1, 2))
+    assert "Top-1" not in cpu.inner_text()
+    assert cpu.locator("td:last-child").all_inner_texts() == ["±51", "+200", "±51"]
+    gpu.get_by_role("button", name="GPU memory over base").click()
+    assert gpu.locator("td:last-child").all_inner_texts() == ["+12", "+96"]
+
+    page.get_by_label("Filter").fill("x-lora")
+    row = page.locator("tr[data-search]:visible")
+    assert "1 warning" in row.inner_text()
+    overhead = row.locator("td").nth(1).bounding_box()
+    assert overhead["x"] + overhead["width"] <= width
+    row.get_by_role("link").click()
+    panel = page.locator(".panel:visible")
+    assert panel.locator("code").inner_text() == "python run.py experiments/lora/llama-r8"
+    for words in ("It timed 5 of 9 prompts.", "r: 8", "longer than the base", "Peak RAM MiB"):
+        assert words in panel.inner_text()
+    page.keyboard.press("Escape")
+    panel.wait_for(state="detached")
+    assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
 def test_studies_have_sections_and_stay_off_the_leaderboard(experiment, cli, suite, browser):
@@ -130,6 +172,9 @@ def test_studies_have_sections_and_stay_off_the_leaderboard(experiment, cli, sui
     assert [page.locator(f"#study-{n} svg").count() for n in (1, 2)] == [3, 2]
     assert HOSTILE in page.locator("#study-1 table").first.inner_text()
     assert (page.locator("script").count(), page.locator("img").count(), errors) == (1, 0, [])
+    page.locator("#group-1").get_by_role("link", name="lora--tiny").click()
+    page.locator(".panel:visible").get_by_role("link", name="Serving many").click()
+    assert "a run of its own" in page.locator(":target").inner_text()
     text = (suite / "r.md").read_text()
     assert "| not attributed |" in text and "| Adapters loaded | 1 | 2 |" in text
     assert "lora--tiny.serving" in (suite / "r.csv").read_text()

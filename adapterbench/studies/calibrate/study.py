@@ -13,7 +13,7 @@ from adapterbench.stats.samples import BASE
 from adapterbench.studies.calibrate.analysis import analyse
 from adapterbench.studies.calibrate.fresh_runs import measure_scatter
 from adapterbench.studies.calibrate.recovery import PLANTED
-from adapterbench.studies.calibrate.view import describe
+from adapterbench.studies.calibrate.view import conclusion, describe
 from adapterbench.studies.interface import Study
 from adapterbench.views.studies import StudyView
 
@@ -58,7 +58,7 @@ def plan(
 STUDY = Study(
     plan,
     analyse,
-    StudyView(describe=describe),
+    StudyView(describe=describe, conclusion=conclusion),
     {"sizing": "sizing the planted costs"},
     document=lambda experiment, outcome: outcome.result.to_dict()["calibration"],
     passed=lambda result: bool(result.calibration and result.calibration.passed),

@@ -6,17 +6,20 @@ from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.text import MISSING, interval, percent
 
 
+def conclusion(result: BenchmarkResult) -> str | None:
+    if not ((found := result.calibration) and found.smallest_detectable_pct) or found.error:
+        return None
+    if not found.passed:
+        return "Failed: a recovered cost is further from the planted one than chance allows."
+    smallest = found.smallest_detectable_pct
+    return f"Passed. These settings detect an overhead of {smallest:.1f}% in 4 runs of 5."
+
+
 def describe(result: BenchmarkResult) -> list[Block]:
     if (found := result.calibration) is None or found.error:
         return []
     headings = ["Cost", "Planted", "Recovered", "95% interval", "Check"]
     blocks: list[Block] = [Grid(headings, [_row(check) for check in found.checks])]
-    if not found.passed and found.smallest_detectable_pct:
-        verdict = "Failed: a recovered cost is further from the planted one than chance allows."
-        blocks.append(Paragraph(verdict, "bold"))
-    elif smallest := found.smallest_detectable_pct:
-        verdict = f"Passed. These settings detect an overhead of {smallest:.1f}% in 4 runs of 5."
-        blocks.append(Paragraph(verdict, "bold"))
     blocks.append(Paragraph(found.advice[0]))
     if scatter := found.between_runs:
         blocks.append(

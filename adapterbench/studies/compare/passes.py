@@ -5,7 +5,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Report, Skipped
 from adapterbench.worker.passes import run_passes
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.isolation import measure_apart
+from adapterbench.worker.passes.isolation import load_and_weigh
 from adapterbench.worker.passes.training import measure_training
 
 
@@ -25,8 +25,8 @@ def compare(experiment: Experiment, report: Report) -> None:
             reasons.append(event.skipped)
         report(event)
 
-    apart = measure_apart(experiment, report)
-    with set_up(experiment, noting_failures) as bench:
+    loaded, apart = load_and_weigh(experiment, report)
+    with set_up(experiment, noting_failures, loaded=loaded) as bench:
         if len(bench.arms) == 1:
             raise InputError("\n".join(["No candidate could be built.", *dict.fromkeys(reasons)]))
         for arm in bench.arms:

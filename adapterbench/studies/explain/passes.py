@@ -10,14 +10,14 @@ from adapterbench.studies.explain.module_timer import time_modules
 from adapterbench.studies.explain.profiling import profile_operators
 from adapterbench.worker.passes import memory_and_warm_up
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.isolation import measure_apart
+from adapterbench.worker.passes.isolation import load_and_weigh
 from adapterbench.worker.passes.quality import compare_outputs
 from adapterbench.worker.passes.timing import time_in_lockstep
 
 
 def explain(experiment: Experiment, report: Report) -> None:
-    apart = measure_apart(experiment, report)
-    with set_up(experiment, report) as bench:
+    loaded, apart = load_and_weigh(experiment, report)
+    with set_up(experiment, report, loaded=loaded) as bench:
         memory_and_warm_up(bench, apart, report)
         time_in_lockstep(bench, report)
         compare_outputs(bench, report)

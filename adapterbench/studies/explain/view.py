@@ -40,10 +40,17 @@ def describe(result: BenchmarkResult) -> list[Block]:
     if causes := [text for name, split in found.phases.items() for text in _causes(name, split)]:
         blocks.append(Items(causes))
     if found.total.attributed:
-        blocks += [Heading("Where it lies, in percent of the base's time"), _parts(found)]
+        blocks += [
+            Heading("Where it lies, in percent of the base's time", is_detail=True),
+            _parts(found),
+        ]
         blocks += _layers(found.total)
     if any(split.extra_per_step.flops is not None for split in found.phases.values()):
-        blocks += [Heading("What the adapter adds"), _work(found, unit), *_operators(found)]
+        blocks += [
+            Heading("What the adapter adds", is_detail=True),
+            _work(found, unit),
+            *_operators(found),
+        ]
     trace = [Paragraph(f"A trace for Perfetto: {found.trace}")] * bool(found.trace)
     return [*blocks, Heading("Remedies"), *_remedies(result, found), *trace]
 

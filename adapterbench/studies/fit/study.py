@@ -52,7 +52,13 @@ def of_experiment(given: Experiment) -> Experiment:
     if given.settings.torch_compile:
         warnings.append("fit predicts the memory without torch_compile.")
     arms = [ArmSpec(BASE), replace(adapter_arm(given, "fit"), adapter=adapter)]
-    return replace(given, command="fit", study_arms=arms, trains=True, warnings=warnings)
+    return replace(
+        given.changed(time_budget_s=None),
+        command="fit",
+        study_arms=arms,
+        trains=True,
+        warnings=warnings,
+    )
 
 
 def _analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:

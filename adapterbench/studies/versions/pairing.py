@@ -29,6 +29,9 @@ class VersionRun:
     failure: Failure | None = None
     finished: bool = False
 
+    def __post_init__(self) -> None:
+        self.experiment = self.experiment.unhurried()
+
     @property
     def for_the_worker(self) -> Experiment:
         adapter = replace(self.experiment.preset(ADAPTER), deferred=True)

@@ -85,7 +85,7 @@ def _blocks(found: Versions) -> Iterator[Block]:
     }
     for heading, items in lists.items():
         if items:
-            yield from (Heading(heading, 4), Items(items))
+            yield from (Heading(heading, 4), Items(items, may_wrap=heading == "Warnings"))
 
 
 def _row(change: ExperimentChange) -> dict[str, str]:
@@ -105,7 +105,7 @@ def _parts(
         if (parts := parts_of(change))
     ]
     if rows:
-        yield from (Heading(heading, 4), Grid.of(rows))
+        yield from (Heading(heading, 4, is_detail=True), Grid.of(rows))
 
 
 def _set_up_text(change: TimeChange) -> str:

@@ -12,7 +12,6 @@ from adapterbench.comparison.result_sets import Entry
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import Quality
 from adapterbench.stats.estimate import Interval
-from adapterbench.views import grids
 from adapterbench.views.grids import arm_label
 from adapterbench.views.report import tables
 from adapterbench.views.report.drawing import (
@@ -27,34 +26,20 @@ from adapterbench.views.report.drawing import (
     start,
     svg,
 )
-from adapterbench.views.text import number, printable, with_interval
+from adapterbench.views.text import printable, with_interval
 
 _OVERHEAD = "Overhead, %"
 _ROW_HEIGHT = 17
 LOSS_CAPTION = "Lower is better, and further left is faster. A bar is a 95% interval."
 
 
-def overhead_chart(group: Group, titled: bool = False) -> str:
+def overhead_chart(group: Group, width: int = 620, titled: bool = False) -> str:
     rows = [row for entry in group.entries for row in _by_arm(entry)]
-    return _intervals(group, rows, 620 if titled else 940, titled)
-
-
-def phase_chart(group: Group) -> str | None:
-    rows = [
-        interval_row(entry.name, phase, figure.overhead_pct, figure.overhead_ci_pct)
-        for entry in group.entries
-        for phase, figure in grids.phases(leading_arm(entry.result)[1]).items()
-        if figure.overhead_pct is not None
-    ]
-    return _intervals(group, rows, 940) if len({row["series"] for row in rows}) > 1 else None
+    return _intervals(group, rows, width, titled)
 
 
 def parameter_chart(group: Group) -> str | None:
     return _scatter(group, "trainable_params", "Trainable parameters", "~s")
-
-
-def size_chart(group: Group) -> str | None:
-    return _scatter(group, "adapter_size_mb", "Memory that the adapter holds, MiB", "~g")
 
 
 def leaderboard_loss_chart(group: Group) -> str | None:
@@ -84,32 +69,6 @@ def loss_chart(rows: list[Datum]) -> str:
     bars = base.mark_rule(strokeWidth=2, aria=False).encode(x=alt.X("low:Q", **across), x2="high:Q")
     chart = alt.layer(bars, dots(base, size=70).encode(x=alt.X("y:Q", **across)))
     return svg(chart.properties(width=WIDTH, height=HEIGHT), rows)
-
-
-def memory_chart(group: Group) -> str | None:
-    on_cpu = group.conditions.hardware["device"] == "cpu"
-    rows = [
-        {"name": entry.name, "stage": log.stage.replace("_", " "), "mib": mib}
-        | {"about": f"{entry.name}: {number(mib)} MiB at {log.stage}"}
-        for entry in group.entries
-        for log in entry.result.generation_info.memory.memory_logs
-        for mib in [log.ram_mb if on_cpu else log.accelerator_allocated_mb]
-    ]
-    if not rows:
-        return None
-    stages = list(dict.fromkeys(printable(str(row["stage"])) for row in rows))
-    stages.sort(key=lambda stage: stage == "benchmark complete")
-    kind = "RAM" if on_cpu else "Accelerator memory"
-    base = start().encode(
-        x=alt.X("stage:N", sort=stages, title=None, axis=alt.Axis(labelAngle=0)),
-        y=alt.Y("mib:Q", title=f"{kind} of the process, MiB"),
-        detail="name:N",
-    )
-    if few := len(group.entries) <= len(COLOURS):
-        base = base.encode(color=colour("name", [entry.name for entry in group.entries]))
-    style = {"color": COLOURS[0], "opacity": 1 if few else 0.35}
-    chart = base.mark_line(strokeWidth=1.2, aria=False, **style) + dots(base, size=30, **style)
-    return svg(chart.properties(width=2 * WIDTH + 40, height=HEIGHT - 40), rows)
 
 
 def sweep_chart(curve: Curve) -> str:
@@ -182,9 +141,10 @@ def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False
     series, ruler = _series(rows), _ruler(rows)
     order = {entry.name: place for place, entry in enumerate(group.entries)}
     rows = sorted(rows, key=lambda row: order[row["name"]])
-    across = ruler.encoding(_OVERHEAD, orient="top")
+    across = ruler.encoding(_OVERHEAD, orient="top", labelOverlap=True)
+    names = alt.Axis(title=None, grid=True, gridOpacity=0.6, labelLimit=min(width - 50, 300))
     base = start().encode(
-        y=alt.Y("name:N", sort=None, axis=alt.Axis(title=None, grid=True, gridOpacity=0.6)),
+        y=alt.Y("name:N", sort=None, axis=names),
         color=colour("series", series),
     )
     zero = alt.Chart({"values": [{"y": 0}]}).mark_rule(color="#8c959f", aria=False)

@@ -15,26 +15,47 @@ function sortBy(table, heading) {
   table.tBodies[0].append(...rows);
 }
 
-function filter(table, query, count) {
-  const wanted = query.toLowerCase().split(/\s+/);
-  const rows = [...table.tBodies[0].rows];
-  for (const row of rows) {
-    const text = [...row.querySelectorAll(".words")].map((cell) => cell.textContent).join(" ");
-    row.hidden = !wanted.every((word) => text.toLowerCase().includes(word));
+// "lora/llama-r8" finds lora--llama-r8, and "x-lora" finds xlora.
+const plain = (text) => text.toLowerCase().replace(/[^\p{L}\p{N} ]/gu, "");
+
+function filter(query, count) {
+  const wanted = plain(query).split(" ").filter(Boolean);
+  for (const item of document.querySelectorAll("main [data-search]")) {
+    item.hidden = !wanted.every((word) => plain(item.dataset.search).includes(word));
   }
-  count.value = `${rows.filter((row) => !row.hidden).length} of ${rows.length}`;
+  for (const section of document.querySelectorAll("section:has([data-search])")) {
+    section.hidden = !section.querySelector("[data-search]:not([hidden])");
+  }
+  document.body.classList.toggle("filtered", wanted.length > 0);
+  const all = [...document.querySelectorAll("tr[data-search]:has(a), .study")];
+  count.value = `${all.filter((item) => !item.hidden).length} of ${all.length}`;
 }
 
 for (const table of document.querySelectorAll("table.board")) {
   for (const heading of table.tHead.rows[0].cells) {
     heading.addEventListener("click", () => sortBy(table, heading));
   }
-  const box = table.closest("section").querySelector(".filter");
-  const [input, count] = box.querySelectorAll("input, output");
-  input.addEventListener("input", () => filter(table, input.value, count));
-  filter(table, input.value, count);
-  box.hidden = false;
 }
+
+const box = document.querySelector(".filter");
+const [input, count] = box.querySelectorAll("input, output");
+input.addEventListener("input", () => filter(input.value, count));
+filter(input.value, count);
+box.hidden = false;
+
+for (const button of document.querySelectorAll(".command button")) {
+  button.hidden = !navigator.clipboard;
+  button.addEventListener("click", async () => {
+    await navigator.clipboard.writeText(button.previousElementSibling.textContent);
+    button.textContent = "Copied";
+  });
+}
+
+function closePanel() {
+  if (document.querySelector(".panel:target")) location.hash = "_";
+}
+document.addEventListener("keydown", (event) => event.key === "Escape" && closePanel());
+document.addEventListener("click", (event) => event.target.matches(".panel") && closePanel());
 
 for (const dot of document.querySelectorAll("svg path[aria-label]")) {
   const tip = document.createElementNS(dot.namespaceURI, "title");

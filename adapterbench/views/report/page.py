@@ -11,7 +11,7 @@ from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.leaderboards import Leaderboards
 from adapterbench.errors import InputError
 from adapterbench.views.grids import by_load
-from adapterbench.views.report import charts, plain, tables
+from adapterbench.views.report import charts, overview, plain, tables
 from adapterbench.views.report.load_charts import load_charts
 from adapterbench.views.studies import ViewOf
 from adapterbench.views.text import counted, printable
@@ -38,6 +38,7 @@ def render(leaderboards: Leaderboards, view_of: ViewOf) -> str:
         view_of=view_of,
         kind_of=lambda block: type(block).__name__,
         plain=plain,
+        overview=overview,
         counted=counted,
         conditions_of=Conditions.of,
         style=Markup((_HERE / "page.css").read_text(encoding="utf-8")),

@@ -13,7 +13,7 @@ from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
 from adapterbench.views import grids
 from adapterbench.views.document import Block, Heading, Items, Paragraph, markdown
-from adapterbench.views.report import tables
+from adapterbench.views.report import overview, tables
 from adapterbench.views.studies import ViewOf
 from adapterbench.views.text import printable
 
@@ -44,7 +44,10 @@ def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
     yield from (Heading("What adapters cost at inference", 1), Paragraph(ABOUT))
     for group in leaderboards.groups:
         yield Heading(tables.title(group.conditions), 2)
-        yield Paragraph(tables.subtitle(group.conditions))
+        yield from (
+            Paragraph(overview.finding(group)),
+            Paragraph(tables.subtitle(group.conditions)),
+        )
         if mixed := tables.mixed_code(group):
             yield Paragraph(mixed)
         yield tables.leaderboard(group)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from adapterbench.comparison.comparability import Conditions, default_settings
-from adapterbench.comparison.figures import figures_of, leading_arm, overheads
+from adapterbench.comparison.figures import figures_of, leading_arm, memory_over_base, overheads
 from adapterbench.comparison.leaderboards import Curve, Group, point_of
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.errors import show
@@ -13,7 +13,7 @@ from adapterbench.experiment.methods import method_name
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import BenchmarkResult
-from adapterbench.storage.fingerprint import code_of
+from adapterbench.storage.fingerprint import code_of, digest
 from adapterbench.views import grids
 from adapterbench.views.document import Cell, Grid
 from adapterbench.views.grids import arm_label
@@ -22,7 +22,17 @@ from adapterbench.views.text import counted, interval, number, percent, share
 
 def title(conditions: Conditions) -> str:
     engine = " in llama.cpp" if conditions.work["engine"] == "llama.cpp" else ""
-    return f"{conditions.model['model_id']}{engine} on {machine(conditions)}"
+    changed = "".join(f", {setting}" for setting in _changed_settings(conditions))
+    return f"{conditions.model['model_id']}{engine} on {machine(conditions)}{changed}"
+
+
+def _changed_settings(conditions: Conditions) -> list[str]:
+    work, defaults = conditions.work.items(), default_settings()
+    return [
+        f"{k}={show(v, 60)}"
+        for k, v in work
+        if k not in ("task", "engine") and v != defaults.get(k)
+    ]
 
 
 def machine(conditions: Conditions) -> str:
@@ -34,18 +44,15 @@ def machine(conditions: Conditions) -> str:
 
 
 def subtitle(conditions: Conditions) -> str:
-    model, defaults = conditions.model, default_settings()
+    model, work = conditions.model, conditions.work
     revision = model["model_revision"]
+    inputs = [f"{name} ({n} tokens)" if n else name for name, n in conditions.lengths.items()]
     facts = [
         str(conditions.work["task"]),
         " and ".join(model["base_dtypes"] or []),
         f"revision {revision[:7]}" if revision else "",
-        f"categories {', '.join(conditions.prompts)}" if conditions.prompts else "",
-        *(
-            f"{key}={show(value, 120)}"
-            for key, value in conditions.work.items()
-            if key != "task" and value != defaults.get(key)
-        ),
+        "inputs " * bool(inputs) + ", ".join(inputs),
+        f"{work['max_new_tokens']} new tokens" * (work["task"] not in ("forward", "text-to-image")),
     ]
     return "; ".join(filter(None, facts))
 
@@ -70,15 +77,25 @@ def method(result: BenchmarkResult) -> str:
 def leaderboard(group: Group) -> Grid:
     arms = _arms(group.entries)
     return Grid.of(
-        (
-            {"Experiment": Cell(entry.name), "Method": Cell(method(entry.result).lower())}
-            | _overheads(entry.result, arms)
-            | _phases(entry.result)
-            | _costs(entry.result)
-            for entry in group.entries
-        ),
-        left=2,
+        {"Experiment": name_cell(entry)}
+        | _overheads(entry.result, arms)
+        | _phases(entry.result)
+        | _costs(entry.result)
+        for entry in group.entries
     )
+
+
+def name_cell(entry: Entry, text: str | None = None) -> Cell:
+    run, count = entry.result.run_info, len(entry.result.run_info.warnings)
+    words = [entry.name, method(entry.result), run.folder, entry.result.meta_info.model_id]
+    flag = counted(count, "warning") * bool(count)
+    return Cell(
+        text or entry.name, aside=flag, link=anchor(entry), search=" ".join(filter(None, words))
+    )
+
+
+def anchor(entry: Entry) -> str:
+    return f"result-{digest([entry.place, entry.commit])[:8]}"
 
 
 def sweep_table(curve: Curve) -> Grid:
@@ -87,6 +104,7 @@ def sweep_table(curve: Curve) -> Grid:
         arm = leading_arm(entry.result)[1]
         rows.append(
             {key: Cell(plain(point_of(entry)[key])) for key in curve.keys}
+            | {curve.keys[0]: name_cell(entry, plain(point_of(entry)[curve.keys[0]]))}
             | _overheads(entry.result, arms)
             | _phases(entry.result)
             | {heading: Cell(text) for heading, text in grids.speeds(arm).items()}
@@ -101,7 +119,7 @@ def history_table(histories: dict[str, list[Group]]) -> Grid:
     return Grid.of(
         (
             {
-                "Experiment": Cell(name),
+                "Experiment": Cell(name, search=name),
                 "Measured": Cell(f"{entry.started:%Y-%m-%d %H:%M}"),
                 "Commit": Cell((entry.commit or "")[:7] or "none"),
                 "On": Cell(title(group.conditions)),
@@ -118,7 +136,7 @@ def unranked_table(entries: Sequence[Entry]) -> Grid:
     arms = _arms(entries)
     return Grid.of(
         (
-            {"Experiment": Cell(entry.name), "Model": Cell(str(entry.result.meta_info.model_id))}
+            {"Experiment": name_cell(entry), "Model": Cell(str(entry.result.meta_info.model_id))}
             | _overheads(entry.result, arms)
             for entry in entries
         ),
@@ -126,11 +144,23 @@ def unranked_table(entries: Sequence[Entry]) -> Grid:
     )
 
 
-def details(result: BenchmarkResult) -> list[Grid]:
+def details(result: BenchmarkResult) -> list[tuple[str, str, Grid]]:
+    """Each table has a heading and a caption."""
     info = result.generation_info
-    parts = (grids.by_category, grids.by_arm, grids.by_quality, grids.by_stage, grids.by_energy)
-    tables = [*(part(info) for part in parts), _memory(result)]
-    return [table for table in tables if len(table.headings) > 1]
+    other_process = "All arms are loaded here, so a figure can lie above an arm's own peak."
+    parts = [
+        ("By category", "", grids.by_category(info)),
+        ("By arm", "A peak is what that arm needs alone.", grids.by_arm(info)),
+        ("Output against the base's", "", grids.by_quality(info)),
+        ("Energy", "", grids.by_energy(info)),
+        (
+            "By stage",
+            "Loading can need more than the peak, which is that of running.",
+            grids.by_stage(info),
+        ),
+        ("Memory of the whole process", other_process, _memory(result)),
+    ]
+    return [part for part in parts if len(part[2].headings) > 1]
 
 
 def _memory(result: BenchmarkResult) -> Grid:
@@ -173,17 +203,27 @@ def _phases(result: BenchmarkResult) -> dict[str, Cell]:
 
 def _costs(result: BenchmarkResult) -> dict[str, Cell]:
     figures, hundredths = figures_of(result, leading_arm(result)[0]), partial(number, decimals=2)
+    if result.meta_info.adapter_weights == "fresh":
+        figures |= dict.fromkeys(["answer_loss", "top1_agreement", "cosine_similarity"])
     return {
         "Parameters": _cell(figures["trainable_params"], number),
         "Adapter MiB": _cell(figures["adapter_size_mb"], hundredths),
-        "Peak RAM MiB": _cell(figures["peak_ram_memory_mb"], number),
-        "Peak GPU MiB": _cell(figures["peak_accelerator_memory_mb"], number),
+        **_extra_memory(result),
         "Answer loss": _cell(figures["answer_loss"], partial(number, decimals=3)),
         "Top-1 agreement": _cell(figures["top1_agreement"], share),
         "Cosine to base": _cell(figures["cosine_similarity"], partial(number, decimals=4)),
         "Energy": _cell(figures["measured_energy_overhead_pct"], percent),
         "Energy, estimated": _cell(figures["estimated_energy_overhead_pct"], percent),
     }
+
+
+def _extra_memory(result: BenchmarkResult) -> dict[str, Cell]:
+    if not (found := memory_over_base(result, leading_arm(result)[0])):
+        return {}
+    cell = Cell(f"{found.extra:+z,.0f}", found.extra)
+    if abs(found.extra) < found.resolution:
+        cell = Cell(f"±{found.resolution:,.0f}", 0)
+    return {f"{found.kind} over base, MiB": cell}
 
 
 def _cell(value: float | None, write: Callable[[float | None], str]) -> Cell:

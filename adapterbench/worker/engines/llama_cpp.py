@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
+from statistics import median
 from typing import IO, Any
 
 import numpy as np
@@ -31,6 +32,8 @@ from adapterbench.worker.engines.servers import (
 from adapterbench.worker.process import yield_to_parent
 
 _INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
+# A prefill cannot be cut into turns, and so brings most of the noise. It is repeated instead.
+_PREFILLS = 3
 # llama-server fails a request whose output is no text, as when a turn begins inside a letter.
 ANY_TEXT = {"grammar": r"root ::= [\x01-\uD7FF\uE000-\U0010FFFF]+"}
 
@@ -168,6 +171,7 @@ class _SlotTurns(WholeRequest):
     ) -> None:
         super().__init__(server, adapter, completion)
         self._generate, self._slot, self._tokens = server.generate, slot, list[int]()
+        self._prefills: list[float] = []
 
     def advance(self, slices: float = float("inf")) -> None:
         prompt, made = list(map(int, self._completion.prompt)), len(self._tokens)
@@ -178,6 +182,10 @@ class _SlotTurns(WholeRequest):
         else:
             self._generate(self._adapter, Completion(prompt[:1], 1), self._slot)
             reply, times = self._generate(self._adapter, Completion(prompt, steps), self._slot)
+            self._prefills.append(times[0])
+            if slices == 1 and len(self._prefills) < _PREFILLS:
+                return
+            times[0] = median(self._prefills)
         # In place of a token that was held back, any other keeps the length right.
         self._tokens += ([prompt[-1]] * steps + reply.tokens)[-steps:]
         self.output = Reply([], len(prompt), "", self._tokens)

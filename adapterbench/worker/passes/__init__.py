@@ -10,10 +10,10 @@ from adapterbench.worker.passes.bench import Bench, set_up
 from adapterbench.worker.passes.counts import count_steps
 from adapterbench.worker.passes.energy import measure_energy
 from adapterbench.worker.passes.highwater import HighWater
-from adapterbench.worker.passes.isolation import measure_apart
+from adapterbench.worker.passes.isolation import load_and_weigh
 from adapterbench.worker.passes.memory import log_memory, measure_memory
 from adapterbench.worker.passes.quality import measure_quality
-from adapterbench.worker.passes.timing import time_in_lockstep, warm_up, warm_up_briefly
+from adapterbench.worker.passes.timing import time_by_roster, warm_up, warm_up_briefly
 
 
 def measure(experiment: Experiment, report: Report) -> None:
@@ -22,16 +22,15 @@ def measure(experiment: Experiment, report: Report) -> None:
 
         measure_in_server(experiment, report)
         return
-    apart = measure_apart(experiment, report)
-    with set_up(experiment, report) as bench:
+    loaded, apart = load_and_weigh(experiment, report)
+    with set_up(experiment, report, loaded=loaded) as bench:
         run_passes(bench, apart, report)
 
 
 def run_passes(bench: Bench, apart: Sequence[Event], report: Report) -> None:
     settings = bench.experiment.settings
     memory_and_warm_up(bench, apart, report)
-    time_in_lockstep(bench, report)
-    count_steps(bench, report)
+    time_by_roster(bench, count_steps(bench, report), report)
     if settings.quality:
         measure_quality(bench, report)
         measure_answer_loss(bench, report)

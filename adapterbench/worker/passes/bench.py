@@ -71,14 +71,18 @@ class Bench:
         return {category: len(group) for category, group in self.requests.items()}
 
 
-@contextmanager
-def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) -> Iterator[Bench]:
-    """With `only`, nothing stays in memory but what that one arm needs."""
-    settings = experiment.settings
+@dataclass(frozen=True)
+class Loaded:
+    workload: Workload
+    meter: Meter
+    window: Window
+
+
+def load_base(experiment: Experiment, report: Report) -> Loaded:
     admit_bitsandbytes(experiment)
     device = _open_device(experiment, report)
     report(device.describe())
-    meter = open_meter(settings.energy, device)
+    meter = open_meter(experiment.settings.energy, device)
     log_memory("start", device, report)
     report_loading(experiment, report)
 
@@ -89,11 +93,24 @@ def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) 
     for warning in idle_settings(workload):
         report(Note(warning))
     device.narrow_to({parameter.device for parameter in workload.model.parameters()})
-    workload.is_shared = not only
-    original = None if only else checksum(workload.model.parameters())
     report(device.describe())
     report(describe_base(workload))
     log_memory("base_model_loaded", device, report)
+    return Loaded(workload, meter, loading)
+
+
+@contextmanager
+def set_up(
+    experiment: Experiment,
+    report: Report,
+    only: ArmSpec | None = None,
+    loaded: Loaded | None = None,
+) -> Iterator[Bench]:
+    """With `only`, nothing stays in memory but what that one arm needs."""
+    loaded = loaded or load_base(experiment, report)
+    settings, workload, device = experiment.settings, loaded.workload, loaded.workload.device
+    workload.is_shared = not only
+    original = None if only else checksum(workload.model.parameters())
 
     report(Progress("build_arms"))
     arms = _build_arms(workload, only, report)
@@ -116,7 +133,9 @@ def set_up(experiment: Experiment, report: Report, only: ArmSpec | None = None) 
                     compile_arm(arm, requests, experiment, report)
                 ready.append(arm)
         engine = InProcess(device.synchronize)
-        yield Bench(workload, ready, requests, scheduler, engine, meter, loading, allowance)
+        yield Bench(
+            workload, ready, requests, scheduler, engine, loaded.meter, loaded.window, allowance
+        )
     if original and checksum(workload.model.parameters()) != original:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
 

@@ -27,10 +27,14 @@ class StepCounter:
         self._totals.clear()
 
 
-def count_steps(bench: Bench, report: Report) -> None:
+def count_steps(bench: Bench, report: Report) -> set[str]:
+    """Returns the arms whose steps count the same as the first arm's."""
     report(Progress("counting"))
+    counted = {}
     for arm in bench.arms:
         copy, counter = arm.copy(), StepCounter()
         with torch.compiler.set_stance("force_eager"), Watching(counter.note):
             run_briefly(copy, smallest(bench.requests), counter.end_step)
         report(WorkCounted(arm.name, counter.by_phase))
+        counted[arm.name] = counter.by_phase
+    return {name for name, counts in counted.items() if counts == counted[bench.arms[0].name]}

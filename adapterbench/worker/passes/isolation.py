@@ -1,12 +1,13 @@
-"""Peak memory from a process for each arm, which loads that arm and nothing else.
+"""Peak memory from a process for each arm, which holds that arm and nothing else.
 
-Each is a fork of the worker, made before it has loaded anything, so no import is paid for twice.
+Each is a fork of the worker, made once the base is loaded, so that is paid for only once.
 """
 
 import ctypes
 import multiprocessing
 import os
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from mmap import PAGESIZE
@@ -21,25 +22,30 @@ from adapterbench.schema.generation import MemoryLog
 from adapterbench.schema.messages import Event, Peak, Progress, Report
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.devices import select_device
-from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.bench import Loaded, load_base, set_up
 from adapterbench.worker.passes.memory import countdown, measure_memory
 from adapterbench.worker.process import is_worker, yield_to_parent
 
 _PRESENT = 63
+# The cache of this many tokens is far below what RAM can be read to.
+_FEW_TOKENS = 64
 
 
-def measure_apart(experiment: Experiment, report: Report) -> list[Event]:
-    """Peaks and memory logs. An arm that fails has none, and says why when it is built again."""
+def load_and_weigh(experiment: Experiment, report: Report) -> tuple[Loaded, list[Event]]:
+    """Also peaks and memory logs. An arm that fails has none, and says why when built again."""
     admit_bitsandbytes(experiment)
     import_what_peft_will()
     specs = [spec for spec in experiment.arms if not spec.skipped]
     if not _may_fork(experiment) or any(spec.compiled for spec in specs):
-        return []
+        return load_base(experiment, report), []
+    # OpenMP hangs in a fork of a thread that has used it.
+    with ThreadPoolExecutor(1) as aside:
+        loaded = aside.submit(load_base, experiment, report).result()
     context, pages, found = multiprocessing.get_context("fork"), _library_pages(), list[Event]()
     for spec, left in zip(specs, countdown(len(specs)), strict=True):
-        report(Progress("memory" if found else "load_model", left))
+        report(Progress("memory", left))
         reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=_alone, args=(experiment, spec, pages, writer))
+        child = context.Process(target=_alone, args=(loaded, spec, pages, writer))
         child.start()
         writer.close()
         with reader, suppress(EOFError):
@@ -47,25 +53,30 @@ def measure_apart(experiment: Experiment, report: Report) -> list[Event]:
         child.join()
         if not found:
             break
-    return found
+    return loaded, found
 
 
 def _may_fork(experiment: Experiment) -> bool:
-    """A fork can use neither an accelerator, nor threads that torch had started before it."""
+    """A fork cannot use an accelerator."""
     with suppress(LookupError):
         on_cpu = select_device(experiment.settings.device).kind == "cpu"
         return on_cpu and sys.platform == "linux" and is_worker()
     return False
 
 
-def _alone(experiment: Experiment, spec: ArmSpec, pages: list[int], parent: Connection) -> None:
+def _alone(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) -> None:
     yield_to_parent()
     for page in pages:
         ctypes.string_at(page, 1)
     events: list[Event] = []
     only = replace(spec, optional=False)
-    with set_up(experiment.changed(energy="off"), lambda event: None, only) as bench:
-        measure_memory(bench.arms, bench.requests, bench.device, events.append)
+    workload = loaded.workload
+    with set_up(workload.experiment, lambda event: None, only, loaded) as bench:
+        requests = {
+            name: [workload.shortened(r) if r.load.delivers <= _FEW_TOKENS else r for r in group]
+            for name, group in bench.requests.items()
+        }
+        measure_memory(bench.arms, requests, bench.device, events.append)
     parent.send([event for event in events if isinstance(event, Peak | MemoryLog)])
 
 

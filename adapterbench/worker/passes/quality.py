@@ -27,6 +27,7 @@ _EPSILONS = 8
 # furthest of millions by up to 30.
 _EPSILONS_OF_LOGITS = 32
 _ROWS_AT_ONCE = 32
+QUALITY_FAILED = "Quality could not be measured"
 _PREDICTIONS = ("tokens", "labels")
 
 
@@ -55,7 +56,7 @@ def compare_outputs(bench: Bench, report: Report) -> None:
     try:
         report(Scored(_score(bench, report)))
     except RuntimeError as error:
-        problem = f"Quality could not be measured: {first_line(error)} The times stand."
+        problem = f"{QUALITY_FAILED}: {first_line(error)} The times stand."
         report(Note(f"{problem} Lower quality_tokens, or turn quality off."))
 
 

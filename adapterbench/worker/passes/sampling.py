@@ -9,6 +9,8 @@ from adapterbench.schema.messages import StopReason
 from adapterbench.stats.samples import Generation
 from adapterbench.stats.stopping import PILOT_ROUNDS, growth_needed
 
+ROUNDS_FOR_AN_INTERVAL = 3
+
 
 class SamplingPlan:
     """A round is one prompt from each category, so all of them see the machine's every mood."""
@@ -20,7 +22,10 @@ class SamplingPlan:
         clock: Callable[[], float] = time.perf_counter,
         budget_factor: float = 1.0,
         least_rounds: int = 1,
+        grace_s: float = 0.0,
     ) -> None:
+        """The first rounds, without which an interval is very wide, may take `grace_s` longer."""
+        self._grace = grace_s
         self._counts, self._clock, self._least = prompt_counts, clock, least_rounds
         self._aim = settings.precision_pct
         self._budget = budget_factor * (settings.time_budget_s or math.inf)
@@ -45,7 +50,8 @@ class SamplingPlan:
             for category in due:
                 # The first round always runs: without it a category would have no figure.
                 optional = self._done[category] >= self._least
-                if optional and self._budget_left() < self._durations[category] / 2:
+                grace = self._grace * (self._done[category] < ROUNDS_FOR_AN_INTERVAL)
+                if optional and self._budget_left() + grace < self._durations[category] / 2:
                     self.stopped_by = "time_budget_s"
                     return
                 before = self._clock()

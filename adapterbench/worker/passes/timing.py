@@ -3,7 +3,7 @@
 import gc
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,6 +16,7 @@ from adapterbench.worker.engines.interface import Request, Requests, StepCallbac
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.compilation import graphs_compiled
 from adapterbench.worker.passes.neighbours import watching_neighbours
+from adapterbench.worker.passes.roster import Roster
 from adapterbench.worker.passes.sampling import SamplingPlan
 from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
 from adapterbench.worker.process import resumptions
@@ -37,13 +38,12 @@ def warm_up(bench: Bench, runs: int, report: Report) -> None:
 
 
 def warm_up_briefly(bench: Bench, report: Report) -> None:
-    """One whole run of the smallest input, and the first steps of each category's largest."""
-    least = smallest(bench.requests)
-    warm_up(replace(bench, requests={least.category: [least]}), 1, report)
-    for group in bench.requests.values():
-        report(Progress("warm_up"))
-        for arm in bench.arms:
-            run_briefly(arm.copy(), max(group, key=lambda request: request.size))
+    """The first steps of the smallest input for each arm, and of the largest for the base."""
+    report(Progress("warm_up"))
+    for arm in bench.arms:
+        arm.job(bench.workload.shortened(smallest(bench.requests)))(StepCallbacks())
+    requests = (request for group in bench.requests.values() for request in group)
+    run_briefly(bench.arms[0].copy(), max(requests, key=lambda request: request.size))
 
 
 class _Pauses:
@@ -82,6 +82,34 @@ def time_in_lockstep(
         )
 
 
+def time_by_roster(bench: Bench, like_the_base: Collection[str], report: Report) -> None:
+    """As `time_in_lockstep`, where an arm may sit a generation out."""
+    experiment, specs = bench.experiment, [arm.spec for arm in bench.arms]
+    roster = Roster(
+        specs, like_the_base, experiment.settings, bench.prompt_counts, experiment.grace_s
+    )
+    # The roster keeps the budgets of a group. This one only has to outlast them.
+    if (members := len({spec.member for spec in specs[1:]})) > 1:
+        budget = experiment.unhurried().settings.time_budget_s
+        experiment = experiment.changed(time_budget_s=budget and budget * members)
+
+    def once(request: Request) -> tuple[Generation, dict[str, Any]]:
+        due = roster.arms_for(request.category)
+        return time_once(replace(bench, arms=[a for a in bench.arms if a.name in due]), request)
+
+    def is_enough(generation: Generation) -> bool:
+        roster.record(generation)
+        return roster.is_done
+
+    def relay(event: Event) -> None:
+        report(Stopped("time_budget_s") if isinstance(event, Stopped) and roster.is_done else event)
+
+    with watching_neighbours(bench.device, report):
+        time_rounds(
+            experiment, bench.requests, len(specs), once, bench.workload.render, relay, is_enough
+        )
+
+
 def time_rounds(
     experiment: Experiment,
     requests: Requests,
@@ -95,7 +123,9 @@ def time_rounds(
     """For any engine."""
     factor, seen, pauses = experiment.budget_factor(arms), set(), _Pauses(report)
     counts = {category: len(group) for category, group in requests.items()}
-    plan = SamplingPlan(experiment.settings, counts, pauses.clock, factor, least_rounds)
+    plan = SamplingPlan(
+        experiment.settings, counts, pauses.clock, factor, least_rounds, experiment.grace_s
+    )
     with collector_paused():
         for category, index in plan:
             pauses.report(Progress("timing", plan.seconds_left()))

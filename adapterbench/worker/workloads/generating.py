@@ -147,6 +147,11 @@ class Generating(Workload):
                     **request.arguments,
                 )
 
+    def shortened(self, request: Request) -> Request:
+        params = request.payload.params
+        fewer = params | {"max_new_tokens": min(params["max_new_tokens"], 2)}
+        return replace(request, payload=replace(request.payload, params=fewer))
+
     def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
         """The logits of the first tokens of a greedy generation."""
         call: Call = request.payload

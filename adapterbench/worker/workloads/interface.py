@@ -69,6 +69,10 @@ class Workload(Base):
         """For each sample of a batch, rows like those of `predict`."""
         raise NotImplementedError("this task passes no arguments on to the model")
 
+    def shortened(self, request: Request) -> Request:
+        """With only its first steps, where the task can end a run early."""
+        return request
+
     def keep_only(self, model: nn.Module) -> None:
         """Lets go of the base, so that the weights which this model does not share are freed."""
         self.model = model

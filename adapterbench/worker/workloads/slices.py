@@ -19,7 +19,8 @@ from adapterbench.worker.devices import Device, cpu_cache_bytes
 from adapterbench.worker.tensors import size_in_bytes, tensors_of, unwrapped
 
 # From about this many tokens on, arithmetic outweighs reading the weights.
-_TOKENS_PER_READ = 64
+_TOKENS_PER_READ = 32
+_ASSUMED_CACHE = 32 * MIB
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def plan_splits(
         return SplitPoints()
     # Arms share weights. A slice that fits the cache would be served from it for all arms but the
     # first, and so run faster than it does in a model on its own.
-    enough = max(64 * MIB, 1.25 * cpu_cache_bytes()) / max(1, tokens / _TOKENS_PER_READ)
+    enough = 1.25 * max(_ASSUMED_CACHE, cpu_cache_bytes()) / max(1, tokens / _TOKENS_PER_READ)
     per_block = size_in_bytes(tensors_of(lists[name])) / count
     weights = (tensor for module in modules.values() for tensor in module.parameters(recurse=False))
     outside = max(size_in_bytes(weights) - per_block * count, 0)

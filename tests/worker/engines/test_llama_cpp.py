@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from types import SimpleNamespace
 
 import peft
 import psutil
@@ -17,7 +18,7 @@ from adapterbench import InputError
 from adapterbench.errors import ServerError
 from adapterbench.experiment import load_one
 from adapterbench.worker.engines.llama_cpp import LlamaServer, llama_server
-from adapterbench.worker.engines.servers import Completion
+from adapterbench.worker.engines.servers import Completion, Reply
 from adapterbench.worker.passes.conversion import Conversion
 from adapterbench.worker.passes.deployment import in_llama_cpp
 from benchmarks.small_model import DORA, LORA, PREFIX
@@ -271,3 +272,16 @@ def test_a_request_may_end_inside_a_letter(trained, tiny_model):
         forced = {"logit_bias": [[first_half, 1000]]}
         server.client.stream = lambda path, body: stream(path, body | forced)
         assert len(server.complete(None, Completion(IDS, 1)).times) == 1
+
+
+def test_a_prefill_is_the_median_of_three_turns():
+    prefills = iter([9.0, 1.0, 2.0])
+
+    def generate(adapter, completion, slot):
+        return Reply([], 1, "", [7]), [next(prefills) if completion.prompt == IDS else 0.0]
+
+    run = LlamaServer.start(SimpleNamespace(generate=generate), None, Completion(IDS, 1), 0)
+    for _ in range(3):
+        assert not run.done
+        run.advance(1)
+    assert (run.done, run.steps) == (True, {"prefill": [[2.0]]})

@@ -70,7 +70,7 @@ def test_virtual_tokens_do_not_shift_the_comparison(experiment, tiny_model, ids)
 def test_a_fresh_lora_is_called_the_identity(experiment, initialisation):
     result = run_here(experiment(LORA | {"init_lora_weights": initialisation}))
     assert result.generation_info.quality["adapter"].unchanged
-    assert "Its output equals the base's" in screen_of(result)
+    assert "untrained, so its output equals the base's" in screen_of(result)
 
 
 def test_merging_into_a_quantized_base_shows_its_drift(experiment):

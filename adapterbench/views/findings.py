@@ -1,0 +1,124 @@
+"""What a run found, in plain sentences, for the screen and the page."""
+
+import shlex
+from collections.abc import Iterator
+
+from adapterbench.comparison.figures import leading_arm, memory_over_base
+from adapterbench.schema.generation import ArmResult, GenerationInfo
+from adapterbench.schema.result import BenchmarkResult
+from adapterbench.stats.samples import BASE
+from adapterbench.views import grids
+from adapterbench.views.text import (
+    counted,
+    interval,
+    loss_change_text,
+    number,
+    overhead_text,
+    percent,
+    rough,
+    share,
+)
+
+_SUBJECTS = {
+    "adapter": "The adapter",
+    "merged": "Merged, it",
+    "control": "The control",
+    "unquantized": "The unquantized model",
+}
+
+
+def about_arm(name: str, result: BenchmarkResult) -> Iterator[str]:
+    """The answer comes first."""
+    info = result.generation_info
+    if (arm := info.arms[name]).skipped:
+        yield f"No {name} arm: {arm.skipped.rstrip('.')}."
+    if arm.overhead_pct is None:
+        return
+    yield _time(name, arm, info)
+    if name == leading_arm(result)[0]:
+        if len(phases := grids.phases(arm)) > 1:
+            parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in phases.items())
+            yield f"{grids.spoken(parts)}."
+        yield from _memory(name, result)
+    if output := _output(name, info):
+        yield output
+    if info.answers and (loss := (info.quality or {}).get(name)) and loss.answer_loss:
+        yield (
+            f"Its loss on {counted(len(info.answers.tokens), 'answer')} is "
+            f"{loss.answer_loss:.3f}, a change of {loss_change_text(loss)} from the base's."
+        )
+
+
+def next_step(result: BenchmarkResult) -> str | None:
+    info, folder = result.generation_info, result.run_info.folder
+    arm = info.arms.get(info.subject or "", ArmResult())
+    if arm.verdict != "slower":
+        return "Next: for a tighter interval, raise time_budget_s." * (arm.verdict == "unsure")
+    merged = ((n, a) for n, a in info.arms.items() if a.variant_of and _costs_nothing(a, info))
+    for name, _ in merged:
+        drift = (quality := (info.quality or {}).get(name)) and quality.against_adapter
+        if not (drift and drift.unchanged is False):
+            return "Next: to lose the overhead, deploy it merged: model.merge_and_unload()."
+    engine = result.meta_info.engine
+    if folder and (not engine or engine.name == "transformers"):
+        return f"Next: to see why it is slower, run explain {shlex.quote(folder)}"
+    return None
+
+
+def _costs_nothing(arm: ArmResult, info: GenerationInfo) -> bool:
+    same_work = arm.counts and arm.counts == info.arms[BASE].counts
+    return arm.verdict == "same" or bool(same_work and arm.verdict == "unsure")
+
+
+def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
+    subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
+    if arm.overhead_ci_pct is None:
+        return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
+    if arm.verdict == "unsure" and not (arm.variant_of and _costs_nothing(arm, info)):
+        low, high = arm.overhead_ci_pct
+        extent = f"between {-low:.1f}% faster and {high:.1f}% slower than the base"
+        return f"{subject} is {extent}: too noisy to tell."
+    claim = {
+        "slower": f"takes {value:.1f}% longer than the base",
+        "faster": f"takes {-value:.1f}% less time than the base",
+        "unsure": f"does the same work as the base: {percent(value)}",
+    }.get(arm.verdict or "", f"is as fast as the base: {percent(value)}")
+    return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
+
+
+def _memory(name: str, result: BenchmarkResult) -> Iterator[str]:
+    arm, size = result.generation_info.arms[name], result.meta_info.model_size.adapter_size_mb
+    sentences = [f"It weighs {number(size, 2)} MiB."] * bool(size and arm.adapter)
+    if found := memory_over_base(result, name):
+        extra = f"{abs(found.extra):,.0f} {'more' if found.extra > 0 else 'less'} than the base's"
+        clear = abs(found.extra) > max(found.resolution, 0.5)
+        against = extra if clear else "about as for the base"
+        sentences.append(f"Peak {found.kind} is {number(found.peak)} MiB, {against}.")
+    if sentences:
+        yield " ".join(sentences)
+
+
+def _output(name: str, info: GenerationInfo) -> str | None:
+    if (quality := (info.quality or {}).get(name)) is None:
+        return None
+    difference, other = (
+        (quality.against_adapter, "unmerged") if quality.against_adapter else (quality, "base")
+    )
+    if difference.unchanged is False and difference.top1_agreement is None:
+        distance = rough(100 * (difference.relative_difference or 0))
+        return f"Its {quality.compared} differ from the {other} model's by {distance}%."
+    if difference.unchanged is False:
+        agreement, what = share(difference.top1_agreement), quality.compared.removesuffix("s")
+        adapter = info.arms[name].adapter
+        untrained = " It is untrained, so that says nothing of the method."
+        fresh = bool(adapter and adapter.weights == "fresh")
+        text = f"It predicts the same {what} as the {other} model {agreement} of the time."
+        return text + untrained * fresh
+    if difference.unchanged and (difference.mean_logit_difference or 0) > 1e-4:
+        return f"Its output equals the {other} model's, within the rounding of its dtype."
+    if difference.unchanged and name == info.subject:
+        adapter = info.arms[name].adapter
+        if adapter and adapter.weights == "trained":
+            return "Its output equals the base's."
+        return "It is untrained, so its output equals the base's. Its timing still holds."
+    return None

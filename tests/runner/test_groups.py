@@ -1,0 +1,103 @@
+"""Experiments of a suite that share one lockstep."""
+
+import os
+import signal
+
+import pytest
+from support import run_here
+
+from adapterbench import load
+from adapterbench.experiment import load_one
+from adapterbench.runner.groups import groups_of
+from adapterbench.worker import arms
+from adapterbench.worker.passes import group
+from benchmarks.small_model import DORA, LORA, PREFIX
+
+pytestmark = pytest.mark.usefixtures("in_process")
+
+
+def results(run):
+    return {r["run_info"]["experiment_name"]: load(r["path"]) for r in run.json()["results"]}
+
+
+def shape(value):
+    """Its keys, and which of them hold anything."""
+    if isinstance(value, dict):
+        return {key: shape(item) for key, item in value.items() if key != "shared_with"}
+    return value is not None
+
+
+def test_each_gets_the_result_that_it_would_alone(experiment, cli):
+    invoked = LORA | {"alora_invocation_tokens": [5], "task_type": "CAUSAL_LM", "unheard_of": 1}
+    adapters = {"a": invoked, "b": DORA, "c": PREFIX}
+    folders = {f"m--{n}": experiment(config, name=f"m/{n}") for n, config in adapters.items()}
+    for name, result in results(cli("experiments", "--json")).items():
+        alone, info = run_here(folders[name]), result.generation_info
+        assert info.sampling.shared_with == [other for other in folders if other != name]
+        assert shape(info.model_dump()) == shape(alone.generation_info.model_dump())
+        assert result.meta_info.parameters == alone.meta_info.parameters
+        assert info.quality == alone.generation_info.quality
+        logs = (
+            [log.stage for log in r.generation_info.memory.memory_logs] for r in (result, alone)
+        )
+        assert next(logs) == next(logs)
+        about = [
+            [w for w in r.run_info.warnings if "LoRA" in w or "unheard" in w]
+            for r in (result, alone)
+        ]
+        assert about[0] == about[1]
+        assert len(about[0]) == 2 * (name == "m--a")
+
+
+@pytest.mark.parametrize("fault", ["crash", "write", "typo"])
+def test_a_fault_costs_only_its_own_experiment(experiment, cli, monkeypatch, fault):
+    attach = arms.attach_adapter
+
+    def faulty(base, spec, report):
+        adapted = attach(base, spec, report)
+        if spec.adapter.config["r"] == 3 and fault == "write":
+            next(base.model.parameters()).data += 1
+        elif spec.adapter.config["r"] == 3:
+            adapted.model.base_model.model.lm_head.register_forward_pre_hook(crash_in_the_end)
+        return adapted
+
+    def crash_in_the_end(module, inputs, calls=[]):  # noqa: B006
+        calls.append(1)
+        assert len(calls) < 12
+
+    monkeypatch.setattr(arms, "attach_adapter", faulty)
+    bad = LORA | {"r": 3} | ({"target_modules": ["typo"]} if fault == "typo" else {})
+    for name, adapter in {"a": bad if fault == "crash" else LORA, "b": bad, "c": LORA}.items():
+        experiment(adapter, name=f"m/{name}", prompts={"short": ["Hi"]})
+    found = results(cli("experiments", "--json"))
+    statuses = [result.run_info.status for result in found.values()]
+    assert statuses == ["failed" if fault == "crash" else "success", "failed", "success"]
+    assert found["m--c"].generation_info.sampling.generations == 2
+    assert bool(found["m--c"].generation_info.sampling.shared_with) is (fault == "typo")
+
+
+def test_ctrl_c_saves_the_first_and_stops(experiment, cli, monkeypatch):
+    monkeypatch.setattr(group, "run_passes", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    experiment(name="m/a"), experiment(name="m/b")
+    run = cli("experiments", "--json")
+    assert (run.code, [r.run_info.status for r in results(run).values()]) == (130, ["cancelled"])
+
+
+def test_only_equal_work_is_grouped(experiment):
+    kinds = [
+        {},
+        {"adapter": DORA},
+        {"max_new_tokens": 9},
+        {"arms": ["control"]},
+        {"arms": ["control"]},
+    ]
+    kinds += [{"prompts": {"short": ["Other"]}}, {}, {}, {}]
+    loaded = [load_one(experiment(name=f"m/{n}", **kind)) for n, kind in enumerate(kinds)]
+    groups = ["".join(member.name[-1] for member in each) for each in groups_of(loaded, 4)]
+    assert groups == ["016", "78", "2", "3", "4", "5"]
+
+
+def test_alone(experiment, cli):
+    experiment(name="m/a"), experiment(name="m/b")
+    found = results(cli("experiments", "--alone", "--json")).values()
+    assert [result.generation_info.sampling.shared_with for result in found] == [[], []]
