@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 from support import git, synthetic
 
 from adapterbench.schema.generation import Prompt
@@ -100,3 +101,11 @@ def wait_for_a_sign(experiment, report):
 def killed_in_full_fine_tuning(_, report):
     report(Straining("full"))
     os.kill(os.getpid(), signal.SIGKILL)
+
+
+def serve_for_ever(base, report):
+    from adapterbench.worker.engines.llama_cpp import find_program, llama_server
+
+    with llama_server(find_program(None), base, [], {"threads": 1}, 60):
+        report(psutil.Process().children()[0].pid)
+        time.sleep(600)

@@ -54,7 +54,7 @@ def command(
     verbose: options.Verbose = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Measure what a PEFT adapter costs at inference, against its base model.
+    """Measure what a PEFT adapter costs, against its base model.
 
     An experiment is a folder with an adapter_config.json, such as experiments/lora/llama-r8. A
     suite of several skips those that have an up-to-date result.

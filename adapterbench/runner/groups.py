@@ -46,7 +46,8 @@ def groups_of(experiments: Sequence[Experiment], largest: int) -> list[list[Expe
     for members in alike.values():
         size = math.ceil(len(members) / math.ceil(len(members) / largest))
         groups += [members[start : start + size] for start in range(0, len(members), size)]
-    return groups
+    places = {id(experiment): place for place, experiment in enumerate(experiments)}
+    return sorted(groups, key=lambda group: places[id(group[0])])
 
 
 def run_group(members: Sequence[Experiment], watch: Watch, verbose: bool) -> Iterator[Outcome]:

@@ -62,12 +62,18 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         yield Heading("Work added to a step, in percent of the base's", 4)
         yield Grid.of(_counts(counted_only), left=3)
     if commands := [c.compare_command for c in both if c.compare_command]:
-        yield from (Heading("To settle it, time both forms in one lockstep", 4), Items(commands))
+        yield from (
+            Heading("To settle it, time both forms in one lockstep", 4),
+            Items(commands, may_wrap=False),
+        )
         if any("_FOLDER" in command for command in commands):
             yield Paragraph("Where it says FOLDER, name a folder that holds that form.")
     if failed := having("failed"):
         yield Heading("Failed", 4)
-        yield Items([f"{change.name}: {change.error or 'no cause recorded'}" for change in failed])
+        yield Items(
+            [f"{change.name}: {change.error or 'no cause recorded'}" for change in failed],
+            may_wrap=False,
+        )
     for title, changes in (("Added", having("added")), ("No longer failing", having("mended"))):
         if changes:
             yield from (Heading(title, 4), _by_arm(changes, ["Overhead (95% interval)"], _newcomer))
@@ -83,7 +89,10 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
     if removed := having("removed"):
         yield from (Heading("Removed", 4), Items([", ".join(change.name for change in removed)]))
     if diff.skipped:
-        yield from (Heading("Cannot be read. Mend or remove these", 4), Items(diff.skipped))
+        yield from (
+            Heading("Cannot be read. Mend or remove these", 4),
+            Items(diff.skipped, may_wrap=False),
+        )
 
 
 def _answer(diff: Diff) -> str:

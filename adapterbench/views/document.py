@@ -35,7 +35,7 @@ class Paragraph:
 class Items:
     items: Sequence[str]
     may_wrap: bool = True
-    """Not an error, which people search for whole."""
+    """Not an error or a command, which people search for or copy whole."""
 
 
 @dataclass(frozen=True)

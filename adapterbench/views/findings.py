@@ -61,7 +61,9 @@ def next_step(result: BenchmarkResult) -> str | None:
             return "Next: to lose the overhead, deploy it merged: model.merge_and_unload()."
     engine = result.meta_info.engine
     if folder and (not engine or engine.name == "transformers"):
-        return f"Next: to see why it is slower, run explain {shlex.quote(folder)}"
+        return (
+            f"Next: to see why it is slower, run explain {shlex.quote(folder.removeprefix('./'))}"
+        )
     return None
 
 
@@ -88,7 +90,8 @@ def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
 
 def _memory(name: str, result: BenchmarkResult) -> Iterator[str]:
     arm, size = result.generation_info.arms[name], result.meta_info.model_size.adapter_size_mb
-    sentences = [f"It weighs {number(size, 2)} MiB."] * bool(size and arm.adapter)
+    trained = "trained " * bool(arm.adapter and arm.adapter.weights == "trained")
+    sentences = [f"Its {trained}weights take {number(size, 2)} MiB."] * bool(size and arm.adapter)
     if found := memory_over_base(result, name):
         extra = f"{abs(found.extra):,.0f} {'more' if found.extra > 0 else 'less'} than the base's"
         clear = abs(found.extra) > max(found.resolution, 0.5)

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from adapterbench.comparison.comparability import settings_of
 from adapterbench.comparison.figures import leading_arm
+from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.views import grids
@@ -78,6 +79,7 @@ def summary_parts(
         yield "Under load: the base's figures, and each arm's change with its 95% interval."
         yield [grids.by_load(result.concurrency)]
         yield ""
+    yield from _caveats(info)
     yield from _footer(result) if detailed else ()
     for warning in run.warnings:
         yield Text(f"Warning: {warning}", "yellow")
@@ -127,6 +129,19 @@ def _heading(name: str, result: BenchmarkResult) -> str:
     return printable(f"{name} on {meta.model_id}" + (f" ({detail})" if detail else ""))
 
 
+def _caveats(info: GenerationInfo) -> Iterator[str]:
+    compiled = [
+        f"{name} {c.time:.0f} s with {c.graph_breaks} graph breaks"
+        for name, arm in info.arms.items()
+        if (c := arm.compile)
+    ]
+    if compiled:
+        yield f"Compile: {', '.join(compiled)}; not in the times above"
+    if (energy := info.energy) and energy.source:
+        how = "estimated from load, not measured" if energy.source == "estimated" else "measured"
+        yield f"Energy:  {how}, in {energy.rounds} rounds. {energy.reason or ''}".strip()
+
+
 def _footer(result: BenchmarkResult) -> Iterator[str]:
     meta, info = result.meta_info, result.generation_info
     counts, size = meta.parameters, meta.model_size
@@ -139,16 +154,6 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
             f"Adapter: {counts.trainable_params:,} parameters ({counts.param_ratio or 0:.2%}), "
             f"{number(size.adapter_size_mb, 2)} MiB{weights}"
         )
-    compiled = [
-        f"{printable(name)} {c.time:.0f} s with {c.graph_breaks} graph breaks"
-        for name, arm in info.arms.items()
-        if (c := arm.compile)
-    ]
-    if compiled:
-        yield f"Compile: {', '.join(compiled)}; not in the times above"
-    if (energy := info.energy) and energy.source:
-        how = "estimated from load, not measured" if energy.source == "estimated" else "measured"
-        yield printable(f"Energy:  {how}, in {energy.rounds} rounds. {energy.reason or ''}".strip())
     if sampling := info.sampling:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
         count = counted(sampling.generations, "generation" if info.unit == "tokens" else "run")

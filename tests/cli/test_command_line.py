@@ -28,7 +28,7 @@ def test_the_real_default_model(cli, repository, suite):
     commit = repository()
     run = cli("experiments/lora/llama-r8")
     assert run.code == 0, run.err
-    for words in ("It weighs 1.76 MiB. Peak RAM is", "results/lora--llama-r8.json"):
+    for words in ("Its weights take 1.76 MiB. Peak RAM is", "results/lora--llama-r8.json"):
         assert words in run.said
     assert max(map(len, run.out.splitlines())) <= 80
     assert "s left" in run.err.splitlines()[0]

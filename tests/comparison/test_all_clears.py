@@ -23,7 +23,7 @@ def reasons(cli, old, new):
     run = cli("diff", old.save("old.json"), new.save("new.json"), "--threshold", "1e6", "--json")
     found = [why for arm in run.json()["experiments"][0]["arms"].values() for why in arm["reasons"]]
     assert run.code == bool(found)
-    assert all(why in cli("diff", "old.json", "new.json").out for why in found)
+    assert all(why in cli("diff", "old.json", "new.json").said for why in found)
     return found
 
 
@@ -109,7 +109,7 @@ def test_a_slower_base_shows_beside_the_fall_in_overhead(cli):
     for arm in slowed.generation_info.arms.values():
         arm.total_time *= 2
     run = cli("diff", made_up(overhead=10).save("old.json"), slowed.save("new.json"))
-    assert re.search(r"faster +2\d{4} to 5\d{4}", run.out)
+    assert re.search(r"faster.* 2\d{4} to 5\d{4}", run.said)
     assert "are of the overhead" in run.out and "The base's own time changed" in run.out
 
 

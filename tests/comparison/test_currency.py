@@ -56,6 +56,7 @@ def ran(monkeypatch):
 
     monkeypatch.setattr("adapterbench.runner.supervise", supervise)
     monkeypatch.setattr("adapterbench.runner.suite.describe_machine", machines)
+    monkeypatch.setattr("adapterbench.runner.groups.LARGEST_GROUP", 1)
     monkeypatch.setattr(provenance, "datetime", Ticking)
     return SimpleNamespace(done=done, supervise=supervise)
 

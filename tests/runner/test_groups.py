@@ -94,7 +94,7 @@ def test_only_equal_work_is_grouped(experiment):
     kinds += [{"prompts": {"short": ["Other"]}}, {}, {}, {}]
     loaded = [load_one(experiment(name=f"m/{n}", **kind)) for n, kind in enumerate(kinds)]
     groups = ["".join(member.name[-1] for member in each) for each in groups_of(loaded, 4)]
-    assert groups == ["016", "78", "2", "3", "4", "5"]
+    assert groups == ["016", "2", "3", "4", "5", "78"]
 
 
 def test_alone(experiment, cli):

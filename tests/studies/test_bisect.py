@@ -96,7 +96,7 @@ def test_it_cannot_tell_where_the_ends_are_alike(bisect, repo, worker):
 def test_it_cannot_tell_where_the_change_is_spread(bisect, repo, worker):
     worker.noise["lora--tiny"] = 0.002
     run = bisect(history(repo, 11, dict.fromkeys(range(12), SLOWER))[0])
-    assert (run.code, "spread over many commits. The range is 11 commits" in run.out) == (1, True)
+    assert (run.code, "spread over many commits. The range is 11 commits" in run.said) == (1, True)
 
 
 def test_an_unsure_step_samples_longer(bisect, repo, worker):

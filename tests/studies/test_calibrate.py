@@ -79,7 +79,7 @@ def test_later_runs_use_the_scatter_between_fresh_runs(experiment, cli, machine)
     after, used = adapter_of(cli(folder, "--json"))
     assert (used, before["verdict"], after["verdict"]) == (measured, "slower", "unsure")
     assert after["interval_parts"]["between_sd"] == pytest.approx(30 * used["share"], rel=0.01)
-    assert "measured over 3 runs" in cli(folder).out
+    assert "measured over 3 runs" in cli(folder, "-v").said
     assert adapter_of(cli(folder, "--json", "--set", "num_threads=2"))[1] == assumed
     torch.set_num_threads(1)
 

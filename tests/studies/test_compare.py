@@ -86,7 +86,7 @@ def test_it_is_routed_like_a_run_and_stays_out_of_diff_and_check(
     repository()
     run = cli("compare", *folders)
     assert (run.code, "results/lora--tiny-vs-ia3--tiny.compare.json" in run.out) == (0, True)
-    assert "--set dataset=FILE" in run.out.splitlines()[-2]
+    assert "--set dataset=FILE" in run.said
     assert not any("orphaned" in w for w in cli("check", "--json").json()["warnings"])
     found = adapterbench.compare(folders, use_4bit=True, adapter={"task_type": "CAUSAL_LM"})
     assert ("nf4" in found.meta_info.base_dtypes, found.run_info.overridden) == (True, True)

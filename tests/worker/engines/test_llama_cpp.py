@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import signal
+from contextlib import suppress
 from types import SimpleNamespace
 
 import peft
@@ -17,6 +18,7 @@ from support import ignore, run_here, wait_for
 from adapterbench import InputError
 from adapterbench.errors import ServerError
 from adapterbench.experiment import load_one
+from adapterbench.runner.supervisor import supervise
 from adapterbench.worker.engines.llama_cpp import LlamaServer, llama_server
 from adapterbench.worker.engines.servers import Completion, Reply
 from adapterbench.worker.passes.conversion import Conversion
@@ -245,12 +247,10 @@ def test_other_bad_input(served, experiment, cli, in_process, monkeypatch, suite
         ("parent", signal.SIGINT, "cancelled", "SIGINT"),
         ("parent", signal.SIGKILL, None, None),
         ("server", signal.SIGKILL, "failed", "llama-server was killed by signal 9"),
-        ("server", signal.SIGSTOP, "failed", "timeout_s=20"),
     ],
 )
 def test_no_server_is_left(served, spawn, suite, victim, number, status, cause):
-    limit = 20 if number == signal.SIGSTOP else 600
-    run = spawn(served(num_inference_runs=10**6, time_budget_s=None, timeout_s=limit), "--json")
+    run = spawn(served(num_inference_runs=10**6, time_budget_s=None), "--json")
 
     def find():
         assert run.poll() is None, run.communicate()
@@ -263,6 +263,15 @@ def test_no_server_is_left(served, spawn, suite, victim, number, status, cause):
     if status:
         ended = json.loads(out)["results"][0]["run_info"]
         assert (ended["status"], cause in ended["error"]) == (status, True)
+
+
+def test_no_server_is_left_after_a_timeout(trained):
+    pids = []
+    failure = supervise("jobs:serve_for_ever", files_of(trained())[1], pids.append, False, 10)
+    assert "timeout_s=10" in failure.cause
+    [pid] = pids
+    with suppress(psutil.NoSuchProcess):
+        wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE, 10)
 
 
 def test_a_request_may_end_inside_a_letter(trained, tiny_model):

@@ -143,7 +143,7 @@ def test_steps_larger_than_the_cache_are_sliced(
     whole = first_sample(run_here(folder))
     assert whole.individual_runs[0].slice_times is None
     # A block of this model holds 148 KB, so two of them now outgrow the cache.
-    monkeypatch.setattr(slices, "MIB", 1)
+    monkeypatch.setattr(slices, "_ASSUMED_CACHE", 1)
     monkeypatch.setattr(slices, "cpu_cache_bytes", lambda: 200_000)
     assert first_sample(run_here(folder)).generated_text == whole.generated_text
     with set_up(load_one(folder), ignore) as bench:
