@@ -81,6 +81,7 @@ def measure_with_a_hoarding_adapter(experiment, report):
     attach = arms.attach_adapter
     arms.attach_adapter = lambda *args: HOARD.append(b"x" * 200 * 2**20) or attach(*args)
     measure(experiment, report)
+    report(Note(f"Timed on {sys.modules['torch'].get_num_threads()} threads."))
 
 
 def switch_branch(experiment, report):

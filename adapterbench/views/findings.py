@@ -95,7 +95,7 @@ def _memory(name: str, result: BenchmarkResult) -> Iterator[str]:
     if found := memory_over_base(result, name):
         extra = f"{abs(found.extra):,.0f} {'more' if found.extra > 0 else 'less'} than the base's"
         clear = abs(found.extra) > max(found.resolution, 0.5)
-        against = extra if clear else "about as for the base"
+        against = extra if clear else "about the base's"
         sentences.append(f"Peak {found.kind} is {number(found.peak)} MiB, {against}.")
     if sentences:
         yield " ".join(sentences)

@@ -146,7 +146,7 @@ def test_weights_that_should_move_or_should_not(brief, monkeypatch):
 
     with monkeypatch.context() as patched:
         patched.setattr(Trainee, "step", careless)
-        with pytest.raises(InputError, match="frozen weights of adapter changed"):
+        with pytest.raises(RuntimeError, match="frozen weights of adapter changed"):
             run_here(brief(), "training")
     monkeypatch.setattr(training, "owning_what_it_trains", lambda model: model)
     with pytest.raises(RuntimeError, match="full would train weights of adapter"):

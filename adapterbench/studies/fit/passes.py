@@ -39,9 +39,7 @@ def fit(experiment: Experiment, report: Report) -> None:
     settings = experiment.settings
     kind = select_device("auto").kind if settings.device == "auto" else settings.device
     on_gpu, dtype = kind != "cpu", settings.dtype
-    report(
-        Hardware(device="planned", accelerator_type=f"planned for a {'GPU' if on_gpu else 'CPU'}")
-    )
+    report(Hardware(device="planned", accelerator_type=f"a planned {'GPU' if on_gpu else 'CPU'}"))
     report(Progress("skeleton"))
     admit_bitsandbytes(experiment.changed(use_4bit=False, use_8bit=False))
     # Random weights also let a base do without its tokenizer.

@@ -52,7 +52,8 @@ def subtitle(conditions: Conditions) -> str:
         " and ".join(model["base_dtypes"] or []),
         f"revision {revision[:7]}" if revision else "",
         "inputs " * bool(inputs) + ", ".join(inputs),
-        f"{work['max_new_tokens']} new tokens" * (work["task"] not in ("forward", "text-to-image")),
+        f"{work['max_new_tokens']} new tokens"
+        * (bool(inputs) and work["task"] not in ("forward", "text-to-image")),
     ]
     return "; ".join(filter(None, facts))
 

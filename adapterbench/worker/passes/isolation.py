@@ -21,7 +21,7 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.generation import MemoryLog
 from adapterbench.schema.messages import Event, Peak, Progress, Report
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
-from adapterbench.worker.devices import select_device
+from adapterbench.worker.devices import open_device, select_device
 from adapterbench.worker.passes.bench import Loaded, load_base, set_up
 from adapterbench.worker.passes.memory import countdown, measure_memory
 from adapterbench.worker.process import is_worker, yield_to_parent
@@ -41,6 +41,8 @@ def load_and_weigh(experiment: Experiment, report: Report) -> tuple[Loaded, list
     # OpenMP hangs in a fork of a thread that has used it.
     with ThreadPoolExecutor(1) as aside:
         loaded = aside.submit(load_base, experiment, report).result()
+    # That thread's count of threads was its own.
+    open_device("cpu", experiment.settings.num_threads)
     context, pages, found = multiprocessing.get_context("fork"), _library_pages(), list[Event]()
     for spec, left in zip(specs, countdown(len(specs)), strict=True):
         report(Progress("memory", left))

@@ -75,14 +75,15 @@ class Learner:
         )
 
     def require_training(self) -> None:
-        trained, frozen = self._checksums()
-        if frozen != self._before[1]:
-            raise RuntimeError(f"frozen weights of {self.arm.name} changed, so the run is void")
-        if trained == self._before[0]:
+        if self._checksums()[0] == self._before[0]:
             raise InputError(
                 f"No trainable weight of {self.arm.name} moved, so its steps train nothing. Check "
                 "that the loss depends on the modules that it adapts."
             )
+
+    def require_frozen_weights(self) -> None:
+        if self._checksums()[1] != self._before[1]:
+            raise RuntimeError(f"frozen weights of {self.arm.name} changed, so the run is void")
 
     def _checksums(self) -> tuple[list[int], list[int]]:
         frozen = (p for p in self.trainee.model.parameters() if not p.requires_grad)
@@ -107,8 +108,9 @@ def measure_training(experiment: Experiment, report: Report) -> None:
         losses: dict[str, float] = {}
 
         def relay(event: Event) -> None:
-            timed = isinstance(event, GenerationTimed)
-            report(TrainingTimed(vars(event)["generation"], dict(losses)) if timed else event)
+            if isinstance(event, GenerationTimed):
+                event = TrainingTimed(event.generation, dict(losses))
+            report(event)
 
         time_steps(bench, learners, relay, losses)
 
@@ -143,7 +145,7 @@ def time_steps(
             *(report, is_enough, _LEAST_STEPS),
         )
     for learner in learners:
-        learner.require_training()
+        learner.require_frozen_weights()
 
 
 def _admit(arm: Arm, bench: Bench, report: Report) -> tuple[Learner, TrainingMemory] | None:

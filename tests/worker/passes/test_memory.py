@@ -71,14 +71,14 @@ def test_only_one_arm_runs_at_a_time(experiment):
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_each_arm_is_measured_in_a_process_of_its_own(experiment, tmp_path):
     model = save_small_model(tmp_path / "wide", hidden_size=1024, intermediate_size=2048)
-    folder = experiment(
-        LORA | {"target_modules": "all-linear"}, model=model, quality=False, num_inference_runs=1
-    )
+    settings = {"quality": False, "num_inference_runs": 1, "num_threads": 2}
+    folder = experiment(LORA | {"target_modules": "all-linear"}, model=model, **settings)
     result = run_experiment(load_one(folder), job="jobs:measure_with_a_hoarding_adapter").result
     memory, arms = result.generation_info.memory, result.generation_info.arms
     base, adapter, merged = (arm.peak_ram_memory_mb for arm in arms.values())
     assert (memory.method, adapter - base) == ("own process", pytest.approx(200, abs=20))
     assert merged == pytest.approx(adapter, abs=20)
+    assert "Timed on 2 threads." in result.run_info.warnings
     # The worker at its start has imported the same, and the weights take 146 MiB.
     assert base == pytest.approx(memory.memory_logs[0].ram_mb + 146, abs=60)
     assert f"good to about {memory.ram_resolution_mb:.0f} MiB" in screen_of(result)

@@ -51,15 +51,15 @@ def test_an_arm_that_sat_out_is_timed_against_the_whole_runs_base():
     assert adapter.total_time / base.total_time == pytest.approx(1.1)
 
 
-@pytest.mark.parametrize(("grace", "rounds"), [(0, 2), (60, 3)])
+@pytest.mark.parametrize(("grace", "rounds"), [(0, 2), (35, 3)])
 def test_a_slow_machine_still_gets_three_rounds_unless_a_budget_was_chosen(grace, rounds):
     now = [0]
     for _ in SamplingPlan(BenchmarkConfig(), {"c": 1}, lambda: now[0], grace_s=grace):
-        now[0] += 20
-    assert now == [20 * rounds]
+        now[0] += 30
+    assert now == [30 * rounds]
 
 
 def test_only_a_budget_that_nobody_chose_is_stretched(experiment):
-    default, chosen = load_one(experiment()), load_one(experiment(time_budget_s=35))
-    assert [e.unhurried().settings.time_budget_s for e in (default, chosen)] == [95, 35]
-    assert (default.grace_s, chosen.grace_s) == (60, 0)
+    default, chosen = load_one(experiment()), load_one(experiment(time_budget_s=60))
+    assert [e.unhurried().settings.time_budget_s for e in (default, chosen)] == [95, 60]
+    assert (default.grace_s, chosen.grace_s) == (35, 0)
