@@ -22,11 +22,12 @@ def robust_weights(arm: Array, base: Array) -> Array:
     """Discounts a pair if either side was slow, or if the two disagree more than usual."""
     calm = _falling(np.maximum(_excess(arm), _excess(base)))
     ratios = np.log(arm / base)
-    scale = max(_MAD_TO_SD * float(np.median(np.abs(ratios - np.median(ratios)))), 1e-3)
-    weights = _normalised(calm)
-    for _ in range(2):
-        distance = (ratios - (weights * ratios).sum(axis=0)) / (_ODD * scale)
-        weights = _normalised(calm / (1 + distance**2))
+    # Among two or three rows, one disturbed pair would drag a column's own mean far enough to hide.
+    centre = np.median(ratios)
+    scale = max(_MAD_TO_SD * float(np.median(np.abs(ratios - centre))), 1e-3)
+    for _ in range(3):
+        weights = _normalised(calm / (1 + ((ratios - centre) / (_ODD * scale)) ** 2))
+        centre = (weights * ratios).sum(axis=0)
     return weights
 
 

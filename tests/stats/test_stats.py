@@ -10,6 +10,7 @@ from support import silent, synthetic, white
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.stats.compare import compare, overall
 from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.weights import robust_weights
 from adapterbench.studies.calibrate.recovery import SHAPES, judge, spread_cost
 from adapterbench.worker.passes.sampling import SamplingPlan
 
@@ -186,3 +187,10 @@ def test_the_smallest_detectable_effect_is_detected_four_times_in_five():
     smallest = np.mean([judge(synthetic(rng), {})[1] for rng in rngs])
     estimates = trials(150, cost=lambda index, times: times * (1 + smallest / 100))
     assert 0.7 < np.mean([estimate.interval()[0] > 0 for estimate in estimates]) < 0.92
+
+
+def test_of_two_pairs_the_one_that_fits_the_table_is_trusted():
+    base = np.ones((2, 40))
+    arm = 1.05 * np.exp(np.random.default_rng(0).normal(0, 0.02, base.shape))
+    arm[:, 7] = 1.05, 1.3
+    assert robust_weights(arm, base)[1, 7] < 0.02

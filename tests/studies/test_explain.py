@@ -77,7 +77,7 @@ def test_the_module_timer_stands_still_while_the_other_arm_runs(experiment, monk
     from adapterbench.worker.workloads import generating
     from adapterbench.worker.workloads.slices import SplitPoints
 
-    monkeypatch.setattr(generating, "plan_splits", lambda *_: SplitPoints("model.layers", (0,)))
+    monkeypatch.setattr(generating, "plan_splits", lambda *_: SplitPoints("model.layers", ("0",)))
     found = attributed(
         experiment(),
         lambda modules, tick: tick(modules["model.layers.1.mlp"], 0.7),

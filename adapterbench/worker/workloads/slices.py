@@ -1,4 +1,4 @@
-"""Cuts a long step into slices between the model's blocks, so that arms alternate more often.
+"""Cuts a long step into slices at the model's blocks, so that arms alternate more often.
 
 A pair of slices is about as noisy, in percent, as a pair of whole steps, and there are many more
 of them. This is for the CPU only: on an accelerator, waiting in mid-step would stop the host from
@@ -7,6 +7,7 @@ running ahead of the device, and so change the time that is being measured.
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,10 +26,10 @@ _ASSUMED_CACHE = 32 * MIB
 
 @dataclass(frozen=True)
 class SplitPoints:
-    """Cut after these members of the list of blocks with this name."""
+    """Cut after these modules, which are named from within the list of blocks."""
 
     blocks: str = ""
-    after: tuple[int, ...] = ()
+    after: tuple[str, ...] = ()
 
 
 def may_split(settings: BenchmarkConfig, device: Device) -> bool:
@@ -46,7 +47,7 @@ def plan_splits(
         return SplitPoints()
     name = max(lists, key=lambda name: size_in_bytes(tensors_of(lists[name])))
     count = len(lists[name])
-    if any(len(_blocks(model, name)) != count for model in models):
+    if any(_find(model, name, str(count - 1)) is None for model in models):
         return SplitPoints()
     # Arms share weights. A slice that fits the cache would be served from it for all arms but the
     # first, and so run faster than it does in a model on its own.
@@ -56,9 +57,20 @@ def plan_splits(
     outside = max(size_in_bytes(weights) - per_block * count, 0)
     stride = math.ceil(enough / max(per_block, 1))
     ends = range(stride, count + 1, stride)
-    return SplitPoints(
-        name, tuple(n - 1 for n in ends if (count - n) * per_block + outside >= enough)
-    )
+    after = [str(n - 1) for n in ends if (count - n) * per_block + outside >= enough]
+    for index, block in lists[name].named_children():
+        parts = (f"{index}.{part}" for part in _large_parts(block, enough)[:-1])
+        after += (p for p in parts if all(_find(model, name, p) is not None for model in models))
+    return SplitPoints(name, tuple(after))
+
+
+def _large_parts(block: nn.Module, enough: float) -> list[str]:
+    """Such as its attention and its MLP, where each is worth a slice of its own."""
+    return [
+        name
+        for name, part in block.named_children()
+        if size_in_bytes(tensors_of(part)) >= enough and not isinstance(part, nn.ModuleList)
+    ]
 
 
 class Slicer:
@@ -73,8 +85,8 @@ class Slicer:
     def begin_step(self, splits: SplitPoints) -> None:
         if splits is not self._splits:
             self.close()
-            blocks = _blocks(self._model, splits.blocks) if splits.after else []
-            self._wrapped = [blocks[index] for index in splits.after]
+            found = (_find(self._model, splits.blocks, name) for name in splits.after)
+            self._wrapped = [module for module in found if module is not None]
             for block in self._wrapped:
                 # A forward hook would send the block's every call down torch's slow path.
                 vars(block)["forward"] = partial(self._then_split, block.forward)
@@ -94,8 +106,7 @@ class Slicer:
         return output
 
 
-def _blocks(model: Any, name: str) -> list[nn.Module]:
-    try:
-        return list(unwrapped(model).get_submodule(name))
-    except (AttributeError, TypeError):
-        return []
+def _find(model: Any, blocks: str, name: str) -> nn.Module | None:
+    with suppress(AttributeError):
+        return unwrapped(model).get_submodule(f"{blocks}.{name}")
+    return None

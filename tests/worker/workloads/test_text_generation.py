@@ -151,6 +151,21 @@ def test_steps_larger_than_the_cache_are_sliced(
     assert [len(step) for step in generation.times["decode"]["adapter"]] == [count] * 3
 
 
+@pytest.mark.parametrize("adapter", [LORA, PREFIX])
+def test_a_block_is_cut_where_its_attention_alone_outgrows_the_cache(
+    experiment, tmp_path, monkeypatch, adapter
+):
+    folder = experiment(adapter, model=save_small_model(tmp_path / "m", num_hidden_layers=3))
+    monkeypatch.setattr(slices, "_ASSUMED_CACHE", 1)
+    monkeypatch.setattr(slices, "cpu_cache_bytes", lambda: 10_000)
+    with set_up(load_one(folder), ignore) as bench:
+        request = bench.requests["short"][0]
+        generation, _ = time_once(bench, request)
+    cuts = {"0", "1", "2", "0.self_attn", "1.self_attn", "2.self_attn"}
+    assert set(request.payload.splits["prefill"].after) == cuts
+    assert {len(steps[0]) for steps in generation.times["prefill"].values()} == {7}
+
+
 @pytest.mark.parametrize("length", [1, 200])
 def test_prompts_of_an_exact_length(experiment, length):
     folder = experiment(category_generation_params={"long": {"max_new_tokens": 9}})
