@@ -24,6 +24,7 @@ from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import collector_paused, time_once, warm_up
 from adapterbench.worker.workloads.slices import SplitPoints
 from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate, print_table
+from benchmarks.neighbour import add_condition, condition
 from benchmarks.small_model import DORA, LORA, PREFIX, PROMPTS, save_small_model, write_experiment
 
 WHOLE_PAIRS_PER_BLOCK = 4
@@ -82,15 +83,11 @@ def compare_slicing(seconds: float) -> list[str]:
     return [*cells, str(len(timed[True])), f"{found[0].value - found[1].value:+.2f}"]
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=120, help="for each method")
-    parser.add_argument("--only-slicing", action="store_true")
-    options = parser.parse_args()
-    seconds, rows = options.seconds, []
+def compare_all(seconds: float, only_slicing: bool) -> None:
+    rows = []
     headings = ["Sliced, % (SE)", "Unsliced, % (SE)", "Generations of each", "Difference"]
     print_table(headings, [compare_slicing(2 * seconds)])
-    if options.only_slicing:
+    if only_slicing:
         return
     with tempfile.TemporaryDirectory() as scratch:
         model = save_small_model(Path(scratch, "model"))
@@ -101,6 +98,16 @@ def main() -> None:
             )
             rows.append([name, *compare_ways(folder, seconds)])
     print_table(["Method", "Step, % (SE)", "Whole, % (SE)", "Whole pairs", "Difference"], rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=120, help="for each method")
+    parser.add_argument("--only-slicing", action="store_true")
+    add_condition(parser)
+    options = parser.parse_args()
+    with condition(options.condition):
+        compare_all(options.seconds, options.only_slicing)
 
 
 if __name__ == "__main__":

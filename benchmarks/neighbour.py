@@ -1,5 +1,6 @@
 """A process that keeps one core busy in bursts, for a bounded time."""
 
+import argparse
 import random
 import subprocess
 import sys
@@ -11,8 +12,12 @@ CONDITIONS = ("calm", "neighbour")
 PAUSE_S, BURST_S = (0.5, 3.0), (0.2, 1.5)
 
 
+def add_condition(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--condition", choices=CONDITIONS, default="calm")
+
+
 @contextmanager
-def condition(name: str, at_most_s: float) -> Iterator[None]:
+def condition(name: str, at_most_s: float = 3600) -> Iterator[None]:
     if name == "calm":
         yield
         return

@@ -4,13 +4,18 @@ import argparse
 from statistics import fmean, stdev
 
 from benchmarks.common import fresh_process, print_table
+from benchmarks.neighbour import add_condition, condition
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--runs", type=int, default=5)
+    add_condition(parser)
     options, others = parser.parse_known_args()
-    runs = [fresh_process("run.py", "calibrate", "--json", *others)[0] for _ in range(options.runs)]
+    with condition(options.condition):
+        runs = [
+            fresh_process("run.py", "calibrate", "--json", *others)[0] for _ in range(options.runs)
+        ]
     rows = []
     for checks in zip(*(run["checks"] for run in runs), strict=True):
         errors = [check["overhead_pct"] - check["planted_pct"] for check in checks]

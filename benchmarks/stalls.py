@@ -16,6 +16,7 @@ from adapterbench.stats.compare import overall
 from adapterbench.views.text import overhead_text
 from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, print_table
 from benchmarks.estimators import alternatives, generations_of
+from benchmarks.neighbour import add_condition, condition
 
 STALL_S, SHARE = 0.2, 0.02
 
@@ -65,9 +66,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("clean", nargs="*", default=sorted(map(str, ROOT.glob("results/*.json"))))
+    add_condition(parser)
     options = parser.parse_args()
     print(widening(options.clean), end="\n\n")
-    runs = (one_stalled_run() for _ in range(options.runs))
+    with condition(options.condition):
+        runs = [one_stalled_run() for _ in range(options.runs)]
     print_table(["Overhead", "Plain sums", "Warned"], runs)
 
 
