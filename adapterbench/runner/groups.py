@@ -82,8 +82,14 @@ def run_group(members: Sequence[Experiment], watch: Watch, verbose: bool) -> Ite
     for share in shares:
         job = together if share is first else share.replay if share.is_sound else MEASURE
         with watch(share.experiment) as progress:
-            outcome = run_experiment(share.experiment, progress, verbose, job)
+            shown = _without_progress(progress) if job == share.replay else progress
+            outcome = run_experiment(share.experiment, shown, verbose, job)
         yield outcome
+
+
+def _without_progress(report: Report) -> Report:
+    """For a member that is already measured, and only has to be saved."""
+    return lambda event: None if isinstance(event, Progress) else report(event)
 
 
 def _work(experiment: Experiment) -> str | None:

@@ -62,4 +62,4 @@ def test_a_slow_machine_still_gets_three_rounds_unless_a_budget_was_chosen(grace
 def test_only_a_budget_that_nobody_chose_is_stretched(experiment):
     default, chosen = load_one(experiment()), load_one(experiment(time_budget_s=60))
     assert [e.unhurried().settings.time_budget_s for e in (default, chosen)] == [95, 60]
-    assert (default.grace_s, chosen.grace_s) == (35, 0)
+    assert (default.grace_s, chosen.grace_s) == (47, 0)
