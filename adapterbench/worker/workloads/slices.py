@@ -108,5 +108,6 @@ class Slicer:
 
 def _find(model: Any, blocks: str, name: str) -> nn.Module | None:
     with suppress(AttributeError):
-        return unwrapped(model).get_submodule(f"{blocks}.{name}")
+        inner: nn.Module = unwrapped(model)
+        return inner.get_submodule(f"{blocks}.{name}")
     return None
