@@ -10,11 +10,16 @@ from adapterbench.stats.estimate import Estimate, mean_of
 from adapterbench.stats.samples import BASE, Generation, by_category, with_arms
 from adapterbench.stats.weights import Array, ambient_weights, discounted_time, robust_weights
 
-Weighting = Callable[[Array, Array], Array]
+Weighting = Callable[[Array, Array, Array], Array]
 RowMask = NDArray[np.bool_]
 
 _LIKE_SIZE = 1.2
 _JACKKNIFE_GROUPS = 20
+# A generation that is left out keeps this much weight. Among hundreds of columns it holds the only
+# calm pair of some, and without it a replicate would jump by a disturbance that the estimate itself
+# never lets in. Where a single column can move the total, that would make the interval too narrow.
+_LEFT_OUT_WEIGHT = 0.25
+_SMALL_COLUMN = 0.05
 _ONE_SIDED_Z = 3.0
 _LONE_GENERATION_FREEDOM = 4
 
@@ -68,6 +73,9 @@ class TimeTable:
         self.phases = {p: (times(p, arm), times(p, reference)) for p in generations[0].times}
         self.lockstep, self.allowance = generations[0].lockstep, generations[0].allowance
         self.all_rows: RowMask = np.ones(len(generations), dtype=bool)
+        columns = np.concatenate([base.min(axis=0) for _, base in self.phases.values()])
+        is_fine = self.lockstep and columns.max() < _SMALL_COLUMN * columns.sum()
+        self.left_out_weight = _LEFT_OUT_WEIGHT if is_fine else 0.0
         self._groups: list[tuple[RowMask, int]] = []
         sizes = np.array([generation.size for generation in generations])
         prompts = np.array([generation.prompt for generation in generations])
@@ -87,10 +95,13 @@ class TimeTable:
 
     def overhead(self, phase: str, weighting: Weighting, kept: RowMask) -> float:
         extra = total = 0.0
-        for arm, base, prompts in self.repeats(phase, kept):
-            weights = prompts * weighting(arm, base)
-            extra += (weights * (arm - base)).sum()
-            total += (weights * base).sum()
+        priors = np.where(kept, 1.0, self.left_out_weight)
+        for group, prompts in self._groups:
+            if (rows := group & (priors > 0)).any():
+                arm, base = (times[rows] for times in self.phases[phase])
+                weights = prompts * priors[rows].max() * weighting(arm, base, priors[rows, None])
+                extra += (weights * (arm - base)).sum()
+                total += (weights * base).sum()
         return float(100 * extra / total)
 
     def discounted(self, phase: str, weighting: Weighting) -> tuple[float, float]:
@@ -134,11 +145,10 @@ def _estimate(table: TimeTable, whole: TimeTable, weightings: dict[str, Weightin
 
     values = overheads(table.all_rows)
     if len(table.all_rows) > 1:
+        influence = jackknife(overheads, len(table.all_rows), table.left_out_weight).T
         estimates = (
             Estimate(float(value), float(moves @ moves), len(moves) - 1, tuple(moves.tolist()))
-            for value, moves in zip(
-                values, jackknife(overheads, len(table.all_rows)).T, strict=True
-            )
+            for value, moves in zip(values, influence, strict=True)
         )
     else:
         variances, freedom = _within_one_generation(table, shares)
@@ -162,15 +172,18 @@ def _estimate(table: TimeTable, whole: TimeTable, weightings: dict[str, Weightin
     )
 
 
-def jackknife(statistic: Callable[[RowMask], Array], count: int) -> Array:
+def jackknife(statistic: Callable[[RowMask], Array], count: int, stays: float = 0.0) -> Array:
     """Leaves out whole generations, since the steps within one are correlated.
 
     With many, it leaves out runs of consecutive ones, which also covers slower correlation.
+    `stays` is the weight that the statistic still gives to those left out.
     """
     groups = min(count, _JACKKNIFE_GROUPS)
     group_of = np.arange(count) * groups // count
     replicates = np.array([statistic(group_of != left_out) for left_out in range(groups)])
-    return np.asarray((replicates.mean(axis=0) - replicates) * np.sqrt((groups - 1) / groups))
+    in_full = (groups - 1 + stays) / ((groups - 1) * (1 - stays))
+    moves = in_full * (replicates.mean(axis=0) - replicates)
+    return np.asarray(moves * np.sqrt((groups - 1) / groups))
 
 
 def _within_one_generation(table: TimeTable, shares: Array) -> tuple[Array | None, int]:

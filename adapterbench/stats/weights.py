@@ -3,7 +3,7 @@
 The arrays have a row for each repeat of like work and a column for each place in it: one slice of
 one step. A real cost comes back in the same column in every row, and a disturbance does not. So
 weights compare a time only with its own column, and never discount a column as a whole. Both
-weightings treat the two arms alike, so equal arms give no bias.
+weightings treat the two arms alike, so equal arms give no bias. A `prior` scales whole rows.
 """
 
 import numpy as np
@@ -18,9 +18,9 @@ _ODD = 1.5
 _MAD_TO_SD = 1.4826
 
 
-def robust_weights(arm: Array, base: Array) -> Array:
+def robust_weights(arm: Array, base: Array, prior: Array | float = 1.0) -> Array:
     """Discounts a pair if either side was slow, or if the two disagree more than usual."""
-    calm = _falling(np.maximum(_excess(arm), _excess(base)))
+    calm = prior * _falling(np.maximum(_excess(arm), _excess(base)))
     ratios = np.log(arm / base)
     # Among two or three rows, one disturbed pair would drag a column's own mean far enough to hide.
     centre = np.median(ratios)
@@ -31,10 +31,11 @@ def robust_weights(arm: Array, base: Array) -> Array:
     return weights
 
 
-def ambient_weights(arm: Array, base: Array) -> Array:
+def ambient_weights(arm: Array, base: Array, prior: Array | float = 1.0) -> Array:
     """Discounts only stretches in which both sides were slow, and so keeps an arm's spikes."""
     both = np.pad(np.minimum(_excess(arm), _excess(base)), ((0, 0), (1, 1)))
-    return _normalised(_falling(2 * np.maximum.reduce([both[:, :-2], both[:, 1:-1], both[:, 2:]])))
+    nearby = np.maximum.reduce([both[:, :-2], both[:, 1:-1], both[:, 2:]])
+    return _normalised(prior * _falling(2 * nearby))
 
 
 def discounted_time(arm: Array, base: Array) -> Array:

@@ -8,8 +8,9 @@ from scipy.signal import lfilter
 from support import silent, synthetic, white
 
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.stats.compare import compare, overall
+from adapterbench.stats.compare import compare, jackknife, overall
 from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.samples import Generation
 from adapterbench.stats.weights import robust_weights
 from adapterbench.studies.calibrate.recovery import SHAPES, judge, spread_cost
 from adapterbench.worker.passes.sampling import SamplingPlan
@@ -93,6 +94,12 @@ def test_a_periodic_cost_at_changing_steps_is_not_trimmed():
 @pytest.mark.parametrize("rounds", [1, 2, 3])
 def test_few_generations_give_intervals_that_hold(rounds):
     assert coverage(trials(200, rounds=rounds), 0) >= 0.92
+
+
+@pytest.mark.parametrize("noise", [white, bursts, heavy_tails, correlated])
+def test_three_rounds_of_fine_slices_give_intervals_that_hold(noise):
+    estimates = trials(150, noise=noise, rounds=3, categories=(1.0, 1.0, 1.0), steps=100)
+    assert coverage(estimates, 0) >= 0.92
 
 
 def test_there_is_no_interval_without_scatter_to_judge_by():
@@ -194,3 +201,22 @@ def test_of_two_pairs_the_one_that_fits_the_table_is_trusted():
     arm = 1.05 * np.exp(np.random.default_rng(0).normal(0, 0.02, base.shape))
     arm[:, 7] = 1.05, 1.3
     assert robust_weights(arm, base)[1, 7] < 0.02
+
+
+@pytest.mark.parametrize("stays", [0, 0.25])
+def test_the_jackknife_of_a_mean_is_its_standard_error(stays):
+    values = np.array([1.0, 4.0, 10.0])
+    moves = jackknife(lambda kept: np.average(values, weights=np.where(kept, 1, stays)), 3, stays)
+    assert moves @ moves == pytest.approx(values.var(ddof=1) / 3)
+
+
+def test_a_step_disturbed_in_two_generations_of_three_hardly_widens_the_interval():
+    def width(stall):
+        base, arm = np.exp(np.random.default_rng(0).normal(0, 0.03, (2, 3, 50, 1)))
+        arm[:2, 7] += stall
+        base[1:, 9] += stall
+        times = ({"base": b.tolist(), "arm": a.tolist()} for b, a in zip(base, arm, strict=True))
+        generations = [Generation("c", 0, 1, {"decode": by_arm}) for by_arm in times]
+        return overall(generations, "arm").half_width()
+
+    assert width(stall=5) < 1.5 * width(stall=0)
