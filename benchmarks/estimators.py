@@ -21,6 +21,11 @@ def generations_of(result: BenchmarkResult) -> list[Generation]:
                         phase: {arm: [[t] for t in steps] for arm, steps in by_arm.items()}
                         for phase, by_arm in run.step_times.items()
                     }
+                    # An arm that sat this generation out has no steps.
+                    times = {
+                        phase: {arm: steps for arm, steps in by_arm.items() if steps}
+                        for phase, by_arm in times.items()
+                    }
                     size = sample.padded_tokens or sample.prompt_tokens or 1
                     found[run.order] = Generation(name, index, size, times, lockstep)
     return [found[order] for order in sorted(found)]

@@ -133,7 +133,7 @@ def literal(text: str) -> str:
 
 
 def _narrowed(grid: Grid, width: int) -> Iterator[Grid]:
-    """A table that is too wide goes on below, where each row has its name again."""
+    """A table that is too wide goes on below, where each row that has more is named again."""
     columns = list(zip(grid.headings, *grid.rows, strict=True))
     widths = [2 + max(cell_len(_one_line(cell)) for cell in column) for column in columns]
     names = list(range(min(grid.left, len(columns))))
@@ -144,6 +144,8 @@ def _narrowed(grid: Grid, width: int) -> Iterator[Grid]:
         parts[-1].append(index)
     for part in parts:
         rows = [[row[index] for index in part] for row in grid.rows]
+        if part is not parts[0]:
+            rows = [row for row in rows if set(map(str, row[len(names) :])) - {"", MISSING}]
         yield Grid([grid.headings[index] for index in part], rows, grid.left)
 
 

@@ -15,6 +15,7 @@ from adapterbench.experiment import load_one
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import GenerationTimed, Measurements, Prompts
 from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.run import Hardware
 from adapterbench.stats.samples import Generation
 from adapterbench.studies.explain import module_names
 from adapterbench.studies.explain.attribution import Attribution
@@ -222,17 +223,21 @@ def test_virtual_tokens_are_traced_to_the_base_s_own_modules(experiment):
 
 
 @pytest.mark.parametrize(
-    ("adapted", "large", "calling", "bound"),
+    ("device", "adapted", "large", "calling", "bound"),
     [
-        (True, 0.1, 1, "dispatch"),
-        (True, 0.9, 0, "arithmetic"),
-        (True, 0.5, 0, "both"),
-        (False, 9, 0.9, "dispatch"),
-        (False, -9, 0.1, "arithmetic"),
+        ("cpu", True, 0.1, 1, "dispatch"),
+        ("cpu", True, 0.9, 0, "arithmetic"),
+        ("cpu", True, 0.5, 0, "both"),
+        ("cpu", False, 9, 0.9, "dispatch"),
+        ("cpu", False, -9, 0.1, "arithmetic"),
+        ("mps", True, 0.1, 1, None),
     ],
 )
-def test_the_bound_follows_the_time_on_large_tensors(experiment, adapted, large, calling, bound):
+def test_the_bound_follows_the_time_on_large_tensors(
+    experiment, device, adapted, large, calling, bound
+):
     measured = Measurements()
+    measured.add(Hardware(device=device))
     generation = Generation("short", 0, 1, {"prefill": {"base": [[10.0]], "adapter": [[11.0]]}})
     events = [
         InstrumentedModules(["a"], adapted),

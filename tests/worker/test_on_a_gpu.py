@@ -10,13 +10,11 @@ import pytest
 import torch
 import transformers as hf
 from fake_gpus import driver_says, only, two_gpus
-from support import as_study, events_of, ignore, result_of, run_here
+from support import ignore, run_here
 
 import utils
 from adapterbench import InputError
 from adapterbench.experiment import load_one
-from adapterbench.schema.messages import Measurements
-from adapterbench.schema.run import Hardware
 from adapterbench.worker.arms import transforms
 from adapterbench.worker.arms.sharing import derive
 from adapterbench.worker.devices import open_device, select_device
@@ -193,21 +191,6 @@ def test_eight_bits_log_nothing_while_timed(experiment, caplog, recwarn):
     ):
         time_once(bench, bench.requests["short"][0])
     assert "MatMul8bitLt" not in caplog.text + str([str(each.message) for each in recwarn])
-
-
-def test_explain_gives_no_verdict_on_mps(experiment):
-    study, bounds = as_study(experiment(), "explain"), {}
-    events = events_of(study)
-    for kind in ("cpu", "mps"):
-        measured = Measurements()
-        for event in events:
-            measured.add(
-                event.model_copy(update={"device": kind}) if isinstance(event, Hardware) else event
-            )
-        bounds[kind] = [
-            split.bound for split in result_of(study, measured).explanation.phases.values()
-        ]
-    assert (all(bounds["cpu"]), any(bounds["mps"])) == (True, False)
 
 
 def test_a_missing_triton_gets_advice(experiment, monkeypatch):

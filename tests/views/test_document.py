@@ -1,0 +1,15 @@
+import io
+
+from adapterbench.views.document import Grid, show
+from adapterbench.views.text import console
+
+
+def test_a_wide_table_goes_on_with_only_the_rows_that_have_more():
+    screen = console(buffer := io.StringIO())
+    screen.width = 20
+    rows = [{"Name": "a", "Adapter": "1", "Unquantized": "2"}, {"Name": "b"}]
+    show(screen, [Grid.of(rows)])
+    assert [line.split() for line in buffer.getvalue().splitlines()] == [
+        *(["Name", "Adapter"], ["a", "1"], ["b", "-"], []),
+        *(["Name", "Unquantized"], ["a", "2"]),
+    ]
