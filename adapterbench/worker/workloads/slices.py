@@ -47,7 +47,8 @@ def plan_splits(
         return SplitPoints()
     name = max(lists, key=lambda name: size_in_bytes(tensors_of(lists[name])))
     count = len(lists[name])
-    if any(_find(model, name, str(count - 1)) is None for model in models):
+    found = (_find(model, name) for model in models)
+    if not all(isinstance(blocks, nn.ModuleList) and len(blocks) == count for blocks in found):
         return SplitPoints()
     # Arms share weights. A slice that fits the cache would be served from it for all arms but the
     # first, and so run faster than it does in a model on its own.
@@ -106,8 +107,8 @@ class Slicer:
         return output
 
 
-def _find(model: Any, blocks: str, name: str) -> nn.Module | None:
+def _find(model: Any, *path: str) -> nn.Module | None:
     with suppress(AttributeError):
         inner: nn.Module = unwrapped(model)
-        return inner.get_submodule(f"{blocks}.{name}")
+        return inner.get_submodule(".".join(path))
     return None

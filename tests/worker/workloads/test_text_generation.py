@@ -166,6 +166,14 @@ def test_a_block_is_cut_where_its_attention_alone_outgrows_the_cache(
     assert {len(steps[0]) for steps in generation.times["prefill"].values()} == {7}
 
 
+def test_arms_with_unequal_numbers_of_blocks_are_not_sliced(experiment, monkeypatch):
+    folder = experiment(LORA | {"layer_replication": [[0, 2], [0, 2]]})
+    monkeypatch.setattr(slices, "_ASSUMED_CACHE", 1)
+    monkeypatch.setattr(slices, "cpu_cache_bytes", lambda: 1)
+    with set_up(load_one(folder), ignore) as bench:
+        assert bench.requests["short"][0].payload.splits["prefill"].after == ()
+
+
 @pytest.mark.parametrize("length", [1, 200])
 def test_prompts_of_an_exact_length(experiment, length):
     folder = experiment(category_generation_params={"long": {"max_new_tokens": 9}})
