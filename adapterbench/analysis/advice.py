@@ -11,7 +11,6 @@ from adapterbench.stats.samples import BASE
 
 _DRIFT = 1.25
 _COLD = 1.3
-_NOTABLY_WIDER = 1.2
 
 
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
@@ -83,7 +82,7 @@ def _stalls(figures: GenerationInfo) -> Iterator[str]:
         if arm.interval_parts is None or arm.overhead_pct is None:
             continue
         estimate = arm.interval_parts.around(arm.overhead_pct)
-        if max(estimate.reach) > _NOTABLY_WIDER * (estimate.half_width() or 0.0):
+        if any(estimate.reach) and estimate.discounts_much:
             with_stalls = estimate.value + estimate.discounted
             stalled, other = (name, "the base") if estimate.discounted > 0 else ("The base", name)
             yield (

@@ -16,6 +16,8 @@ SAME_WITHIN_PCT = 1.0
 # Noise falls on both arms, so discounted time this many standard errors from zero is suspect.
 # Two equal stalls on one side reach 1.4. docs/performance.md has both error rates.
 _ONE_SIDED = 1.2
+# A short run may meet only one, which reaches 1. That counts if it is too large to overlook.
+_LONE_STALL = 0.9
 
 
 class Allowance(NamedTuple):
@@ -59,13 +61,19 @@ class Estimate:
         return math.hypot(self.allowance.points, self.allowance.share * self.value)
 
     @property
+    def discounts_much(self) -> bool:
+        """Whether counting the discounted time would take the value out of its plain interval."""
+        return abs(self.discounted) > (self.half_width() or 0.0)
+
+    @property
     def reach(self) -> tuple[float, float]:
         """How far below and above the value the interval must go, for time discounted on one side.
 
         Such time may be a rare but real cost, and there may be more of it than this run met.
         """
         error = math.sqrt(self.discounted_variance)
-        if self.inherited_reach or abs(self.discounted) <= _ONE_SIDED * error:
+        suspect = _LONE_STALL if self.discounts_much else _ONE_SIDED
+        if self.inherited_reach or abs(self.discounted) <= suspect * error:
             return self.inherited_reach or (0.0, 0.0)
         points = abs(self.discounted) + 2 * error
         return (0.0, points) if self.discounted > 0 else (points, 0.0)

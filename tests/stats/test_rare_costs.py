@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import result_of, synthetic
+from support import result_of, silent, synthetic
 
 from adapterbench.comparison.figures import estimate_of
 from adapterbench.experiment import load_one
@@ -23,12 +23,12 @@ def stalling(rng, rounds=6, on="adapter"):
     return generations
 
 
-@pytest.mark.parametrize("rounds", [6, 10])
+@pytest.mark.parametrize("rounds", [3, 6, 10])
 def test_the_interval_holds_a_rare_cost(rounds):
     found = [
         overall(stalling(np.random.default_rng(seed), rounds), "adapter") for seed in range(100)
     ]
-    assert sum(low <= TRUTH <= high for low, high in (e.interval() for e in found)) >= 80
+    assert sum(low <= TRUTH <= high for low, high in (e.interval() for e in found)) >= 87
     assert sum(estimate.verdict() == "same" for estimate in found) <= 15
 
 
@@ -44,13 +44,26 @@ def test_even_noise_widens_nothing():
         assert np.ptp(estimate.interval()) == pytest.approx(2 * estimate.half_width())
 
 
-def test_the_result_says_so_and_a_difference_keeps_it(experiment):
-    generations, measured = stalling(np.random.default_rng(1)), Measurements()
+def stored_result(experiment, generations):
+    measured = Measurements()
     measured.add(Prompts({g.category: [Prompt(prompt_tokens=g.size)] for g in generations}))
     for generation in generations:
         measured.add(GenerationTimed(generation, None))
-    result = result_of(load_one(experiment(arms=["adapter"])), measured)
+    return result_of(load_one(experiment(arms=["adapter"])), measured)
+
+
+def test_the_result_says_so_and_a_difference_keeps_it(experiment):
+    result = stored_result(experiment, stalling(np.random.default_rng(1)))
     assert "adapter stalled now and then where the base did not" in result.run_info.warnings[0]
     stored = estimate_of(result, "adapter")
     assert stored.interval() == pytest.approx(result.headline["adapter"].overhead_ci_pct, abs=0.01)
     assert difference(Estimate(0.0, 0.01, 10), stored).interval()[1] > TRUTH
+
+
+def test_a_stall_that_stays_within_the_plain_interval_gets_no_warning(experiment):
+    generations = synthetic(np.random.default_rng(0), 3, noise=silent, categories=(1.0, 1.01, 1.02))
+    for generation in generations[:2]:
+        generation.times["decode"]["adapter"][3][0] += 0.15
+    result = stored_result(experiment, generations)
+    assert estimate_of(result, "adapter").reach[1] > 0.4
+    assert not any("stalled" in warning for warning in result.run_info.warnings)

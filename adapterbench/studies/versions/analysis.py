@@ -109,7 +109,7 @@ def _add_times(change: ExperimentChange, measured: Measurements, confidence: flo
     for key, value in _time_change(estimate, fmean(p.total_time for p in categories), confidence):
         setattr(change, key, value)
     change.change_parts, change.generations = IntervalParts.of(estimate), len(measured.generations)
-    if any(estimate.reach) and max(estimate.reach) > (estimate.half_width(confidence) or 0):
+    if any(estimate.reach) and estimate.discounts_much:
         side = NEW if estimate.discounted > 0 else OLD
         change.warnings.append(
             f"The {side} PEFT stalled now and then where the other did not. Counting those stalls, "
