@@ -34,7 +34,7 @@ _STAGES = {
     "answer_loss": "scoring the answers",
 }
 _PLAIN_EVERY_S = 15
-_USUAL_SET_UP_S = 22
+_USUAL_SET_UP_S = 20
 
 
 class ProgressView:

@@ -6,6 +6,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from adapterbench.files import MIB
+
 _PR_SET_PDEATHSIG = 1
 resumptions: list[int] = []
 """One entry for each time that this process went on after being stopped."""
@@ -19,6 +21,15 @@ def is_worker() -> bool:
 def count_resumptions() -> None:
     if hasattr(signal, "SIGCONT"):
         signal.signal(signal.SIGCONT, lambda number, _: resumptions.append(number))
+
+
+def settle_allocator() -> None:
+    """Has glibc keep freed memory for reuse, as it does in any process that has freed this much.
+
+    Until then it hands a long prompt's activations back to the system, and whichever arm comes
+    next pays for the page faults. It learns from blocks of up to 32 MiB.
+    """
+    bytes(31 * MIB)
 
 
 def yield_to_parent() -> None:

@@ -28,6 +28,7 @@ class Roster:
         self._seldom = {a.name for a in arms if a.name in like_the_base and a.variant_of in names}
         self._rounds: Counter[str] = Counter()
         self._spent = {arm.member: 0.0 for arm in self._others}
+        self._own = dict.fromkeys(self._spent, 0.0)
         self._left: set[str | None] = set()
         self._latest: dict[tuple[str | None, str], float] = {}
         self._whole_plan: dict[tuple[str | None, str], float] = {}
@@ -53,6 +54,7 @@ class Roster:
             if own:
                 seconds = sum(map(generation.total, [self._base.name, *own]))
                 self._spent[member] += seconds
+                self._own[member] += seconds - generation.total(self._base.name)
                 self._latest[member, category] = seconds
                 self._whole_plan.setdefault((member, category), wanted * seconds)
             else:
@@ -62,6 +64,15 @@ class Roster:
     def is_done(self) -> bool:
         upcoming = min(self._counts, key=self._rounds.__getitem__)
         return bool(self._others) and len(self.arms_for(upcoming)) == 1
+
+    def seconds_left(self) -> float:
+        """Of the members' budgets, where they pay for the base only once."""
+        own, base = 0.0, 0.0
+        for member in self._spent.keys() - self._left:
+            spent = self._spent[member]
+            left, share = max(self._budget - spent, 0), self._own[member] / spent if spent else 0.5
+            own, base = own + left * share, max(base, left * (1 - share))
+        return own + base
 
     @property
     def _budget(self) -> float:

@@ -19,7 +19,7 @@ from adapterbench.worker.passes.neighbours import watching_neighbours
 from adapterbench.worker.passes.roster import Roster
 from adapterbench.worker.passes.sampling import SamplingPlan
 from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
-from adapterbench.worker.process import resumptions
+from adapterbench.worker.process import resumptions, settle_allocator
 
 BRIEF_S = 0.15
 _TRIES = 3
@@ -102,7 +102,11 @@ def time_by_roster(bench: Bench, like_the_base: Collection[str], report: Report)
         return roster.is_done
 
     def relay(event: Event) -> None:
-        report(Stopped("time_budget_s") if isinstance(event, Stopped) and roster.is_done else event)
+        if isinstance(event, Stopped) and roster.is_done:
+            event = Stopped("time_budget_s")
+        elif isinstance(event, Progress) and event.seconds_left and members > 1:
+            event = replace(event, seconds_left=min(event.seconds_left, roster.seconds_left()))
+        report(event)
 
     with watching_neighbours(bench.device, report):
         time_rounds(
@@ -126,6 +130,7 @@ def time_rounds(
     plan = SamplingPlan(
         experiment.settings, counts, pauses.clock, factor, least_rounds, experiment.grace_s
     )
+    settle_allocator()
     with collector_paused():
         for category, index in plan:
             pauses.report(Progress("timing", plan.seconds_left()))

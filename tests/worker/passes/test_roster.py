@@ -42,6 +42,14 @@ def test_a_slow_member_of_a_group_spends_only_its_own_budget():
     assert rounds_by_arm(arms, {"slow": 5}, time_budget_s=14) == [7, 7, 2]
 
 
+def test_the_time_that_a_group_has_left_counts_the_base_once():
+    arms = [ArmSpec("base"), ArmSpec("quick", member="a"), ArmSpec("slow", member="b")]
+    roster = Roster(arms, (), BenchmarkConfig(time_budget_s=12), {"c": 1})
+    roster.record(Generation("c", 0, 1, {"decode": {"base": [[1]], "quick": [[1]], "slow": [[5]]}}))
+    five_quick_rounds_and_a_slow_one = 5 * (1 + 1) + 5
+    assert roster.seconds_left() == pytest.approx(five_quick_rounds_and_a_slow_one)
+
+
 def test_an_arm_that_sat_out_is_timed_against_the_whole_runs_base():
     both = synthetic(np.random.default_rng(0), 1, lambda _, t: 1.1 * t, silent, categories=[2.0])
     slower = {p: {"base": (1.2 * np.array(t["base"])).tolist()} for p, t in both[0].times.items()}
@@ -54,7 +62,8 @@ def test_an_arm_that_sat_out_is_timed_against_the_whole_runs_base():
 @pytest.mark.parametrize(("grace", "rounds"), [(0, 2), (35, 3)])
 def test_a_slow_machine_still_gets_three_rounds_unless_a_budget_was_chosen(grace, rounds):
     now = [0]
-    for _ in SamplingPlan(BenchmarkConfig(), {"c": 1}, lambda: now[0], grace_s=grace):
+    settings = BenchmarkConfig(time_budget_s=50)
+    for _ in SamplingPlan(settings, {"c": 1}, lambda: now[0], grace_s=grace):
         now[0] += 30
     assert now == [30 * rounds]
 
@@ -62,4 +71,4 @@ def test_a_slow_machine_still_gets_three_rounds_unless_a_budget_was_chosen(grace
 def test_only_a_budget_that_nobody_chose_is_stretched(experiment):
     default, chosen = load_one(experiment()), load_one(experiment(time_budget_s=60))
     assert [e.unhurried().settings.time_budget_s for e in (default, chosen)] == [95, 60]
-    assert (default.grace_s, chosen.grace_s) == (47, 0)
+    assert (default.grace_s, chosen.grace_s) == (57, 0)
