@@ -127,3 +127,12 @@ def spawn():
         if process.poll() is None:
             process.kill()
             process.communicate()
+
+
+@pytest.fixture
+def finely_sliced(monkeypatch):
+    """Every part of a tiny model outgrows the cache, as in a large one."""
+    from adapterbench.worker.workloads import slices
+
+    monkeypatch.setattr(slices, "_ASSUMED_CACHE", 1)
+    monkeypatch.setattr(slices, "cpu_cache_bytes", lambda: 2_000)

@@ -6,7 +6,7 @@ running ahead of the device, and so change the time that is being measured.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,8 @@ from adapterbench.worker.tensors import size_in_bytes, tensors_of, unwrapped
 # From about this many tokens on, arithmetic outweighs reading the weights.
 _TOKENS_PER_READ = 32
 _ASSUMED_CACHE = 32 * MIB
+# These hold experts, and which of them run differs between the arms.
+_COLLECTIONS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
@@ -60,18 +62,21 @@ def plan_splits(
     ends = range(stride, count + 1, stride)
     after = [str(n - 1) for n in ends if (count - n) * per_block + outside >= enough]
     for index, block in lists[name].named_children():
-        parts = (f"{index}.{part}" for part in _large_parts(block, enough)[:-1])
+        parts = (f"{index}.{part}" for part in _cuts_within(block, enough))
         after += (p for p in parts if all(_find(model, name, p) is not None for model in models))
     return SplitPoints(name, tuple(after))
 
 
-def _large_parts(block: nn.Module, enough: float) -> list[str]:
-    """Such as its attention and its MLP, where each is worth a slice of its own."""
-    return [
-        name
-        for name, part in block.named_children()
-        if size_in_bytes(tensors_of(part)) >= enough and not isinstance(part, nn.ModuleList)
-    ]
+def _cuts_within(module: nn.Module, enough: float) -> Iterator[str]:
+    """Between its parts, such as attention and MLP, where each is worth a slice of its own."""
+    large = {
+        name: part
+        for name, part in module.named_children()
+        if size_in_bytes(tensors_of(part)) >= enough and not isinstance(part, _COLLECTIONS)
+    }
+    yield from list(large)[:-1]
+    for name, part in large.items():
+        yield from (f"{name}.{inner}" for inner in _cuts_within(part, enough))
 
 
 class Slicer:

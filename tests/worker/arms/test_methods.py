@@ -39,7 +39,7 @@ def test_the_docs_list_every_experiment():
 
 
 @each_shipped
-def test_a_shipped_adapter_runs_in_batches_with_beams(experiment, folder):
+def test_a_shipped_adapter_runs_sliced_in_batches_with_beams(experiment, finely_sliced, folder):
     config = config_of(folder)
     options = {"prompts": {"short": ["Hi", "Go on"]}, "num_inference_runs": 1, "max_new_tokens": 2}
     result = run_here(experiment(config, batch_size=2, num_beams=2, **options))

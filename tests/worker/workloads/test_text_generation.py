@@ -152,7 +152,7 @@ def test_steps_larger_than_the_cache_are_sliced(
 
 
 @pytest.mark.parametrize("adapter", [LORA, PREFIX])
-def test_a_block_is_cut_where_its_attention_alone_outgrows_the_cache(
+def test_a_block_is_cut_between_the_parts_that_outgrow_the_cache(
     experiment, tmp_path, monkeypatch, adapter
 ):
     folder = experiment(adapter, model=save_small_model(tmp_path / "m", num_hidden_layers=3))
@@ -161,15 +161,14 @@ def test_a_block_is_cut_where_its_attention_alone_outgrows_the_cache(
     with set_up(load_one(folder), ignore) as bench:
         request = bench.requests["short"][0]
         generation, _ = time_once(bench, request)
-    cuts = {"0", "1", "2", "0.self_attn", "1.self_attn", "2.self_attn"}
-    assert set(request.payload.splits["prefill"].after) == cuts
-    assert {len(steps[0]) for steps in generation.times["prefill"].values()} == {7}
+    cuts = {cut for cut in request.payload.splits["prefill"].after if cut.startswith("1")}
+    parts = ["self_attn.q_proj", "self_attn", "mlp.gate_proj", "mlp.up_proj"]
+    assert cuts == {"1", *(f"1.{part}" for part in parts)}
+    assert {len(steps[0]) for steps in generation.times["prefill"].values()} == {3 * 5 + 1}
 
 
-def test_arms_with_unequal_numbers_of_blocks_are_not_sliced(experiment, monkeypatch):
+def test_arms_with_unequal_numbers_of_blocks_are_not_sliced(experiment, finely_sliced):
     folder = experiment(LORA | {"layer_replication": [[0, 2], [0, 2]]})
-    monkeypatch.setattr(slices, "_ASSUMED_CACHE", 1)
-    monkeypatch.setattr(slices, "cpu_cache_bytes", lambda: 1)
     with set_up(load_one(folder), ignore) as bench:
         assert bench.requests["short"][0].payload.splits["prefill"].after == ()
 
