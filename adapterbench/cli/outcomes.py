@@ -1,6 +1,7 @@
 """What a run prints: one experiment's summary, or a line for each of a suite and then a table."""
 
 import sys
+from collections.abc import Sequence
 from functools import partial
 
 from adapterbench.experiment.jsonfile import label
@@ -31,11 +32,6 @@ class OutcomeView:
         elif not outcome.cached:
             count = f"{len(self._outcomes)} of {len(self._selection.experiments)}"
             remark(f"{one_line(outcome)} [{count}]")
-        if outcome.replaced and outcome.path:
-            remark(
-                f"{label(outcome.path)} held the result of other work ({outcome.replaced}). That "
-                f"one is kept in {TEMPORARY}/."
-            )
         if outcome.save_error:
             where = f" It is in {label(outcome.path)}." if outcome.path else ""
             remark(
@@ -51,6 +47,7 @@ class OutcomeView:
         outcomes = sorted(
             self._outcomes, key=lambda o: names[o.result.run_info.experiment_name or ""]
         )
+        _say_what_was_replaced(outcomes)
         if self._as_json:
             results = [
                 {"path": o.path and str(o.path), "cached": o.cached, **o.result.to_dict()}
@@ -73,3 +70,15 @@ class OutcomeView:
             show_summary(console(stderr=aside), name, outcome.result, view, self._verbose)
         if outcome.path:
             say(f"Saved:   {label(outcome.path)}", stderr=aside)
+
+
+def _say_what_was_replaced(outcomes: Sequence[Outcome]) -> None:
+    """A changed default replaces every result for one reason, which is said once."""
+    files: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        if outcome.replaced and outcome.path:
+            files.setdefault(outcome.replaced, []).append(label(outcome.path))
+    for reason, (first, *others) in files.items():
+        which = f"{first} and {len(others)} more" if others else first
+        kept = "Those are" if others else "That one is"
+        remark(f"{which} held the result of other work ({reason}). {kept} kept in {TEMPORARY}/.")

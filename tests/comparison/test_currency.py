@@ -183,6 +183,17 @@ def test_other_work_is_not_replaced_in_silence(experiment, repository, cli, suit
     assert sorted(kept) == ["run 1.", "run 2."]
 
 
+def test_a_suite_says_once_what_it_replaced(experiment, repository, cli, ran):
+    folders = [experiment(name=f"lora/{name}") for name in "abc"]
+    repository()
+    cli(*folders, "--alone")
+    for name in "abc":
+        experiment(name=f"lora/{name}", batch_size=2)
+    said = " ".join(cli(*folders, "--alone").err.split())
+    assert said.count("other work") == 1
+    assert "lora--a.json and 2 more held the result of other work (batch_size was 1" in said
+
+
 def test_a_suite_keeps_the_branch_at_which_it_was_read(experiment, repository, cli, suite, ran):
     for name in "ab":
         experiment(name=f"lora/{name}")
