@@ -16,7 +16,7 @@ from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, fresh_process, print_tab
 RELEASED = "4c51cad"
 SAMPLE = [
     *("lora/llama-r8", "ia3/llama-default", "dora/llama-r8"),
-    *("prefix_tuning/llama-default", "vera/llama-r256", "loha/llama-r8"),
+    *("prefix_tuning/llama-default", "vera/llama-r256"),
 ]
 Run = tuple[dict[str, Any], float]
 
@@ -50,14 +50,35 @@ def default_run(old: Path, new: Path, count: int) -> None:
     print_table(["Code", "Median wall, s", "Median half-width", "Mean, %", "SD"], rows)
 
 
-def against_the_suite(old: Path, new: Path) -> None:
-    """The suite's figures are those in results/."""
-    print_table(["Experiment", "In the suite", "Alone", "Released", "Its wall, s"], [])
-    for name in SAMPLE:
-        stored = adapterbench.load(ROOT / "results" / f"{name.replace('/', '--')}.json")
-        alone, (released, seconds) = run_in(new, name)[0], run_in(old, name)
-        cells = map(_text, (dict(stored.headline["adapter"]), alone, released))
-        print(f"| {name} | {' | '.join(cells)} | {seconds:.0f} |", flush=True)
+def stored_suites(old: Path, new: Path) -> None:
+    """The figures are those in each checkout's results/."""
+    rows = []
+    for checkout in (old, new):
+        results = [adapterbench.load(file) for file in checkout.glob("results/*--llama-*.json")]
+        runs = [result for result in results if result.run_info.command == "run"]
+        # Each member of a group records the duration of the whole group.
+        seconds = sum(
+            (run.run_info.duration or 0) / (1 + len(sampling.shared_with))
+            for run in runs
+            if (sampling := run.generation_info.sampling)
+        )
+        width = median(half_width(dict(run.headline["adapter"])) for run in runs)
+        rows.append([checkout.name, len(runs), f"{seconds / 60:.1f}", f"{width:.2f}"])
+    print_table(["Code", "Experiments", "Minutes", "Median half-width"], rows)
+
+
+def together_and_alone(checkout: Path) -> None:
+    folders = [checkout / "experiments" / name for name in SAMPLE]
+    printed, _ = fresh_process(checkout / "run.py", *folders, "--force", "--json")
+    suite = {
+        result["run_info"]["experiment_name"]: result["headline"]["adapter"]
+        for result in printed["results"]
+    }
+    rows = (
+        [name, _text(suite[name.replace("/", "--")]), _text(run_in(checkout, name)[0])]
+        for name in SAMPLE
+    )
+    print_table(["Experiment", "In a suite", "Alone"], rows)
 
 
 def _text(figure: dict[str, Any]) -> str:
@@ -83,7 +104,8 @@ def main() -> None:
         if options.check == "run":
             default_run(old, new, options.runs)
         else:
-            against_the_suite(old, new)
+            stored_suites(old, new)
+            together_and_alone(new)
 
 
 if __name__ == "__main__":
