@@ -35,6 +35,8 @@ def about_arm(name: str, result: BenchmarkResult) -> Iterator[str]:
     if arm.overhead_pct is None:
         return
     yield _time(name, arm, info)
+    if arm.verdict in ("slower", "faster") and _does_the_bases_work(arm, info):
+        yield "It runs the same operators as the base, so that is probably chance."
     if name == leading_arm(result)[0]:
         if len(phases := grids.phases(arm)) > 1:
             parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in phases.items())
@@ -67,16 +69,19 @@ def next_step(result: BenchmarkResult) -> str | None:
     return None
 
 
+def _does_the_bases_work(arm: ArmResult, info: GenerationInfo) -> bool:
+    return bool(arm.variant_of and arm.counts and arm.counts == info.arms[BASE].counts)
+
+
 def _costs_nothing(arm: ArmResult, info: GenerationInfo) -> bool:
-    same_work = arm.counts and arm.counts == info.arms[BASE].counts
-    return arm.verdict == "same" or bool(same_work and arm.verdict == "unsure")
+    return arm.verdict in ("same", "faster") or _does_the_bases_work(arm, info)
 
 
 def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
     subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
     if arm.overhead_ci_pct is None:
         return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
-    if arm.verdict == "unsure" and not (arm.variant_of and _costs_nothing(arm, info)):
+    if arm.verdict == "unsure" and not _does_the_bases_work(arm, info):
         low, high = arm.overhead_ci_pct
         extent = f"between {-low:.1f}% faster and {high:.1f}% slower than the base"
         return f"{subject} is {extent}: too noisy to tell."

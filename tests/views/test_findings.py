@@ -1,0 +1,51 @@
+import pytest
+from made_up import made_up
+
+from adapterbench.schema.generation import ArmResult, OutputDifference, Quality, StepCounts
+from adapterbench.stats.estimate import verdict_on
+from adapterbench.views.findings import about_arm, next_step
+
+CHANCE = "It runs the same operators as the base, so that is probably chance."
+
+
+def with_merged(low, high, operators):
+    """A slow adapter on a base of 100 operators, and its merged arm."""
+    result = made_up(overhead=10)
+    result.run_info.folder = "experiments/lora/a"
+    arms = result.generation_info.arms
+    arms["base"].counts = {"decode": StepCounts(operators=100)}
+    arms["merged"] = ArmResult(
+        variant_of="adapter",
+        counts={"decode": StepCounts(operators=operators)},
+        overhead_pct=(low + high) / 2,
+        overhead_ci_pct=(low, high),
+        verdict=verdict_on((low, high)),
+    )
+    return result
+
+
+@pytest.mark.parametrize(
+    ("low", "high", "operators", "words", "by_chance", "advice"),
+    [
+        (-0.5, 0.5, 100, "is as fast as the base", False, "merge_and_unload"),
+        (-4, 4, 100, "does the same work as the base", False, "merge_and_unload"),
+        (-3.5, -0.1, 100, "1.8% less time", True, "merge_and_unload"),
+        (0.1, 3.5, 100, "1.8% longer", True, "merge_and_unload"),
+        (-9, -5, 90, "7.0% less time", False, "merge_and_unload"),
+        (-4, 4, 120, "too noisy to tell", False, "run explain experiments/lora/a"),
+        (5, 9, 120, "7.0% longer", False, "run explain experiments/lora/a"),
+    ],
+)
+def test_merging_is_advised_where_it_costs_nothing(low, high, operators, words, by_chance, advice):
+    result = with_merged(low, high, operators)
+    first, *others = about_arm("merged", result)
+    assert words in first
+    assert others == [CHANCE] * by_chance
+    assert advice in next_step(result)
+
+
+def test_a_merge_that_changes_the_output_is_not_advised():
+    result = with_merged(-0.5, 0.5, 100)
+    changed = Quality(against_adapter=OutputDifference(unchanged=False))
+    result.generation_info.quality = {"merged": changed}
+    assert "run explain" in next_step(result)
