@@ -1,5 +1,7 @@
 """Peak RAM by adapterbench, against a plain script that has the same imports and one model.
 
+With --long, it shows instead how far arms of equal need differ on long prompts.
+
 Nothing here is a timing, so two processes of one thread each share the machine.
 """
 
@@ -10,8 +12,9 @@ import json
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from importlib import import_module
-from itertools import repeat
+from itertools import chain, repeat
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,9 +22,11 @@ from typing import Any
 import torch
 
 from adapterbench.analysis.figures import generation_info
+from adapterbench.comparison.memory import memory_over_base
 from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.prompts import DEFAULT_PROMPTS
+from adapterbench.runner import run_experiment
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.messages import Measurements, Report
 from adapterbench.worker.passes.highwater import reset_mark
@@ -29,6 +34,8 @@ from adapterbench.worker.passes.isolation import load_and_weigh
 from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, fresh_process, print_table
 
 ARMS = ("base", "adapter", "merged")
+PEAKS_ONLY = "benchmarks.memory:peaks_only"
+EQUAL_ARMS = ["adapter", "merged", "control"]
 OTHERS = ("ia3/llama-default", "lora/llama-r8-all-linear", "prefix_tuning/llama-default")
 
 
@@ -70,9 +77,27 @@ def peaks_only(experiment: Experiment, report: Report) -> None:
 def by_adapterbench(folder: Path, quantized: bool = False) -> dict[str, float]:
     experiment = load_one(folder, [Layer("benchmark", {"use_4bit": quantized, "num_threads": 1})])
     measured = Measurements()
-    assert not supervise("benchmarks.memory:peaks_only", experiment, measured.add, False, None)
+    assert not supervise(PEAKS_ONLY, experiment, measured.add, False, None)
     arms = generation_info(experiment, measured).arms
     return {name: arm.peak_ram_memory_mb or 0.0 for name, arm in arms.items()}
+
+
+def gaps_to_the_base(tokens: int) -> list[tuple[float, bool]]:
+    """For each arm that needs what the base does: the MiB between them, and if that is claimed."""
+    settings = {"prompt_tokens": tokens, "arms": EQUAL_ARMS, "num_threads": 1}
+    experiment = load_one(DEFAULT_EXPERIMENT, [Layer("benchmark", settings)])
+    result = run_experiment(replace(experiment, name="long"), job=PEAKS_ONLY).result
+    found = filter(None, (memory_over_base(result, name) for name in EQUAL_ARMS))
+    return [(abs(each.extra), abs(each.extra) > each.resolution) for each in found]
+
+
+def long_prompts(runs: int) -> None:
+    rows, pool = [], ThreadPoolExecutor(2)
+    for tokens in (1000, 2000, 4000):
+        found = chain.from_iterable(pool.map(gaps_to_the_base, [tokens] * runs))
+        gaps, claimed = zip(*found, strict=True)
+        rows.append([tokens, spread(gaps), f"{sum(claimed)} of {len(claimed)}"])
+    print_table(["Tokens", "From the base, MiB", "Called a difference"], rows)
 
 
 def by_a_plain_script(arm: str, quantized: bool) -> float:
@@ -86,10 +111,14 @@ def spread(values: Sequence[float]) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=5)
+    parser.add_argument("--long", action="store_true")
     parser.add_argument("--plain", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.plain:
         print(plain(options.plain[0], options.plain[1] == "True", DEFAULT_PROMPTS))
+        return
+    if options.long:
+        long_prompts(options.runs)
         return
     rows, pool = [], ThreadPoolExecutor(2)
     for quantized in (False, True):

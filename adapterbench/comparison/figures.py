@@ -1,7 +1,6 @@
 """The figures that results are compared by, for one arm of any version of the format."""
 
 from dataclasses import replace
-from typing import NamedTuple
 
 from scipy.special import stdtrit
 
@@ -58,27 +57,6 @@ def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
             for key, figure in (("joules", "joules"), ("energy_overhead_pct", "overhead_pct"))
         },
     }
-
-
-class ExtraMemory(NamedTuple):
-    """In MiB."""
-
-    kind: str
-    peak: float
-    extra: float
-    resolution: float
-
-
-def memory_over_base(result: BenchmarkResult, name: str) -> ExtraMemory | None:
-    """Against the same run's base, whose own peak differs from run to run."""
-    info = result.generation_info
-    arm, base = (info.arms.get(key, ArmResult()) for key in (name, BASE))
-    if (peak := arm.peak_accelerator_memory_mb) and base.peak_accelerator_memory_mb:
-        return ExtraMemory("GPU memory", peak, peak - base.peak_accelerator_memory_mb, 0)
-    if (peak := arm.peak_ram_memory_mb) and base.peak_ram_memory_mb:
-        resolution = info.memory.ram_resolution_mb or round(0.1 * peak)
-        return ExtraMemory("RAM", peak, peak - base.peak_ram_memory_mb, resolution)
-    return None
 
 
 def estimate_of(result: BenchmarkResult, arm: str) -> Estimate | None:

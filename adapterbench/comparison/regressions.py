@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from adapterbench.comparison.comparability import Mismatch, other_differences, settings_of
 from adapterbench.comparison.figures import leading_arm
+from adapterbench.comparison.memory import ram_resolution
 from adapterbench.experiment.methods import method_name
-from adapterbench.schema.generation import ArmResult, Quality
+from adapterbench.schema.generation import Quality
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.sections import OutputDifference
 
@@ -26,16 +27,20 @@ def regressions_of(
     if after.skipped:
         methods = {method_name(side.run_info.peft_config or {}) for side in (old, new)}
         return [f"it no longer runs: {after.skipped}"] if len(methods) == 1 else []
-    found = [] if unlike else list(_memory(before, after))
+    found = [] if unlike else list(_memory(old, new, name))
     # Outputs do not depend on the machine.
     if all(mismatch.kind == "hardware" for mismatch in unlike):
         found += _outputs(old, new, name)
     return found
 
 
-def _memory(before: ArmResult, after: ArmResult) -> Iterator[str]:
+def _memory(old: BenchmarkResult, new: BenchmarkResult, name: str) -> Iterator[str]:
+    before, after = (side.generation_info.arms[name] for side in (old, new))
+    chance = {"RAM": max(ram_resolution(side, name) for side in (old, new))}
     for key, kind in _PEAKS.items():
-        if before[key] and after[key] and after[key] > _MEMORY_RISE * before[key]:
+        if not (before[key] and after[key]):
+            continue
+        if after[key] > max(_MEMORY_RISE * before[key], before[key] + chance.get(kind, 0)):
             yield f"its peak {kind} rose from {before[key]:,.0f} to {after[key]:,.0f} MiB"
 
 

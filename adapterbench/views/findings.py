@@ -3,7 +3,8 @@
 import shlex
 from collections.abc import Iterator
 
-from adapterbench.comparison.figures import leading_arm, memory_over_base
+from adapterbench.comparison.figures import leading_arm
+from adapterbench.comparison.memory import memory_over_base
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.stats.samples import BASE

@@ -8,6 +8,7 @@ from rich.text import Text
 
 from adapterbench.comparison.comparability import settings_of
 from adapterbench.comparison.figures import leading_arm
+from adapterbench.comparison.memory import ram_resolution
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.run import BenchmarkStatus
@@ -166,6 +167,7 @@ def _footer(result: BenchmarkResult) -> Iterator[str]:
             f"Intervals cover this run's noise and the scatter between runs, which is {how}. They "
             "do not cover another machine, or a cost too rare for this run to meet."
         )
-    if resolution := info.memory.ram_resolution_mb:
+    if info.memory.method:
+        resolution = ram_resolution(result, leading_arm(result)[0])
         how = "a process for each arm" if info.memory.method == "own process" else "subtraction"
         yield f"Peaks are from {how}. RAM is good to about {resolution:.0f} MiB."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from adapterbench.comparison.memory import ram_resolution
 from adapterbench.schema.explanation import Explanation, Part, PhaseSplit, Remedy, Split
 from adapterbench.schema.result import BenchmarkResult
 from adapterbench.schema.sections import OutputDifference
@@ -207,6 +208,9 @@ def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:
         if remedy.skipped
     ]
     yield Items(notes)
+    if tried and result.generation_info.memory.method:
+        resolution = ram_resolution(result, subject, *tried)
+        yield Paragraph(f"A difference in RAM of under {resolution:.0f} MiB may be chance.")
     if tried and subject in quality and quality[subject].unchanged:
         yield Paragraph(
             "This adapter is the identity, so its output is easy to keep. To judge a remedy's "

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
 from adapterbench.comparison.comparability import Conditions, default_settings
-from adapterbench.comparison.figures import figures_of, leading_arm, memory_over_base, overheads
+from adapterbench.comparison.figures import figures_of, leading_arm, overheads
 from adapterbench.comparison.leaderboards import Curve, Group, point_of
+from adapterbench.comparison.memory import memory_over_base
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.errors import show
 from adapterbench.experiment.arms import NEED_AN_ADAPTER
