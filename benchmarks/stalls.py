@@ -43,7 +43,7 @@ def one_stalled_run() -> list[str]:
     experiment = load_one(DEFAULT_EXPERIMENT, [Layer("benchmark", {})])
     outcome = run_experiment(replace(experiment, name="stalls"), job="benchmarks.stalls:stalling")
     sums, result = alternatives(str(outcome.path))["ratio of sums"], outcome.result
-    warned = any("stalled" in warning for warning in result.run_info.warnings)
+    warned = any(text.startswith("adapter stalled") for text in result.run_info.warnings)
     return [overhead_text(result.headline["adapter"]), f"{sums:+.1f}%", "yes" if warned else "no"]
 
 
