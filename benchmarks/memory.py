@@ -88,7 +88,7 @@ def gaps_to_the_base(tokens: int) -> list[tuple[float, bool]]:
     experiment = load_one(DEFAULT_EXPERIMENT, [Layer("benchmark", settings)])
     result = run_experiment(replace(experiment, name="long"), job=PEAKS_ONLY).result
     found = filter(None, (memory_over_base(result, name) for name in EQUAL_ARMS))
-    return [(abs(each.extra), abs(each.extra) > each.resolution) for each in found]
+    return [(abs(each.extra), each.is_clear) for each in found]
 
 
 def long_prompts(runs: int) -> None:

@@ -21,6 +21,11 @@ class ExtraMemory(NamedTuple):
     extra: float
     resolution: float
 
+    @property
+    def is_clear(self) -> bool:
+        """Whether `extra` is more than chance, and more than rounds to nothing."""
+        return abs(self.extra) > max(self.resolution, 0.5)
+
 
 def memory_over_base(result: BenchmarkResult, name: str) -> ExtraMemory | None:
     """Against the same run's base, whose own peak differs from run to run."""

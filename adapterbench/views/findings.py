@@ -100,8 +100,7 @@ def _memory(name: str, result: BenchmarkResult) -> Iterator[str]:
     sentences = [f"Its {trained}weights take {number(size, 2)} MiB."] * bool(size and arm.adapter)
     if found := memory_over_base(result, name):
         extra = f"{abs(found.extra):,.0f} {'more' if found.extra > 0 else 'less'} than the base's"
-        clear = abs(found.extra) > max(found.resolution, 0.5)
-        against = extra if clear else "about the base's"
+        against = extra if found.is_clear else "about the base's"
         sentences.append(f"Peak {found.kind} is {number(found.peak)} MiB, {against}.")
     if sentences:
         yield " ".join(sentences)

@@ -81,4 +81,5 @@ def test_each_arm_is_measured_in_a_process_of_its_own(experiment, tmp_path):
     assert "Timed on 2 threads." in result.run_info.warnings
     # The worker at its start has imported the same, and the weights take 146 MiB.
     assert base == pytest.approx(memory.memory_logs[0].ram_mb + 146, abs=60)
+    assert memory.ram_resolution_mb == round(0.03 * max(base, adapter, merged))
     assert f"{adapter - base:.0f} more than the base's" in screen_of(result)
