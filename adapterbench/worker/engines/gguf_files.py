@@ -13,6 +13,8 @@ import gguf
 import torch
 from torch import Tensor
 
+from adapterbench.errors import InputError, first_line
+from adapterbench.experiment.jsonfile import label
 from adapterbench.files import cache_folder
 
 ARCHITECTURES = {
@@ -27,6 +29,17 @@ _Q8_BLOCK = 32
 
 LoraPairs = Mapping[str, tuple[Tensor, Tensor]]
 """A and B by module, with the scale folded into B."""
+
+
+def require_readable(path: Path) -> None:
+    """llama-server may die of a damaged file without a word."""
+    try:
+        gguf.GGUFReader(path)
+    except (ValueError, IndexError, KeyError, OverflowError, MemoryError) as error:
+        raise InputError(
+            f"{label(path)}: is cut short or damaged ({first_line(error)}). Download or convert it "
+            "again."
+        ) from error
 
 
 def base_file(identity: object, kind: str, load: Callable[[], Any], tokenizer: Any) -> Path:

@@ -75,6 +75,7 @@ class Conversion:
     def base_file(self) -> Path:
         experiment, settings = self._experiment, self._experiment.settings
         if experiment.gguf_model:
+            gguf_files.require_readable(experiment.gguf_model)
             return experiment.gguf_model
         workload = self._skeleton
         config: Any = workload.model.config
@@ -108,6 +109,7 @@ class Conversion:
     def _adapter_file(self, arm: ArmSpec) -> Path:
         assert arm.adapter
         if (file := arm.adapter.weights) and file.suffix == ".gguf":
+            gguf_files.require_readable(file)
             return file
         pairs, info = lora_pairs(self._skeleton, arm, self._report)
         if (prompter := self.prompter) and arm.optional and not prompter.reads_alike(arm.adapter):

@@ -178,9 +178,13 @@ def test_own_files_need_no_model_of_transformers(trained, suite, cli, in_process
         False,
     )
     assert cli("check", folder, "--json").json()["errors"] == []
-    (folder / "a,b.gguf").write_bytes(b"GGUF and no more")
-    with pytest.raises(ServerError, match=r"llama-server (exited|was killed).*: .*failed"):
-        run_here(folder)
+    for name in ("base.gguf", "a,b.gguf"):
+        whole = (folder / name).read_bytes()
+        for damaged in (b"GGUF and no more", whole[:40], whole[:-100]):
+            (folder / name).write_bytes(damaged)
+            with pytest.raises(InputError, match=f"files/{name}: is cut short or damaged"):
+                run_here(folder)
+        (folder / name).write_bytes(whole)
     (folder / "a,b.gguf").write_text("a pointer")
     with pytest.raises(InputError, match=r"is no \.gguf file that can be read"):
         load_one(folder)
