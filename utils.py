@@ -7,17 +7,18 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from adapterbench.experiment import load_one, settings
+from adapterbench.experiment import settings
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.sources import Sources
 from adapterbench.files import MIB
+from adapterbench.result import BenchmarkResult as AnyResult
 from adapterbench.schema.generation import Category, MemoryLog
-from adapterbench.schema.result import BenchmarkResult as AnyResult
 from adapterbench.schema.run import BenchmarkStatus, MetaInfo, RunInfo
 from adapterbench.schema.sections import Section
 from adapterbench.storage.provenance import describe_packages, describe_system, git_state
 from adapterbench.storage.routing import destination
 from adapterbench.studies import view_of
-from adapterbench.views.terminal import summary_text
+from adapterbench.views.summary import summary_text
 
 if TYPE_CHECKING:
     from torch import nn

@@ -7,13 +7,13 @@ from adapterbench.errors import InputError
 
 if TYPE_CHECKING:
     from adapterbench.api import compare, measure, run
-    from adapterbench.storage.reading import load
+    from adapterbench.result import load
 
 __all__ = ["InputError", "compare", "load", "measure", "run"]
 
 _HOMES = {
     **dict.fromkeys(["run", "compare", "measure"], "adapterbench.api"),
-    "load": "adapterbench.storage.reading",
+    "load": "adapterbench.result",
 }
 
 

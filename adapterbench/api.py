@@ -6,11 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.prompts import PromptSet, checked_prompts
-from adapterbench.runner import Outcome, run_experiment
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.result import BenchmarkResult
+from adapterbench.runner import run_experiment
+from adapterbench.runner.saving import Outcome
 from adapterbench.storage.naming import with_result_name
 from adapterbench.studies.compare.study import STUDY as COMPARE
 from adapterbench.views.progress import ProgressView
@@ -24,7 +26,8 @@ def run(path: PathLike, **overrides: Any) -> BenchmarkResult:
     Overrides are settings, and work like `--set`. Bad input raises `InputError`. A run that fails
     returns a result with that status. Ctrl-C saves what there is, then raises KeyboardInterrupt.
     """
-    return _result_of(run_experiment(with_result_name(load_one(path, _layers(overrides)))))
+    experiment = with_result_name(load_one(path, _layers(overrides)))
+    return _result_of(experiment, run_experiment(experiment))
 
 
 def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:
@@ -36,7 +39,7 @@ def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
     experiment = COMPARE.plan(_layers(overrides), False, [os.fspath(path) for path in paths])
-    return _result_of(COMPARE.run(experiment, lambda event: None, False))
+    return _result_of(experiment, COMPARE.run(experiment, lambda event: None, False))
 
 
 def measure(
@@ -56,7 +59,7 @@ def measure(
     given = Layer("settings", _as_json(settings))
     experiment = experiment_of(model, tokenizer, _by_category(prompts), given)
     with ProgressView.of(experiment, plain=False) as progress:
-        return _result_of(run_experiment(experiment, progress, job=conduct, save=False))
+        return _result_of(experiment, run_experiment(experiment, progress, job=conduct, save=False))
 
 
 def _by_category(prompts: Any) -> PromptSet | None:
@@ -80,7 +83,7 @@ def _as_json(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _result_of(outcome: Outcome) -> BenchmarkResult:
+def _result_of(experiment: Experiment, outcome: Outcome) -> BenchmarkResult:
     if outcome.save_error:
         where = f"It is in {outcome.path}." if outcome.path else "Call save(path) on it."
         warnings.warn(
@@ -90,4 +93,4 @@ def _result_of(outcome: Outcome) -> BenchmarkResult:
         raise KeyboardInterrupt
     if outcome.bad_input:
         raise InputError(outcome.result.run_info.error)
-    return outcome.result
+    return BenchmarkResult.of(outcome.result, experiment.root)

@@ -11,8 +11,20 @@ class InputError(ValueError):
     """Something that the user can fix. The message names the file, the field and the way out."""
 
 
+class NothingToCompare(InputError):
+    """Every arm but the base was skipped. The runner adds their reasons to the message."""
+
+
 class ServerError(Exception):
     """A server failed, or did other work than it was asked to. The message says what to do."""
+
+
+class Busy(ServerError):
+    """A server turned a request away, and may take it after `wait` seconds."""
+
+    def __init__(self, message: str, wait: float) -> None:
+        super().__init__(message)
+        self.wait = wait
 
 
 def raise_all(errors: Iterable[InputError]) -> None:

@@ -5,12 +5,12 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
-from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.studies.explain.attribution import Attribution
-from adapterbench.studies.explain.events import ModulesTimed
+from adapterbench.studies.explain.events import ATTRIBUTION, whole_and_inside
 from adapterbench.studies.explain.instrumentation import choose_modules
 from adapterbench.studies.explain.module_names import by_type
 from adapterbench.studies.explain.module_timer import time_modules
@@ -47,8 +47,7 @@ def main() -> None:
         warm_up(bench, 1, measured.add)
         time_modules(bench, names, measured.add)
 
-    watched, rows = measured.of_kind(ModulesTimed), []
-    passes = [event.whole for event in watched], [event.inside for event in watched]
+    passes, rows = whole_and_inside(measured.timed(ATTRIBUTION)), []
     for phase in (PREFILL, DECODE):
         before, after = (Attribution(*passes, [phase], arm) for arm in arms)
         steps = len(passes[0][0].times[phase][BASE])

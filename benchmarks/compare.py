@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Report
@@ -33,18 +33,14 @@ def planting(experiment: Experiment, report: Report) -> None:
             costs[category] = spread_cost(
                 "every token", POINTS / 100 * once.total(BASE), once.steps
             )
-        bench.arms[-1] = plant(bench.arms[-1], costs, bench.engine)
+        bench.arms[-1] = plant(bench.arms[-1], costs, bench.timer)
         run_passes(bench, [], report)
 
 
 def against_itself(check: str) -> list[object]:
     # An override, even an empty one, keeps the result out of the tracked folder.
     experiment = STUDY.plan([Layer("benchmark", {})], False, [str(DEFAULT_EXPERIMENT)] * 2)
-    job = (
-        "benchmarks.compare:planting"
-        if check == "planted"
-        else "adapterbench.studies.compare.passes:compare"
-    )
+    job = "benchmarks.compare:planting" if check == "planted" else None
     found = run_experiment(experiment, job=job, analyse=STUDY.analyse).result.comparison
     assert found
     second = found.candidates[1]

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
-from adapterbench.experiment import Experiment, load_one
+from adapterbench.engines.llama_cpp.deployment import in_llama_cpp
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.views.text import with_interval
-from adapterbench.worker.passes.deployment import in_llama_cpp
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from statistics import fmean, median
 
 from adapterbench import load
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.compare import overall
 from adapterbench.stats.samples import Generation, by_category
 
 
-def generations_of(result: BenchmarkResult) -> list[Generation]:
+def generations_of(result: Result) -> list[Generation]:
     """In the order in which they ran, ready to be analysed again."""
     lockstep = (result.run_info.benchmark_config or {}).get("pairing") == "step"
     found = {}

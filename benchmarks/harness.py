@@ -9,8 +9,8 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
+from adapterbench.experiment.loading import load_one
 from adapterbench.worker.passes.bench import set_up
 from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate
 
@@ -39,7 +39,7 @@ def main() -> None:
         request = bench.requests["short"][0]
         ways: dict[str, Callable[[], object]] = {
             "plain": lambda: plain_generate(model, request),
-            "harness": lambda: bench.scheduler.run({"base": bench.engine.start(arm.job(request))}),
+            "harness": lambda: bench.scheduler.run({"base": bench.timer.start(arm.job(request))}),
         }
         outside: dict[str, list[float]] = {way: [] for way in ways}
         steps = []

@@ -9,8 +9,9 @@ from unittest.mock import patch
 
 from adapterbench.comparison.diff import diff
 from adapterbench.comparison.result_sets import Entry, ResultSet, from_path
-from adapterbench.experiment import Experiment, load_one
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Report
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
@@ -63,7 +64,7 @@ def measure(experiment: Experiment, report: Report) -> None:
     """The worker's job: the usual one, with an adapter that spins for a share of each turn."""
     import adapterbench.worker.passes
     from adapterbench.worker import arms
-    from adapterbench.worker.engines.interface import StepCallbacks
+    from adapterbench.worker.timing.turns import StepCallbacks
 
     share = float(os.environ[_SHARE])
 

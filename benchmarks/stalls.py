@@ -8,8 +8,9 @@ from dataclasses import replace
 from statistics import fmean, median
 
 from adapterbench import load
-from adapterbench.experiment import Experiment, load_one
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Report
 from adapterbench.stats.compare import overall

@@ -7,16 +7,16 @@ from dataclasses import replace
 from typing import Any
 
 from adapterbench.analysis.figures import generation_info
-from adapterbench.experiment import load_one
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import with_interval
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_in_lockstep, time_once
+from adapterbench.worker.timing.turns import Request, StepCallbacks
 from benchmarks.common import ROOT, print_table
 
 SHARE = 0.1

@@ -7,7 +7,7 @@ from typing import Any
 
 from adapterbench.experiment.layers import packaged_defaults
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 
 HERE = Path(__file__).parent
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}
@@ -42,7 +42,7 @@ def settings_schema() -> dict[str, Any]:
 
 
 def result_schema() -> dict[str, Any]:
-    schema: dict[str, Any] = _standard(BenchmarkResult.model_json_schema())
+    schema: dict[str, Any] = _standard(Result.model_json_schema())
     return (
         DIALECT | schema | {"title": "adapterbench result", "description": "See docs/results.md."}
     )

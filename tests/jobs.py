@@ -11,14 +11,7 @@ import psutil
 from support import git, synthetic
 
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import (
-    GenerationTimed,
-    Note,
-    Progress,
-    Prompts,
-    Skipped,
-    Straining,
-)
+from adapterbench.schema.messages import MemorySuspect, Note, Progress, Prompts, Skipped, Timed
 from adapterbench.schema.run import Hardware
 
 HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
@@ -34,7 +27,7 @@ def succeed(experiment, report):
     report(Skipped("merged", "there is no model"))
     report(Progress("timing"))
     for generation in generations:
-        report(GenerationTimed(generation, None))
+        report(Timed(generation))
 
 
 def fail(experiment, report):
@@ -65,7 +58,7 @@ def exit_quietly(experiment, report):
 def send_megabytes(experiment, report):
     print("noise" * 2**20)
     succeed(experiment, report)
-    report(GenerationTimed(synthetic(np.random.default_rng(0))[0], {"base": "x" * 2**23}))
+    report(Timed(synthetic(np.random.default_rng(0))[0], {"base": "x" * 2**23}))
 
 
 def tell_the_environment(experiment, report):
@@ -100,12 +93,12 @@ def wait_for_a_sign(experiment, report):
 
 
 def killed_in_full_fine_tuning(_, report):
-    report(Straining("full"))
+    report(MemorySuspect("full"))
     os.kill(os.getpid(), signal.SIGKILL)
 
 
 def serve_for_ever(base, report):
-    from adapterbench.worker.engines.llama_cpp import find_program, llama_server
+    from adapterbench.engines.llama_cpp.server import find_program, llama_server
 
     with llama_server(find_program(None), base, [], {"threads": 1}, 60):
         report(psutil.Process().children()[0].pid)

@@ -6,10 +6,11 @@ from functools import cache
 import numpy as np
 from support import ROOT, synthetic
 
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
+from adapterbench.result import BenchmarkResult
 from adapterbench.runner.assemble import assemble
 from adapterbench.schema.generation import AdapterInfo, MemoryLog, Prompt
-from adapterbench.schema.messages import AdapterBuilt, Failure, GenerationTimed, Measurements, Peak
+from adapterbench.schema.messages import AdapterBuilt, Failure, Measurements, Peak, Timed
 from adapterbench.schema.run import Git, Hardware
 from adapterbench.storage.provenance import Provenance
 
@@ -57,16 +58,17 @@ def made_up(
         for category in categories
     ]
     logs = [MemoryLog(stage="start", ram_mb=300), MemoryLog(stage="end", ram_mb=600)]
-    timed = [GenerationTimed(generation, None) for generation in generations]
+    timed = [Timed(generation) for generation in generations]
     for event in (AdapterBuilt("adapter", info), *peaks, *logs, *timed):
         measured.add(event)
-    return assemble(
+    result = assemble(
         replace(template, name=name, settings=own, sweep=sweep),
         Provenance(f"2026-01-{day:02}T12:00:00+00:00", Git(), {"peft-version": peft}, {}, None),
         measured,
         error and Failure(error),
         1,
     )
+    return BenchmarkResult.of(result, None)
 
 
 def save(folder, *results):

@@ -5,11 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.schema.messages import GenerationTimed, Stopped
+from adapterbench.schema.messages import Stopped, Timed
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import Generation
 from adapterbench.studies.versions.events import OutputsCompared, SideWeighed, Unimportable
-from adapterbench.studies.versions.stopping import EarlyStop
+from adapterbench.studies.versions.stopping import stopping_rule
+from adapterbench.worker.timing.plan import Plan
 
 STEP_S, STEPS = 0.1, 10
 
@@ -48,20 +49,19 @@ class Worker:
         return None
 
     def _time(self, experiment, sides, order, report):
-        name, spent = experiment.name, 0
-        is_enough = EarlyStop(order, ["short"], most=10_000)
-        while spent < experiment.settings.time_budget_s:
+        name, rule = (
+            experiment.name,
+            stopping_rule(experiment.changed(num_inference_runs=10_000), order),
+        )
+        plan = Plan(rule, experiment.arms, {"short": 1})
+        for _ in plan:
             times = {
                 side: STEP_S
                 * values["COSTS"].get(name, values["COST"])
                 * np.exp(self.rng.normal(0, self.noise.get(name, 0.03), (STEPS, 1)))
                 for side, values in sides.items()
             }
-            spent += 2 * STEP_S * STEPS
-            generation = Generation(
-                "short", 0, 1, {"decode": {s: t.tolist() for s, t in times.items()}}
-            )
-            report(GenerationTimed(generation, None))
-            if is_enough(generation):
-                return
-        report(Stopped("time_budget_s"))
+            steps = {"decode": {side: each.tolist() for side, each in times.items()}}
+            report(timed := Timed(Generation("short", 0, 1, steps)))
+            plan.record(timed, 2 * STEP_S * STEPS)
+        report(Stopped(plan.stopped_by()[None]))

@@ -4,14 +4,14 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.experiment import load_one
-from adapterbench.runner import MEASURE
+from adapterbench.experiment.loading import load_one
+from adapterbench.result import BenchmarkResult
 from adapterbench.runner.assemble import assemble
 from adapterbench.schema.messages import Measurements, Note
 from adapterbench.stats.samples import Generation
 from adapterbench.storage.provenance import Provenance
 from adapterbench.studies import study_named, view_of
-from adapterbench.views.terminal import summary_text
+from adapterbench.views.summary import summary_text
 from benchmarks.planted_peft import git as git
 
 ROOT = Path(__file__).parents[1]
@@ -36,7 +36,7 @@ def result_of(experiment, measured):
     result = assemble(experiment, Provenance.of(experiment), measured, None, 1)
     if study := study_named(experiment.command):
         study.analyse(experiment, measured, result)
-    return result
+    return BenchmarkResult.of(result, experiment.root)
 
 
 def as_study(folder, command):
@@ -49,8 +49,8 @@ def screen_of(result, name="x"):
 
 def events_of(experiment):
     """All that its worker would report, less the seconds that a worker takes to import torch."""
-    command, events = experiment.command, list(map(Note, experiment.warnings))
-    job = MEASURE if command == "run" else f"adapterbench.studies.{command}.passes:{command}"
+    study, events = study_named(experiment.command), list(map(Note, experiment.warnings))
+    job = study.job(experiment) if study else experiment.engine.job
     pkgutil.resolve_name(job)(experiment, events.append)
     return events
 

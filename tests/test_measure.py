@@ -135,7 +135,7 @@ def test_a_merged_model_is_measured_unmerged_and_shows_itself(adapted, tokenizer
     assert state_of(model) == before
     assert result.generation_info.quality["adapter"].kl_divergence > 1e-4
     assert "The adapter " in str(result) == repr(result)
-    assert "<th>Overhead</th>" in result._repr_html_()
+    assert ">Overhead</th>" in result._repr_html_()
     assert adapterbench.load(result.save("a.json")).to_dict() == result.to_dict()
 
 

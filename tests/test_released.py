@@ -8,10 +8,11 @@ from support import ROOT, holds, screen_of
 
 import adapterbench
 import utils
+from adapterbench.comparison.figures import estimate_of
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import merge
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import find_experiments
 
 RESULT = {
@@ -31,28 +32,34 @@ SHARED = ["--json", "-v"]
 TRUSTING = [*SHARED, "--trust-remote-code"]
 
 
-@pytest.fixture
-def released(suite):
-    """The experiments, results and defaults that were shipped."""
-    with tarfile.open(ROOT / "tests/fixtures/v1/suite.tar.xz") as archive:
+@pytest.mark.parametrize(
+    ("release", "results", "experiments", "method"),
+    [("4c51cad", 63, 58, "0"), ("593a0dc", 64, 59, "1")],
+)
+def test_every_released_result_and_experiment_opens_whole(
+    suite, cli, release, results, experiments, method
+):
+    with tarfile.open(ROOT / f"tests/fixtures/v1/suite-{release}.tar.xz") as archive:
         archive.extractall(suite, filter="data")
-
-
-def test_every_released_result_and_experiment_opens_whole(released, suite, cli):
     files, folders = sorted(suite.glob("results/*.json")), find_experiments(["experiments"])
-    assert (len(files), len(folders)) == (63, 58)
+    assert (len(files), len(folders)) == (results, experiments)
     for file in files:
         result = adapterbench.load(file)
         assert holds(result.to_dict(), json.loads(file.read_text())), file
         assert "Base:" in screen_of(result)
+        assert result.meta_info.package_info["adapterbench-method"] == method
+        for arm, figure in result.headline.items():
+            assert estimate_of(result, arm).interval() == pytest.approx(
+                figure.overhead_ci_pct, abs=0.1
+            )
     for folder in folders:
         experiment = load_one(folder)
         assert holds(experiment.adapter.config, read_object(folder / "adapter_config.json"))
         if (params := folder / "benchmark_params.json").exists():
             assert holds(experiment.settings.to_dict(), merge({}, read_object(params))), folder
-    assert cli("report", "-o", "r.md", "--json").json()["results"] == 63
+    assert cli("report", "-o", "r.md", "--json").json()["results"] == results
     changes = cli("diff", "results", "results", "--json").json()["experiments"]
-    assert [change["status"] for change in changes] == ["unchanged"] * 58
+    assert [change["status"] for change in changes] == ["unchanged"] * experiments
 
 
 def test_the_released_commands_and_their_keys(

@@ -2,26 +2,23 @@
 
 from collections.abc import Iterator
 
-from adapterbench.experiment import Experiment
+from adapterbench.analysis.trends import trend_warnings
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import GenerationInfo, Quality
-from adapterbench.schema.messages import Measurements, Stopped
-from adapterbench.stats import trends
+from adapterbench.schema.messages import Measurements
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE
 
-_DRIFT = 1.25
-_COLD = 1.3
-
 
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
-    if not measured.generations:
-        return []
+    if not figures.sampling:
+        return list(trend_warnings(measured))
     return [
         *_outputs(experiment, figures),
         *_idle_tokens(figures),
         *_stalls(figures),
         *_shortfalls(experiment, measured, figures),
-        *_trends(measured),
+        *trend_warnings(measured),
     ]
 
 
@@ -114,27 +111,6 @@ def _shortfalls(
     timed = len({(generation.category, generation.prompt) for generation in measured.generations})
     if timed < (prompts := sum(map(len, measured.prompts.values()))):
         yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
-    elif Stopped("time_budget_s") in measured.events and not aim and asked_for_runs:
+    elif measured.stopped_by == "time_budget_s" and not aim and asked_for_runs:
         done = len(measured.generations) / prompts
         yield f"time_budget_s ran out after {done:.1f} of {runs} runs. Raise it to do them all."
-
-
-def _trends(measured: Measurements) -> Iterator[str]:
-    generations = measured.generations
-    arms = generations[0].arms
-    if (drift := trends.speed_drift(generations)) and not 1 / _DRIFT < drift < _DRIFT:
-        yield (
-            f"The base's step time drifted by {drift - 1:+.0%} during the run. Pairing cancels "
-            "that in the overheads, but not in the times. Look for throttling or other load."
-        )
-    for arm in arms:
-        if arm != BASE and (halves := trends.overhead_drift(generations, arm)):
-            yield (
-                f"The overhead of {arm} drifted from {halves[0]:+.1f}% to {halves[1]:+.1f}% during "
-                "the run. Run it again on a quiet machine, with more warmup_runs."
-            )
-    if cold := [arm for arm in arms if (trends.first_round_excess(generations, arm) or 0) > _COLD]:
-        yield (
-            f"The first timed round of {', '.join(cold)} was much slower than the rest, so warm-up "
-            "may not have finished. Raise warmup_runs."
-        )

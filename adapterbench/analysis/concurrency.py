@@ -9,19 +9,19 @@ import numpy as np
 
 from adapterbench.analysis.raw import significant
 from adapterbench.schema.concurrency import LoadFigure, UnderLoad
-from adapterbench.schema.messages import Block, LoadTimed, Measurements
+from adapterbench.schema.messages import LOAD, LoadBlock, Measurements
 from adapterbench.stats.compare import RowMask, jackknife
 from adapterbench.stats.estimate import Estimate, Interval
 from adapterbench.stats.samples import BASE
 from adapterbench.stats.weights import Array
 
-Statistic = Callable[[Sequence[Block]], float]
+Statistic = Callable[[Sequence[LoadBlock]], float]
 
 
 def under_load(measured: Measurements) -> list[UnderLoad] | None:
-    rows, events = [], measured.of_kind(LoadTimed)
-    for clients in dict.fromkeys(event.clients for event in events):
-        rounds = [event.by_arm for event in events if event.clients == clients]
+    rows, events = [], measured.timed(LOAD)
+    for clients in dict.fromkeys(event.generation.size for event in events):
+        rounds = [event.outputs for event in events if event.generation.size == clients]
         for arm, block in rounds[0].items():
             figure, decodes = partial(_figure, rounds, arm), bool(_gaps([block]))
             rows.append(
@@ -39,28 +39,28 @@ def under_load(measured: Measurements) -> list[UnderLoad] | None:
     return rows or None
 
 
-def _first_token(blocks: Sequence[Block]) -> float:
+def _first_token(blocks: Sequence[LoadBlock]) -> float:
     return fmean(times[0] for block in blocks for times in block.requests)
 
 
-def _gaps(blocks: Sequence[Block]) -> list[float]:
+def _gaps(blocks: Sequence[LoadBlock]) -> list[float]:
     return [gap for block in blocks for times in block.requests for gap in times[1:]]
 
 
-def _mean_gap(blocks: Sequence[Block]) -> float:
+def _mean_gap(blocks: Sequence[LoadBlock]) -> float:
     return fmean(_gaps(blocks))
 
 
-def _long_gap(blocks: Sequence[Block]) -> float:
+def _long_gap(blocks: Sequence[LoadBlock]) -> float:
     return float(np.percentile(_gaps(blocks), 99))
 
 
-def _throughput(blocks: Sequence[Block]) -> float:
+def _throughput(blocks: Sequence[LoadBlock]) -> float:
     tokens = sum(len(times) for block in blocks for times in block.requests)
     return tokens / sum(block.seconds for block in blocks)
 
 
-def _figure(rounds: Sequence[dict[str, Block]], arm: str, statistic: Statistic) -> LoadFigure:
+def _figure(rounds: Sequence[dict[str, LoadBlock]], arm: str, statistic: Statistic) -> LoadFigure:
     def logarithms(kept: RowMask) -> Array:
         own, base = (
             max(statistic([blocks[name] for blocks in compress(rounds, kept)]), 1e-9)

@@ -8,8 +8,8 @@ import numpy as np
 from adapterbench.analysis.answers import answer_loss
 from adapterbench.analysis.raw import samples_of, significant
 from adapterbench.analysis.stages import stages_of
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.files import MIB
 from adapterbench.schema.generation import (
@@ -20,7 +20,6 @@ from adapterbench.schema.generation import (
     Energy,
     GenerationInfo,
     Memory,
-    MemoryLog,
     Metrics,
     Percentiles,
     Phase,
@@ -31,16 +30,16 @@ from adapterbench.schema.messages import (
     ArmFact,
     EnergyMeasured,
     Measurements,
+    MemoryRead,
     Peak,
     Scored,
-    SharedLockstep,
-    Stopped,
     Work,
 )
 from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, IntervalParts, Overhead
 from adapterbench.stats.compare import PairedTimes, compare
 from adapterbench.stats.estimate import Estimate, mean_of
 from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category, with_arms
+from adapterbench.stats.verdicts import judge
 
 # As a share of the peak. docs/performance.md has the evidence.
 _RAM_RESOLUTION = {"own process": 0.03, "subtraction": 0.1}
@@ -48,6 +47,9 @@ TimedCategory = tuple[PairedTimes, list[Generation]]
 
 
 def generation_info(experiment: Experiment, measured: Measurements) -> GenerationInfo:
+    if experiment.trains:
+        # Training steps have a section of their own.
+        measured = measured.without_samples()
     settings, subject = experiment.settings, experiment.subject
     groups = by_category(measured.generations)
     arms = {arm.name: _arm(arm, groups, measured, settings.batch_size) for arm in experiment.arms}
@@ -171,11 +173,9 @@ def _add_token_figures(
 
 
 def overhead(estimate: Estimate) -> Overhead:
-    interval = estimate.interval()
+    found = judge(estimate)
     return Overhead(
-        overhead_pct=round(estimate.value, 3),
-        overhead_ci_pct=interval and (round(interval[0], 3), round(interval[1], 3)),
-        verdict=estimate.verdict(),
+        overhead_pct=found.change, overhead_ci_pct=found.interval, verdict=found.verdict
     )
 
 
@@ -201,7 +201,7 @@ def _memory(adapter: ArmResult, measured: Measurements) -> Memory:
         peak_ram_memory_mb=adapter.peak_ram_memory_mb,
         peak_accelerator_memory_mb=adapter.peak_accelerator_memory_mb,
         process_peak_ram_memory_mb=_highest(peak.process_ram for peak in peaks),
-        memory_logs=measured.of_kind(MemoryLog),
+        memory_logs=[event.log for event in measured.of_kind(MemoryRead)],
     )
     if peaks:
         memory.method = "own process" if peaks[0].alone else "subtraction"
@@ -228,9 +228,9 @@ def _sampling(
     return Sampling(
         generations=len(measured.generations),
         timed_s=round(sum(g.total(arm) for g in measured.generations for arm in g.arms), 2),
-        stopped_by=next((event.reason for event in measured.of_kind(Stopped)), None),
+        stopped_by=measured.stopped_by,
         precision_reached=reached,
-        shared_with=next((event.others for event in measured.of_kind(SharedLockstep)), []),
+        shared_with=measured.shared_with,
         between_runs=BetweenRuns(**measured.generations[0].allowance._asdict()),
     )
 

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from adapterbench.schema.generation import RunTimes, Sample
-from adapterbench.schema.messages import GenerationTimed, Measurements
+from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE, Generation
 
 
@@ -16,10 +16,10 @@ def samples_of(measured: Measurements, subject: str | None) -> dict[str, list[Sa
     runs: dict[tuple[str, int], list[RunTimes]] = {}
     outputs: dict[tuple[str, int], dict[str, str]] = {}
     arms = measured.generations[0].arms if measured.generations else []
-    for order, event in enumerate(measured.of_kind(GenerationTimed)):
+    for order, event in enumerate(measured.timed()):
         key = event.generation.category, event.generation.prompt
         runs.setdefault(key, []).append(_run(event.generation, order, subject, arms))
-        outputs[key] = event.outputs or outputs.get(key, {})
+        outputs[key] = outputs.get(key) or event.outputs
     samples: dict[str, list[Sample]] = {category: [] for category in measured.prompts}
     for (category, index), repeats in runs.items():
         times = [run.inference_time for run in repeats if run.inference_time]

@@ -7,42 +7,30 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import (
-    Measurements,
-    OutOfMemory,
-    Skipped,
-    TrainingTimed,
-    TrainingWeighed,
-)
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.messages import Measurements, OutOfMemory, Skipped, TrainingWeighed
 from adapterbench.schema.training import Training, TrainingArm, TrainingPhase
 from adapterbench.stats.compare import compare
 from adapterbench.stats.estimate import Estimate, Interval
 from adapterbench.stats.samples import Generation
+from adapterbench.stats.verdicts import judge
 
 
 def training_figures(experiment: Experiment, measured: Measurements) -> Training:
     """A change is against full fine-tuning or the first arm, and a control's against its twin."""
     arms = {spec.name: _untimed(spec, measured) for spec in experiment.arms[1:]}
-    steps = timed_steps(measured)
+    steps = measured.generations
     timed = [spec for spec in experiment.arms if steps and spec.name in steps[0].arms]
     for spec in timed:
         twin = next(other for other in timed if other.adapter is spec.adapter)
         reference = next((other for other in timed if not other.adapter), timed[0])
-        arm, events = arms[spec.name], measured.of_kind(TrainingTimed)[-len(steps) :]
+        arm = arms[spec.name]
         _add_times(arm, steps, spec.name, (reference if twin is spec else twin).name)
         _add_rates(arm, experiment, steps[0])
-        arm.losses = [significant(event.losses[spec.name]) for event in events]
+        arm.losses = [significant(event.outputs[spec.name]) for event in measured.timed()]
     return Training(steps=len(steps), arms=arms)
-
-
-def timed_steps(measured: Measurements) -> list[Generation]:
-    """Those of the last worker, where an arm's lack of memory ended an earlier one."""
-    steps = [event.step for event in measured.of_kind(TrainingTimed)]
-    return [step for step in steps if step.arms == steps[-1].arms]
 
 
 def _untimed(spec: ArmSpec, measured: Measurements) -> TrainingArm:
@@ -58,9 +46,14 @@ def _add_times(arm: TrainingArm, steps: Sequence[Generation], name: str, referen
     [paired] = compare(steps, name, reference).values()
 
     def change(estimate: Estimate) -> dict[str, Any]:
-        keys = ("change_pct", "change_ci_pct", "verdict")
-        values = (value for _, value in overhead(estimate))
-        return dict(zip(keys, values, strict=True)) if name != reference else {}
+        if name == reference:
+            return {}
+        found = judge(estimate)
+        return {
+            "change_pct": found.change,
+            "change_ci_pct": found.interval,
+            "verdict": found.verdict,
+        }
 
     for phase, time in paired.times.items():
         raw = [round(sum(map(sum, step.times[phase][name])), 7) for step in steps]

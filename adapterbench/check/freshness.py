@@ -5,16 +5,16 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
-from adapterbench.comparison.currency import code_change, folder_change
 from adapterbench.comparison.result_sets import json_files
+from adapterbench.comparison.staleness import code_change, folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import TRACKED
 from adapterbench.experiment.suite import experiment_name
 from adapterbench.storage.fingerprint import identity_of
 from adapterbench.storage.naming import with_result_name
-from adapterbench.storage.reading import load
+from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import file_stem
 
 _STALE = re.compile(r": is stale: (.+)\. Run ")
@@ -33,12 +33,14 @@ def result_warnings(
     for command in ("run", *(studies if experiment.adapter else ())):
         stored = file.with_name(f"{file_stem(experiment.name, command)}.json")
         try:
-            result = load(label(stored)) if stored.exists() else None
+            result = read_result(label(stored)) if stored.exists() else None
         except InputError as error:
             yield str(error)
             continue
         if result and result.run_info.command == command:
-            made_from = experiment if command == "run" else studies[command](experiment).unhurried()
+            made_from = (
+                experiment if command == "run" else studies[command](experiment).with_long_budget()
+            )
             change = folder_change(result, made_from, identity) or code_change(result, packages)
             if change:
                 call = label(folder) if command == "run" else f"{command} {label(folder)}"

@@ -6,6 +6,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from contextlib import redirect_stdout
+from itertools import pairwise
 from typing import Any, NoReturn, TextIO, cast
 
 import typer
@@ -19,12 +20,6 @@ COMMANDS: dict[str, Callable[..., None]] = {
     "check": check.command,
     "diff": diff.command,
     "report": report.command,
-}
-_TAKE_A_VALUE = {
-    *("--set", "--sweep", "--changed", "--cluster"),
-    *("--threshold", "--output", "-o", "--adapters", "--from", "--processes", "--memory"),
-    *("--old", "--new", "--repo", "--good", "--bad", "--by"),
-    *("--endpoint", "--base-name", "--adapter-name", "--llama-server"),
 }
 
 
@@ -57,13 +52,10 @@ def _main(arguments: list[str] | None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
-    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    settings = {"help_option_names": ["-h", "--help"]}
     if name := _take_command(words):
-        app.command(context_settings=settings)(_command(name))
-        program += f" {name}"
+        app, program = _parser(_command(name)), f"{program} {name}"
     else:
-        app.command(context_settings=settings, no_args_is_help=True, help=_overview())(run.command)
+        app = _parser(run.command, no_args_is_help=True, help=_overview())
     try:
         app(args=words, prog_name=program)
     except InputError as error:
@@ -78,6 +70,12 @@ def _main(arguments: list[str] | None) -> NoReturn:
     except KeyboardInterrupt:
         sys.exit(options.INTERRUPTED)
     sys.exit(0)
+
+
+def _parser(function: Callable[..., None], **options: Any) -> Any:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.command(context_settings={"help_option_names": ["-h", "--help"]}, **options)(function)
+    return typer.main.get_command(app)
 
 
 def _command(name: str) -> Callable[..., None]:
@@ -96,6 +94,19 @@ def _overview() -> str:
 def _take_command(words: list[str]) -> str | None:
     """Running experiments needs no command, so the first plain word may be one or a path."""
     for position, word in enumerate(words):
-        if not word.startswith("-") and not (position and words[position - 1] in _TAKE_A_VALUE):
-            return words.pop(position) if word in {*COMMANDS, *STUDIES} else None
+        if word in COMMANDS or word in STUDIES:
+            parsers = _parser(_command(word)), _parser(run.command)
+            valued = {
+                o for each in parsers for p in each.params for o in p.opts if _takes_a_value(p)
+            }
+            pairs = pairwise(["", *words[: position + 1]])
+            plain = [
+                this for last, this in pairs if not this.startswith("-") and last not in valued
+            ]
+            if plain == [word]:
+                return words.pop(position)
     return None
+
+
+def _takes_a_value(parameter: Any) -> bool:
+    return parameter.param_type_name == "option" and not parameter.is_flag

@@ -43,13 +43,14 @@ def command(
     options.require_one_format(as_json, as_markdown)
 
     from adapterbench.comparison import result_sets as result_sets
-    from adapterbench.comparison.currency import Folders
+    from adapterbench.comparison.compare_command import compare_command
     from adapterbench.comparison.diff import diff
-    from adapterbench.comparison.settling import compare_command
+    from adapterbench.comparison.staleness import Folders
     from adapterbench.experiment.suite import current_suite
     from adapterbench.schema.encode import encode
     from adapterbench.views.diff import describe_diff
-    from adapterbench.views.document import markdown, show
+    from adapterbench.views.markdown import markdown
+    from adapterbench.views.terminal import show
     from adapterbench.views.text import console, say
 
     root = current_suite()

@@ -6,13 +6,13 @@ from functools import partial
 
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import TEMPORARY
-from adapterbench.runner import Outcome
+from adapterbench.runner.saving import Outcome
 from adapterbench.runner.selection import Selection
 from adapterbench.schema.encode import encode
 from adapterbench.studies import view_of
-from adapterbench.views.document import show
 from adapterbench.views.suite import describe_suite, one_line
-from adapterbench.views.terminal import show_summary
+from adapterbench.views.summary import summary
+from adapterbench.views.terminal import show
 from adapterbench.views.text import console, say
 
 remark = partial(say, stderr=True)
@@ -67,7 +67,7 @@ class OutcomeView:
             remark(f"Error: {run.error}")
         elif not self._as_json or run.status != "success":
             name, view = run.experiment_name or "", view_of(outcome.result)
-            show_summary(console(stderr=aside), name, outcome.result, view, self._verbose)
+            show(console(stderr=aside), summary(name, outcome.result, view, self._verbose))
         if outcome.path:
             say(f"Saved:   {label(outcome.path)}", stderr=aside)
 

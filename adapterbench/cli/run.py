@@ -13,7 +13,7 @@ from adapterbench.cli import options
 from adapterbench.errors import InputError, missing_extra
 
 if TYPE_CHECKING:
-    from adapterbench.runner import Outcome
+    from adapterbench.runner.saving import Outcome
     from adapterbench.runner.selection import Selection
 
 
@@ -84,7 +84,7 @@ def command(
     overrides += server.layers()
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
     selection.experiments[:] = [replace(each, server=server) for each in selection.experiments]
-    if cluster is not None and any(each.settings.served for each in selection.experiments):
+    if cluster is not None and any(each.engine.served for each in selection.experiments):
         raise InputError('--cluster runs only the engine "transformers". Run this one here.')
 
     from adapterbench.cli.outcomes import OutcomeView

@@ -14,10 +14,11 @@ from adapterbench.errors import InputError
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.runner.selection import Selection
 from adapterbench.schema.encode import encode
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.storage.naming import with_result_name
 from adapterbench.studies.interface import Study
-from adapterbench.views.document import Block, Heading, Items, markdown
+from adapterbench.views.document import Block, Heading, Items
+from adapterbench.views.markdown import markdown
 from adapterbench.views.progress import ProgressView
 from adapterbench.views.studies import StudyView
 
@@ -63,7 +64,7 @@ def command_for(study: Study) -> Callable[..., None]:
     return command
 
 
-def _blocks(view: StudyView, result: BenchmarkResult) -> Iterator[Block]:
+def _blocks(view: StudyView, result: Result) -> Iterator[Block]:
     run = result.run_info
     yield from (Heading(view.heading(result)), *view.blocks(result))
     if notes := [*filter(None, [run.error]), *run.warnings]:

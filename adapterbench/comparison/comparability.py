@@ -6,14 +6,13 @@ The adapter and the packages may differ, since their changes are what is judged.
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import cache
 from typing import Any, Self
 
-from adapterbench.experiment.layers import packaged_defaults
+from adapterbench.experiment.layers import default_settings
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.training import OF_TRAINING
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.sections import Section
 
 _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu_count")
@@ -41,7 +40,7 @@ class Conditions:
     """The tokens of each category's first prompt, which another tokenizer would change."""
 
     @classmethod
-    def of(cls, result: BenchmarkResult) -> Self:
+    def of(cls, result: Result) -> Self:
         run, meta, info = result.run_info, result.meta_info, result.generation_info
         apart = (*_NOT_COMPARED, *(() if result.training or result.fit else OF_TRAINING))
         cut_short = info.sampling and info.sampling.stopped_by == "time_budget_s"
@@ -87,12 +86,12 @@ class Conditions:
         return found
 
 
-def settings_of(result: BenchmarkResult) -> dict[str, Any]:
-    """A setting that is newer than the result had its default."""
-    return {**default_settings(), **(result.run_info.benchmark_config or {})}
+def settings_of(result: Result) -> Mapping[str, Any]:
+    """A script that fills a result in by hand may record none."""
+    return result.run_info.benchmark_config or default_settings()
 
 
-def other_differences(old: BenchmarkResult, new: BenchmarkResult) -> list[Mismatch]:
+def other_differences(old: Result, new: Result) -> list[Mismatch]:
     """What may explain a change, without making the two unlike."""
     found: list[Mismatch] = []
     sides = _explaining(old), _explaining(new)
@@ -101,18 +100,19 @@ def other_differences(old: BenchmarkResult, new: BenchmarkResult) -> list[Mismat
         if kind == "adapter" and before.get("peft_type") != after.get("peft_type"):
             before, after = ({"peft_type": side.get("peft_type")} for side in (before, after))
         if kind == "packages":
-            # An older result recorded fewer of them.
+            # Where one side did not record a package, nothing is known to differ.
             both = [key for key in before if key in after]
             before, after = ({key: side[key] for key in both} for side in (before, after))
         found += _differences(kind, before, after)
     return found
 
 
-def _explaining(result: BenchmarkResult) -> dict[str, dict[str, Any]]:
+def _explaining(result: Result) -> dict[str, dict[str, Any]]:
     run, meta, settings = result.run_info, result.meta_info, settings_of(result)
     adapter = {k: v for k, v in (run.peft_config or {}).items() if k not in NOT_OF_THE_ADAPTER}
     packages = {key.removesuffix("-version"): value for key, value in meta.package_info.items()}
-    packages.pop("adapterbench-commit-hash", None)
+    for key in ("adapterbench-commit-hash", "adapterbench-content-hash"):
+        packages.pop(key, None)
     if meta.engine:
         packages[meta.engine.name] = meta.engine.version
     return {
@@ -121,11 +121,6 @@ def _explaining(result: BenchmarkResult) -> dict[str, dict[str, Any]]:
         "packages": packages
         | {"python": meta.system_info.get("python"), "cuda": run.hardware.cuda_version},
     }
-
-
-@cache
-def default_settings() -> Mapping[str, Any]:
-    return packaged_defaults().values
 
 
 def _differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Mismatch]:

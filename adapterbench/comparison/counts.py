@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from adapterbench.comparison.comparability import Mismatch
 from adapterbench.schema.generation import StepCounts
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.sections import Section
 from adapterbench.stats.samples import BASE
 
@@ -27,7 +27,7 @@ class CountChange(Section):
 
 
 def count_changes(
-    old: BenchmarkResult, new: BenchmarkResult, arm: str, unlike: Sequence[Mismatch]
+    old: Result, new: Result, arm: str, unlike: Sequence[Mismatch]
 ) -> list[CountChange]:
     """Empty where the two did different work, or one has no counts."""
     others = {mismatch.key for mismatch in unlike if mismatch.kind != "hardware"}
@@ -62,6 +62,6 @@ def more_work(changes: Sequence[CountChange], threshold: float) -> list[str]:
     ]
 
 
-def _counts(result: BenchmarkResult, name: str) -> dict[str, StepCounts]:
+def _counts(result: Result, name: str) -> dict[str, StepCounts]:
     arm = result.generation_info.arms.get(name)
     return (arm.counts if arm else None) or {}

@@ -8,16 +8,16 @@ from pydantic import Field
 
 from adapterbench.comparison.comparability import Conditions, Mismatch, other_differences
 from adapterbench.comparison.counts import CountChange, count_changes, more_work
-from adapterbench.comparison.currency import Folders
 from adapterbench.comparison.figures import estimate_of, figures_of, overheads
 from adapterbench.comparison.pairing import Pair, pairs
 from adapterbench.comparison.regressions import regressions_of
 from adapterbench.comparison.result_sets import Entry, ResultSet
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.comparison.staleness import Folders
+from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.schema.sections import Section
-from adapterbench.stats.estimate import Interval, Verdict, difference, verdict_on
-from adapterbench.stats.sequential import confidence_among
+from adapterbench.stats.estimate import Interval, Verdict, difference
+from adapterbench.stats.verdicts import judge
 
 Status = Literal[
     "compared",
@@ -103,11 +103,9 @@ def diff(
         if len(estimates := [e for s in (before, after) if (e := estimate_of(s.result, name))]) == 2
     ]
     for arm, estimate in tested:
-        half = estimate.half_width(confidence_among(len(tested))) or 0.0
-        below, above = (max(half, points) for points in estimate.reach)
-        low, high = round(estimate.value - below, 3), round(estimate.value + above, 3)
-        arm.change_ci_points, arm.verdict = (low, high), verdict_on((low, high))
-        arm.regression |= low > 0 and estimate.value > threshold
+        found = judge(estimate, len(tested), threshold)
+        arm.change_ci_points, arm.verdict = found.interval, found.verdict
+        arm.regression |= found.regression
     for change, (_, before, after, _) in zip(changes, paired, strict=True):
         change.regression |= any(arm.regression for arm in change.arms.values())
         is_open = change.status in ("not comparable", "too noisy")
@@ -178,7 +176,7 @@ def _change(pair: Pair, unreadable: set[str], threshold: float) -> Change:
     return change
 
 
-def _arms(old: BenchmarkResult | None, new: BenchmarkResult | None) -> dict[str, ArmChange]:
+def _arms(old: Result | None, new: Result | None) -> dict[str, ArmChange]:
     before, after = (overheads(side) if side else {} for side in (old, new))
     arms = {}
     for name in after | before:

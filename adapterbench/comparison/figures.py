@@ -1,17 +1,12 @@
-"""The figures that results are compared by, for one arm of any version of the format."""
-
-from dataclasses import replace
-
-from scipy.special import stdtrit
+"""The figures that results are compared by, for one arm."""
 
 from adapterbench.schema.generation import ArmResult
-from adapterbench.schema.result import BenchmarkResult
-from adapterbench.stats.compare import degrees_of_freedom
-from adapterbench.stats.estimate import Allowance, Estimate, Interval, pooled_freedom
+from adapterbench.schema.result import Result
+from adapterbench.stats.estimate import Estimate, Interval
 from adapterbench.stats.samples import BASE
 
 
-def overheads(result: BenchmarkResult) -> dict[str, tuple[float, Interval | None]]:
+def overheads(result: Result) -> dict[str, tuple[float, Interval | None]]:
     """By arm. PEFT's benchmark has one figure, with no interval."""
     info = result.generation_info
     if not info.arms and info.overall.inference_overhead_pct is not None:
@@ -23,14 +18,14 @@ def overheads(result: BenchmarkResult) -> dict[str, tuple[float, Interval | None
     }
 
 
-def leading_arm(result: BenchmarkResult) -> tuple[str, ArmResult]:
+def leading_arm(result: Result) -> tuple[str, ArmResult]:
     """The arm that a row is about: the adapter, or else the first that was compared."""
     compared, name = overheads(result), result.generation_info.subject or ""
     name = name if name in compared else next(iter(compared), name)
     return name, result.generation_info.arms.get(name, ArmResult())
 
 
-def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
+def figures_of(result: Result, arm: str) -> dict[str, float | None]:
     info, meta = result.generation_info, result.meta_info
     figures, quality = info.arms.get(arm), (info.quality or {}).get(arm)
     energy = info.energy.arms.get(arm) if info.energy else None
@@ -59,25 +54,8 @@ def figures_of(result: BenchmarkResult, arm: str) -> dict[str, float | None]:
     }
 
 
-def estimate_of(result: BenchmarkResult, arm: str) -> Estimate | None:
-    info = result.generation_info
-    whole = info.arms.get(arm)
-    if whole is None or whole.overhead_pct is None or whole.overhead_ci_pct is None:
+def estimate_of(result: Result, arm: str) -> Estimate | None:
+    figures = result.generation_info.arms.get(arm, ArmResult())
+    if figures.overhead_pct is None or figures.interval_parts is None:
         return None
-    if whole.interval_parts:
-        return whole.interval_parts.around(whole.overhead_pct)
-    # An older result has only its intervals. Those of the categories give the degrees of freedom.
-    parts = []
-    for name, category in info.by_category.items():
-        figures = whole.by_category.get(name)
-        if figures and figures.overhead_pct is not None and figures.overhead_ci_pct:
-            freedom = degrees_of_freedom(sum(len(s.individual_runs) for s in category.samples))
-            parts.append(_from_interval(figures.overhead_pct, figures.overhead_ci_pct[1], freedom))
-    return _from_interval(whole.overhead_pct, whole.overhead_ci_pct[1], pooled_freedom(parts))
-
-
-def _from_interval(value: float, high: float, freedom: float) -> Estimate:
-    """By the allowance that it was made with, whatever is assumed today."""
-    certain = Estimate(value, 0.0, freedom, allowance=Allowance(0.15, 0.03))
-    within = max((high - value) ** 2 - (certain.half_width() or 0.0) ** 2, 0.0)
-    return replace(certain, variance=float(within / stdtrit(freedom, 0.975) ** 2))
+    return figures.interval_parts.around(figures.overhead_pct)

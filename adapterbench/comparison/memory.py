@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from adapterbench.schema.generation import ArmResult
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 
 # Of the peak, where a result does not say how exact its method is.
@@ -27,7 +27,7 @@ class ExtraMemory(NamedTuple):
         return abs(self.extra) > max(self.resolution, 0.5)
 
 
-def memory_over_base(result: BenchmarkResult, name: str) -> ExtraMemory | None:
+def memory_over_base(result: Result, name: str) -> ExtraMemory | None:
     """Against the same run's base, whose own peak differs from run to run."""
     arm, base = (result.generation_info.arms.get(key, ArmResult()) for key in (name, BASE))
     if (peak := arm.peak_accelerator_memory_mb) and base.peak_accelerator_memory_mb:
@@ -38,7 +38,7 @@ def memory_over_base(result: BenchmarkResult, name: str) -> ExtraMemory | None:
     return None
 
 
-def ram_resolution(result: BenchmarkResult, *names: str) -> float:
+def ram_resolution(result: Result, *names: str) -> float:
     """MiB by which the peak RAM of these arms, and of the base, may be off by chance."""
     info, weights = result.generation_info, result.meta_info.model_size.base_model_size_mb or 0
     arms = [info.arms.get(name, ArmResult()) for name in (BASE, *names)]

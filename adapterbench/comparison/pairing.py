@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from adapterbench.comparison.currency import Folders
 from adapterbench.comparison.result_sets import Entry, ResultSet, newest
+from adapterbench.comparison.staleness import Folders
 from adapterbench.errors import InputError
 from adapterbench.experiment.paths import TRACKED
 

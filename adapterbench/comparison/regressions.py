@@ -8,7 +8,7 @@ from adapterbench.comparison.figures import leading_arm
 from adapterbench.comparison.memory import ram_resolution
 from adapterbench.experiment.methods import method_name
 from adapterbench.schema.generation import Quality
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.sections import OutputDifference
 
 # Well beyond the tenth by which the least exact way to find a peak moves between runs.
@@ -17,9 +17,7 @@ _PEAKS = {"peak_ram_memory_mb": "RAM", "peak_accelerator_memory_mb": "accelerato
 _OUTPUTS = ("perplexity", "answer_loss", "kl_divergence", "top1_agreement", "relative_difference")
 
 
-def regressions_of(
-    old: BenchmarkResult, new: BenchmarkResult, name: str, unlike: Sequence[Mismatch]
-) -> list[str]:
+def regressions_of(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) -> list[str]:
     """Of one arm, each as a phrase."""
     before, after = (side.generation_info.arms.get(name) for side in (old, new))
     if before is None or after is None or before.skipped:
@@ -34,7 +32,7 @@ def regressions_of(
     return found
 
 
-def _memory(old: BenchmarkResult, new: BenchmarkResult, name: str) -> Iterator[str]:
+def _memory(old: Result, new: Result, name: str) -> Iterator[str]:
     before, after = (side.generation_info.arms[name] for side in (old, new))
     chance = {"RAM": max(ram_resolution(side, name) for side in (old, new))}
     for key, kind in _PEAKS.items():
@@ -44,7 +42,7 @@ def _memory(old: BenchmarkResult, new: BenchmarkResult, name: str) -> Iterator[s
             yield f"its peak {kind} rose from {before[key]:,.0f} to {after[key]:,.0f} MiB"
 
 
-def _outputs(old: BenchmarkResult, new: BenchmarkResult, name: str) -> Iterator[str]:
+def _outputs(old: Result, new: Result, name: str) -> Iterator[str]:
     before, after = ((side.generation_info.quality or {}).get(name) for side in (old, new))
     if before is None or after is None:
         return
@@ -80,12 +78,12 @@ def _apart(key: str, before: Quality, after: Quality, tolerance: float) -> bool:
     return not math.isclose(before[key], after[key], rel_tol=tolerance, abs_tol=tolerance)
 
 
-def _inputs(result: BenchmarkResult, quality: Quality) -> object:
+def _inputs(result: Result, quality: Quality) -> object:
     settings, answers = settings_of(result), result.generation_info.answers
     return quality.tokens, quality.samples, settings["seed"], answers and answers.tokens
 
 
-def _same_weights(old: BenchmarkResult, new: BenchmarkResult) -> bool:
+def _same_weights(old: Result, new: Result) -> bool:
     """A fresh adapter's weights are random, so another PEFT may well draw others."""
     # Another PEFT has other fields, so only one with two values is a change of config.
     fields = (found for found in other_differences(old, new) if found.kind == "adapter")

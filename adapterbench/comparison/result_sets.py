@@ -13,7 +13,7 @@ from adapterbench.errors import InputError, show, suggest
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import RESULT_FOLDERS, TRACKED
 from adapterbench.experiment.suite import absolute
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.storage.reading import parse, read_bytes
 from adapterbench.storage.repository import NoRepository, repository
@@ -24,7 +24,7 @@ HISTORY_DEPTH = 30
 
 @dataclass(frozen=True)
 class Entry:
-    result: BenchmarkResult
+    result: Result
     """Without its step times."""
     place: str
     modified: float = 0.0

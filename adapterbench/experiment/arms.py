@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.engines import engine_named
 from adapterbench.experiment.settings import BenchmarkConfig
 
 ADAPTER, FULL = "adapter", "full"
@@ -31,6 +32,11 @@ class ArmSpec:
     member: str | None = None
     """The experiment that it belongs to, where several of a suite share a lockstep."""
 
+    @property
+    def own_name(self) -> str:
+        """As its own experiment calls it."""
+        return self.name.removeprefix(f"{self.member}/") if self.member else self.name
+
     def variant(self, name: str, **changes: Any) -> Self:
         return replace(self, name=name, variant_of=self.name, **changes)
 
@@ -44,6 +50,6 @@ def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) ->
     adapted = replace(plain, name=ADAPTER, adapter=adapter, skipped=skipped)
     if name == ADAPTER:
         return adapted
-    if settings.served:
+    if engine_named(settings.engine).served:
         skipped = "it would need a second server, and each process has a speed of its own"
     return adapted.variant(name, transform="merged", skipped=skipped)

@@ -44,7 +44,7 @@ def trained_base(adapter: AdapterSpec | None, given: Sequence[Layer], sources: S
 
 def implied_task(adapter: AdapterSpec | None, given: Sequence[Layer], sources: Sources) -> Implied:
     settings, weights = sources.settings, adapter.weights if adapter else None
-    chosen = _sets(given, "task") or settings.task != DEFAULT_TASK or settings.served
+    chosen = _sets(given, "task") or settings.task != DEFAULT_TASK or sources.engine.served
     if chosen or (_has_default_model(sources) and not weights):
         return [], []
     with suppress(InputError):

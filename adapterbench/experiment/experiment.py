@@ -9,6 +9,7 @@ from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ADAPTER, ArmSpec, preset
 from adapterbench.experiment.attachments import Attachment
+from adapterbench.experiment.engines import Engine, engine_named
 from adapterbench.experiment.layers import Layer, origin
 from adapterbench.experiment.prompts import Example, PromptSet
 from adapterbench.experiment.servers import ServerOptions
@@ -17,7 +18,7 @@ from adapterbench.schema.run import Git
 from adapterbench.stats.samples import BASE
 
 _ARMS_OF_A_RUN = 3
-_UNHURRIED_S = 95.0
+_LONG_BUDGET_S = 95.0
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,15 @@ class Experiment:
         return self.study_arms or [self.preset(name) for name in (BASE, *self.settings.arms)]
 
     @property
+    def engine(self) -> Engine:
+        return engine_named(self.settings.engine)
+
+    @property
+    def members(self) -> list[str]:
+        """The names of the experiments that this one joins, if it stands for a group."""
+        return list(dict.fromkeys(arm.member for arm in self.study_arms if arm.member))
+
+    @property
     def subject(self) -> str | None:
         """The arm of the experiment's own adapter."""
         return ADAPTER if self.adapter else None
@@ -84,18 +94,20 @@ class Experiment:
     def changed(self, **settings: Any) -> "Experiment":
         return replace(self, settings=self.settings.model_copy(update=settings))
 
-    def unhurried(self) -> "Experiment":
+    def with_long_budget(self) -> "Experiment":
         """The default budget is for a plain run. A study or a server needs longer."""
         key = "time_budget_s"
         by_default = origin(self.layers, key).folder in (self.layers[0].folder, self.root)
-        return (
-            self.changed(time_budget_s=_UNHURRIED_S) if by_default and not self.chose(key) else self
-        )
+        if by_default and not self.chose(key):
+            return self.changed(time_budget_s=_LONG_BUDGET_S)
+        return self
 
     @property
-    def grace_s(self) -> float:
+    def overrun_s(self) -> float:
         """How far a slow machine may overrun a budget that nobody chose."""
-        return (self.unhurried().settings.time_budget_s or 0) - (self.settings.time_budget_s or 0)
+        return (self.with_long_budget().settings.time_budget_s or 0) - (
+            self.settings.time_budget_s or 0
+        )
 
     def budget_factor(self, arms: int) -> float:
         """A study's budget and timeout grow with its arms, to time each as often as in a run."""

@@ -1,26 +1,27 @@
 """Reads JSON as people save it, within stated limits."""
 
 import json
-import math
 import re
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import rapidjson
+
 from adapterbench.errors import InputError, show
 from adapterbench.files import MIB
 
 MAX_CONFIG_BYTES = MAX_LINE = 4 * MIB
 MAX_DEPTH = 32
+_LENIENT = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
 
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
-_STRING = r'"(?:[^"\\\n]++|\\.)*+"?'
-_BRACKETS = re.compile(_STRING + r"|[\[\]{}]")
-# Strings are matched first, so that nothing inside one is taken for a slip.
-_COMMENTS = re.compile(_STRING + r"|//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_SLIPS = re.compile(_STRING + r"|\b(?:True|False|None)\b|,(?=\s*+[\]}])")
-_REPAIRS = {"True": "true", "False": "false", "None": "null", ",": " "}
+# Strings and comments are matched first, so that nothing inside one is changed.
+_PYTHONS = re.compile(
+    r'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)|\b(?:True|False|None)\b', re.DOTALL
+)
+_AS_JSON = {"True": "true", "False": "false", "None": "null"}
 _HINTS = {
     "'": "JSON strings take double quotes.",
     **dict.fromkeys("\u201c\u201d\u2018\u2019", 'Replace curly quotes with straight ones (").'),
@@ -62,28 +63,21 @@ def read_object(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]
 
 def parse_json(text: str, source: str) -> Any:
     """Parses JSON, and also takes comments, trailing commas and Python's constants."""
-    # Repairs keep every character's position, so an error still points at the right place.
-    text = _COMMENTS.sub(lambda m: m[0] if m[0][0] == '"' else re.sub(r"[^\n]", " ", m[0]), text)
-    text = _SLIPS.sub(lambda m: _REPAIRS.get(m[0], m[0]), text)
-    _check_depth(text, source)
-    if not text.strip():
-        raise InputError(f"{source}: the file is empty. It needs a JSON object, such as {{}}.")
+    text = _PYTHONS.sub(lambda found: _AS_JSON.get(found[0], found[0]), text)
     try:
-        return json.loads(
-            text, object_pairs_hook=_unique_keys, parse_constant=_finite, parse_float=_finite
-        )
-    except json.JSONDecodeError as error:
-        hint = _HINTS.get(text[error.pos : error.pos + 1], "Fix the JSON there.")
-        place = f"line {error.lineno}, column {error.colno}"
-        raise InputError(f"{source}: {place}: {error.msg.removesuffix(' at')}. {hint}") from None
-    except _BadToken as error:
-        lines = [
-            text.count("\n", 0, m.start()) + 1 for m in islice(re.finditer(error.pattern, text), 5)
-        ]
-        place = f"line {' and '.join(map(str, dict.fromkeys(lines)))}: " if lines else ""
-        raise InputError(f"{source}: {place}{error}") from None
-    except ValueError:
-        raise InputError(f"{source}: a number has too many digits. Shorten it.") from None
+        value = _Decoder(number_mode=rapidjson.NM_NONE, parse_mode=_LENIENT)(text)
+        _require_shallow(value, MAX_DEPTH)
+    except RecursionError:
+        raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels.") from None
+    except _GivenTwice as error:
+        key, first, second = error.args
+        numbers = (n for n, line in enumerate(text.split("\n"), 1) if f'"{key}"' in line)
+        lines = " and ".join(map(str, islice(numbers, 5)))
+        problem = f"{key}: given twice, as {show(first)} and {show(second)}. Keep one."
+        raise InputError(f"{source}: line {lines}: {problem}") from None
+    except ValueError as error:
+        raise InputError(f"{source}: {_explained(str(error), text)}") from None
+    return value
 
 
 def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
@@ -106,35 +100,43 @@ def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
         ) from None
 
 
-def _check_depth(text: str, source: str) -> None:
-    depth = 0
-    for match in _BRACKETS.finditer(text):
-        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(text[match.start()], 0)
-        if depth > MAX_DEPTH:
-            raise InputError(f"{source}: nested deeper than the limit of {MAX_DEPTH} levels.")
+class _GivenTwice(Exception):
+    """A key, with its two values."""
 
 
-class _BadToken(Exception):
-    """The parser's hooks are not told their position, so they say what to look for."""
+class _Decoder(rapidjson.Decoder):
+    def start_object(self) -> list[tuple[str, Any]]:
+        return []
 
-    def __init__(self, message: str, pattern: str) -> None:
-        super().__init__(message)
-        self.pattern = pattern
-
-
-def _unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in found and found[key] != value and not key.startswith("_"):
-            raise _BadToken(
-                f"{key}: given twice, as {show(found[key])} and {show(value)}. Keep one.",
-                re.escape(f'"{key}"') + r"\s*:",
-            )
-        found[key] = value
-    return found
+    def end_object(self, pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for key, value in pairs:
+            if found.get(key, value) != value and not key.startswith("_"):
+                raise _GivenTwice(key, found[key], value)
+            found[key] = value
+        return found
 
 
-def _finite(token: str) -> float:
-    if not math.isfinite(number := float(token)):
-        raise _BadToken(f"{token} is not a finite number. Use a number or null.", re.escape(token))
-    return number
+def _require_shallow(value: Any, levels: int) -> None:
+    if isinstance(value, dict | list):
+        if not levels:
+            raise RecursionError
+        for item in value.values() if isinstance(value, dict) else value:
+            _require_shallow(item, levels - 1)
+
+
+def _explained(error: str, text: str) -> str:
+    """The parser counts bytes, and people count lines."""
+    if not (found := re.fullmatch(r"Parse error at offset (\d+): (.+)", error)):
+        return f"{error}."
+    if "empty" in found[2]:
+        return "the file is empty. It needs a JSON object, such as {}."
+    before = text.encode()[: int(found[1])].decode(errors="ignore")
+    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+    rest = text[len(before) :]
+    hint = _HINTS.get(rest[:1], "Fix the JSON there.")
+    if number := re.match("NaN|Infinity", rest):
+        hint = f"{number[0]} is not a finite number. Use a number or null."
+    if "integer" in found[2]:
+        hint = "It has too many digits."
+    return f"line {line}, column {column}: {found[2].rstrip('.')}. {hint}"

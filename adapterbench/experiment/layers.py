@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -39,6 +40,11 @@ def packaged_defaults() -> Layer:
     # A wheel carries the file inside the package; a checkout keeps it beside the package.
     folder = package if (package / DEFAULTS_FILE).exists() else package.parent
     return Layer("the packaged defaults", read_object(folder / DEFAULTS_FILE), folder)
+
+
+@cache
+def default_settings() -> Mapping[str, Any]:
+    return packaged_defaults().values
 
 
 def parse_assignments(assignments: Sequence[str], option: str = "--set") -> list[Layer]:

@@ -15,7 +15,7 @@ from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter, unread_weights
 from adapterbench.experiment.arms import NEED_AN_ADAPTER
 from adapterbench.experiment.checkpoints import implied_task, trained_base
-from adapterbench.experiment.engines import check_engine
+from adapterbench.experiment.engine_checks import check_engine
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.jsonfile import label, read_object
 from adapterbench.experiment.layers import (
@@ -100,8 +100,8 @@ def inspect_folder(
         )
     with noting(problems):
         warnings += check_engine(experiment)
-    if experiment.settings.served:
-        experiment = experiment.unhurried()
+    if experiment.engine.served:
+        experiment = experiment.with_long_budget()
     experiment = replace(experiment, warnings=[*warnings, *experiment.warnings])
     return replace(experiment, trust_remote_code=trust_remote_code), problems
 
@@ -196,7 +196,7 @@ def _choose_adapter(
 ) -> tuple[AdapterSpec | None, list[str]]:
     file = folder / ADAPTER_FILE
     has_file = os.path.lexists(file)
-    if sources.settings.engine == "endpoint":
+    if sources.engine.remote:
         return AdapterSpec("--adapter-name", {"peft_type": "LORA"}, None), []
     if gguf := sources.gguf_file("gguf_adapter"):
         others = [label(file)] * has_file + ["adapter_id"] * bool(sources.settings.adapter_id)

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
 
+from adapterbench.experiment.engines import ENGINES
 from adapterbench.experiment.jsonfile import read_object, whole
 from adapterbench.experiment.layers import Layer, packaged_defaults, validate_layers
 from adapterbench.experiment.prompts import MAX_PROMPTS
@@ -129,7 +130,7 @@ class BenchmarkConfig(_Strict):
     adapter_id: OfTheAdapter[Text | None]
     adapter_revision: OfTheAdapter[Text | None]
     task: Annotated[Task, BeforeValidator(_word)]
-    engine: Annotated[Literal["transformers", "llama.cpp", "endpoint"], BeforeValidator(_word)]
+    engine: Annotated[str, BeforeValidator(_word), Field(json_schema_extra={"enum": [*ENGINES]})]
     gguf_type: Annotated[Literal["q8_0", "f16"], BeforeValidator(_gguf_type)]
     gguf_model: Resolved[Text | None]
     gguf_adapter: OfTheAdapter[Text | None]
@@ -191,6 +192,13 @@ class BenchmarkConfig(_Strict):
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{**packaged_defaults().values, **values})
 
+    @field_validator("engine")
+    @classmethod
+    def _known_engine(cls, engine: str) -> str:
+        if engine not in ENGINES:
+            raise ValueError(f"it should be {' or '.join(map(repr, ENGINES))}")
+        return engine
+
     @field_validator("device")
     @classmethod
     def _known_device(cls, device: str) -> str:
@@ -233,10 +241,6 @@ class BenchmarkConfig(_Strict):
                 "Set time_budget_s"
             )
         return self
-
-    @property
-    def served(self) -> bool:
-        return self.engine != "transformers"
 
     @property
     def quantized(self) -> bool:

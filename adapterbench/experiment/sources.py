@@ -12,6 +12,7 @@ from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_ada
 from adapterbench.experiment.attachments import MAX_FILES, MEDIA, Attachment
 from adapterbench.experiment.dataset import sample_prompts
 from adapterbench.experiment.download import download_adapter
+from adapterbench.experiment.engines import Engine, engine_named
 from adapterbench.experiment.hub import (
     HUB_ID,
     INDEX_FILES,
@@ -56,6 +57,10 @@ class Sources:
     loaded: bool = False
     """The model is in memory, so `model_id` is only its name."""
     given_prompts: PromptSet | None = None
+
+    @property
+    def engine(self) -> Engine:
+        return engine_named(self.settings.engine)
 
     def model(self) -> str:
         """A hub id, or the absolute path of a folder."""
@@ -136,7 +141,7 @@ class Sources:
         return replace(spec, source=source, weights=weights, revision=commit, unread=())
 
     def gguf_file(self, key: str) -> Path | None:
-        if (name := getattr(self.settings, key)) is None or self.settings.engine != "llama.cpp":
+        if (name := getattr(self.settings, key)) is None or not self.engine.reads_gguf:
             return None
         if not os.path.isfile((named := self._locate(key, name)).confined()):
             raise _no_such_file(named)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from adapterbench.errors import InputError, show
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer, parse_assignments
 from adapterbench.files import safe_name
 

@@ -19,7 +19,7 @@ _OF_INFERENCE = (
 
 def as_training(given: Experiment) -> Experiment:
     settings = given.settings
-    if settings.served:
+    if given.engine.served:
         raise given.error("engine", 'training needs "transformers".')
     if settings.task not in TASKS:
         raise given.error("task", f"training takes {show(list(TASKS))}, and no other.")

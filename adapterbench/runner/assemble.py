@@ -4,10 +4,10 @@ from adapterbench.analysis.advice import advise
 from adapterbench.analysis.concurrency import under_load
 from adapterbench.analysis.figures import generation_info
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment import Experiment
-from adapterbench.schema.generation import AdapterInfo
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.generation import AdapterInfo, GenerationInfo
 from adapterbench.schema.messages import AdapterBuilt, Failure, Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus, MetaInfo, RunInfo, Sweep
 from adapterbench.storage.fingerprint import fingerprint, without_local_paths
 from adapterbench.storage.provenance import Provenance
@@ -20,8 +20,10 @@ def assemble(
     failure: Failure | None,
     duration: float,
     status: BenchmarkStatus | None = None,
-) -> BenchmarkResult:
+) -> Result:
     """Works on whatever has been measured so far."""
+    if not (status or failure or measured.generations) and experiment.command == "run":
+        failure = Failure("the worker ended with nothing timed. Run with -v to see why.")
     status = status or (BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS)
     root, sweep = experiment.root, experiment.sweep
     settings = without_local_paths(experiment.settings.to_dict(), root)
@@ -32,7 +34,7 @@ def assemble(
     warnings = measured.warnings
     if status is BenchmarkStatus.SUCCESS:
         warnings += advise(experiment, measured, figures)
-    result = BenchmarkResult(
+    result = Result(
         headline={
             name: arm.overhead()
             for name, arm in figures.arms.items()
@@ -43,7 +45,7 @@ def assemble(
             command=experiment.command,
             folder=without_local_paths(experiment.folder and str(experiment.folder), root),
             status=status,
-            error=without_local_paths(failure and failure.cause, root),
+            error=without_local_paths(failure and _cause(failure, figures), root),
             stage=None if status is BenchmarkStatus.SUCCESS else measured.stage,
             warnings=without_local_paths(warnings, root),
             timestamp=provenance.timestamp,
@@ -73,8 +75,12 @@ def assemble(
             config = without_local_paths(arm.adapter.peft_config, root)
             arm.adapter = arm.adapter.model_copy(update={"peft_config": config})
     result.run_info.fingerprint = fingerprint(result)
-    result._root = root
     return result
+
+
+def _cause(failure: Failure, figures: GenerationInfo) -> str:
+    reasons = [arm.skipped for arm in figures.arms.values() if arm.skipped and failure.all_skipped]
+    return "\n".join([failure.cause, *dict.fromkeys(reasons)])
 
 
 def _add_adapter(meta: MetaInfo, adapter: AdapterInfo) -> None:

@@ -7,19 +7,19 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from adapterbench.comparison.currency import code_change, folder_change
+from adapterbench.comparison.staleness import code_change, folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.hub import resolve_revision
 from adapterbench.experiment.paths import TEMPORARY, TRACKED
-from adapterbench.runner import Outcome
 from adapterbench.runner.lock import device_lock
+from adapterbench.runner.saving import Outcome
 from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus, Hardware
 from adapterbench.storage.fingerprint import identity_of
 from adapterbench.storage.provenance import describe_packages, git_state
-from adapterbench.storage.reading import load
+from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import is_official
 
 Choice = tuple[str, int | None]
@@ -36,7 +36,7 @@ class Machine:
     hardware: Hardware
     packages: dict[str, str | None]
 
-    def could_have_made(self, result: BenchmarkResult) -> bool:
+    def could_have_made(self, result: Result) -> bool:
         here, other = self.hardware, result.run_info.hardware
         return (
             here.model_dump(exclude=_MAY_DIFFER) == other.model_dump(exclude=_MAY_DIFFER)
@@ -66,11 +66,11 @@ class Cache:
     def find(self, experiment: Experiment) -> Outcome | None:
         settings = experiment.settings
         # Only a running server says which version it is.
-        files = [] if settings.served else self._candidates(experiment)
+        files = [] if experiment.engine.served else self._candidates(experiment)
         identity = identity_of(experiment) if files else {}
         for file in files:
             with suppress(InputError):
-                result = load(file)
+                result = read_result(file)
                 if (
                     result.run_info.status is BenchmarkStatus.SUCCESS
                     and result.run_info.experiment_name == experiment.name

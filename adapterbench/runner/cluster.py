@@ -10,11 +10,12 @@ from typing import Any
 from distributed import Client, KilledWorker, wait
 
 from adapterbench.errors import InputError, first_line, show
-from adapterbench.experiment import Experiment
-from adapterbench.runner import MEASURE, Outcome, other_work_replaced, remote, save_anywhere
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.runner import remote
 from adapterbench.runner.assemble import assemble
 from adapterbench.runner.bundle import JobBundle
 from adapterbench.runner.cache import Choice, Machine
+from adapterbench.runner.saving import Outcome, save_result
 from adapterbench.runner.signals import Cancellation
 from adapterbench.schema.messages import Failure
 from adapterbench.storage.provenance import Provenance
@@ -35,7 +36,7 @@ class Cluster:
     client: Any
     say: Callable[[str], None]
     verbose: bool = False
-    job: str = MEASURE
+    job: str | None = None
 
     def machines(self, choice: Choice) -> list[Machine]:
         self._workers()
@@ -138,6 +139,6 @@ def _save(sent: _Sent, job_result: remote.JobResult) -> Outcome:
     result = assemble(
         sent.experiment, provenance, job_result.measured, failure, job_result.duration
     )
-    replaced = other_work_replaced(result, sent.experiment)
-    path, save_error = save_anywhere(result, sent.experiment)
-    return Outcome(result, path, save_error, bool(failure and failure.bad_input), replaced=replaced)
+    return replace(
+        save_result(result, sent.experiment), bad_input=bool(failure and failure.bad_input)
+    )

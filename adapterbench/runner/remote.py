@@ -12,11 +12,11 @@ import dask
 import psutil
 from distributed import get_worker
 
+from adapterbench.runner import conduct
 from adapterbench.runner.bundle import MAX_MODEL_BYTES, JobBundle
 from adapterbench.runner.cache import Choice, Machine, describe_machine
 from adapterbench.runner.lock import device_lock
-from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.messages import Event, Failure, Measurements, Note, Progress
+from adapterbench.schema.messages import Event, Failure, Measurements
 from adapterbench.storage.provenance import describe_packages, describe_system
 
 
@@ -41,7 +41,7 @@ async def describe(choice: Choice) -> list[Machine]:
     return list(await asyncio.to_thread(describe_machine, choice))
 
 
-def measure(bundle: JobBundle, job: str, verbose: bool) -> JobResult:
+def measure(bundle: JobBundle, job: str | None, verbose: bool) -> JobResult:
     _undo_the_nanny()
     worker, measured = get_worker(), Measurements()
     task = worker.state.tasks[worker.get_current_task()]
@@ -62,10 +62,7 @@ def measure(bundle: JobBundle, job: str, verbose: bool) -> JobResult:
             return JobResult(Failure(str(experiment.error("model_id", problem)), bad_input=True))
         with device_lock(experiment.settings.device, report):
             started = time.monotonic()
-            for warning in experiment.warnings:
-                report(Note(warning))
-            report(Progress("start"))
-            failure = supervise(job, experiment, report, verbose, experiment.settings.timeout_s)
+            failure = conduct([experiment], job, report, verbose)
     for here, there in moved.items():
         failure = failure and replace(failure, cause=failure.cause.replace(str(there), str(here)))
     duration = time.monotonic() - started

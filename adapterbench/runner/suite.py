@@ -1,13 +1,18 @@
 """Runs many experiments, here or on a cluster, and skips those that are done."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from adapterbench.experiment import Experiment
-from adapterbench.runner import MEASURE, Outcome, run_experiment
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.runner import run_members
 from adapterbench.runner.cache import Cache, Choice, Machine, describe_machine
-from adapterbench.runner.groups import Watch, groups_of, run_group
+from adapterbench.runner.groups import groups_of, joined
+from adapterbench.runner.saving import Outcome
+from adapterbench.schema.messages import Report
+
+Watch = Callable[[Experiment], AbstractContextManager[Report]]
 
 
 class Executor(Protocol):
@@ -21,24 +26,22 @@ class Executor(Protocol):
 class LocalExecutor:
     watch: Watch
     verbose: bool = False
-    job: str = MEASURE
+    job: str | None = None
     largest_group: int = 1
 
     def machines(self, choice: Choice) -> Iterable[Machine]:
         return describe_machine(choice)
 
     def run(self, experiments: Sequence[Experiment]) -> Iterator[Outcome]:
-        for group in groups_of(experiments, self.largest_group):
-            for outcome in self._run(group):
-                yield outcome
-                if outcome.interrupted:
-                    return
-
-    def _run(self, group: Sequence[Experiment]) -> Iterator[Outcome]:
-        if len(group) > 1:
-            return run_group(group, self.watch, self.verbose)
-        with self.watch(group[0]) as progress:
-            return iter([run_experiment(group[0], progress, self.verbose, self.job)])
+        waiting = groups_of(experiments, self.largest_group)
+        while waiting:
+            group = waiting.pop(0)
+            with self.watch(joined(group)) as progress:
+                outcomes = run_members(group, progress, self.verbose, self.job)
+            yield from outcomes.values()
+            if any(outcome.interrupted for outcome in outcomes.values()):
+                return
+            waiting[:0] = [[member] for member in group if member.name not in outcomes]
 
 
 def run_suite(

@@ -3,8 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Event, Failure, OutOfMemory, Report, Straining
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.messages import (
+    Event,
+    Failure,
+    MemorySuspect,
+    OutOfMemory,
+    Report,
+    SamplesDiscarded,
+)
 
 
 def dropping_what_does_not_fit(
@@ -17,13 +24,14 @@ def dropping_what_does_not_fit(
     suspects: list[str] = []
 
     def relay(event: Event) -> None:
-        if isinstance(event, Straining):
+        if isinstance(event, MemorySuspect):
             suspects.append(event.arm)
         report(event)
 
     while (failure := run(experiment, relay, verbose)) and failure.out_of_memory and suspects:
         name = suspects[-1]
         suspects.clear()
+        report(SamplesDiscarded())
         report(OutOfMemory(name, why := "it ran out of memory"))
         arms = [replace(arm, skipped=why) if arm.name == name else arm for arm in experiment.arms]
         experiment = replace(experiment, study_arms=arms)

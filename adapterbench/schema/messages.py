@@ -1,7 +1,7 @@
 """What a worker reports as it goes. Sent one by one, so a fault loses nothing measured before."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, dataclass_transform
 
 from adapterbench.schema.generation import (
@@ -21,6 +21,9 @@ from adapterbench.schema.training import TrainingMemory
 from adapterbench.stats.samples import Generation
 
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
+TIMING = "timing"
+"""The purpose of the samples that a command's own overheads come from."""
+LOAD = "load"
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -48,6 +51,13 @@ class Note(Message):
     """A warning for the result, with advice."""
 
     text: str
+    member: str | None = None
+    """In a group, the one experiment that it concerns."""
+
+
+class MemoryRead(Message):
+    log: MemoryLog
+    member: str | None = None
 
 
 class ArmFact(Message):
@@ -64,7 +74,7 @@ class OutOfMemory(Skipped):
     """An arm that does not fit in memory."""
 
 
-class Straining(Message):
+class MemorySuspect(Message):
     """If memory runs out from now on, this arm is to blame."""
 
     arm: str
@@ -75,27 +85,8 @@ class TrainingWeighed(Message):
     memory: TrainingMemory
 
 
-class TrainingTimed(Message):
-    """One optimizer step of every arm."""
-
-    step: Generation
-    losses: dict[str, float]
-
-
-class ForArm(Message):
-    """In a group: an event that concerns only the experiment of this arm."""
-
-    arm: str
-    event: "Event"
-
-
-class SharedLockstep(Message):
-    others: list[str]
-    seconds: float
-
-
-class Restarted(Message):
-    """What was reported so far is void."""
+class SamplesDiscarded(Message):
+    """The timing starts again, with other arms."""
 
 
 class Prompts(Message):
@@ -167,13 +158,16 @@ class Scored(Message):
     by_arm: dict[str, Quality]
 
 
-class GenerationTimed(Message):
+class Timed(Message):
+    """The one event of the measuring loop: the arms have run one request."""
+
     generation: Generation
-    outputs: dict[str, str] | None
-    """What each arm produced; sent with a prompt's first run only."""
+    outputs: dict[str, Any] = field(default_factory=dict)
+    """What each arm produced, such as its text or its loss."""
+    purpose: str = TIMING
 
 
-class Block(Message):
+class LoadBlock(Message):
     """One arm under load. A request has the seconds to its first token, and then between them."""
 
     adapters: int
@@ -181,21 +175,17 @@ class Block(Message):
     requests: list[list[float]]
 
 
-class LoadTimed(Message):
-    """One round, in which each arm got the same requests."""
-
-    clients: int
-    by_arm: dict[str, Block]
-
-
 class Stopped(Message):
     reason: StopReason
+    purpose: str = TIMING
+    member: str | None = None
 
 
 class Failure(Message):
     cause: str
     bad_input: bool = False
     out_of_memory: bool = False
+    all_skipped: bool = False
 
 
 @dataclass
@@ -211,7 +201,7 @@ class ValidationResult:
     """As PEFT understood it, with its defaults filled in."""
 
 
-Event = Message | Answers | Hardware | MemoryLog | ModelFacts
+Event = Message | Answers | Hardware | ModelFacts
 Report = Callable[[Event], None]
 Kind = TypeVar("Kind", bound=Event)
 
@@ -226,16 +216,18 @@ class Measurements:
     prompts: dict[str, list[Prompt]] = field(default_factory=dict)
     work: Work = field(default_factory=Work)
     generations: list[Generation] = field(default_factory=list)
+    """Those whose purpose is `TIMING`."""
     events: list[Event] = field(default_factory=list)
+    shared_with: list[str] = field(default_factory=list)
+    """The other members of the group, where this is one member's view of it."""
 
     def add(self, event: Event) -> None:
         match event:
             case Progress():
                 self.stage = event.stage
                 return
-            case Restarted():
-                vars(self).update(vars(Measurements()))
-                return
+            case SamplesDiscarded():
+                vars(self).update(vars(self.without_samples()))
             case Hardware():
                 self.hardware = event
             case ModelFacts():
@@ -244,7 +236,7 @@ class Measurements:
                 self.prompts = event.by_category
             case Work():
                 self.work = event
-            case GenerationTimed():
+            case Timed() if event.purpose == TIMING:
                 self.generations.append(event.generation)
         self.events.append(event)
 
@@ -254,6 +246,18 @@ class Measurements:
 
     def last(self, kind: type[Kind], arm: str | None = None) -> Kind | None:
         return next(reversed(self.of_kind(kind, arm)), None)
+
+    def timed(self, purpose: str = TIMING) -> list[Timed]:
+        return [event for event in self.of_kind(Timed) if event.purpose == purpose]
+
+    @property
+    def stopped_by(self) -> StopReason | None:
+        stops = reversed(self.of_kind(Stopped))
+        return next((stop.reason for stop in stops if stop.purpose == TIMING), None)
+
+    def without_samples(self) -> "Measurements":
+        others = [event for event in self.events if not isinstance(event, Timed | Stopped)]
+        return replace(self, generations=[], events=others)
 
     @property
     def warnings(self) -> list[str]:

@@ -77,13 +77,13 @@ class ModelSize(Section):
     adapter_bytes: int | None = None
 
 
-class Engine(Section):
+class EngineInfo(Section):
     name: str
     version: str | None = None
 
 
 class ModelFacts(Section):
-    engine: Engine | None = None
+    engine: EngineInfo | None = None
     model_id: str | None = None
     model_revision: str | None = None
     base_weights: Literal["pretrained", "random"] | None = None

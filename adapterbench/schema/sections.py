@@ -54,7 +54,7 @@ class IntervalParts(Section):
             return None
         return cls(
             within_sd=round(math.sqrt(estimate.variance), 4),
-            degrees_of_freedom=round(estimate.degrees_of_freedom, 2),
+            degrees_of_freedom=round(estimate.degrees_of_freedom, 4),
             between_sd=round(estimate.between, 4),
             discounted_pct=round(estimate.discounted, 4),
             discounted_sd=round(math.sqrt(estimate.discounted_variance), 4),

@@ -57,11 +57,6 @@ def overall(generations: Sequence[Generation], arm: str, reference: str = BASE) 
     return mean_of([paired.total for paired in compare(generations, arm, reference).values()])
 
 
-def degrees_of_freedom(generations: int) -> int:
-    """Of a category's estimate. A lone generation of very few steps has fewer."""
-    return min(generations, _JACKKNIFE_GROUPS) - 1 if generations > 1 else _LONE_GENERATION_FREEDOM
-
-
 class TimeTable:
     """One category's times: for each phase, a row per generation and a column per slice."""
 

@@ -54,6 +54,9 @@ class Estimate:
     inherited_reach: tuple[float, float] | None = None
     """For a difference of two estimates, in place of a discounted time of its own."""
 
+    lowest: float = -100.0
+    """No time falls by over 100%. A difference of two overheads has no such limit."""
+
     @property
     def between(self) -> float:
         if self.between_runs is not None:
@@ -91,7 +94,7 @@ class Estimate:
         if (half := self.half_width(confidence)) is None:
             return None
         below, above = (max(half, points) for points in self.reach)
-        return max(self.value - below, -100.0), self.value + above
+        return max(self.value - below, self.lowest), self.value + above
 
     def verdict(self) -> Verdict:
         return verdict_on(self.interval())
@@ -113,7 +116,9 @@ def difference(old: Estimate, new: Estimate) -> Estimate:
         return Estimate(value)
     variance, freedom = old.variance + new.variance, pooled_freedom([old, new])
     reach = new.reach[0] + old.reach[1], new.reach[1] + old.reach[0]
-    return Estimate(value, variance, freedom, between_runs=between, inherited_reach=reach)
+    return Estimate(
+        value, variance, freedom, between_runs=between, inherited_reach=reach, lowest=-math.inf
+    )
 
 
 def pooled_freedom(estimates: Sequence[Estimate]) -> float:

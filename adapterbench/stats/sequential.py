@@ -4,16 +4,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.verdicts import confidence_among
 
-FALSE_ALARMS = 0.05
 # Each look is another chance to be wrong. An early one must be this much surer, which leaves the
 # error rate of the last look nearly as it was (the rule of Haybittle and Peto).
 _STRICTER = 10
-
-
-def confidence_among(comparisons: int) -> float:
-    """Bonferroni: each interval gets an equal share of the chance to miss."""
-    return 1 - FALSE_ALARMS / max(comparisons, 1)
 
 
 @dataclass(frozen=True)

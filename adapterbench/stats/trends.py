@@ -5,24 +5,26 @@ from collections.abc import Sequence
 from statistics import median
 
 from adapterbench.stats.compare import overall
-from adapterbench.stats.samples import BASE, Generation, by_category, with_arms
+from adapterbench.stats.samples import Generation, by_category, with_arms
 
 Groups = list[list[Generation]]
 
 
-def speed_drift(generations: Sequence[Generation]) -> float | None:
-    """The base's time in the second half over that in the first."""
+def speed_drift(generations: Sequence[Generation], arm: str) -> float | None:
+    """An arm's time in the second half over that in the first."""
     halves = [_halves(group) for group in _long_enough(generations, 4)]
-    ratios = [_pace(late, BASE) / _pace(early, BASE) for early, late in halves]
+    ratios = [_pace(late, arm) / _pace(early, arm) for early, late in halves]
     return median(ratios) if ratios else None
 
 
-def overhead_drift(generations: Sequence[Generation], arm: str) -> tuple[float, float] | None:
+def overhead_drift(
+    generations: Sequence[Generation], arm: str, reference: str
+) -> tuple[float, float] | None:
     """The overhead in each half, if they differ by far more than chance."""
     halves = [_halves(group) for group in _long_enough(with_arms(generations, arm), 4)]
     if not halves:
         return None
-    early, late = (overall([g for pair in halves for g in pair[i]], arm) for i in (0, 1))
+    early, late = (overall([g for pair in halves for g in pair[i]], arm, reference) for i in (0, 1))
     allowed = math.hypot(early.half_width(0.995) or math.inf, late.half_width(0.995) or math.inf)
     return (early.value, late.value) if abs(late.value - early.value) > allowed else None
 

@@ -9,10 +9,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.hub import PIPELINE_FILE
 from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 # Notes, logs and a trainer's state beside these change no measurement.
@@ -22,6 +22,9 @@ _TOKENIZER = re.compile(
 )
 _MODEL = re.compile(r"(.*config|model_index|.*\.index)\.json|.*\.safetensors|.*model.*\.bin")
 INCIDENTAL = BenchmarkConfig.with_role("incidental")
+METHOD = "adapterbench-method"
+METHOD_VERSION = "1"
+"""Raise it with a change that would move a figure. That makes every stored result stale."""
 Identity = dict[str, str | None]
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16
 
@@ -43,7 +46,7 @@ def identity_of(experiment: Experiment) -> Identity:
     }
 
 
-def fingerprint(result: BenchmarkResult) -> str:
+def fingerprint(result: Result) -> str:
     """Equal for two runs that measured the same thing, with the same code, on like machines."""
     run, meta = result.run_info, result.meta_info
     settings = {k: v for k, v in (run.benchmark_config or {}).items() if k not in INCIDENTAL}
@@ -52,10 +55,14 @@ def fingerprint(result: BenchmarkResult) -> str:
 
 
 def code_of(packages: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Where a package's content is known, a commit that left it as it was changes nothing."""
+    """Where a package's content is known, a commit that left it as it was changes nothing.
+
+    Of adapterbench itself, only the version of its method counts.
+    """
     return {
         key: value
         for key, value in packages.items()
+        if key == METHOD or not key.startswith("adapterbench-")
         if not (key.endswith("-commit-hash") and packages.get(key.replace("-commit-", "-content-")))
     }
 

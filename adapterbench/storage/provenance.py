@@ -15,10 +15,10 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.paths import RESULT_FOLDERS
 from adapterbench.schema.run import Git
-from adapterbench.storage.fingerprint import Identity, digest, identity_of
+from adapterbench.storage.fingerprint import METHOD, METHOD_VERSION, Identity, digest, identity_of
 from adapterbench.storage.repository import repository
 
 PACKAGES = (
@@ -32,8 +32,6 @@ PACKAGES = (
     "diffusers",
     "tokenizers",
 )
-# What decides a figure. The rest of adapterbench reads inputs and shows results.
-_MEASURING_CODE = ("worker", "stats", "analysis")
 
 
 @dataclass(frozen=True)
@@ -62,7 +60,7 @@ def describe_packages() -> dict[str, str | None]:
     for name in PACKAGES:
         packages[f"{name}-version"], packages[f"{name}-commit-hash"] = package_version(name)
         packages[f"{name}-content-hash"] = _content(name)
-    return packages
+    return packages | {METHOD: METHOD_VERSION}
 
 
 def describe_system() -> dict[str, str | None]:
@@ -124,10 +122,7 @@ def _outside_site_packages(name: str) -> Path | None:
 def _content(name: str) -> str | None:
     """Of a checkout, and always of the two packages that people edit where they are installed."""
     file = _origin(name) if name in ("peft", "adapterbench") else _outside_site_packages(name)
-    if file is None:
-        return None
-    parts = _MEASURING_CODE if name == "adapterbench" else (".",)
-    return content_of(file.parent / part for part in parts)
+    return content_of([file.parent]) if file else None
 
 
 def commit_tracking(folder: Path) -> str | None:

@@ -8,17 +8,12 @@ from typing import Any
 from pydantic import ValidationError
 
 from adapterbench.errors import InputError, first_line, show
-from adapterbench.experiment.paths import RESULT_FOLDERS
-from adapterbench.schema.migrations import MIGRATIONS
-from adapterbench.schema.result import SCHEMA_VERSION, BenchmarkResult
+from adapterbench.schema.result import SCHEMA_VERSION, Result
+from adapterbench.storage.migrations import MIGRATIONS, complete
 
 
-def load(path: str | os.PathLike[str]) -> BenchmarkResult:
-    """Reads a result file."""
-    result = parse(read_bytes(path), path)
-    if (folder := Path(path).absolute().parent).name in RESULT_FOLDERS:
-        result._root = folder.parent
-    return result
+def read_result(path: str | os.PathLike[str]) -> Result:
+    return parse(read_bytes(path), path)
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -28,7 +23,7 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
 
 
-def parse(data: bytes, path: str | os.PathLike[str], step_times: bool = True) -> BenchmarkResult:
+def parse(data: bytes, path: str | os.PathLike[str], step_times: bool = True) -> Result:
     """The step times are most of a file, and no view needs them."""
     try:
         document = json.loads(data, object_hook=None if step_times else _without_step_times)
@@ -45,11 +40,13 @@ def parse(data: bytes, path: str | os.PathLike[str], step_times: bool = True) ->
     for step in range(version, SCHEMA_VERSION):
         MIGRATIONS[step](document, Path(path))
     try:
-        return BenchmarkResult.model_validate(document | {"schema_version": SCHEMA_VERSION})
+        result = Result.model_validate(document | {"schema_version": SCHEMA_VERSION})
     except ValidationError as error:
         problem = error.errors()[0]
         field = ".".join(map(str, problem["loc"]))
         raise InputError(f"{path}: {field}: {problem['msg']}. The file is damaged.") from None
+    complete(result)
+    return result
 
 
 def _without_step_times(section: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import pkgutil
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from adapterbench.schema.result import BenchmarkResult
+    from adapterbench.schema.result import Result
     from adapterbench.studies.interface import Study
     from adapterbench.views.studies import StudyView
 
@@ -25,7 +25,7 @@ def study_named(command: str) -> "Study | None":
     return pkgutil.resolve_name(f"{__name__}.{command}.study:STUDY") if command in STUDIES else None
 
 
-def view_of(result: "BenchmarkResult") -> "StudyView":
+def view_of(result: "Result") -> "StudyView":
     from adapterbench.views.studies import StudyView
 
     study = study_named(result.run_info.command)

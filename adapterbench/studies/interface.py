@@ -9,14 +9,16 @@ from typing import Annotated, Any
 import typer
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import TRACKED
-from adapterbench.runner import Analyse, Conduct, Outcome, run_experiment
+from adapterbench.runner import Conduct, run_experiment
+from adapterbench.runner.record import Analyse
+from adapterbench.runner.saving import Outcome
 from adapterbench.schema.messages import Report
-from adapterbench.schema.result import BenchmarkResult
-from adapterbench.storage.reading import load
+from adapterbench.schema.result import Result
+from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import file_stem
 from adapterbench.views.studies import StudyView
 
@@ -43,33 +45,39 @@ class Study:
     """For a study of one experiment: makes it again, so that `check` can find a stale result."""
     document: Callable[[Experiment, Outcome], dict[str, Any]] | None = None
     """What `--json` prints, if not the same as for a run."""
-    passed: Callable[[BenchmarkResult], bool] = lambda result: True
+    passed: Callable[[Result], bool] = lambda result: True
     saved: bool = True
     follow_up: Callable[[Experiment, Outcome, Report, bool], Outcome] | None = None
     """Further workers, after the first."""
     conduct: Conduct | None = None
     """For a study that starts all its workers itself."""
-    refused: Callable[[BenchmarkResult], bool] = lambda result: False
+    refused: Callable[[Result], bool] = lambda result: False
     """Whether a part of its input was bad, although the rest ran."""
-    runs_in_servers: bool = False
+    in_any_engine: bool = False
+    """Its arms run as those of a plain run do, so it needs no `passes.py`."""
 
     def paced(self, experiment: Experiment) -> Experiment:
         """One that saves nothing is a rehearsal of a plain run, and has its budget."""
-        return experiment.unhurried() if self.saved else experiment
+        return experiment.with_long_budget() if self.saved else experiment
+
+    def job(self, experiment: Experiment) -> str:
+        if self.in_any_engine:
+            return experiment.engine.job
+        return f"adapterbench.studies.{experiment.command}.passes:{experiment.command}"
 
     def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
         command, stored = experiment.command, None
-        if experiment.settings.served and not (self.runs_in_servers or self.conduct):
+        if experiment.engine.served and not (self.in_any_engine or self.conduct):
             raise experiment.error("engine", f'{command} needs "transformers".')
         file = experiment.root / TRACKED / f"{file_stem(experiment.name, command)}.json"
         with suppress(InputError):
-            stored = load(file).run_info
+            stored = read_result(file).run_info
         if self.saved and stored and stored.command != command:
             raise InputError(
                 f"{label(file)}: is the result of another experiment, which {command} would "
                 f"replace. Rename the folder that ends in .{command}, and its result."
             )
-        job = self.conduct or f"adapterbench.studies.{command}.passes:{command}"
+        job = self.conduct or self.job(experiment)
         experiment = self.paced(experiment)
         outcome = run_experiment(experiment, progress, verbose, job, self.analyse, self.saved)
         return self.follow_up(experiment, outcome, progress, verbose) if self.follow_up else outcome

@@ -45,7 +45,7 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         return [change for change in diff.experiments if change.status in statuses]
 
     yield Heading(f"From {diff.old} to {diff.new}")
-    yield Paragraph(_answer(diff), "bold red" if diff.regressions or diff.skipped else "bold")
+    yield Paragraph(_answer(diff), "error" if diff.regressions or diff.skipped else "bold")
     if reasons := [
         f"{change.name}, {name}: {reason}"
         for change in diff.experiments
@@ -163,7 +163,9 @@ def _verdict(change: Change, arm: ArmChange) -> str:
 
 def _how_to_read(diff: Diff, changes: Sequence[Change]) -> Iterator[Block]:
     if diff.comparisons:
-        widened = f", widened for the {diff.comparisons} comparisons" * (diff.comparisons > 1)
+        widened = (
+            f", widened for the {diff.comparisons} comparisons" if diff.comparisons > 1 else ""
+        )
         yield Paragraph(
             f"Changes and verdicts are of the overhead, in points, not of the times. Intervals are "
             f"95%{widened}. A regression is a rise of over {diff.threshold:g} whose interval is "

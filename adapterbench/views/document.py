@@ -1,20 +1,15 @@
-"""Paragraphs, lists and tables of plain text, for a terminal or as Markdown."""
+"""What every view is made of. `terminal.py`, `markdown.py` and `html.py` draw these blocks."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from rich.cells import cell_len
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+from adapterbench.views.text import MISSING, printable
 
-from adapterbench.views.text import MISSING, printable, wrapped
-
-# What no Markdown renderer gives a meaning to. GitHub also links addresses, users and issues.
-_INERT = re.compile(r"""(?:[^\W_]|[ ,;+%()=/'"±.-]|(?<=[^\W_])_(?=[^\W_])|:(?= |$))*""")
-_ACTIVE = re.compile(r"www\.|\bGH-\d|^\s|^[-+=](?:[\s=-]|$)|^\d+[.)](?:\s|$)", re.IGNORECASE)
+Style = Literal["", "bold", "quiet", "warning", "error", "quote", "code", "command"]
+Figure = tuple[str, str, str]
+"""A heading, a caption and SVG."""
 
 
 @dataclass(frozen=True)
@@ -28,7 +23,11 @@ class Heading:
 @dataclass(frozen=True)
 class Paragraph:
     text: str
-    style: str = ""
+    style: Style = ""
+    tight: bool = False
+    """On a terminal it follows the block before it with no empty line."""
+    link: tuple[str, str] | None = None
+    """Words that follow it on the page, and the id of what they open."""
 
 
 @dataclass(frozen=True)
@@ -60,6 +59,7 @@ class Grid:
     rows: Sequence[Sequence[str | Cell]]
     left: int = 1
     """How many columns hold words, and so are set flush left."""
+    sortable: bool = False
 
     @classmethod
     def of(cls, given: Iterable[Mapping[str, str | Cell]], left: int = 1) -> "Grid":
@@ -81,34 +81,27 @@ class Grid:
             if index < self.left or any(str(row[index]) not in ("", MISSING) for row in self.rows)
         ]
         rows = [[row[index] for index in kept] for row in self.rows]
-        return Grid([self.headings[index] for index in kept], rows, self.left)
+        return replace(self, headings=[self.headings[index] for index in kept], rows=rows)
 
 
-Block = Heading | Paragraph | Items | Grid
+@dataclass(frozen=True)
+class Charts:
+    """Only a page shows them, so they are not drawn until it asks."""
+
+    draw: Callable[[], Iterable[Figure]]
+    draw_narrow: Callable[[], str] | None = None
+    """A form of its one chart for a phone."""
 
 
-def show(screen: Console, blocks: Iterable[Block]) -> None:
-    previous: Block | None = None
-    for block in blocks:
-        if isinstance(block, Grid) and not block.headings:
-            continue
-        if previous and not isinstance(previous, Heading):
-            screen.print()
-        match block:
-            case Heading(text):
-                screen.print(Text(printable(text), "bold"), soft_wrap=True)
-            case Paragraph(text, style):
-                screen.print(Text(wrapped(text, screen.width), style), soft_wrap=True)
-            case Items(items, may_wrap):
-                lines = "\n".join(f"  {_one_line(item)}" for item in items)
-                screen.print(
-                    wrapped(lines, screen.width, "  ") if may_wrap else lines, soft_wrap=True
-                )
-            case Grid():
-                for index, part in enumerate(_narrowed(block.trimmed(), screen.width)):
-                    screen.print(end="\n" * bool(index))
-                    _show_grid(screen, part)
-        previous = block
+@dataclass(frozen=True)
+class Fold:
+    """Closed on a page until it is clicked."""
+
+    summary: str
+    blocks: Sequence["Block"]
+
+
+Block = Heading | Paragraph | Items | Grid | Charts | Fold
 
 
 def without_detail(blocks: Iterable[Block]) -> Iterator[Block]:
@@ -119,70 +112,5 @@ def without_detail(blocks: Iterable[Block]) -> Iterator[Block]:
             yield block
 
 
-def markdown(blocks: Iterable[Block]) -> str:
-    return "\n\n".join(map(_markdown, blocks)) + "\n"
-
-
-def literal(text: str) -> str:
-    """Markdown that shows `text` as it is."""
-    text = _one_line(text)
-    if _INERT.fullmatch(text) and not _ACTIVE.search(text):
-        return text
-    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    return f"{fence} {text} {fence}" if "`" in text else f"{fence}{text}{fence}"
-
-
-def _narrowed(grid: Grid, width: int) -> Iterator[Grid]:
-    """A table that is too wide goes on below, where each row that has more is named again."""
-    columns = list(zip(grid.headings, *grid.rows, strict=True))
-    widths = [2 + max(cell_len(_one_line(cell)) for cell in column) for column in columns]
-    names = list(range(min(grid.left, len(columns))))
-    parts = [names.copy()]
-    for index in range(len(names), len(columns)):
-        if len(parts[-1]) > len(names) and sum(widths[i] for i in (*parts[-1], index)) > width + 2:
-            parts.append(names.copy())
-        parts[-1].append(index)
-    for part in parts:
-        rows = [[row[index] for index in part] for row in grid.rows]
-        if part is not parts[0]:
-            rows = [row for row in rows if set(map(str, row[len(names) :])) - {"", MISSING}]
-        yield Grid([grid.headings[index] for index in part], rows, grid.left)
-
-
-def _show_grid(screen: Console, grid: Grid) -> None:
-    table = Table(box=None, pad_edge=False, header_style="bold")
-    for index, heading in enumerate(grid.headings):
-        side: Any = "left" if index < grid.left else "right"
-        table.add_column(_one_line(heading), justify=side, overflow="fold")
-    for row in grid.rows:
-        table.add_row(*map(_one_line, row))
-    # In a file or a pipe, a folded name could not be searched for.
-    width = screen.width
-    screen.width = width if screen.is_terminal else 1000
-    screen.print(table)
-    screen.width = width
-
-
-def _markdown(block: Block) -> str:
-    match block:
-        case Heading(text, level):
-            return f"{'#' * level} {literal(text)}"
-        case Paragraph(text, style):
-            return f"**{literal(text)}**" if "bold" in style else literal(text)
-        case Items(items):
-            return "\n".join(f"- {literal(item)}" for item in items)
-    grid = block.trimmed()
-    rule = ["---" if index < grid.left else "--:" for index in range(len(grid.headings))]
-    headings, *rows = ([_cell(str(cell)) for cell in row] for row in (grid.headings, *grid.rows))
-    return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
-
-
-def _cell(text: str) -> str:
-    if text == MISSING:
-        return text
-    # A backslash before a bar could undo the bar's escape.
-    return literal(text.replace("\\|", "\\ |")).replace("|", "\\|")
-
-
-def _one_line(text: str | Cell) -> str:
+def one_line(text: str | Cell) -> str:
     return printable(re.sub(r"[\r\n\u2028\u2029]+", " ", str(text)))

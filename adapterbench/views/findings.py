@@ -3,10 +3,12 @@
 import shlex
 from collections.abc import Iterator
 
+from adapterbench.comparison.comparability import settings_of
 from adapterbench.comparison.figures import leading_arm
 from adapterbench.comparison.memory import memory_over_base
+from adapterbench.experiment.engines import ENGINES, engine_named
 from adapterbench.schema.generation import ArmResult, GenerationInfo
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 from adapterbench.views import grids
 from adapterbench.views.text import (
@@ -28,7 +30,7 @@ _SUBJECTS = {
 }
 
 
-def about_arm(name: str, result: BenchmarkResult) -> Iterator[str]:
+def about_arm(name: str, result: Result) -> Iterator[str]:
     """The answer comes first."""
     info = result.generation_info
     if (arm := info.arms[name]).skipped:
@@ -39,7 +41,7 @@ def about_arm(name: str, result: BenchmarkResult) -> Iterator[str]:
     if arm.verdict in ("slower", "faster") and _does_the_bases_work(arm, info):
         yield "It runs the same operators as the base, so that is probably chance."
     if name == leading_arm(result)[0]:
-        if len(phases := grids.phases(arm)) > 1:
+        if len(phases := arm.phases) > 1:
             parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in phases.items())
             yield f"{grids.spoken(parts)}."
         yield from _memory(name, result)
@@ -52,18 +54,20 @@ def about_arm(name: str, result: BenchmarkResult) -> Iterator[str]:
         )
 
 
-def next_step(result: BenchmarkResult) -> str | None:
+def next_step(result: Result) -> str | None:
     info, folder = result.generation_info, result.run_info.folder
     arm = info.arms.get(info.subject or "", ArmResult())
+    if arm.verdict == "unsure":
+        return "Next: for a tighter interval, raise time_budget_s."
     if arm.verdict != "slower":
-        return "Next: for a tighter interval, raise time_budget_s." * (arm.verdict == "unsure")
+        return None
     merged = ((n, a) for n, a in info.arms.items() if a.variant_of and _costs_nothing(a, info))
     for name, _ in merged:
         drift = (quality := (info.quality or {}).get(name)) and quality.against_adapter
         if not (drift and drift.unchanged is False):
             return "Next: to lose the overhead, deploy it merged: model.merge_and_unload()."
-    engine = result.meta_info.engine
-    if folder and (not engine or engine.name == "transformers"):
+    engine = settings_of(result)["engine"]
+    if folder and engine in ENGINES and not engine_named(engine).served:
         return (
             f"Next: to see why it is slower, run explain {shlex.quote(folder.removeprefix('./'))}"
         )
@@ -94,7 +98,7 @@ def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
     return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
 
 
-def _memory(name: str, result: BenchmarkResult) -> Iterator[str]:
+def _memory(name: str, result: Result) -> Iterator[str]:
     arm, size = result.generation_info.arms[name], result.meta_info.model_size.adapter_size_mb
     trained = "trained " * bool(arm.adapter and arm.adapter.weights == "trained")
     sentences = [f"Its {trained}weights take {number(size, 2)} MiB."] * bool(size and arm.adapter)

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.schema.concurrency import LoadFigure, UnderLoad
 from adapterbench.schema.generation import ArmFigures, Consumption, GenerationInfo
-from adapterbench.schema.sections import Overhead
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.views.document import Grid
 from adapterbench.views.text import (
@@ -26,11 +25,6 @@ LOAD_FIGURES = {
     "time_between_tokens_p99": ("Between, p99", "ms"),
     "tokens_per_second": ("Tokens/s", "tokens a second"),
 }
-
-
-def phases(arm: ArmFigures) -> dict[str, Overhead]:
-    """Some results have prefill and decode only under their own keys."""
-    return dict(arm.phases) or {n: phase for n in (PREFILL, DECODE) if (phase := getattr(arm, n))}
 
 
 def spoken(name: str) -> str:

@@ -10,7 +10,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Event, Finished, Note, Progress
 from adapterbench.views.text import console, printable
 
@@ -62,7 +62,8 @@ class ProgressView:
     def of(
         cls, experiment: Experiment, plain: bool, stages: Mapping[str, str] | None = None
     ) -> "ProgressView":
-        budget = experiment.settings.time_budget_s
+        # A group's time depends on how slow its members are.
+        budget = None if experiment.members else experiment.settings.time_budget_s
         budget = budget and budget * experiment.budget_factor(len(experiment.arms))
         return cls(console(stderr=True), experiment.name, plain, stages, budget=budget)
 
@@ -85,7 +86,7 @@ class ProgressView:
                 self._screen.print(printable(event.text), soft_wrap=True)
             elif isinstance(event, Note) and self._stage in ("", "waiting"):
                 # What the files alone reveal is said before the minutes of a run.
-                line = printable(f"{self._name}: Warning: {event.text}")
+                line = printable(f"{event.member or self._name}: Warning: {event.text}")
                 self._screen.print(line, style="yellow", soft_wrap=True)
 
     def _draw(self, event: Progress) -> None:

@@ -7,9 +7,9 @@ from pathlib import Path
 from adapterbench.comparison.figures import overheads
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.sweep import plain
-from adapterbench.runner import Outcome
+from adapterbench.runner.saving import Outcome
 from adapterbench.schema.generation import ArmResult
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 from adapterbench.views import grids
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
@@ -81,7 +81,7 @@ def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
         yield Grid.of(speeds, left)
 
 
-def _speed(result: BenchmarkResult) -> dict[str, str]:
+def _speed(result: Result) -> dict[str, str]:
     info = result.generation_info
     arm = info.arms.get(info.subject or BASE) or info.arms.get(BASE) or ArmResult()
     loaded = [log for log in info.memory.memory_logs if log.stage.endswith("model_loaded")]

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 
 from adapterbench.comparison.comparability import settings_of
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.training import TrainingArm
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.grids import spoken
 from adapterbench.views.text import MISSING, counted, interval, milliseconds, number, percent
 
 
-def training_blocks(result: BenchmarkResult) -> Iterator[Block]:
+def training_blocks(result: Result) -> Iterator[Block]:
     if not (found := result.training):
         return
     if timed := {name: arm for name, arm in found.arms.items() if arm.step_time}:
@@ -22,7 +22,7 @@ def training_blocks(result: BenchmarkResult) -> Iterator[Block]:
         yield Grid.of(_memory(name, arm) for name, arm in weighed.items())
 
 
-def _step(result: BenchmarkResult) -> str:
+def _step(result: Result) -> str:
     settings, arms = settings_of(result), result.training.arms.values() if result.training else ()
     reads_text = any(arm.tokens_per_second for arm in arms)
     length = f" of {settings['sequence_length']} tokens" * reads_text

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from adapterbench.errors import InputError, first_line, noting
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Event, Note, ValidationResult
 from adapterbench.worker.arms.adapter import attach_adapter
 from adapterbench.worker.devices import Meta
@@ -23,7 +23,7 @@ def validate_all(
     bases: dict[str, Workload] = {}
     for experiment in experiments:
         validation = ValidationResult()
-        if experiment.settings.gguf_adapter or experiment.settings.engine == "endpoint":
+        if experiment.settings.gguf_adapter or experiment.engine.remote:
             # Only the server can tell whether these fit.
             report(ValidationResult(base_loaded=True))
             continue

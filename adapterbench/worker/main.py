@@ -11,7 +11,13 @@ import traceback
 from contextlib import suppress
 from typing import BinaryIO
 
-from adapterbench.errors import InputError, ServerError, first_line, is_out_of_memory
+from adapterbench.errors import (
+    InputError,
+    NothingToCompare,
+    ServerError,
+    first_line,
+    is_out_of_memory,
+)
 from adapterbench.schema.messages import Event, Failure
 from adapterbench.worker.process import count_resumptions, yield_to_parent
 
@@ -63,7 +69,7 @@ def main() -> None:
 
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, InputError):
-        return Failure(str(error), bad_input=True)
+        return Failure(str(error), bad_input=True, all_skipped=isinstance(error, NothingToCompare))
     if isinstance(error, ServerError):
         return Failure(str(error))
     cause = f"{type(error).__name__}: {first_line(error)}"

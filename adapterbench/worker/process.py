@@ -1,9 +1,11 @@
 """What a worker knows of its own process."""
 
 import ctypes
+import gc
 import signal
 import sys
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from adapterbench.files import MIB
@@ -38,3 +40,20 @@ def yield_to_parent() -> None:
         with suppress(OSError, AttributeError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
             Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def graphs_compiled() -> int:
+    utils = sys.modules.get("torch._dynamo.utils")
+    return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """A collection walks the objects of all arms, and would be billed to the running one."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -10,10 +10,11 @@ from rich.console import Console
 from support import DEFAULT_MODEL, ROOT, git, run_here, screen_of
 
 from adapterbench import load
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.schema.messages import Progress
-from adapterbench.views.document import Grid, show
+from adapterbench.views.document import Grid
 from adapterbench.views.progress import ProgressView
+from adapterbench.views.terminal import show
 from adapterbench.views.text import console
 from benchmarks.small_model import LORA
 

@@ -19,7 +19,8 @@ from adapterbench.comparison.result_sets import Entry, ResultSet
 from adapterbench.schema.sections import IntervalParts
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate, difference
-from adapterbench.views.document import Grid, Items, markdown
+from adapterbench.views.document import Grid, Items
+from adapterbench.views.markdown import markdown
 from benchmarks.estimators import generations_of
 from benchmarks.small_model import LORA
 

@@ -7,10 +7,9 @@ import pytest
 from support import run_here
 
 from adapterbench import load
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner.groups import groups_of
-from adapterbench.worker import arms
-from adapterbench.worker.passes import group
+from adapterbench.worker import arms, passes
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -76,11 +75,39 @@ def test_a_fault_costs_only_its_own_experiment(experiment, cli, monkeypatch, fau
     assert bool(found["m--c"].generation_info.sampling.shared_with) is (fault == "typo")
 
 
-def test_ctrl_c_saves_the_first_and_stops(experiment, cli, monkeypatch):
-    monkeypatch.setattr(group, "run_passes", lambda *_: os.kill(os.getpid(), signal.SIGINT))
-    experiment(name="m/a"), experiment(name="m/b")
+def test_ctrl_c_keeps_the_samples_of_every_member(experiment, cli, monkeypatch, suite):
+    monkeypatch.setattr(passes, "measure_quality", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    for name in "abc":
+        experiment(name=f"m/{name}")
+    experiment(name="m/later", max_new_tokens=9)
     run = cli("experiments", "--json")
-    assert (run.code, [r.run_info.status for r in results(run).values()]) == (130, ["cancelled"])
+    found = results(run)
+    assert (run.code, list(found)) == (130, ["m--a", "m--b", "m--c"])
+    for result in found.values():
+        assert result.run_info.status == "cancelled"
+        assert result.generation_info.sampling.generations == 6
+        assert result.headline["adapter"].overhead_ci_pct
+    assert not list(suite.glob("*results/*.running.json"))
+
+
+@pytest.mark.parametrize("ending", [OSError(24, "Too many open files"), None])
+def test_a_group_that_measures_nothing_replaces_no_result(
+    experiment, repository, cli, suite, monkeypatch, ending
+):
+    def supervise(*_):
+        if ending:
+            raise ending
+
+    for name in "abc":
+        experiment(name=f"m/{name}", prompts={"short": ["Hi"]}, quality=False)
+    repository()
+    assert cli("experiments").code == 0
+    before = {file: file.read_bytes() for file in suite.glob("results/*")}
+    monkeypatch.setattr("adapterbench.runner.supervise", supervise)
+    run = cli("experiments", "--force", "--json")
+    assert (run.code, [r.run_info.status for r in results(run).values()]) == (1, ["failed"] * 3)
+    assert len(before) == 3
+    assert before == {file: file.read_bytes() for file in suite.glob("results/*")}
 
 
 def test_only_equal_work_is_grouped(experiment):

@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 from support import git, result_of, wait_for
 
 from adapterbench import load
-from adapterbench.comparison.currency import folder_change
+from adapterbench.comparison.staleness import folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.sweep import Point, parse_sweeps
 from adapterbench.runner.cache import Machine
 from adapterbench.schema.messages import Measurements
@@ -116,6 +116,7 @@ def test_a_branch_result_does_not_keep_main_from_filling_results(
 def test_a_setting_that_is_newer_than_a_result_keeps_it_fresh(experiment):
     result = result_of(load_one(experiment()), Measurements())
     del result.run_info.benchmark_config["num_beams"]
+    result = load(result.save("older.json"))
     identity = result.run_info.identity
     assert not folder_change(result, load_one(experiment()), identity)
     assert "num_beams" in folder_change(result, load_one(experiment(num_beams=2)), identity)
@@ -194,7 +195,7 @@ def test_points_get_different_and_safe_file_names(values):
 def test_a_killed_suite_resumes(experiment, spawn, cli, suite):
     experiment(name="lora/a")
     experiment(name="lora/b")
-    process = spawn("experiments")
+    process = spawn("experiments", "--alone")
     wait_for((suite / "temporary_results/lora--b.running.json").exists)
     process.send_signal(signal.SIGKILL)
     process.communicate()

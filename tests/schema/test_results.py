@@ -9,10 +9,10 @@ from hypothesis import strategies as st
 from support import ROOT, holds, result_of, run_here, screen_of, silent, synthetic, white
 
 from adapterbench import InputError, load
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.schema.encode import encode
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import GenerationTimed, Measurements, Stopped
+from adapterbench.schema.messages import Measurements, Stopped, Timed
 from adapterbench.stats.compare import overall
 from benchmarks.estimators import generations_of
 
@@ -111,7 +111,7 @@ def from_samples(experiment):
             prompts={g.category: [Prompt(prompt_tokens=g.size)] * prompts for g in generations},
         )
         for generation in generations:
-            measured.add(GenerationTimed(generation, None))
+            measured.add(Timed(generation))
         return result_of(load_one(experiment(arms=["adapter"], **params)), measured)
 
     return build

@@ -5,9 +5,9 @@ import pytest
 from support import result_of, silent, synthetic
 
 from adapterbench.comparison.figures import estimate_of
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import GenerationTimed, Measurements, Prompts
+from adapterbench.schema.messages import Measurements, Prompts, Timed
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate, difference
 
@@ -48,7 +48,7 @@ def stored_result(experiment, generations):
     measured = Measurements()
     measured.add(Prompts({g.category: [Prompt(prompt_tokens=g.size)] for g in generations}))
     for generation in generations:
-        measured.add(GenerationTimed(generation, None))
+        measured.add(Timed(generation))
     return result_of(load_one(experiment(arms=["adapter"])), measured)
 
 

@@ -7,13 +7,15 @@ from hypothesis import strategies as st
 from scipy.signal import lfilter
 from support import silent, synthetic, white
 
-from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.schema.messages import Timed
 from adapterbench.stats.compare import compare, jackknife, overall
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import Generation
 from adapterbench.stats.weights import robust_weights
 from adapterbench.studies.calibrate.recovery import SHAPES, judge, spread_cost
-from adapterbench.worker.passes.sampling import SamplingPlan
+from adapterbench.worker.timing.goals import Precision
+from adapterbench.worker.timing.plan import Plan, StoppingRule
 
 seeds = st.integers(0, 2**32 - 1)
 
@@ -157,14 +159,15 @@ def test_sampling_to_an_aim_keeps_coverage(aim):
             synthetic(np.random.default_rng(seed), rounds=250, categories=(20.0,), steps=4)
         )
         taken = []
-        settings = BenchmarkConfig(precision_pct=aim, time_budget_s=240)
-        plan = SamplingPlan(settings, {"a": 1}, clock=taken.__len__)
+        arms = [ArmSpec("base"), ArmSpec("adapter")]
+        plan = Plan(StoppingRule(Precision(aim), 240), arms, {"prefill 20": 1})
         for _ in plan:
             taken.append(next(supply))
-            plan.record(taken[-1])
+            plan.record(Timed(taken[-1]), 1)
         estimates.append(overall(taken, "adapter"))
-        by_precision += plan.stopped_by == "precision_pct"
-        assert plan.stopped_by == "time_budget_s" or estimates[-1].half_width() <= aim
+        reason = plan.stopped_by()[None]
+        by_precision += reason == "precision_pct"
+        assert reason == "time_budget_s" or estimates[-1].half_width() <= aim
     assert by_precision >= 140
     assert coverage(estimates, 0) >= 0.92
 

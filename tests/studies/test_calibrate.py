@@ -6,8 +6,8 @@ import torch
 
 from adapterbench.stats.between_runs import measured_allowance
 from adapterbench.stats.estimate import Estimate
-from adapterbench.worker.engines.in_process import InProcess
 from adapterbench.worker.passes import bench
+from adapterbench.worker.timing.in_process import InProcess
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

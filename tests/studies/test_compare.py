@@ -17,7 +17,7 @@ import adapterbench
 from adapterbench.errors import InputError
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.schema.generation import Answers, Prompt
-from adapterbench.schema.messages import GenerationTimed, Measurements
+from adapterbench.schema.messages import Measurements, Timed
 from adapterbench.studies import study_named
 from adapterbench.studies.compare.study import plan
 from adapterbench.worker.passes.bench import set_up
@@ -228,7 +228,7 @@ def judged(experiment):
                 | {n: r[index].times[phase]["adapter"] for n, r in runs.items()}
                 for phase, arms in first.times.items()
             }
-            measured.add(GenerationTimed(replace(first, times=times), None))
+            measured.add(Timed(replace(first, times=times)))
             measured.prompts[first.category] = [Prompt()]
         if losses:
             scattered = {

@@ -11,22 +11,22 @@ from hypothesis import strategies as st
 from support import ROOT, as_study, events_of, git, ignore, result_of, run_here, screen_of, tick_in
 
 import adapterbench
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
+from adapterbench.result import BenchmarkResult
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import GenerationTimed, Measurements, Prompts
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.messages import Measurements, Prompts, Timed
 from adapterbench.schema.run import Hardware
 from adapterbench.stats.samples import Generation
 from adapterbench.studies.explain import module_names
 from adapterbench.studies.explain.attribution import Attribution
 from adapterbench.studies.explain.counting import count_work
-from adapterbench.studies.explain.events import Counted, InstrumentedModules, ModulesTimed, Profiled
+from adapterbench.studies.explain.events import ATTRIBUTION, Counted, InstrumentedModules, Profiled
 from adapterbench.studies.explain.instrumentation import choose_modules
 from adapterbench.studies.explain.module_timer import time_modules
-from adapterbench.worker.engines.in_process import InProcess
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.lockstep import Scheduler
 from adapterbench.worker.passes.timing import time_in_lockstep
+from adapterbench.worker.timing.in_process import InProcess
+from adapterbench.worker.timing.lockstep import Scheduler
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 ACTIVE = {"init_lora_weights": False}
@@ -45,7 +45,7 @@ def attributed(folder, plant, sites=None):
                     tick(module, 1)
         plant(dict(bench.subject.model.get_base_model().named_modules()), tick)
         bench = replace(
-            bench, scheduler=Scheduler("step", random.Random(0)), engine=InProcess(clock=clock)
+            bench, scheduler=Scheduler("step", random.Random(0)), timer=InProcess(clock=clock)
         )
         time_in_lockstep(bench, measured.add)
         measured.add(sites := sites or choose_modules(bench))
@@ -239,9 +239,10 @@ def test_the_bound_follows_the_time_on_large_tensors(
     measured = Measurements()
     measured.add(Hardware(device=device))
     generation = Generation("short", 0, 1, {"prefill": {"base": [[10.0]], "adapter": [[11.0]]}})
+    inside = {arm: {"prefill": steps} for arm, steps in generation.times["prefill"].items()}
     events = [
         InstrumentedModules(["a"], adapted),
-        *[GenerationTimed(generation, None), ModulesTimed(generation, generation)] * 3,
+        *[Timed(generation), Timed(generation, inside, ATTRIBUTION)] * 3,
     ]
     events += [Counted("short", "prefill", 1, {}, {}, {}, None)]
     for event in [*events, Profiled("short", "prefill", 1, {}, large, calling)]:
@@ -303,7 +304,7 @@ def test_a_study_that_is_cut_short_at_any_point_has_a_result(experiment, command
     measured = Measurements()
     for event in events_of(study):
         measured.add(event)
-        if isinstance(event, GenerationTimed) or ".studies." in type(event).__module__:
+        if isinstance(event, Timed) or ".studies." in type(event).__module__:
             result = result_of(study, measured)
             assert "lora--tiny" in screen_of(result, "lora--tiny")
             assert BenchmarkResult.model_validate(result.to_dict()).to_dict() == result.to_dict()

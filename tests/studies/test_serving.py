@@ -8,7 +8,7 @@ import adapterbench
 from adapterbench.schema.serving import Duration, Merging
 from adapterbench.studies.serving.analysis import break_even
 from adapterbench.studies.serving.events import OPERATIONS
-from adapterbench.worker.engines.in_process import InProcess
+from adapterbench.worker.timing.in_process import InProcess
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 IA3 = {"peft_type": "IA3"}

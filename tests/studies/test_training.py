@@ -1,6 +1,7 @@
 """`training`, `compare --training` and `versions --training`, with real steps on tiny models."""
 
 import copy
+import itertools
 import json
 from pathlib import Path
 
@@ -17,9 +18,10 @@ from adapterbench.runner.training import dropping_what_does_not_fit
 from adapterbench.schema.messages import OutOfMemory
 from adapterbench.worker.arms.trainee import Trainee
 from adapterbench.worker.devices import Device
-from adapterbench.worker.engines.interface import StepCallbacks
 from adapterbench.worker.passes import training
 from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.timing.in_process import InProcess
+from adapterbench.worker.timing.turns import StepCallbacks
 from benchmarks.planted_peft import LORA_LAYER, copy_peft
 from benchmarks.small_model import DORA, LORA, PREFIX
 from benchmarks.training import plain_peak_mb
@@ -233,3 +235,11 @@ def test_versions_compares_the_gradients(brief, cli, in_process, tmp_path):
     assert lora["outputs"]["loss"]["unchanged"]
     assert "the gradients changed for the same weights" in lora["reasons"]
     assert list(prefix["phases"]) == ["forward", "backward", "optimizer"]
+
+
+def test_a_drift_is_warned_of_as_in_a_run(brief, monkeypatch):
+    readings = itertools.count()
+    slowing = InProcess(clock=lambda: next(readings) ** 2 / 1000)
+    monkeypatch.setattr("adapterbench.worker.passes.bench.InProcess", lambda _: slowing)
+    [warning] = run_here(brief(num_inference_runs=2), "training").run_info.warnings
+    assert warning.startswith("The step time of adapter drifted by +")

@@ -8,13 +8,12 @@ from made_up_peft import Worker, stub
 from support import ignore
 
 from adapterbench.check.freshness import orphans
-from adapterbench.schema.messages import Measurements
+from adapterbench.schema.messages import Measurements, Timed
 from adapterbench.stats.samples import Generation
 from adapterbench.stats.sequential import Question
 from adapterbench.studies.versions.affected import Differences
-from adapterbench.studies.versions.events import Order
-from adapterbench.studies.versions.stopping import EarlyStop
 from adapterbench.studies.versions.study import plan
+from adapterbench.worker.timing.goals import Runs, UntilAnswered
 
 
 @pytest.fixture
@@ -99,12 +98,12 @@ def test_what_a_changed_file_reaches(tmp_path, file, text, reached):
     (tmp_path / "new" / file).write_text(text)
     differences = Differences.between(tmp_path / "old", tmp_path / "new")
     used = {"user": ["shared.py"], "lora": ["tuners/lora/layer.py"]}
-    assert [name for name, files in used.items() if differences.reach(files)] == reached
-    assert differences.reach(None)
+    assert [name for name, files in used.items() if differences.affect(files)] == reached
+    assert differences.affect(None)
 
 
 def test_one_stall_in_a_first_prefill_ends_no_timing():
-    rng, stop = np.random.default_rng(0), EarlyStop(Order(Question([-1, 1])), ["short"], 100)
+    rng, stop = np.random.default_rng(0), UntilAnswered(Question([-1, 1]), Runs(100))
 
     def generation(stall):
         decode = {side: rng.normal(1, 0.01, (15, 1)).tolist() for side in ("old", "new")}
@@ -112,4 +111,5 @@ def test_one_stall_in_a_first_prefill_ends_no_timing():
             "short", 0, 1, {"prefill": {"old": [[2]], "new": [[2 + stall]]}, "decode": decode}
         )
 
-    assert [stop(generation(stall)) for stall in (9, 0, 0)] == [False] * 3
+    assert stop.rounds({"short": 1}, []) == {"short": 3}
+    assert stop.rounds({"short": 1}, [Timed(generation(stall)) for stall in (9, 0, 0)])["short"] > 3

@@ -1,6 +1,7 @@
 import io
 
-from adapterbench.views.document import Grid, show
+from adapterbench.views.document import Grid
+from adapterbench.views.terminal import show
 from adapterbench.views.text import console
 
 

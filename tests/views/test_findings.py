@@ -1,7 +1,8 @@
 import pytest
 from made_up import made_up
 
-from adapterbench.schema.generation import ArmResult, OutputDifference, Quality, StepCounts
+from adapterbench.schema.generation import ArmResult, Quality, StepCounts
+from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.estimate import verdict_on
 from adapterbench.views.findings import about_arm, next_step
 

@@ -105,7 +105,7 @@ def test_the_page_in_a_browser(stored, cli, suite, browser):
     counts = [page.locator(f"#{part} svg").count() for part in ("group-1", "sweeps", "history")]
     assert counts == [3, 1, 1]
     assert page.locator("#group-1 .wide svg title", has_text="lora--a, unmerged: +").count() == 1
-    assert page.locator("#failed dd").inner_text() == HOSTILE
+    assert page.locator("#failed li").inner_text() == f"lora--broken: {HOSTILE}"
     assert page.locator("blockquote", has_text=HOSTILE).count() > 0
     assert "damaged.json" in page.locator("#skipped").inner_text()
     assert (page.locator("script").count(), page.locator("img").count()) == (1, 0)
@@ -184,7 +184,7 @@ def test_markdown_csv_and_svg(stored, cli, suite):
     for name in ("r.md", "r.csv", "r.svg"):
         assert cli("report", "results", "-o", name, "--json").json()["results"] == 14
     text = (suite / "r.md").read_text()
-    assert (text.count(HOSTILE), HOSTILE in re.sub("`[^`]+`", "", text)) == (3, False)
+    assert (text.count(HOSTILE), HOSTILE in re.sub("`[^`]+`", "", text)) == (5, False)
     for words in ("## Sweep of s over adapter.r, batch_size", "## History", "damaged.json"):
         assert words in text
     with (suite / "r.csv").open(newline="") as file:

@@ -7,8 +7,8 @@ from fake_gpus import driver_says, only, two_gpus
 
 from adapterbench.schema.messages import Measurements
 from adapterbench.worker.devices import Device, select_device
-from adapterbench.worker.passes import neighbours
 from adapterbench.worker.passes.highwater import HighWater
+from adapterbench.worker.timing import neighbours
 
 
 def peak_during(work, device):

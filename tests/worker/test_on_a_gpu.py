@@ -14,7 +14,7 @@ from support import ignore, run_here
 
 import utils
 from adapterbench import InputError
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.worker.arms import transforms
 from adapterbench.worker.arms.sharing import derive
 from adapterbench.worker.devices import open_device, select_device
@@ -89,7 +89,7 @@ def test_no_first_sight_of_a_shape_is_timed(experiment):
         bench.device.kind = "cuda"
         for arm in bench.arms:
             arm.model.get_input_embeddings().register_forward_pre_hook(plan)
-        bench = replace(bench, engine=replace(bench.engine, clock=lambda: now[0]))
+        bench = replace(bench, timer=replace(bench.timer, clock=lambda: now[0]))
         for request in bench.requests["long"]:
             generation = time_once(bench, request)[0]
             assert {generation.total(arm) for arm in generation.arms} == {4}

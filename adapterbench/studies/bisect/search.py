@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Failure, Finished, Report
 from adapterbench.schema.versions import Bisection, BisectStep, Commit, ExperimentChange, TimeChange
 from adapterbench.storage.fingerprint import INCIDENTAL, code_of, digest, identity_of
@@ -22,7 +22,7 @@ from adapterbench.studies.bisect.criteria import (
 from adapterbench.studies.bisect.history import History
 from adapterbench.studies.bisect.journal import Journal
 from adapterbench.studies.bisect.view import step_in_a_line
-from adapterbench.studies.versions.analysis import judge
+from adapterbench.studies.versions.analysis import change_of
 from adapterbench.studies.versions.events import Order
 from adapterbench.studies.versions.pairing import VersionRun
 from adapterbench.studies.versions.sources import Source, at_commit
@@ -124,7 +124,7 @@ class Search:
             left = math.ceil(math.log2(len(self.found.range) or 1)) + (role != "confirmation")
             title = f"{new.about.name} [about {left + (role == 'ends')} to go]"
             run.sample(order, _LONGER, title, self._report, self._verbose)
-            change = judge(run)
+            change = change_of(run)
             if role == "ends" and (run.failure or change.skipped):
                 raise _Stop(run.failure or Failure(str(change.skipped), bad_input=True))
             self._journal.add(key, change)

@@ -8,11 +8,12 @@ from typing import Annotated
 import typer
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment, load_one
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import absolute
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.versions import Aspect, Bisection
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.storage.naming import with_result_name
@@ -80,7 +81,7 @@ def _end(folder: Path, option: str, ref: str) -> Source:
         raise InputError(f"{option} {ref}: {error}") from error
 
 
-def _analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     section = experiment.options["search"].found.model_dump()
     result.bisection = found = Bisection(**without_local_paths(section, experiment.root))
     found.reason = found.reason or result.run_info.error

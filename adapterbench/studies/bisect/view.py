@@ -1,6 +1,6 @@
 """What `bisect` found."""
 
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.versions import Aspect, Bisection, BisectStep
 from adapterbench.studies.versions.view import change_text, figures_of_change
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
@@ -9,7 +9,7 @@ from adapterbench.views.text import counted
 _MOST_LISTED = 10
 
 
-def describe(result: BenchmarkResult) -> list[Block]:
+def describe(result: Result) -> list[Block]:
     if not (found := result.bisection) or not found.steps:
         return []
     rows = (
@@ -27,7 +27,7 @@ def describe(result: BenchmarkResult) -> list[Block]:
     return blocks
 
 
-def conclusion(result: BenchmarkResult) -> str | None:
+def conclusion(result: Result) -> str | None:
     if not (found := result.bisection) or result.run_info.status == "failed":
         return None
     if result.run_info.status != "success":

@@ -1,16 +1,16 @@
 """What a calibration found."""
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.calibration import Calibration
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.studies.calibrate.recovery import Planted, judge
 
 _FINE_ENOUGH_PCT = 2.0
 
 
-def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     settings, error = experiment.settings, result.run_info.error
     result.calibration = summary = Calibration(
         model_id=settings.model_id, hardware=measured.hardware

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Progress, Report
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.calibrate.planted import plant
@@ -24,7 +24,7 @@ def calibrate(experiment: Experiment, report: Report) -> None:
                 category: spread_cost(shape, size / 100 * once.total(BASE), once.steps)
                 for category, once in sizing.items()
             }
-            bench.arms.append(plant(replace(bench.arms[0], spec=spec), costs, bench.engine))
+            bench.arms.append(plant(replace(bench.arms[0], spec=spec), costs, bench.timer))
             report(Planted(spec.name, costs))
         time_in_lockstep(bench, report)
 

@@ -6,13 +6,13 @@ from typing import Any
 
 from adapterbench.studies.calibrate.recovery import Costs
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.engines.in_process import InProcess
-from adapterbench.worker.engines.interface import Request, StepCallbacks
+from adapterbench.worker.timing.in_process import InProcess
+from adapterbench.worker.timing.turns import Request, StepCallbacks
 
 
-def plant(control: Arm, costs: Costs, engine: InProcess) -> Arm:
+def plant(control: Arm, costs: Costs, timer: InProcess) -> Arm:
     def run(model: Any, request: Request, callbacks: StepCallbacks) -> Any:
-        return control.run(model, request, _Delayed(callbacks, costs[request.category], engine))
+        return control.run(model, request, _Delayed(callbacks, costs[request.category], timer))
 
     return replace(control, run=run)
 
@@ -21,7 +21,7 @@ def plant(control: Arm, costs: Costs, engine: InProcess) -> Arm:
 class _Delayed(StepCallbacks):
     inner: StepCallbacks
     costs: Mapping[int, float]
-    engine: InProcess
+    timer: InProcess
     step: int = 0
 
     def end_slice(self) -> None:
@@ -30,9 +30,9 @@ class _Delayed(StepCallbacks):
     def end_step(self, phase: str) -> None:
         if cost := self.costs.get(self.step):
             # The cost must not hide behind queued work. And sleeping would overshoot.
-            self.engine.synchronize()
-            until = self.engine.clock() + cost
-            while self.engine.clock() < until:
+            self.timer.synchronize()
+            until = self.timer.clock() + cost
+            while self.timer.clock() < until:
                 pass
         self.step += 1
         self.inner.end_step(phase)

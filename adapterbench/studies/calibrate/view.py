@@ -1,12 +1,12 @@
 """What `calibrate` found."""
 
 from adapterbench.schema.calibration import Recovery
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.text import MISSING, interval, percent
 
 
-def conclusion(result: BenchmarkResult) -> str | None:
+def conclusion(result: Result) -> str | None:
     if not ((found := result.calibration) and found.smallest_detectable_pct) or found.error:
         return None
     if not found.passed:
@@ -15,7 +15,7 @@ def conclusion(result: BenchmarkResult) -> str | None:
     return f"Passed. These settings detect an overhead of {smallest:.1f}% in 4 runs of 5."
 
 
-def describe(result: BenchmarkResult) -> list[Block]:
+def describe(result: Result) -> list[Block]:
     if (found := result.calibration) is None or found.error:
         return []
     headings = ["Cost", "Planted", "Recovered", "95% interval", "Check"]

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from adapterbench.analysis.answers import clearly_lower
 from adapterbench.schema.comparison import Candidate
 from adapterbench.schema.generation import Answers
-from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE
+from adapterbench.stats.verdicts import Judgement
 from adapterbench.views.text import some
 
-TimeChange = Callable[[str, str], Estimate]
+TimeChange = Callable[[str, str], Judgement]
 """Of one arm against another."""
 
 
@@ -28,12 +28,12 @@ def advise(
         problem = "No candidate has a clearly lower loss than the base."
         return None, f"{problem} Check that they were trained for this data."
     faster = [
-        name for name in by_speed if name in losses and change(name, best).verdict() == "faster"
+        name for name in by_speed if name in losses and change(name, best).verdict == "faster"
     ]
     ties = [name for name in losses if name != best and not clearly_lower(answers, best, name)]
     if choice := next((name for name in faster if name in ties), None):
         return choice, (
-            f"Choose {choice}: it takes {-change(choice, best).value:.1f}% less time than {best}, "
+            f"Choose {choice}: it takes {-change(choice, best).change:.1f}% less time than {best}, "
             f"and {len(answers.tokens)} examples show no clear difference in loss."
         )
     lead = f"Choose {best}: it has the lowest loss"
@@ -42,20 +42,20 @@ def advise(
     if not faster:
         return best, f"{lead}, and no other is clearly faster."
     return best, (
-        f"{lead}. If speed matters more, {faster[0]} takes {-change(faster[0], best).value:.1f}% "
+        f"{lead}. If speed matters more, {faster[0]} takes {-change(faster[0], best).change:.1f}% "
         f"less time, at a loss that is {losses[faster[0]] - losses[best]:.3f} higher."
     )
 
 
 def _by_time(by_speed: Sequence[str], change: TimeChange) -> tuple[str | None, str]:
     first, second = by_speed[:2]
-    estimate = change(first, second)
-    if estimate.verdict() == "faster":
-        saved = f"it takes {-estimate.value:.1f}% less time than {second}"
+    judged = change(first, second)
+    if judged.verdict == "faster":
+        saved = f"it takes {-judged.change:.1f}% less time than {second}"
         return first, f"For speed, choose {first}: {saved}."
-    if estimate.verdict() == "same":
+    if judged.verdict == "same":
         return None, f"{first} and {second} are the fastest, within 1% of each other. Take either."
-    bounds = estimate.interval()
+    bounds = judged.interval
     extent = (
         f": between {-bounds[0]:.1f}% faster and {abs(bounds[1]):.1f}% slower" if bounds else ""
     )

@@ -1,25 +1,26 @@
 """The figures of `compare`: each candidate against the first, and against each other."""
 
+import math
 from functools import cache, partial
 
 from adapterbench.analysis.answers import answer_loss, clearly_lower
-from adapterbench.analysis.figures import overhead
-from adapterbench.analysis.training import timed_steps, training_figures
-from adapterbench.experiment import Experiment
+from adapterbench.analysis.training import training_figures
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.methods import method_name
 from adapterbench.schema.comparison import Candidate, Comparison
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus
-from adapterbench.schema.sections import IntervalParts, Overhead
+from adapterbench.schema.sections import IntervalParts
 from adapterbench.stats.compare import overall
+from adapterbench.stats.verdicts import Judgement, judge
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.studies.compare.advice import advise
 
 
-def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     info, threshold = result.generation_info, experiment.options["threshold"]
     candidates = [
         _against_the_base(arm, without_local_paths(source, experiment.root), info)
@@ -31,30 +32,30 @@ def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkRes
     )
     generations = measured.generations
     if experiment.trains:
-        result.training, generations = training_figures(experiment, measured), timed_steps(measured)
+        result.training = training_figures(experiment, measured)
     if not (reference and generations and reference in generations[0].arms):
         return
-    change = cache(partial(overall, generations))
     timed = [candidate for candidate in found.candidates if not candidate.error]
+    estimate = cache(partial(overall, generations))
+
+    def change(arm: str, other: str) -> Judgement:
+        """The advice may rest on any pair, so these intervals hold for all pairs together."""
+        return judge(estimate(arm, other), among=math.comb(len(timed), 2))
+
     for candidate in timed:
-        name, figure = (
-            candidate.name,
-            Overhead(overhead_pct=0, overhead_ci_pct=(0, 0), verdict="same"),
-        )
+        name, judged = candidate.name, Judgement(0, (0, 0), "same", regression=False)
         if name != reference:
-            figure = overhead(change(name, reference))
-            candidate.change_parts = IntervalParts.of(change(name, reference))
-        candidate.change_pct, candidate.change_ci_pct = figure.overhead_pct, figure.overhead_ci_pct
-        candidate.verdict = figure.verdict
-        if threshold is not None and (bounds := figure.overhead_ci_pct):
-            candidate.regression = bounds[0] > 0 and (figure.overhead_pct or 0) > threshold
+            judged = judge(estimate(name, reference), len(timed) - 1, threshold)
+            candidate.change_parts = IntervalParts.of(estimate(name, reference))
+        candidate.change_pct, candidate.change_ci_pct = judged.change, judged.interval
+        candidate.verdict, candidate.regression = judged.verdict, judged.regression
         for key, value in answer_loss(info.answers, name, reference):
             setattr(candidate, key, value)
         candidate.beaten_by = [
             other.name
             for other in timed
             if clearly_lower(info.answers, other.name, name)
-            and change(other.name, name).verdict() == "faster"
+            and change(other.name, name).verdict == "faster"
         ]
     if result.run_info.status is BenchmarkStatus.SUCCESS:
         found.choice, found.advice = advise(timed, change, info.answers)

@@ -4,8 +4,9 @@ from collections.abc import Iterator
 
 from adapterbench.schema.comparison import Comparison
 from adapterbench.schema.generation import Quality
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
+from adapterbench.views.document import Figure
 from adapterbench.views.report.charts import (
     LOSS_CAPTION,
     bar_chart,
@@ -13,10 +14,9 @@ from adapterbench.views.report.charts import (
     loss_chart,
     loss_row,
 )
-from adapterbench.views.studies import Figure
 
 
-def charts(result: BenchmarkResult) -> Iterator[Figure]:
+def charts(result: Result) -> Iterator[Figure]:
     found = result.comparison or Comparison()
     timed = [c for c in found.candidates if c.overhead_pct is not None]
     losses = [

@@ -6,15 +6,15 @@ from typing import Annotated, Any
 import typer
 
 from adapterbench.errors import InputError, raise_all
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.servers import ServerOptions
 from adapterbench.experiment.training import as_training
 from adapterbench.files import safe_name
-from adapterbench.runner import Outcome
+from adapterbench.runner.saving import Outcome
 from adapterbench.schema.comparison import Comparison
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import digest
 from adapterbench.studies.compare.analysis import analyse
@@ -76,7 +76,7 @@ def plan(
     ]
     return replace(
         first.changed(adapter_id=None, adapter_revision=None, gguf_adapter=None),
-        name=_result_name(list(given)) + "+training" * training,
+        name=_result_name(list(given)) + ("+training" if training else ""),
         command="compare",
         adapter=None,
         folder=None,
@@ -102,7 +102,7 @@ def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
     return found
 
 
-def _passed(result: BenchmarkResult) -> bool:
+def _passed(result: Result) -> bool:
     found = result.comparison or Comparison()
     # As a gate on a change, it must let through one that mends the first.
     judged = found.candidates[found.threshold is not None :]
@@ -121,5 +121,5 @@ STUDY = Study(
     ),
     document=_document,
     passed=_passed,
-    runs_in_servers=True,
+    in_any_engine=True,
 )

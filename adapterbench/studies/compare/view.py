@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from adapterbench.schema.comparison import Candidate, Comparison
 from adapterbench.schema.generation import GenerationInfo, Quality
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.sections import AnswerLoss
 from adapterbench.stats.samples import BASE
 from adapterbench.views.document import Block, Grid, Paragraph
@@ -12,12 +12,13 @@ from adapterbench.views.text import MISSING, counted, loss_change_text, number, 
 from adapterbench.views.training import training_blocks
 
 
-def describe(result: BenchmarkResult) -> list[Block]:
+def describe(result: Result) -> list[Block]:
     found, info = result.comparison or Comparison(), result.generation_info
     blocks = list(training_blocks(result))
     if timed := [c for c in found.candidates if c.overhead_pct is not None]:
         about = f"Overhead is extra time over the base, and change over {found.reference}."
-        blocks += [Paragraph(f"{about} Intervals are 95%."), _times(timed, found)]
+        widened = f", widened for the {len(timed) - 1} changes" if len(timed) > 2 else ""
+        blocks += [Paragraph(f"{about} Intervals are 95%{widened}."), _times(timed, found)]
         blocks.append(_costs(timed, found, info))
     if info.answers:
         examples, tokens = len(info.answers.tokens), sum(info.answers.tokens)
@@ -34,7 +35,7 @@ def describe(result: BenchmarkResult) -> list[Block]:
     return [*blocks, *map(Paragraph, notes)]
 
 
-def conclusion(result: BenchmarkResult) -> str | None:
+def conclusion(result: Result) -> str | None:
     return result.comparison.advice if result.comparison else None
 
 

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.explanation import (
     Bound,
     Counts,
@@ -19,7 +19,7 @@ from adapterbench.schema.explanation import (
 )
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.compare import compare, overall
 from adapterbench.stats.estimate import Estimate, difference, mean_of
 from adapterbench.stats.samples import BASE
@@ -30,7 +30,7 @@ _MOST_OPERATORS = 8
 _MOSTLY = 2 / 3
 
 
-def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     modules = measured.last(events.InstrumentedModules)
     figures, subject = result.generation_info, experiment.subject
     result.explanation = found = Explanation(
@@ -46,11 +46,11 @@ def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkRes
         return
     comparisons = compare(measured.generations, subject).values()
     phases = list(dict.fromkeys(phase for paired in comparisons for phase in paired.phases))
-    watched, names = measured.of_kind(events.ModulesTimed), modules.names if modules else []
+    watched, names = measured.timed(events.ATTRIBUTION), modules.names if modules else []
     # A pass that was cut short before its last category cannot be set against the whole.
-    if len({each.whole.category for each in watched}) < len(comparisons):
+    if len({each.generation.category for each in watched}) < len(comparisons):
         watched = []
-    passes = [each.whole for each in watched], [each.inside for each in watched]
+    passes = events.whole_and_inside(watched)
     total = mean_of([paired.total for paired in comparisons])
     found.total = _split(total, Attribution(*passes, phases, subject), names)
     for phase in phases:

@@ -5,15 +5,15 @@ from collections.abc import Iterator, Mapping
 import altair as alt
 
 from adapterbench.schema.explanation import Explanation, Part
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
+from adapterbench.views.document import Figure
 from adapterbench.views.report.charts import bar_chart, curves, interval_row
 from adapterbench.views.report.drawing import Datum, small_svg
-from adapterbench.views.studies import Figure
 
 _OF_THE_BASE = "Percent of the base's time"
 
 
-def charts(result: BenchmarkResult) -> Iterator[Figure]:
+def charts(result: Result) -> Iterator[Figure]:
     found = result.explanation or Explanation()
     types, layers = list[Datum](), list[Datum]()
     for phase, split in found.phases.items():

@@ -14,11 +14,11 @@ from adapterbench.schema.messages import Progress, Report
 from adapterbench.studies.explain.events import Counted, Shape
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.engines.interface import Request
 from adapterbench.worker.operators import Operation, Watching
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.smoke_runs import run_briefly
 from adapterbench.worker.tensors import Address, storage_of
+from adapterbench.worker.timing.turns import Request
 
 aten = torch.ops.aten
 # These read no more of their table than they return.

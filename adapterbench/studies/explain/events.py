@@ -1,10 +1,12 @@
 """What the worker of `explain` reports."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from adapterbench.schema.messages import Message
+from adapterbench.schema.messages import Message, Timed
 from adapterbench.stats.samples import Generation
 
+ATTRIBUTION = "attribution"
 Shape = tuple[int, ...]
 
 
@@ -14,12 +16,6 @@ class InstrumentedModules(Message):
     names: list[str]
     adapted: bool
     """False for a method that adapts no module, where they are the base's own."""
-
-
-class ModulesTimed(Message):
-    whole: Generation
-    inside: Generation
-    """The same steps, with each module's time as a slice."""
 
 
 class Counted(Message):
@@ -51,3 +47,13 @@ class Profiled(Message):
 
 class Traced(Message):
     path: str
+
+
+def whole_and_inside(timed: Sequence[Timed]) -> tuple[list[Generation], list[Generation]]:
+    """The generations of the attribution pass, and the same with a slice for each module."""
+    inside = []
+    for event in timed:
+        whole = event.generation
+        times = {p: {arm: event.outputs[arm][p] for arm in whole.arms} for p in whole.times}
+        inside.append(replace(whole, times=times))
+    return [event.generation for event in timed], inside

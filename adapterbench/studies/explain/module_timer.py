@@ -12,26 +12,29 @@ from typing import Any
 from torch import nn
 
 from adapterbench.schema.messages import Report
-from adapterbench.stats.samples import Generation, Steps
-from adapterbench.studies.explain.events import ModulesTimed
+from adapterbench.stats.samples import Steps
+from adapterbench.studies.explain.events import ATTRIBUTION
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.timing import time_aside
+from adapterbench.worker.passes.timing import lineup_of
+from adapterbench.worker.timing.loop import Outputs, time_arms
+from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.turns import Request, StepCallbacks
 
 _SHARE_OF_BUDGET = 0.5
 Span = tuple[int, Any, Any]
 
 
 def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
-    latest: dict[str, _ModuleTimer] = {}
-    stamp = partial(bench.device.stamp, bench.engine.clock)
+    """An arm's output is its steps by phase, with each module's time as a slice."""
+    stamp = partial(bench.device.stamp, bench.timer.clock)
 
-    def run(arm: Arm, model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:
-        latest[arm.name] = timer = _ModuleTimer(callbacks, stamp)
+    def run(arm: Arm, model: nn.Module, request: Request, callbacks: StepCallbacks) -> _ModuleTimer:
+        timer = _ModuleTimer(callbacks, stamp)
         with watching(model, names, timer):
-            return arm.run(model, request, timer)
+            arm.run(model, request, timer)
+        return timer
 
     def seconds(steps: list[list[Span]]) -> Steps:
         table = [[0.0] * len(names) for _ in steps]
@@ -40,15 +43,16 @@ def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
                 row[index] += bench.device.between(start, end)
         return table
 
-    def with_modules(whole: Generation) -> ModulesTimed:
-        inside = {
-            phase: {arm: seconds(latest[arm].steps[phase]) for arm in whole.arms}
-            for phase in whole.times
+    def by_module(request: Request, timers: Outputs) -> Outputs:
+        return {
+            arm: {phase: seconds(steps) for phase, steps in timer.steps.items()}
+            for arm, timer in timers.items()
         }
-        return ModulesTimed(whole, replace(whole, times=inside))
 
     watched = replace(bench, arms=[replace(arm, run=partial(run, arm)) for arm in bench.arms])
-    time_aside(watched, _SHARE_OF_BUDGET, "attribution", with_modules, report)
+    lineup = replace(lineup_of(watched), digest=by_module)
+    rule = StoppingRule.in_share_of(bench.experiment, _SHARE_OF_BUDGET)
+    time_arms(lineup, bench.requests, rule, report, ATTRIBUTION)
 
 
 class _ModuleTimer(StepCallbacks):

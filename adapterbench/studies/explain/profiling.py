@@ -18,7 +18,7 @@ from urllib.parse import quote
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.paths import TEMPORARY
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.stats.samples import BASE
@@ -27,7 +27,7 @@ from adapterbench.studies.explain.events import Profiled, Traced
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.smoke_runs import run_briefly
-from adapterbench.worker.passes.timing import collector_paused
+from adapterbench.worker.process import collector_paused
 
 # Below this many elements torch does not share a loop between threads, since it is over too soon.
 _LARGE = 32_768

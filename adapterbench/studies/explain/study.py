@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.explain.analysis import analyse
 from adapterbench.studies.explain.view import describe
@@ -29,7 +30,7 @@ def plan(
 
     Saves NAME.explain.json beside the experiment's own result, and a trace for Perfetto.
     """
-    flags = [Layer("--compile", {"torch_compile": True})] * try_compiling
+    flags = [Layer("--compile", {"torch_compile": True})] if try_compiling else []
     return of_experiment(load_one(path, [*overrides, *flags], trust_remote_code))
 
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from adapterbench.comparison.memory import ram_resolution
 from adapterbench.schema.explanation import Explanation, Part, PhaseSplit, Remedy, Split
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
 from adapterbench.views.grids import spoken
@@ -32,7 +32,7 @@ _MOST_OPERATORS = 5
 _NOTABLE = 0.1
 
 
-def describe(result: BenchmarkResult) -> list[Block]:
+def describe(result: Result) -> list[Block]:
     found = result.explanation
     if found is None or found.total.overhead_pct is None:
         return []
@@ -176,7 +176,7 @@ def _operators(found: Explanation) -> Iterator[Block]:
         yield Paragraph(f"Extra in each {spoken(name).lower()} step, under the profiler: {listed}.")
 
 
-def _remedies(result: BenchmarkResult, found: Explanation) -> Iterator[Block]:
+def _remedies(result: Result, found: Explanation) -> Iterator[Block]:
     arms, quality = result.generation_info.arms, result.generation_info.quality or {}
     subject = result.generation_info.subject or ""
     tried = {name: r for name, r in found.remedies.items() if r.gain_pct is not None}

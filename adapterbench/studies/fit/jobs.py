@@ -14,10 +14,10 @@ from adapterbench.studies.fit.fakes import Fakes
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.trainee import Trainee, trainable_copy
-from adapterbench.worker.engines.interface import AfterEachStep, Request, StepCallbacks
 from adapterbench.worker.operators import Watching
 from adapterbench.worker.passes.tensor_peaks import Parts, TensorPeak, weigh_first_step
 from adapterbench.worker.tensors import size_in_bytes, unwrapped
+from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks
 from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.training_data import STEP, training_requests
 

@@ -7,12 +7,13 @@ from typing import Annotated
 import typer
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.training import as_training
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.training import Fit
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.fit.events import Predicted
@@ -61,7 +62,7 @@ def of_experiment(given: Experiment) -> Experiment:
     )
 
 
-def _analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     found = {event.job: event.prediction for event in measured.of_kind(Predicted)}
     result.fit = Fit(memory_gib=experiment.options.get("memory"), left_out=LEFT_OUT, **found)
 

@@ -1,6 +1,6 @@
 """What `fit` found."""
 
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.training import Prediction
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.grids import spoken
@@ -16,18 +16,18 @@ _REMEDIES = {
 _FITS = {True: "yes", False: "no", None: MISSING}
 
 
-def predictions(result: BenchmarkResult) -> dict[str, Prediction]:
+def predictions(result: Result) -> dict[str, Prediction]:
     found = {title: result.fit and result.fit[job] for job, title in _JOBS.items()}
     return {title: each for title, each in found.items() if isinstance(each, Prediction)}
 
 
-def conclusion(result: BenchmarkResult) -> str | None:
+def conclusion(result: Result) -> str | None:
     limit = result.fit.memory_gib if result.fit else None
     sentences = [_answer(title, each, limit) for title, each in predictions(result).items()]
     return "\n".join(sentences) or None
 
 
-def describe(result: BenchmarkResult) -> list[Block]:
+def describe(result: Result) -> list[Block]:
     known = {title: each for title, each in predictions(result).items() if each.peak_mb}
     if not (known and result.fit):
         return []

@@ -6,11 +6,12 @@ from statistics import fmean, median
 
 from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.serving import (
     AdapterCountFigures,
     BreakEven,
@@ -25,7 +26,7 @@ from adapterbench.stats.samples import BASE, DECODE
 from adapterbench.studies.serving import events
 
 
-def analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     figures = result.generation_info
     unsupported = {event.what: event.reason for event in measured.of_kind(events.Unsupported)}
     merging = _merging(measured, figures.arms[events.MERGED_IN_PLACE])
@@ -79,8 +80,9 @@ def _mib(size: float | None) -> float | None:
 
 
 def _duration(name: str, count: int, measured: Measurements, skipped: str | None) -> Duration:
-    timed = measured.of_kind(events.OperationTimed)
-    times = [significant(t.seconds) for t in timed if (t.operation, t.adapters) == (name, count)]
+    rounds = [event.generation for event in measured.timed("operations")]
+    steps = (g.times[name][ADAPTER] for g in rounds if g.size == count and name in g.times)
+    times = [significant(seconds) for [[seconds]] in steps]
     if not times:
         return Duration(skipped=skipped)
     bounds = (min(times), max(times)) if len(times) >= events.REPEATS else None
@@ -119,7 +121,7 @@ def _mixed_batch(measured: Measurements, skipped: str | None) -> MixedBatch:
     if not (checked := measured.last(events.MixedChecked)):
         return MixedBatch(skipped=skipped)
     found = checked.batch
-    if generations := [event.generation for event in measured.of_kind(events.MixedTimed)]:
+    if generations := [event.generation for event in measured.timed("mixed_batch")]:
         (mixed,), (uniform,) = (compare(generations, arm).values() for arm in ("mixed", BASE))
         found = found.model_copy(update=dict(overhead(mixed.total)))
         found.uniform_time = significant(uniform.total_time)

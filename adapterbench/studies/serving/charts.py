@@ -4,16 +4,16 @@ from collections.abc import Iterator
 
 import altair as alt
 
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.serving import Serving
 from adapterbench.stats.estimate import Interval
 from adapterbench.studies.serving.view import operation_name
+from adapterbench.views.document import Figure
 from adapterbench.views.report.charts import curves, interval_row
 from adapterbench.views.report.drawing import Datum, small_svg
-from adapterbench.views.studies import Figure
 
 
-def charts(result: BenchmarkResult) -> Iterator[Figure]:
+def charts(result: Result) -> Iterator[Figure]:
     found = result.serving or Serving()
     across = alt.X("x:O", axis=alt.Axis(title="Adapters loaded", labelAngle=0))
     overheads = [

@@ -3,7 +3,6 @@
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.schema.messages import Message
 from adapterbench.schema.serving import MixedBatch
-from adapterbench.stats.samples import Generation
 
 MERGED_IN_PLACE = "merged_in_place"
 
@@ -27,12 +26,6 @@ class Loaded(Message):
     accelerator: float | None = None
 
 
-class OperationTimed(Message):
-    adapters: int
-    operation: str
-    seconds: float
-
-
 class Unsupported(Message):
     what: str
     """An operation, or "mixed_batch"."""
@@ -41,8 +34,3 @@ class Unsupported(Message):
 
 class MixedChecked(Message):
     batch: MixedBatch
-
-
-class MixedTimed(Message):
-    generation: Generation
-    """The uniform batch stands as the base."""

@@ -11,17 +11,18 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.serving import MixedBatch
 from adapterbench.stats.samples import BASE
-from adapterbench.studies.serving.events import MixedChecked, MixedTimed, Unsupported
+from adapterbench.studies.serving.events import MixedChecked, Unsupported
 from adapterbench.studies.serving.pool import AdapterPool, adapter_name
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.methods import why_not_mix
 from adapterbench.worker.arms.refusals import Unavailable, why_not
 from adapterbench.worker.arms.sharing import shared_copy
-from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.quality import difference_between
-from adapterbench.worker.passes.smoke_runs import smallest
-from adapterbench.worker.passes.timing import time_aside, warm_up
+from adapterbench.worker.passes.timing import lineup_of, warm_up
+from adapterbench.worker.timing.loop import time_arms
+from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.turns import Request, StepCallbacks, smallest
 
 _ROWS = 8
 _SHARE_OF_BUDGET = 0.25
@@ -46,7 +47,8 @@ def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None
     arms = [Arm(ArmSpec(BASE), model, bench.workload.run), Arm(ArmSpec("mixed"), model, run_mixed)]
     bench = replace(bench, arms=arms)
     warm_up(bench, 1, report)
-    time_aside(bench, _SHARE_OF_BUDGET, "mixed_batch", MixedTimed, report)
+    rule = StoppingRule.in_share_of(bench.experiment, _SHARE_OF_BUDGET)
+    time_arms(lineup_of(bench), bench.requests, rule, report, "mixed_batch")
 
 
 def _adapters_for(rows: int, bench: Bench, pool: AdapterPool) -> int:
@@ -64,7 +66,7 @@ def _in_batches(bench: Bench, rows: int, model: nn.Module) -> Bench:
     workload.experiment = workload.experiment.changed(batch_size=rows, batch_sizes=None)
     requests = workload.requests([bench.arms[0].model, model], lambda event: None)
     category = smallest(requests).category
-    return replace(bench, workload=workload, requests={category: requests[category]}, last_took={})
+    return replace(bench, workload=workload, requests={category: requests[category]}, last_run={})
 
 
 def _by_row(request: Request, names: list[str]) -> Request:

@@ -1,18 +1,20 @@
 """Times what a server does between requests: load, switch, hot-swap, merge and unmerge."""
 
-import gc
 from collections.abc import Callable
 from typing import Any
 
-from adapterbench.schema.messages import Progress, Report
-from adapterbench.studies.serving.events import MERGED_IN_PLACE, OperationTimed, Unsupported
+from adapterbench.schema.messages import Report
+from adapterbench.studies.serving.events import MERGED_IN_PLACE, Unsupported
 from adapterbench.studies.serving.pool import FIRST, AdapterPool, adapter_name, named_tensors
 from adapterbench.worker.arms.methods import hot_swap
 from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.arms.sharing import shared_copy, unshare
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.timing import collector_paused
 from adapterbench.worker.tensors import address, storage_of
+from adapterbench.worker.timing.goals import Runs
+from adapterbench.worker.timing.loop import Lineup, time_arms
+from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.turns import Request
 
 
 class Operations:
@@ -32,39 +34,36 @@ class Operations:
             self._skipped |= {"merge", "unmerge"}
 
     def time(self, rounds: int) -> None:
-        """A round visits every number of adapters, so that all see the machine's every mood."""
-        with collector_paused():
-            for _ in range(rounds):
-                for count, model in self._pool.models.items():
-                    self._report(Progress("operations"))
-                    self._round(count, self._private(model))
-                    gc.collect(0)
+        """Each number of adapters is a category, and each operation a phase."""
+        bench = self._bench
+        requests = {
+            str(n): [Request(str(n), 0, n, model)] for n, model in self._pool.models.items()
+        }
+        lineup = Lineup.in_blocks(bench.experiment, [bench.subject.spec], self._run, bench.device)
+        time_arms(lineup, requests, StoppingRule(Runs(rounds)), self._report, "operations")
 
-    def _round(self, count: int, model: Any) -> None:
-        pool, device = self._pool, self._bench.device.first()
-        last = adapter_name(count - 1)
-        self._time(count, "hot_swap", lambda: hot_swap(model, pool.folder, FIRST, device))
-        self._time(count, "switch", lambda: model.set_adapter(last))
-        # In an older PEFT, a method that cannot merge lacks these.
-        self._time(count, "merge", lambda: model.merge_adapter())
-        self._time(count, "unmerge", lambda: model.unmerge_adapter())
-        self._time(count, "load", lambda: pool.load(model, "newcomer"))
-
-    def _time(self, count: int, name: str, operation: Callable[[], object]) -> None:
-        if name in self._skipped:
-            return
-        clock, device = self._bench.engine.clock, self._bench.device
-        device.synchronize()
-        started = clock()
-        try:
-            operation()
-        except Exception as error:
-            reason = why_not(error)
-            for each in (name, "unmerge") if name == "merge" else (name,):
-                self._skip(each, reason)
-        else:
-            device.synchronize()
-            self._report(OperationTimed(count, name, clock() - started))
+    def _run(self, arm: str, request: Request) -> tuple[dict[str, float], None]:
+        pool, device, model = self._pool, self._bench.device.first(), self._private(request.payload)
+        operations: dict[str, Callable[[], object]] = {
+            "hot_swap": lambda: hot_swap(model, pool.folder, FIRST, device),
+            "switch": lambda: model.set_adapter(adapter_name(request.size - 1)),
+            # In an older PEFT, a method that cannot merge lacks these.
+            "merge": lambda: model.merge_adapter(),
+            "unmerge": lambda: model.unmerge_adapter(),
+            "load": lambda: pool.load(model, "newcomer"),
+        }
+        seconds: dict[str, float] = {}
+        for name, operation in operations.items():
+            if name in self._skipped:
+                continue
+            try:
+                with self._bench.timer.timing(name, seconds):
+                    operation()
+            except Exception as error:
+                self._skip(name, why_not(error))
+                if name == "merge":
+                    self._skip("unmerge", why_not(error))
+        return seconds, None
 
     def _skip(self, name: str, reason: str | None) -> None:
         if reason and name not in self._skipped:

@@ -5,9 +5,10 @@ from typing import Annotated
 
 import typer
 
-from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.interface import Folder, Study, adapter_arm
 from adapterbench.studies.serving.analysis import analyse
@@ -37,8 +38,9 @@ def plan(
 
 
 def of_experiment(given: Experiment) -> Experiment:
-    idle = ["torch_compile has no effect on serving, which runs uncompiled."]
-    warnings = [*given.warnings, *idle * given.settings.torch_compile]
+    warnings = list(given.warnings)
+    if given.settings.torch_compile:
+        warnings.append("torch_compile has no effect on serving, which runs uncompiled.")
     experiment = given.changed(arms=[ADAPTER], energy="off", quality=False, torch_compile=False)
     adapter = adapter_arm(experiment, "serving")
     merged = adapter.variant(MERGED_IN_PLACE, transform=MERGED_IN_PLACE, optional=True)

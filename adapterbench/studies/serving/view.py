@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.serving import (
     AdapterCountFigures,
     BreakEven,
@@ -16,7 +16,7 @@ from adapterbench.views.grids import spoken
 from adapterbench.views.text import MISSING, counted, milliseconds, number, overhead_text, rough
 
 
-def describe(result: BenchmarkResult) -> list[Block]:
+def describe(result: Result) -> list[Block]:
     found, unit = result.serving, result.generation_info.unit
     loaded = [row for row in found.loaded if row.overhead_pct is not None] if found else []
     if not found or not result.headline:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
+from adapterbench.views.document import Figure
 from adapterbench.views.report.parts_chart import parts_chart
-from adapterbench.views.studies import Figure
 
 
-def charts(result: BenchmarkResult) -> Iterator[Figure]:
+def charts(result: Result) -> Iterator[Figure]:
     arms = result.training.arms if result.training else {}
     times = {
         name: {phase: 1000 * figures.time for phase, figures in arm.phases.items()}

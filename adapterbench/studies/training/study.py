@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 from adapterbench.analysis.training import training_figures
-from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import FULL, ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.training import as_training
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.interface import Folder, Study, adapter_arm
 from adapterbench.studies.training.view import conclusion
@@ -33,11 +34,11 @@ def of_experiment(given: Experiment) -> Experiment:
     return replace(experiment, command="training", study_arms=arms)
 
 
-def _analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     result.training = training_figures(experiment, measured)
 
 
-def _passed(result: BenchmarkResult) -> bool:
+def _passed(result: Result) -> bool:
     arms = result.training.arms if result.training else {}
     return not any(arm.skipped for name, arm in arms.items() if name != FULL)
 
@@ -54,4 +55,5 @@ STUDY = Study(
     ),
     of_experiment=of_experiment,
     passed=_passed,
+    in_any_engine=True,
 )

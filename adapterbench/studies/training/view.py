@@ -1,12 +1,12 @@
 """What `training` found, in a few sentences."""
 
 from adapterbench.experiment.arms import ADAPTER, FULL
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.training import TrainingArm
 from adapterbench.views.text import interval, number
 
 
-def conclusion(result: BenchmarkResult) -> str | None:
+def conclusion(result: Result) -> str | None:
     arms = result.training.arms if result.training else {}
     adapter, full = (arms.get(name, TrainingArm()) for name in (ADAPTER, FULL))
     sentences = []

@@ -23,11 +23,11 @@ class Differences:
         return cls(frozenset(changed), frozenset(outlined))
 
     @property
-    def reach_all(self) -> bool:
+    def affect_all(self) -> bool:
         return None in map(_method_folder, self.outlined)
 
-    def reach(self, used: Collection[str] | None) -> bool:
-        if used is None or self.reach_all or not self.files.isdisjoint(used):
+    def affect(self, used: Collection[str] | None) -> bool:
+        if used is None or self.affect_all or not self.files.isdisjoint(used):
             return True
         return not set(map(_method_folder, self.outlined)).isdisjoint(map(_method_folder, used))
 

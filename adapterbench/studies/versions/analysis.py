@@ -4,19 +4,19 @@ from collections.abc import Iterator
 from statistics import fmean
 
 from adapterbench.analysis.raw import significant
+from adapterbench.analysis.trends import trend_warnings
 from adapterbench.files import MIB
 from adapterbench.schema.messages import Measurements
 from adapterbench.schema.sections import IntervalParts, OutputDifference
 from adapterbench.schema.versions import ExperimentChange, PeakChange, TimeChange
 from adapterbench.stats.compare import compare
-from adapterbench.stats.estimate import Estimate, mean_of, verdict_on
-from adapterbench.stats.sequential import confidence_among
+from adapterbench.stats.estimate import Estimate, mean_of
+from adapterbench.stats.verdicts import judge
 from adapterbench.studies.versions.events import (
     NEW,
     OLD,
     SIDES,
     Lacking,
-    OperationsTimed,
     OutputsCompared,
     SideFailed,
     SideWeighed,
@@ -38,13 +38,13 @@ _FORMS = {
 }
 
 
-def judge(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> ExperimentChange:
+def change_of(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> ExperimentChange:
     """The overall interval holds together with those of `comparisons` experiments."""
     measured, experiment = run.measured, run.experiment
     change = ExperimentChange(
         name=experiment.name,
         model_id=experiment.settings.model_id,
-        warnings=[*experiment.warnings, *measured.warnings],
+        warnings=[*experiment.warnings, *measured.warnings, *trend_warnings(measured)],
     )
     failed = measured.last(SideFailed)
     if unimportable := measured.last(Unimportable):
@@ -60,9 +60,10 @@ def judge(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> Expe
         change.new_failure = failed.reason
     _add_outputs(change, measured)
     _add_memory(change, measured)
-    _add_times(change, measured, confidence_among(comparisons))
+    _add_operations(change, measured)
+    slower = _add_times(change, measured, comparisons, threshold)
     change.timed_s = round(run.timed_s, 2)
-    change.reasons = list(_reasons(change, threshold))
+    change.reasons = list(_reasons(change, slower))
     change.regression = bool(change.reasons)
     return change
 
@@ -93,20 +94,26 @@ def _add_memory(change: ExperimentChange, measured: Measurements) -> None:
         )
 
 
-def _add_times(change: ExperimentChange, measured: Measurements, confidence: float) -> None:
-    rounds = [g for event in measured.of_kind(OperationsTimed) for g in event.generations]
-    for name in dict.fromkeys(generation.category for generation in rounds):
-        [paired] = compare([g for g in rounds if g.category == name], NEW, OLD).values()
-        change.operations[name] = _time_change(paired.total, paired.total_time)
+def _add_operations(change: ExperimentChange, measured: Measurements) -> None:
+    rounds = [event.generation for event in measured.timed("operations")]
+    for paired in compare(rounds, NEW, OLD).values():
+        for name, estimate in paired.phases.items():
+            change.operations[name] = _time_change(estimate, paired.times[name])
+
+
+def _add_times(
+    change: ExperimentChange, measured: Measurements, comparisons: int, threshold: float
+) -> bool:
+    """Returns whether they are a regression."""
     if not measured.generations:
-        return
+        return False
     categories = list(compare(measured.generations, NEW, OLD).values())
     for phase in dict.fromkeys(phase for paired in categories for phase in paired.phases):
         having = [paired for paired in categories if phase in paired.phases]
         estimate = mean_of([paired.phases[phase] for paired in having])
         change.phases[phase] = _time_change(estimate, fmean(p.times[phase] for p in having))
     estimate = mean_of([paired.total for paired in categories])
-    for key, value in _time_change(estimate, fmean(p.total_time for p in categories), confidence):
+    for key, value in _time_change(estimate, fmean(p.total_time for p in categories), comparisons):
         setattr(change, key, value)
     change.change_parts, change.generations = IntervalParts.of(estimate), len(measured.generations)
     if any(estimate.reach) and estimate.discounts_much:
@@ -116,27 +123,24 @@ def _add_times(change: ExperimentChange, measured: Measurements, confidence: flo
             f"the change would be {estimate.value + estimate.discounted:+.1f}%, so its interval "
             "was widened."
         )
+    return judge(estimate, comparisons, threshold).regression
 
 
-def _time_change(estimate: Estimate, new_time: float, confidence: float = 0.95) -> TimeChange:
-    bounds = estimate.interval(confidence)
+def _time_change(estimate: Estimate, new_time: float, comparisons: int = 1) -> TimeChange:
+    found = judge(estimate, comparisons)
     return TimeChange(
-        change_pct=round(estimate.value, 3),
-        change_ci_pct=bounds and (round(bounds[0], 3), round(bounds[1], 3)),
-        verdict=verdict_on(bounds),
+        change_pct=found.change,
+        change_ci_pct=found.interval,
+        verdict=found.verdict,
         old_time=significant(new_time / (1 + estimate.value / 100)),
         new_time=significant(new_time),
     )
 
 
-def _reasons(change: ExperimentChange, threshold: float) -> Iterator[str]:
+def _reasons(change: ExperimentChange, slower: bool) -> Iterator[str]:
     if change.new_failure:
         yield f"it now fails: {change.new_failure}"
-    if (
-        change.change_ci_pct
-        and change.change_ci_pct[0] > 0
-        and (change.change_pct or 0) > threshold
-    ):
+    if slower:
         yield f"it takes {change.change_pct:.1f}% longer"
     for form, difference in change.outputs.items():
         if difference.unchanged is False:

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
+from adapterbench.views.document import Figure
 from adapterbench.views.report.charts import bar_chart, interval_row
-from adapterbench.views.studies import Figure
 
 
-def charts(result: BenchmarkResult) -> Iterator[Figure]:
+def charts(result: Result) -> Iterator[Figure]:
     rows = [
         interval_row(change.name, "change", change.change_pct, change.change_ci_pct)
         for change in (result.versions.experiments if result.versions else ())

@@ -55,12 +55,6 @@ class OutputsCompared(Message):
     by_form: Mapping[str, OutputDifference]
 
 
-class OperationsTimed(Message):
-    """One round. Each operation is a category with one step."""
-
-    generations: Sequence[Generation]
-
-
 class FilesUsed(Message):
     files: frozenset[str] | None
     """From the package's folder. None if the experiment did not run."""

@@ -18,7 +18,7 @@ from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.transforms import merged
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.quality import Gap
-from adapterbench.worker.passes.smoke_runs import smallest
+from adapterbench.worker.timing.turns import smallest
 
 Rows = Callable[[nn.Module], Tensor]
 

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.methods import FURTHER_METHODS, methods_in
 from adapterbench.experiment.training import TASKS
 from adapterbench.runner import run_worker
 from adapterbench.schema.messages import Event, Failure, Measurements, Progress, Report
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.run import Hardware, MetaInfo, ModelFacts
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.versions.events import SIDES, Order, Unimportable
@@ -30,7 +30,7 @@ class VersionRun:
     finished: bool = False
 
     def __post_init__(self) -> None:
-        self.experiment = self.experiment.unhurried()
+        self.experiment = self.experiment.with_long_budget()
 
     @property
     def for_the_worker(self) -> Experiment:
@@ -78,7 +78,7 @@ def import_error(event: Unimportable, sources: Sequence[Source]) -> str:
 def why_not_comparable(experiment: Experiment, training: bool = False) -> str | None:
     if experiment.adapter is None:
         return "it has no adapter, so it runs none of PEFT"
-    if experiment.settings.served:
+    if experiment.engine.served:
         return "its engine is a server, which runs none of PEFT"
     if training and experiment.settings.task not in TASKS:
         return f"training does not take the task {experiment.settings.task}"
@@ -107,7 +107,7 @@ def standing_for(experiments: Sequence[Experiment], command: str, name: str) -> 
     )
 
 
-def describe_as_whole(result: BenchmarkResult, models: Iterable[str | None]) -> None:
+def describe_as_whole(result: Result, models: Iterable[str | None]) -> None:
     """Drops what holds only for the last worker, or for the installed PEFT."""
     meta, names = result.meta_info, sorted(set(filter(None, models)))
     packages = {key: v for key, v in meta.package_info.items() if not key.startswith("peft-")}

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from adapterbench.errors import first_line
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Progress, Report
 from adapterbench.studies.versions.events import OLD, Lacking, Order, SideFailed, Unimportable
 from adapterbench.studies.versions.made_up_weights import save_made_up_weights
 from adapterbench.studies.versions.operations import time_operations
 from adapterbench.studies.versions.outputs import compare_sides, merge_each
 from adapterbench.studies.versions.sides import Side, SideError
-from adapterbench.studies.versions.stopping import LEAST_ROUNDS, EarlyStop
+from adapterbench.studies.versions.stopping import stopping_rule
 from adapterbench.studies.versions.training import compare_training
 from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.peft_config import field_defaults
@@ -25,9 +25,11 @@ from adapterbench.worker.arms.peft_copies import PeftCopies
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.operators import Watching
 from adapterbench.worker.passes.bench import Bench, prepare, set_up
-from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
-from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
+from adapterbench.worker.passes.smoke_runs import run_briefly
+from adapterbench.worker.passes.timing import lineup_of, warm_up
 from adapterbench.worker.passes.training import Learner
+from adapterbench.worker.timing.loop import time_arms
+from adapterbench.worker.timing.turns import smallest
 
 
 def versions(experiment: Experiment, report: Report) -> None:
@@ -143,9 +145,7 @@ def _time(bench: Bench, sides: Sequence[Side], order: Order, report: Report) -> 
         with side.active():
             warm_up(replace(bench, arms=[arm], requests={least.category: [least]}), 1, report)
             warm_up(replace(bench, arms=[arm]), settings.warmup_runs - 1, report)
-    most = settings.num_inference_runs * sum(bench.prompt_counts.values())
-    is_enough = None if settings.precision_pct else EarlyStop(order, list(bench.requests), most)
-    time_in_lockstep(bench, report, is_enough, LEAST_ROUNDS)
+    time_arms(lineup_of(bench), bench.requests, stopping_rule(bench.experiment, order), report)
     _require_known_patches(sides[0].copies)
 
 

@@ -17,11 +17,11 @@ from adapterbench.worker.arms.adapter import attach_adapter
 from adapterbench.worker.arms.peft_copies import PeftCopies
 from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.arms.weights import load_weights
-from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.operators import LiveTensors, Operation, Watching
 from adapterbench.worker.passes.counts import StepCounter
 from adapterbench.worker.passes.smoke_runs import run_briefly
 from adapterbench.worker.tensors import size_in_bytes, storage_of, tensors_of
+from adapterbench.worker.timing.turns import Request, StepCallbacks
 from adapterbench.worker.workloads.interface import Workload
 
 

@@ -6,14 +6,14 @@ from typing import Annotated
 import typer
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.sweep import parse_sweeps
 from adapterbench.experiment.training import as_training
 from adapterbench.files import safe_name
 from adapterbench.runner.selection import select
 from adapterbench.schema.messages import Measurements
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.versions import ExperimentChange, Versions
 from adapterbench.storage.fingerprint import digest, without_local_paths
 from adapterbench.studies.interface import Study, Training, require_threshold, section_document
@@ -79,19 +79,19 @@ def plan(
     subject = names[0] if len(names) == 1 else f"{len(names)}-experiments-{digest(names)[:4]}"
     name = f"{subject}+{safe_name('-to-'.join(source.about.name for source in sources))}"
     return replace(
-        standing_for(selection.experiments, "versions", name + "+training" * training),
+        standing_for(selection.experiments, "versions", f"{name}+training" if training else name),
         trains=training,
         options={"suite": VersionSuite(sources, runs, set_aside, threshold, affected)},
     )
 
 
-def _analyse(experiment: Experiment, measured: Measurements, result: BenchmarkResult) -> None:
+def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     section = experiment.options["suite"].section().model_dump()
     result.versions = Versions(**without_local_paths(section, experiment.root))
     describe_as_whole(result, (change.model_id for change in result.versions.experiments))
 
 
-def _changes(result: BenchmarkResult) -> list[ExperimentChange]:
+def _changes(result: Result) -> list[ExperimentChange]:
     return result.versions.experiments if result.versions else []
 
 

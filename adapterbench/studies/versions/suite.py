@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.messages import Event, Failure, Finished, Progress, Report, Stopped
+from adapterbench.schema.messages import Event, Failure, Finished, Progress, Report
 from adapterbench.schema.versions import ExperimentChange, Versions
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import SAME_WITHIN_PCT
 from adapterbench.stats.sequential import Question
 from adapterbench.studies.versions.affected import Differences
-from adapterbench.studies.versions.analysis import judge
+from adapterbench.studies.versions.analysis import change_of
 from adapterbench.studies.versions.events import NEW, OLD, FilesUsed, Order, Unimportable
 from adapterbench.studies.versions.pairing import VersionRun, import_error
 from adapterbench.studies.versions.sources import Source
@@ -48,14 +48,16 @@ class VersionSuite:
                 return Failure(import_error(unimportable, self.sources), bad_input=True)
             if len(self.runs) + len(self.set_aside) == 1:
                 return run.failure
-            report(Finished(f"{title}: {in_a_line(judge(run, len(self.runs), self.threshold))}"))
+            report(
+                Finished(f"{title}: {in_a_line(change_of(run, len(self.runs), self.threshold))}")
+            )
         self._spend_the_rest(question, report, verbose)
         return None
 
     def section(self) -> Versions:
         done = [run for run in self.runs if run.finished]
         comparisons = sum(bool(run.measured.generations) for run in done)
-        changes = [judge(run, comparisons, self.threshold) for run in done]
+        changes = [change_of(run, comparisons, self.threshold) for run in done]
         return Versions(
             old=self.sources[0].about,
             new=self.sources[1].about,
@@ -76,7 +78,7 @@ class VersionSuite:
         unsure = [
             run
             for change, run in changes
-            if Stopped("time_budget_s") in run.measured.events and not question.is_answered(change)
+            if run.measured.stopped_by == "time_budget_s" and not question.is_answered(change)
         ]
         left = sum((run.experiment.settings.time_budget_s or 0) - run.timed_s for run in timed)
         for place, run in enumerate(unsure):
@@ -86,11 +88,13 @@ class VersionSuite:
                 title = f"{run.experiment.name} [still unsure]"
                 run.sample(Order(question), seconds / budget, title, report, verbose)
                 left -= run.timed_s - spent
-                report(Finished(f"{title}: {in_a_line(judge(run, len(timed), self.threshold))}"))
+                report(
+                    Finished(f"{title}: {in_a_line(change_of(run, len(timed), self.threshold))}")
+                )
 
     def _keep_affected(self, report: Report, verbose: bool) -> Failure | None:
         differences = Differences.between(*(source.package for source in self.sources))
-        if differences.reach_all:
+        if differences.affect_all:
             return None
         used: list[frozenset[str] | None] = []
         errors: list[str] = []
@@ -112,7 +116,7 @@ class VersionSuite:
         # If that worker died, the experiments that it did not reach count as affected.
         runs, self.runs = self.runs, []
         for run, files in zip_longest(runs, used):
-            if differences.reach(files):
+            if differences.affect(files):
                 self.runs.append(run)
             else:
                 self.unaffected.append(run.experiment.name)

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.weight_files import WEIGHT_FILES
 from adapterbench.schema.messages import Report
 from adapterbench.studies.versions.events import FilesUsed
@@ -18,7 +18,8 @@ from adapterbench.worker.arms.peft_copies import PeftCopies
 from adapterbench.worker.arms.refusals import Unavailable
 from adapterbench.worker.arms.transforms import merged
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
+from adapterbench.worker.passes.smoke_runs import run_briefly
+from adapterbench.worker.timing.turns import smallest
 
 
 def trace(experiments: Sequence[Experiment], report: Report) -> None:

@@ -11,10 +11,10 @@ from adapterbench.schema.messages import Progress, Report
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.studies.versions.events import Order, OutputsCompared, SideWeighed
 from adapterbench.studies.versions.sides import Side
-from adapterbench.studies.versions.stopping import EarlyStop
-from adapterbench.worker.engines.interface import StepCallbacks
+from adapterbench.studies.versions.stopping import stopping_rule
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.training import Learner, time_steps
+from adapterbench.worker.timing.turns import StepCallbacks
 from adapterbench.worker.workloads.training_data import STEP
 
 # Of a tensor's length. Sums in another order differ by far less.
@@ -45,8 +45,7 @@ def compare_training(bench: Bench, sides: Sequence[Side], order: Order, report: 
         forms = {"loss": losses, "gradients": gradients}
         report(OutputsCompared({form: _apart(rounding, *pair) for form, pair in forms.items()}))
     del gradients
-    stop = EarlyStop(order, [STEP], settings.num_inference_runs * len(steps))
-    time_steps(bench, learners, report, is_enough=None if settings.precision_pct else stop)
+    time_steps(bench, learners, stopping_rule(bench.experiment, order), report)
 
 
 def _apart(

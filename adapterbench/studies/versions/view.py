@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.schema.versions import ExperimentChange, PeftVersion, TimeChange, Versions
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
 from adapterbench.views.grids import spoken
@@ -11,11 +11,11 @@ from adapterbench.views.text import MISSING, counted, milliseconds, percent, som
 _OUTPUTS = {True: "equal", False: "CHANGED", None: MISSING}
 
 
-def describe(result: BenchmarkResult) -> list[Block]:
+def describe(result: Result) -> list[Block]:
     return list(_blocks(result.versions)) if result.versions else []
 
 
-def conclusion(result: BenchmarkResult) -> str | None:
+def conclusion(result: Result) -> str | None:
     if not (found := result.versions) or result.run_info.status == "failed":
         return None
     between = f"from {found.old.name} to {found.new.name}"

@@ -5,10 +5,11 @@ import shlex
 from collections.abc import Iterator
 from statistics import median
 
-from adapterbench.comparison.comparability import NOT_OF_THE_ADAPTER, default_settings, settings_of
+from adapterbench.comparison.comparability import NOT_OF_THE_ADAPTER, settings_of
 from adapterbench.comparison.figures import leading_arm, overheads
 from adapterbench.comparison.leaderboards import Group, Leaderboards
 from adapterbench.comparison.result_sets import Entry
+from adapterbench.experiment.layers import default_settings
 from adapterbench.experiment.sweep import plain
 from adapterbench.views.findings import about_arm
 from adapterbench.views.text import counted, percent, with_interval

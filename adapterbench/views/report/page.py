@@ -4,43 +4,28 @@ import base64
 import hashlib
 from pathlib import Path
 
-from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from markupsafe import Markup
 
-from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.leaderboards import Leaderboards
 from adapterbench.errors import InputError
-from adapterbench.views.grids import by_load
-from adapterbench.views.report import charts, overview, plain, tables
-from adapterbench.views.report.load_charts import load_charts
+from adapterbench.views.html import TEMPLATES, as_html
+from adapterbench.views.report import charts, overview
+from adapterbench.views.report.sections import panel, sections
 from adapterbench.views.studies import ViewOf
-from adapterbench.views.text import counted, printable
+from adapterbench.views.text import counted
 
 _HERE = Path(__file__).parent
 
 
 def render(leaderboards: Leaderboards, view_of: ViewOf) -> str:
-    environment = Environment(
-        loader=FileSystemLoader(_HERE),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
     script = (_HERE / "page.js").read_text(encoding="utf-8")
-    return environment.get_template("page.html.j2").render(
-        leaderboards=leaderboards,
-        tables=tables,
-        charts=charts,
-        load_charts=load_charts,
-        by_load=by_load,
-        view_of=view_of,
-        kind_of=lambda block: type(block).__name__,
-        plain=plain,
-        overview=overview,
-        counted=counted,
-        conditions_of=Conditions.of,
+    done = [entry for entry in leaderboards.entries if entry.status == "success"]
+    return TEMPLATES.get_template("report/page.html.j2").render(
+        sections=list(sections(leaderboards, view_of)),
+        panels=[panel(entry, leaderboards, view_of) for entry in done],
+        results=counted(len(leaderboards.entries), "result"),
+        terms=overview.TERMS,
+        draw=as_html,
         style=Markup((_HERE / "page.css").read_text(encoding="utf-8")),
         script=Markup(script),
         # The page's policy lets this script run and no other.

@@ -11,9 +11,10 @@ from adapterbench.comparison.leaderboards import Leaderboards, point_of
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
-from adapterbench.views import grids
-from adapterbench.views.document import Block, Heading, Items, Paragraph, markdown
-from adapterbench.views.report import overview, tables
+from adapterbench.views.document import Block, Heading, Items, Paragraph
+from adapterbench.views.markdown import markdown
+from adapterbench.views.report import tables
+from adapterbench.views.report.sections import sections
 from adapterbench.views.studies import ViewOf
 from adapterbench.views.text import printable
 
@@ -22,7 +23,6 @@ ABOUT = (
     "one model doing the same work on the same hardware, so compare within a table. Where two "
     "intervals overlap, the order may be chance."
 )
-UNRANKED = "These have no interval, so they are too noisy to rank."
 
 
 def as_markdown(leaderboards: Leaderboards, view_of: ViewOf) -> str:
@@ -42,39 +42,15 @@ def as_csv(leaderboards: Leaderboards, view_of: ViewOf) -> str:
 
 def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
     yield from (Heading("What adapters cost at inference", 1), Paragraph(ABOUT))
-    for group in leaderboards.groups:
-        yield Heading(tables.title(group.conditions), 2)
-        yield from (
-            Paragraph(overview.finding(group)),
-            Paragraph(tables.subtitle(group.conditions)),
-        )
-        if mixed := tables.mixed_code(group):
-            yield Paragraph(mixed)
-        yield tables.leaderboard(group)
-    for entry in leaderboards.studies:
-        view = view_of(entry.result)
-        yield Heading(view.heading(entry.result), 2)
-        yield from (Paragraph(tables.study_subtitle(entry)), *view.blocks(entry.result))
-    for entry in leaderboards.entries:
-        if found := entry.result.concurrency:
-            yield from (Heading(f"{entry.name} under load", 2), grids.by_load(found))
-    for curve in leaderboards.sweeps:
-        yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}", 2)
-        yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.")
-        yield tables.sweep_table(curve)
-    if leaderboards.histories:
-        yield from (Heading("History", 2), tables.history_table(leaderboards.histories))
-    if leaderboards.unranked:
-        yield from (Heading("Not ranked", 2), Paragraph(UNRANKED))
-        yield tables.unranked_table(leaderboards.unranked)
-    warnings = [
-        f"{e.name}: {text}" for e in leaderboards.entries for text in e.result.run_info.warnings
-    ]
-    failures = [f"{entry.name}: {entry.result.run_info.error}" for entry in leaderboards.failed]
-    lists = {"Failed": failures, "Warnings": warnings, "Skipped": leaderboards.skipped}
-    for heading, items in lists.items():
-        if items:
-            yield from (Heading(heading, 2), Items(items))
+    for section in sections(leaderboards, view_of):
+        yield Heading(section.heading, 2)
+        if section.gist:
+            yield Paragraph(section.gist)
+        yield from section.blocks
+    # The page has these in each result's panel.
+    runs = (entry for entry in leaderboards.entries if not entry.is_study)
+    if warnings := [f"{e.name}: {text}" for e in runs for text in e.result.run_info.warnings]:
+        yield from (Heading("Warnings", 2), Items(warnings))
 
 
 def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
@@ -104,7 +80,7 @@ def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
             "overhead_low_pct": low,
             "overhead_high_pct": high,
             "verdict": arm.verdict,
-            **{f"{phase}_pct": part.overhead_pct for phase, part in grids.phases(arm).items()},
+            **{f"{phase}_pct": part.overhead_pct for phase, part in arm.phases.items()},
             "total_time": arm.total_time,
             "time_to_first_token": arm.time_to_first_token,
             "time_per_output_token": arm.time_per_output_token,

@@ -3,17 +3,19 @@
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from adapterbench.comparison.comparability import Conditions, default_settings
+from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.figures import figures_of, leading_arm, overheads
 from adapterbench.comparison.leaderboards import Curve, Group, point_of
 from adapterbench.comparison.memory import memory_over_base
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.errors import show
 from adapterbench.experiment.arms import NEED_AN_ADAPTER
+from adapterbench.experiment.engines import engine_label
+from adapterbench.experiment.layers import default_settings
 from adapterbench.experiment.methods import method_name
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
-from adapterbench.schema.result import BenchmarkResult
+from adapterbench.schema.result import Result
 from adapterbench.storage.fingerprint import code_of, digest
 from adapterbench.views import grids
 from adapterbench.views.document import Cell, Grid
@@ -22,7 +24,8 @@ from adapterbench.views.text import counted, interval, number, percent, share
 
 
 def title(conditions: Conditions) -> str:
-    engine = " in llama.cpp" if conditions.work["engine"] == "llama.cpp" else ""
+    label = engine_label(conditions.work["engine"])
+    engine = f" in {label}" if label else ""
     changed = "".join(f", {setting}" for setting in _changed_settings(conditions))
     return f"{conditions.model['model_id']}{engine} on {machine(conditions)}{changed}"
 
@@ -72,7 +75,7 @@ def study_subtitle(entry: Entry) -> str:
     return f"{title(conditions)}; {subtitle(conditions)}"
 
 
-def method(result: BenchmarkResult) -> str:
+def method(result: Result) -> str:
     return method_name(result.run_info.peft_config or {})
 
 
@@ -146,7 +149,7 @@ def unranked_table(entries: Sequence[Entry]) -> Grid:
     )
 
 
-def details(result: BenchmarkResult) -> list[tuple[str, str, Grid]]:
+def details(result: Result) -> list[tuple[str, str, Grid]]:
     """Each table has a heading and a caption."""
     info = result.generation_info
     other_process = "All arms are loaded here, so a figure can lie above an arm's own peak."
@@ -165,7 +168,7 @@ def details(result: BenchmarkResult) -> list[tuple[str, str, Grid]]:
     return [part for part in parts if len(part[2].headings) > 1]
 
 
-def _memory(result: BenchmarkResult) -> Grid:
+def _memory(result: Result) -> Grid:
     return Grid.of(
         (
             {
@@ -184,7 +187,7 @@ def _arms(entries: Iterable[Entry]) -> list[str]:
     return sorted(found, key=lambda arm: (arm not in NEED_AN_ADAPTER, arm))
 
 
-def _overheads(result: BenchmarkResult, arms: Sequence[str]) -> dict[str, Cell]:
+def _overheads(result: Result, arms: Sequence[str]) -> dict[str, Cell]:
     by_arm, cells = overheads(result), {}
     for arm in arms:
         value, bounds = by_arm.get(arm, (None, None))
@@ -194,8 +197,8 @@ def _overheads(result: BenchmarkResult, arms: Sequence[str]) -> dict[str, Cell]:
     return cells
 
 
-def _phases(result: BenchmarkResult) -> dict[str, Cell]:
-    phases = grids.phases(leading_arm(result)[1])
+def _phases(result: Result) -> dict[str, Cell]:
+    phases = leading_arm(result)[1].phases
     return {
         grids.spoken(name): _cell(phase.overhead_pct, percent)
         for name, phase in phases.items()
@@ -203,7 +206,7 @@ def _phases(result: BenchmarkResult) -> dict[str, Cell]:
     }
 
 
-def _costs(result: BenchmarkResult) -> dict[str, Cell]:
+def _costs(result: Result) -> dict[str, Cell]:
     figures, hundredths = figures_of(result, leading_arm(result)[0]), partial(number, decimals=2)
     if result.meta_info.adapter_weights == "fresh":
         figures |= dict.fromkeys(["answer_loss", "top1_agreement", "cosine_similarity"])
@@ -219,7 +222,7 @@ def _costs(result: BenchmarkResult) -> dict[str, Cell]:
     }
 
 
-def _extra_memory(result: BenchmarkResult) -> dict[str, Cell]:
+def _extra_memory(result: Result) -> dict[str, Cell]:
     if not (found := memory_over_base(result, leading_arm(result)[0])):
         return {}
     cell = Cell(f"{found.extra:+z,.0f}", found.extra)

@@ -11,15 +11,15 @@ from torch import nn
 
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import AdapterBuilt, Report
+from adapterbench.schema.messages import AdapterBuilt, Event, Note, Report
 from adapterbench.worker.arms.adapter import Adapted, attach_adapter
 from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.peft_copies import activate_peft
 from adapterbench.worker.arms.refusals import is_pefts_fault, refusal
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.transforms import TRANSFORMS
-from adapterbench.worker.engines.in_process import Job
-from adapterbench.worker.engines.interface import Request, StepCallbacks
+from adapterbench.worker.timing.in_process import Job
+from adapterbench.worker.timing.turns import Request, StepCallbacks
 
 RunFunction = Callable[[nn.Module, Request, StepCallbacks], Any]
 
@@ -60,8 +60,11 @@ class ArmBuilder:
         self._attached: dict[int, Adapted] = {}
 
     def attach(self, spec: ArmSpec) -> Adapted:
+        def report(event: Event) -> None:
+            self._report(Note(event.text, spec.member) if isinstance(event, Note) else event)
+
         if (key := id(spec.adapter)) not in self._attached:
-            self._attached[key] = attach_adapter(self._base, spec, self._report)
+            self._attached[key] = attach_adapter(self._base, spec, report)
             self._report(AdapterBuilt(spec.name, self._attached[key].info))
         return self._attached[key]
 

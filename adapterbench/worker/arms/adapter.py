@@ -62,11 +62,15 @@ def inject(
 
 def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
     assert arm.adapter
-    if arm.adapter.in_memory is not None:
-        return _described(*adopt(arm.adapter.in_memory, base.model), arm.adapter, base)
-    with tempfile.TemporaryDirectory() as scratch:
-        spec = base.in_pefts_format(arm.adapter, Path(scratch), report)
-        model, inherited = _built(base, replace(arm, adapter=spec), report)
+    spec = arm.adapter
+    if spec.in_memory is not None:
+        model, inherited = adopt(spec.in_memory, base.model)
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            spec = base.in_pefts_format(spec, Path(scratch), report)
+            model, inherited = _built(base, replace(arm, adapter=spec), report)
+    if caveat := methods.caveat(model):
+        report(Note(caveat))
     return _described(model, inherited, spec, base)
 
 

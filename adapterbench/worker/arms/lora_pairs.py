@@ -1,12 +1,14 @@
 """A LoRA's matrices, for an engine that takes them without PEFT. The base needs no weights."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from adapterbench.errors import InputError
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.engines import beyond_llama_cpp
 from adapterbench.schema.generation import AdapterInfo
 from adapterbench.schema.messages import Report
 from adapterbench.storage.fingerprint import digest
@@ -16,9 +18,13 @@ from adapterbench.worker.arms.sharing import checksum
 
 _NAME = "default"
 Pairs = dict[str, tuple[Tensor, Tensor]]
+Refusal = Callable[[AdapterSpec, str, str], InputError]
+"""The engine's error, given the field at fault and what it cannot run."""
 
 
-def lora_pairs(base: Base, arm: ArmSpec, report: Report) -> tuple[Pairs, AdapterInfo]:
+def lora_pairs(
+    base: Base, arm: ArmSpec, refusal: Refusal, report: Report
+) -> tuple[Pairs, AdapterInfo]:
     """A and B by module. PEFT gives each layer's scale, and that is folded into B."""
     from peft.tuners.lora import LoraLayer
     from peft.utils import load_peft_weights
@@ -35,9 +41,9 @@ def lora_pairs(base: Base, arm: ArmSpec, report: Report) -> tuple[Pairs, Adapter
         if not isinstance(layer, LoraLayer):
             continue
         if layer.lora_variant:
-            raise beyond_llama_cpp(spec, "peft_type", type(layer.lora_variant[_NAME]).__name__)
+            raise refusal(spec, "peft_type", type(layer.lora_variant[_NAME]).__name__)
         if ".layers." not in name:
-            raise beyond_llama_cpp(spec, "target_modules", f"a LoRA on {name}")
+            raise refusal(spec, "target_modules", f"a LoRA on {name}")
         if spec.weights:
             a, b = (saved.pop(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
         else:
@@ -47,6 +53,6 @@ def lora_pairs(base: Base, arm: ArmSpec, report: Report) -> tuple[Pairs, Adapter
             b = b * (spec.config.get("init_lora_weights") is False)
         pairs[name] = a.float(), b.float() * layer.scaling[_NAME]
     if saved:
-        raise beyond_llama_cpp(spec, "peft_type", f"an adapter that holds {next(iter(saved))}")
+        raise refusal(spec, "peft_type", f"an adapter that holds {next(iter(saved))}")
     summed = digest(checksum(tensor for pair in pairs.values() for tensor in pair))
     return pairs, adapted.info.model_copy(update={"checksum": summed, "dtypes": ["float16"]})

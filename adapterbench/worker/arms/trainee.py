@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.worker.arms import Arm, methods
 from adapterbench.worker.arms.sharing import shared_copy, unshare
-from adapterbench.worker.engines.interface import StepCallbacks
 from adapterbench.worker.tensors import (
     size_in_bytes,
     storage_of,
     text_config,
     unwrapped,
 )
+from adapterbench.worker.timing.turns import StepCallbacks
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 _OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {

@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from adapterbench.experiment import Experiment
+from adapterbench.errors import InputError, NothingToCompare
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Event, Peak, Report
+from adapterbench.worker.arms.methods import virtual_tokens
 from adapterbench.worker.passes.answers import measure_answer_loss
 from adapterbench.worker.passes.bench import Bench, set_up
 from adapterbench.worker.passes.counts import count_steps
@@ -13,24 +15,26 @@ from adapterbench.worker.passes.highwater import HighWater
 from adapterbench.worker.passes.isolation import load_and_weigh
 from adapterbench.worker.passes.memory import log_memory, measure_memory
 from adapterbench.worker.passes.quality import measure_quality
-from adapterbench.worker.passes.timing import time_by_roster, warm_up, warm_up_briefly
+from adapterbench.worker.passes.timing import time_in_lockstep, warm_up, warm_up_briefly
+from adapterbench.worker.passes.training import measure_training
+from adapterbench.worker.timing.turns import in_turns
 
 
 def measure(experiment: Experiment, report: Report) -> None:
-    if experiment.settings.served:
-        from adapterbench.worker.passes.served import measure_in_server
-
-        measure_in_server(experiment, report)
+    """The job of a run, a group and `compare`."""
+    if experiment.trains:
+        measure_training(experiment, report)
         return
     loaded, apart = load_and_weigh(experiment, report)
     with set_up(experiment, report, loaded=loaded) as bench:
+        _require_equal_work(bench)
         run_passes(bench, apart, report)
 
 
 def run_passes(bench: Bench, apart: Sequence[Event], report: Report) -> None:
     settings = bench.experiment.settings
     memory_and_warm_up(bench, apart, report)
-    time_by_roster(bench, count_steps(bench, report), report)
+    time_in_lockstep(bench, report, like_the_base=count_steps(bench, report))
     if settings.quality:
         measure_quality(bench, report)
         measure_answer_loss(bench, report)
@@ -52,3 +56,20 @@ def memory_and_warm_up(bench: Bench, apart: Sequence[Event], report: Report) -> 
         measure_memory(bench.arms, bench.requests, bench.device, report)
     # Either way, that was the first warm-up run.
     warm_up(bench, bench.experiment.settings.warmup_runs - 1, report)
+
+
+def _require_equal_work(bench: Bench) -> None:
+    """Where the arms come from several folders."""
+    if not bench.experiment.study_arms:
+        return
+    if len(bench.arms) == 1:
+        raise NothingToCompare("No candidate could be built.")
+    for arm in bench.arms:
+        if arm.spec.adapter and not bench.workload.reads_alike(arm.spec.adapter):
+            raise InputError(
+                f"The candidates do different work: the tokenizer or chat template of "
+                f"{arm.name} gives the prompts other tokens than another's. Compare them apart."
+            )
+    cut = any(request.prompt.cut_from_tokens for request in in_turns(bench.requests))
+    if bench.experiment.members and cut and any(virtual_tokens(arm.model) for arm in bench.arms):
+        raise RuntimeError("one adapter's virtual tokens would shorten the prompts of all")

@@ -1,7 +1,6 @@
 """Everything loaded and ready to be measured."""
 
 import logging
-import random
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,27 +9,29 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
-from adapterbench.schema.messages import Note, Progress, Report
-from adapterbench.schema.run import Engine, ModelFacts, ModelSize, Parameters
+from adapterbench.schema.messages import MemoryRead, Note, Progress, Report
+from adapterbench.schema.run import EngineInfo, ModelFacts, ModelSize, Parameters
 from adapterbench.stats.energy import Window
 from adapterbench.stats.estimate import Allowance
+from adapterbench.stats.samples import Steps
 from adapterbench.storage.allowances import load_allowance
 from adapterbench.worker import tensors
-from adapterbench.worker.arms import Arm, ArmBuilder, methods
+from adapterbench.worker.arms import Arm, ArmBuilder
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes
 from adapterbench.worker.arms.sharing import checksum
 from adapterbench.worker.devices import Device, open_device, unseen_card
-from adapterbench.worker.engines.in_process import InProcess
-from adapterbench.worker.engines.interface import Requests
 from adapterbench.worker.passes.compilation import compile_arm
-from adapterbench.worker.passes.lockstep import SHORTEST_TURN_S, Scheduler
+from adapterbench.worker.passes.highwater import read
 from adapterbench.worker.passes.memory import log_memory, report_loading, staged
 from adapterbench.worker.passes.meters import Meter, open_meter
 from adapterbench.worker.passes.smoke_runs import admit, skipping
 from adapterbench.worker.process import is_worker
+from adapterbench.worker.timing.in_process import InProcess
+from adapterbench.worker.timing.lockstep import SHORTEST_TURN_S, Scheduler
+from adapterbench.worker.timing.turns import Requests
 from adapterbench.worker.workloads import idle_settings, load_workload
 from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.training_data import training_requests
@@ -42,14 +43,14 @@ class Bench:
     arms: list[Arm]
     requests: Requests
     scheduler: Scheduler
-    engine: InProcess
+    timer: InProcess
     meter: Meter
     loading: Window
     """What the meter saw while the model loaded."""
     allowance: Allowance
 
-    last_took: dict[str, float] = field(default_factory=dict)
-    """The first arm's seconds for the latest generation of each category."""
+    last_run: dict[str, dict[str, Steps]] = field(default_factory=dict)
+    """The first arm's times by phase, in the latest generation of each category."""
     seen: set[tuple[str, str, int]] = field(default_factory=set)
     """Each arm, category and prompt that has run in the lockstep."""
 
@@ -122,8 +123,7 @@ def set_up(
         workload.keep_only(arms[0].model)
     allowance = load_allowance(device.describe())
     torch.manual_seed(settings.seed)
-    # The order of turns is not seeded: repeating it would repeat its accidents in every run.
-    scheduler = Scheduler(settings.pairing, random.Random(), SHORTEST_TURN_S)
+    scheduler = Scheduler(settings.pairing, shortest_turn=SHORTEST_TURN_S)
     # Grad mode belongs to the thread, which all greenlets share, so it is set outside them.
     with torch.no_grad(), _quiet_bitsandbytes():
         ready = []
@@ -132,9 +132,9 @@ def set_up(
                 if arm.spec.compiled:
                     compile_arm(arm, requests, experiment, report)
                 ready.append(arm)
-        engine = InProcess(device.synchronize)
+        timer = InProcess(device.synchronize)
         yield Bench(
-            workload, ready, requests, scheduler, engine, loaded.meter, loaded.window, allowance
+            workload, ready, requests, scheduler, timer, loaded.meter, loaded.window, allowance
         )
     if original and checksum(workload.model.parameters()) != original:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
@@ -142,22 +142,30 @@ def set_up(
 
 def prepare(workload: Workload, arms: Sequence[Arm], report: Report) -> Requests:
     models = [workload.model, *(arm.model for arm in arms)]
-    if not workload.experiment.trains:
-        return workload.prepare(models, report)
-    for caveat in filter(None, map(methods.caveat, models)):
-        report(Note(caveat))
-    return training_requests(workload, models)
+    if workload.experiment.trains:
+        return training_requests(workload, models)
+    return workload.prepare(models, report)
 
 
 def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> list[Arm]:
     """An adapter that no arm keeps is freed on return, so that it is billed to none."""
     experiment, builder, arms = workload.experiment, ArmBuilder(workload, workload.run, report), []
+    with_the_base = read(workload.device)
+
+    def attach_and_log(spec: ArmSpec) -> None:
+        """As if no other member's adapter were there."""
+        others = read(workload.device).less(with_the_base)
+        builder.attach(spec)
+        log = read(workload.device).less(others).as_log("peft_model_loaded")
+        report(MemoryRead(log, spec.member))
+
     if experiment.subject and not only:
-        builder.attach(experiment.preset(experiment.subject))
-        log_memory("peft_model_loaded", workload.device, report)
+        attach_and_log(experiment.preset(experiment.subject))
     for spec in [only] if only else experiment.arms:
         if not (spec.skipped or spec.deferred):
             with skipping(spec, report):
+                if spec.member and not (only or spec.variant_of):
+                    attach_and_log(spec)
                 arms.append(admit(builder.build(spec), workload, report))
     return arms
 
@@ -165,7 +173,7 @@ def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> lis
 def describe_base(workload: Workload) -> ModelFacts:
     model, size = workload.model, tensors.size_in_bytes(tensors.tensors_of(workload.model))
     return ModelFacts(
-        engine=Engine(name="transformers", version=transformers.__version__),
+        engine=EngineInfo(name="transformers", version=transformers.__version__),
         model_id=workload.name,
         model_revision=workload.revision,
         base_weights="random" if workload.experiment.settings.untrained else "pretrained",

@@ -1,7 +1,6 @@
 """The compile pass: every arm is compiled and run alone, so that timing sees the steady state."""
 
 import inspect
-import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import wraps
@@ -11,17 +10,13 @@ from typing import Any
 import torch
 
 from adapterbench.errors import first_line, is_out_of_memory
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import Compilation
 from adapterbench.schema.messages import Compiled, Note, Progress, Report
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.engines.interface import Requests, StepCallbacks
+from adapterbench.worker.process import graphs_compiled
 from adapterbench.worker.tensors import unwrapped
-
-
-def graphs_compiled() -> int:
-    utils = sys.modules.get("torch._dynamo.utils")
-    return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
+from adapterbench.worker.timing.turns import Requests, StepCallbacks
 
 
 def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Report) -> None:

@@ -8,7 +8,8 @@ from adapterbench.schema.generation import StepCounts
 from adapterbench.schema.messages import Progress, Report, WorkCounted
 from adapterbench.worker.operators import Operation, Watching
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.smoke_runs import run_briefly, smallest
+from adapterbench.worker.passes.smoke_runs import run_briefly
+from adapterbench.worker.timing.turns import smallest
 
 
 class StepCounter:

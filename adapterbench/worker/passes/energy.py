@@ -2,15 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
 
 from adapterbench.analysis.figures import with_parts
 from adapterbench.analysis.raw import significant
 from adapterbench.errors import InputError
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.sources import Sources
 from adapterbench.schema.generation import Amount, ArmEnergy, Consumption, Energy
-from adapterbench.schema.messages import EnergyMeasured, Note, Progress, Report
+from adapterbench.schema.messages import EnergyMeasured, Note, Progress, Report, Timed
 from adapterbench.stats.energy import (
     JOULES_PER_KWH,
     SHORTEST_WINDOW_S,
@@ -22,14 +24,30 @@ from adapterbench.stats.energy import (
 )
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.engines.interface import AfterEachStep, Request, StepCallbacks, StopRun
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.meters import ESTIMATE, Meter
 from adapterbench.worker.tensors import count_parameters
+from adapterbench.worker.timing.goals import Counts, Goal
+from adapterbench.worker.timing.loop import Lineup, time_arms
+from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks, StopRun
 
 _FIRST_STAGE = "first stage"
 _TOO_BRIEF = "It was too brief for the counter, and runs only once."
 _IN_THE_NOISE = "It is too small a part of a run to tell from noise. Raise max_new_tokens."
+
+
+@dataclass(frozen=True)
+class _WhileItCounts(Goal):
+    """A counter that stood still for a whole round gets no second one."""
+
+    count: int
+    component: str
+
+    def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
+        windows = [window for event in timed for window in event.outputs.values()]
+        counts = any(window.sound(self.component) for window in windows)
+        return dict.fromkeys(inputs, self.count if counts else 1)
 
 
 def measure_energy(bench: Bench, report: Report) -> None:
@@ -44,19 +62,18 @@ def measure_energy(bench: Bench, report: Report) -> None:
     if later:
         cut_short = AfterEachStep(lambda phase: phase == bench.workload.stages[first][-1])
         jobs[_FIRST_STAGE] = bench.subject, cut_short
-    rounds: list[Round] = []
-    for _ in range(settings.energy_rounds):
-        blocks: dict[str, Window] = {}
-        for name in bench.scheduler.rng.sample(list(jobs), len(jobs)):
-            spent = [window.seconds for one in rounds for window in one.values()]
-            to_do = (settings.energy_rounds - len(rounds)) * len(jobs) - len(blocks)
-            report(Progress("energy", fmean(spent) * to_do if spent else None))
-            # New copies, as for each timed generation, so that no accident of layout lasts.
-            job = partial(_run_all, jobs[name][0].copy(), requests, jobs[name][1])
-            blocks[name] = _block(meter, job, settings.energy_block_s, len(requests))
-        rounds.append(blocks)
-        if not any(window.sound(meter.main) for one in rounds for window in one.values()):
-            break
+
+    def run_block(name: str, _: Request) -> tuple[dict[str, float], Window]:
+        arm, callbacks = jobs[name]
+        # New copies, as for each timed generation, so that no accident of layout lasts.
+        job = partial(_run_all, arm.copy(), requests, callbacks)
+        window = _block(meter, job, settings.energy_block_s, len(requests))
+        return {"run": window.seconds / window.runs}, window
+
+    lineup = Lineup.in_blocks(bench.experiment, list(map(ArmSpec, jobs)), run_block, bench.device)
+    rule = StoppingRule(_WhileItCounts(settings.energy_rounds, meter.main))
+    timed = time_arms(lineup, {"all": [Request("all", 0, 1, None)]}, rule, report, "energy")
+    rounds: list[Round] = [event.outputs for event in timed]
     components, sound = sound_part(rounds)
     for name in {name for one in rounds for w in one.values() for name in w.joules}:
         if name not in components:

@@ -12,6 +12,7 @@ from typing import Self
 import psutil
 
 from adapterbench.files import MIB
+from adapterbench.schema.generation import MemoryLog
 from adapterbench.worker.devices import Device
 
 
@@ -28,6 +29,20 @@ class Reading:
             size and round((size - less) / MIB, 1) for size in (self.allocated, self.reserved)
         )
         return round((self.ram - less_ram) / MIB, 1), allocated, reserved
+
+    def less(self, other: "Reading") -> "Reading":
+        allocated = self.allocated and self.allocated - (other.allocated or 0)
+        reserved = self.reserved and self.reserved - (other.reserved or 0)
+        return Reading(self.ram - other.ram, allocated, reserved)
+
+    def as_log(self, stage: str) -> MemoryLog:
+        ram, allocated, reserved = self.in_mib()
+        return MemoryLog(
+            stage=stage,
+            ram_mb=ram,
+            accelerator_allocated_mb=allocated,
+            accelerator_reserved_mb=reserved,
+        )
 
 
 def read(device: Device) -> Reading:

@@ -16,10 +16,9 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.generation import MemoryLog
-from adapterbench.schema.messages import Event, Peak, Progress, Report
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.messages import Event, MemoryRead, Peak, Progress, Report
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.devices import open_device, select_device
 from adapterbench.worker.passes.bench import Loaded, load_base, set_up
@@ -79,7 +78,7 @@ def _alone(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) 
             for name, group in bench.requests.items()
         }
         measure_memory(bench.arms, requests, bench.device, events.append)
-    parent.send([event for event in events if isinstance(event, Peak | MemoryLog)])
+    parent.send([event for event in events if isinstance(event, Peak | MemoryRead)])
 
 
 def _library_pages() -> list[int]:

@@ -7,21 +7,19 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment import Experiment
-from adapterbench.schema.generation import MemoryLog, Stage
-from adapterbench.schema.messages import Peak, Progress, Report, Staged
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.generation import Stage
+from adapterbench.schema.messages import MemoryRead, Peak, Progress, Report, Staged
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.devices import Device
-from adapterbench.worker.engines.interface import AfterEachStep, Requests
 from adapterbench.worker.passes.highwater import HighWater, read, read_at_rest
 from adapterbench.worker.tensors import size_in_bytes, tensors_of, unique
+from adapterbench.worker.timing.turns import AfterEachStep, Requests
 
 
-def log_memory(stage: str, device: Device, report: Report) -> None:
-    ram, allocated, reserved = read(device).in_mib()
-    on_device = {"accelerator_allocated_mb": allocated, "accelerator_reserved_mb": reserved}
-    report(MemoryLog(stage=stage, ram_mb=ram, **on_device))
+def log_memory(stage: str, device: Device, report: Report, member: str | None = None) -> None:
+    report(MemoryRead(read(device).as_log(stage), member))
 
 
 def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, report: Report) -> None:
@@ -44,7 +42,7 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
                     arm.job(request)(AfterEachStep(water.lap))
                 peak = water.peak
                 if request is largest[-1]:
-                    log_memory(f"{arm.name}_generation", device, report)
+                    log_memory(f"{arm.spec.own_name}_generation", device, report, arm.spec.member)
                 others = (
                     foreign[arm.name][0] + _left_by_others(kept_ram, arm),
                     foreign[arm.name][1] + _left_by_others(kept_device, arm),

@@ -27,7 +27,6 @@ _EPSILONS = 8
 # furthest of millions by up to 30.
 _EPSILONS_OF_LOGITS = 32
 _ROWS_AT_ONCE = 32
-QUALITY_FAILED = "Quality could not be measured"
 _PREDICTIONS = ("tokens", "labels")
 
 
@@ -56,7 +55,10 @@ def compare_outputs(bench: Bench, report: Report) -> None:
     try:
         report(Scored(_score(bench, report)))
     except RuntimeError as error:
-        problem = f"{QUALITY_FAILED}: {first_line(error)} The times stand."
+        if bench.experiment.members:
+            # One adapter must not cost the others their figures. Each now runs alone.
+            raise
+        problem = f"Quality could not be measured: {first_line(error)} The times stand."
         report(Note(f"{problem} Lower quality_tokens, or turn quality off."))
 
 

@@ -8,11 +8,11 @@ import torch
 
 from adapterbench.errors import first_line, is_out_of_memory
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import Report, SizeMeasured, Skipped
+from adapterbench.schema.messages import OutOfMemory, Report, SizeMeasured, Skipped
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.refusals import Unavailable, why_not
-from adapterbench.worker.engines.interface import AfterEachStep, Request, Requests, StopRun
 from adapterbench.worker.tensors import size_in_bytes, tensors_of
+from adapterbench.worker.timing.turns import AfterEachStep, Request, StopRun, smallest
 from adapterbench.worker.workloads.interface import Workload
 
 _STEPS = 2
@@ -33,10 +33,6 @@ def run_briefly(
         arm.job(request)(AfterEachStep(count))
 
 
-def smallest(requests: Requests) -> Request:
-    return min((r for group in requests.values() for r in group), key=lambda r: r.size)
-
-
 @contextmanager
 def skipping(spec: ArmSpec, report: Report) -> Iterator[None]:
     """Reports an arm that cannot be had, where that need not end the run."""
@@ -45,11 +41,11 @@ def skipping(spec: ArmSpec, report: Report) -> Iterator[None]:
     except Exception as error:
         if is_out_of_memory(error) and (spec.optional or spec.transform):
             why = f"it does not fit in memory beside the other arms ({first_line(error)})"
+            report(OutOfMemory(spec.name, why))
         elif spec.optional or isinstance(error, Unavailable):
-            why = why_not(error)
+            report(Skipped(spec.name, why_not(error)))
         else:
             raise
-        report(Skipped(spec.name, why))
 
 
 def admit(arm: Arm, workload: Workload, report: Report) -> Arm:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from torch import Tensor, nn
 
 from adapterbench.worker.arms.trainee import BACKWARD, OPTIMIZER, Trainee
-from adapterbench.worker.engines.interface import AfterEachStep
 from adapterbench.worker.operators import LiveTensors, Operation, Watching
 from adapterbench.worker.tensors import size_in_bytes, tensors_of, text_config
+from adapterbench.worker.timing.turns import AfterEachStep
 
 Parts = dict[str, int]
 """Bytes, which add up to the peak."""

@@ -1,41 +1,34 @@
 """Times real optimizer steps in lockstep, after weighing each arm alone."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from adapterbench.errors import InputError, first_line, is_out_of_memory
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.messages import (
-    Event,
-    GenerationTimed,
+    MemorySuspect,
     OutOfMemory,
     Progress,
     Report,
     Skipped,
-    Straining,
-    TrainingTimed,
     TrainingWeighed,
 )
 from adapterbench.schema.training import TrainingMemory
-from adapterbench.stats.samples import Generation
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.sharing import checksum
 from adapterbench.worker.arms.trainee import Trainee, owning_what_it_trains, trainable_copy
-from adapterbench.worker.engines.interface import Request, StepCallbacks
 from adapterbench.worker.passes.bench import Bench, set_up
-from adapterbench.worker.passes.neighbours import watching_neighbours
 from adapterbench.worker.passes.tensor_peaks import weigh_first_step
-from adapterbench.worker.passes.timing import time_rounds
 from adapterbench.worker.tensors import count_parameters, size_in_bytes, storage_of, tensors_of
+from adapterbench.worker.timing.loop import Lineup, time_arms
+from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
+from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns
 from adapterbench.worker.workloads.training_data import STEP
-
-# An interval needs a few steps, whatever the budget.
-_LEAST_STEPS = 3
 
 
 class Learner:
@@ -95,7 +88,7 @@ def measure_training(experiment: Experiment, report: Report) -> None:
         learners, peaks = list[Learner](), dict[str, float]()
         for arm in bench.arms[1:]:
             report(Progress("memory"))
-            report(Straining(arm.name))
+            report(MemorySuspect(arm.name))
             if refusal := None if arm.adapted else _why_not_in_full(arm, bench):
                 report(refusal)
             elif weighed := _admit(arm, bench, report):
@@ -104,46 +97,28 @@ def measure_training(experiment: Experiment, report: Report) -> None:
                 report(TrainingWeighed(arm.name, weighed[1]))
         if not learners:
             raise InputError("No arm could take a training step.")
-        report(Straining(max(peaks, key=peaks.__getitem__)))
-        losses: dict[str, float] = {}
-
-        def relay(event: Event) -> None:
-            if isinstance(event, GenerationTimed):
-                event = TrainingTimed(event.generation, dict(losses))
-            report(event)
-
-        time_steps(bench, learners, relay, losses)
+        report(MemorySuspect(max(peaks, key=peaks.__getitem__)))
+        time_steps(bench, learners, StoppingRule.of(experiment, len(learners)), report)
 
 
 def time_steps(
-    bench: Bench,
-    learners: Sequence[Learner],
-    report: Report,
-    losses: dict[str, float] | None = None,
-    is_enough: Callable[[Generation], bool] | None = None,
+    bench: Bench, learners: Sequence[Learner], rule: StoppingRule, report: Report
 ) -> None:
-    """`losses` is kept up to date with each arm's latest."""
+    """The output of a step is its loss."""
 
-    def once(request: Request) -> tuple[Generation, dict[str, Any]]:
-        runs = {
-            each.arm.name: bench.engine.start(partial(each.step, request), each.arm.activate)
+    def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
+        return {
+            each.arm.name: bench.timer.start(partial(each.step, request), each.arm.activate)
             for each in learners
         }
-        times, latest = bench.scheduler.run(runs)
-        if losses is not None:
-            losses.update(latest)
-        paired = bench.scheduler.pairing == "step"
-        return Generation(STEP, 0, request.size, times, paired, bench.allowance), latest
 
     _require_own_weights(learners)
+    arms = [learner.arm.spec for learner in learners]
+    lineup = Lineup(bench.experiment, arms, start, bench.scheduler, bench.device, bench.allowance)
     for _ in range(bench.experiment.settings.warmup_runs):
         report(Progress("warm_up"))
-        once(bench.requests[STEP][-1])
-    with watching_neighbours(bench.device, report):
-        time_rounds(
-            *(bench.experiment, bench.requests, len(learners), once, lambda _, loss: str(loss)),
-            *(report, is_enough, _LEAST_STEPS),
-        )
+        lineup.run(bench.requests[STEP][-1])
+    time_arms(lineup, bench.requests, replace(rule, least_rounds=ROUNDS_FOR_AN_INTERVAL), report)
     for learner in learners:
         learner.require_frozen_weights()
 

@@ -10,18 +10,18 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoFeatureExtractor, AutoImageProcessor
 
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.devices import Device
-from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.tensors import text_config, unwrapped
+from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks, in_turns
 from adapterbench.worker.workloads.clips import audio_batches
 from adapterbench.worker.workloads.heads import choose_head
-from adapterbench.worker.workloads.interface import Workload, in_turns
+from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.pictures import pictures_of
 from adapterbench.worker.workloads.pretrained import open_checkpoint
 from adapterbench.worker.workloads.prompting import Batch, Prompter, batch_led_by
@@ -110,7 +110,7 @@ class Forward(Workload):
         return not self.prompter or self.prompter.reads_alike(adapter)
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
-        for note in filter(None, [*self._notes, *map(methods.caveat, models)]):
+        for note in filter(None, self._notes):
             report(Note(note))
         settings, requests = self.experiment.settings, Requests()
         sizes = list(dict.fromkeys(settings.batch_sizes or [settings.batch_size]))

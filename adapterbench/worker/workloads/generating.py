@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.devices import Device
-from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.tensors import text_config, unwrapped
+from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks, in_turns
 from adapterbench.worker.workloads.hooks import at_first_call
-from adapterbench.worker.workloads.interface import Workload, in_turns
+from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.pretrained import open_checkpoint
 from adapterbench.worker.workloads.prompting import Batch, Prompter
 from adapterbench.worker.workloads.slices import Slicer, SplitPoints, may_split, plan_splits
@@ -120,7 +120,7 @@ class Generating(Workload):
         return batch.tokens
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
-        notes = [*dict.fromkeys(self.notes), self._resized, *map(methods.caveat, models)]
+        notes = [*dict.fromkeys(self.notes), self._resized]
         if self.prompter.stands_in:
             notes.append("The model has no tokenizer, so each word or mark counts as one token.")
         for note in filter(None, notes):

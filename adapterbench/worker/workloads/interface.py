@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from itertools import zip_longest
 from statistics import fmean
 from typing import Any, ClassVar
 
@@ -13,7 +12,7 @@ from adapterbench.experiment.prompts import Example
 from adapterbench.schema.generation import Output
 from adapterbench.schema.messages import Load, Prompts, Report, Work
 from adapterbench.worker.arms.base import Base
-from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
+from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks
 
 
 class Workload(Base):
@@ -99,8 +98,3 @@ class Answering(ABC):
     @abstractmethod
     def answer_logits(self, model: nn.Module, prompt: list[int], answer: list[int]) -> Tensor:
         """A row for each token of the answer, predicted from all that comes before it."""
-
-
-def in_turns(requests: Requests) -> list[Request]:
-    """One from each category, and round again."""
-    return [request for turn in zip_longest(*requests.values()) for request in turn if request]

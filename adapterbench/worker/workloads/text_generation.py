@@ -16,9 +16,9 @@ from transformers import (
 from adapterbench.experiment.prompts import Example
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
-from adapterbench.worker.engines.interface import Requests
+from adapterbench.worker.timing.turns import Requests, in_turns
 from adapterbench.worker.workloads.generating import Generating
-from adapterbench.worker.workloads.interface import Answering, in_turns
+from adapterbench.worker.workloads.interface import Answering
 
 QUALITY_TOKENS = 8192
 # The default prompts are made for timing, and a default run should spend its time on that.

@@ -11,17 +11,17 @@ from PIL import ImageStat
 from torch import Tensor, nn
 
 from adapterbench.errors import first_line
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Report
 from adapterbench.worker.arms.diffusion_files import OF_A_TEXT_ENCODER, converted
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.devices import Device
-from adapterbench.worker.engines.interface import Request, Requests, StepCallbacks
 from adapterbench.worker.tensors import unwrapped
+from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks, in_turns
 from adapterbench.worker.workloads.hooks import at_first_call
-from adapterbench.worker.workloads.interface import Workload, in_turns
+from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.pipelines import load_pipeline, require_diffusers
 from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import batch_led_by

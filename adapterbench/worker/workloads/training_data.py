@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from adapterbench.errors import InputError
 from adapterbench.worker.arms import methods
-from adapterbench.worker.engines.interface import Request, Requests
 from adapterbench.worker.tensors import text_config, unwrapped
-from adapterbench.worker.workloads.interface import Answering, Workload, in_turns
+from adapterbench.worker.timing.turns import Request, Requests, in_turns
+from adapterbench.worker.workloads.interface import Answering, Workload
 
 STEP = "step"
 Batch = dict[str, Tensor]

@@ -3,7 +3,7 @@ import torch
 from support import IDS, ignore, logits_by_arm, run_here
 from transformers import AutoModelForCausalLM
 
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
 from adapterbench.worker.tensors import tensors_of, unique
@@ -63,7 +63,7 @@ def test_a_brief_generation_first_runs_untimed_on_its_copies(experiment, last_to
     seen = []
     with set_up(load_one(experiment()), ignore) as bench:
         bench.arms[0].model.register_forward_pre_hook(lambda model, args: seen.append(model))
-        bench.last_took["short"] = last_took
+        bench.last_run["short"] = {"prefill": [[last_took]]}
         generation, _ = time_once(bench, bench.requests["short"][0])
     assert (len(seen), len(set(seen)), generation.steps) == (calls, 1, 4)
 

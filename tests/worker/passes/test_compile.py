@@ -5,7 +5,7 @@ import torch
 from support import run_here
 
 from adapterbench import load
-from adapterbench.worker.passes import timing
+from adapterbench.worker.timing import loop
 from benchmarks.small_model import LORA, save_small_model
 
 
@@ -37,8 +37,8 @@ def test_a_compiled_run_is_quiet_and_reports_compiling_apart(experiment, cli, su
 def test_all_arms_are_compiled_before_timing(experiment, traced_only, monkeypatch, cache):
     adapter, calls = LORA | {"init_lora_weights": False}, []
     plain = run_here(experiment(adapter)).generation_info
-    real = timing.time_once
-    monkeypatch.setattr(timing, "time_once", lambda *args: calls.append(1) or real(*args))
+    real = loop.Lineup.run
+    monkeypatch.setattr(loop.Lineup, "run", lambda *args: calls.append(1) or real(*args))
     folder = experiment(adapter, torch_compile=True, cache_implementation=cache)
     info = run_here(folder).generation_info
     assert len({arm.compile.graphs for arm in info.arms.values()}) == 1
@@ -58,7 +58,7 @@ def test_graph_breaks_are_counted_for_their_arm(experiment, traced_only):
 
 
 def test_a_generation_that_compiled_is_timed_again(experiment, monkeypatch):
-    counts, calls, real = iter([0, 1] + [1] * 99), [], timing.time_once
-    monkeypatch.setattr(timing, "graphs_compiled", counts.__next__)
-    monkeypatch.setattr(timing, "time_once", lambda *args: calls.append(1) or real(*args))
+    counts, calls, real = iter([0, 1] + [1] * 99), [], loop.Lineup.run
+    monkeypatch.setattr(loop, "graphs_compiled", counts.__next__)
+    monkeypatch.setattr(loop.Lineup, "run", lambda *args: calls.append(1) or real(*args))
     assert run_here(experiment()).generation_info.sampling.generations == len(calls) - 1

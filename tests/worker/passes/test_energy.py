@@ -9,13 +9,13 @@ from hypothesis import strategies as st
 from support import result_of, run_here, screen_of
 
 from adapterbench import InputError
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.energy import Window, energy_overhead, sound_part
 from adapterbench.worker.devices import Device
-from adapterbench.worker.engines.interface import StepCallbacks
 from adapterbench.worker.passes import measure, meters
 from adapterbench.worker.passes.meters import Counters, open_meter
+from adapterbench.worker.timing.turns import StepCallbacks
 
 QUICK = {"prompts": {"a": ["Hello"]}, "energy_rounds": 3, "energy_block_s": 1, "quality": False}
 

@@ -7,12 +7,13 @@ from types import SimpleNamespace
 import pytest
 from support import ignore
 
-from adapterbench.experiment import load_one
-from adapterbench.schema.messages import GenerationTimed, Measurements, Progress
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.messages import Measurements, Progress, Timed
 from adapterbench.studies import study_named
 from adapterbench.worker.passes import timing
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.meters import Counters
+from adapterbench.worker.timing import loop
 
 
 def first_uses(monkeypatch):
@@ -58,22 +59,22 @@ def test_each_block_of_energy_runs_on_a_new_copy(experiment, monkeypatch):
 
 @pytest.mark.parametrize("stopped", [None, "parent", "worker"])
 def test_a_pause_spends_no_budget_and_is_noted(experiment, monkeypatch, stopped):
-    now, calls, measured, once = [0.0], itertools.count(), Measurements(), timing.time_once
+    now, calls, measured, once = [0.0], itertools.count(), Measurements(), loop.Lineup.run
 
     def a_second_each(*arguments):
         now[0] += 1
         if next(calls) == 1 and stopped == "worker":
             now[0] += 9
-            timing.resumptions.append(0)
+            loop.resumptions.append(0)
         return once(*arguments)
 
     def report(event):
         measured.add(event)
-        if isinstance(event, GenerationTimed) and len(measured.generations) == 1:
+        if isinstance(event, Timed) and len(measured.generations) == 1:
             now[0] += 10 * (stopped == "parent")
 
-    monkeypatch.setattr(timing, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(timing, "time_once", a_second_each)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(loop.Lineup, "run", a_second_each)
     with set_up(load_one(experiment(time_budget_s=8, num_inference_runs=99)), ignore) as bench:
         timing.time_in_lockstep(bench, report)
     assert (len(measured.generations), next(calls)) == (8, 8 + (stopped == "worker"))

@@ -15,12 +15,12 @@ from transformers import GPT2Config
 import adapterbench
 from adapterbench import InputError
 from adapterbench.comparison.comparability import Conditions
-from adapterbench.experiment import load_one
 from adapterbench.experiment.attachments import decode_image, read_image
+from adapterbench.experiment.loading import load_one
 from adapterbench.worker.dry_run import validate_all
-from adapterbench.worker.engines.in_process import InProcess
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
+from adapterbench.worker.timing.in_process import InProcess
 from benchmarks.planted_peft import LORA_LAYER, copy_peft, scaling_the_update
 from benchmarks.tasks import plant_inside
 

@@ -1,0 +1,42 @@
+"""Warnings of changes in the course of a measurement, whatever its purpose and its arms."""
+
+from collections.abc import Iterator, Sequence
+
+from adapterbench.schema.messages import TIMING, Measurements, Timed
+from adapterbench.stats import trends
+from adapterbench.stats.samples import BASE, Generation
+
+_DRIFT = 1.25
+_COLD = 1.3
+
+
+def trend_warnings(measured: Measurements) -> Iterator[str]:
+    for purpose in dict.fromkeys(event.purpose for event in measured.of_kind(Timed)):
+        generations = [event.generation for event in measured.timed(purpose)]
+        if purpose == TIMING:
+            yield from _warnings(generations)
+        elif len(generations[0].arms) > 1:
+            where = purpose.replace("_", " ")
+            yield from (f"In the {where} pass: {text}" for text in _warnings(generations))
+
+
+def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
+    arms = reference, *others = generations[0].arms
+    drift = trends.speed_drift(generations, reference)
+    if drift and not 1 / _DRIFT < drift < _DRIFT:
+        subject = "The base's step time" if reference == BASE else f"The step time of {reference}"
+        yield (
+            f"{subject} drifted by {drift - 1:+.0%} during the run. Pairing cancels "
+            "that in the overheads, but not in the times. Look for throttling or other load."
+        )
+    for arm in others:
+        if halves := trends.overhead_drift(generations, arm, reference):
+            yield (
+                f"The overhead of {arm} drifted from {halves[0]:+.1f}% to {halves[1]:+.1f}% during "
+                "the run. Run it again on a quiet machine, with more warmup_runs."
+            )
+    if cold := [arm for arm in arms if (trends.first_round_excess(generations, arm) or 0) > _COLD]:
+        yield (
+            f"The first timed round of {', '.join(cold)} was much slower than the rest, so warm-up "
+            "may not have finished. Raise warmup_runs."
+        )

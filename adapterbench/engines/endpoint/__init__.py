@@ -1,0 +1,21 @@
+"""A running OpenAI-compatible server that the user names, such as vLLM or SGLang."""
+
+from adapterbench.experiment.engines import IDLE_IN_A_SERVER, REFUSED_BY_A_SERVER, Engine
+
+_OF_A_SERVER_WE_START = (
+    "gguf_type",
+    "gguf_model",
+    "gguf_adapter",
+    "mixed_adapters",
+    "device",
+    "num_threads",
+    "random_weights",
+)
+
+ENGINE = Engine(
+    job=f"{__name__}.deployment:measure",
+    served=True,
+    remote=True,
+    idle=(*IDLE_IN_A_SERVER, *_OF_A_SERVER_WE_START),
+    refused=REFUSED_BY_A_SERVER,
+)

@@ -1,0 +1,121 @@
+"""A running OpenAI-compatible server, such as vLLM, SGLang or llama-server."""
+
+import random
+import secrets
+from contextlib import suppress
+from pathlib import PurePath
+from typing import Any
+
+from adapterbench.engines.llama_cpp.server import ANY_TEXT, lora_scales
+from adapterbench.errors import InputError, ServerError, show, suggest
+from adapterbench.schema.run import EngineInfo
+from adapterbench.worker.servers.client import Client
+from adapterbench.worker.servers.interface import (
+    TOP_TOKENS,
+    Adapter,
+    Completion,
+    Reply,
+    Server,
+    Text,
+    times_between,
+)
+
+# By what a server gives as its models' owner: its name, and the path and key of its version.
+_KINDS = {
+    "vllm": ("vllm", "/version", "version"),
+    "sglang": ("sglang", "/get_server_info", "version"),
+    "llamacpp": ("llama.cpp", "/props", "build_info"),
+}
+# Each prompt begins with these in a new order, which no cache has seen and has as many tokens.
+_WORDS = ("the", "of", "and", "to", "in", "is", "it", "on", "as")
+_MAY_BE_CACHED = len(_WORDS) + 2
+
+
+class Endpoint(Server):
+    def __init__(self, client: Client, base_name: str) -> None:
+        super().__init__(client)
+        listing = client.ask("/v1/models")
+        if not (isinstance(listing, dict) and (models := listing.get("data"))):
+            raise client.error("lists no models at /v1/models. Is it OpenAI-compatible?")
+        self._names = [name for m in models for name in (m["id"], *m.get("aliases", ()))]
+        self._base, self._orders = base_name, set[tuple[str, ...]]()
+        if base_name not in self._names:
+            raise _unknown("--base-name", base_name, self._names)
+        if parent := next((m.get("parent") for m in models if m["id"] == base_name), None):
+            raise InputError(f"--base-name {base_name}: is an adapter of {show(parent)}.")
+        name, path, key = _KINDS.get(models[0].get("owned_by"), ("openai-compatible", "", ""))
+        self.engine = EngineInfo(name=name)
+        self._loras: list[Any] = []
+        with suppress(ServerError, KeyError, TypeError):
+            self.engine.version = str(client.ask(path)[key]) if path else None
+        if name == "llama.cpp":
+            client.stop_reusing_connections()
+            with suppress(ServerError):
+                self._loras = client.ask("/lora-adapters")
+
+    def adapter_named(self, name: str) -> Adapter:
+        if self._loras:
+            for lora in self._loras:
+                file = PurePath(lora["path"])
+                if name in (str(lora["id"]), str(file), file.name, file.stem):
+                    return int(lora["id"])
+            raise _unknown("--adapter-name", name, [PurePath(x["path"]).stem for x in self._loras])
+        if self.engine.name == "sglang":
+            # It would take a bare name for the base.
+            return name if name.startswith(f"{self._base}:") else f"{self._base}:{name}"
+        others = [known for known in self._names if known != self._base]
+        if name not in others and not name.startswith(f"{self._base}:"):
+            raise _unknown("--adapter-name", name, others)
+        return name
+
+    def complete(self, adapter: Adapter, completion: Completion) -> Reply:
+        asked = completion.new_tokens
+        body = self._body(adapter, f"{self._unseen_start()}\n{completion.prompt}", asked)
+        usage_too = {"stream_options": {"include_usage": True}}
+        events = self.client.stream("/v1/completions", body | usage_too)
+        choices = [(at, event["choices"][0]) for at, event in events if event.get("choices")]
+        if not any(choice.get("finish_reason") for _, choice in choices):
+            raise self.client.error("cut a stream short. See its log.")
+        if not (usage := events[-1][1].get("usage")):
+            raise self.client.error("counts no tokens, so equal work cannot be shown.")
+        cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        self.require_work(asked, usage["completion_tokens"], cached * (cached > _MAY_BE_CACHED))
+        if len(choices) == 1 < asked:
+            raise self.client.error("sent a whole reply as one event, so it has no first token.")
+        text = "".join(choice.get("text") or "" for _, choice in choices)
+        return Reply(times_between([at for at, _ in choices], asked), usage["prompt_tokens"], text)
+
+    def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
+        body = self._body(adapter, prompt, 1) | {"logprobs": TOP_TOKENS}
+        found = self.client.ask("/v1/completions", body)["choices"][0].get("logprobs") or {}
+        if found.get("content"):
+            return {each["id"]: each["logprob"] for each in found["content"][0]["top_logprobs"]}
+        return dict((found.get("top_logprobs") or [None])[0] or {})
+
+    def _body(self, adapter: Adapter, prompt: Text, new_tokens: int) -> dict[str, Any]:
+        body = {
+            "model": adapter if isinstance(adapter, str) else self._base,
+            "prompt": prompt,
+            "max_tokens": new_tokens,
+            "temperature": 0,
+            "ignore_eos": True,
+        }
+        if self.engine.name == "llama.cpp":
+            return (
+                body | {"cache_prompt": False} | ANY_TEXT | lora_scales(adapter, len(self._loras))
+            )
+        salted = self.engine.name in ("vllm", "sglang")
+        return body | ({"cache_salt": secrets.token_hex(16)} if salted else {})
+
+    def _unseen_start(self) -> str:
+        while (order := tuple(random.SystemRandom().sample(_WORDS, len(_WORDS)))) in self._orders:
+            pass
+        self._orders.add(order)
+        return " ".join(["A", *order])
+
+
+def _unknown(option: str, name: str, known: list[str]) -> InputError:
+    listed = f"It has {show(known, 300)}." if known else "Start it with the adapter."
+    return InputError(
+        f"{option} {name}: the server has none so named. {suggest(name, known, listed)}"
+    )

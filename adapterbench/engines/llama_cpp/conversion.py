@@ -1,0 +1,118 @@
+"""Finds or makes the GGUF files of an experiment's base and adapters."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from adapterbench.engines.llama_cpp import beyond_llama_cpp, gguf_files
+from adapterbench.errors import InputError, NothingToCompare
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.files import MIB
+from adapterbench.schema.messages import AdapterBuilt, Report, SizeMeasured, Skipped
+from adapterbench.schema.run import ModelFacts, ModelSize, Parameters
+from adapterbench.storage.fingerprint import base_digest
+from adapterbench.worker.arms.lora_pairs import lora_pairs
+from adapterbench.worker.arms.refusals import why_not
+from adapterbench.worker.devices import Device, Meta
+from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.prompting import Prompter
+from adapterbench.worker.workloads.text_generation import TextGeneration
+
+_OWN_FILES = (
+    "Convert it with llama.cpp's scripts, and name the files in gguf_model and gguf_adapter."
+)
+
+
+class Conversion:
+    def __init__(self, experiment: Experiment, report: Report) -> None:
+        self._experiment, self._report = experiment, report
+        self._files: dict[str, Path | None] = {}
+
+    @cached_property
+    def _skeleton(self) -> TextGeneration:
+        """The base's shape and tokenizer, without its weights."""
+        workload = TextGeneration(self._experiment, Meta())
+        config: Any = workload.model.config
+        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        if config.model_type not in gguf_files.ARCHITECTURES:
+            problem = f"is a {config.model_type}, and only Llama and Qwen 2 or 3 are converted"
+        elif self._experiment.gguf_model:
+            return workload
+        elif rope not in gguf_files.ROPE_TYPES:
+            problem = f"has a rope_type, {rope}, that is not converted"
+        elif getattr(config, "sliding_window", None) or getattr(
+            config, "quantization_config", None
+        ):
+            problem = "has a sliding window or quantized weights, which are not converted"
+        else:
+            return workload
+        raise workload.checkpoint.error(f"{problem}. {_OWN_FILES}")
+
+    @property
+    def prompter(self) -> Prompter | None:
+        """None for a user's own base, whose tokenizer only the server has."""
+        return None if self._experiment.gguf_model else self._skeleton.prompter
+
+    def adapter_files(self) -> dict[str, Path | None]:
+        """By arm. One with no adapter has None."""
+        for arm in (arm for arm in self._experiment.arms if not arm.skipped):
+            try:
+                self._files[arm.name] = self._adapter_file(arm) if arm.adapter else None
+            except InputError as error:
+                if not arm.optional:
+                    raise
+                self._report(Skipped(arm.name, why_not(error)))
+        if len(self._files) == 1:
+            raise NothingToCompare("No arm but the base can run in llama.cpp.")
+        return self._files
+
+    def base_file(self) -> Path:
+        experiment, settings = self._experiment, self._experiment.settings
+        if experiment.gguf_model:
+            gguf_files.require_readable(experiment.gguf_model)
+            return experiment.gguf_model
+        workload = self._skeleton
+        config: Any = workload.model.config
+
+        def load() -> Any:
+            # In the checkpoint's own dtype, the weights stay in their file until they are read.
+            dtype = str(workload.checkpoint.load(AutoConfig).dtype or torch.float32)
+            checkpoint = Checkpoint(experiment.changed(dtype=dtype.removeprefix("torch.")))
+            return checkpoint.load_model(workload.auto_class, Device(), quantized=False)
+
+        source = base_digest(experiment) or [experiment.model, workload.revision]
+        identity = [source, settings.random_weights and [settings.seed], config.vocab_size]
+        return gguf_files.base_file(identity, settings.gguf_type, load, workload.prompter.tokenizer)
+
+    def describe(self, base: Path, parameters: int | None) -> ModelFacts:
+        experiment, size = self._experiment, base.stat().st_size
+        for name, file in self._files.items():
+            self._report(SizeMeasured(name, size + (file.stat().st_size if file else 0)))
+        own = experiment.gguf_model
+        return ModelFacts(
+            model_id=own.name if own else experiment.settings.model_id,
+            model_revision=base_digest(experiment)[:40] if own else self._skeleton.revision,
+            base_weights="random"
+            if experiment.settings.random_weights and not own
+            else "pretrained",
+            parameters=Parameters(base_params=parameters),
+            model_size=ModelSize(base_model_bytes=size, base_model_size_mb=round(size / MIB, 4)),
+            base_dtypes=None if own else [experiment.settings.gguf_type],
+        )
+
+    def _adapter_file(self, arm: ArmSpec) -> Path:
+        assert arm.adapter
+        if (file := arm.adapter.weights) and file.suffix == ".gguf":
+            gguf_files.require_readable(file)
+            return file
+        pairs, info = lora_pairs(self._skeleton, arm, beyond_llama_cpp, self._report)
+        if (prompter := self.prompter) and arm.optional and not prompter.reads_alike(arm.adapter):
+            raise InputError(f"{arm.name}: its tokenizer gives other tokens than another's.")
+        size = (file := gguf_files.lora_file(pairs, self._skeleton.model.config)).stat().st_size
+        stored = {"size_bytes": size, "size_mb": round(size / MIB, 4)}
+        self._report(AdapterBuilt(arm.name, info.model_copy(update=stored)))
+        return file

@@ -1,0 +1,91 @@
+"""Starts llama-server with an experiment's arms and prompts."""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from adapterbench.engines.llama_cpp.conversion import Conversion
+from adapterbench.engines.llama_cpp.server import LlamaServer, find_program, gpus_of, llama_server
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.schema.run import EngineInfo, Hardware
+from adapterbench.worker.devices import open_device
+from adapterbench.worker.servers.interface import Adapter, Deployment
+from adapterbench.worker.servers.passes import measure_in_server
+from adapterbench.worker.servers.prompts import as_tokens, longest_request
+from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.prompting import Prompter
+
+
+def measure(experiment: Experiment, report: Report) -> None:
+    with in_llama_cpp(experiment, report) as deployment:
+        measure_in_server(experiment, deployment, report)
+
+
+@contextmanager
+def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]:
+    settings, program = experiment.settings, find_program(experiment.server.program)
+    hardware, placement = _hardware(experiment, program)
+    report(hardware)
+    if names := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
+        report(Note(f"llama-server obeys {', '.join(names)}, which the result does not record."))
+    report(Progress("convert"))
+    conversion = Conversion(experiment, report)
+    files, base = conversion.adapter_files(), conversion.base_file()
+    loras = [file for file in files.values() if file]
+    arms: dict[str, Adapter] = dict.fromkeys(files)
+    arms |= {name: n for n, name in enumerate(name for name, file in files.items() if file)}
+    if settings.concurrency and len(loras) == 1:
+        loras *= settings.mixed_adapters
+    slots = max(len(arms), *settings.concurrency or [1])
+    context = slots * longest_request(experiment, conversion.prompter)
+    options = {"parallel": slots, "ctx-size": context, "threads": hardware.num_threads}
+    report(Progress("start_server"))
+    timeout = settings.request_timeout_s
+    with llama_server(program, base, loras, options | placement, timeout) as server:
+        engine = EngineInfo(name="llama.cpp", version=server.properties.get("build_info"))
+        parameters = server.client.ask("/v1/models")["data"][0]["meta"]["n_params"]
+        report(conversion.describe(base, parameters).model_copy(update={"engine": engine}))
+        prompter = conversion.prompter or Prompter(_InServer(experiment, server), sys.maxsize)
+        room = server.properties["default_generation_settings"]["n_ctx"]
+        requests = as_tokens(experiment, prompter, room, report)
+        trained = {arm.name for arm in experiment.arms if arm.adapter and arm.adapter.trained}
+        yield Deployment(server, requests, arms, [*range(len(loras))], trained, prompter.decode)
+
+
+def _hardware(experiment: Experiment, program: str) -> tuple[Hardware, dict[str, object]]:
+    """Also the options that put the model there."""
+    wanted = experiment.settings.device
+    hardware = open_device("cpu", experiment.settings.num_threads).describe()
+    listed = {} if wanted == "cpu" else gpus_of(program)
+    start = {"auto": "", "mps": "MTL"}.get(wanted, wanted.upper().replace(":", ""))
+    if gpus := {key: name for key, name in listed.items() if key.upper().startswith(start)}:
+        hardware.device = next(iter(gpus)).rstrip("0123456789").lower()
+        hardware.accelerator_type = ", ".join(sorted(set(gpus.values())))
+        hardware.num_accelerators = len(gpus)
+    elif wanted not in ("auto", "cpu"):
+        raise experiment.error("device", f"this llama-server has no {wanted}. Use auto or cpu.")
+    return hardware, {"device": ",".join(gpus) or "none"}
+
+
+class _InServer(Checkpoint):
+    """Stands in for a base's files, and for its tokenizer too."""
+
+    def __init__(self, experiment: Experiment, server: LlamaServer) -> None:
+        self.experiment, self._ask = experiment, server.client.ask
+        self.chat_template = server.properties.get("chat_template")
+
+    def load(self, auto_class: Any, **arguments: Any) -> Any:
+        return self
+
+    def __call__(self, text: str, add_special_tokens: bool) -> dict[str, list[int]]:
+        body = {"content": text, "add_special": add_special_tokens}
+        return {"input_ids": self._ask("/tokenize", body)["tokens"]}
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._ask("/detokenize", {"tokens": ids})["content"])
+
+    def apply_chat_template(self, messages: Any, **_: Any) -> str:
+        return str(self._ask("/apply-template", {"messages": messages})["prompt"])

@@ -1,0 +1,192 @@
+"""Starts llama-server, and has the arms take turns in it, each in a slot of its own."""
+
+import os
+import re
+import secrets
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from statistics import median
+from typing import IO, Any
+
+import numpy as np
+
+from adapterbench.errors import InputError, ServerError
+from adapterbench.worker.process import yield_to_parent
+from adapterbench.worker.servers.client import Client
+from adapterbench.worker.servers.interface import (
+    TOP_TOKENS,
+    Adapter,
+    Completion,
+    Reply,
+    Server,
+    Text,
+    WholeRequest,
+    times_between,
+)
+from adapterbench.worker.timing.turns import Turns
+
+_INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
+# A prefill cannot be cut into turns, and so brings most of the noise. It is repeated instead.
+_PREFILLS = 3
+# llama-server fails a request whose output is no text, as when a turn begins inside a letter.
+ANY_TEXT = {"grammar": r"root ::= [\x01-\uD7FF\uE000-\U0010FFFF]+"}
+
+
+def find_program(named: str | None) -> str:
+    if found := shutil.which(os.path.expanduser(named or "llama-server")):
+        return os.path.abspath(found)
+    problem = f"--llama-server {named}: no such program." if named else "No llama-server on PATH."
+    raise InputError(f"{problem} Install it with {_INSTALL}, or name it with --llama-server.")
+
+
+def gpus_of(program: str) -> dict[str, str]:
+    """Their names, by llama.cpp's own ids such as CUDA0."""
+    done = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=60)
+    return dict(re.findall(r"^\s+([A-Za-z]+\d+): (.+?) \(", done.stdout, re.MULTILINE))
+
+
+def lora_scales(adapter: Adapter, count: int) -> dict[str, Any]:
+    """An empty list would leave every adapter on, so the base needs explicit zeros."""
+    return {"lora": [{"id": index, "scale": int(index == adapter)} for index in range(count)]}
+
+
+@contextmanager
+def llama_server(
+    program: str, base: Path, loras: Sequence[Path], options: dict[str, object], timeout: float
+) -> Iterator["LlamaServer"]:
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    # The key keeps other users out, and us out of another server that took the port first.
+    key = secrets.token_hex(16)
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+        # The option splits its paths at commas.
+        links = [Path(scratch, f"{index}.gguf") for index in range(len(loras))]
+        for link, file in zip(links, loras, strict=True):
+            link.symlink_to(file)
+        options = {"model": base, "host": "127.0.0.1", "port": port, "cache-ram": 0, **options}
+        options |= {"lora": ",".join(link.name for link in links)} if links else {}
+        words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
+        process = subprocess.Popen(
+            [program, *words, "--offline", "--no-webui"],
+            cwd=scratch,
+            env=os.environ | {"LLAMA_API_KEY": key},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            preexec_fn=yield_to_parent if os.name == "posix" else None,
+        )
+        try:
+            with closing(Client(f"http://127.0.0.1:{port}", key, timeout)) as client:
+                _wait_until_ready(client, process, timeout)
+                yield LlamaServer(client, len(loras))
+        except ServerError as error:
+            with suppress(subprocess.TimeoutExpired):
+                raise ServerError(_last_words(process.wait(1), log)) from error
+            raise
+        finally:
+            process.kill()
+            process.wait()
+
+
+def _wait_until_ready(client: Client, process: subprocess.Popen[bytes], timeout: float) -> None:
+    deadline = time.monotonic() + timeout
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(ServerError):
+            client.ask("/health")
+            return
+        time.sleep(0.05)
+    raise ServerError(f"llama-server was not ready after request_timeout_s={timeout:g}. Raise it.")
+
+
+def _last_words(status: int, log: IO[bytes]) -> str:
+    log.seek(0)
+    lines = log.read().decode(errors="replace").splitlines()
+    errors = [line for line in lines if re.search(r"\berror\b|failed|ASSERT", line)]
+    said = re.sub(r"^[\d.]+ \w ", "", "".join(errors[:1] or lines[-1:]))[:400]
+    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
+    return f"llama-server {how}" + (f": {said}" if errors or status > 0 else ".")
+
+
+class LlamaServer(Server):
+    takes_turns = True
+
+    def __init__(self, client: Client, adapters: int) -> None:
+        super().__init__(client)
+        client.stop_reusing_connections()
+        self._adapters, self.properties = adapters, client.ask("/props")
+        if (loaded := len(client.ask("/lora-adapters"))) != adapters:
+            raise ServerError(f"llama-server has {loaded} adapters, and was given {adapters}.")
+
+    def complete(self, adapter: Adapter, completion: Completion) -> Reply:
+        return self.generate(adapter, completion)[0]
+
+    def generate(
+        self, adapter: Adapter, completion: Completion, slot: int = -1, resume: bool = False
+    ) -> tuple[Reply, list[float]]:
+        """Also the times by the server's own clock. To `resume` is to go on from the slot."""
+        asked = completion.new_tokens
+        body = self._body(adapter, completion) | {"id_slot": slot, "cache_prompt": resume}
+        events = self.client.stream("/completion", body | {"timings_per_token": True})
+        if not events or not events[-1][1].get("stop"):
+            raise self.client.error("cut a stream short.")
+        timings = [event["timings"] for _, event in events]
+        last, read = timings[-1], len(completion.prompt)
+        self.require_work(asked, last["predicted_n"], 0 if resume else read - last["prompt_n"])
+        # It holds a token back while that ends in the middle of a letter.
+        since_first = {1: 0.0} | {each["predicted_n"]: each["predicted_ms"] for each in timings}
+        counts = sorted(since_first)
+        moments = np.interp(range(1, asked + 1), counts, [since_first[n] for n in counts])
+        own = [last["prompt_ms"] / 1000, *map(float, np.diff(moments) / 1000)]
+        text = "".join(event["content"] for _, event in events)
+        tokens = [token for _, event in events for token in event.get("tokens", ())]
+        return Reply(times_between([at for at, _ in events], asked), read, text, tokens), own
+
+    def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
+        # A token that ends in the middle of a letter would come back with no probabilities.
+        body = self._body(adapter, Completion(prompt, 1)) | {"grammar": "root ::= [ -~]+"}
+        reply = self.client.ask("/completion", body | {"n_probs": TOP_TOKENS})
+        [first] = reply["completion_probabilities"]
+        return {each["id"]: each["logprob"] for each in first["top_logprobs"]}
+
+    def start(self, adapter: Adapter, completion: Completion, slot: int) -> Turns:
+        return _SlotTurns(self, adapter, completion, slot)
+
+    def _body(self, adapter: Adapter, completion: Completion) -> dict[str, Any]:
+        asked = {"prompt": completion.prompt, "n_predict": completion.new_tokens}
+        fixed = {"ignore_eos": True, "temperature": 0, "cache_prompt": False}
+        return asked | fixed | ANY_TEXT | lora_scales(adapter, self._adapters)
+
+
+class _SlotTurns(WholeRequest):
+    """Each turn is a request. It begins with an untimed step, which pays for changing adapters."""
+
+    def __init__(
+        self, server: LlamaServer, adapter: Adapter, completion: Completion, slot: int
+    ) -> None:
+        super().__init__(server, adapter, completion)
+        self._generate, self._slot, self._tokens = server.generate, slot, list[int]()
+        self._prefills: list[float] = []
+
+    def advance(self, slices: float = float("inf")) -> None:
+        prompt, made = list(map(int, self._completion.prompt)), len(self._tokens)
+        steps = int(min(slices, self._completion.new_tokens - made))
+        if made:
+            again = Completion([*prompt, *self._tokens[:-1]], steps + 1)
+            reply, (_, *times) = self._generate(self._adapter, again, self._slot, True)
+        else:
+            self._generate(self._adapter, Completion(prompt[:1], 1), self._slot)
+            reply, times = self._generate(self._adapter, Completion(prompt, steps), self._slot)
+            self._prefills.append(times[0])
+            if slices == 1 and len(self._prefills) < _PREFILLS:
+                return
+            times[0] = median(self._prefills)
+        # In place of a token that was held back, any other keeps the length right.
+        self._tokens += ([prompt[-1]] * steps + reply.tokens)[-steps:]
+        self.output = Reply([], len(prompt), "", self._tokens)
+        self._record(times)

@@ -1,0 +1,82 @@
+"""What a run knows so far. Each member's result is a view of it, mirrored in a running file."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from adapterbench.analysis.members import seen_by
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.paths import TEMPORARY
+from adapterbench.files import write_atomically
+from adapterbench.runner.assemble import assemble
+from adapterbench.runner.groups import joined
+from adapterbench.schema.encode import encode
+from adapterbench.schema.messages import Event, Failure, Finished, Measurements
+from adapterbench.schema.result import Result
+from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.storage.provenance import Provenance
+from adapterbench.storage.routing import file_stem, keep_earlier
+
+Analyse = Callable[[Experiment, Measurements, Result], None]
+"""Fills in a study's section of the result, from whatever has been measured so far."""
+# The worker waits while the files are written, so that may take this share of the time at most.
+_WRITING_SHARE = 0.01
+
+
+class Record:
+    def __init__(
+        self, members: Sequence[Experiment], analyse: Analyse | None, in_parts: bool
+    ) -> None:
+        """A study `in_parts` learns something only when a part has finished."""
+        self.whole, self.measured = joined(members), Measurements()
+        self._members, self._analyse, self._in_parts = members, analyse, in_parts
+        self._provenances = {member.name: Provenance.of(member) for member in members}
+        self._started = time.monotonic()
+        self._is_mirrored = False
+        self._written_stage: str | None = None
+        self._next_write = 0.0
+
+    def begin_mirroring(self) -> None:
+        """Until the device is ours, a running file of the same name may be another run's."""
+        self._is_mirrored, self._started = True, time.monotonic()
+        for member in self._members:
+            with suppress(OSError):
+                # One that is still there is all that a killed run left.
+                keep_earlier(_running_file(member))
+
+    def end_mirroring(self, member: Experiment) -> None:
+        if self._is_mirrored:
+            with suppress(OSError):
+                _running_file(member).unlink()
+
+    def add(self, event: Event) -> None:
+        self.measured.add(event)
+        now = time.monotonic()
+        if self._in_parts:
+            due = isinstance(event, Finished)
+        else:
+            due = self.measured.stage != self._written_stage or now >= self._next_write
+        if self._is_mirrored and due:
+            for member in self._members:
+                with suppress(OSError):
+                    result = self.result(member, None, BenchmarkStatus.RUNNING)
+                    write_atomically(_running_file(member), encode(result.to_dict()))
+            self._written_stage = self.measured.stage
+            self._next_write = now + (time.monotonic() - now) / _WRITING_SHARE
+
+    def view(self, member: Experiment) -> Measurements:
+        return seen_by(member.name, self.whole, self.measured)
+
+    def result(
+        self, member: Experiment, failure: Failure | None, status: BenchmarkStatus | None = None
+    ) -> Result:
+        measured, took = self.view(member), time.monotonic() - self._started
+        result = assemble(member, self._provenances[member.name], measured, failure, took, status)
+        if self._analyse:
+            self._analyse(member, measured, result)
+        return result
+
+
+def _running_file(member: Experiment) -> Path:
+    return member.root / TEMPORARY / f"{file_stem(member.name, member.command)}.running.json"

@@ -1,0 +1,51 @@
+"""Saves a result where it belongs, or anywhere else, and says what became of it."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from adapterbench.comparison.comparability import Conditions
+from adapterbench.comparison.staleness import folder_change
+from adapterbench.errors import InputError
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.paths import TRACKED
+from adapterbench.schema.encode import encode
+from adapterbench.schema.result import Result
+from adapterbench.storage.reading import read_result
+from adapterbench.storage.routing import destination, file_stem, rescue, store
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    path: Path | None
+    """None if no place at all took the file."""
+    save_error: str | None = None
+    """Why the result is not in the folder where it belongs."""
+    bad_input: bool = False
+    interrupted: bool = False
+    cached: bool = False
+    """Nothing ran, since this result was there already."""
+    replaced: str | None = None
+    """How the work of the result that this one replaced was different."""
+
+
+def save_result(result: Result, experiment: Experiment) -> Outcome:
+    root, text = experiment.root, encode(result.to_dict())
+    replaced = _other_work_replaced(result, experiment)
+    try:
+        return Outcome(result, store(result.run_info, text, root), replaced=replaced)
+    except OSError as error:
+        reason = f"{error.filename2 or error.filename or root}: {error.strerror}"
+        path = rescue(file_stem(experiment.name, experiment.command), text, root)
+        return Outcome(result, path, save_error=reason)
+
+
+def _other_work_replaced(result: Result, experiment: Experiment) -> str | None:
+    if (file := destination(result.run_info, experiment.root)).parent.name == TRACKED:
+        with suppress(InputError):
+            old = read_result(file)
+            unlike = Conditions.of(old).unlike(Conditions.of(result))
+            change = folder_change(old, experiment, result.run_info.identity or {})
+            return change or (f"its {unlike[0].key} differed" if unlike else None)
+    return None

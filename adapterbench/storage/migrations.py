@@ -1,0 +1,81 @@
+"""Brings a stored result up to date as it is loaded, so that no reader need know its age.
+
+These steps only add keys. What a result has stored stays as it is.
+"""
+
+from collections.abc import Callable
+from copy import deepcopy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from scipy.special import stdtrit
+
+from adapterbench.experiment.layers import default_settings
+from adapterbench.experiment.settings import DatasetSettings
+from adapterbench.schema.generation import ArmResult, GenerationInfo, Phase
+from adapterbench.schema.result import Result
+from adapterbench.schema.sections import IntervalParts
+from adapterbench.stats.estimate import Allowance, Estimate, pooled_freedom
+from adapterbench.stats.samples import DECODE, PREFILL
+from adapterbench.storage.fingerprint import METHOD
+
+
+def _from_unversioned(document: dict[str, Any], path: Path) -> None:
+    """PEFT's text generation benchmark writes a subset of version 1, named only by its file."""
+    document["run_info"].setdefault("experiment_name", path.stem)
+    # Nothing says where it was measured, so saving it must never route it to results/.
+    document["run_info"].setdefault("overridden", True)
+
+
+MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {0: _from_unversioned}
+"""Each entry lifts a document, in place, from its version to the next."""
+
+
+def complete(result: Result) -> None:
+    """Fills in the keys that the format has gained within its version."""
+    run, packages = result.run_info, result.meta_info.package_info
+    if run.benchmark_config is not None:
+        _add_newer_settings(run.benchmark_config)
+    if run.fingerprint:
+        packages.setdefault(METHOD, "1" if run.identity else "0")
+    for arm in result.generation_info.arms.values():
+        for figures in (arm, *arm.by_category.values()):
+            for name in (PREFILL, DECODE):
+                if phase := figures[name]:
+                    figures.phases.setdefault(name, Phase(**dict(phase)))
+        if arm.interval_parts is None:
+            arm.interval_parts = _parts_from_intervals(arm, result.generation_info)
+
+
+def _add_newer_settings(settings: dict[str, Any]) -> None:
+    """A setting that is newer than the result had its default."""
+    for key, default in default_settings().items():
+        settings.setdefault(key, deepcopy(default))
+    if isinstance(dataset := settings["dataset"], dict):
+        for key, field in DatasetSettings.model_fields.items():
+            if not field.is_required():
+                dataset.setdefault(key, deepcopy(field.default))
+
+
+def _parts_from_intervals(arm: ArmResult, info: GenerationInfo) -> IntervalParts | None:
+    """The categories' intervals give the degrees of freedom of the whole."""
+    if arm.overhead_pct is None or arm.overhead_ci_pct is None:
+        return None
+    parts = []
+    for name, category in info.by_category.items():
+        figures = arm.by_category.get(name)
+        if figures and figures.overhead_pct is not None and figures.overhead_ci_pct:
+            generations = sum(len(sample.individual_runs) for sample in category.samples)
+            # As the method of that time counted them.
+            freedom = min(generations, 20) - 1 if generations > 1 else 4
+            parts.append(_from_interval(figures.overhead_pct, figures.overhead_ci_pct[1], freedom))
+    whole = _from_interval(arm.overhead_pct, arm.overhead_ci_pct[1], pooled_freedom(parts))
+    return IntervalParts.of(whole)
+
+
+def _from_interval(value: float, high: float, freedom: float) -> Estimate:
+    """By the allowance that it was made with, whatever is assumed today."""
+    certain = Estimate(value, 0.0, freedom, allowance=Allowance(0.15, 0.03))
+    within = max((high - value) ** 2 - (certain.half_width() or 0.0) ** 2, 0.0)
+    return replace(certain, variance=float(within / stdtrit(freedom, 0.975) ** 2))

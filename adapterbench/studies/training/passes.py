@@ -1,5 +1,0 @@
-"""The worker of `training`."""
-
-from adapterbench.worker.passes.training import measure_training
-
-training = measure_training

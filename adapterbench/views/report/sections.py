@@ -1,0 +1,154 @@
+"""The sections of a report and the panel of each result, for the page and for Markdown alike."""
+
+import pkgutil
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import PurePosixPath
+from typing import Any
+
+from adapterbench.comparison.comparability import Conditions
+from adapterbench.comparison.leaderboards import Curve, Group, Leaderboards
+from adapterbench.comparison.result_sets import Entry
+from adapterbench.views import grids
+from adapterbench.views.document import Block, Charts, Fold, Heading, Items, Paragraph
+from adapterbench.views.report import overview, tables
+from adapterbench.views.studies import StudyView, ViewOf
+
+_MOST_INPUTS, _LONGEST_INPUT = 20, 600
+
+
+@dataclass(frozen=True)
+class Section:
+    anchor: str
+    heading: str
+    blocks: list[Block]
+    gist: str = ""
+    """What the list of contents says of it."""
+    search: str = ""
+    """What the page's filter finds it by, where it is about one result."""
+
+
+def sections(found: Leaderboards, view_of: ViewOf) -> Iterator[Section]:
+    for number, group in enumerate(found.groups, 1):
+        title = tables.title(group.conditions)
+        yield Section(f"group-{number}", title, list(_leaderboard(group)), overview.finding(group))
+    for number, entry in enumerate(found.studies, 1):
+        view, search = view_of(entry.result), tables.name_cell(entry).search
+        blocks = list(_study(entry, view))
+        yield Section(f"study-{number}", view.heading(entry.result), blocks, search=search)
+    if found.sweeps:
+        yield Section("sweeps", "Sweeps", [b for curve in found.sweeps for b in _sweep(curve)])
+    if found.histories:
+        table = Fold("As a table", [tables.history_table(found.histories)])
+        yield Section("history", "History", [_charts("history_figures", found.histories), table])
+    if found.unranked:
+        why = Paragraph("These have no interval, so they are too noisy to rank.")
+        yield Section("unranked", "Not ranked", [why, tables.unranked_table(found.unranked)])
+    if found.failed:
+        errors = [f"{entry.name}: {entry.result.run_info.error}" for entry in found.failed]
+        yield Section("failed", "Failed", [Items(errors)])
+    if found.skipped:
+        yield Section("skipped", "Skipped files", [Items(found.skipped)])
+
+
+def panel(entry: Entry, found: Leaderboards, view_of: ViewOf) -> Section:
+    blocks = list(_panel(entry, found, view_of))
+    return Section(tables.anchor(entry), entry.name, blocks)
+
+
+def _drawn(function: str, *arguments: Any) -> Any:
+    """Only a page needs the chart libraries, which are slow to import."""
+    return pkgutil.resolve_name(f"{__package__}.figures:{function}")(*arguments)
+
+
+def _charts(function: str, subject: object) -> Charts:
+    return Charts(partial(_drawn, function, subject))
+
+
+def _leaderboard(group: Group) -> Iterator[Block]:
+    about = [f"{tables.subtitle(group.conditions)}.", overview.untrained(group)]
+    yield Paragraph(" ".join(filter(None, about)), "quiet")
+    if mixed := tables.mixed_code(group):
+        yield Paragraph(mixed, "warning")
+    yield replace(tables.leaderboard(group), sortable=len(group.entries) > 1)
+    if len(group.entries) > 1:
+        narrow = partial(_drawn, "narrow_overhead_chart", group)
+        yield replace(_charts("overhead_figures", group), draw_narrow=narrow)
+        yield _charts("trade_off_figures", group)
+    for entry in group.entries:
+        yield from _under_load(entry)
+    yield Fold("The inputs", list(_inputs(group.conditions)))
+
+
+def _inputs(conditions: Conditions) -> Iterator[Block]:
+    for category, (texts, _) in conditions.prompts.items():
+        yield Heading(category)
+        for text in filter(None, texts[:_MOST_INPUTS]):
+            shown = text if len(text) <= _LONGEST_INPUT else f"{text[:_LONGEST_INPUT]}..."
+            yield Paragraph(shown, "quote")
+
+
+def _under_load(entry: Entry) -> Iterator[Block]:
+    if rows := entry.result.concurrency:
+        yield Heading(f"{entry.name} under load")
+        yield grids.by_load(rows)
+        yield _charts("load_figures", rows)
+
+
+def _study(entry: Entry, view: StudyView) -> Iterator[Block]:
+    apart = "This is a run of its own, so its figures can differ from a leaderboard's."
+    link = "Its config and command", tables.anchor(entry)
+    yield Paragraph(f"{tables.study_subtitle(entry)}. {apart}", "quiet", link=link)
+    yield from _warnings(entry)
+    yield from view.blocks(entry.result)
+    yield Charts(partial(view.figures, entry.result))
+    yield from _under_load(entry)
+
+
+def _sweep(curve: Curve) -> Iterator[Block]:
+    yield Heading(f"Sweep of {curve.experiment} over {', '.join(curve.keys)}")
+    yield Paragraph(f"On {tables.machine(Conditions.of(curve.entries[0].result))}.", "quiet")
+    yield tables.sweep_table(curve)
+    yield _charts("sweep_figures", curve)
+
+
+def _warnings(entry: Entry) -> Iterable[Block]:
+    return (Paragraph(f"Warning: {text}", "warning") for text in entry.result.run_info.warnings)
+
+
+def _panel(entry: Entry, found: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
+    run, energy = entry.result.run_info, entry.result.generation_info.energy
+    yield from map(Paragraph, overview.sentences(entry))
+    yield from _warnings(entry)
+    if energy and energy.source and energy.reason:
+        yield Paragraph(f"Energy: {energy.reason}")
+    if command := overview.command(entry):
+        yield from (Heading("Measure it again"), Paragraph(command, "command"))
+        if run.overridden and not run.sweep:
+            text = "It ran with --set. If that changed the adapter's config, add those fields too."
+            yield Paragraph(text, "quiet")
+    if config := overview.config(entry):
+        yield from (Heading("Config"), Paragraph(config, "code"))
+    if studies := overview.studies_of(entry, found):
+        yield Heading("Studies")
+        for number, study in studies:
+            yield Paragraph(
+                "", link=(view_of(study.result).heading(study.result), f"study-{number}")
+            )
+    for heading, caption, table in tables.details(entry.result):
+        yield Heading(heading)
+        if caption:
+            yield Paragraph(caption, "quiet")
+        yield table
+    yield Paragraph(_origin(entry), "quiet")
+
+
+def _origin(entry: Entry) -> str:
+    file = "/".join(PurePosixPath(entry.place.replace("\\", "/")).parts[-2:])
+    versions = [
+        f"{key.removesuffix('-version')} {version}"
+        for key, version in entry.result.meta_info.package_info.items()
+        if version and key.endswith("-version")
+    ]
+    return f"Measured {entry.started:%Y-%m-%d %H:%M} UTC, in {file}, with {', '.join(versions)}."

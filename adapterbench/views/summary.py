@@ -1,0 +1,158 @@
+"""A result on one screen."""
+
+import io
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from adapterbench.comparison.figures import leading_arm
+from adapterbench.comparison.memory import ram_resolution
+from adapterbench.experiment.engines import engine_label
+from adapterbench.schema.generation import GenerationInfo
+from adapterbench.schema.result import Result
+from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.views import grids
+from adapterbench.views.document import Block, Grid, Paragraph, without_detail
+from adapterbench.views.findings import about_arm, next_step
+from adapterbench.views.studies import StudyView
+from adapterbench.views.terminal import show
+from adapterbench.views.text import (
+    WIDTH,
+    console,
+    counted,
+    number,
+    percent,
+    printable,
+    some,
+)
+
+_STOPS = {
+    "time_budget_s": "until time_budget_s was spent",
+    "num_inference_runs": "all that num_inference_runs asks for",
+    "precision_pct": "until precision_pct was reached",
+}
+
+
+def summary_text(
+    name: str, result: Result, study: StudyView, detailed: bool = False, width: int = WIDTH
+) -> str:
+    screen = console(buffer := io.StringIO())
+    screen.width = width
+    show(screen, summary(name, result, study, detailed))
+    return buffer.getvalue()
+
+
+def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iterator[Block]:
+    run, info = result.run_info, result.generation_info
+    yield Paragraph(_heading(name, result))
+    timed = any(arm.total_time is not None for arm in info.arms.values())
+    if run.status is not BenchmarkStatus.SUCCESS:
+        cause = f": {run.error}" if run.error else ""
+        yield Paragraph(f"{run.status.title()} at stage {run.stage}{cause}", "error", tight=True)
+        if timed:
+            yield Paragraph("The figures are from the samples so far.", tight=True)
+    if conclusion := study.conclusion(result):
+        yield Paragraph(conclusion, "bold")
+    if run.command == "run":
+        yield from _together(_findings(result))
+        if timed:
+            yield from (grid for grid in _tables(result, detailed) if grid.rows)
+    elif timed or study.has_own_times:
+        blocks = study.describe(result)
+        yield from blocks if detailed else without_detail(blocks)
+    if result.concurrency:
+        yield Paragraph(
+            "Under load: the base's figures, and each arm's change with its 95% interval."
+        )
+        yield grids.by_load(result.concurrency)
+    closing = [Paragraph(line) for line in _caveats(info)]
+    if detailed:
+        closing += map(Paragraph, _footer(result))
+    closing += [Paragraph(f"Warning: {warning}", "warning") for warning in run.warnings]
+    if run.command == "run" and timed and (advice := next_step(result)):
+        closing.append(Paragraph(advice))
+    yield from _together(closing)
+
+
+def _together(paragraphs: Iterable[Paragraph]) -> Iterator[Paragraph]:
+    return (replace(each, tight=place > 0) for place, each in enumerate(paragraphs))
+
+
+def _findings(result: Result) -> Iterator[Paragraph]:
+    info = result.generation_info
+    for name, arm in info.arms.items():
+        if sentences := list(about_arm(name, result)):
+            yield Paragraph(sentences[0], "" if arm.skipped else "bold")
+            yield from (Paragraph(f"  {sentence}") for sentence in sentences[1:])
+    if not info.arms and (overhead := info.overall.inference_overhead_pct) is not None:
+        yield Paragraph(f"Overhead {percent(overhead)}, with no interval.")
+
+
+def _tables(result: Result, detailed: bool) -> Iterator[Grid]:
+    info = result.generation_info
+    yield grids.by_category(info, None if detailed else leading_arm(result)[0])
+    if detailed:
+        yield grids.by_arm(info)
+        if any(quality.unchanged is False for quality in (info.quality or {}).values()):
+            yield grids.by_quality(info)
+        yield grids.by_stage(info)
+    yield grids.by_energy(info)
+
+
+def _heading(name: str, result: Result) -> str:
+    hardware, meta = result.run_info.hardware, result.meta_info
+    settings = result.run_info.benchmark_config or {}
+    engine = engine_label(settings["engine"]) if "engine" in settings else None
+    facts = [engine, *(meta.base_dtypes or []), hardware.accelerator_type]
+    if hardware.device == "cpu":
+        facts.append(counted(hardware.num_threads or 0, "thread"))
+    if settings.get("batch_size", 1) != 1:
+        facts.append(f"batches of {settings['batch_size']}")
+    if settings.get("torch_compile"):
+        facts.append("compiled")
+    if meta.base_weights == "random":
+        facts.append("random weights")
+    detail = ", ".join(fact for fact in facts if fact)
+    return printable(f"{name} on {meta.model_id}" + (f" ({detail})" if detail else ""))
+
+
+def _caveats(info: GenerationInfo) -> Iterator[str]:
+    compiled = [
+        f"{name} {c.time:.0f} s with {c.graph_breaks} graph breaks"
+        for name, arm in info.arms.items()
+        if (c := arm.compile)
+    ]
+    if compiled:
+        yield f"Compile: {', '.join(compiled)}; not in the times above"
+    if (energy := info.energy) and energy.source:
+        how = "estimated from load, not measured" if energy.source == "estimated" else "measured"
+        yield f"Energy:  {how}, in {energy.rounds} rounds. {energy.reason or ''}".strip()
+
+
+def _footer(result: Result) -> Iterator[str]:
+    meta, info = result.meta_info, result.generation_info
+    counts, size = meta.parameters, meta.model_size
+    if counts.base_params is not None:
+        mib = number(size.base_model_size_mb, 1)
+        yield f"Base:    {counts.base_params:,} parameters, {mib} MiB"
+    if counts.trainable_params is not None:
+        weights = f", {meta.adapter_weights} weights" if meta.adapter_weights else ""
+        yield (
+            f"Adapter: {counts.trainable_params:,} parameters ({counts.param_ratio or 0:.2%}), "
+            f"{number(size.adapter_size_mb, 2)} MiB{weights}"
+        )
+    if sampling := info.sampling:
+        why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
+        count = counted(sampling.generations, "generation" if info.unit == "tokens" else "run")
+        yield f"Timed:   {count} in {sampling.timed_s:.1f} s{why}"
+        if sampling.shared_with:
+            yield f"Group:   in one lockstep with {some(sampling.shared_with)}"
+        runs = sampling.between_runs and sampling.between_runs.processes
+        how = f"measured over {runs} runs" if runs else "assumed until calibrated"
+        yield (
+            f"Intervals cover this run's noise and the scatter between runs, which is {how}. They "
+            "do not cover another machine, or a cost too rare for this run to meet."
+        )
+    if info.memory.method:
+        resolution = ram_resolution(result, leading_arm(result)[0])
+        how = "a process for each arm" if info.memory.method == "own process" else "subtraction"
+        yield f"Peaks are from {how}. RAM is good to about {resolution:.0f} MiB."

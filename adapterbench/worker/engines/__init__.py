@@ -1,1 +1,0 @@
-"""What runs an arm. The scheduler sees only a `Turns`, whatever engine is behind it."""

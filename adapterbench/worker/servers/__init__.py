@@ -1,0 +1,1 @@
+"""What all engines that run the arms in a server share."""

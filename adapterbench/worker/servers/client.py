@@ -1,0 +1,95 @@
+"""Talks to a server over HTTP, and turns each way in which that fails into a clear error."""
+
+import json
+import re
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from adapterbench.errors import Busy, ServerError, first_line
+from adapterbench.experiment.servers import API_KEY
+
+_LOOPBACK = ("localhost", "127.0.0.1", "::1")
+_LONGEST_WAIT_S = 30
+
+
+class Client:
+    def __init__(self, url: str, key: str | None, timeout: float) -> None:
+        if key and not re.fullmatch(r"[!-~]+", key):
+            raise ServerError(f"${API_KEY} holds a space or a letter that no header can. Mend it.")
+        parts, self._key, self._timeout = urlsplit(url), key, timeout
+        self.address = parts.netloc
+        self._http = httpx.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {key}"} if key else {},
+            timeout=timeout,
+            limits=httpx.Limits(max_connections=None),
+            trust_env=parts.hostname not in _LOOPBACK,
+        )
+
+    def stop_reusing_connections(self) -> None:
+        """llama-server closes one after a stream, without saying so."""
+        self._http.headers["Connection"] = "close"
+
+    def close(self) -> None:
+        self._http.close()
+
+    def ask(self, path: str, body: Any = None) -> Any:
+        with self._response(path, body) as response:
+            return json.loads(response.read())
+
+    def stream(self, path: str, body: dict[str, Any]) -> list[tuple[float, Any]]:
+        """Each event, with the seconds from the request to its arrival."""
+        started = time.perf_counter()
+        with self._response(path, body | {"stream": True}) as response:
+            lines = [(time.perf_counter() - started, line) for line in response.iter_lines()]
+            data = [(at, line[5:].strip()) for at, line in lines if line.startswith("data:")]
+            events = [(at, json.loads(text)) for at, text in data if text != "[DONE]"]
+        for _, event in events:
+            if "error" in event or event.get("object") == "error":
+                raise self.error(f"failed in mid-stream: {self._said(json.dumps(event))}")
+        return events
+
+    def error(self, problem: str) -> ServerError:
+        return ServerError(f"The server at {self.address} {problem}")
+
+    @contextmanager
+    def _response(self, path: str, body: Any) -> Iterator[httpx.Response]:
+        try:
+            with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
+                if not response.is_success:
+                    raise self._refusal(response)
+                yield response
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise self.error(f"cannot be reached ({first_line(error)}). Is it running?") from None
+        except httpx.TimeoutException:
+            raise self.error(
+                f"stalled: it sent nothing for request_timeout_s={self._timeout:g}. Raise that if "
+                "it is only slow."
+            ) from None
+        except httpx.HTTPError as error:
+            problem = f"cut the connection ({self._said(first_line(error))})"
+            raise self.error(f"{problem}. See its log.") from None
+        except ValueError:
+            raise self.error(f"answers {path} with something other than JSON.") from None
+
+    def _refusal(self, response: httpx.Response) -> ServerError:
+        status, said = response.status_code, self._said(response.read().decode(errors="replace"))
+        if status in (401, 403):
+            return self.error(f"refuses access ({status}). Put its key in ${API_KEY}.")
+        if status in (429, 503):
+            wait = response.headers.get("Retry-After", "")
+            problem = "limits the rate" if status == 429 else "is not available"
+            message = str(self.error(f"{problem} ({status}): {said}"))
+            return Busy(message, min(int(wait), _LONGEST_WAIT_S) if wait.isdecimal() else 1)
+        return self.error(f"refuses {response.url.path} ({status}): {said}")
+
+    def _said(self, text: str) -> str:
+        """A server may quote the key."""
+        text = text.replace(self._key, "<key>") if self._key else text
+        message = re.search(r'"(?:message|detail)": ?"((?:[^"\\]|\\.)*)"', text)
+        return " ".join((message[1] if message else text).split())[:300]

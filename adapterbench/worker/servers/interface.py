@@ -1,0 +1,110 @@
+"""What the passes need from a server, whichever it is."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from adapterbench.stats.samples import DECODE, PREFILL, Steps
+from adapterbench.worker.servers.client import Client
+from adapterbench.worker.timing.turns import Requests, Turns
+
+Text = str | list[int]
+"""Token ids, for a server that we started."""
+Adapter = str | int | None
+"""As the server knows it. None is the base."""
+TOP_TOKENS = 5
+
+
+@dataclass(frozen=True)
+class Completion:
+    prompt: Text
+    new_tokens: int
+
+
+@dataclass(frozen=True)
+class Reply:
+    times: list[float]
+    """Seconds to the first token, and then from each to the next."""
+    prompt_tokens: int
+    text: str
+    tokens: list[int] = field(default_factory=list)
+
+
+class Server(ABC):
+    takes_turns = False
+    """Whether a generation can pause for another arm's."""
+
+    def __init__(self, client: Client) -> None:
+        self.client = client
+
+    @abstractmethod
+    def complete(self, adapter: Adapter, completion: Completion) -> Reply:
+        """As a client sees it. Raises unless every token was made, and no cache helped."""
+
+    @abstractmethod
+    def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
+        """Of the likeliest next tokens."""
+
+    def start(self, adapter: Adapter, completion: Completion, slot: int) -> Turns:
+        """Each run under way has another `slot`."""
+        return WholeRequest(self, adapter, completion)
+
+    def require_work(self, asked: int, made: int, cached: int) -> None:
+        if made != asked:
+            raise self.client.error(
+                f"made {made} tokens where {asked} were asked for, so the arms' work would differ. "
+                "It must obey ignore_eos, and have room for the prompt and the output."
+            )
+        if cached > 0:
+            raise self.client.error(
+                f"took {cached} tokens of a prompt from a cache, so its time is no prefill. Turn "
+                "its prompt cache off."
+            )
+
+
+class WholeRequest:
+    def __init__(self, server: Server, adapter: Adapter, completion: Completion) -> None:
+        self.steps: dict[str, Steps] = {}
+        self.last_step: list[float] = []
+        self.output: Any = None
+        self.done = False
+        self._server, self._adapter, self._completion = server, adapter, completion
+
+    def advance(self, slices: float = math.inf) -> None:
+        # A change of adapter costs time, which a server with one adapter never pays.
+        self._server.complete(self._adapter, Completion(self._completion.prompt[:1], 1))
+        self.output = self._server.complete(self._adapter, self._completion)
+        self._record(self.output.times)
+
+    def close(self) -> None:
+        """No request is open between turns."""
+
+    def _record(self, times: Sequence[float]) -> None:
+        for seconds in times:
+            self.last_step = [round(seconds, 7)]
+            self.steps.setdefault(DECODE if self.steps else PREFILL, []).append(self.last_step)
+        self.done = sum(map(len, self.steps.values())) == self._completion.new_tokens
+
+
+def times_between(arrivals: Sequence[float], tokens: int) -> list[float]:
+    """Where a server sends several tokens in one event, they share its time evenly."""
+    arrivals = arrivals[:tokens]
+    moments = np.interp(range(tokens), np.linspace(0, tokens - 1, len(arrivals)), arrivals)
+    return list(map(float, np.diff(moments, prepend=0)))
+
+
+@dataclass(frozen=True)
+class Deployment:
+    server: Server
+    requests: Requests
+    arms: dict[str, Adapter]
+    mixed: list[Adapter]
+    """Those that share the server under a mixed load."""
+    must_differ: set[str]
+    """The arms whose adapters are trained."""
+    decode: Callable[[list[int]], str] | None = None
+    """Turns tokens into text, where the server gives tokens."""

@@ -1,0 +1,66 @@
+"""The load pass. Arms cannot share a moment under load, so they take turns in blocks."""
+
+import itertools
+import time
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.messages import LOAD, LoadBlock, Report
+from adapterbench.worker.devices import Device
+from adapterbench.worker.servers.interface import Adapter, Completion, Deployment, Server
+from adapterbench.worker.timing.lockstep import Scheduler
+from adapterbench.worker.timing.loop import Lineup, retry_while_busy, time_arms
+from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
+from adapterbench.worker.timing.turns import OneTurn, Request, Turns, in_turns
+
+MIXED = "mixed"
+# A client's second request meets a server that is busy already, as most do in service.
+_REQUESTS_PER_CLIENT = 2
+
+
+def measure_load(
+    experiment: Experiment, deployment: Deployment, device: Device | None, report: Report
+) -> None:
+    """Each number of clients is a category, and the output of an arm is its `LoadBlock`."""
+    if not (levels := experiment.settings.concurrency):
+        return
+    arms = {name: [adapter] for name, adapter in deployment.arms.items()}
+    if len(deployment.mixed) > 1:
+        arms[MIXED if MIXED not in arms else f"{MIXED} load"] = deployment.mixed
+    prompts = itertools.cycle(request.payload for request in in_turns(deployment.requests))
+    with ExitStack() as stack:
+        pools = {clients: stack.enter_context(ThreadPoolExecutor(clients)) for clients in levels}
+
+        def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
+            clients = request.size
+            batch = request.payload or list(
+                itertools.islice(prompts, clients * _REQUESTS_PER_CLIENT)
+            )
+            send = partial(_send, deployment.server, pools[clients], batch)
+            return {name: OneTurn(partial(send, arms[name])) for name in names}
+
+        lineup = Lineup(experiment, list(map(ArmSpec, arms)), start, Scheduler("run"), device)
+        requests = {str(clients): [Request(str(clients), 0, clients, None)] for clients in levels}
+        for request in in_turns(requests):
+            # Opens the connections, and shows the server a batch of this size.
+            brief = [Completion(next(prompts).prompt[:1], 2)] * request.size
+            retry_while_busy(partial(lineup.run, replace(request, payload=brief)), report)
+        rule = replace(StoppingRule.in_share_of(experiment, 1), least_rounds=ROUNDS_FOR_AN_INTERVAL)
+        time_arms(lineup, requests, rule, report, LOAD)
+
+
+def _send(
+    server: Server, pool: ThreadPoolExecutor, batch: Sequence[Completion], adapters: list[Adapter]
+) -> tuple[dict[str, float], LoadBlock]:
+    started = time.perf_counter()
+    jobs = [pool.submit(server.complete, *pair) for pair in zip(itertools.cycle(adapters), batch)]
+    # If one is turned away, the others must still end before the round starts again.
+    wait(jobs)
+    seconds = time.perf_counter() - started
+    in_use = len({adapter for adapter in adapters[: len(batch)] if adapter is not None})
+    return {"block": seconds}, LoadBlock(in_use, seconds, [job.result().times for job in jobs])

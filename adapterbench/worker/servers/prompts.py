@@ -1,0 +1,73 @@
+"""An experiment's prompts, as requests to a server."""
+
+import sys
+from collections.abc import Iterable
+
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.generation import Prompt
+from adapterbench.schema.messages import Note, Report
+from adapterbench.worker.servers.interface import Completion, Text
+from adapterbench.worker.timing.turns import Request, Requests
+from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.prompting import Prompter
+
+_TEMPLATE_TOKENS = 256
+_SPARE_TOKENS = 2
+
+
+def as_tokens(experiment: Experiment, prompter: Prompter, context: int, report: Report) -> Requests:
+    def room(category: str) -> int:
+        if (left := context - _new_tokens(experiment, category) - _SPARE_TOKENS) < 1:
+            problem = f"leaves no room for a prompt in the model's context of {context}."
+            raise experiment.error("max_new_tokens", problem)
+        return left
+
+    batches = prompter.batches(1, room, False, "cpu", report)
+    return {
+        name: _requests(
+            experiment, name, ((b.inputs["input_ids"][0].tolist(), b.prompt) for b in group)
+        )
+        for name, group in batches.items()
+    }
+
+
+def as_text(experiment: Experiment, report: Report) -> Requests:
+    """The tokenizer of `model_id` is loaded only where a setting needs one."""
+    settings = experiment.settings
+    texts = {name: list(map(str, group)) for name, group in experiment.prompts.items()}
+    if settings.prompt_tokens or settings.chat_template or settings.dataset:
+        encoded = Prompter(Checkpoint(experiment), sys.maxsize).by_category()
+        texts = {name: [prompt.text for prompt in group] for name, group in encoded.items()}
+        report(
+            Note(f"The prompts were shaped with the tokenizer of model_id, {settings.model_id}.")
+        )
+    return {
+        name: _requests(experiment, name, ((text, Prompt(prompt=text)) for text in group))
+        for name, group in texts.items()
+    }
+
+
+def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
+    """In tokens. Without a tokenizer it is a bound, since no token is shorter than a byte."""
+    settings = experiment.settings
+    if prompter:
+        read = max(len(each.ids) for group in prompter.by_category().values() for each in group)
+    else:
+        texts = (str(prompt) for group in experiment.prompts.values() for prompt in group)
+        read = settings.prompt_tokens or _TEMPLATE_TOKENS + max(len(t.encode()) for t in texts)
+    categories = ["", *settings.category_generation_params]
+    return read + max(_new_tokens(experiment, name) for name in categories) + _SPARE_TOKENS
+
+
+def _new_tokens(experiment: Experiment, category: str) -> int:
+    return int(experiment.settings.generation_params(category)["max_new_tokens"])
+
+
+def _requests(
+    experiment: Experiment, category: str, prompts: Iterable[tuple[Text, Prompt]]
+) -> list[Request]:
+    new_tokens = _new_tokens(experiment, category)
+    return [
+        Request(category, index, len(text), Completion(text, new_tokens), described)
+        for index, (text, described) in enumerate(prompts)
+    ]

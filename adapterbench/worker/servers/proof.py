@@ -1,0 +1,90 @@
+"""A server can serve the base in an adapter's name. Log-probabilities show whether it does."""
+
+from collections.abc import Sequence
+from functools import partial
+from statistics import fmean
+from typing import Any
+
+from adapterbench.analysis.raw import significant
+from adapterbench.errors import ServerError
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.generation import Quality
+from adapterbench.schema.messages import Progress, Report, Scored, Skipped
+from adapterbench.stats.samples import BASE
+from adapterbench.worker.servers.interface import Adapter, Deployment, Text
+from adapterbench.worker.timing.loop import retry_while_busy
+from adapterbench.worker.timing.turns import in_turns
+
+_PROBES, _LONGEST_PROBE = 24, 8
+_LEAST_CHANGE = 1e-4
+_TIMES_THE_NOISE = 3
+Predictions = Sequence[dict[Any, float]]
+
+
+def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report: Report) -> None:
+    """A candidate of `compare` that fails this leaves `deployment.arms`."""
+    server, probes = deployment.server, _probes(deployment)
+
+    def predict(adapter: Adapter) -> Predictions:
+        report(Progress("quality"))
+        asks = (partial(server.log_probabilities, adapter, probe) for probe in probes)
+        if not any(found := [retry_while_busy(ask, report) for ask in asks]):
+            raise server.client.error("gives no log-probabilities to show that an adapter is on.")
+        return found
+
+    base = predict(None)
+    again = _difference(predict(None), base, 0)
+    least = max(_LEAST_CHANGE, _TIMES_THE_NOISE * (again.mean_logit_difference or 0))
+    found = {BASE: Quality(tokens=len(probes))}
+    for arm in (arm for arm in experiment.arms[1:] if arm.name in deployment.arms):
+        adapter = deployment.arms[arm.name]
+        found[arm.name] = _difference(predict(adapter), base, least)
+        if found[arm.name].unchanged and arm.name in deployment.must_differ:
+            if not arm.optional or len(deployment.arms) == 2:
+                raise _not_on(arm.name)
+            report(Skipped(arm.name, str(_not_on(arm.name))))
+            del deployment.arms[arm.name], found[arm.name]
+    for adapter in deployment.mixed[1:] if experiment.settings.concurrency else ():
+        if isinstance(adapter, str) and _difference(predict(adapter), base, least).unchanged:
+            raise _not_on(adapter)
+    if experiment.settings.quality:
+        report(Scored(found))
+
+
+def _not_on(name: str) -> ServerError:
+    return ServerError(
+        f"The log-probabilities of {name} are the base's, so the server did not apply it, or it "
+        "was never trained. Check its name, its weights and that its targets fit this base."
+    )
+
+
+def _probes(deployment: Deployment) -> list[Text]:
+    """The first few words or tokens of the prompts."""
+    prompts = [request.payload.prompt for request in in_turns(deployment.requests)]
+    starts: dict[str, Text] = {}
+    for length in range(_LONGEST_PROBE, 0, -1):
+        for prompt in prompts:
+            start = (
+                " ".join(prompt.split()[:length]) if isinstance(prompt, str) else prompt[:length]
+            )
+            starts[str(start)] = start
+    return list(starts.values())[:_PROBES]
+
+
+def _difference(ours: Predictions, base: Predictions, least: float) -> Quality:
+    pairs = [(one, other) for one, other in zip(ours, base, strict=True) if one and other]
+    # A token that one side does not list is at most as likely as the last that it does.
+    apart = [
+        abs(one.get(token, min(one.values())) - other.get(token, min(other.values())))
+        for one, other in pairs
+        for token in one.keys() | other.keys()
+    ]
+    return Quality(
+        tokens=len(pairs),
+        top1_agreement=fmean(
+            max(a, key=a.__getitem__) == max(b, key=b.__getitem__) for a, b in pairs
+        ),
+        mean_logit_difference=significant(fmean(apart)),
+        max_logit_difference=significant(max(apart)),
+        unchanged=fmean(apart) <= least,
+    )

@@ -1,0 +1,79 @@
+"""How many rounds are wanted, if the budget allows them. A round times one input a category."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+from adapterbench.schema.messages import StopReason, Timed
+from adapterbench.stats.compare import overall
+from adapterbench.stats.samples import Generation
+from adapterbench.stats.sequential import Question
+from adapterbench.stats.stopping import PILOT_ROUNDS, growth_needed
+
+Counts = Mapping[str, int]
+"""By category."""
+_GROWTH_BETWEEN_LOOKS = 1.2
+
+
+class Goal:
+    reason: ClassVar[StopReason] = "num_inference_runs"
+
+    def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
+        """In all. It is asked at the start, and again whenever those rounds are done."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Runs(Goal):
+    """Each input this often."""
+
+    count: int
+
+    def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
+        return {category: self.count * size for category, size in inputs.items()}
+
+
+@dataclass(frozen=True)
+class Precision(Goal):
+    """Until every interval is this many points wide on either side."""
+
+    aim: float
+    reason: ClassVar[StopReason] = "precision_pct"
+
+    def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
+        pilot = {category: max(PILOT_ROUNDS, size) for category, size in inputs.items()}
+        if not timed:
+            return pilot
+        done = Counter(event.generation.category for event in timed)
+        generations = [event.generation for event in timed]
+        growth = growth_needed(generations, self.aim, pilot=done == Counter(pilot))
+        return {category: math.ceil(count * growth) for category, count in done.items()}
+
+
+@dataclass(frozen=True)
+class UntilAnswered(Goal):
+    """Until a question on the second arm against the first is answered, or `most` is reached."""
+
+    question: Question
+    most: Runs
+    earlier: Sequence[Generation] = ()
+    """From another worker. They count towards the answer."""
+
+    def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
+        generations = [*self.earlier, *(event.generation for event in timed)]
+        before = Counter(generation.category for generation in self.earlier)
+        done = Counter(generation.category for generation in generations)
+        if timed:
+            reference, arm = generations[0].arms
+            if self.question.is_answered(overall(generations, arm, reference), early=True):
+                return done - before
+        # Each look is a chance to be wrong, so they come ever more seldom.
+        next_look = max(
+            PILOT_ROUNDS, math.ceil(_GROWTH_BETWEEN_LOOKS * max(done.values(), default=0))
+        )
+        return {
+            category: min(next_look, most) - before[category]
+            for category, most in self.most.rounds(inputs, timed).items()
+        }

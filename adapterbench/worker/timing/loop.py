@@ -1,0 +1,153 @@
+"""The one measuring loop. It takes arms, requests and a stopping rule, and reports `Timed`.
+
+Progress, pauses, retries and the watch for other load are here, so they hold for every command.
+"""
+
+import gc
+import time
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Self, TypeVar
+
+from adapterbench.errors import Busy, ServerError
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.messages import TIMING, Event, Note, Progress, Report, Stopped, Timed
+from adapterbench.stats.estimate import ASSUMED, Allowance
+from adapterbench.stats.samples import Generation
+from adapterbench.worker.devices import Device
+from adapterbench.worker.process import (
+    collector_paused,
+    graphs_compiled,
+    resumptions,
+    settle_allocator,
+)
+from adapterbench.worker.timing.lockstep import Scheduler
+from adapterbench.worker.timing.neighbours import watching_neighbours
+from adapterbench.worker.timing.plan import Plan, StoppingRule
+from adapterbench.worker.timing.turns import OneTurn, Request, Requests, Turns
+
+Outputs = dict[str, Any]
+BlockJob = Callable[[str, Request], tuple[Mapping[str, float], Any]]
+"""Takes an arm's name and a request, and returns its seconds by phase and its output."""
+_COMPILING_TRIES, _BUSY_TRIES = 3, 5
+_PAUSE_S = 2.0
+_Result = TypeVar("_Result")
+
+
+@dataclass(frozen=True)
+class Lineup:
+    """The arms that are timed together. The first is the reference."""
+
+    experiment: Experiment
+    arms: Sequence[ArmSpec]
+    start: Callable[[Sequence[str], Request], Mapping[str, Turns]]
+    """Readies a run of the request for each of the arms named."""
+    scheduler: Scheduler
+    device: Device | None = None
+    """Where the work is done, if that is this machine."""
+    allowance: Allowance = ASSUMED
+    digest: Callable[[Request, Outputs], Outputs] = lambda request, outputs: outputs
+    """Turns the arms' outputs into what is reported of them."""
+
+    @classmethod
+    def in_blocks(
+        cls, experiment: Experiment, arms: Sequence[ArmSpec], job: BlockJob, device: Device | None
+    ) -> Self:
+        """For work that cannot pause, so that the arms take turns at whole jobs."""
+
+        def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
+            return {name: OneTurn(partial(job, name, request)) for name in names}
+
+        return cls(experiment, arms, start, Scheduler("run"), device)
+
+    def run(self, request: Request, names: Sequence[str] = ()) -> tuple[Generation, Outputs]:
+        """Once, by the arms named or else by all."""
+        runs = self.start(names or [arm.name for arm in self.arms], request)
+        times, outputs = self.scheduler.run(runs)
+        generation = Generation(
+            category=request.category,
+            prompt=request.index,
+            size=request.size,
+            times=times,
+            lockstep=self.scheduler.pairing == "step",
+            allowance=self.allowance,
+        )
+        return generation, outputs
+
+
+def time_arms(
+    lineup: Lineup, requests: Requests, rule: StoppingRule, report: Report, purpose: str = TIMING
+) -> list[Timed]:
+    """The `purpose` tags the events, and names the stage on the screen."""
+    plan = Plan(rule, lineup.arms, {category: len(group) for category, group in requests.items()})
+    pauses = _Pauses(report)
+    settle_allocator()
+    watching = watching_neighbours(lineup.device, report) if lineup.device else nullcontext()
+    with watching, collector_paused():
+        for due in plan:
+            pauses.report(Progress(purpose, plan.seconds_left()))
+            request, started = requests[due.category][due.input], pauses.clock()
+            generation, outputs = _run_in_steady_state(lineup, request, due.arms, pauses)
+            timed = Timed(generation, lineup.digest(request, outputs), purpose)
+            pauses.report(timed)
+            gc.collect(0)
+            plan.record(timed, pauses.clock() - started)
+    if pauses.seconds:
+        report(
+            Note(f"The run was paused for {pauses.seconds:.0f} s. That is in no time or budget.")
+        )
+    for member, reason in plan.stopped_by().items():
+        report(Stopped(reason, purpose, member))
+    return plan.timed
+
+
+def retry_while_busy(attempt: Callable[[], _Result], report: Report) -> _Result:
+    """While a server is busy, starts again from the beginning. So no retried request is timed."""
+    tries = 0
+    while True:
+        try:
+            return attempt()
+        except Busy as busy:
+            if (tries := tries + 1) == _BUSY_TRIES:
+                raise ServerError(f"{busy} It did so {tries} times in a row.") from None
+            report(Note("The server turned requests away. Their rounds were run again, whole."))
+            time.sleep(busy.wait)
+
+
+class _Pauses:
+    """Time in which the run stood still, as after Ctrl-Z. It spends no budget."""
+
+    def __init__(self, report: Report) -> None:
+        self._report, self.seconds = report, 0.0
+
+    def clock(self) -> float:
+        return time.perf_counter() - self.seconds
+
+    def report(self, event: Event) -> None:
+        """Ctrl-Z stops only the parent, and the worker then waits here for its reply."""
+        started = time.perf_counter()
+        self._report(event)
+        if (waited := time.perf_counter() - started) > _PAUSE_S:
+            self.seconds += waited
+
+
+def _run_in_steady_state(
+    lineup: Lineup, request: Request, names: Sequence[str], pauses: _Pauses
+) -> tuple[Generation, Outputs]:
+    """Repeats a generation in which torch compiled something, or this process was stopped."""
+    tries = 0
+    while tries < _COMPILING_TRIES:
+        graphs, resumed, started = graphs_compiled(), len(resumptions), time.perf_counter()
+        found = retry_while_busy(partial(lineup.run, request, names), pauses.report)
+        if len(resumptions) > resumed:
+            pauses.seconds += time.perf_counter() - started
+        elif graphs_compiled() == graphs:
+            return found
+        else:
+            tries += 1
+    raise lineup.experiment.error(
+        "torch_compile", "this adapter compiles again in every generation. Turn it off."
+    )
