@@ -19,6 +19,10 @@ class ServerError(Exception):
     """A server failed, or did other work than it was asked to. The message says what to do."""
 
 
+class TooBusy(Exception):
+    """Other work on the machine left too little of the timing undisturbed."""
+
+
 class Busy(ServerError):
     """A server turned a request away, and may take it after `wait` seconds."""
 

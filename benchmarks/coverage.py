@@ -13,19 +13,27 @@ from statistics import fmean, median, stdev
 
 import transformers
 
+from adapterbench.errors import TooBusy
 from adapterbench.experiment.loading import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate
-from adapterbench.worker.passes import measure
+from adapterbench.worker.arms.quantizer import import_what_peft_will
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
 from benchmarks.common import print_table
 from benchmarks.neighbour import CONDITIONS, condition
 from benchmarks.small_model import save_small_model, write_experiment
 
 
-def trial(folder: Path) -> Estimate:
+def trial(folder: Path) -> Estimate | None:
     measured = Measurements()
-    measure(load_one(folder), measured.add)
+    try:
+        with set_up(load_one(folder), measured.add) as bench:
+            warm_up(bench, 1, measured.add)
+            time_in_lockstep(bench, measured.add)
+    except TooBusy:
+        return None
     return overall(measured.generations, "control")
 
 
@@ -37,6 +45,7 @@ def main() -> None:
     # transformers imports these on first use, which would be once in every trial.
     for name in ("LlamaForCausalLM", "PreTrainedTokenizerFast"):
         getattr(transformers, name)
+    import_what_peft_will()
     gc.freeze()
     pool = multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1)
     with tempfile.TemporaryDirectory() as scratch, pool:
@@ -51,13 +60,13 @@ def main() -> None:
         )
         for load in CONDITIONS:
             with condition(load, at_most_s=20 * trials):
-                estimates = [pool.apply(trial, [folder]) for _ in range(trials)]
+                estimates = [found for _ in range(trials) if (found := pool.apply(trial, [folder]))]
             values = [estimate.value for estimate in estimates]
             bounds = [estimate.interval() or (0.0, 0.0) for estimate in estimates]
             halves = [(high - low) / 2 for low, high in bounds]
             held = sum(low <= 0 <= high for low, high in bounds)
             figures = f"{fmean(values):+.2f}", f"{stdev(values):.2f}", f"{median(halves):.2f}"
-            rows.append([load, f"{held} of {trials}", *figures])
+            rows.append([load, f"{held} of {len(estimates)}", *figures])
     print_table(["Machine", "Hold zero", "Mean", "SD", "Half-width"], rows)
 
 

@@ -13,7 +13,7 @@ from adapterbench.engines.llama_cpp.deployment import in_llama_cpp
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.loading import load_one
-from adapterbench.views.text import with_interval
+from adapterbench.views.text import percent, with_interval
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -86,7 +86,7 @@ def one_after_the_other(budget: float) -> float:
     return fmean(100 * (ours / theirs - 1) for ours, theirs in zip(*totals, strict=True))
 
 
-def repeats(runs: int, budget: float) -> None:
+def repeats(runs: int, budget: float, baseline: bool) -> None:
     settings = ["engine=llama.cpp", 'arms=["adapter","control"]', f"time_budget_s={budget}"]
     paired, apart, held = [], [], 0
     print_table(["Adapter", "Decode", "Control", "One after the other"], [])
@@ -96,13 +96,16 @@ def repeats(runs: int, budget: float) -> None:
         )
         arms = ran[0]["results"][0]["generation_info"]["arms"]
         paired.append(arms["adapter"]["overhead_pct"])
-        held += arms["control"]["overhead_ci_pct"][0] <= 0 <= arms["control"]["overhead_ci_pct"][1]
-        apart.append(one_after_the_other(2 * budget / 3))
+        if bounds := arms["control"]["overhead_ci_pct"]:
+            held += bounds[0] <= 0 <= bounds[1]
+        if baseline:
+            apart.append(one_after_the_other(2 * budget / 3))
         shown = (arms["adapter"], arms["adapter"]["decode"], arms["control"])
         cells = (with_interval(arm["overhead_pct"], arm["overhead_ci_pct"]) for arm in shown)
-        print(f"| {' | '.join(cells)} | {apart[-1]:+.1f}% |", flush=True)
+        print(f"| {' | '.join(cells)} | {percent(apart[-1] if apart else None)} |", flush=True)
     for name, values in (("Paired", paired), ("One after the other", apart)):
-        print(f"{name}: mean {fmean(values):+.1f}%, SD {stdev(values):.2f}")
+        if values:
+            print(f"{name}: mean {fmean(values):+.1f}%, SD {stdev(values):.2f}")
     print(f"The control held zero in {held} of {runs}.")
 
 
@@ -111,9 +114,10 @@ def main() -> None:
     parser.add_argument("check", choices=["agreement", "repeats"])
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--budget", type=float, default=30, help="Seconds for three arms.")
+    parser.add_argument("--baseline", action="store_true", help="Also time one after the other.")
     options = parser.parse_args()
     if options.check == "repeats":
-        repeats(options.runs, options.budget)
+        repeats(options.runs, options.budget, options.baseline)
     else:
         with tempfile.TemporaryDirectory() as folder:
             agreement(Path(folder))

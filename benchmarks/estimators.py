@@ -27,7 +27,11 @@ def generations_of(result: Result) -> list[Generation]:
                         for phase, by_arm in times.items()
                     }
                     size = sample.padded_tokens or sample.prompt_tokens or 1
-                    found[run.order] = Generation(name, index, size, times, lockstep)
+                    waits = {
+                        phase: {arm: dict(lost) for arm, lost in by_arm.items()}
+                        for phase, by_arm in (run.waits or {}).items()
+                    }
+                    found[run.order] = Generation(name, index, size, times, lockstep, waits=waits)
     return [found[order] for order in sorted(found)]
 
 

@@ -9,11 +9,10 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
-import adapterbench
 from adapterbench.views.text import with_interval
 from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, fresh_process, print_table
 
-RELEASED = "4c51cad"
+RELEASED = "593a0dc"
 SAMPLE = [
     *("lora/llama-r8", "ia3/llama-default", "dora/llama-r8"),
     *("prefix_tuning/llama-default", "vera/llama-r256"),
@@ -46,24 +45,25 @@ def default_run(old: Path, new: Path, count: int) -> None:
         values = [figure["overhead_pct"] for figure, _ in done]
         widths, walls = [half_width(figure) for figure, _ in done], [wall for _, wall in done]
         figures = (median(walls), median(widths), fmean(values), stdev(values))
-        rows.append([checkout.name, *(f"{figure:.2f}" for figure in figures)])
-    print_table(["Code", "Median wall, s", "Median half-width", "Mean, %", "SD"], rows)
+        intervals = (figure["overhead_ci_pct"] for figure, _ in done)
+        held = sum(low <= fmean(values) <= high for low, high in intervals)
+        rows.append([checkout.name, *(f"{figure:.2f}" for figure in figures), str(held)])
+    print_table(["Code", "Median wall, s", "Median half-width", "Mean, %", "SD", "Hold it"], rows)
 
 
-def stored_suites(old: Path, new: Path) -> None:
-    """The figures are those in each checkout's results/."""
+def suite_sample(old: Path, new: Path, count: int) -> None:
+    """Evenly spaced among the text-generation experiments that may share a group."""
+    folders = (f for f in sorted(ROOT.glob("experiments/*/llama-*")))
+    plain = [f.relative_to(ROOT) for f in folders if not (f / "benchmark_params.json").exists()]
     rows = []
+    sample = [plain[n * len(plain) // count] for n in range(count)]
     for checkout in (old, new):
-        results = [adapterbench.load(file) for file in checkout.glob("results/*--llama-*.json")]
-        runs = [result for result in results if result.run_info.command == "run"]
-        # Each member of a group records the duration of the whole group.
-        seconds = sum(
-            (run.run_info.duration or 0) / (1 + len(sampling.shared_with))
-            for run in runs
-            if (sampling := run.generation_info.sampling)
-        )
-        width = median(half_width(dict(run.headline["adapter"])) for run in runs)
-        rows.append([checkout.name, len(runs), f"{seconds / 60:.1f}", f"{width:.2f}"])
+        paths = (checkout / folder for folder in sample)
+        printed, seconds = fresh_process(checkout / "run.py", *paths, "--force", "--json")
+        figures = [result["headline"]["adapter"] for result in printed["results"]]
+        print(checkout.name, *map(_text, figures), sep="; ", flush=True)
+        width = median(map(half_width, figures))
+        rows.append([checkout.name, len(figures), f"{seconds / 60:.1f}", f"{width:.2f}"])
     print_table(["Code", "Experiments", "Minutes", "Median half-width"], rows)
 
 
@@ -95,7 +95,8 @@ def export(ref: str, folder: Path) -> Path:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["run", "suite"])
+    parser.add_argument("check", choices=["run", "suite", "alone"])
+    parser.add_argument("--sample", type=int, default=10, help="Experiments. Ten make two groups.")
     parser.add_argument("--against", default=RELEASED, help="A git ref. The other side is HEAD.")
     parser.add_argument("--runs", type=int, default=10)
     options = parser.parse_args()
@@ -103,9 +104,10 @@ def main() -> None:
         old, new = export(options.against, Path(top, "old")), export("HEAD", Path(top, "new"))
         if options.check == "run":
             default_run(old, new, options.runs)
-        else:
-            stored_suites(old, new)
+        elif options.check == "alone":
             together_and_alone(new)
+        else:
+            suite_sample(old, new, options.sample)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,15 @@ from support import QUICK, ROOT, git
 
 from adapterbench.cli import main
 from adapterbench.worker.main import failure_of
+from adapterbench.worker.timing.evidence import WITHOUT
 from benchmarks.small_model import LORA, save_small_model, write_experiment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 # The tests run side by side, and a tiny model gains nothing from threads.
 os.environ["OMP_NUM_THREADS"] = "1"
+# They also disturb each other. Those that need evidence of that make up their own.
+os.environ[WITHOUT] = "1"
 
 
 @pytest.fixture(autouse=True)

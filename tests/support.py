@@ -1,5 +1,6 @@
 import pkgutil
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -111,6 +112,25 @@ def synthetic(rng, rounds=6, cost=None, noise=None, categories=(2.0, 20.0), step
             times["decode"] = {name: t[1:, None].tolist() for name, t in both.items()}
         generations.append(Generation(f"prefill {prefill:g}", 0, int(prefill), times))
     return generations
+
+
+def with_waits(rng, generations, bursts=0.02, rate=0.0):
+    """Other work delays steps, in bursts and at a `rate` a second. The system says how much."""
+    found = []
+    for generation in generations:
+        times, waits = {}, {}
+        for phase, by_arm in generation.times.items():
+            starts = rng.random(len(by_arm["base"]) + 7) < bursts
+            busy = np.convolve(starts, np.ones(8), "valid") > 0
+            times[phase], waits[phase] = {}, {}
+            for arm, steps in by_arm.items():
+                own = np.ravel(steps)
+                hit = busy | (rng.random(len(own)) > np.exp(-rate * own))
+                lost = hit * rng.uniform(0.5, 4, len(own))
+                times[phase][arm] = (own + lost)[:, None].tolist()
+                waits[phase][arm] = {int(i): float(lost[i]) for i in np.flatnonzero(hit)}
+        found.append(replace(generation, times=times, waits=waits))
+    return found
 
 
 def white(rng, count):

@@ -16,7 +16,6 @@ def advise(experiment: Experiment, measured: Measurements, figures: GenerationIn
     return [
         *_outputs(experiment, figures),
         *_idle_tokens(figures),
-        *_stalls(figures),
         *_shortfalls(experiment, measured, figures),
         *trend_warnings(measured),
     ]
@@ -74,21 +73,6 @@ def _idle_tokens(figures: GenerationInfo) -> Iterator[str]:
             )
 
 
-def _stalls(figures: GenerationInfo) -> Iterator[str]:
-    for name, arm in figures.arms.items():
-        if arm.interval_parts is None or arm.overhead_pct is None:
-            continue
-        estimate = arm.interval_parts.around(arm.overhead_pct)
-        if any(estimate.reach) and estimate.discounts_much:
-            with_stalls = estimate.value + estimate.discounted
-            stalled, other = (name, "the base") if estimate.discounted > 0 else ("The base", name)
-            yield (
-                f"{stalled} stalled now and then where {other} did not. Counting those stalls, the "
-                f"overhead of {name} would be {with_stalls:+.1f}%, so its interval was widened. If "
-                "this comes back in another run, the stalls are real."
-            )
-
-
 def _shortfalls(
     experiment: Experiment, measured: Measurements, figures: GenerationInfo
 ) -> Iterator[str]:
@@ -109,7 +93,9 @@ def _shortfalls(
             yield f"precision_pct={aim:g} was not reached: {name} is at ±{half:.2f}. {advice}"
     asked_for_runs = experiment.chose("num_inference_runs")
     timed = len({(generation.category, generation.prompt) for generation in measured.generations})
-    if timed < (prompts := sum(map(len, measured.prompts.values()))):
+    prompts = sum(map(len, measured.prompts.values()))
+    # Within a category, the default prompts are equal work.
+    if timed < prompts and (experiment.settings.prompts_file or experiment.settings.dataset):
         yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
     elif measured.stopped_by == "time_budget_s" and not aim and asked_for_runs:
         done = len(measured.generations) / prompts

@@ -10,10 +10,10 @@ import numpy as np
 from adapterbench.analysis.raw import significant
 from adapterbench.schema.concurrency import LoadFigure, UnderLoad
 from adapterbench.schema.messages import LOAD, LoadBlock, Measurements
-from adapterbench.stats.compare import RowMask, jackknife
+from adapterbench.stats.compare import jackknife
 from adapterbench.stats.estimate import Estimate, Interval
+from adapterbench.stats.pairs import Array, Mask
 from adapterbench.stats.samples import BASE
-from adapterbench.stats.weights import Array
 
 Statistic = Callable[[Sequence[LoadBlock]], float]
 
@@ -61,7 +61,7 @@ def _throughput(blocks: Sequence[LoadBlock]) -> float:
 
 
 def _figure(rounds: Sequence[dict[str, LoadBlock]], arm: str, statistic: Statistic) -> LoadFigure:
-    def logarithms(kept: RowMask) -> Array:
+    def logarithms(kept: Mask) -> Array:
         own, base = (
             max(statistic([blocks[name] for blocks in compress(rounds, kept)]), 1e-9)
             for name in (arm, BASE)

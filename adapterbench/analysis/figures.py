@@ -37,6 +37,7 @@ from adapterbench.schema.messages import (
 )
 from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, IntervalParts, Overhead
 from adapterbench.stats.compare import PairedTimes, compare
+from adapterbench.stats.disturbance import is_too_disturbed, undisturbed_share
 from adapterbench.stats.estimate import Estimate, mean_of
 from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category, with_arms
 from adapterbench.stats.verdicts import judge
@@ -97,7 +98,9 @@ def _arm(
     if (arm := ArmResult.model_validate(facts)).skipped:
         return arm
     peaks = measured.of_kind(Peak, name)
-    comparisons = compare(measured.generations, name)
+    # A run that was cut short may not have made up for what was disturbed.
+    is_sound = not is_too_disturbed(measured.generations, name, BASE)
+    comparisons = compare(measured.generations, name) if is_sound else {}
     timed = {key: (paired, with_arms(groups[key], name)) for key, paired in comparisons.items()}
     arm.generations = sum(len(group) for _, group in timed.values()) or None
     by_category = {
@@ -221,13 +224,14 @@ def _sampling(
 ) -> Sampling | None:
     if not measured.generations:
         return None
-    reached = None
+    reached, share = None, undisturbed_share(measured.generations)
     if aim := settings.precision_pct:
         intervals = [arm.overhead_ci_pct for arm in arms.values() if arm.overhead_pct is not None]
         reached = all(ci and (ci[1] - ci[0]) / 2 <= aim + 0.001 for ci in intervals)
     return Sampling(
         generations=len(measured.generations),
         timed_s=round(sum(g.total(arm) for g in measured.generations for arm in g.arms), 2),
+        undisturbed=None if share is None else round(share, 3),
         stopped_by=measured.stopped_by,
         precision_reached=reached,
         shared_with=measured.shared_with,

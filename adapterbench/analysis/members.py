@@ -43,7 +43,8 @@ def _own_part(event: Event, member: str, names: Mapping[str, str]) -> Event | No
             return Scored(_own(event.by_arm, names))
         case Timed():
             times = {phase: _own(arms, names) for phase, arms in event.generation.times.items()}
-            generation = replace(event.generation, times=times)
+            waits = {phase: _own(arms, names) for phase, arms in event.generation.waits.items()}
+            generation = replace(event.generation, times=times, waits=waits)
             if generation.arms == [BASE]:
                 # The others went on after this member's budget was spent.
                 return None

@@ -55,4 +55,9 @@ def _run(generation: Generation, order: int, subject: str | None, arms: list[str
             for phase, by_arm in slices.items()
         },
         slice_times=slices if any(len(step) > 1 for step in steps) else None,
+        waits={
+            phase: {arm: list(lost.items()) for arm, lost in by_arm.items()}
+            for phase, by_arm in generation.waits.items()
+        }
+        or None,
     )

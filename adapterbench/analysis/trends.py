@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from adapterbench.schema.messages import TIMING, Measurements, Timed
 from adapterbench.stats import trends
+from adapterbench.stats.disturbance import waits_for_itself
 from adapterbench.stats.samples import BASE, Generation
 
 _DRIFT = 1.25
@@ -30,6 +31,12 @@ def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
             "that in the overheads, but not in the times. Look for throttling or other load."
         )
     for arm in others:
+        for one, other in ((arm, reference), (reference, arm)):
+            if waits_for_itself(generations, one, other):
+                yield (
+                    f"The threads of {one} waited for a core far more often than those of {other}, "
+                    "so they compete. That counts as its cost. Try a lower num_threads."
+                )
         if halves := trends.overhead_drift(generations, arm, reference):
             yield (
                 f"The overhead of {arm} drifted from {halves[0]:+.1f}% to {halves[1]:+.1f}% during "

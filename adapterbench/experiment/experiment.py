@@ -95,19 +95,12 @@ class Experiment:
         return replace(self, settings=self.settings.model_copy(update=settings))
 
     def with_long_budget(self) -> "Experiment":
-        """The default budget is for a plain run. A study or a server needs longer."""
+        """The default budget is for a plain run. A study needs longer, and so do whole runs."""
         key = "time_budget_s"
         by_default = origin(self.layers, key).folder in (self.layers[0].folder, self.root)
         if by_default and not self.chose(key):
             return self.changed(time_budget_s=_LONG_BUDGET_S)
         return self
-
-    @property
-    def overrun_s(self) -> float:
-        """How far a slow machine may overrun a budget that nobody chose."""
-        return (self.with_long_budget().settings.time_budget_s or 0) - (
-            self.settings.time_budget_s or 0
-        )
 
     def budget_factor(self, arms: int) -> float:
         """A study's budget and timeout grow with its arms, to time each as often as in a run."""

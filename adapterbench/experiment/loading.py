@@ -100,7 +100,7 @@ def inspect_folder(
         )
     with noting(problems):
         warnings += check_engine(experiment)
-    if experiment.engine.served:
+    if experiment.engine.served or experiment.settings.pairing == "run":
         experiment = experiment.with_long_budget()
     experiment = replace(experiment, warnings=[*warnings, *experiment.warnings])
     return replace(experiment, trust_remote_code=trust_remote_code), problems

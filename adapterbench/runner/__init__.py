@@ -69,7 +69,8 @@ def run_members(
             failure = Failure(f"stopped by {cancellation.signal or 'SIGINT'}")
         except OSError as error:
             failure = Failure(f"{type(error).__name__}: {error}")
-        may_retry = len(members) > 1 and status is not BenchmarkStatus.CANCELLED
+        hits_all = status is BenchmarkStatus.CANCELLED or (failure and failure.too_busy)
+        may_retry = len(members) > 1 and not hits_all
         if may_retry and failure:
             progress(
                 Finished(f"A group of {len(members)} failed, so each runs alone: {failure.cause}")

@@ -115,6 +115,7 @@ class RunTimes(Section):
     order: int | None = None
     step_times: dict[str, dict[str, list[float]]] = {}
     slice_times: dict[str, dict[str, list[list[float]]]] | None = None
+    waits: dict[str, dict[str, list[tuple[int, float]]]] | None = None
 
 
 class Prompt(Section):
@@ -159,6 +160,7 @@ class Memory(Section):
 class Sampling(Section):
     generations: int
     timed_s: float
+    undisturbed: float | None = None
     stopped_by: str | None = None
     precision_reached: bool | None = None
     shared_with: list[str] = []

@@ -41,6 +41,12 @@ class Progress(Message):
     """Which part of a study of several runs this is."""
 
 
+class Forecast(Message):
+    """What one round of all arms will take. The timing takes that or its budget."""
+
+    round_s: float
+
+
 class Finished(Message):
     """A line for the screen, on one such part."""
 
@@ -186,6 +192,7 @@ class Failure(Message):
     bad_input: bool = False
     out_of_memory: bool = False
     all_skipped: bool = False
+    too_busy: bool = False
 
 
 @dataclass

@@ -45,8 +45,6 @@ class IntervalParts(Section):
     within_sd: float
     degrees_of_freedom: float
     between_sd: float
-    discounted_pct: float = 0.0
-    discounted_sd: float = 0.0
 
     @classmethod
     def of(cls, estimate: Estimate) -> Self | None:
@@ -56,16 +54,11 @@ class IntervalParts(Section):
             within_sd=round(math.sqrt(estimate.variance), 4),
             degrees_of_freedom=round(estimate.degrees_of_freedom, 4),
             between_sd=round(estimate.between, 4),
-            discounted_pct=round(estimate.discounted, 4),
-            discounted_sd=round(math.sqrt(estimate.discounted_variance), 4),
         )
 
     def around(self, value: float) -> Estimate:
         return Estimate(
-            *(value, self.within_sd**2, self.degrees_of_freedom),
-            between_runs=self.between_sd,
-            discounted=self.discounted_pct,
-            discounted_variance=self.discounted_sd**2,
+            value, self.within_sd**2, self.degrees_of_freedom, between_runs=self.between_sd
         )
 
 

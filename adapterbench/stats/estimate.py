@@ -13,12 +13,6 @@ Verdict = Literal["slower", "faster", "same", "unsure"]
 Interval = tuple[float, float]
 SAME_WITHIN_PCT = 1.0
 
-# Noise falls on both arms, so discounted time this many standard errors from zero is suspect.
-# Two equal stalls on one side reach 1.4. docs/performance.md has both error rates.
-_ONE_SIDED = 1.2
-# A short run may meet only one, which reaches 1. That counts if it is too large to overlook.
-_LONE_STALL = 0.9
-
 
 class Allowance(NamedTuple):
     """The standard deviation between fresh runs: in points, and as a share of the overhead.
@@ -44,16 +38,10 @@ class Estimate:
     variance: float | None = None
     degrees_of_freedom: float = 1.0
     influence: tuple[float, ...] = ()
-    """How each stretch of the run moves the value. The squares add up to `variance`."""
+    """How each stretch of the run moves the value."""
     between_runs: float | None = None
     """A standard deviation, where it is not the usual one for an overhead of this size."""
     allowance: Allowance = ASSUMED
-    discounted: float = 0.0
-    """Points of the arm's own time that the value leaves out as noise. Negative for the base's."""
-    discounted_variance: float = 0.0
-    inherited_reach: tuple[float, float] | None = None
-    """For a difference of two estimates, in place of a discounted time of its own."""
-
     lowest: float = -100.0
     """No time falls by over 100%. A difference of two overheads has no such limit."""
 
@@ -62,24 +50,6 @@ class Estimate:
         if self.between_runs is not None:
             return self.between_runs
         return math.hypot(self.allowance.points, self.allowance.share * self.value)
-
-    @property
-    def discounts_much(self) -> bool:
-        """Whether counting the discounted time would take the value out of its plain interval."""
-        return abs(self.discounted) > (self.half_width() or 0.0)
-
-    @property
-    def reach(self) -> tuple[float, float]:
-        """How far below and above the value the interval must go, for time discounted on one side.
-
-        Such time may be a rare but real cost, and there may be more of it than this run met.
-        """
-        error = math.sqrt(self.discounted_variance)
-        suspect = _LONE_STALL if self.discounts_much else _ONE_SIDED
-        if self.inherited_reach or abs(self.discounted) <= suspect * error:
-            return self.inherited_reach or (0.0, 0.0)
-        points = abs(self.discounted) + 2 * error
-        return (0.0, points) if self.discounted > 0 else (points, 0.0)
 
     def half_width(self, confidence: float = 0.95) -> float | None:
         if self.variance is None:
@@ -93,8 +63,7 @@ class Estimate:
     def interval(self, confidence: float = 0.95) -> Interval | None:
         if (half := self.half_width(confidence)) is None:
             return None
-        below, above = (max(half, points) for points in self.reach)
-        return max(self.value - below, self.lowest), self.value + above
+        return max(self.value - half, self.lowest), self.value + half
 
     def verdict(self) -> Verdict:
         return verdict_on(self.interval())
@@ -115,10 +84,7 @@ def difference(old: Estimate, new: Estimate) -> Estimate:
     if old.variance is None or new.variance is None:
         return Estimate(value)
     variance, freedom = old.variance + new.variance, pooled_freedom([old, new])
-    reach = new.reach[0] + old.reach[1], new.reach[1] + old.reach[0]
-    return Estimate(
-        value, variance, freedom, between_runs=between, inherited_reach=reach, lowest=-math.inf
-    )
+    return Estimate(value, variance, freedom, between_runs=between, lowest=-math.inf)
 
 
 def pooled_freedom(estimates: Sequence[Estimate]) -> float:
@@ -134,13 +100,13 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
     variances = [e.variance for e in estimates if e.variance is not None]
     if len(variances) < len(estimates):
         return Estimate(value)
-    freedom = pooled_freedom(estimates)
+    variance, freedom = sum(variances), pooled_freedom(estimates)
     # A slow change moves all of them at once, and does not average out between them.
-    stretches = zip_longest(*(estimate.influence for estimate in estimates), fillvalue=0.0)
-    together = sum(sum(stretch) ** 2 for stretch in stretches)
+    stretches = list(zip_longest(*(estimate.influence for estimate in estimates), fillvalue=0.0))
+    if (together := sum(sum(stretch) ** 2 for stretch in stretches)) > variance:
+        # The further it exceeds the rest, the more the interval rests on these few stretches.
+        share = variance / together
+        variance, freedom = together, 1 / (share / freedom + (1 - share) / (len(stretches) - 1))
     return Estimate(
-        *(value, max(sum(variances), together) / len(estimates) ** 2, freedom),
-        allowance=estimates[0].allowance,
-        discounted=fmean(estimate.discounted for estimate in estimates),
-        discounted_variance=fmean(e.discounted_variance for e in estimates) / len(estimates),
+        value, variance / len(estimates) ** 2, freedom, allowance=estimates[0].allowance
     )

@@ -1,7 +1,7 @@
 """Raw timings."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from adapterbench.stats.estimate import ASSUMED, Allowance
 
@@ -11,6 +11,9 @@ PREFILL, DECODE = "prefill", "decode"
 
 Steps = list[list[float]]
 """Seconds, by step and then by slice of that step. A step that was not cut has one slice."""
+
+Waits = dict[int, float]
+"""The seconds that each disturbed slice lost, by its place among all slices of its phase."""
 
 
 @dataclass(frozen=True)
@@ -24,9 +27,11 @@ class Generation:
     times: dict[str, dict[str, Steps]]
     """By phase, then by arm."""
     lockstep: bool = True
-    """Whether the arms took turns within it, rather than running one after the other."""
+    """Whether the arms took turns within it, and each slice was timed on its own."""
     allowance: Allowance = ASSUMED
     """That of the machine that timed it."""
+    waits: dict[str, dict[str, Waits]] = field(default_factory=dict)
+    """By phase, then by arm. Empty where the system gives no evidence."""
 
     @property
     def arms(self) -> list[str]:
@@ -42,6 +47,12 @@ class Generation:
         """Generated, in a task that generates any."""
         counts = [len(self.times[p][self.arms[0]]) for p in (PREFILL, DECODE) if p in self.times]
         return sum(counts) or None
+
+    def slices(self, phase: str, arm: str) -> list[float]:
+        return [seconds for step in self.times[phase][arm] for seconds in step]
+
+    def waits_of(self, phase: str, arm: str) -> Waits:
+        return self.waits.get(phase, {}).get(arm, {})
 
     def total(self, arm: str) -> float:
         return sum(sum(step) for by_arm in self.times.values() for step in by_arm[arm])

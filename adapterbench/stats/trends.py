@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from statistics import median
 
 from adapterbench.stats.compare import overall
+from adapterbench.stats.disturbance import is_too_disturbed
 from adapterbench.stats.samples import Generation, by_category, with_arms
 
 Groups = list[list[Generation]]
@@ -24,7 +25,10 @@ def overhead_drift(
     halves = [_halves(group) for group in _long_enough(with_arms(generations, arm), 4)]
     if not halves:
         return None
-    early, late = (overall([g for pair in halves for g in pair[i]], arm, reference) for i in (0, 1))
+    parts = [[generation for pair in halves for generation in pair[i]] for i in (0, 1)]
+    if any(is_too_disturbed(part, arm, reference) for part in parts):
+        return None
+    early, late = (overall(part, arm, reference) for part in parts)
     allowed = math.hypot(early.half_width(0.995) or math.inf, late.half_width(0.995) or math.inf)
     return (early.value, late.value) if abs(late.value - early.value) > allowed else None
 

@@ -23,7 +23,7 @@ _TOKENIZER = re.compile(
 _MODEL = re.compile(r"(.*config|model_index|.*\.index)\.json|.*\.safetensors|.*model.*\.bin")
 INCIDENTAL = BenchmarkConfig.with_role("incidental")
 METHOD = "adapterbench-method"
-METHOD_VERSION = "1"
+METHOD_VERSION = "2"
 """Raise it with a change that would move a figure. That makes every stored result stale."""
 Identity = dict[str, str | None]
 _SAMPLES, _SAMPLE_BYTES = 256, 2**16

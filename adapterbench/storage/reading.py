@@ -53,4 +53,5 @@ def _without_step_times(section: dict[str, Any]) -> dict[str, Any]:
     if "order" in section and "step_times" in section:
         del section["step_times"]
         section.pop("slice_times", None)
+        section.pop("waits", None)
     return section

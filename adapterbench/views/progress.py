@@ -1,5 +1,6 @@
 """Progress on standard error. It is drawn only on an event, when no step is being timed."""
 
+import math
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -11,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.schema.messages import Event, Finished, Note, Progress
+from adapterbench.schema.messages import Event, Finished, Forecast, Note, Progress
 from adapterbench.views.text import console, printable
 
 _STAGES = {
@@ -25,6 +26,7 @@ _STAGES = {
     "memory": "measuring memory",
     "warm_up": "warming up",
     "timing": "timing",
+    "making_up": "timing on, since other work disturbed too much of it",
     "counting": "counting the work of a step",
     "convert": "converting to GGUF, unless that is cached",
     "start_server": "starting llama-server",
@@ -34,7 +36,6 @@ _STAGES = {
     "answer_loss": "scoring the answers",
 }
 _PLAIN_EVERY_S = 15
-_USUAL_SET_UP_S = 20
 
 
 class ProgressView:
@@ -49,8 +50,9 @@ class ProgressView:
         clock: Callable[[], float] = time.monotonic,
         budget: float | None = None,
     ) -> None:
-        """Until the timing begins, its `budget` is most of the time that is left."""
-        self._budget, self._began = budget, time.monotonic()
+        """Until the timing begins, its `budget` or its first round is most of the time left."""
+        self._budget = budget or 0.0
+        self._timing_s: float | None = None
         self._screen, self._name, self._clock = screen, printable(name), clock
         self._stage, self._stages = "", {**_STAGES, **(stages or {})}
         self._stage_began = self._printed = 0.0
@@ -82,6 +84,8 @@ class ProgressView:
         with suppress(OSError, SystemExit):
             if isinstance(event, Progress):
                 self._draw(event)
+            elif isinstance(event, Forecast):
+                self._timing_s, self._printed = max(self._budget, event.round_s), -math.inf
             elif isinstance(event, Finished):
                 self._screen.print(printable(event.text), soft_wrap=True)
             elif isinstance(event, Note) and self._stage in ("", "waiting"):
@@ -93,10 +97,10 @@ class ProgressView:
         now, left = self._clock(), event.seconds_left
         if changed := event.stage != self._stage:
             self._stage, self._stage_began = event.stage, now
-        if event.stage == "timing" or event.about:
-            self._budget = None
-        if self._budget and event.stage != "waiting":
-            left = self._budget + max(left or 0, _USUAL_SET_UP_S - (time.monotonic() - self._began))
+        if self._timing_s and event.stage == "timing":
+            left, self._timing_s = max(left or 0, self._timing_s), None
+        elif self._timing_s:
+            left = self._timing_s + (left or 0)
         name = printable(event.about or self._name)
         line = f"{name}: {self._stages.get(event.stage, event.stage)}"
         if left is not None:

@@ -144,6 +144,8 @@ def _footer(result: Result) -> Iterator[str]:
         why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
         count = counted(sampling.generations, "generation" if info.unit == "tokens" else "run")
         yield f"Timed:   {count} in {sampling.timed_s:.1f} s{why}"
+        if sampling.undisturbed is not None:
+            yield f"Counted: the {sampling.undisturbed:.0%} of the slices that nothing disturbed"
         if sampling.shared_with:
             yield f"Group:   in one lockstep with {some(sampling.shared_with)}"
         runs = sampling.between_runs and sampling.between_runs.processes

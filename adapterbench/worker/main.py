@@ -15,6 +15,7 @@ from adapterbench.errors import (
     InputError,
     NothingToCompare,
     ServerError,
+    TooBusy,
     first_line,
     is_out_of_memory,
 )
@@ -70,6 +71,8 @@ def main() -> None:
 def failure_of(error: Exception) -> Failure:
     if isinstance(error, InputError):
         return Failure(str(error), bad_input=True, all_skipped=isinstance(error, NothingToCompare))
+    if isinstance(error, TooBusy):
+        return Failure(str(error), too_busy=True)
     if isinstance(error, ServerError):
         return Failure(str(error))
     cause = f"{type(error).__name__}: {first_line(error)}"

@@ -11,6 +11,7 @@ from pathlib import Path
 from adapterbench.files import MIB
 
 _PR_SET_PDEATHSIG = 1
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 resumptions: list[int] = []
 """One entry for each time that this process went on after being stopped."""
 
@@ -26,12 +27,18 @@ def count_resumptions() -> None:
 
 
 def settle_allocator() -> None:
-    """Has glibc keep freed memory for reuse, as it does in any process that has freed this much.
+    """Has glibc keep freed memory for reuse, and has that memory ready.
 
-    Until then it hands a long prompt's activations back to the system, and whichever arm comes
-    next pays for the page faults. It learns from blocks of up to 32 MiB.
+    Otherwise it hands a long prompt's activations back to the system, and whichever arm comes next
+    pays for the page faults. Somebody else's program keeps its limits: there glibc only learns from
+    these blocks, as it does in any process that has freed so much.
     """
-    bytes(31 * MIB)
+    if is_worker():
+        with suppress(OSError, AttributeError, TypeError):
+            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
+            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+    blocks = [b"." * (31 * MIB) for _ in range(4)]
+    blocks.clear()
 
 
 def yield_to_parent() -> None:

@@ -145,7 +145,7 @@ def change_with(cli, **parts):
     return run.json()["experiments"][0]["arms"]["adapter"]
 
 
-@pytest.mark.parametrize("parts", [{"between_sd": 2}, {"discounted_pct": 4, "discounted_sd": 1}])
+@pytest.mark.parametrize("parts", [{"between_sd": 2}, {"within_sd": 2}])
 def test_every_part_of_an_interval_reaches_the_diff(cli, parts):
     assert change_with(cli)["regression"]
     assert not change_with(cli, **parts)["regression"]

@@ -23,6 +23,7 @@ from adapterbench.errors import ServerError
 from adapterbench.experiment.loading import load_one
 from adapterbench.runner.supervisor import supervise
 from adapterbench.worker.servers.interface import Completion, Reply
+from adapterbench.worker.timing.evidence import Evidence
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 pytestmark = pytest.mark.skipif(
@@ -147,8 +148,8 @@ def test_a_cached_prompt_and_an_adapter_that_is_off_fail_the_run(trained, monkey
         with pytest.raises(ServerError, match="log-probabilities of adapter are the base's"):
             run_here(folder)
     with in_llama_cpp(load_one(folder), ignore) as deployment:
-        server, stream = deployment.server, deployment.server.client.stream
-        server.client.stream = lambda path, body: stream(path, body | {"cache_prompt": True})
+        server, ask = deployment.server, deployment.server.client.ask
+        server.client.ask = lambda path, body: ask(path, body | {"cache_prompt": True})
         server.generate(None, Completion(IDS, 2), 0)
         with pytest.raises(ServerError, match="took 29 tokens of a prompt from a cache"):
             server.generate(None, Completion(IDS, 2), 0)
@@ -287,14 +288,24 @@ def test_a_request_may_end_inside_a_letter(trained, tiny_model):
         assert len(server.complete(None, Completion(IDS, 1)).times) == 1
 
 
-def test_a_prefill_is_the_median_of_three_turns():
+@pytest.mark.parametrize(
+    ("waited", "prefill", "waits"),
+    [
+        ([0, 0, 0], 2.0, {}),
+        ([5, 0, 1], 1.0, {}),
+        ([5, 0.5, 1], 2.0, {0: pytest.approx(1, abs=0.1)}),
+    ],
+)
+def test_a_prefill_is_the_median_of_its_undisturbed_turns(monkeypatch, waited, prefill, waits):
     prefills = iter([9.0, 1.0, 2.0])
 
-    def generate(adapter, completion, slot):
-        return Reply([], 1, "", [7]), [next(prefills) if completion.prompt == IDS else 0.0]
+    def generate(adapter, completion, slot, resume=False):
+        return Reply([next(prefills) if completion.prompt == IDS else 0.0], 1, "", [7])
 
-    run = LlamaServer.start(SimpleNamespace(generate=generate), None, Completion(IDS, 1), 0)
+    evidence = SimpleNamespace(mark=lambda: None, waited=iter(waited).__next__)
+    monkeypatch.setattr(Evidence, "of", lambda pid: evidence)
+    run = LlamaServer.start(SimpleNamespace(generate=generate, pid=1), None, Completion(IDS, 1), 0)
     for _ in range(3):
         assert not run.done
         run.advance(1)
-    assert (run.done, run.steps) == (True, {"prefill": [[2.0]]})
+    assert (run.done, run.steps, run.waits) == (True, {"prefill": [[prefill]]}, {"prefill": waits})

@@ -11,8 +11,6 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Timed
 from adapterbench.stats.compare import compare, jackknife, overall
 from adapterbench.stats.estimate import Estimate
-from adapterbench.stats.samples import Generation
-from adapterbench.stats.weights import robust_weights
 from adapterbench.studies.calibrate.recovery import SHAPES, judge, spread_cost
 from adapterbench.worker.timing.goals import Precision
 from adapterbench.worker.timing.plan import Plan, StoppingRule
@@ -69,18 +67,13 @@ def coverage(estimates, truth):
 def test_bias_and_coverage(noise, cost):
     estimates, truth = trials(120, noise=noise, cost=COSTS[cost]), 0 if cost == "none" else 10
     values = [estimate.value for estimate in estimates]
-    assert np.mean(values) == pytest.approx(truth, abs=0.4)
+    # With no evidence nothing is dropped, and the mean of 120 runs has a noise of its own.
+    assert np.mean(values) == pytest.approx(truth, abs=max(0.4, 3 * np.std(values) / 120**0.5))
     assert coverage(estimates, truth) >= 0.9
     # Coverage must not be bought with width.
     assert np.median([np.ptp(estimate.interval()) / 2 for estimate in estimates]) < 4 * np.std(
         values
     )
-
-
-def test_bursts_hurt_far_less_than_in_a_ratio_of_sums():
-    runs = [synthetic(np.random.default_rng(seed), noise=bursts) for seed in range(60)]
-    plain = [sum(g.total("adapter") for g in r) / sum(g.total("base") for g in r) for r in runs]
-    assert np.std([overall(run, "adapter").value for run in runs]) < 100 * np.std(plain) / 3
 
 
 def test_a_periodic_cost_at_changing_steps_is_not_trimmed():
@@ -199,27 +192,7 @@ def test_the_smallest_detectable_effect_is_detected_four_times_in_five():
     assert 0.7 < np.mean([estimate.interval()[0] > 0 for estimate in estimates]) < 0.92
 
 
-def test_of_two_pairs_the_one_that_fits_the_table_is_trusted():
-    base = np.ones((2, 40))
-    arm = 1.05 * np.exp(np.random.default_rng(0).normal(0, 0.02, base.shape))
-    arm[:, 7] = 1.05, 1.3
-    assert robust_weights(arm, base)[1, 7] < 0.02
-
-
-@pytest.mark.parametrize("stays", [0, 0.25])
-def test_the_jackknife_of_a_mean_is_its_standard_error(stays):
+def test_the_jackknife_of_a_mean_is_its_standard_error():
     values = np.array([1.0, 4.0, 10.0])
-    moves = jackknife(lambda kept: np.average(values, weights=np.where(kept, 1, stays)), 3, stays)
+    moves = jackknife(lambda kept: values[kept].mean(), 3)
     assert moves @ moves == pytest.approx(values.var(ddof=1) / 3)
-
-
-def test_a_step_disturbed_in_two_generations_of_three_hardly_widens_the_interval():
-    def width(stall):
-        base, arm = np.exp(np.random.default_rng(0).normal(0, 0.03, (2, 3, 50, 1)))
-        arm[:2, 7] += stall
-        base[1:, 9] += stall
-        times = ({"base": b.tolist(), "arm": a.tolist()} for b, a in zip(base, arm, strict=True))
-        generations = [Generation("c", 0, 1, {"decode": by_arm}) for by_arm in times]
-        return overall(generations, "arm").half_width()
-
-    assert width(stall=5) < 1.5 * width(stall=0)

@@ -20,7 +20,13 @@ from adapterbench.stats.samples import Generation
 from adapterbench.studies.explain import module_names
 from adapterbench.studies.explain.attribution import Attribution
 from adapterbench.studies.explain.counting import count_work
-from adapterbench.studies.explain.events import ATTRIBUTION, Counted, InstrumentedModules, Profiled
+from adapterbench.studies.explain.events import (
+    ATTRIBUTION,
+    Counted,
+    InstrumentedModules,
+    ModuleTimes,
+    Profiled,
+)
 from adapterbench.studies.explain.instrumentation import choose_modules
 from adapterbench.studies.explain.module_timer import time_modules
 from adapterbench.worker.passes.bench import set_up
@@ -239,7 +245,10 @@ def test_the_bound_follows_the_time_on_large_tensors(
     measured = Measurements()
     measured.add(Hardware(device=device))
     generation = Generation("short", 0, 1, {"prefill": {"base": [[10.0]], "adapter": [[11.0]]}})
-    inside = {arm: {"prefill": steps} for arm, steps in generation.times["prefill"].items()}
+    inside = {
+        arm: {"prefill": ModuleTimes(steps, [[0]])}
+        for arm, steps in generation.times["prefill"].items()
+    }
     events = [
         InstrumentedModules(["a"], adapted),
         *[Timed(generation), Timed(generation, inside, ATTRIBUTION)] * 3,

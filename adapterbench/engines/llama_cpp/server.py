@@ -11,12 +11,10 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from statistics import median
 from typing import IO, Any
 
-import numpy as np
-
 from adapterbench.errors import InputError, ServerError
+from adapterbench.stats.disturbance import is_disturbed
 from adapterbench.worker.process import yield_to_parent
 from adapterbench.worker.servers.client import Client
 from adapterbench.worker.servers.interface import (
@@ -29,6 +27,7 @@ from adapterbench.worker.servers.interface import (
     WholeRequest,
     times_between,
 )
+from adapterbench.worker.timing.evidence import Evidence
 from adapterbench.worker.timing.turns import Turns
 
 _INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
@@ -84,7 +83,7 @@ def llama_server(
         try:
             with closing(Client(f"http://127.0.0.1:{port}", key, timeout)) as client:
                 _wait_until_ready(client, process, timeout)
-                yield LlamaServer(client, len(loras))
+                yield LlamaServer(client, len(loras), process.pid)
         except ServerError as error:
             with suppress(subprocess.TimeoutExpired):
                 raise ServerError(_last_words(process.wait(1), log)) from error
@@ -116,36 +115,40 @@ def _last_words(status: int, log: IO[bytes]) -> str:
 class LlamaServer(Server):
     takes_turns = True
 
-    def __init__(self, client: Client, adapters: int) -> None:
+    def __init__(self, client: Client, adapters: int, pid: int) -> None:
         super().__init__(client)
+        self.pid = pid
         client.stop_reusing_connections()
         self._adapters, self.properties = adapters, client.ask("/props")
         if (loaded := len(client.ask("/lora-adapters"))) != adapters:
             raise ServerError(f"llama-server has {loaded} adapters, and was given {adapters}.")
 
     def complete(self, adapter: Adapter, completion: Completion) -> Reply:
-        return self.generate(adapter, completion)[0]
-
-    def generate(
-        self, adapter: Adapter, completion: Completion, slot: int = -1, resume: bool = False
-    ) -> tuple[Reply, list[float]]:
-        """Also the times by the server's own clock. To `resume` is to go on from the slot."""
-        asked = completion.new_tokens
-        body = self._body(adapter, completion) | {"id_slot": slot, "cache_prompt": resume}
-        events = self.client.stream("/completion", body | {"timings_per_token": True})
+        events = self.client.stream("/completion", self._body(adapter, completion))
         if not events or not events[-1][1].get("stop"):
             raise self.client.error("cut a stream short.")
-        timings = [event["timings"] for _, event in events]
-        last, read = timings[-1], len(completion.prompt)
-        self.require_work(asked, last["predicted_n"], 0 if resume else read - last["prompt_n"])
-        # It holds a token back while that ends in the middle of a letter.
-        since_first = {1: 0.0} | {each["predicted_n"]: each["predicted_ms"] for each in timings}
-        counts = sorted(since_first)
-        moments = np.interp(range(1, asked + 1), counts, [since_first[n] for n in counts])
-        own = [last["prompt_ms"] / 1000, *map(float, np.diff(moments) / 1000)]
+        timings, read = events[-1][1]["timings"], len(completion.prompt)
+        self.require_work(completion.new_tokens, timings["predicted_n"], read - timings["prompt_n"])
         text = "".join(event["content"] for _, event in events)
-        tokens = [token for _, event in events for token in event.get("tokens", ())]
-        return Reply(times_between([at for at, _ in events], asked), read, text, tokens), own
+        return Reply(times_between([at for at, _ in events], completion.new_tokens), read, text)
+
+    def generate(
+        self, adapter: Adapter, completion: Completion, slot: int, resume: bool = False
+    ) -> Reply:
+        """Timed by the server's own clock. To `resume` is to go on from the slot.
+
+        Streaming would take a core from the server at every token. So there is none, and the
+        tokens after the first share their time evenly.
+        """
+        asked, read = completion.new_tokens, len(completion.prompt)
+        options = {"id_slot": slot, "cache_prompt": resume, "return_tokens": True}
+        reply = self.client.ask("/completion", self._body(adapter, completion) | options)
+        timings = reply["timings"]
+        self.require_work(
+            asked, timings["predicted_n"], 0 if resume else read - timings["prompt_n"]
+        )
+        later = [timings["predicted_ms"] / 1000 / (asked - 1) for _ in range(asked - 1)]
+        return Reply([timings["prompt_ms"] / 1000, *later], read, reply["content"], reply["tokens"])
 
     def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
         # A token that ends in the middle of a letter would come back with no probabilities.
@@ -171,22 +174,37 @@ class _SlotTurns(WholeRequest):
     ) -> None:
         super().__init__(server, adapter, completion)
         self._generate, self._slot, self._tokens = server.generate, slot, list[int]()
-        self._prefills: list[float] = []
+        self._evidence = Evidence.of(server.pid)
+        self._prefills: list[tuple[float, float | None]] = []
 
     def advance(self, slices: float = float("inf")) -> None:
         prompt, made = list(map(int, self._completion.prompt)), len(self._tokens)
         steps = int(min(slices, self._completion.new_tokens - made))
         if made:
             again = Completion([*prompt, *self._tokens[:-1]], steps + 1)
-            reply, (_, *times) = self._generate(self._adapter, again, self._slot, True)
+            reply, waited = self._watched(again, resume=True)
+            times = reply.times[1:]
         else:
             self._generate(self._adapter, Completion(prompt[:1], 1), self._slot)
-            reply, times = self._generate(self._adapter, Completion(prompt, steps), self._slot)
-            self._prefills.append(times[0])
+            reply, waited = self._watched(Completion(prompt, steps), resume=False)
+            self._prefills.append((reply.times[0], waited))
             if slices == 1 and len(self._prefills) < _PREFILLS:
                 return
-            times[0] = median(self._prefills)
-        # In place of a token that was held back, any other keeps the length right.
-        self._tokens += ([prompt[-1]] * steps + reply.tokens)[-steps:]
+            calm = [
+                (took, lost) for took, lost in self._prefills if not is_disturbed(took, lost or 0)
+            ]
+            tries = sorted(calm or self._prefills)
+            prefill, waited = tries[len(tries) // 2]
+            times = [prefill, *reply.times[1:]]
+        self._tokens += reply.tokens[-steps:]
         self.output = Reply([], len(prompt), "", self._tokens)
-        self._record(times)
+        self._record(times, waited)
+
+    def _watched(self, completion: Completion, resume: bool) -> tuple[Reply, float | None]:
+        """Also how long the server waited for a core, other than for this client's own work."""
+        if not self._evidence:
+            return self._generate(self._adapter, completion, self._slot, resume), None
+        self._evidence.mark()
+        started = time.process_time()
+        reply = self._generate(self._adapter, completion, self._slot, resume)
+        return reply, max(self._evidence.waited() - (time.process_time() - started), 0)

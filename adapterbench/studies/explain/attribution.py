@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from adapterbench.stats.compare import RowMask, TimeTable, jackknife
+from adapterbench.stats.compare import jackknife, own_times
 from adapterbench.stats.estimate import Estimate, mean_of
-from adapterbench.stats.samples import Generation, by_category
-from adapterbench.stats.weights import Array, robust_weights
+from adapterbench.stats.pairs import Array, Mask, Pairs
+from adapterbench.stats.samples import BASE, Generation, by_category
 
 _LEAST_SD_POINTS = 0.005
 
@@ -34,7 +34,7 @@ class Attribution:
         groups = by_category(inside)
         self._share = whole[0].allowance.share if whole else 0.0
         self._categories = {
-            name: _category(TimeTable(group, arm), groups[name], present, arm)
+            name: _category(group, groups[name], present, arm)
             for name, group in by_category(whole).items()
             if (present := [phase for phase in phases if phase in group[0].times])
         }
@@ -52,25 +52,20 @@ class Attribution:
 
 
 def _category(
-    whole: TimeTable, inside: Sequence[Generation], phases: list[str], arm: str
+    whole: Sequence[Generation], inside: Sequence[Generation], phases: list[str], arm: str
 ) -> _Category:
-    table, modules = TimeTable(inside, arm), len(inside[0].times[phases[0]][arm][0])
+    modules = len(inside[0].times[phases[0]][arm][0])
+    parts = [Pairs(inside, phase, arm, BASE) for phase in phases]
+    base_time = sum(own_times(whole, BASE)[phase] for phase in phases)
 
-    def percents(kept: RowMask) -> Array:
-        extra, base_time = np.zeros(modules), 0.0
-        for phase in phases:
-            groups = list(table.repeats(phase, kept))
-            for times, base, prompts in groups:
-                by_column = (robust_weights(times, base) * (times - base)).sum(axis=0)
-                weight = prompts / sum(count for _, _, count in groups)
-                extra += weight * by_column.reshape(-1, modules).sum(axis=0)
-            base_time += whole.base_time(phase, kept)
-        return 100 * extra / base_time
+    def percents(rows: Mask) -> Array:
+        extras = (np.subtract(*pairs.by_column(rows)) for pairs in parts)
+        extra = sum(columns.reshape(-1, modules).sum(axis=0) for columns in extras)
+        return np.asarray(100 * extra / base_time)
 
+    values = percents(np.ones(len(inside), dtype=bool))
     return _Category(
-        sum(whole.base_time(phase, whole.all_rows) for phase in phases),
-        percents(table.all_rows),
-        jackknife(percents, len(inside)) if len(inside) > 1 else None,
+        base_time, values, jackknife(percents, len(inside)) if len(inside) > 1 else None
     )
 
 

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import accumulate
+from typing import NamedTuple
 
 from adapterbench.schema.messages import Message, Timed
-from adapterbench.stats.samples import Generation
+from adapterbench.stats.samples import Generation, Steps, Waits
 
 ATTRIBUTION = "attribution"
 Shape = tuple[int, ...]
@@ -49,11 +51,29 @@ class Traced(Message):
     path: str
 
 
+class ModuleTimes(NamedTuple):
+    """One arm in one phase, by step and then by module."""
+
+    seconds: Steps
+    slices: list[list[int]]
+    """In which slice of its step the module ran."""
+
+
 def whole_and_inside(timed: Sequence[Timed]) -> tuple[list[Generation], list[Generation]]:
     """The generations of the attribution pass, and the same with a slice for each module."""
     inside = []
     for event in timed:
         whole = event.generation
-        times = {p: {arm: event.outputs[arm][p] for arm in whole.arms} for p in whole.times}
-        inside.append(replace(whole, times=times))
+        times = {p: {arm: event.outputs[arm][p].seconds for arm in whole.arms} for p in whole.times}
+        waits = {p: {arm: _waits(event, p, arm) for arm in whole.arms} for p in whole.waits}
+        inside.append(replace(whole, times=times, waits=waits))
     return [event.generation for event in timed], inside
+
+
+def _waits(event: Timed, phase: str, arm: str) -> Waits:
+    """A module was disturbed if its slice was."""
+    lost = event.generation.waits_of(phase, arm)
+    firsts = accumulate(map(len, event.generation.times[phase][arm]), initial=0)
+    steps = zip(event.outputs[arm][phase].slices, firsts, strict=False)
+    places = (first + part for parts, first in steps for part in parts)
+    return {module: lost[place] for module, place in enumerate(places) if place in lost}

@@ -12,8 +12,7 @@ from typing import Any
 from torch import nn
 
 from adapterbench.schema.messages import Report
-from adapterbench.stats.samples import Steps
-from adapterbench.studies.explain.events import ATTRIBUTION
+from adapterbench.studies.explain.events import ATTRIBUTION, ModuleTimes
 from adapterbench.studies.explain.instrumentation import watching
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.passes.bench import Bench
@@ -23,11 +22,12 @@ from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks
 
 _SHARE_OF_BUDGET = 0.5
-Span = tuple[int, Any, Any]
+Span = tuple[int, int, Any, Any]
+"""A module, the slice of the step in which it ran, and its start and end."""
 
 
 def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
-    """An arm's output is its steps by phase, with each module's time as a slice."""
+    """An arm's output is its `ModuleTimes` by phase."""
     stamp = partial(bench.device.stamp, bench.timer.clock)
 
     def run(arm: Arm, model: nn.Module, request: Request, callbacks: StepCallbacks) -> _ModuleTimer:
@@ -36,12 +36,13 @@ def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
             arm.run(model, request, timer)
         return timer
 
-    def seconds(steps: list[list[Span]]) -> Steps:
-        table = [[0.0] * len(names) for _ in steps]
-        for row, spans in zip(table, steps, strict=True):
-            for index, start, end in spans:
-                row[index] += bench.device.between(start, end)
-        return table
+    def seconds(steps: list[list[Span]]) -> ModuleTimes:
+        found = ModuleTimes([[0.0] * len(names) for _ in steps], [[0] * len(names) for _ in steps])
+        for step, spans in enumerate(steps):
+            for index, part, start, end in spans:
+                found.seconds[step][index] += bench.device.between(start, end)
+                found.slices[step][index] = part
+        return found
 
     def by_module(request: Request, timers: Outputs) -> Outputs:
         return {
@@ -58,12 +59,13 @@ def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
 class _ModuleTimer(StepCallbacks):
     def __init__(self, callbacks: StepCallbacks, stamp: Callable[[], Any]) -> None:
         self._callbacks, self._stamp = callbacks, stamp
-        self._running: tuple[int, Any] | None = None
+        self._running: tuple[int, int, Any] | None = None
+        self._slice = 0
         self._spans: list[Span] = []
         self.steps: dict[str, list[list[Span]]] = {}
 
     def enter(self, index: int, inputs: Any = None) -> None:
-        self._running = index, self._stamp()
+        self._running = index, self._slice, self._stamp()
 
     def leave(self) -> None:
         if self._running:
@@ -71,12 +73,13 @@ class _ModuleTimer(StepCallbacks):
             self._running = None
 
     def end_slice(self) -> None:
+        self._slice += 1
         self._stopped_during(self._callbacks.end_slice)
 
     def end_step(self, phase: str) -> None:
         def callback() -> None:
             self.steps.setdefault(phase, []).append(self._spans)
-            self._spans = []
+            self._spans, self._slice = [], 0
             self._callbacks.end_step(phase)
 
         self._stopped_during(callback)

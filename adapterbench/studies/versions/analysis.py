@@ -116,13 +116,6 @@ def _add_times(
     for key, value in _time_change(estimate, fmean(p.total_time for p in categories), comparisons):
         setattr(change, key, value)
     change.change_parts, change.generations = IntervalParts.of(estimate), len(measured.generations)
-    if any(estimate.reach) and estimate.discounts_much:
-        side = NEW if estimate.discounted > 0 else OLD
-        change.warnings.append(
-            f"The {side} PEFT stalled now and then where the other did not. Counting those stalls, "
-            f"the change would be {estimate.value + estimate.discounted:+.1f}%, so its interval "
-            "was widened."
-        )
     return judge(estimate, comparisons, threshold).regression
 
 

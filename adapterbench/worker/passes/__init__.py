@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from adapterbench.errors import InputError, NothingToCompare
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.schema.messages import Event, Peak, Report
+from adapterbench.schema.messages import Event, Forecast, Peak, Report
 from adapterbench.worker.arms.methods import virtual_tokens
 from adapterbench.worker.passes.answers import measure_answer_loss
 from adapterbench.worker.passes.bench import Bench, set_up
@@ -53,7 +53,7 @@ def memory_and_warm_up(bench: Bench, apart: Sequence[Event], report: Report) -> 
                 event = replace(event, process_ram=water.peak.in_mib()[0], alone=True)
             report(event)
     else:
-        measure_memory(bench.arms, bench.requests, bench.device, report)
+        report(Forecast(measure_memory(bench.arms, bench.requests, bench.device, report)))
     # Either way, that was the first warm-up run.
     warm_up(bench, bench.experiment.settings.warmup_runs - 1, report)
 

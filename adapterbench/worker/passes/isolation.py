@@ -13,16 +13,18 @@ from dataclasses import replace
 from mmap import PAGESIZE
 from multiprocessing.connection import Connection
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.schema.messages import Event, MemoryRead, Peak, Progress, Report
+from adapterbench.schema.messages import Event, Forecast, MemoryRead, Peak, Progress, Report
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.devices import open_device, select_device
 from adapterbench.worker.passes.bench import Loaded, load_base, set_up
 from adapterbench.worker.passes.memory import countdown, measure_memory
+from adapterbench.worker.passes.skipped_products import SkippedProducts
 from adapterbench.worker.process import is_worker, yield_to_parent
 
 _PRESENT = 63
@@ -43,6 +45,7 @@ def load_and_weigh(experiment: Experiment, report: Report) -> tuple[Loaded, list
     # That thread's count of threads was its own.
     open_device("cpu", experiment.settings.num_threads)
     context, pages, found = multiprocessing.get_context("fork"), _library_pages(), list[Event]()
+    forecast = None
     for spec, left in zip(specs, countdown(len(specs)), strict=True):
         report(Progress("memory", left))
         reader, writer = context.Pipe(duplex=False)
@@ -50,7 +53,10 @@ def load_and_weigh(experiment: Experiment, report: Report) -> tuple[Loaded, list
         child.start()
         writer.close()
         with reader, suppress(EOFError):
-            found += reader.recv()
+            events, seconds = reader.recv()
+            found += events
+            if not forecast:
+                report(forecast := Forecast(len(specs) * seconds))
         child.join()
         if not found:
             break
@@ -70,6 +76,7 @@ def _alone(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) 
     for page in pages:
         ctypes.string_at(page, 1)
     events: list[Event] = []
+    products = SkippedProducts()
     only = replace(spec, optional=False)
     workload = loaded.workload
     with set_up(workload.experiment, lambda event: None, only, loaded) as bench:
@@ -77,8 +84,10 @@ def _alone(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) 
             name: [workload.shortened(r) if r.load.delivers <= _FEW_TOKENS else r for r in group]
             for name, group in bench.requests.items()
         }
-        measure_memory(bench.arms, requests, bench.device, events.append)
-    parent.send([event for event in events if isinstance(event, Peak | MemoryRead)])
+        with patch("torch.nn.functional.linear", products):
+            seconds = measure_memory(bench.arms, requests, bench.device, events.append)
+    weighed = [event for event in events if isinstance(event, Peak | MemoryRead)]
+    parent.send((weighed, seconds + products.saved_s))
 
 
 def _library_pages() -> list[int]:

@@ -10,19 +10,22 @@ from adapterbench.analysis.raw import significant
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import Stage
 from adapterbench.schema.messages import MemoryRead, Peak, Progress, Report, Staged
-from adapterbench.stats.samples import BASE
+from adapterbench.stats.samples import BASE, DECODE
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.devices import Device
 from adapterbench.worker.passes.highwater import HighWater, read, read_at_rest
 from adapterbench.worker.tensors import size_in_bytes, tensors_of, unique
-from adapterbench.worker.timing.turns import AfterEachStep, Requests
+from adapterbench.worker.timing.turns import AfterEachStep, Request, Requests
 
 
 def log_memory(stage: str, device: Device, report: Report, member: str | None = None) -> None:
     report(MemoryRead(read(device).as_log(stage), member))
 
 
-def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, report: Report) -> None:
+def measure_memory(
+    arms: Sequence[Arm], requests: Requests, device: Device, report: Report
+) -> float:
+    """Returns the seconds that these runs would take at their full length."""
     largest = [max(group, key=lambda request: request.size) for group in requests.values()]
     # Libraries keep the scratch space of their largest call, so the small inputs go first.
     largest.sort(key=lambda request: request.size)
@@ -30,6 +33,7 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
     kept_ram: Counter[str] = Counter()
     kept_device: Counter[str] = Counter()
     seconds_left = countdown(len(largest) * len(arms))
+    seconds = 0.0
     gc.collect()
     # Frozen objects are not walked again, which makes the collections below instant.
     gc.freeze()
@@ -39,7 +43,7 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
             for arm in arms:
                 report(Progress("memory", next(seconds_left)))
                 with HighWater(device) as water:
-                    arm.job(request)(AfterEachStep(water.lap))
+                    seconds += _run_in_laps(arm, request, water)
                 peak = water.peak
                 if request is largest[-1]:
                     log_memory(f"{arm.spec.own_name}_generation", device, report, arm.spec.member)
@@ -57,6 +61,21 @@ def measure_memory(arms: Sequence[Arm], requests: Requests, device: Device, repo
                 before = after
     finally:
         gc.unfreeze()
+    return seconds
+
+
+def _run_in_laps(arm: Arm, request: Request, water: HighWater) -> float:
+    """Each token that a shortened request leaves out counts as its last step."""
+    ends, phases = [time.perf_counter()], list[str]()
+
+    def lap(phase: str) -> None:
+        water.lap(phase)
+        ends.append(time.perf_counter())
+        phases.append(phase)
+
+    arm.job(request)(AfterEachStep(lap))
+    left_out = request.load.params.get("max_new_tokens", 1) - 1 - phases.count(DECODE)
+    return ends[-1] - ends[0] + float(left_out) * (ends[-1] - ends[-2])
 
 
 def countdown(runs: int) -> Iterator[float | None]:

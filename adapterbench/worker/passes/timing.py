@@ -3,10 +3,12 @@
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from unittest.mock import patch
 
 from adapterbench.schema.messages import Progress, Report
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.skipped_products import SkippedProducts
 from adapterbench.worker.passes.smoke_runs import run_briefly
 from adapterbench.worker.timing.loop import Lineup, Outputs, time_arms
 from adapterbench.worker.timing.plan import StoppingRule
@@ -30,7 +32,10 @@ def warm_up_briefly(bench: Bench, report: Report) -> None:
     for arm in bench.arms:
         arm.job(bench.workload.shortened(smallest(bench.requests)))(StepCallbacks())
     requests = (request for group in bench.requests.values() for request in group)
-    run_briefly(bench.arms[0].copy(), max(requests, key=lambda request: request.size))
+    largest = max(requests, key=lambda request: request.size)
+    # Each shape is still computed once, which is what readies a library for it.
+    with patch("torch.nn.functional.linear", SkippedProducts()):
+        run_briefly(bench.arms[0].copy(), largest)
 
 
 def time_in_lockstep(bench: Bench, report: Report, like_the_base: Collection[str] = ()) -> None:
@@ -77,6 +82,7 @@ def _start(bench: Bench, names: Sequence[str], request: Request) -> dict[str, Tu
         if brief or (bench.device.kind != "cpu" and key not in bench.seen):
             job(StepCallbacks())
         bench.seen.add(key)
-    runs = {arm.name: bench.timer.start(jobs[arm.name], arm.activate) for arm in arms}
+    timer = bench.timer.watching_threads()
+    runs = {arm.name: timer.start(jobs[arm.name], arm.activate) for arm in arms}
     bench.last_run[request.category] = runs[arms[0].name].steps
     return runs

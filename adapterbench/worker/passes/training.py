@@ -107,8 +107,9 @@ def time_steps(
     """The output of a step is its loss."""
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
+        timer = bench.timer.watching_threads()
         return {
-            each.arm.name: bench.timer.start(partial(each.step, request), each.arm.activate)
+            each.arm.name: timer.start(partial(each.step, request), each.arm.activate)
             for each in learners
         }
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from adapterbench.stats.samples import DECODE, PREFILL, Steps
+from adapterbench.stats.disturbance import is_disturbed
+from adapterbench.stats.samples import DECODE, PREFILL, Steps, Waits
 from adapterbench.worker.servers.client import Client
 from adapterbench.worker.timing.turns import Requests, Turns
 
@@ -69,6 +70,7 @@ class Server(ABC):
 class WholeRequest:
     def __init__(self, server: Server, adapter: Adapter, completion: Completion) -> None:
         self.steps: dict[str, Steps] = {}
+        self.waits: dict[str, Waits] = {}
         self.last_step: list[float] = []
         self.output: Any = None
         self.done = False
@@ -83,10 +85,16 @@ class WholeRequest:
     def close(self) -> None:
         """No request is open between turns."""
 
-    def _record(self, times: Sequence[float]) -> None:
+    def _record(self, times: Sequence[float], waited: float | None = None) -> None:
+        """`waited` is for all these steps together."""
         for seconds in times:
-            self.last_step = [round(seconds, 7)]
-            self.steps.setdefault(DECODE if self.steps else PREFILL, []).append(self.last_step)
+            phase, self.last_step = DECODE if self.steps else PREFILL, [round(seconds, 7)]
+            steps = self.steps.setdefault(phase, [])
+            if waited is not None:
+                waits = self.waits.setdefault(phase, {})
+                if is_disturbed(sum(times), waited):
+                    waits[len(steps)] = waited
+            steps.append(self.last_step)
         self.done = sum(map(len, self.steps.values())) == self._completion.new_tokens
 
 

@@ -59,7 +59,7 @@ def _lineup(experiment: Experiment, deployment: Deployment) -> Lineup:
 
     arms = [arm for arm in experiment.arms if arm.name in adapters]
     device = None if experiment.engine.remote else Device()
-    return Lineup(experiment, arms, start, scheduler, device, digest=texts)
+    return Lineup(experiment, arms, start, scheduler, device, times_each_step=False, digest=texts)
 
 
 def _report_work(deployment: Deployment, report: Report) -> None:

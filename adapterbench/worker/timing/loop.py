@@ -11,10 +11,20 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from adapterbench.errors import Busy, ServerError
+from adapterbench.errors import Busy, ServerError, TooBusy
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.schema.messages import TIMING, Event, Note, Progress, Report, Stopped, Timed
+from adapterbench.schema.messages import (
+    TIMING,
+    Event,
+    Note,
+    Progress,
+    Report,
+    SamplesDiscarded,
+    Stopped,
+    Timed,
+)
+from adapterbench.stats.disturbance import is_too_disturbed, undisturbed_share
 from adapterbench.stats.estimate import ASSUMED, Allowance
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.devices import Device
@@ -49,6 +59,8 @@ class Lineup:
     device: Device | None = None
     """Where the work is done, if that is this machine."""
     allowance: Allowance = ASSUMED
+    times_each_step: bool = True
+    """False where the steps of a turn share one time, and so say little about the noise."""
     digest: Callable[[Request, Outputs], Outputs] = lambda request, outputs: outputs
     """Turns the arms' outputs into what is reported of them."""
 
@@ -72,8 +84,13 @@ class Lineup:
             prompt=request.index,
             size=request.size,
             times=times,
-            lockstep=self.scheduler.pairing == "step",
+            lockstep=self.scheduler.pairing == "step" and self.times_each_step,
             allowance=self.allowance,
+            waits={
+                phase: {name: run.waits[phase] for name, run in runs.items()}
+                for phase in times
+                if all(phase in run.waits for run in runs.values())
+            },
         )
         return generation, outputs
 
@@ -88,7 +105,9 @@ def time_arms(
     watching = watching_neighbours(lineup.device, report) if lineup.device else nullcontext()
     with watching, collector_paused():
         for due in plan:
-            pauses.report(Progress(purpose, plan.seconds_left()))
+            pauses.report(
+                Progress("making_up" if plan.is_making_up else purpose, plan.seconds_left())
+            )
             request, started = requests[due.category][due.input], pauses.clock()
             generation, outputs = _run_in_steady_state(lineup, request, due.arms, pauses)
             timed = Timed(generation, lineup.digest(request, outputs), purpose)
@@ -99,9 +118,23 @@ def time_arms(
         report(
             Note(f"The run was paused for {pauses.seconds:.0f} s. That is in no time or budget.")
         )
+    _require_enough([event.generation for event in plan.timed], report)
     for member, reason in plan.stopped_by().items():
         report(Stopped(reason, purpose, member))
     return plan.timed
+
+
+def _require_enough(generations: Sequence[Generation], report: Report) -> None:
+    reference = generations[0].arms[0]
+    if any(is_too_disturbed(generations, arm, reference) for arm in generations[0].arms):
+        disturbed = 1 - (undisturbed_share(generations) or 0)
+        seconds = sum(g.total(arm) for g in generations for arm in g.arms)
+        report(SamplesDiscarded())
+        raise TooBusy(
+            f"the machine was too busy to give a figure: in {seconds:.0f} s of timing, other work "
+            f"disturbed {disturbed:.0%} of the slices. Stop that work, or leave it a core with a "
+            "lower num_threads. In a container, keep num_threads within its CPU quota."
+        )
 
 
 def retry_while_busy(attempt: Callable[[], _Result], report: Report) -> _Result:

@@ -10,10 +10,15 @@ from typing import NamedTuple, Self
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import StopReason, Timed
+from adapterbench.stats.disturbance import Part, count_pairs
 from adapterbench.worker.timing.goals import Counts, Goal, Precision, Runs
 
 ROUNDS_FOR_AN_INTERVAL = 3
 _SELDOM_EVERY = 5
+# Where under this share of the planned pairs was undisturbed, sampling goes on to make up for it:
+# for twice as long again at most, but long enough to outlast a burst of other work.
+_ENOUGH = 0.8
+_MAKE_UP_FACTOR, _LEAST_MAKE_UP_S = 2, 10
 
 
 @dataclass(frozen=True)
@@ -33,7 +38,7 @@ class StoppingRule:
         """As the settings ask."""
         aim, runs = experiment.settings.precision_pct, experiment.settings.num_inference_runs
         budget = (experiment.settings.time_budget_s or math.inf) * experiment.budget_factor(arms)
-        return cls(Precision(aim) if aim else Runs(runs), budget, overrun_s=experiment.overrun_s)
+        return cls(Precision(aim) if aim else Runs(runs), budget)
 
     @classmethod
     def in_share_of(cls, experiment: Experiment, share: float) -> Self:
@@ -75,18 +80,53 @@ class Plan:
         }
         self._done = Counter[str]()
         self._took: dict[str, float] = {}
+        self._seconds = 0.0
+        self._limit_s: float | None = None
         self._wanted = self._ask_the_goal()
 
     def __iter__(self) -> Iterator[Due]:
         """Each must be recorded before the next is asked for."""
+        yield from self._as_planned()
+        yield from self._making_up()
+
+    def _as_planned(self) -> Iterator[Due]:
         while categories := self._next_round():
             for category in categories:
                 for account in self._accounts.values():
                     account.is_spent |= not self._can_pay(account, category)
                 if not self._paying():
                     return
-                place = self._done[category] % self._inputs[category]
-                yield Due(category, place, self._arms_for(category))
+                yield self._due(category, self._arms_for(category))
+
+    def _making_up(self) -> Iterator[Due]:
+        others = [arm for account in self._accounts.values() for arm in account.arms]
+        planned = {arm: self._pairs(arm)[1] for arm in others or [self._reference]}
+        self._limit_s = self._seconds + max(_MAKE_UP_FACTOR * self._seconds, _LEAST_MAKE_UP_S)
+        while lacking := self._lacking(planned):
+            for category, arms in lacking.items():
+                if self._seconds >= self._limit_s:
+                    return
+                yield self._due(category, list(dict.fromkeys([self._reference, *arms])))
+
+    def _lacking(self, planned: dict[str, Counter[Part]]) -> dict[str, list[str]]:
+        """By category, the arms that have too few undisturbed pairs in some phase of it."""
+        lacking: dict[str, list[str]] = {}
+        for arm, wanted in planned.items():
+            undisturbed = self._pairs(arm)[0]
+            short = (part for part, count in wanted.items() if undisturbed[part] < _ENOUGH * count)
+            for category in dict.fromkeys(category for category, _ in short):
+                lacking.setdefault(category, []).append(arm)
+        return lacking
+
+    def _pairs(self, arm: str) -> tuple[Counter[Part], Counter[Part]]:
+        return count_pairs([event.generation for event in self.timed], arm, self._reference)
+
+    def _due(self, category: str, arms: list[str]) -> Due:
+        return Due(category, self._done[category] % self._inputs[category], arms)
+
+    @property
+    def is_making_up(self) -> bool:
+        return self._limit_s is not None
 
     def record(self, timed: Timed, seconds: float) -> None:
         """`seconds` is all that the generation took, between the turns too."""
@@ -94,6 +134,7 @@ class Plan:
         self.timed.append(timed)
         self._done[category] += 1
         self._took[category] = seconds
+        self._seconds += seconds
         totals = {arm: max(generation.total(arm), 1e-9) for arm in generation.arms}
         costs = {arm: seconds * total / sum(totals.values()) for arm, total in totals.items()}
         for account in self._paying():
@@ -111,7 +152,12 @@ class Plan:
         }
 
     def seconds_left(self) -> float | None:
+        if self._limit_s is not None:
+            return self._limit_s - self._seconds
         left = min(self._seconds_to_the_goal(), self._seconds_of_budget())
+        if self._took:
+            # The first round ends whatever the budget.
+            left = max(left, fmean(self._took.values()) * (len(self._inputs) - len(self._took)))
         return max(left, 0) if math.isfinite(left) else None
 
     def _seconds_to_the_goal(self) -> float:

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load
-from adapterbench.stats.samples import Steps
+from adapterbench.stats.samples import Steps, Waits
 
 
 class StopRun(BaseException):
@@ -56,6 +56,8 @@ class Turns(Protocol):
 
     steps: dict[str, Steps]
     """By phase."""
+    waits: dict[str, Waits]
+    """By phase. Empty where there is no evidence."""
     last_step: list[float]
     output: Any
     done: bool
@@ -72,6 +74,7 @@ class OneTurn:
 
     def __init__(self, job: Callable[[], tuple[Mapping[str, float], Any]]) -> None:
         self.steps: dict[str, Steps] = {}
+        self.waits: dict[str, Waits] = {}
         self.last_step: list[float] = []
         self.output: Any = None
         self.done = False

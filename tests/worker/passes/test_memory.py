@@ -13,6 +13,7 @@ from adapterbench.schema.messages import Measurements, Peak
 from adapterbench.worker.passes import highwater
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.memory import measure_memory
+from adapterbench.worker.passes.skipped_products import SkippedProducts
 from benchmarks.small_model import LORA, save_small_model
 
 
@@ -83,3 +84,12 @@ def test_each_arm_is_measured_in_a_process_of_its_own(experiment, tmp_path):
     assert base == pytest.approx(memory.memory_logs[0].ram_mb + 146, abs=60)
     assert memory.ram_resolution_mb == round(0.03 * max(base, adapter, merged))
     assert f"{adapter - base:.0f} more than the base's" in screen_of(result)
+
+
+def test_a_product_is_computed_once_for_each_shape_and_then_only_allocated():
+    products, weight = SkippedProducts(), torch.ones(256, 256)
+    first, again = (products(torch.ones(1, 40, 256), weight) for _ in range(2))
+    assert (first == 256).all() and not (again == 256).any()
+    assert (again.shape, again.dtype) == (first.shape, first.dtype)
+    for rows, columns in [(41, 256), (1, 256), (1, 256), (40, 8), (40, 8)]:
+        assert (products(torch.ones(1, rows, 256), weight[:columns]) == 256).all()

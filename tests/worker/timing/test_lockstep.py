@@ -96,6 +96,7 @@ def test_queued_work_is_billed_to_the_arm_that_queued_it():
 def test_the_scheduler_needs_no_more_of_an_arm_than_its_turns():
     class Replayed:
         def __init__(self, times):
+            self.waits = {}
             self.left, self.steps, self.output, self.done = times, {"decode": []}, None, False
 
         def advance(self, slices):

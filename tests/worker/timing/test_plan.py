@@ -104,7 +104,7 @@ def test_the_time_that_a_group_has_left_counts_the_base_once():
 
 
 @pytest.mark.parametrize(("overrun", "rounds"), [(0, 2), (35, 3)])
-def test_a_slow_machine_still_gets_three_rounds_unless_a_budget_was_chosen(overrun, rounds):
+def test_the_first_three_rounds_may_overrun_the_budget(overrun, rounds):
     rule = StoppingRule(Runs(10), 50, overrun_s=overrun)
     assert rounds_by_arm(ALONE[:1], {"base": 30}, rule) == [rounds]
 
@@ -121,4 +121,4 @@ def test_an_arm_that_sat_out_is_timed_against_the_whole_runs_base():
 def test_only_a_budget_that_nobody_chose_is_stretched(experiment):
     default, chosen = load_one(experiment()), load_one(experiment(time_budget_s=60))
     assert [e.with_long_budget().settings.time_budget_s for e in (default, chosen)] == [95, 60]
-    assert (default.overrun_s, chosen.overrun_s) == (57, 0)
+    assert load_one(experiment(pairing="run")).settings.time_budget_s == 95

@@ -1,0 +1,81 @@
+"""Asks Linux how long a process's threads were kept from running. It is read outside the clock."""
+
+import os
+import sys
+import time
+import weakref
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+WITHOUT = "ADAPTERBENCH_NO_EVIDENCE"
+"""Set in the tests, whose outcome must not depend on the machine's load."""
+# Each holds a file open. Whatever disturbs the others disturbs some of these too.
+_MOST_THREADS = 64
+
+
+class _Reading(NamedTuple):
+    queued_ns: dict[int, int]
+    off_core_s: float
+    sleeps: int
+
+
+class Evidence:
+    """The second field of a thread's schedstat is the time for which it has queued for a core.
+
+    A hypervisor that takes the core away leaves no trace there. For our own thread that shows as
+    time in which it neither ran nor slept.
+    """
+
+    def __init__(self, pid: int) -> None:
+        self._is_ours, self._files = pid == os.getpid(), list[int]()
+        weakref.finalize(self, _close, self._files)
+        for path in _busiest(pid):
+            with suppress(OSError):
+                self._files.append(os.open(path, os.O_RDONLY))
+        self.mark()
+
+    @classmethod
+    def of(cls, pid: int | None = None) -> "Evidence | None":
+        """On the threads that the process has now. None where the system keeps no such record."""
+        if sys.platform != "linux" or os.environ.get(WITHOUT):
+            return None
+        evidence = cls(pid or os.getpid())
+        return evidence if evidence._files else None
+
+    def mark(self) -> None:
+        self._marked = self._read()
+
+    def waited(self) -> float:
+        """Seconds since the mark."""
+        then, now = self._marked, self._read()
+        queued = sum(ns - then.queued_ns.get(file, ns) for file, ns in now.queued_ns.items()) / 1e9
+        stolen = (
+            now.off_core_s - then.off_core_s if self._is_ours and now.sleeps == then.sleeps else 0
+        )
+        return round(max(queued, stolen), 6)
+
+    def _read(self) -> _Reading:
+        import resource
+
+        queued = {}
+        for file in self._files:
+            # A thread may have ended.
+            with suppress(OSError):
+                queued[file] = int(os.pread(file, 128, 0).split()[1])
+        sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
+        return _Reading(queued, time.perf_counter() - time.thread_time(), sleeps)
+
+
+def _busiest(pid: int) -> list[Path]:
+    """A kernel that keeps no statistics shows zeros."""
+    ran = {}
+    for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
+        with suppress(OSError):
+            ran[path] = int(path.read_bytes().split()[0])
+    return sorted(filter(ran.__getitem__, ran), key=ran.__getitem__)[-_MOST_THREADS:]
+
+
+def _close(files: list[int]) -> None:
+    for file in files:
+        os.close(file)
