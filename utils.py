@@ -7,8 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from adapterbench.experiment import settings
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one, settings
 from adapterbench.experiment.sources import Sources
 from adapterbench.files import MIB
 from adapterbench.result import BenchmarkResult as AnyResult

@@ -6,9 +6,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.prompts import PromptSet, checked_prompts
 from adapterbench.result import BenchmarkResult
 from adapterbench.runner import run_experiment

@@ -15,8 +15,8 @@ from pathlib import Path
 
 import numpy as np
 
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.stats.compare import overall
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.arms.sharing import shared_copy

@@ -5,8 +5,8 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.studies.explain.attribution import Attribution

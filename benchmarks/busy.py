@@ -10,9 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Event, Note, Report, Timed
 from adapterbench.stats.compare import compare, overall

@@ -3,7 +3,7 @@
 import argparse
 from dataclasses import replace
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Report

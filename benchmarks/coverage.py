@@ -14,7 +14,7 @@ from statistics import fmean, median, stdev
 import transformers
 
 from adapterbench.errors import TooBusy
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate

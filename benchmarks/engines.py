@@ -10,9 +10,8 @@ from typing import Any
 import torch
 
 from adapterbench.engines.llama_cpp.deployment import in_llama_cpp
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.views.text import percent, with_interval
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.studies.fit.events import Predicted
 from adapterbench.studies.fit.passes import fit
 from adapterbench.studies.fit.study import of_experiment

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 from adapterbench.worker.passes.bench import set_up
 from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate
 

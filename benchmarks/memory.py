@@ -23,9 +23,8 @@ import torch
 
 from adapterbench.analysis.figures import generation_info
 from adapterbench.comparison.memory import memory_over_base
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.prompts import DEFAULT_PROMPTS
 from adapterbench.runner import run_experiment
 from adapterbench.runner.supervisor import supervise

@@ -17,7 +17,7 @@ from typing import Any
 import torch
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.experiment.suite import ADAPTER_FILE, find_experiments
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once

@@ -9,9 +9,8 @@ from unittest.mock import patch
 
 from adapterbench.comparison.diff import diff
 from adapterbench.comparison.result_sets import Entry, ResultSet, from_path
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Report
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table

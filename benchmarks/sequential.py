@@ -13,8 +13,8 @@ import numpy as np
 import psutil
 from scipy.special import stdtrit
 
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 from adapterbench.worker.passes.bench import Bench, set_up
 from benchmarks.common import plain_generate
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from typing import Any
 
 from adapterbench.analysis.figures import generation_info
+from adapterbench.experiment import load_one
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import with_interval

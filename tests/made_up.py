@@ -6,7 +6,7 @@ from functools import cache
 import numpy as np
 from support import ROOT, synthetic
 
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.result import BenchmarkResult
 from adapterbench.runner.assemble import assemble
 from adapterbench.schema.generation import AdapterInfo, MemoryLog, Prompt

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.result import BenchmarkResult
 from adapterbench.runner.assemble import assemble
 from adapterbench.schema.messages import Measurements, Note

@@ -7,7 +7,7 @@ from support import run_here
 
 import adapterbench
 import utils
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from utils import BenchmarkConfig, BenchmarkStatus
 
 

@@ -10,9 +10,9 @@ import adapterbench
 import utils
 from adapterbench.comparison.figures import estimate_of
 from adapterbench.errors import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.jsonfile import read_object
 from adapterbench.experiment.layers import merge
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import find_experiments
 
 RESULT = {

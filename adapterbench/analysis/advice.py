@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from adapterbench.analysis.trends import trend_warnings
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import GenerationInfo, Quality
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.estimate import Estimate

@@ -8,8 +8,8 @@ import numpy as np
 from adapterbench.analysis.answers import answer_loss
 from adapterbench.analysis.raw import samples_of, significant
 from adapterbench.analysis.stages import stages_of
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.files import MIB
 from adapterbench.schema.generation import (

@@ -8,8 +8,8 @@ from typing import Any
 from scipy.special import stdtrit
 
 from adapterbench.analysis.raw import significant
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Measurements, OutOfMemory, Skipped, TrainingWeighed
 from adapterbench.schema.training import Training, TrainingArm, TrainingPhase
 from adapterbench.stats.compare import compare

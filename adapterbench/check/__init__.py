@@ -8,8 +8,7 @@ from pathlib import Path
 from adapterbench.check.duplicates import duplicates, look_alikes
 from adapterbench.check.freshness import Remakers, folded, orphans, result_warnings
 from adapterbench.errors import noting
-from adapterbench.experiment import suite
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, suite
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.loading import inspect_folder
 from adapterbench.runner.selection import changed_folders

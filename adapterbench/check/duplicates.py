@@ -4,8 +4,8 @@ import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.attachments import MEDIA
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.schema.messages import ValidationResult
 from adapterbench.storage.fingerprint import identity_of

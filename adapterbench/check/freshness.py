@@ -8,7 +8,7 @@ from pathlib import Path
 from adapterbench.comparison.result_sets import json_files
 from adapterbench.comparison.staleness import code_change, folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import TRACKED
 from adapterbench.experiment.suite import experiment_name

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from adapterbench.errors import InputError, first_line, raise_all
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label, read_object
 from adapterbench.experiment.layers import merge
 from adapterbench.experiment.loading import inspect_folder

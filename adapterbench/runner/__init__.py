@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.training import idle_in_inference
 from adapterbench.runner.groups import joined, needs_a_run_alone
 from adapterbench.runner.lock import device_lock

@@ -4,7 +4,7 @@ from adapterbench.analysis.advice import advise
 from adapterbench.analysis.concurrency import under_load
 from adapterbench.analysis.figures import generation_info
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import AdapterInfo, GenerationInfo
 from adapterbench.schema.messages import AdapterBuilt, Failure, Measurements
 from adapterbench.schema.result import Result

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.storage.fingerprint import model_files
 
 MAX_MODEL_BYTES = 2**30

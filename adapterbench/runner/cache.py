@@ -9,7 +9,7 @@ from pathlib import Path
 
 from adapterbench.comparison.staleness import code_change, folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import resolve_revision
 from adapterbench.experiment.paths import TEMPORARY, TRACKED
 from adapterbench.runner.lock import device_lock

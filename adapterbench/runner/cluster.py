@@ -10,7 +10,7 @@ from typing import Any
 from distributed import Client, KilledWorker, wait
 
 from adapterbench.errors import InputError, first_line, show
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.runner import remote
 from adapterbench.runner.assemble import assemble
 from adapterbench.runner.bundle import JobBundle

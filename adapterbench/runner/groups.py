@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, NEED_AN_ADAPTER
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.messages import (
     Measurements,

@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from adapterbench.analysis.members import seen_by
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.paths import TEMPORARY
 from adapterbench.files import write_atomically
 from adapterbench.runner.assemble import assemble

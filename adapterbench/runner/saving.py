@@ -7,7 +7,7 @@ from pathlib import Path
 from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.staleness import folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.paths import TRACKED
 from adapterbench.schema.encode import encode
 from adapterbench.schema.result import Result

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.runner import run_members
 from adapterbench.runner.cache import Cache, Choice, Machine, describe_machine
 from adapterbench.runner.groups import groups_of, joined

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import PIPELINE_FILE
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.result import Result

@@ -15,7 +15,7 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.paths import RESULT_FOLDERS
 from adapterbench.schema.run import Git
 from adapterbench.storage.fingerprint import METHOD, METHOD_VERSION, Identity, digest, identity_of

@@ -9,8 +9,8 @@ from typing import Annotated, Any
 import typer
 
 from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import TRACKED
 from adapterbench.runner import Conduct, run_experiment

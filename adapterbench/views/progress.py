@@ -11,7 +11,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Finished, Forecast, Note, Progress
 from adapterbench.views.text import console, printable
 

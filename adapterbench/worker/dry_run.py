@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from adapterbench.errors import InputError, first_line, noting
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Note, ValidationResult
 from adapterbench.worker.arms.adapter import attach_adapter
 from adapterbench.worker.devices import Meta

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from adapterbench.errors import InputError, raise_all
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.loading import load_in_memory
 from adapterbench.experiment.methods import INITS_THAT_SPLIT

@@ -6,8 +6,8 @@ import jsonschema
 import pytest
 from support import ROOT, git, result_of, run_here
 
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.methods import known_methods
 from adapterbench.schema.messages import Measurements
 from adapterbench.worker.dry_run import validate_all

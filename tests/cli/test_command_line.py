@@ -10,7 +10,7 @@ from rich.console import Console
 from support import DEFAULT_MODEL, ROOT, git, run_here, screen_of
 
 from adapterbench import load
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.schema.messages import Progress
 from adapterbench.views.document import Grid
 from adapterbench.views.progress import ProgressView

@@ -19,7 +19,7 @@ from support import git, synthetic
 
 from adapterbench import load
 from adapterbench.check.freshness import result_warnings
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.experiment.methods import known_methods
 from adapterbench.files import write_atomically
 from adapterbench.runner.cache import Machine

@@ -20,7 +20,7 @@ from adapterbench.engines.llama_cpp.conversion import Conversion
 from adapterbench.engines.llama_cpp.deployment import in_llama_cpp
 from adapterbench.engines.llama_cpp.server import LlamaServer, llama_server
 from adapterbench.errors import ServerError
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.runner.supervisor import supervise
 from adapterbench.worker.servers.interface import Completion, Reply
 from adapterbench.worker.timing.evidence import Evidence

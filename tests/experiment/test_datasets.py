@@ -12,8 +12,8 @@ from support import ROOT, run_here
 from transformers import AutoTokenizer
 
 from adapterbench.errors import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 
 TEXTS = ["Why, then?", "NA", 'Café; a "word"', "2024-01-01", "007"]
 ROWS = [{"id": n, "prompt": text} for n, text in enumerate(TEXTS)]

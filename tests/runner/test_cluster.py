@@ -15,7 +15,7 @@ import pytest
 from support import ROOT, wait_for
 
 from adapterbench import load
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.runner.cluster import connect
 from adapterbench.runner.suite import run_suite
 

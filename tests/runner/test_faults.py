@@ -6,7 +6,7 @@ import pytest
 from support import wait_for
 
 from adapterbench import load
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.runner.lock import lock_names
 

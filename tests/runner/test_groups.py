@@ -7,7 +7,7 @@ import pytest
 from support import run_here
 
 from adapterbench import load
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.runner.groups import groups_of
 from adapterbench.worker import arms, passes
 from benchmarks.small_model import DORA, LORA, PREFIX

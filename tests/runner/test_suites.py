@@ -12,7 +12,7 @@ from support import git, result_of, wait_for
 from adapterbench import load
 from adapterbench.comparison.staleness import folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.experiment.sweep import Point, parse_sweeps
 from adapterbench.runner.cache import Machine
 from adapterbench.schema.messages import Measurements

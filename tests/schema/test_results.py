@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import ROOT, holds, result_of, run_here, screen_of, silent, synthetic, white
 
 from adapterbench import InputError, load
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.schema.encode import encode
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Measurements, Stopped, Timed

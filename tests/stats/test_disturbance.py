@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support import result_of, silent, synthetic, with_waits
 
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Measurements, Prompts, Timed
 from adapterbench.stats.compare import compare, overall

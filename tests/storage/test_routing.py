@@ -5,8 +5,8 @@ import pytest
 from support import git
 
 from adapterbench import load
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 from adapterbench.files import write_atomically
 from adapterbench.runner import run_experiment
 from adapterbench.storage.provenance import git_state, package_version

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import ROOT, as_study, events_of, git, ignore, result_of, run_here, screen_of, tick_in
 
 import adapterbench
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.result import BenchmarkResult
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Measurements, Prompts, Timed

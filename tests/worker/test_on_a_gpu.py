@@ -14,7 +14,7 @@ from support import ignore, run_here
 
 import utils
 from adapterbench import InputError
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.worker.arms import transforms
 from adapterbench.worker.arms.sharing import derive
 from adapterbench.worker.devices import open_device, select_device

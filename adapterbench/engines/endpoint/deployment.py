@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from adapterbench.engines.endpoint.server import Endpoint
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.servers import API_KEY
 from adapterbench.schema.messages import Note, Report
 from adapterbench.schema.run import Hardware, ModelFacts

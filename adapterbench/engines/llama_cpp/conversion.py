@@ -9,8 +9,8 @@ from transformers import AutoConfig
 
 from adapterbench.engines.llama_cpp import beyond_llama_cpp, gguf_files
 from adapterbench.errors import InputError, NothingToCompare
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.messages import AdapterBuilt, Report, SizeMeasured, Skipped
 from adapterbench.schema.run import ModelFacts, ModelSize, Parameters

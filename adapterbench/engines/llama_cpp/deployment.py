@@ -8,7 +8,7 @@ from typing import Any
 
 from adapterbench.engines.llama_cpp.conversion import Conversion
 from adapterbench.engines.llama_cpp.server import LlamaServer, find_program, gpus_of, llama_server
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.run import EngineInfo, Hardware
 from adapterbench.worker.devices import open_device

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Failure, Finished, Report
 from adapterbench.schema.versions import Bisection, BisectStep, Commit, ExperimentChange, TimeChange
 from adapterbench.storage.fingerprint import INCIDENTAL, code_of, digest, identity_of

@@ -8,9 +8,8 @@ from typing import Annotated
 import typer
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import absolute
 from adapterbench.schema.messages import Measurements
 from adapterbench.schema.result import Result

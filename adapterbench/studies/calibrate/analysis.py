@@ -1,6 +1,6 @@
 """What a calibration found."""
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.calibration import Calibration
 from adapterbench.schema.messages import Measurements

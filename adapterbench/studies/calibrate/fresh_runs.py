@@ -4,9 +4,9 @@ from dataclasses import replace
 
 from adapterbench.comparison.figures import estimate_of
 from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ADAPTER
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.runner import run_experiment
 from adapterbench.runner.saving import Outcome
 from adapterbench.schema.messages import Report

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Progress, Report
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.calibrate.planted import plant

@@ -6,10 +6,9 @@ from typing import Annotated
 import typer
 
 from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment, load_defaults, load_one
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_defaults, load_one
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.calibrate.analysis import analyse
 from adapterbench.studies.calibrate.fresh_runs import measure_scatter

@@ -5,8 +5,8 @@ from functools import cache, partial
 
 from adapterbench.analysis.answers import answer_loss, clearly_lower
 from adapterbench.analysis.training import training_figures
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.methods import method_name
 from adapterbench.schema.comparison import Candidate, Comparison
 from adapterbench.schema.generation import GenerationInfo

@@ -12,11 +12,10 @@ from functools import partial
 from pathlib import Path
 
 from adapterbench.errors import InputError, show
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment, load_experiment
 from adapterbench.experiment.hub import HUB_ID
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_experiment
 from adapterbench.experiment.suite import (
     ADAPTER_FILE,
     PARAMS_FILE,

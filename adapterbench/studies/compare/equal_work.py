@@ -5,8 +5,8 @@ from typing import Any
 
 from adapterbench.comparison.comparability import NOT_THE_WORK
 from adapterbench.errors import InputError, show
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.attachments import MEDIA
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.training import OF_TRAINING
 from adapterbench.storage.fingerprint import base_digest

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from adapterbench.errors import InputError, raise_all
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.servers import ServerOptions
 from adapterbench.experiment.training import as_training

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.explanation import (
     Bound,
     Counts,

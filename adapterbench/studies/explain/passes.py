@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Report
 from adapterbench.studies.explain.counting import count_work
 from adapterbench.studies.explain.instrumentation import choose_modules

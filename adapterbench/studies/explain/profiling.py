@@ -18,7 +18,7 @@ from urllib.parse import quote
 import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.paths import TEMPORARY
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.stats.samples import BASE

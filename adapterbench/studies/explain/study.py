@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.explain.analysis import analyse
 from adapterbench.studies.explain.view import describe

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from adapterbench.errors import InputError, first_line
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import FULL, ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.hub import model_config
 from adapterbench.files import MIB
 from adapterbench.schema.messages import Progress, Report

@@ -7,10 +7,9 @@ from typing import Annotated
 import typer
 
 from adapterbench.errors import InputError
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.training import as_training
 from adapterbench.schema.messages import Measurements
 from adapterbench.schema.result import Result

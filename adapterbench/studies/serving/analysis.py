@@ -6,8 +6,8 @@ from statistics import fmean, median
 
 from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.messages import Measurements

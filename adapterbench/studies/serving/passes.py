@@ -3,7 +3,7 @@
 import tempfile
 from dataclasses import replace
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Report
 from adapterbench.studies.serving.events import REPEATS
 from adapterbench.studies.serving.mixing import measure_mixed_batch

@@ -5,10 +5,9 @@ from typing import Annotated
 
 import typer
 
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.interface import Folder, Study, adapter_arm
 from adapterbench.studies.serving.analysis import analyse

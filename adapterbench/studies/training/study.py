@@ -3,10 +3,9 @@
 from dataclasses import replace
 
 from adapterbench.analysis.training import training_figures
+from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import FULL, ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.training import as_training
 from adapterbench.schema.messages import Measurements
 from adapterbench.schema.result import Result

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.methods import FURTHER_METHODS, methods_in
 from adapterbench.experiment.training import TASKS
 from adapterbench.runner import run_worker

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from adapterbench.errors import first_line
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Progress, Report
 from adapterbench.studies.versions.events import OLD, Lacking, Order, SideFailed, Unimportable
 from adapterbench.studies.versions.made_up_weights import save_made_up_weights

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.studies.versions.events import SIDES, Order
 from adapterbench.worker.timing.goals import Runs, UntilAnswered
 from adapterbench.worker.timing.plan import StoppingRule

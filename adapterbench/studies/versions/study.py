@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.sweep import parse_sweeps
 from adapterbench.experiment.training import as_training

@@ -8,7 +8,7 @@ from pathlib import Path
 from types import FrameType
 from typing import Any
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.weight_files import WEIGHT_FILES
 from adapterbench.schema.messages import Report
 from adapterbench.studies.versions.events import FilesUsed

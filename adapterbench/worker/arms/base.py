@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Report
 from adapterbench.worker.arms.sharing import Module, derive, shared_copy
 from adapterbench.worker.arms.weights import SavedShapes

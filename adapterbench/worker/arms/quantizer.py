@@ -10,7 +10,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from unittest.mock import patch
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import model_config
 from adapterbench.worker.process import is_worker
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterbench.errors import InputError, NothingToCompare
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Forecast, Peak, Report
 from adapterbench.worker.arms.methods import virtual_tokens
 from adapterbench.worker.passes.answers import measure_answer_loss

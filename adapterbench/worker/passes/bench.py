@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 import torch
 import transformers
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.messages import MemoryRead, Note, Progress, Report
 from adapterbench.schema.run import EngineInfo, ModelFacts, ModelSize, Parameters

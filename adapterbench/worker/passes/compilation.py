@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from adapterbench.errors import first_line, is_out_of_memory
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import Compilation
 from adapterbench.schema.messages import Compiled, Note, Progress, Report
 from adapterbench.worker.arms import Arm

@@ -17,8 +17,8 @@ from unittest.mock import patch
 
 import numpy as np
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Event, Forecast, MemoryRead, Peak, Progress, Report
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.devices import open_device, select_device

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from adapterbench.analysis.raw import significant
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import Stage
 from adapterbench.schema.messages import MemoryRead, Peak, Progress, Report, Staged
 from adapterbench.stats.samples import BASE, DECODE

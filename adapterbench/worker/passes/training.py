@@ -8,7 +8,7 @@ from functools import partial
 import torch
 
 from adapterbench.errors import InputError, first_line, is_out_of_memory
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.messages import (
     MemorySuspect,

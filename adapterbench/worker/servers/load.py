@@ -8,8 +8,8 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import LOAD, LoadBlock, Report
 from adapterbench.worker.devices import Device
 from adapterbench.worker.servers.interface import Adapter, Completion, Deployment, Server

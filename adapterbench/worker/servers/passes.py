@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from statistics import fmean
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Load, Note, Progress, Prompts, Report, Work
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.worker.devices import Device

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Iterable
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Note, Report
 from adapterbench.worker.servers.interface import Completion, Text

@@ -7,7 +7,7 @@ from typing import Any
 
 from adapterbench.analysis.raw import significant
 from adapterbench.errors import ServerError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import Quality
 from adapterbench.schema.messages import Progress, Report, Scored, Skipped
 from adapterbench.stats.samples import BASE

@@ -12,8 +12,8 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from adapterbench.errors import Busy, ServerError, TooBusy
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import (
     TIMING,
     Event,

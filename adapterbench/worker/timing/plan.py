@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import NamedTuple, Self
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import StopReason, Timed
 from adapterbench.stats.disturbance import Part, count_pairs
 from adapterbench.worker.timing.goals import Counts, Goal, Precision, Runs

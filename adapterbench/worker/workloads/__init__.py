@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.layers import origin
 from adapterbench.worker.devices import Device
 from adapterbench.worker.workloads.forward import Forward

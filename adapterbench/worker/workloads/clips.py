@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.attachments import decode_audio, read_audio
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Note, Report
 from adapterbench.worker.workloads.prompting import batch_led_by

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoFeatureExtractor, AutoImageProcessor
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.worker.arms import methods

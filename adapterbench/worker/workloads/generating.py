@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from transformers import GenerationConfig, StoppingCriteria, StoppingCriteriaList
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForImageTextToText, AutoProcessor, BatchFeature
 
 from adapterbench.errors import first_line
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.prompts import Conversation
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Report

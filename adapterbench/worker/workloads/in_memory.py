@@ -7,7 +7,7 @@ from typing import Any
 from transformers import AutoConfig, AutoTokenizer
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.devices import Device
 from adapterbench.worker.workloads.pretrained import Checkpoint

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from PIL import Image, ImageDraw
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.attachments import decode_image
-from adapterbench.experiment.experiment import Experiment
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, BitsAndBytesConfig
 
 from adapterbench.errors import InputError, first_line, is_out_of_memory, show
-from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import explain_refusal, hub_errors, model_config, resolve_revision
 from adapterbench.experiment.sources import base_setting
 from adapterbench.experiment.tasks import infer_task

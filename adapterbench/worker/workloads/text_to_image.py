@@ -11,8 +11,8 @@ from PIL import ImageStat
 from torch import Tensor, nn
 
 from adapterbench.errors import first_line
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Report
 from adapterbench.worker.arms.diffusion_files import OF_A_TEXT_ENCODER, converted

@@ -3,7 +3,7 @@ import torch
 from support import IDS, ignore, logits_by_arm, run_here
 from transformers import AutoModelForCausalLM
 
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
 from adapterbench.worker.tensors import tensors_of, unique

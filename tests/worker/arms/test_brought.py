@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 from support import QUICK, ignore, run_here
 
 from adapterbench import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.worker.passes.bench import set_up
 
 WEIGHTS = "adapter_model.safetensors"

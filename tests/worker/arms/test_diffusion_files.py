@@ -12,8 +12,8 @@ from support import ignore, result_here
 from tiny_models import SHAPE
 
 from adapterbench import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.loading import load_one
 from adapterbench.worker.passes.bench import set_up
 
 TARGETS = {"unet": ["to_q", "to_out.0"], "text_encoder": ["q_proj", "out_proj"]}

@@ -11,7 +11,7 @@ from support import IDS, ROOT, ignore, logits_by_arm, run_here
 from transformers import AutoModelForCausalLM
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.experiment.suite import experiment_name
 from adapterbench.worker.arms import methods
 from adapterbench.worker.passes.bench import set_up

@@ -5,7 +5,7 @@ from support import IDS, ignore, run_here
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.worker.passes.bench import set_up
 
 # The tiny model: 2 blocks of 7 linear layers, and a float32 rest.

@@ -16,8 +16,8 @@ from support import IDS, QUICK, logits_by_arm, run_here
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from adapterbench.errors import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 from benchmarks.small_model import save_small_model
 
 WEIGHTS = "adapter_model.safetensors"

@@ -8,8 +8,8 @@ from support import run_here, screen_of
 from transformers import AutoTokenizer
 
 from adapterbench.errors import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 from adapterbench.stats.loss import loss_change
 from benchmarks.small_model import LORA
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import result_of, run_here, screen_of
 
 from adapterbench import InputError
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.schema.messages import Measurements
 from adapterbench.stats.energy import Window, energy_overhead, sound_part
 from adapterbench.worker.devices import Device

@@ -6,7 +6,7 @@ import pytest
 import torch
 from support import ignore, screen_of
 
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.files import MIB
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Measurements, Peak

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from support import ignore
 
-from adapterbench.experiment.loading import load_one
+from adapterbench.experiment import load_one
 from adapterbench.schema.messages import Measurements, Progress, Timed
 from adapterbench.studies import study_named
 from adapterbench.worker.passes import timing

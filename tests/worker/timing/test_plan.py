@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from support import run_here, silent, synthetic
 
+from adapterbench.experiment import load_one
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.messages import Timed
 from adapterbench.stats.compare import compare

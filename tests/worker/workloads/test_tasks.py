@@ -15,8 +15,8 @@ from transformers import GPT2Config
 import adapterbench
 from adapterbench import InputError
 from adapterbench.comparison.comparability import Conditions
+from adapterbench.experiment import load_one
 from adapterbench.experiment.attachments import decode_image, read_image
-from adapterbench.experiment.loading import load_one
 from adapterbench.worker.dry_run import validate_all
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once

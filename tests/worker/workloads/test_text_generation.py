@@ -6,8 +6,8 @@ from support import ignore, run_here
 from transformers import AutoModelForCausalLM, AutoTokenizer, Cache, GenerationConfig
 
 from adapterbench.errors import InputError
+from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.experiment.loading import load_one
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
 from adapterbench.worker.tensors import unwrapped
