@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -16,9 +17,9 @@ import torch
 from adapterbench.views.text import with_interval
 from benchmarks.common import OUTPUT, ROOT, fresh_process
 from benchmarks.planted_peft import LORA_LAYER, commit_each, copy_peft, scaling_the_update
-from benchmarks.small_model import DORA, LORA
+from benchmarks.small_model import DORA, LORA, save_small_model
 
-LIMIT_S = 570
+LIMIT_S = 900
 PROMPT_TOKENS, NEW_TOKENS = 256, 16
 ON_A_GPU = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
 ON_A_CPU = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 4}
@@ -99,7 +100,9 @@ class Checks:
     def four_bits(self) -> Finding:
         arms = _arms(self.run(use_4bit=True, arms=["adapter", "unquantized"]))
         packed, whole = (arms[name]["size_mb"] for name in ("base", "unquantized"))
-        return packed < whole, f"{packed:,.0f} of {whole:,.0f} MiB; {_overhead(arms['adapter'])}"
+        flops = {arms[name]["counts"]["decode"]["flops"] for name in ("base", "unquantized")}
+        figures = f"{packed:,.0f} of {whole:,.0f} MiB; {_overhead(arms['adapter'])}; FLOPs {flops}"
+        return packed < whole and len(flops) == 1, figures
 
     def energy(self) -> Finding:
         found = self.run(energy="measure", energy_rounds=2, energy_block_s=2, arms=["adapter"])
@@ -137,14 +140,49 @@ class Checks:
         return found["commit"] == bad, found["reason"] or "named the planted commit"
 
     def training_and_fit(self) -> Finding:
-        arms = self.run("training", time_budget_s=4)["training"]["arms"]
-        measured, predicted = (
-            arms["adapter"]["peak_memory_mb"],
-            self.run("fit")["training"]["peak_mb"],
+        return self._fit_against_training()
+
+    def attention_in_float32(self) -> Finding:
+        return self._fit_against_training(model_id="shallow", dtype="float32", sequence_length=1024)
+
+    def qlora(self) -> Finding:
+        recipe = {"use_4bit": True, "dtype": "bfloat16", "optimizer": "paged_adamw_8bit"}
+        return self._fit_against_training(model_id="shallow", **recipe)
+
+    def _fit_against_training(self, **settings: Any) -> Finding:
+        """The control must weigh what the adapter does, which came first."""
+        arms = self.run("training", time_budget_s=3, arms=["control"], **settings)["training"][
+            "arms"
+        ]
+        measured, control = (arms[name]["peak_memory_mb"] for name in ("adapter", "control"))
+        parts = self.run("fit", **settings)["training"]["parts"]
+        tensors = sum(parts.values()) - parts.get("context", 0) - parts.get("allocator_reserve", 0)
+        figures = f"fit says {tensors:,.0f} of {measured:,.0f} MiB; the control {control:,.0f}"
+        return abs(tensors / measured - 1) < 0.1 and abs(control - measured) < 8, figures
+
+    def counts(self) -> Finding:
+        """The model's heads share keys."""
+        counts = _arms(self.first)["base"]["counts"]
+        return bool(counts), f"{counts['decode']['flops']:,} FLOPs a token" if counts else "none"
+
+    def static_cache(self) -> Finding:
+        static = _arms(
+            self.run(model_id="shallow", cache_implementation="static", arms=["control"])
         )
-        change = with_interval(arms["adapter"]["change_pct"], arms["adapter"]["change_ci_pct"])
-        figures = f"a step {change}; fit says {predicted:,.0f} of {measured:,.0f} MiB"
-        return abs(predicted / measured - 1) < 0.1, figures
+        low, high = static["control"]["overhead_ci_pct"]
+        return low <= 0 <= high, f"a control {_overhead(static['control'])}"
+
+    def llama_cpp(self) -> Finding:
+        if not shutil.which("llama-server"):
+            raise LeftOut("there is no llama-server on PATH")
+        model = save_small_model(self.top / "small")
+        found = self.run(
+            model_id=str(model), random_weights=False, engine="llama.cpp", arms=["control"]
+        )
+        control, hardware = _arms(found)["control"], found["run_info"]["hardware"]
+        low, high = control["overhead_ci_pct"]
+        is_sound = low <= 0 <= high and hardware["num_accelerators"] <= 1
+        return is_sound, f"a control {_overhead(control)} on {hardware['accelerator_type']}"
 
     def compile(self) -> Finding:
         arm = _arms(self.run(model_id="shallow", torch_compile=True, arms=["adapter"]))["adapter"]
@@ -156,7 +194,8 @@ class Checks:
             *(self.control, self.planted_costs, self.step_against_run_pairing),
             *(self.peaks_against_a_plain_script, self.four_bits, self.energy, self.compare),
             *(self.explain, self.serving, self.versions, self.bisect),
-            *(self.training_and_fit, self.compile),
+            *(self.counts, self.training_and_fit, self.attention_in_float32, self.qlora),
+            *(self.llama_cpp, self.static_cache, self.compile),
         ]
 
     def machine(self) -> dict[str, Any]:
@@ -197,7 +236,7 @@ def outcome(check: Callable[[], Finding]) -> tuple[str, str]:
     except LeftOut as reason:
         return "left out", str(reason)
     except subprocess.TimeoutExpired:
-        return "FAILED", "the ten minutes ran out"
+        return "FAILED", f"its {LIMIT_S} s ran out"
     except Exception as error:
         return "FAILED", " ".join(f"{type(error).__name__}: {error}".split())
     return "passed" if passed else "FAILED", figures
@@ -206,6 +245,7 @@ def outcome(check: Callable[[], Finding]) -> tuple[str, str]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output", type=Path, default=OUTPUT / "gpu-check.md")
+    parser.add_argument("--only", nargs="+", metavar="CHECK", help="such as four_bits")
     parser.add_argument("--plain", type=Path, help=argparse.SUPPRESS)
     options = parser.parse_args()
     if options.plain:
@@ -214,6 +254,8 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as top:
         checks, rows = Checks(Path(top)), []
         for check in checks.all():
+            if options.only and check.__name__ not in options.only:
+                continue
             started, (verdict, figures) = time.monotonic(), outcome(check)
             name, seconds = check.__name__.replace("_", " "), time.monotonic() - started
             rows.append(f"| {name} | {verdict} | {figures} | {seconds:.0f} |")

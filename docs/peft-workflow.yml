@@ -1,5 +1,5 @@
-# For .github/workflows/ in PEFT's repository. Set the repository variable ADAPTERBENCH to the
-# owner/name of your copy of adapterbench.
+# For .github/workflows/ in PEFT's repository. Replace OWNER below with the owner of your copy of
+# adapterbench. A repository variable would not do, since a fork's pull request gets none.
 name: Speed, memory and outputs
 
 on:
@@ -26,7 +26,7 @@ jobs:
           persist-credentials: false
       - uses: actions/checkout@v5
         with:
-          repository: ${{ vars.ADAPTERBENCH }}
+          repository: OWNER/adapterbench
           path: adapterbench
           persist-credentials: false
       - uses: actions/setup-python@v6

@@ -47,7 +47,12 @@ class Handler(BaseHTTPRequestHandler):
             return None
         shift = state.adapters.get(name, 0)
         top = {"a": -1 - shift - zlib.crc32(body["prompt"].encode()) % 7, "b": -9}
-        return self.send(200, {"choices": [{"text": "a", "logprobs": {"top_logprobs": [top]}}]})
+        found = {"top_logprobs": [top]}
+        if state.like_ollama:
+            found = {
+                "content": [{"top_logprobs": [{"token": t, "logprob": p} for t, p in top.items()]}]
+            }
+        return self.send(200, {"choices": [{"text": "a", "logprobs": found}]})
 
     def stream(self, body, name, fault):
         if fault in (429, 500):
@@ -57,7 +62,10 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(200)
         self.end_headers()
         made = body["max_tokens"] - (fault == "stops early")
-        events = [{"choices": [{"text": " a", "finish_reason": None}]} for _ in range(made)]
+        events = [
+            {"choices": [{"text": self.server.state.token, "finish_reason": None}]}
+            for _ in range(made)
+        ]
         events[-1]["choices"][0]["finish_reason"] = "length"
         usage = {"prompt_tokens": len(body["prompt"].split()) + (fault == "reads more")}
         usage |= {"completion_tokens": made}
@@ -71,7 +79,7 @@ class Handler(BaseHTTPRequestHandler):
             "sends one event": events[-2:],
         }.get(fault, events)
         for event in events:
-            self.wfile.write(f"data: {json.dumps(event)}\n\n".encode())
+            self.wfile.write(f"data: {json.dumps(event, ensure_ascii=False)}\n\n".encode())
         if fault == "stalls":
             self.server.state.ended.wait(30)
         if fault != "cuts":
@@ -82,6 +90,7 @@ class Handler(BaseHTTPRequestHandler):
 def fake_server(kind):
     """`adapters` says how far each moves the log-probabilities."""
     state = SimpleNamespace(kind=kind, adapters={"sql": 0.5, "chat": 0.7}, key=None, requests=[])
+    state.token, state.like_ollama = " a", False
     state.fault, state.ended = (lambda body, name: None), threading.Event()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.state, state.url = state, f"http://127.0.0.1:{server.server_port}"

@@ -28,10 +28,10 @@ def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
         saved = arm.adapter if arm.adapter and arm.adapter.weights and not arm.variant_of else None
         # An activated LoRA does nothing until its tokens come, and has a warning of its own.
         if saved and _exactly_equal(quality) and not saved.config.get("alora_invocation_tokens"):
-            yield (
-                f"The saved weights of {arm.name} leave the output unchanged. Were they saved "
-                "before training?"
-            )
+            cause = "Were they saved before training?"
+            if saved.config.get("lora_alpha") == 0:
+                cause = "Its lora_alpha is 0, which switches them off. Set the one of its training."
+            yield f"The saved weights of {arm.name} leave the output unchanged. {cause}"
         if quality.unchanged is None and (quality.tokens or quality.samples):
             yield (
                 f"The outputs of {arm.name} or the base are not finite, so it has no quality "

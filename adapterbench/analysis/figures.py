@@ -6,6 +6,7 @@ from statistics import fmean
 import numpy as np
 
 from adapterbench.analysis.answers import answer_loss
+from adapterbench.analysis.ram import least_resolution
 from adapterbench.analysis.raw import samples_of, significant
 from adapterbench.analysis.stages import stages_of
 from adapterbench.experiment import Experiment
@@ -42,8 +43,6 @@ from adapterbench.stats.estimate import Estimate, mean_of
 from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category, with_arms
 from adapterbench.stats.verdicts import judge
 
-# As a share of the peak. docs/performance.md has the evidence.
-_RAM_RESOLUTION = {"own process": 0.03, "subtraction": 0.1}
 TimedCategory = tuple[PairedTimes, list[Generation]]
 
 
@@ -84,7 +83,7 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
         answers=answers,
         energy=energy.energy if energy else Energy(reason=_no_energy(settings)),
         stages=stages_of(measured, arms, subject if subject and adapter.phases else BASE),
-        memory=_memory(adapter, measured),
+        memory=_memory(adapter, measured, settings),
         by_category=categories,
     )
 
@@ -198,7 +197,7 @@ def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Met
     )
 
 
-def _memory(adapter: ArmResult, measured: Measurements) -> Memory:
+def _memory(adapter: ArmResult, measured: Measurements, settings: BenchmarkConfig) -> Memory:
     peaks = measured.of_kind(Peak)
     memory = Memory(
         peak_ram_memory_mb=adapter.peak_ram_memory_mb,
@@ -208,7 +207,8 @@ def _memory(adapter: ArmResult, measured: Measurements) -> Memory:
     )
     if peaks:
         memory.method = "own process" if peaks[0].alone else "subtraction"
-        memory.ram_resolution_mb = round(_RAM_RESOLUTION[memory.method] * max(p.ram for p in peaks))
+        highest = max(peak.ram for peak in peaks)
+        memory.ram_resolution_mb = least_resolution(memory.method, highest, settings.quantized)
     return memory
 
 

@@ -37,6 +37,9 @@ def command(
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of a Dask scheduler.")
     ] = None,
+    plain_tcp: Annotated[
+        bool, typer.Option("--plain-tcp", help="Allow a cluster without TLS beyond this machine.")
+    ] = False,
     llama_server: Annotated[
         str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
     ] = None,
@@ -49,6 +52,9 @@ def command(
     adapter_name: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="The adapter there. Give several for a mixed load."),
+    ] = None,
+    api_key_env: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The variable that holds that server's key.")
     ] = None,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
@@ -73,6 +79,12 @@ def command(
         raise InputError("Name an experiment, such as experiments/lora/llama-r8, or experiments/.")
     if cluster is not None and not find_spec("distributed"):
         raise InputError(missing_extra("--cluster", "cluster"))
+    if plain_tcp and cluster is None:
+        raise InputError("--plain-tcp needs --cluster ADDRESS.")
+    if cluster is not None and not plain_tcp:
+        from adapterbench.runner.cluster import require_safe_address
+
+        require_safe_address(cluster)
 
     from adapterbench.experiment.layers import parse_assignments
     from adapterbench.experiment.servers import ServerOptions
@@ -80,7 +92,7 @@ def command(
     from adapterbench.runner.selection import select
 
     overrides, points = parse_assignments(assignments or []), parse_sweeps(sweeps or [])
-    server = ServerOptions(llama_server, endpoint, base_name, adapter_name or ())
+    server = ServerOptions(llama_server, endpoint, base_name, adapter_name or (), api_key_env)
     overrides += server.layers()
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
     selection.experiments[:] = [replace(each, server=server) for each in selection.experiments]

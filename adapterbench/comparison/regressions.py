@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from adapterbench.analysis.ram import ram_resolution
 from adapterbench.comparison.comparability import Mismatch, other_differences, settings_of
 from adapterbench.comparison.figures import leading_arm
-from adapterbench.comparison.memory import ram_resolution
 from adapterbench.experiment.methods import method_name
 from adapterbench.schema.generation import Quality
 from adapterbench.schema.result import Result

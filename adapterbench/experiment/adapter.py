@@ -103,6 +103,7 @@ def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = 
         path = single
     else:
         config = {key: value for key, value in read_object(path).items() if not key.startswith("_")}
+    saved_rank = config.get("r")
     for layer in overrides:
         config = merge(config, layer.values)
     spec = AdapterSpec(
@@ -112,6 +113,12 @@ def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = 
         unread=tuple(file for file in weight_files(folder) if file not in (weights, single)),
     )
     config["peft_type"] = _method(spec)
+    if weights and saved_rank not in (None, config.get("r")):
+        raise spec.error(
+            "r",
+            f"the trained weights have rank {saved_rank}. To time another rank, make a fresh "
+            f"adapter: new METHOD/NAME --from {label(folder)} r={config.get('r')}",
+        )
     raise_all([*_bad_module_lists(spec), *_bad_values(spec)])
     return spec
 

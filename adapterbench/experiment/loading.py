@@ -197,6 +197,12 @@ def _choose_adapter(
     file = folder / ADAPTER_FILE
     has_file = os.path.lexists(file)
     if sources.engine.remote:
+        settings = sources.settings
+        shaped = settings.prompt_tokens or settings.chat_template or settings.dataset
+        own = read_adapter(folder, [sources.root, folder]) if shaped and has_file else None
+        if own and own.weights:
+            # A checkpoint says whose tokenizer must shape the prompts.
+            return own, []
         return AdapterSpec("--adapter-name", {"peft_type": "LORA"}, None), []
     if gguf := sources.gguf_file("gguf_adapter"):
         others = [label(file)] * has_file + ["adapter_id"] * bool(sources.settings.adapter_id)

@@ -14,7 +14,11 @@ MAX_PROMPTS = 10_000
 MAX_CATEGORIES = 100
 LENGTH_CATEGORIES = ("short", "medium", "long")
 
-Conversation = list[dict[str, str]]
+Turn = dict[str, Any]
+"""`role` and `content`, and whatever else a chat template may read, such as `tool_calls`."""
+Conversation = list[Turn]
+TOOLS = "tools"
+"""The key under which a conversation's first turn holds the tools that the model is offered."""
 PromptSet = Mapping[str, Sequence[str | Conversation]]
 
 
@@ -22,7 +26,8 @@ class Example(NamedTuple):
     """A prompt with its right answer, both exactly as the data set has them."""
 
     prompt: str | Conversation
-    answer: str
+    answer: str | Turn
+    """A turn, where it holds more than text."""
 
 
 class Inputs(NamedTuple):

@@ -126,10 +126,10 @@ def _table(path: Path, columns: Collection[str]) -> Rows:
         if twice := next((name for name in columns if header.count(name) > 1), None):
             raise csv.Error(f"two columns are named {show(twice)}")
         start = skipped + reader.line_num + 1
-        list(itertools.islice(again, reader.line_num))
+        is_spaced = f"{separator} " in "".join(itertools.islice(again, reader.line_num))
         for cells in reader:
             record = list(itertools.islice(again, skipped + reader.line_num + 1 - start))
-            cells = _with_leading_spaces(cells, record, separator)
+            cells = _with_leading_spaces(cells, record, separator, is_spaced)
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells, where the header has {len(header)}")
             # Files that were joined repeat their header.
@@ -145,10 +145,21 @@ def _table(path: Path, columns: Collection[str]) -> Rows:
         csv.field_size_limit(limit)
 
 
-def _with_leading_spaces(cells: list[str], record: list[str], separator: str) -> list[str]:
-    """Spaces before a cell are skipped so that a quote may follow, but an answer may start so."""
+def _with_leading_spaces(
+    cells: list[str], record: list[str], separator: str, is_spaced: bool
+) -> list[str]:
+    """Spaces before a cell are skipped so that a quote may follow, but an answer may start so.
+
+    Where the header has a space after its separators, one space belongs to each separator.
+    """
     exact = next(csv.reader(record, delimiter=separator), [])
-    return exact if [c.lstrip(" ") for c in exact] == [c.lstrip(" ") for c in cells] else cells
+    if [cell.lstrip(" ") for cell in exact] != [cell.lstrip(" ") for cell in cells]:
+        return cells
+    if not is_spaced:
+        return exact
+    # A cell that has its space in both readings had it inside quotes.
+    later = zip(exact[1:], cells[1:], strict=True)
+    return [*exact[:1], *(one if one == other else one.removeprefix(" ") for one, other in later)]
 
 
 def _find_header(path: Path, columns: Collection[str]) -> tuple[int, str]:

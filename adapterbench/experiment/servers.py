@@ -1,13 +1,12 @@
 """What the command line says of a server. A folder is a stranger's, and can name none."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from adapterbench.errors import InputError
 from adapterbench.experiment.layers import Layer
-
-API_KEY = "OPENAI_API_KEY"
 
 
 @dataclass(frozen=True)
@@ -16,19 +15,29 @@ class ServerOptions:
     url: str | None = None
     base_name: str | None = None
     adapter_names: Sequence[str] = ()
+    key_variable: str | None = None
+    """The environment variable that holds the endpoint's key. No other key is ever sent."""
 
     def layers(self) -> list[Layer]:
         """The engine that these options imply. Raises `InputError` for some that do not fit."""
         if self.url is None:
-            if self.base_name or self.adapter_names:
-                raise InputError("--base-name and --adapter-name need --endpoint URL.")
+            if self.base_name or self.adapter_names or self.key_variable:
+                raise InputError(
+                    "--base-name, --adapter-name and --api-key-env need --endpoint URL."
+                )
             return [Layer("--llama-server", {"engine": "llama.cpp"})] if self.program else []
         if self.program:
             raise InputError("--endpoint and --llama-server are both set. Keep one.")
         if not (self.base_name and self.adapter_names):
             raise InputError("--endpoint needs --base-name and --adapter-name, as served.")
         _check_address(self.url)
+        if self.key_variable is not None and not self.key():
+            # The name is not repeated, since it may be the key itself.
+            raise InputError("--api-key-env: no such variable is set. Give its name, without a $.")
         return [Layer("--endpoint", {"engine": "endpoint"})]
+
+    def key(self) -> str:
+        return os.environ.get(self.key_variable or "", "").strip()
 
 
 def _check_address(url: str) -> None:
@@ -41,4 +50,4 @@ def _check_address(url: str) -> None:
     if not sound:
         raise InputError("--endpoint: give an address such as http://localhost:8000.")
     if "@" in parts.netloc or parts.query:
-        raise InputError(f"--endpoint: give no password or query. Put a key in ${API_KEY}.")
+        raise InputError("--endpoint: give no password or query. For a key, use --api-key-env.")

@@ -48,7 +48,15 @@ Task = Literal[
     "text-generation", "seq2seq", "image-text-to-text", "speech-to-text", "forward", "text-to-image"
 ]
 Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2"]
-Optimizer = Literal["adamw", "adamw_fused", "sgd", "adafactor"]
+Optimizer = Literal[
+    "adamw",
+    "adamw_fused",
+    "adamw_8bit",
+    "paged_adamw_8bit",
+    "paged_adamw_32bit",
+    "sgd",
+    "adafactor",
+]
 ArmName = Annotated[
     Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
 ]

@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.idle import idle_on_the_command_line
 from adapterbench.experiment.training import idle_in_inference
 from adapterbench.runner.groups import joined, needs_a_run_alone
 from adapterbench.runner.lock import device_lock
@@ -100,7 +101,10 @@ def conduct(
     """Measures, with the device locked already."""
     whole = joined(members)
     for member in members:
-        for warning in (*member.warnings, *idle_in_inference(member)):
+        warnings = [*member.warnings, *idle_in_inference(member)]
+        if member.command == "run":
+            warnings += idle_on_the_command_line(member, ["adapter_counts"])
+        for warning in warnings:
             report(Note(warning, member.name if whole.members else None))
     report(Progress("start"))
     if callable(job):

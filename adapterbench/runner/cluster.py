@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from ipaddress import ip_address
 from typing import Any
+from urllib.parse import urlsplit
 
 from distributed import Client, KilledWorker, wait
 
@@ -109,15 +111,34 @@ class Cluster:
         return remote.JobResult(Failure(cause))
 
 
+def require_safe_address(address: str) -> None:
+    """Whoever can reach a scheduler without TLS can run code on its workers and its callers."""
+    try:
+        parts = urlsplit(address if "://" in address else f"tcp://{address}")
+        host = parts.hostname or ""
+        is_safe = (
+            parts.scheme in ("tls", "wss") or host == "localhost" or ip_address(host).is_loopback
+        )
+    except ValueError:
+        is_safe = False
+    if not is_safe:
+        raise InputError(
+            f"--cluster {show(address, 200)}: without TLS, anyone who reaches that scheduler can "
+            "run code here. Use tls:// as docs/suites.md shows, or an SSH tunnel to localhost. On "
+            "a network that you trust, pass --plain-tcp."
+        )
+
+
 @contextmanager
 def connect(address: str, say: Callable[[str], None], verbose: bool) -> Iterator[Cluster]:
     """Leaving it withdraws whatever is still running."""
     try:
         client = Client(address, timeout=CONNECT_TIMEOUT_S)
-    except (OSError, ValueError, RuntimeError) as error:
+    except (OSError, ValueError, RuntimeError, TypeError) as error:
         raise InputError(
             f"--cluster {show(address, 200)}: no Dask scheduler answers ({first_line(error)}). "
-            "Give the address that `dask scheduler` printed, such as tcp://host:8786."
+            "Give the address that `dask scheduler` printed, such as tls://host:8786. "
+            "For TLS, name your certificate, its key and the authority in Dask's configuration."
         ) from error
     try:
         yield Cluster(client, say, verbose)

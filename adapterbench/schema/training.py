@@ -50,6 +50,7 @@ class Saving(Section):
 
 class Prediction(Section):
     peak_mb: float | None = None
+    peak_on_old_card_mb: float | None = None
     parts: dict[str, float] = {}
     unavailable: str | None = None
     batch_size: int | None = None

@@ -12,6 +12,10 @@ from adapterbench.schema.result import SCHEMA_VERSION, Result
 from adapterbench.storage.migrations import MIGRATIONS, complete
 
 
+class AnotherToolsFile(InputError):
+    """Sound JSON that is no result, and must never be replaced by one."""
+
+
 def read_result(path: str | os.PathLike[str]) -> Result:
     return parse(read_bytes(path), path)
 
@@ -29,8 +33,10 @@ def parse(data: bytes, path: str | os.PathLike[str], step_times: bool = True) ->
         document = json.loads(data, object_hook=None if step_times else _without_step_times)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: not valid JSON: {first_line(error)}.") from None
+    if _is_another_tools(document):
+        raise AnotherToolsFile(f"{path}: not a result of ours, but another tool's file.")
     if not isinstance(document, dict) or not isinstance(document.get("run_info"), dict):
-        raise InputError(f"{path}: not a result: it has no run_info.")
+        raise AnotherToolsFile(f"{path}: not a result: it has no run_info.")
     version = document.get("schema_version", 0)
     if type(version) is not int or not 0 <= version <= SCHEMA_VERSION:
         raise InputError(
@@ -55,3 +61,9 @@ def _without_step_times(section: dict[str, Any]) -> dict[str, Any]:
         section.pop("slice_times", None)
         section.pop("waits", None)
     return section
+
+
+def _is_another_tools(document: Any) -> bool:
+    """PEFT's comparison of methods also writes a `run_info`, beside a `train_info`."""
+    sections = set(document) - {"run_info", "meta_info"} if isinstance(document, dict) else set()
+    return bool(sections) and sections.isdisjoint(Result.model_fields)

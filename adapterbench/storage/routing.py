@@ -1,16 +1,18 @@
 """Where a result goes, and how it gets there without costing an earlier one."""
 
+import errno
 import itertools
 import os
 import shutil
 import tempfile
-from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
+from adapterbench.errors import InputError
 from adapterbench.experiment.paths import CANCELLED, TEMPORARY, TRACKED
 from adapterbench.files import write_atomically
 from adapterbench.schema.run import RunInfo
+from adapterbench.storage.reading import AnotherToolsFile, parse, read_bytes
 
 
 def file_stem(experiment: str, command: str) -> str:
@@ -41,11 +43,24 @@ def store(run: RunInfo, text: str, root: Path) -> Path:
     if path.parent.name != TRACKED:
         keep_earlier(path)
     else:
+        _require_ours(path)
         # Git has the earlier one only if it was committed.
-        with suppress(OSError):
+        try:
             keep_earlier(path, root / TEMPORARY)
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise
     write_atomically(path, text)
     return path
+
+
+def _require_ours(path: Path) -> None:
+    try:
+        parse(read_bytes(path), path, step_times=False)
+    except AnotherToolsFile:
+        raise FileExistsError(errno.EEXIST, "another tool's file is there", str(path)) from None
+    except InputError:
+        pass  # There is none, or a damaged one of ours, of which a copy is kept.
 
 
 def keep_earlier(path: Path, folder: Path | None = None) -> None:
@@ -57,7 +72,12 @@ def keep_earlier(path: Path, folder: Path | None = None) -> None:
     (folder := folder or path.parent).mkdir(exist_ok=True)
     names = (folder / f"{path.stem}.{each}.json" for each in stamps)
     kept = next(name for name in names if not os.path.lexists(name))
-    shutil.copy2(path, kept, follow_symlinks=False)
+    try:
+        shutil.copy2(path, kept, follow_symlinks=False)
+    except OSError:
+        # A full disk leaves a part of it, which would pass for a copy.
+        kept.unlink(missing_ok=True)
+        raise
 
 
 def rescue(name: str, text: str, root: Path) -> Path | None:

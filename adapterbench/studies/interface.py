@@ -1,9 +1,9 @@
 """What a study gives the command line, `check` and `report`."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import typer
@@ -11,6 +11,7 @@ import typer
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.idle import idle_on_the_command_line
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.paths import TRACKED
 from adapterbench.runner import Conduct, run_experiment
@@ -53,6 +54,8 @@ class Study:
     """For a study that starts all its workers itself."""
     refused: Callable[[Result], bool] = lambda result: False
     """Whether a part of its input was bad, although the rest ran."""
+    idle: Sequence[str] = ("adapter_counts",)
+    """Settings that it has no use for, and does not warn of itself."""
     in_any_engine: bool = False
     """Its arms run as those of a plain run do, so it needs no `passes.py`."""
 
@@ -78,7 +81,8 @@ class Study:
                 f"replace. Rename the folder that ends in .{command}, and its result."
             )
         job = self.conduct or self.job(experiment)
-        experiment = self.paced(experiment)
+        warnings = [*experiment.warnings, *idle_on_the_command_line(experiment, self.idle)]
+        experiment = replace(self.paced(experiment), warnings=warnings)
         outcome = run_experiment(experiment, progress, verbose, job, self.analyse, self.saved)
         return self.follow_up(experiment, outcome, progress, verbose) if self.follow_up else outcome
 

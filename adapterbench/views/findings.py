@@ -37,6 +37,10 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
         yield f"No {name} arm: {arm.skipped.rstrip('.')}."
     if arm.overhead_pct is None:
         return
+    quality = (info.quality or {}).get(name)
+    is_damaged = quality and quality.against_adapter and quality.against_adapter.unchanged is False
+    if is_damaged:
+        yield f"{grids.spoken(name)}, its output changes. {_output(name, info)}"
     yield _time(name, arm, info)
     if arm.verdict in ("slower", "faster") and _does_the_bases_work(arm, info):
         yield "It runs the same operators as the base, so that is probably chance."
@@ -45,7 +49,7 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
             parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in phases.items())
             yield f"{grids.spoken(parts)}."
         yield from _memory(name, result)
-    if output := _output(name, info):
+    if not is_damaged and (output := _output(name, info)):
         yield output
     if info.answers and (loss := (info.quality or {}).get(name)) and loss.answer_loss:
         yield (

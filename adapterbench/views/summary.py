@@ -4,8 +4,8 @@ import io
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from adapterbench.analysis.ram import ram_resolution
 from adapterbench.comparison.figures import leading_arm
-from adapterbench.comparison.memory import ram_resolution
 from adapterbench.experiment.engines import engine_label
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.result import Result

@@ -25,6 +25,8 @@ class Device:
 
     kind = "cpu"
     has_values = True
+    compiles_static_caches = False
+    """Whether transformers compiles the decode step here, once its cache is static."""
 
     def synchronize(self) -> None:
         """Waits for queued work, so that it is billed to the arm that queued it."""
@@ -65,9 +67,13 @@ class Device:
     def make_room(self, model_bytes: Callable[[], int]) -> None:
         """Takes further cards into use, if the model needs them."""
 
+    def is_before_ampere(self) -> bool:
+        """As a T4 and a V100 are, which lack bfloat16 and flash attention."""
+        return False
+
     def native(self, dtype: torch.dtype) -> torch.dtype:
         """`dtype`, or the nearest that the hardware need not emulate."""
-        return dtype
+        return torch.float16 if dtype == torch.bfloat16 and self.is_before_ampere() else dtype
 
     def restart_peak(self) -> None:
         """Like `reset_peak`, in the middle of a run, so that cached memory stays."""
@@ -97,6 +103,8 @@ class Device:
 class Gpus(Device):
     """One or more CUDA, ROCm or XPU devices, for which torch has the same calls."""
 
+    compiles_static_caches = True
+
     def __init__(self, kind: str, indices: list[int]) -> None:
         self.kind, self.indices = kind, indices
         self._api = getattr(torch, kind)
@@ -122,11 +130,10 @@ class Gpus(Device):
         while self._spare and size > sum(self._room().values()):
             self.indices.append(self._spare.pop(0))
 
-    def native(self, dtype: torch.dtype) -> torch.dtype:
+    def is_before_ampere(self) -> bool:
         cards = map(self._api.get_device_properties, self.indices)
         nvidia = self.kind == "cuda" and not torch.version.hip
-        emulated = dtype == torch.bfloat16 and nvidia and any(c.major < _AMPERE for c in cards)
-        return torch.float16 if emulated else dtype
+        return nvidia and any(card.major < _AMPERE for card in cards)
 
     def synchronize(self) -> None:
         for index in self.indices:
@@ -200,6 +207,7 @@ class Gpus(Device):
 
 class Mps(Device):
     kind = "mps"
+    compiles_static_caches = True
 
     def synchronize(self) -> None:
         torch.mps.synchronize()

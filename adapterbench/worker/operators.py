@@ -3,6 +3,7 @@
 import math
 import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,12 @@ class Operation(NamedTuple):
     operator: Any
     read: list[Tensor]
     written: list[Tensor]
-    flops: int
+    count_flops: Callable[[], int]
+
+    @property
+    def flops(self) -> int:
+        """Worked out only for a listener that asks, so that no formula can fail the others."""
+        return self.count_flops()
 
     @property
     def allocated(self) -> list[Tensor]:
@@ -42,10 +48,10 @@ class Watching(TorchDispatchMode):
             return args[0].fake_device
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        formula = _FLOPS.get(func.overloadpacket)
-        flops = formula(*args, **kwargs, out_val=result) if formula else 0
         read = _flat([*args, *kwargs.values()])
-        self._listener(Operation(func, read, _flat([result]), int(flops)))
+        self._listener(
+            Operation(func, read, _flat([result]), partial(_flops, func, args, kwargs, result))
+        )
         return result
 
 
@@ -71,12 +77,30 @@ class LiveTensors:
         self.now -= self.storages.pop(place)
 
 
+def _flops(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
+    if operator.name() in _QUANTIZED_PRODUCTS:
+        return 2 * _flat([result])[0].numel() * int(args[0].shape[-1])
+    formula = _FLOPS.get(operator.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
+
+
 def _attention_flops(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> int:
     return 2 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
 
 
-# torch knows the attention kernels of GPUs only.
-_FLOPS = flop_registry | {aten._scaled_dot_product_flash_attention_for_cpu: _attention_flops}
+# torch has no formula for the CPU's kernel, and up to 2.11 its own fail where heads share keys.
+_ATTENTION = (
+    aten._scaled_dot_product_flash_attention_for_cpu,
+    aten._scaled_dot_product_flash_attention,
+    aten._scaled_dot_product_efficient_attention,
+    aten._scaled_dot_product_cudnn_attention,
+)
+_FLOPS = flop_registry | dict.fromkeys(_ATTENTION, _attention_flops)
+# By name, since they exist only once bitsandbytes is imported.
+_QUANTIZED_PRODUCTS = {
+    f"bitsandbytes::{name}"
+    for name in ("gemm_4bit", "gemv_4bit", "int8_scaled_mm", "int8_mixed_scaled_mm")
+}
 
 
 def _flat(values: Iterable[Any]) -> list[Tensor]:

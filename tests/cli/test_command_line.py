@@ -11,7 +11,7 @@ from support import DEFAULT_MODEL, ROOT, git, run_here, screen_of
 
 from adapterbench import load
 from adapterbench.experiment import load_one
-from adapterbench.schema.messages import Progress
+from adapterbench.schema.messages import Failure, Progress
 from adapterbench.views.document import Grid
 from adapterbench.views.progress import ProgressView
 from adapterbench.views.terminal import show
@@ -134,3 +134,20 @@ def test_installed_outside_the_checkout(experiment, suite, tmp_path, source):
     commit = load(suite / "temporary_results" / "mine.json").meta_info.package_info
     expected = git(copy, "rev-parse", "HEAD") if source == "git" else None
     assert commit["adapterbench-commit-hash"] == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "setting", "warning"),
+    [
+        (["fit"], "adapter_counts=[20]", "adapter_counts: has no effect on fit."),
+        (["serving"], "quality=true", "quality: has no effect on serving."),
+        (["explain"], "energy=estimate", "energy: has no effect on explain."),
+        ([], "adapter_counts=[20]", "adapter_counts: has no effect on a run."),
+        ([], "bnb_4bit_quant_type=fp4", "bnb_4bit_quant_type: has no effect without use_4bit."),
+    ],
+)
+def test_a_setting_that_the_command_does_not_use_is_named(
+    experiment, cli, monkeypatch, command, setting, warning
+):
+    monkeypatch.setattr("adapterbench.runner.supervise", lambda *_: Failure("not needed"))
+    assert f"Warning: --set: {warning}" in cli(*command, experiment(), "--set", setting).err

@@ -1,9 +1,12 @@
 import pytest
 from made_up import made_up
-from support import screen_of
+from support import result_of, screen_of
 
+from adapterbench.comparison.memory import memory_over_base
 from adapterbench.comparison.regressions import regressions_of
+from adapterbench.experiment import load_one
 from adapterbench.schema.generation import MemoryLog
+from adapterbench.schema.messages import Measurements, Peak
 
 
 def with_peaks(base, adapter, weights=2):
@@ -45,3 +48,11 @@ def test_weights_that_were_mapped_but_unread_are_no_part_of_the_work():
 )
 def test_a_rise_in_ram_that_may_be_chance_is_no_regression(old, new, count):
     assert len(regressions_of(with_peaks(old, old), with_peaks(old, new), "adapter", [])) == count
+
+
+def test_a_quantized_base_states_its_wider_resolution(experiment):
+    loaded, measured = load_one(experiment(use_4bit=True)), Measurements()
+    for arm, ram in (("base", 772), ("adapter", 802)):
+        measured.add(Peak(arm, "short", ram, ram, None, None, alone=True))
+    found = memory_over_base(result_of(loaded, measured), "adapter")
+    assert (found.extra, found.resolution, found.is_clear) == (30, 96, False)

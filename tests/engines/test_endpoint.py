@@ -66,7 +66,9 @@ def test_a_fault_is_saved_with_its_cause(measure, server, monkeypatch, suite, fa
     server.fault = lambda body, name: (
         fault if name == "sql" and body["max_tokens"] > 1 and next(seen) >= 3 else None
     )
-    ran = measure(request_timeout_s=1 if fault == "stalls" else 60)
+    ran = measure(
+        "--api-key-env", "OPENAI_API_KEY", request_timeout_s=1 if fault == "stalls" else 60
+    )
     saved = (suite / "temporary_results/lora--tiny.json").read_text()
     run = json.loads(saved)["run_info"]
     assert (ran.code, run["status"], run["stage"]) == (1, "failed", "timing")
@@ -123,8 +125,8 @@ def test_bad_names_and_addresses(measure, names, problem):
 def test_a_wrong_key_and_a_closed_port(measure, server, monkeypatch):
     server.key = "other"
     monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    ran = measure()
-    assert (ran.code, "Put its key in $OPENAI_API_KEY" in ran.err, KEY in ran.err) == (
+    ran = measure("--api-key-env", "OPENAI_API_KEY")
+    assert (ran.code, "did not take the key" in ran.err, KEY in ran.err) == (
         1,
         True,
         False,
@@ -180,3 +182,21 @@ def test_figures_under_load():
 def test_tokens_that_come_together_share_their_time():
     assert times_between([1.0, 2.0, 5.0], 5) == [1.0, 0.5, 0.5, 1.5, 1.5]
     assert times_between([1.0, 2.0, 2.1], 2) == [1.0, 1.0]
+
+
+def test_only_a_key_that_was_named_is_sent(measure, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    server.key = KEY
+    unnamed = measure()
+    assert (unnamed.code, "(401). No key was sent. Name the variable" in unnamed.err) == (1, True)
+    mistaken = measure("--api-key-env", KEY)
+    assert (mistaken.code, KEY in mistaken.err) == (2, False)
+    assert measure("--api-key-env", "OPENAI_API_KEY").code == 0
+
+
+def test_unicodes_line_ends_in_a_token_and_log_probabilities_without_ids(measure, server):
+    server.token, server.like_ollama = "a\u2028b\x85", True
+    [result] = measure().json()["results"]
+    info = result["generation_info"]
+    assert info["by_category"]["short"]["samples"][0]["generated_text"]["base"] == 4 * server.token
+    assert info["quality"]["adapter"]["unchanged"] is False

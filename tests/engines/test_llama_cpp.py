@@ -54,7 +54,7 @@ def served(experiment):
 def trained(served, tiny_model):
     def write(name="lora/tiny", model=tiny_model, options=None, **settings):
         config = peft.LoraConfig(
-            target_modules="all-linear", task_type="CAUSAL_LM", **options or {}
+            task_type="CAUSAL_LM", **{"target_modules": "all-linear"} | (options or {})
         )
         return save_adapter(served(name=name, model=model, **settings), model, config)
 
@@ -71,6 +71,13 @@ def files_of(folder):
     [
         ("llama", {"tie_word_embeddings": True}, {"use_rslora": True}, "f16", 0.03),
         ("llama", {"rope_parameters": LLAMA_3}, PATTERNS, "f16", 0.03),
+        (
+            "mistral",
+            {"sliding_window": 4096},
+            {"target_modules": ["o_proj", "lm_head"]},
+            "f16",
+            0.03,
+        ),
         ("qwen2", {}, {"lora_alpha": 24}, "q8_0", 0.15),
         ("qwen3", {"head_dim": 16}, PATTERNS | {"use_rslora": True}, "f16", 0.03),
     ],
@@ -104,8 +111,12 @@ def test_a_run_its_report_and_its_cache(trained, experiment, cli, in_process, su
     assert info["arms"]["adapter"]["size_bytes"] > info["arms"]["control"]["size_bytes"]
     assert [info["quality"][arm]["unchanged"] for arm in ("adapter", "control")] == [False, True]
     assert [row["adapters"] for row in result["concurrency"]] == [0, 1, 0, 3]
-    made = {file: file.stat().st_mtime_ns for file in (tmp_path / "kept/gguf").iterdir()}
+    made = {file: file.stat().st_mtime_ns for file in tmp_path.glob("kept/gguf/*.gguf")}
     assert made == {file: file.stat().st_mtime_ns for file in files_of(folder)}
+    for file in made:
+        whole = file.read_bytes()
+        file.write_bytes(whole[:-9])
+        assert (file in files_of(folder), file.read_bytes()) == (True, whole)
     assert files_of(trained(options={"lora_alpha": 99}))[0] not in made
 
     run_here(experiment(name="lora/other")).save("temporary_results/other.json")
@@ -196,7 +207,7 @@ def test_as_an_endpoint(trained, experiment, cli, in_process, monkeypatch):
     options = {"alias": "tiny", "threads": 1}
     with llama_server(shutil.which("llama-server"), base, [lora], options, 60) as server:
         monkeypatch.setenv("OPENAI_API_KEY", server.client._key)
-        names = ["--base-name", "tiny", "--adapter-name", "0"]
+        names = ["--base-name", "tiny", "--adapter-name", "0", "--api-key-env", "OPENAI_API_KEY"]
         ran = cli(
             experiment(name="lora/a"),
             "--endpoint",

@@ -147,3 +147,22 @@ def test_no_scheduler_and_no_dask(experiment, cli, monkeypatch):
     assert (run.code, "no Dask scheduler answers" in run.err) == (2, True)
     monkeypatch.setattr("adapterbench.cli.run.find_spec", lambda name: None)
     assert "pip install '.[cluster]'" in cli("experiments", "--cluster", "127.0.0.1:1").err
+
+
+@pytest.mark.parametrize(
+    ("address", "safe"),
+    [
+        *(("tls://node:8786", True), ("tcp://[::1]:8786", True), ("localhost:8786", True)),
+        *(("tcp://10.0.0.1:8786", False), ("node:8786", False), ("ws://127.0.0.1.node", False)),
+    ],
+)
+def test_an_open_connection_beyond_this_machine_must_be_asked_for(
+    experiment, cli, monkeypatch, address, safe
+):
+    def client(address, timeout):
+        raise OSError("it would have connected")
+
+    monkeypatch.setattr("adapterbench.runner.cluster.Client", client)
+    refusal = cli(experiment(), "--cluster", address).err
+    assert ("would have connected" in refusal, "pass --plain-tcp" in refusal) == (safe, not safe)
+    assert "would have connected" in cli(experiment(), "--cluster", address, "--plain-tcp").err

@@ -6,7 +6,7 @@ from adapterbench.storage.fingerprint import METHOD_VERSION
 from adapterbench.storage.provenance import content_of
 
 MEASURING = ("worker", "engines", "stats", "analysis")
-DECIDED = ("2", "b2472d9bc4e5433e")
+DECIDED = ("2", "819d296acf367b23")
 
 
 def test_the_methods_version_was_decided_for_this_code():

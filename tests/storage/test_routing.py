@@ -1,3 +1,4 @@
+import errno
 import json
 import tempfile
 
@@ -5,11 +6,13 @@ import pytest
 from support import git
 
 from adapterbench import load
+from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.files import write_atomically
 from adapterbench.runner import run_experiment
 from adapterbench.storage.provenance import git_state, package_version
+from adapterbench.storage.reading import read_result
 
 STATUS = {"succeed": "success", "fail": "failed", "cancel": "cancelled"}
 ON_MAIN = {"succeed": "results", "fail": "cancelled_results", "cancel": "cancelled_results"}
@@ -128,3 +131,33 @@ def test_only_a_tracked_package_is_a_checkout(repository, suite, monkeypatch):
     write_atomically(suite / "stray" / "__init__.py", "")
     monkeypatch.syspath_prepend(suite)
     assert (package_version("tracked")[1], package_version("stray")[1]) == (commit, None)
+
+
+@pytest.mark.parametrize("theirs", ['{"run_info": {}, "train_info": {"status": "success"}}', "[1]"])
+def test_another_tools_file_is_never_replaced(experiment, repository, suite, theirs):
+    folder, file = experiment(), suite / "results/lora--tiny.json"
+    file.parent.mkdir()
+    file.write_text(theirs)
+    repository()
+    outcome = run_experiment(load_one(folder), job="jobs:succeed")
+    assert (file.read_text(), outcome.path.parent.name) == (theirs, "temporary_results")
+    assert outcome.save_error == f"{file}: another tool's file is there"
+    with pytest.raises(InputError, match="not a result"):
+        read_result(file)
+
+
+def test_a_full_disk_leaves_no_empty_copy_and_replaces_nothing(
+    experiment, repository, suite, monkeypatch
+):
+    def full(source, target, **_):
+        target.touch()
+        raise OSError(errno.ENOSPC, "No space left on device", str(target))
+
+    folder = experiment()
+    repository()
+    earlier = run_experiment(load_one(folder), job="jobs:succeed").path
+    text = earlier.read_text()
+    monkeypatch.setattr("shutil.copy2", full)
+    outcome = run_experiment(load_one(folder), job="jobs:succeed")
+    assert (earlier.read_text(), "No space left" in outcome.save_error) == (text, True)
+    assert list(suite.glob("temporary_results/*")) == [outcome.path]

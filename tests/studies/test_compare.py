@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import adapterbench
 from adapterbench.errors import InputError
+from adapterbench.experiment import dataset
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.schema.generation import Answers, Prompt
 from adapterbench.schema.messages import Measurements, Timed
@@ -299,3 +300,18 @@ def test_the_pull_request_script(experiment, repository, suite):
     assert f"lora--edited@{commit[:7]}" in done.stdout, done.stderr
     assert "| ia3--new | adapter |" in done.stdout
     assert done.returncode == ("REGRESSION" in done.stdout)
+
+
+def test_a_trainers_folder_gives_all_its_checkpoints_and_the_data_is_read_once(
+    suite, tiny_model, cli, in_process, monkeypatch
+):
+    for name in ("out", "out/checkpoint-1000", "out/checkpoint-500"):
+        (suite / name).mkdir()
+        save_adapter(suite / name, tiny_model, LoraConfig())
+    (suite / "rows.jsonl").write_text('{"prompt": "Hi"}')
+    reads, text_rows = [], dataset.text_rows
+    monkeypatch.setattr(dataset, "text_rows", lambda *args: reads.append(1) or text_rows(*args))
+    settings = ["dataset=rows.jsonl", "max_new_tokens=2", "num_inference_runs=3"]
+    found = cli("compare", "out", *(f"--set={each}" for each in settings), "--json").json()
+    assert [c["name"] for c in found["candidates"]] == ["out", "checkpoint-500", "checkpoint-1000"]
+    assert (len(reads), found["choice"], "cost the same" in found["advice"]) == (1, None, True)

@@ -15,6 +15,7 @@ from adapterbench.studies.fit.search import LARGEST_BATCH, largest_batch
 from benchmarks.small_model import DORA, LORA, PREFIX
 from benchmarks.training import tensor_peak_mb
 
+WIDE = LORA | {"r": 64}
 SHAPE = {"batch_size": 4, "sequence_length": 40, "num_inference_runs": 1}
 
 
@@ -25,6 +26,8 @@ SHAPE = {"batch_size": 4, "sequence_length": 40, "num_inference_runs": 1}
         (None, DORA, {"gradient_checkpointing": True, "autocast": "bfloat16"}, 0.02),
         (None, PREFIX, {"optimizer": "sgd"}, 0.02),
         (None, LORA, {"use_4bit": True}, 0.1),
+        (None, WIDE, {"use_4bit": True, "dtype": "bfloat16", "optimizer": "paged_adamw_8bit"}, 0.1),
+        (None, LORA, {"optimizer": "paged_adamw_32bit"}, 0.05),
         ("t5", LORA | {"target_modules": ["q", "v"]}, {}, 0.02),
         ("classifier", LORA | {"target_modules": ["query"]}, {}, 0.02),
         ("vit", LORA | {"target_modules": "all-linear"}, {}, 0.02),
@@ -41,6 +44,8 @@ def test_training_is_as_measured(experiment, models, tiny_model, model, adapter,
         if not measured.skipped:
             assert predicted.peak_mb == pytest.approx(measured.peak_memory_mb, rel=within)
             assert predicted.parts["weights"] == pytest.approx(measured.memory["weights"], abs=0.01)
+            state = measured.memory["optimizer_state"]
+            assert predicted.parts["optimizer_state"] == pytest.approx(state, abs=0.005)
 
 
 @pytest.mark.parametrize(("prompt", "new"), [(120, 4), (4, 120)])
@@ -68,6 +73,11 @@ def test_a_config_alone_with_a_memory_limit(experiment, suite, cli, in_process):
     largest, savings = found["training"]["largest_batch"], found["training"]["savings"]
     weights = 2 * (2 * 8000 * 4096 + 2 * 4096 * (4 * 4096 + 3 * 11008)) / 2**20
     assert found["inference"]["parts"]["weights"] == pytest.approx(weights, abs=2)
+    parts = found["training"]["parts"]
+    tensors = found["training"]["peak_mb"] - parts["allocator_reserve"] - parts["context"]
+    assert (parts["context"], parts["allocator_reserve"]) == pytest.approx(
+        (600, 0.12 * tensors), abs=0.01
+    )
     assert [found[job]["fits"] for job in ("training", "full_training")] == [True, False]
     peaks = [fit(f"--set=batch_size={n}")["training"]["peak_mb"] for n in (largest, largest + 1)]
     assert peaks[0] <= 3 * 1024 < peaks[1]
@@ -75,8 +85,8 @@ def test_a_config_alone_with_a_memory_limit(experiment, suite, cli, in_process):
     assert (
         savings["half_length"]["peak_mb"] == fit("--set=sequence_length=512")["training"]["peak_mb"]
     )
-    screen = screen_of(load(fit("--memory", "1")["path"]))
-    assert "does not fit in 1 GiB. It would with 4 bits." in screen
+    screen = screen_of(load(fit("--memory", "1.4")["path"]))
+    assert "does not fit in 1.4 GiB. It would with 4 bits." in screen
     assert "CUDA context" in screen
     assert cli("report", "temporary_results", "-o", "r.html").code == 0
     assert cli("fit", folder, "--memory", "0").code == 2
@@ -116,3 +126,61 @@ def test_the_search_finds_the_largest_batch(lines, limit):
 
     fitting = (size for size in range(LARGEST_BATCH, 0, -1) if peak(size) <= limit)
     assert largest_batch(peak, limit) == next(fitting, 0)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "bytes_each"),
+    [
+        ({"quant_method": "gptq", "bits": 4, "group_size": 128}, 0.5 + 2.5 / 128),
+        ({"quant_method": "awq", "bits": 4, "group_size": 64}, 0.5 + 2.5 / 64),
+        ({"quant_method": "fp8"}, 1),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, 0.5 + 4 / 64),
+    ],
+)
+def test_a_base_that_was_published_quantized(experiment, suite, scheme, bytes_each):
+    shape = {
+        "hidden_size": 1024,
+        "intermediate_size": 2048,
+        "num_hidden_layers": 1,
+        "vocab_size": 512,
+    }
+    hf.LlamaConfig(**shape, dtype="bfloat16").save_pretrained(suite / "model")
+    file = suite / "model/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": scheme}))
+    found = run_here(experiment(model=suite / "model", device="cuda"), "fit").fit
+    weights = bytes_each * 1024 * (4 * 1024 + 3 * 2048) + 2 * 2 * 512 * 1024
+    assert found.inference.parts["weights"] == pytest.approx(weights / 2**20, abs=0.15)
+    # PEFT's recipe for bitsandbytes puts both embeddings in float32.
+    more = 2 if scheme["quant_method"] == "bitsandbytes" else 0
+    assert found.training.parts["weights"] == pytest.approx(weights / 2**20 + more, abs=0.15)
+    assert found.full_training is None
+
+
+def test_float32_on_a_gpu_keeps_the_scores_of_attention(experiment):
+    cpu, gpu = (
+        run_here(
+            experiment(device=device, dtype="float32", sequence_length=256), "fit"
+        ).fit.training
+        for device in ("cpu", "cuda")
+    )
+    scores_of_a_layer = 4 * 256 * 256 * 4 / 2**20
+    assert gpu.parts["activations"] > cpu.parts["activations"] + scores_of_a_layer
+
+
+def test_a_card_before_ampere_keeps_those_scores_in_half_precision(experiment, cli, in_process):
+    folder = experiment(device="cuda", dtype="float16", sequence_length=256)
+    planned, old = (cli("fit", folder, "--json", *flag).json() for flag in ([], ["--old-card"]))
+    scores_of_a_layer = 4 * 256 * 256 * 4 / 2**20
+    assert old["training"]["peak_mb"] > planned["training"]["peak_mb"] + scores_of_a_layer
+    assert planned["training"]["peak_on_old_card_mb"] == old["training"]["peak_mb"]
+    assert "On a T4 or V100 it needs" in screen_of(load(planned["path"]))
+
+
+def test_a_mixture_of_experts_in_float32(experiment, suite, tiny_model):
+    shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 512}
+    experts = {"moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2}
+    hf.Qwen3MoeConfig(**shape, **experts).save_pretrained(suite / "model")
+    folder = experiment(model=suite / "model", random_weights=True, **SHAPE)
+    found, arms = run_here(folder, "fit").fit, run_here(folder, "training").training.arms
+    assert found.training.peak_mb == pytest.approx(arms["adapter"].peak_memory_mb, rel=0.05)
+    assert found.full_training.peak_mb == pytest.approx(arms["full"].peak_memory_mb, rel=0.05)

@@ -243,3 +243,31 @@ def test_a_drift_is_warned_of_as_in_a_run(brief, monkeypatch):
     monkeypatch.setattr("adapterbench.worker.passes.bench.InProcess", lambda _: slowing)
     [warning] = run_here(brief(num_inference_runs=2), "training").run_info.warnings
     assert warning.startswith("The step time of adapter drifted by +")
+
+
+def test_a_four_bit_base_is_prepared_as_pefts_recipe_does(brief):
+    half, whole = (
+        run_here(brief(use_4bit=True, dtype=dtype), "training").training.arms["adapter"]
+        for dtype in ("bfloat16", "float32")
+    )
+    assert half.memory["weights"] == whole.memory["weights"]
+
+
+@pytest.mark.parametrize("coarse", [{"dtype": "bfloat16"}, {"autocast": "bfloat16"}])
+def test_half_precision_hides_no_change_to_the_gradients(brief, cli, in_process, tmp_path, coarse):
+    new = copy_peft(tmp_path / "new", {LORA_LAYER: STEEPER.replace("0.5", "0.005")})
+    sides = ("--old", copy_peft(tmp_path / "old"), "--new", new)
+    [lora] = cli("versions", brief(**coarse), *sides, "--training", "--json").json()["experiments"]
+    assert (lora["gradients_equal"], lora["outputs"]["loss"]["unchanged"]) == (False, True)
+
+
+def test_frozen_weights_may_change_their_order(brief):
+    """As they do under a LoRA on fused experts."""
+    with set_up(as_study(brief(), "training"), ignore) as bench, torch.enable_grad():
+        learner = training.Learner(bench.arms[1], bench)
+        layer = learner.trainee.model.get_base_model().model.layers[0]
+        layer._modules["self_attn"] = layer._modules.pop("self_attn")
+        learner.require_frozen_weights()
+        layer.mlp.up_proj.weight.data = layer.mlp.up_proj.weight.data + 1
+        with pytest.raises(RuntimeError, match="frozen weights"):
+            learner.require_frozen_weights()

@@ -220,3 +220,11 @@ def test_a_four_bit_base_is_left_as_it_was(experiment, cli, in_process):
     ran = cli("versions", experiment(use_4bit=True), "--old", same, "--json")
     [change] = ran.json()["experiments"]
     assert (change["error"], change["outputs_equal"]) == (None, True)
+
+
+@pytest.mark.parametrize(("factor", "equal"), [(1, True), (1.02, False), (0, False)])
+def test_half_precision_hides_no_change(experiment, checkout, cli, factor, equal):
+    old, new = checkout("old"), checkout("new", {LORA_LAYER: scaling_the_update(factor)})
+    folder = experiment(**BRIEF, dtype="bfloat16")
+    change = by_name(cli("versions", folder, "--old", old, "--new", new, "--json"))["lora"]
+    assert (change["outputs_equal"], change["outputs"]["merged"]["unchanged"]) == (equal, True)

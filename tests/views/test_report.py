@@ -222,3 +222,16 @@ def test_a_name_that_xml_forbids_is_still_drawn(cli, suite):
     save("results", made_up("a\uffff"), made_up("b\ufffe", 9))
     assert cli("report", "-o", "r.svg").code == cli("report").code == 0
     assert "a?" in ElementTree.parse(suite / "r.svg").getroot().itertext()
+
+
+def test_each_loss_and_each_figure_says_whose_it_is(experiment, cli, suite):
+    folder = experiment(use_4bit=True, arms=["unquantized"], prompts_file=None, dataset="d.jsonl")
+    (folder / "adapter_config.json").unlink()
+    (folder / "d.jsonl").write_text('{"prompt": "Tide:", "completion": " up"}')
+    (result := run_here(folder)).save()
+    cli("report", "temporary_results", "-o", "r.md")
+    table = [line for line in (suite / "r.md").read_text().splitlines() if line.startswith("|")]
+    row = dict(zip(table[0].split(" | "), table[2].split(" | "), strict=True))
+    assert row["Further figures of"] == "unquantized"
+    for arm, quality in result.generation_info.quality.items():
+        assert row[f"Answer loss, {arm}"] == f"{quality.answer_loss:.3f}"

@@ -14,14 +14,18 @@ from support import ignore, run_here
 
 import utils
 from adapterbench import InputError
+from adapterbench.engines.llama_cpp.deployment import gpus_wanted, placement
+from adapterbench.engines.llama_cpp.server import LlamaServer
 from adapterbench.experiment import load_one
+from adapterbench.schema.messages import Timed
 from adapterbench.worker.arms import transforms
 from adapterbench.worker.arms.sharing import derive
-from adapterbench.worker.devices import open_device, select_device
+from adapterbench.worker.arms.trainee import Trainee
+from adapterbench.worker.devices import Device, open_device, select_device
 from adapterbench.worker.main import failure_of
 from adapterbench.worker.passes import meters
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import time_once
+from adapterbench.worker.passes.timing import time_in_lockstep, time_once
 from adapterbench.worker.workloads.pretrained import Checkpoint
 
 
@@ -202,3 +206,57 @@ def test_a_missing_triton_gets_advice(experiment, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: functools.wraps(function)(compiled))
     with pytest.raises(InputError, match=r"torch_compile: torch cannot compile here: .*triton"):
         run_here(experiment(torch_compile=True))
+
+
+def test_what_cublas_keeps_is_billed_to_no_arm(experiment, monkeypatch):
+    folder = experiment(arms=["control"], sequence_length=24, num_inference_runs=1)
+    held, step = [0], Trainee.step
+
+    def opening_a_workspace(*arguments):
+        held[0] = 64 * 2**20
+        return step(*arguments)
+
+    monkeypatch.setattr(Trainee, "step", opening_a_workspace)
+    for reading in ("usage", "peak"):
+        monkeypatch.setattr(Device, reading, lambda device: (held[0], held[0]))
+    arms = run_here(folder, "training").training.arms
+    assert arms["adapter"].peak_memory_mb == arms["control"].peak_memory_mb < 10
+
+
+@pytest.mark.parametrize(("cache", "compiles"), [("static", True), ("dynamic", False)])
+def test_a_static_cache_is_timed_as_transformers_compiles_it(
+    experiment, monkeypatch, cache, compiles
+):
+    asked = []
+
+    def would_compile(model, arguments, config):
+        asked.append((model, not config.disable_compile))
+        return False
+
+    monkeypatch.setattr(Device, "compiles_static_caches", True)
+    monkeypatch.setattr(hf.GenerationMixin, "_valid_auto_compile_criteria", would_compile)
+    events = []
+    with set_up(load_one(experiment(cache_implementation=cache)), ignore) as bench:
+        asked.clear()
+        time_in_lockstep(bench, events.append)
+    assert {allowed for _, allowed in asked} == {compiles}
+    assert (len({model for model, _ in asked}) == len(bench.arms)) is compiles
+    assert {e.generation.lockstep for e in events if isinstance(e, Timed)} == {not compiles}
+
+
+@pytest.mark.parametrize(("gib", "cards"), [(4, "CUDA1"), (20, "CUDA1,CUDA0")])
+def test_llama_cpp_gets_the_fewest_cards_and_all_layers(experiment, suite, gib, cards):
+    program = suite / "llama-server"
+    listed = "  CUDA0: Card (24000 MiB, 9000 MiB free)\n  CUDA1: Card (24000 MiB, 23000 MiB free)"
+    program.write_text(f"#!/bin/sh\necho 'Available devices:\n{listed}'\n")
+    program.chmod(0o755)
+    loaded = load_one(experiment(engine="llama.cpp", device="auto"))
+    hardware, options = placement(loaded, gpus_wanted(loaded, str(program)), gib * 2**30)
+    assert [options[key] for key in ("device", "gpu-layers", "fit")] == [cards, "all", "off"]
+    assert (hardware.device, hardware.num_accelerators) == ("cuda", cards.count("CUDA"))
+
+
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_llama_cpp_captures_no_graph_inside_a_turn(on_gpu):
+    client = Mock(ask=lambda path: [])
+    assert LlamaServer(client, 0, os.getpid(), on_gpu).takes_turns is not on_gpu

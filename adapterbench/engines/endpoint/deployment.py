@@ -1,12 +1,10 @@
 """Finds an experiment's arms in a running server."""
 
-import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
 from adapterbench.engines.endpoint.server import Endpoint
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.servers import API_KEY
 from adapterbench.schema.messages import Note, Report
 from adapterbench.schema.run import Hardware, ModelFacts
 from adapterbench.worker.servers.client import Client
@@ -22,7 +20,7 @@ def measure(experiment: Experiment, report: Report) -> None:
 
 @contextmanager
 def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
-    given, key = experiment.server, os.environ.get(API_KEY, "").strip()
+    given, key = experiment.server, experiment.server.key()
     if not (given.url and given.base_name):
         raise experiment.error("engine", "only --endpoint URL can name a server, for a plain run.")
     url = given.url.rstrip("/").removesuffix("/completions").removesuffix("/chat")

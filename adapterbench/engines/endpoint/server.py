@@ -89,7 +89,8 @@ class Endpoint(Server):
         body = self._body(adapter, prompt, 1) | {"logprobs": TOP_TOKENS}
         found = self.client.ask("/v1/completions", body)["choices"][0].get("logprobs") or {}
         if found.get("content"):
-            return {each["id"]: each["logprob"] for each in found["content"][0]["top_logprobs"]}
+            likeliest = found["content"][0]["top_logprobs"]
+            return {each.get("id", each.get("token")): each["logprob"] for each in likeliest}
         return dict((found.get("top_logprobs") or [None])[0] or {})
 
     def _body(self, adapter: Adapter, prompt: Text, new_tokens: int) -> dict[str, Any]:

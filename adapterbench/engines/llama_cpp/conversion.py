@@ -18,6 +18,7 @@ from adapterbench.storage.fingerprint import base_digest
 from adapterbench.worker.arms.lora_pairs import lora_pairs
 from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.devices import Device, Meta
+from adapterbench.worker.servers.prompts import longest_request
 from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import Prompter
 from adapterbench.worker.workloads.text_generation import TextGeneration
@@ -38,16 +39,21 @@ class Conversion:
         workload = TextGeneration(self._experiment, Meta())
         config: Any = workload.model.config
         rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+        # No request notices a window that is longer than itself.
+        window = getattr(config, "sliding_window", None) or 0
         if config.model_type not in gguf_files.ARCHITECTURES:
             problem = f"is a {config.model_type}, and only Llama and Qwen 2 or 3 are converted"
         elif self._experiment.gguf_model:
             return workload
         elif rope not in gguf_files.ROPE_TYPES:
             problem = f"has a rope_type, {rope}, that is not converted"
-        elif getattr(config, "sliding_window", None) or getattr(
-            config, "quantization_config", None
-        ):
-            problem = "has a sliding window or quantized weights, which are not converted"
+        elif getattr(config, "quantization_config", None):
+            raise workload.checkpoint.error(
+                "has quantized weights, which are not converted. Name the unquantized original "
+                "with --set model_id=..., and llama.cpp quantizes that in its own way."
+            )
+        elif 0 < window < longest_request(self._experiment, workload.prompter):
+            problem = f"has a sliding window of {window} tokens, which is not converted"
         else:
             return workload
         raise workload.checkpoint.error(f"{problem}. {_OWN_FILES}")

@@ -2,13 +2,20 @@
 
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from adapterbench.engines.llama_cpp.conversion import Conversion
-from adapterbench.engines.llama_cpp.server import LlamaServer, find_program, gpus_of, llama_server
+from adapterbench.engines.llama_cpp.server import (
+    Gpu,
+    LlamaServer,
+    find_program,
+    gpus_of,
+    llama_server,
+)
 from adapterbench.experiment import Experiment
+from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.run import EngineInfo, Hardware
 from adapterbench.worker.devices import open_device
@@ -17,6 +24,8 @@ from adapterbench.worker.servers.passes import measure_in_server
 from adapterbench.worker.servers.prompts import as_tokens, longest_request
 from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import Prompter
+
+_ROOM_FOR_WEIGHTS = 0.8
 
 
 def measure(experiment: Experiment, report: Report) -> None:
@@ -27,8 +36,7 @@ def measure(experiment: Experiment, report: Report) -> None:
 @contextmanager
 def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]:
     settings, program = experiment.settings, find_program(experiment.server.program)
-    hardware, placement = _hardware(experiment, program)
-    report(hardware)
+    gpus = gpus_wanted(experiment, program)
     if names := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
         report(Note(f"llama-server obeys {', '.join(names)}, which the result does not record."))
     report(Progress("convert"))
@@ -41,10 +49,12 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
         loras *= settings.mixed_adapters
     slots = max(len(arms), *settings.concurrency or [1])
     context = slots * longest_request(experiment, conversion.prompter)
-    options = {"parallel": slots, "ctx-size": context, "threads": hardware.num_threads}
+    hardware, options = placement(experiment, gpus, base.stat().st_size)
+    report(hardware)
+    options |= {"parallel": slots, "ctx-size": context}
     report(Progress("start_server"))
     timeout = settings.request_timeout_s
-    with llama_server(program, base, loras, options | placement, timeout) as server:
+    with llama_server(program, base, loras, options, timeout) as server:
         engine = EngineInfo(name="llama.cpp", version=server.properties.get("build_info"))
         parameters = server.client.ask("/v1/models")["data"][0]["meta"]["n_params"]
         report(conversion.describe(base, parameters).model_copy(update={"engine": engine}))
@@ -55,19 +65,33 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
         yield Deployment(server, requests, arms, [*range(len(loras))], trained, prompter.decode)
 
 
-def _hardware(experiment: Experiment, program: str) -> tuple[Hardware, dict[str, object]]:
-    """Also the options that put the model there."""
+def gpus_wanted(experiment: Experiment, program: str) -> list[Gpu]:
+    """The freest comes first."""
     wanted = experiment.settings.device
-    hardware = open_device("cpu", experiment.settings.num_threads).describe()
-    listed = {} if wanted == "cpu" else gpus_of(program)
+    listed = [] if wanted == "cpu" else gpus_of(program)
     start = {"auto": "", "mps": "MTL"}.get(wanted, wanted.upper().replace(":", ""))
-    if gpus := {key: name for key, name in listed.items() if key.upper().startswith(start)}:
-        hardware.device = next(iter(gpus)).rstrip("0123456789").lower()
-        hardware.accelerator_type = ", ".join(sorted(set(gpus.values())))
-        hardware.num_accelerators = len(gpus)
-    elif wanted not in ("auto", "cpu"):
+    gpus = [gpu for gpu in listed if gpu.id.upper().startswith(start)]
+    if not gpus and wanted not in ("auto", "cpu"):
         raise experiment.error("device", f"this llama-server has no {wanted}. Use auto or cpu.")
-    return hardware, {"device": ",".join(gpus) or "none"}
+    return sorted(gpus, key=lambda gpu: -gpu.free_mb)
+
+
+def placement(
+    experiment: Experiment, gpus: Sequence[Gpu], model_bytes: int
+) -> tuple[Hardware, dict[str, object]]:
+    """Left to itself, the server would use every card, and leave layers on the CPU in silence."""
+    hardware = open_device("cpu", experiment.settings.num_threads).describe()
+    options: dict[str, object] = {"threads": hardware.num_threads, "device": "none"}
+    used: list[Gpu] = []
+    for gpu in gpus:
+        if not used or model_bytes > _ROOM_FOR_WEIGHTS * MIB * sum(each.free_mb for each in used):
+            used.append(gpu)
+    if used:
+        hardware.device = used[0].id.rstrip("0123456789").lower()
+        hardware.accelerator_type = ", ".join(sorted({gpu.name for gpu in used}))
+        hardware.num_accelerators = len(used)
+        options |= {"device": ",".join(gpu.id for gpu in used), "gpu-layers": "all", "fit": "off"}
+    return hardware, options
 
 
 class _InServer(Checkpoint):
@@ -87,5 +111,6 @@ class _InServer(Checkpoint):
     def decode(self, ids: list[int]) -> str:
         return str(self._ask("/detokenize", {"tokens": ids})["content"])
 
-    def apply_chat_template(self, messages: Any, **_: Any) -> str:
-        return str(self._ask("/apply-template", {"messages": messages})["prompt"])
+    def apply_chat_template(self, messages: Any, tools: Any, **_: Any) -> str:
+        body = {"messages": messages, "tools": tools} if tools else {"messages": messages}
+        return str(self._ask("/apply-template", body)["prompt"])

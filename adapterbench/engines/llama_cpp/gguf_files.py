@@ -5,7 +5,7 @@ import json
 import re
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,7 @@ def require_readable(path: Path) -> None:
 
 def base_file(identity: object, kind: str, load: Callable[[], Any], tokenizer: Any) -> Path:
     """`load` is called only if no file was made yet for this `identity`."""
-    if (path := _cached(json.dumps([identity, kind]).encode())).exists():
+    if _is_whole(path := _cached(json.dumps([identity, kind]).encode())):
         return path
     model = load()
     config, names = model.config, _names(model.config)
@@ -71,7 +71,7 @@ def lora_file(pairs: LoraPairs, config: Any) -> Path:
     parts = (
         f"{name}{values.shape}".encode() + values.tobytes() for name, values in tensors.items()
     )
-    if not (path := _cached(config.model_type.encode(), *parts)).exists():
+    if not _is_whole(path := _cached(config.model_type.encode(), *parts)):
         with _writing(path, config) as writer:
             writer.add_type(gguf.GGUFType.ADAPTER)
             writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
@@ -100,7 +100,15 @@ def _writing(path: Path, config: Any) -> Iterator[Any]:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+        path.with_suffix(".size").write_text(str(draft.stat().st_size))
         draft.replace(path)
+
+
+def _is_whole(path: Path) -> bool:
+    """A copy of the cache may have cut it short."""
+    with suppress(OSError):
+        return path.with_suffix(".size").read_text() == str(path.stat().st_size)
+    return False
 
 
 def _names(config: Any) -> Any:

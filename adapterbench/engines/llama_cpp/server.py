@@ -11,7 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from adapterbench.errors import InputError, ServerError
 from adapterbench.stats.disturbance import is_disturbed
@@ -44,10 +44,17 @@ def find_program(named: str | None) -> str:
     raise InputError(f"{problem} Install it with {_INSTALL}, or name it with --llama-server.")
 
 
-def gpus_of(program: str) -> dict[str, str]:
-    """Their names, by llama.cpp's own ids such as CUDA0."""
+class Gpu(NamedTuple):
+    id: str
+    """llama.cpp's own, such as CUDA0."""
+    name: str
+    free_mb: int
+
+
+def gpus_of(program: str) -> list[Gpu]:
     done = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=60)
-    return dict(re.findall(r"^\s+([A-Za-z]+\d+): (.+?) \(", done.stdout, re.MULTILINE))
+    listed = re.findall(r"^\s+([A-Za-z]+\d+): (.+?) \(.*?(\d+) MiB free", done.stdout, re.MULTILINE)
+    return [Gpu(key, name, int(free)) for key, name, free in listed]
 
 
 def lora_scales(adapter: Adapter, count: int) -> dict[str, Any]:
@@ -83,7 +90,8 @@ def llama_server(
         try:
             with closing(Client(f"http://127.0.0.1:{port}", key, timeout)) as client:
                 _wait_until_ready(client, process, timeout)
-                yield LlamaServer(client, len(loras), process.pid)
+                on_gpu = options.get("device", "none") != "none"
+                yield LlamaServer(client, len(loras), process.pid, on_gpu)
         except ServerError as error:
             with suppress(subprocess.TimeoutExpired):
                 raise ServerError(_last_words(process.wait(1), log)) from error
@@ -113,11 +121,10 @@ def _last_words(status: int, log: IO[bytes]) -> str:
 
 
 class LlamaServer(Server):
-    takes_turns = True
-
-    def __init__(self, client: Client, adapters: int, pid: int) -> None:
+    def __init__(self, client: Client, adapters: int, pid: int, on_gpu: bool) -> None:
         super().__init__(client)
-        self.pid = pid
+        # On a GPU, every change of adapter makes it capture its CUDA graph again, some steps later.
+        self.pid, self.takes_turns = pid, not on_gpu
         client.stop_reusing_connections()
         self._adapters, self.properties = adapters, client.ask("/props")
         if (loaded := len(client.ask("/lora-adapters"))) != adapters:

@@ -8,6 +8,7 @@ import typer
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment, load_defaults, load_one
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.idle import ENERGY, QUALITY
 from adapterbench.experiment.layers import Layer
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.calibrate.analysis import analyse
@@ -64,4 +65,5 @@ STUDY = Study(
     passed=lambda result: bool(result.calibration and result.calibration.passed),
     saved=False,
     follow_up=measure_scatter,
+    idle=("adapter_counts", "arms", "energy", *ENERGY, *QUALITY),
 )

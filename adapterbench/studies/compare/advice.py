@@ -54,7 +54,7 @@ def _by_time(by_speed: Sequence[str], change: TimeChange) -> tuple[str | None, s
         saved = f"it takes {-judged.change:.1f}% less time than {second}"
         return first, f"For speed, choose {first}: {saved}."
     if judged.verdict == "same":
-        return None, f"{first} and {second} are the fastest, within 1% of each other. Take either."
+        return None, f"{first} and {second} are the fastest, and cost the same. Take either."
     bounds = judged.interval
     extent = (
         f": between {-bounds[0]:.1f}% faster and {abs(bounds[1]):.1f}% slower" if bounds else ""

@@ -38,9 +38,15 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
     timed = [candidate for candidate in found.candidates if not candidate.error]
     estimate = cache(partial(overall, generations))
 
+    def equal_work(arm: str, other: str) -> bool:
+        """As checkpoints of one run do. Only noise could rank them."""
+        counts = info.arms[arm].counts
+        return bool(counts) and counts == info.arms[other].counts
+
     def change(arm: str, other: str) -> Judgement:
         """The advice may rest on any pair, so these intervals hold for all pairs together."""
-        return judge(estimate(arm, other), among=math.comb(len(timed), 2))
+        judged = judge(estimate(arm, other), among=math.comb(len(timed), 2))
+        return judged._replace(verdict="same") if equal_work(arm, other) else judged
 
     for candidate in timed:
         name, judged = candidate.name, Judgement(0, (0, 0), "same", regression=False)

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment, load_experiment
+from adapterbench.experiment.adapter import holds_adapter
 from adapterbench.experiment.hub import HUB_ID
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.layers import Layer
@@ -52,7 +53,11 @@ def load_candidates(
             layers = [*overrides, Layer("compare", named, folder := _scratch())]
             found.append(Given(path, (path,), load(folder, overrides=layers)))
         else:
-            for folder in sorted(at_or_below(absolute(path)), key=_in_natural_order):
+            folders = at_or_below(absolute(path))
+            if len(paths) == len(folders) == 1:
+                # A Trainer's final adapter, with its checkpoints below it.
+                folders += filter(holds_adapter, folders[0].glob("checkpoint-*"))
+            for folder in sorted(folders, key=_in_natural_order):
                 source = path if folder == absolute(path) else label(folder)
                 tails = (Path(*folder.parts[-n:]).as_posix() for n in range(2, len(folder.parts)))
                 found.append(

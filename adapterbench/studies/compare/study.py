@@ -8,6 +8,7 @@ import typer
 from adapterbench.errors import InputError, raise_all
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.dataset import reading_data_once
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.servers import ServerOptions
 from adapterbench.experiment.training import as_training
@@ -53,7 +54,8 @@ def plan(
     if named := next((layer for layer in overrides if "adapter_id" in layer.values), None):
         raise InputError(f"{named.source}: adapter_id: name each adapter as a PATH instead.")
     server = ServerOptions(llama_server)
-    given = load_candidates(paths, [*overrides, *server.layers()], trust_remote_code)
+    with reading_data_once():
+        given = load_candidates(paths, [*overrides, *server.layers()], trust_remote_code)
     loaded = {n: replace(g.experiment, name=n) for n, g in given.items() if g.experiment}
     if training:
         loaded = {name: as_training(experiment) for name, experiment in loaded.items()}

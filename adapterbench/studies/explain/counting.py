@@ -103,7 +103,8 @@ class _Ledger:
         self._step = _Step()
 
     def note(self, operation: Operation) -> None:
-        func, read, written, flops = operation
+        func, read, written, _ = operation
+        flops = operation.flops
         sources, targets = set(map(storage_of, read)), set(map(storage_of, written))
         if not func._schema.is_mutable and targets <= sources and None not in targets:
             return

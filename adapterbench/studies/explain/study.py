@@ -7,6 +7,7 @@ import typer
 
 from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.idle import ENERGY
 from adapterbench.experiment.layers import Layer
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.explain.analysis import analyse
@@ -51,4 +52,5 @@ STUDY = Study(
     StudyView("Why {} costs what it does", describe, f"{__package__}.charts:charts"),
     {"attribution": "timing the modules", "profile": "counting and profiling the operators"},
     of_experiment,
+    idle=("adapter_counts", "arms", "energy", *ENERGY, "quality", "answer_samples"),
 )

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from adapterbench.comparison.memory import ram_resolution
+from adapterbench.analysis.ram import ram_resolution
 from adapterbench.schema.explanation import Explanation, Part, PhaseSplit, Remedy, Split
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import OutputDifference

@@ -10,4 +10,4 @@ from adapterbench.views.report.parts_chart import parts_chart
 
 def charts(result: Result) -> Iterator[Figure]:
     if sizes := {title: each.parts for title, each in predictions(result).items() if each.parts}:
-        yield "What fills the memory?", "The predicted peak of tensors.", parts_chart(sizes, "MiB")
+        yield "What fills the memory?", "The predicted peak.", parts_chart(sizes, "MiB")

@@ -52,6 +52,8 @@ class Fakes(TorchDispatchMode):
         if func.overloadpacket in _FACTORIES and math.prod(args[0]) > _LARGE:
             with self._mode:
                 return func(*args, **kwargs)
+        if func is torch.ops.aten._grouped_mm.default:
+            return _grouped_product(*args, **kwargs)
         if not (_makes_one_tensor(func) and any(isinstance(arg, FakeTensor) for arg in args)):
             return func(*args, **kwargs)
         # Every block of a model repeats the calls of the first, and torch's own cache is slow.
@@ -67,6 +69,13 @@ class Fakes(TorchDispatchMode):
     def _new(self, shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
         meta = torch.empty_strided(shape, stride, dtype=dtype, device="meta")
         return FakeTensor(self._mode, meta, _CPU)
+
+
+def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, **_: Any) -> Tensor:
+    """Of a mixture's experts. torch works out its shape in bfloat16 alone, and runs it in any."""
+    if left.ndim != right.ndim:
+        return left.new_empty(left.shape[-2], right.shape[-1])
+    return left.new_empty(len(left if offs is None else offs), left.shape[-2], right.shape[-1])
 
 
 @cache

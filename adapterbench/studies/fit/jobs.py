@@ -2,21 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LogitsProcessorList
 
 from adapterbench.stats.samples import PREFILL
 from adapterbench.studies.fit.fakes import Fakes
+from adapterbench.studies.fit.optimizers import planned_optimizer
+from adapterbench.studies.fit.quantized import prepare_as_for_kbit_training
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.arms.trainee import Trainee, trainable_copy
 from adapterbench.worker.operators import Watching
 from adapterbench.worker.passes.tensor_peaks import Parts, TensorPeak, weigh_first_step
-from adapterbench.worker.tensors import size_in_bytes, unwrapped
+from adapterbench.worker.tensors import size_in_bytes, text_config, unwrapped
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks
 from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.training_data import STEP, training_requests
@@ -29,18 +33,29 @@ class Shape:
     """In a row. None for a model that reads no text."""
     new_tokens: int | None = None
     checkpointing: bool = False
+    in_bitsandbytes: bool = False
+    old_card: bool = False
 
 
 class Job(ABC):
     shape: Shape
     """As the settings have it."""
 
-    def __init__(self, arm: Arm, workload: Workload, fakes: Fakes) -> None:
-        self.arm, self._workload, self._fakes = arm, workload, fakes
+    def __init__(self, arm: Arm, workload: Workload, fakes: Fakes, on_gpu: bool) -> None:
+        self.arm, self._workload, self._fakes, self._on_gpu = arm, workload, fakes, on_gpu
         self._settings = workload.experiment.settings
 
     @abstractmethod
     def parts(self, shape: Shape) -> Parts: ...
+
+    def _attention(self, dtype: torch.dtype, shape: Shape) -> AbstractContextManager[object]:
+        """Without a fused kernel, a GPU keeps the scores of all heads."""
+        config = text_config(self.arm.model)
+        heads = getattr(config, "num_attention_heads", None)
+        shares_keys = getattr(config, "num_key_value_heads", None) not in (None, heads)
+        # Only flash attention takes heads that share keys, and it needs Ampere and half precision.
+        is_unfused = shares_keys and (shape.old_card or dtype == torch.float32)
+        return sdpa_kernel(SDPBackend.MATH) if self._on_gpu and is_unfused else nullcontext()
 
     def _resized(self, inputs: Mapping[str, Tensor], rows: int, tokens: int | None) -> Any:
         def resized(tensor: Tensor) -> Tensor:
@@ -54,27 +69,29 @@ class Job(ABC):
 
 class Training(Job):
     def __init__(self, arm: Arm, workload: Workload, fakes: Fakes, on_gpu: bool) -> None:
-        super().__init__(arm, workload, fakes)
+        super().__init__(arm, workload, fakes, on_gpu)
         settings = self._settings
         self._batch = training_requests(workload, [arm.model])[STEP][0].payload[0]
         tokens = settings.sequence_length if workload.prompter else None
         self.shape = Shape(settings.batch_size, tokens, None, settings.gradient_checkpointing)
-        # On a GPU, torch updates all weights at once, which takes a copy of them.
-        self._options = {"foreach": True} if on_gpu and settings.optimizer == "adamw" else {}
 
     def parts(self, shape: Shape) -> Parts:
         settings = self._settings.model_copy(update={"gradient_checkpointing": shape.checkpointing})
-        model = self._fakes.fill(trainable_copy(self.arm, settings))
-        trainee = Trainee(model, settings, scales_loss=False, **self._options)
+        model = trainable_copy(self.arm, settings)
+        if shape.in_bitsandbytes:
+            prepare_as_for_kbit_training(model, self._workload.model)
+        optimizer = planned_optimizer(settings.optimizer, self._on_gpu)
+        trainee = Trainee(self._fakes.fill(model), settings, False, optimizer)
+        dtype = getattr(torch, settings.autocast) if settings.autocast else unwrapped(model).dtype
         batch = self._resized(self._batch, shape.batch_size, shape.tokens)
         # Every batch after the second needs what that one does.
-        with self._fakes, torch.enable_grad():
+        with self._fakes, self._attention(dtype, shape), torch.enable_grad():
             return weigh_first_step(trainee, [batch] * min(settings.gradient_accumulation_steps, 2))
 
 
 class Inference(Job):
-    def __init__(self, arm: Arm, workload: Workload, fakes: Fakes) -> None:
-        super().__init__(arm, workload, fakes)
+    def __init__(self, arm: Arm, workload: Workload, fakes: Fakes, on_gpu: bool) -> None:
+        super().__init__(arm, workload, fakes, on_gpu)
         groups = workload.requests([arm.model], lambda event: None).values()
         self._request = max((r for group in groups for r in group), key=_extent)
         self._model: Any = fakes.fill(shared_copy(arm.model).eval().requires_grad_(False))
@@ -86,7 +103,8 @@ class Inference(Job):
         """The peak is in the prefill or in the last step, so the steps between are not run."""
         watch, call = TensorPeak(self._model), self._request.payload
         inputs = self._resized(call.inputs, shape.batch_size, shape.tokens)
-        with self._fakes, Watching(watch.note), torch.no_grad():
+        attention = self._attention(unwrapped(self._model).dtype, shape)
+        with self._fakes, attention, Watching(watch.note), torch.no_grad():
             if not shape.new_tokens:
                 request = replace(self._request, payload=replace(call, inputs=inputs))
                 self._workload.run(self._model, request, StepCallbacks())

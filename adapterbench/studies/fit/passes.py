@@ -9,18 +9,19 @@ from typing import Any
 
 import torch
 
-from adapterbench.errors import InputError, first_line
+from adapterbench.errors import InputError, first_line, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import FULL, ArmSpec
 from adapterbench.experiment.hub import model_config
 from adapterbench.files import MIB
-from adapterbench.schema.messages import Progress, Report
+from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.run import Hardware
 from adapterbench.schema.training import Prediction, Saving
+from adapterbench.studies.fit.allowances import on_a_card
 from adapterbench.studies.fit.events import Predicted
 from adapterbench.studies.fit.fakes import Fakes
 from adapterbench.studies.fit.jobs import Inference, Job, Shape, Training
-from adapterbench.studies.fit.quantized import quantized
+from adapterbench.studies.fit.quantized import METHODS, Scheme, caveat, quantized, scheme_of
 from adapterbench.studies.fit.search import largest_batch
 from adapterbench.worker.arms import Arm, ArmBuilder
 from adapterbench.worker.arms.methods import virtual_tokens
@@ -38,7 +39,7 @@ def fit(experiment: Experiment, report: Report) -> None:
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     settings = experiment.settings
     kind = select_device("auto").kind if settings.device == "auto" else settings.device
-    on_gpu, dtype = kind != "cpu", settings.dtype
+    on_gpu, dtype, old_card = kind != "cpu", settings.dtype, _is_old_card(experiment)
     report(Hardware(device="planned", accelerator_type=f"a planned {'GPU' if on_gpu else 'CPU'}"))
     report(Progress("skeleton"))
     admit_bitsandbytes(experiment.changed(use_4bit=False, use_8bit=False))
@@ -49,10 +50,12 @@ def fit(experiment: Experiment, report: Report) -> None:
     workload, fakes = load_workload(skeleton, Meta()), Fakes()
     _untie_as_saved(workload)
     report(describe_base(workload).model_copy(update={"base_weights": None}))
-    if getattr(workload.model.config, "quantization_config", None):
-        raise experiment.error(
-            "model_id", "is quantized already. Name the original, with use_4bit."
-        )
+    scheme = scheme_of(settings, _published_scheme(workload))
+    if scheme and scheme.get("quant_method") not in METHODS:
+        problem = f"is quantized by {show(scheme.get('quant_method'))}, and fit knows only"
+        raise experiment.error("model_id", f"{problem} {', '.join(METHODS)}. Name the original.")
+    if note := caveat(workload.model, scheme):
+        report(Note(note))
 
     def built(spec: ArmSpec, trains: bool) -> Arm:
         workload.experiment = replace(skeleton, trains=trains)
@@ -61,20 +64,36 @@ def fit(experiment: Experiment, report: Report) -> None:
 
     adapter = experiment.arms[1]
     jobs: dict[str, Callable[[], Job]] = {
-        "inference": lambda: Inference(built(adapter, False), workload, fakes),
+        "inference": lambda: Inference(built(adapter, False), workload, fakes, on_gpu),
         "training": lambda: Training(built(adapter, True), workload, fakes, on_gpu),
     }
-    if not settings.quantized:
+    if not scheme:
         jobs["full_training"] = lambda: Training(
             built(ArmSpec(FULL), True), workload, fakes, on_gpu
         )
     for name, make in jobs.items():
         report(Progress(name))
         try:
-            prediction = _predict(make(), workload, experiment.options.get("memory"))
+            prediction = _predict(make(), workload, on_gpu, old_card)
         except Exception as error:
             prediction = Prediction(unavailable=_why_not(error))
         report(Predicted(name, prediction))
+
+
+def _is_old_card(experiment: Experiment) -> bool | None:
+    """None for a card that is only planned, and may be either."""
+    if experiment.options.get("old_card"):
+        return True
+    try:
+        return select_device(experiment.settings.device).is_before_ampere()
+    except LookupError:
+        return None
+
+
+def _published_scheme(workload: Workload) -> Scheme:
+    return (
+        model_config(workload.experiment.model, workload.revision).get("quantization_config") or {}
+    )
 
 
 def _untie_as_saved(workload: Workload) -> None:
@@ -94,11 +113,17 @@ def _why_not(error: Exception) -> str:
     return f"its code cannot run on fake tensors ({cause.rstrip('.')}). Measure a real run."
 
 
-def _predict(job: Job, workload: Workload, gib: float | None) -> Prediction:
-    settings, shape, unquantized = workload.experiment.settings, job.shape, cache(job.parts)
+def _predict(job: Job, workload: Workload, on_gpu: bool, old_card: bool | None) -> Prediction:
+    settings, gib = workload.experiment.settings, workload.experiment.options.get("memory")
+    shape, unquantized = replace(job.shape, old_card=bool(old_card)), cache(job.parts)
+    published, trains = _published_scheme(workload), isinstance(job, Training)
 
     def parts(shape: Shape, **changes: bool) -> Parts:
-        return quantized(unquantized(shape), workload.model, settings.model_copy(update=changes))
+        scheme = scheme_of(settings.model_copy(update=changes), published)
+        prepared = trains and scheme.get("quant_method") == "bitsandbytes"
+        whole = unquantized(replace(shape, in_bitsandbytes=prepared))
+        tensors = quantized(whole, workload.model, scheme, trains)
+        return on_a_card(tensors) if on_gpu else tensors
 
     def peak(shape: Shape, **changes: bool) -> float:
         return round(sum(parts(shape, **changes).values()) / MIB, 3)
@@ -110,6 +135,8 @@ def _predict(job: Job, workload: Workload, gib: float | None) -> Prediction:
         tokens=shape.tokens,
         new_tokens=shape.new_tokens,
     )
+    if old_card is None and (more := peak(replace(shape, old_card=True))) > 1.01 * peak(shape):
+        found.peak_on_old_card_mb = more
     if gib is None:
         return found
     found.fits = peak(shape) <= (limit := 1024 * gib)
@@ -119,9 +146,11 @@ def _predict(job: Job, workload: Workload, gib: float | None) -> Prediction:
     found.largest_batch = (
         0 if beyond_hope else largest_batch(lambda n: peak(replace(shape, batch_size=n)), limit)
     )
-    others = {} if settings.use_4bit else {"use_4bit": peak(shape, use_4bit=True, use_8bit=False)}
+    others = {}
+    if not (settings.use_4bit or published):
+        others["use_4bit"] = peak(shape, use_4bit=True, use_8bit=False)
     can_checkpoint = workload.model.supports_gradient_checkpointing and not shape.checkpointing
-    if isinstance(job, Training) and can_checkpoint and not virtual_tokens(job.arm.model):
+    if trains and can_checkpoint and not virtual_tokens(job.arm.model):
         others["gradient_checkpointing"] = peak(replace(shape, checkpointing=True))
     if shape.tokens and shape.tokens > 3:
         others["half_length"] = peak(replace(shape, tokens=shape.tokens // 2))

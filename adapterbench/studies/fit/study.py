@@ -10,6 +10,7 @@ from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.training import as_training
 from adapterbench.schema.messages import Measurements
 from adapterbench.schema.result import Result
@@ -20,11 +21,8 @@ from adapterbench.studies.fit.view import conclusion, describe, predictions
 from adapterbench.studies.interface import Folder, Study, adapter_arm, section_document
 from adapterbench.views.studies import StudyView
 
-LEFT_OUT = [
-    "the CUDA context and the libraries",
-    "memory that the allocator has reserved but not handed out",
-    "scratch space inside kernels",
-]
+LEFT_OUT = ["the process itself, with its libraries", "scratch space inside kernels"]
+"""On a CPU. On a card, the allowances stand for these."""
 
 
 def plan(
@@ -34,16 +32,20 @@ def plan(
     memory: Annotated[
         float | None, typer.Option(metavar="GIB", help="Say what fits in this much memory.")
     ] = None,
+    old_card: Annotated[
+        bool, typer.Option("--old-card", help="Plan for a card before Ampere: a T4 or a V100.")
+    ] = False,
 ) -> Experiment:
-    """Predict the peak of tensor memory, for inference and for training.
+    """Predict the peak of memory, for inference and for training.
 
     Runs the model's own code on tensors that have shapes and no values. It downloads none of the
     base's weights. To plan for a GPU on a machine without one, add --set device=cuda.
     """
     if memory is not None and not 0 < memory < math.inf:
         raise InputError(f"--memory {memory:g}: give the GiB of your card, such as 24.")
-    experiment = of_experiment(load_one(path, overrides, trust_remote_code))
-    return replace(experiment, options={"memory": memory})
+    card = [Layer("--old-card", {"device": "cuda"})] if old_card else []
+    experiment = of_experiment(load_one(path, [*card, *overrides], trust_remote_code))
+    return replace(experiment, options={"memory": memory, "old_card": old_card})
 
 
 def of_experiment(given: Experiment) -> Experiment:
@@ -63,7 +65,8 @@ def of_experiment(given: Experiment) -> Experiment:
 
 def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     found = {event.job: event.prediction for event in measured.of_kind(Predicted)}
-    result.fit = Fit(memory_gib=experiment.options.get("memory"), left_out=LEFT_OUT, **found)
+    left_out = [] if any("context" in each.parts for each in found.values()) else LEFT_OUT
+    result.fit = Fit(memory_gib=experiment.options.get("memory"), left_out=left_out, **found)
 
 
 STUDY = Study(
@@ -85,4 +88,5 @@ STUDY = Study(
     of_experiment,
     document=lambda experiment, outcome: section_document("fit", outcome),
     passed=lambda result: not any(each.unavailable for each in predictions(result).values()),
+    idle=[key for key in BenchmarkConfig.with_role("measuring") if key != "timeout_s"],
 )

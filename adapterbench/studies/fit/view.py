@@ -7,7 +7,16 @@ from adapterbench.views.grids import spoken
 from adapterbench.views.text import MISSING, number
 
 _JOBS = {"inference": "Inference", "training": "Training", "full_training": "Full fine-tuning"}
-_PARTS = ("weights", "gradients", "optimizer_state", "kv_cache", "logits", "activations")
+_PARTS = (
+    "weights",
+    "gradients",
+    "optimizer_state",
+    "kv_cache",
+    "logits",
+    "activations",
+    "allocator_reserve",
+    "context",
+)
 _REMEDIES = {
     "use_4bit": "4 bits",
     "gradient_checkpointing": "gradient checkpointing",
@@ -40,9 +49,12 @@ def describe(result: Result) -> list[Block]:
         for title, each in known.items()
         for key, saving in each.savings.items()
     ]
-    blocks += [Grid.of(savings, left=2)] * bool(savings)
-    left_out = "; ".join(result.fit.left_out)
-    return [*blocks, Paragraph(f"This counts tensors only, so leave room for: {left_out}.")]
+    if savings:
+        blocks.append(Grid.of(savings, left=2))
+    about = "Tensors are counted. The allocator's reserve and the CUDA context are allowances."
+    if result.fit.left_out:
+        about = f"This counts tensors only, and leaves out: {'; '.join(result.fit.left_out)}."
+    return [*blocks, Paragraph(about)]
 
 
 def _column(each: Prediction) -> dict[str, str]:
@@ -59,10 +71,16 @@ def _column(each: Prediction) -> dict[str, str]:
 def _answer(title: str, each: Prediction, limit: float | None) -> str:
     if each.peak_mb is None:
         return f"{title} has no prediction: {each.unavailable}"
-    need = f"{title} needs {each.peak_mb / 1024:.2f} GiB"
-    if limit is None or each.fits:
-        return need + (f", and fits in {limit:g} GiB." if limit else ".")
-    ways = [f"a batch of {each.largest_batch}"] * bool(each.largest_batch)
-    ways += [_REMEDIES[key] for key, saving in each.savings.items() if saving.fits]
-    way_out = f" It would with {' or with '.join(ways)}." * bool(ways)
-    return f"{need}, and does not fit in {limit:g} GiB.{way_out}"
+    answer = f"{title} needs {each.peak_mb / 1024:.2f} GiB"
+    if limit is None:
+        answer += "."
+    elif each.fits:
+        answer += f", and fits in {limit:g} GiB."
+    else:
+        answer += f", and does not fit in {limit:g} GiB."
+        ways = [f"a batch of {each.largest_batch}"] if each.largest_batch else []
+        if ways := ways + [_REMEDIES[key] for key, saving in each.savings.items() if saving.fits]:
+            answer += f" It would with {' or with '.join(ways)}."
+    if each.peak_on_old_card_mb:
+        answer += f" On a T4 or V100 it needs {each.peak_on_old_card_mb / 1024:.2f} GiB."
+    return answer

@@ -7,6 +7,7 @@ import typer
 
 from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.idle import ENERGY, QUALITY
 from adapterbench.experiment.layers import Layer
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.interface import Folder, Study, adapter_arm
@@ -63,4 +64,5 @@ STUDY = Study(
         "mixed_batch": "timing a mixed batch",
     },
     of_experiment,
+    idle=("arms", "energy", *ENERGY, *QUALITY),
 )

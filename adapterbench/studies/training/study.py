@@ -5,6 +5,7 @@ from dataclasses import replace
 from adapterbench.analysis.training import training_figures
 from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import FULL, ArmSpec
+from adapterbench.experiment.idle import ENERGY
 from adapterbench.experiment.layers import Layer
 from adapterbench.experiment.training import as_training
 from adapterbench.schema.messages import Measurements
@@ -55,4 +56,5 @@ STUDY = Study(
     of_experiment=of_experiment,
     passed=_passed,
     in_any_engine=True,
+    idle=("adapter_counts", *ENERGY, "quality", "quality_tokens"),
 )

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from adapterbench.experiment.weight_files import WEIGHT_FILES
+from adapterbench.studies.versions.widening import can_widen, is_coarse, widened
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.passes.quality import Gap
 from adapterbench.worker.tensors import storage_of
@@ -22,9 +23,11 @@ _CLEAR_EFFECT = 0.02
 def save_made_up_weights(arm: Arm, workload: Workload, example: Any, folder: Path) -> Path:
     """The adapter's own, with the least noise that clearly moves its output."""
 
+    widens = is_coarse(workload) and can_widen(workload)
+
     def predict(model: Any) -> Tensor:
         torch.manual_seed(workload.experiment.settings.seed)
-        return workload.predict(model.eval(), example)
+        return workload.predict((widened(model) if widens else model).eval(), example)
 
     fresh, chosen = predict(arm.copy().model), None
     for noise in _NOISES:

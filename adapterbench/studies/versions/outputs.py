@@ -12,9 +12,10 @@ from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.studies.versions.events import OutputsCompared, Unmergeable
 from adapterbench.studies.versions.sides import Side
+from adapterbench.studies.versions.widening import can_widen, is_coarse, widened, without_equality
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.refusals import why_not
-from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.arms.sharing import derive, shared_copy
 from adapterbench.worker.arms.transforms import merged
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.quality import Gap
@@ -56,8 +57,8 @@ def compare_sides(
                 found.append(rows(arm.model))
         return found
 
-    def difference(pairs: Iterable[Sequence[Tensor]]) -> OutputDifference:
-        gap, finite, alike = Gap(workload), True, True
+    def difference(pairs: Iterable[Sequence[Tensor]], in_float32: bool = False) -> OutputDifference:
+        gap, finite, alike = Gap(workload, in_float32), True, True
         for old, new in pairs:
             finite &= not old.isnan().any()
             if alike := alike and old.shape == new.shape:
@@ -78,6 +79,15 @@ def compare_sides(
         request = smallest(bench.requests)
         steps = rows_by_side(bench.arms, lambda model: workload.by_sample(model, request)[0])
         found["generating"] = difference([_while_alike(*steps)])
+    if is_coarse(workload) and can_widen(workload):
+        merges = bool(merged_arms) and not bench.experiment.settings.quantized
+        for form in ("unmerged", "merged") if merges else ("unmerged",):
+            read = partial(_predict_in_float32, bench, examples[0], form == "merged")
+            exact = difference([rows_by_side(bench.arms, read)], in_float32=True)
+            if found[form].unchanged and not exact.unchanged:
+                found[form] = exact
+    elif is_coarse(workload):
+        found = without_equality(found, report)
     report(OutputsCompared(found))
 
     [adapted], effect = rows_by_side(bench.arms[:1], reads[0]), Gap(workload)
@@ -94,6 +104,14 @@ def compare_sides(
 
 def _predict(bench: Bench, example: Any, model: nn.Module) -> Tensor:
     return bench.workload.predict(model, example)
+
+
+def _predict_in_float32(bench: Bench, example: Any, merge: bool, model: nn.Module) -> Tensor:
+    def change(copy: nn.Module) -> nn.Module:
+        wide: nn.Module = widened(copy).merge_and_unload() if merge else widened(copy)
+        return wide.eval()
+
+    return _predict(bench, example, derive(model, change))
 
 
 def _while_alike(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:

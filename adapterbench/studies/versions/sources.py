@@ -1,6 +1,7 @@
 """Turns a SPEC into a private copy of that PEFT's package, so that no checkout is ever run."""
 
 import atexit
+import csv
 import os
 import re
 import shutil
@@ -96,6 +97,8 @@ def _as_it_stands(folder: Path, given: str, installed_from: str | None = None) -
 
 def _fetched(release: str) -> Path:
     folder = cache_folder() / "peft" / release
+    if folder.exists() and not _is_whole(folder):
+        shutil.rmtree(folder)
     if not folder.exists():
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder.parent) as draft:
@@ -112,6 +115,19 @@ def _fetched(release: str) -> Path:
             if not folder.exists():
                 Path(draft, release).rename(folder)
     return folder / "peft"
+
+
+def _is_whole(installed: Path) -> bool:
+    """By the sizes that pip recorded."""
+    for record in installed.glob("peft-*.dist-info/RECORD"):
+        rows = (row for row in csv.reader(record.read_text().splitlines()) if len(row) == 3)
+        sizes = {
+            installed / name: size for name, _, size in rows if name.startswith("peft/") and size
+        }
+        return bool(sizes) and all(
+            f.is_file() and str(f.stat().st_size) == n for f, n in sizes.items()
+        )
+    return False
 
 
 def _copied(package: Path) -> Path:

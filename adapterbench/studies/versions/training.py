@@ -12,7 +12,10 @@ from adapterbench.schema.sections import OutputDifference
 from adapterbench.studies.versions.events import Order, OutputsCompared, SideWeighed
 from adapterbench.studies.versions.sides import Side
 from adapterbench.studies.versions.stopping import stopping_rule
+from adapterbench.studies.versions.widening import can_widen, is_coarse, widened, without_equality
+from adapterbench.worker.arms.trainee import Trainee, owning_what_it_trains, trainable_copy
 from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.quality import rounding_of
 from adapterbench.worker.passes.training import Learner, time_steps
 from adapterbench.worker.timing.turns import StepCallbacks
 from adapterbench.worker.workloads.training_data import STEP
@@ -23,29 +26,49 @@ _FLOAT32_ROUNDING, _EPSILONS = 1e-3, 8
 
 @torch.enable_grad()
 def compare_training(bench: Bench, sides: Sequence[Side], order: Order, report: Report) -> None:
-    settings, steps = bench.experiment.settings, bench.requests[STEP]
-    learners, losses, gradients = [], [], []
+    learners = []
+    if order.outputs:
+        report(OutputsCompared(_compare_first_step(bench, sides, report)))
     for side, arm in zip(sides, bench.arms, strict=True):
         report(Progress("memory"))
         with side.active():
             learners.append(learner := Learner(arm, bench))
-            # Both sides then drop out the same units.
-            torch.manual_seed(settings.seed)
-            losses.append({"loss": learner.trainee.backward(steps[0].payload, StepCallbacks())})
-            gradients.append(learner.trainee.gradients())
-            learner.trainee.optimizer.zero_grad()
             peak = learner.weigh().peak_memory_mb or 0
             learner.require_training()
         if order.memory:
             report(SideWeighed(arm.name, round(peak * MIB), {}))
-    if order.outputs:
-        dtypes = [p.dtype for p in bench.workload.model.parameters() if p.is_floating_point()]
-        dtypes += [getattr(torch, settings.autocast or "float32")]
-        rounding = max(_FLOAT32_ROUNDING, *(_EPSILONS * torch.finfo(d).eps for d in set(dtypes)))
-        forms = {"loss": losses, "gradients": gradients}
-        report(OutputsCompared({form: _apart(rounding, *pair) for form, pair in forms.items()}))
-    del gradients
     time_steps(bench, learners, stopping_rule(bench.experiment, order), report)
+
+
+def _compare_first_step(
+    bench: Bench, sides: Sequence[Side], report: Report
+) -> dict[str, OutputDifference]:
+    workload, settings = bench.workload, bench.experiment.settings
+
+    def compared(rounding: float, in_float32: bool) -> dict[str, OutputDifference]:
+        used = settings.model_copy(update={"autocast": None}) if in_float32 else settings
+        losses, gradients = [], []
+        for side, arm in zip(sides, bench.arms, strict=True):
+            report(Progress("quality"))
+            with side.active():
+                model = owning_what_it_trains(trainable_copy(arm, used))
+                trainee = Trainee(widened(model) if in_float32 else model, used)
+                # Both sides then drop out the same units.
+                torch.manual_seed(settings.seed)
+                loss = trainee.backward(bench.requests[STEP][0].payload, StepCallbacks())
+            losses.append({"loss": loss})
+            gradients.append(trainee.gradients())
+        return {"loss": _apart(rounding, *losses), "gradients": _apart(rounding, *gradients)}
+
+    autocast = torch.finfo(getattr(torch, settings.autocast or "float32")).eps
+    rounding = _EPSILONS * max(rounding_of(workload.model), autocast)
+    found = compared(max(rounding, _FLOAT32_ROUNDING), in_float32=False)
+    if rounding <= _FLOAT32_ROUNDING:
+        return found
+    if is_coarse(workload) and not can_widen(workload):
+        return without_equality(found, report)
+    exact = compared(_FLOAT32_ROUNDING, in_float32=True)
+    return {form: exact[form] if each.unchanged else each for form, each in found.items()}
 
 
 def _apart(

@@ -9,7 +9,7 @@ from adapterbench.comparison.leaderboards import Curve, Group, point_of
 from adapterbench.comparison.memory import memory_over_base
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.errors import show
-from adapterbench.experiment.arms import NEED_AN_ADAPTER
+from adapterbench.experiment.arms import ADAPTER, NEED_AN_ADAPTER
 from adapterbench.experiment.engines import engine_label
 from adapterbench.experiment.layers import default_settings
 from adapterbench.experiment.methods import method_name
@@ -84,6 +84,7 @@ def leaderboard(group: Group) -> Grid:
     return Grid.of(
         {"Experiment": name_cell(entry)}
         | _overheads(entry.result, arms)
+        | _whose(entry.result)
         | _phases(entry.result)
         | _costs(entry.result)
         for entry in group.entries
@@ -111,6 +112,7 @@ def sweep_table(curve: Curve) -> Grid:
             {key: Cell(plain(point_of(entry)[key])) for key in curve.keys}
             | {curve.keys[0]: name_cell(entry, plain(point_of(entry)[curve.keys[0]]))}
             | _overheads(entry.result, arms)
+            | _whose(entry.result)
             | _phases(entry.result)
             | {heading: Cell(text) for heading, text in grids.speeds(arm).items()}
             | _costs(entry.result)
@@ -209,17 +211,33 @@ def _phases(result: Result) -> dict[str, Cell]:
 def _costs(result: Result) -> dict[str, Cell]:
     figures, hundredths = figures_of(result, leading_arm(result)[0]), partial(number, decimals=2)
     if result.meta_info.adapter_weights == "fresh":
-        figures |= dict.fromkeys(["answer_loss", "top1_agreement", "cosine_similarity"])
+        figures |= dict.fromkeys(["top1_agreement", "cosine_similarity"])
     return {
         "Parameters": _cell(figures["trainable_params"], number),
         "Adapter MiB": _cell(figures["adapter_size_mb"], hundredths),
         **_extra_memory(result),
-        "Answer loss": _cell(figures["answer_loss"], partial(number, decimals=3)),
+        **_losses(result),
         "Top-1 agreement": _cell(figures["top1_agreement"], share),
         "Cosine to base": _cell(figures["cosine_similarity"], partial(number, decimals=4)),
         "Energy": _cell(figures["measured_energy_overhead_pct"], percent),
         "Energy, estimated": _cell(figures["estimated_energy_overhead_pct"], percent),
     }
+
+
+def _losses(result: Result) -> dict[str, Cell]:
+    """A merge may lose what the adapter learned, so each arm has a column."""
+    scored = (result.generation_info.quality or {}).items()
+    return {
+        f"Answer loss, {arm_label(arm)}": _cell(quality.answer_loss, partial(number, decimals=3))
+        for arm, quality in scored
+        if quality.answer_loss is not None and result.meta_info.adapter_weights != "fresh"
+    }
+
+
+def _whose(result: Result) -> dict[str, Cell]:
+    """The later columns are the unmerged adapter's, unless this one says otherwise."""
+    name = leading_arm(result)[0]
+    return {} if name == ADAPTER else {"Further figures of": Cell(name)}
 
 
 def _extra_memory(result: Result) -> dict[str, Cell]:

@@ -42,9 +42,12 @@ def lora_pairs(
             continue
         if layer.lora_variant:
             raise refusal(spec, "peft_type", type(layer.lora_variant[_NAME]).__name__)
-        if ".layers." not in name:
+        is_head = layer is model.get_output_embeddings() and not model.config.tie_word_embeddings
+        if ".layers." not in name and not is_head:
             raise refusal(spec, "target_modules", f"a LoRA on {name}")
         if spec.weights:
+            # PEFT saves the base's own head beside a LoRA on it.
+            saved.pop(f"base_model.model.{name}.base_layer.weight", None)
             a, b = (saved.pop(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
         else:
             sides: Any = layer.lora_A, layer.lora_B
@@ -52,6 +55,9 @@ def lora_pairs(
             a, b = (torch.randn(shape, generator=random) / shape[1] ** 0.5 for shape in shapes)
             b = b * (spec.config.get("init_lora_weights") is False)
         pairs[name] = a.float(), b.float() * layer.scaling[_NAME]
+    if len(pairs) > sum(".layers." in name for name in pairs):
+        # And with the head, the embeddings.
+        saved.pop("base_model.model.model.embed_tokens.weight", None)
     if saved:
         raise refusal(spec, "peft_type", f"an adapter that holds {next(iter(saved))}")
     summed = digest(checksum(tensor for pair in pairs.values() for tensor in pair))

@@ -40,7 +40,7 @@ def import_what_peft_will() -> None:
 def _may_need_it(experiment: Experiment) -> bool:
     settings = experiment.settings
     inits = (str(spec.config.get("init_lora_weights")) for spec in experiment.adapters)
-    if settings.quantized or "loftq" in inits:
+    if settings.quantized or "loftq" in inits or settings.optimizer.endswith("bit"):
         return True
     # A pipeline's index does not say which of its models are quantized.
     config = model_config(experiment.model, settings.revision)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -19,9 +20,19 @@ from adapterbench.worker.tensors import (
 from adapterbench.worker.timing.turns import StepCallbacks
 
 FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
-_OPTIMIZERS: dict[str, Callable[..., torch.optim.Optimizer]] = {
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
+
+
+def _of_bitsandbytes(name: str, *arguments: Any) -> Any:
+    return getattr(import_module("bitsandbytes.optim"), name)(*arguments)
+
+
+OPTIMIZERS: dict[str, MakeOptimizer] = {
     "adamw": torch.optim.AdamW,
     "adamw_fused": partial(torch.optim.AdamW, fused=True),
+    "adamw_8bit": partial(_of_bitsandbytes, "AdamW8bit"),
+    "paged_adamw_8bit": partial(_of_bitsandbytes, "PagedAdamW8bit"),
+    "paged_adamw_32bit": partial(_of_bitsandbytes, "PagedAdamW32bit"),
     "sgd": torch.optim.SGD,
     "adafactor": torch.optim.Adafactor,
 }
@@ -33,7 +44,11 @@ _LOSS_SCALE = 128.0
 
 def trainable_copy(arm: Arm, settings: BenchmarkConfig) -> Any:
     """It still shares all its memory with the arm."""
+    from peft import prepare_model_for_kbit_training
+
     model: Any = shared_copy(arm.model).train()
+    if getattr(model, "is_loaded_in_4bit", False) or getattr(model, "is_loaded_in_8bit", False):
+        prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
     for name, parameter in model.named_parameters():
         chosen = name in arm.adapted.trainable if arm.adapted else parameter.is_floating_point()
         parameter.requires_grad_(chosen)
@@ -53,14 +68,18 @@ def owning_what_it_trains(model: nn.Module) -> nn.Module:
 
 class Trainee:
     def __init__(
-        self, model: Any, settings: BenchmarkConfig, scales_loss: bool = True, **options: Any
+        self,
+        model: Any,
+        settings: BenchmarkConfig,
+        scales_loss: bool = True,
+        make_optimizer: MakeOptimizer | None = None,
     ) -> None:
-        """`options` go to the optimizer."""
         self.model, self._steps = model, 0
         self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._is_adapter = hasattr(model, "peft_config")
         rate = _ADAPTER_RATE if self._is_adapter else _FULL_RATE
-        self.optimizer = _OPTIMIZERS[settings.optimizer](self.trainable.values(), rate, **options)
+        make_optimizer = make_optimizer or OPTIMIZERS[settings.optimizer]
+        self.optimizer = make_optimizer(self.trainable.values(), rate)
         kind = next(model.parameters()).device.type
         dtype = settings.autocast and getattr(torch, settings.autocast)
         self._autocast = partial(torch.autocast, kind, dtype, enabled=bool(dtype))

@@ -4,11 +4,15 @@ from collections import Counter
 
 import torch
 
+from adapterbench.errors import first_line
 from adapterbench.schema.generation import StepCounts
-from adapterbench.schema.messages import Progress, Report, WorkCounted
+from adapterbench.schema.messages import Note, Progress, Report, WorkCounted
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.refusals import Unavailable
 from adapterbench.worker.operators import Operation, Watching
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.smoke_runs import run_briefly
+from adapterbench.worker.tensors import text_config
 from adapterbench.worker.timing.turns import smallest
 
 
@@ -31,11 +35,22 @@ class StepCounter:
 def count_steps(bench: Bench, report: Report) -> set[str]:
     """Returns the arms whose steps count the same as the first arm's."""
     report(Progress("counting"))
-    counted = {}
-    for arm in bench.arms:
-        copy, counter = arm.copy(), StepCounter()
-        with torch.compiler.set_stance("force_eager"), Watching(counter.note):
-            run_briefly(copy, smallest(bench.requests), counter.end_step)
-        report(WorkCounted(arm.name, counter.by_phase))
-        counted[arm.name] = counter.by_phase
+    try:
+        counted = {arm.name: _count(arm, bench) for arm in bench.arms}
+    except Exception as error:
+        report(
+            Note(f"The work of a step could not be counted: {first_line(error)} The times stand.")
+        )
+        return set()
+    for name, counts in counted.items():
+        report(WorkCounted(name, counts))
     return {name for name, counts in counted.items() if counts == counted[bench.arms[0].name]}
+
+
+def _count(arm: Arm, bench: Bench) -> dict[str, StepCounts]:
+    if getattr(text_config(arm.model), "_attn_implementation", None) == "flex_attention":
+        raise Unavailable("flex_attention is compiled, and shows no operators.")
+    copy, counter = arm.copy(), StepCounter()
+    with torch.compiler.set_stance("force_eager"), Watching(counter.note):
+        run_briefly(copy, smallest(bench.requests), counter.end_step)
+    return counter.by_phase

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 
 from adapterbench.analysis.raw import significant
@@ -43,6 +43,13 @@ def difference_between(workload: Workload, rows: Tensor, reference: Tensor) -> O
     gap = Gap(workload)
     gap.add(rows, reference)
     return gap.difference()
+
+
+def rounding_of(model: nn.Module) -> float:
+    """The epsilon of the coarsest dtype that it computes in."""
+    kinds = {tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()}
+    kinds |= {getattr(layer, "compute_dtype", None) or torch.float32 for layer in model.modules()}
+    return max(torch.finfo(kind).eps for kind in kinds)
 
 
 def summed_loss(logits: Tensor, tokens: Tensor) -> float:
@@ -115,16 +122,9 @@ class _Loss:
 class Gap:
     """How far one arm's rows lie from another's, summed over the inputs so far."""
 
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, workload: Workload, in_float32: bool = False) -> None:
         self._predicts = workload.output in _PREDICTIONS
-        kinds = {
-            tensor.dtype for tensor in workload.model.parameters() if tensor.is_floating_point()
-        }
-        kinds |= {
-            getattr(layer, "compute_dtype", None) or torch.float32
-            for layer in workload.model.modules()
-        }
-        epsilon = max(torch.finfo(kind).eps for kind in kinds)
+        epsilon = torch.finfo(torch.float32).eps if in_float32 else rounding_of(workload.model)
         furthest = _EPSILONS_OF_LOGITS if self._predicts else _EPSILONS
         self._furthest_by_rounding = max(_FLOAT32_ROUNDING, furthest * epsilon)
         self._mean_by_rounding = max(_FLOAT32_ROUNDING / _EPSILONS, epsilon)

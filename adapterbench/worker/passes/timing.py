@@ -5,14 +5,17 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import patch
 
+import torch
+
 from adapterbench.schema.messages import Progress, Report
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.skipped_products import SkippedProducts
 from adapterbench.worker.passes.smoke_runs import run_briefly
+from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, Outputs, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
-from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns, smallest
+from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
+from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns, in_turns, smallest
 
 BRIEF_S = 0.15
 
@@ -44,7 +47,30 @@ def time_in_lockstep(bench: Bench, report: Report, like_the_base: Collection[str
     if not bench.experiment.settings.precision_pct:
         variants = {arm.name for arm in bench.arms if arm.spec.variant_of in names}
         rule = replace(rule, seldom=variants.intersection(like_the_base))
-    time_arms(lineup_of(bench), bench.requests, rule, report)
+    if bench.workload.compiling_itself(smallest(bench.requests)):
+        _time_as_the_library_compiles(bench, rule, report)
+    else:
+        time_arms(lineup_of(bench), bench.requests, rule, report)
+
+
+def _time_as_the_library_compiles(bench: Bench, rule: StoppingRule, report: Report) -> None:
+    """A CUDA graph is tied to one model and cache, so no arm is copied or runs beside another."""
+
+    def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
+        timer, compiled = bench.timer.watching_threads(), bench.workload.compiling_itself(request)
+        arms = (arm for arm in bench.arms if arm.name in names)
+        return {arm.name: timer.start(arm.job(compiled or request), arm.activate) for arm in arms}
+
+    lineup = replace(lineup_of(bench), start=start, scheduler=Scheduler("run"))
+    requests = in_turns(bench.requests)
+    # All arms share the code that torch compiles, and past this limit it would run them uncompiled.
+    with torch._dynamo.config.patch(recompile_limit=8 + len(bench.arms) * len(requests)):
+        for request in requests:
+            report(Progress("compile"))
+            lineup.run(request)
+        time_arms(
+            lineup, bench.requests, replace(rule, least_rounds=ROUNDS_FOR_AN_INTERVAL), report
+        )
 
 
 def time_once(bench: Bench, request: Request) -> tuple[Generation, Outputs]:

@@ -51,12 +51,14 @@ class Learner:
     def weigh(self) -> TrainingMemory:
         device, trainee = self._bench.device, self.trainee
         self.arm.activate()
-        device.reset_peak()
-        before = (device.usage() or (0,))[0]
         parts = weigh_first_step(trainee, self._bench.requests[STEP][0].payload)
-        # A GPU's allocator also sees the scratch space inside kernels.
+        # A GPU's allocator also sees the scratch space inside kernels. What libraries keep from a
+        # first step, as cuBLAS does, is no need of the arm that happened to come first.
+        device.reset_peak()
+        at_rest = (device.usage() or (0,))[0]
         self.step(self._bench.requests[STEP][1], StepCallbacks())
-        unseen = (device.peak() or (0,))[0] - before + parts["weights"] - sum(parts.values())
+        counted = parts["gradients"] + parts["logits"] + parts["activations"]
+        unseen = (device.peak() or (0,))[0] - at_rest - counted
         parts["activations"] += parts.pop("logits") + max(unseen, 0)
         saved = trainee.checkpoint_bytes()
         return TrainingMemory(
@@ -80,7 +82,8 @@ class Learner:
 
     def _checksums(self) -> tuple[list[int], list[int]]:
         frozen = (p for p in self.trainee.model.parameters() if not p.requires_grad)
-        return checksum(self.trainee.trainable.values()), checksum(frozen)
+        # A method that parametrizes a weight while it runs leaves them in another order.
+        return checksum(self.trainee.trainable.values()), sorted(checksum(frozen))
 
 
 def measure_training(experiment: Experiment, report: Report) -> None:

@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 import httpx
 
 from adapterbench.errors import Busy, ServerError, first_line
-from adapterbench.experiment.servers import API_KEY
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LONGEST_WAIT_S = 30
@@ -20,7 +19,7 @@ _LONGEST_WAIT_S = 30
 class Client:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         if key and not re.fullmatch(r"[!-~]+", key):
-            raise ServerError(f"${API_KEY} holds a space or a letter that no header can. Mend it.")
+            raise ServerError("The key holds a space or a letter that no header can. Mend it.")
         parts, self._key, self._timeout = urlsplit(url), key, timeout
         self.address = parts.netloc
         self._http = httpx.Client(
@@ -46,9 +45,9 @@ class Client:
         """Each event, with the seconds from the request to its arrival."""
         started = time.perf_counter()
         with self._response(path, body | {"stream": True}) as response:
-            lines = [(time.perf_counter() - started, line) for line in response.iter_lines()]
-            data = [(at, line[5:].strip()) for at, line in lines if line.startswith("data:")]
-            events = [(at, json.loads(text)) for at, text in data if text != "[DONE]"]
+            lines = [(time.perf_counter() - started, line) for line in _lines(response)]
+            data = [(at, line[5:].strip()) for at, line in lines if line.startswith(b"data:")]
+            events = [(at, json.loads(text)) for at, text in data if text != b"[DONE]"]
         for _, event in events:
             if "error" in event or event.get("object") == "error":
                 raise self.error(f"failed in mid-stream: {self._said(json.dumps(event))}")
@@ -80,7 +79,9 @@ class Client:
     def _refusal(self, response: httpx.Response) -> ServerError:
         status, said = response.status_code, self._said(response.read().decode(errors="replace"))
         if status in (401, 403):
-            return self.error(f"refuses access ({status}). Put its key in ${API_KEY}.")
+            sent = "It did not take the key." if self._key else "No key was sent."
+            advice = "Name the variable that holds its key with --api-key-env NAME."
+            return self.error(f"refuses access ({status}). {sent} {advice}")
         if status in (429, 503):
             wait = response.headers.get("Retry-After", "")
             problem = "limits the rate" if status == 429 else "is not available"
@@ -93,3 +94,12 @@ class Client:
         text = text.replace(self._key, "<key>") if self._key else text
         message = re.search(r'"(?:message|detail)": ?"((?:[^"\\]|\\.)*)"', text)
         return " ".join((message[1] if message else text).split())[:300]
+
+
+def _lines(response: httpx.Response) -> Iterator[bytes]:
+    """httpx's own would also end a line at U+2028 and U+0085, which a token may hold."""
+    rest = b""
+    for chunk in response.iter_bytes():
+        *lines, rest = re.split(rb"[\r\n]", rest + chunk)
+        yield from lines
+    yield rest

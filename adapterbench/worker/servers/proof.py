@@ -41,6 +41,8 @@ def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report
         found[arm.name] = _difference(predict(adapter), base, least)
         if found[arm.name].unchanged and arm.name in deployment.must_differ:
             if not arm.optional or len(deployment.arms) == 2:
+                if arm.adapter and arm.adapter.config.get("lora_alpha") == 0:
+                    raise arm.adapter.error("lora_alpha", "is 0, which switches the weights off.")
                 raise _not_on(arm.name)
             report(Skipped(arm.name, str(_not_on(arm.name))))
             del deployment.arms[arm.name], found[arm.name]

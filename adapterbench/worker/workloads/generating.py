@@ -147,6 +147,13 @@ class Generating(Workload):
                     **request.arguments,
                 )
 
+    def compiling_itself(self, request: Request) -> Request | None:
+        settings = self.experiment.settings
+        is_static = settings.cache_implementation == "static"
+        if is_static and self.device.compiles_static_caches and not settings.torch_compile:
+            return replace(request, arguments={**request.arguments, "disable_compile": False})
+        return None
+
     def shortened(self, request: Request) -> Request:
         params = request.payload.params
         fewer = params | {"max_new_tokens": min(params["max_new_tokens"], 2)}

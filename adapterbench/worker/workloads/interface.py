@@ -68,6 +68,10 @@ class Workload(Base):
         """For each sample of a batch, rows like those of `predict`."""
         raise NotImplementedError("this task passes no arguments on to the model")
 
+    def compiling_itself(self, request: Request) -> Request | None:
+        """The request as a user's program runs it, where the library would then compile unasked."""
+        return None
+
     def shortened(self, request: Request) -> Request:
         """With only its first steps, where the task can end a run early."""
         return request

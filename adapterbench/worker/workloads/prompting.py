@@ -18,11 +18,14 @@ from transformers import AutoTokenizer
 
 from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.conversations import as_plain_text
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.prompts import (
     LENGTH_CATEGORIES,
+    TOOLS,
     Conversation,
     Example,
+    Turn,
     length_category,
 )
 from adapterbench.schema.generation import Prompt
@@ -148,7 +151,7 @@ class Prompter:
         prompt, answer = example
         alone = self.encode_prompt(prompt).ids
         if isinstance(prompt, str) and not self._experiment.settings.chat_template:
-            whole = self.encode(prompt + answer)
+            whole = self.encode(prompt + as_plain_text(answer))
         else:
             whole = self._chat(prompt, answer).ids
         shared = len(_common_start(alone, whole))
@@ -209,21 +212,31 @@ class Prompter:
             return Encoded(prompt, self.encode(prompt))
         return self._chat(prompt)
 
-    def _chat(self, prompt: str | Conversation, answer: str | None = None) -> Encoded:
+    def _chat(self, prompt: str | Conversation, answer: str | Turn | None = None) -> Encoded:
         is_text = isinstance(prompt, str)
         key = "chat_template" if is_text else "dataset"
+        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        if isinstance(answer, str):
+            answer = {"role": "assistant", "content": answer}
+        messages = [*messages, answer] if answer else messages
         if not getattr(self.tokenizer, "chat_template", None):
+            if self._experiment.trains and not is_text:
+                # A step costs the same whatever its text, and trainers often add a template.
+                text = "".join(f"{turn['role']}: {as_plain_text(turn)}\n" for turn in messages)
+                return Encoded(text, self.encode(text))
             way_out = "turn chat_template off" if is_text else "a column of plain text"
             raise self._experiment.error(
                 key,
                 f"{self._experiment.settings.model_id} has no chat template. Choose an instruct "
                 f"model, or {way_out}.",
             )
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-        reply = [{"role": "assistant", "content": answer}] if answer else []
+        turns = [{key: value for key, value in turn.items() if key != TOOLS} for turn in messages]
         try:
             text = self.tokenizer.apply_chat_template(
-                [*messages, *reply], tokenize=False, add_generation_prompt=not reply
+                turns,
+                tools=messages[0].get(TOOLS),
+                tokenize=False,
+                add_generation_prompt=not answer,
             )
         except Exception as error:
             problem = f"the chat template refuses a prompt: {first_line(error)}"

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM
 
+from adapterbench.experiment.conversations import as_plain_text
 from adapterbench.experiment.prompts import Example
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
@@ -33,7 +34,9 @@ class Seq2Seq(Generating, Answering):
         return logits.flatten(0, 1)
 
     def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
-        return self.prompter.encode_prompt(example.prompt).ids, self.prompter.target(example.answer)
+        return self.prompter.encode_prompt(example.prompt).ids, self.prompter.target(
+            as_plain_text(example.answer)
+        )
 
     def has_room(self, prompt: list[int], answer: list[int], virtual: int) -> bool:
         return max(len(prompt), len(answer)) + virtual <= self.context

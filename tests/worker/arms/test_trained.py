@@ -7,12 +7,13 @@ import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import peft
 import pytest
 import torch
-from checkpoints import edit_config
+from checkpoints import edit_config, save_adapter
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
-from support import IDS, QUICK, logits_by_arm, run_here
+from support import IDS, QUICK, logits_by_arm, run_here, screen_of
 from transformers import AutoModelForCausalLM, AutoTokenizer, Trainer, TrainingArguments
 
 from adapterbench.errors import InputError
@@ -297,3 +298,21 @@ def test_two_target_parameters_of_one_module_both_count(experiment, tiny_model, 
     assert meta.model_size.adapter_bytes == sum(tensor.nbytes for tensor in saved)
     added = meta.parameters.total_params - meta.parameters.base_params
     assert added == sum(tensor.numel() for tensor in saved)
+
+
+def test_an_alpha_of_zero_and_another_rank_are_named_as_the_cause(
+    experiment, tiny_model, cli, in_process
+):
+    folder = save_adapter(experiment(), tiny_model, peft.LoraConfig())
+    assert (
+        "lora_alpha is 0, which switches them off" in cli(folder, "--set=adapter.lora_alpha=0").said
+    )
+    assert "adapter.r: the trained weights have rank 8" in cli(folder, "--set=adapter.r=4").err
+
+
+def test_a_merge_that_changes_the_output_says_that_first(experiment, tiny_model, cli, suite):
+    folder = save_adapter(experiment(use_4bit=True), tiny_model, peft.LoraConfig())
+    lines = screen_of(run_here(folder)).splitlines()
+    assert next(line for line in lines if line.startswith("Merged")).startswith(
+        "Merged, its output changes"
+    )

@@ -1,9 +1,14 @@
 """Counts of a step's work, and `diff` on them where the times cannot be compared."""
 
+import pytest
 import torch
-from support import run_here
+from support import ignore, run_here
 
+from adapterbench.experiment import load_one
+from adapterbench.worker import operators
 from adapterbench.worker.operators import LiveTensors, Watching
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.counts import count_steps
 from benchmarks.small_model import DORA, PREFIX
 
 ONE = {"prompts": {"short": ["Hello"]}, "arms": ["adapter"], "num_inference_runs": 1}
@@ -72,3 +77,40 @@ def test_virtual_tokens_that_the_model_never_reads_are_named(experiment, monkeyp
         "peft.PeftModelForCausalLM.generate", lambda m, **k: m.base_model.generate(**k)
     )
     assert "the model never reads them" in "".join(run_here(folder).run_info.warnings)
+
+
+def test_a_count_that_fails_costs_only_the_counts(experiment, monkeypatch):
+    def failing(*_, **__):
+        raise AssertionError("planted")
+
+    monkeypatch.setitem(operators._FLOPS, torch.ops.aten.mm, failing)
+    result = run_here(experiment())
+    assert (result.run_info.status, result.generation_info.arms["adapter"].counts) == (
+        "success",
+        None,
+    )
+    assert "could not be counted: planted" in " ".join(result.run_info.warnings)
+
+
+@pytest.mark.parametrize("kernel", ["flash", "efficient", "cudnn"])
+def test_a_gpus_attention_is_counted_where_heads_share_keys(kernel):
+    query, key = torch.ones(1, 8, 5, 16), torch.ones(1, 2, 7, 16)
+    formula = operators._FLOPS[getattr(torch.ops.aten, f"_scaled_dot_product_{kernel}_attention")]
+    assert formula(query, key, key, out_val=None) == 2 * 2 * 8 * 5 * 7 * 16
+
+
+@pytest.mark.parametrize("setting", ["use_4bit", "use_8bit"])
+def test_a_quantized_product_counts_as_the_plain_one(experiment, setting):
+    arms = run_here(
+        experiment(**ONE | {"arms": ["unquantized"], setting: True})
+    ).generation_info.arms
+    for phase in ("prefill", "decode"):
+        assert arms["base"].counts[phase].flops == arms["unquantized"].counts[phase].flops > 0
+
+
+def test_flex_attention_costs_only_the_counts(experiment):
+    notes = []
+    with set_up(load_one(experiment(**ONE)), ignore) as bench:
+        bench.arms[0].model.config._attn_implementation = "flex_attention"
+        assert count_steps(bench, notes.append) == set()
+    assert "flex_attention is compiled" in notes[-1].text

@@ -1,0 +1,41 @@
+"""Names each setting that was given for this command, and that the command does not use.
+
+A folder may hold settings for several commands, so only the command line's are named.
+"""
+
+from collections.abc import Iterator, Sequence
+
+from adapterbench.experiment.experiment import Experiment
+
+ENERGY = ("energy_rounds", "energy_block_s")
+QUALITY = ("quality", "quality_tokens", "answer_samples")
+_NEEDS = {
+    **dict.fromkeys(
+        ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"], "use_4bit"
+    ),
+    **dict.fromkeys(ENERGY, "energy"),
+    "quality_tokens": "quality",
+    "answer_samples": "dataset",
+    "mixed_adapters": "concurrency",
+}
+"""A setting, and the one that must be on for it to have an effect."""
+
+
+def idle_on_the_command_line(
+    experiment: Experiment, by_the_command: Sequence[str]
+) -> Iterator[str]:
+    given = {
+        key: layer for layer in experiment.layers if layer.folder is None for key in layer.values
+    }
+    command = "a run" if experiment.command == "run" else experiment.command
+    for key, layer in given.items():
+        if key in by_the_command:
+            yield f"{layer.source}: {key}: has no effect on {command}."
+        elif (
+            key in _NEEDS and key not in experiment.engine.idle and _is_off(experiment, _NEEDS[key])
+        ):
+            yield f"{layer.source}: {key}: has no effect without {_NEEDS[key]}."
+
+
+def _is_off(experiment: Experiment, key: str) -> bool:
+    return getattr(experiment.settings, key) in (None, False, "off")

@@ -1,0 +1,14 @@
+"""What a card needs beyond the tensors. These are allowances, and no counts."""
+
+from adapterbench.files import MIB
+from adapterbench.worker.passes.tensor_peaks import Parts
+
+# PEFT's published peaks of reserved memory lie 5% to 10% above the tensors.
+RESERVE_SHARE = 0.12
+# The context, with the kernels that cuBLAS and cuDNN load. It is assumed, and was not measured.
+CONTEXT_BYTES = 600 * MIB
+
+
+def on_a_card(parts: Parts) -> Parts:
+    reserve = round(RESERVE_SHARE * sum(parts.values()))
+    return parts | {"allocator_reserve": reserve, "context": CONTEXT_BYTES}

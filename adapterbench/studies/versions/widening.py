@@ -1,0 +1,50 @@
+"""Copies in float32, since half precision rounds by more than a change to PEFT may do."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from adapterbench.schema.messages import Note, Report
+from adapterbench.schema.sections import OutputDifference
+from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.passes.quality import rounding_of
+from adapterbench.worker.tensors import size_in_bytes, tensors_of
+from adapterbench.worker.workloads.interface import Workload
+
+
+def is_coarse(workload: Workload) -> bool:
+    return rounding_of(workload.model) > torch.finfo(torch.float32).eps
+
+
+def can_widen(workload: Workload) -> bool:
+    """One copy at a time is needed, with room to work in."""
+    needed = 3 * size_in_bytes(tensors_of(workload.model))
+    # A pipeline and a processor of images or sound give the model inputs in its own dtype.
+    reads_tokens = workload.experiment.settings.task in ("text-generation", "seq2seq")
+    return reads_tokens and needed < workload.device.free_bytes()
+
+
+def widened(model: nn.Module) -> Any:
+    copy: Any = shared_copy(model)
+    for tensor in (*copy.parameters(), *copy.buffers()):
+        if tensor.is_floating_point() and not hasattr(tensor, "quant_state"):
+            tensor.data = tensor.data.float()
+    for layer in copy.modules():
+        if getattr(layer, "compute_dtype", None):
+            layer.compute_dtype = torch.float32
+    return copy
+
+
+def without_equality(
+    found: Mapping[str, OutputDifference], report: Report
+) -> dict[str, OutputDifference]:
+    """A clear change stands, but equality within this rounding would be no answer."""
+    report(
+        Note(
+            "Half precision hides a small change, and the model cannot be copied to float32 "
+            "here. To show that the outputs are equal, run it with --set dtype=float32."
+        )
+    )
+    return {form: OutputDifference() if each.unchanged else each for form, each in found.items()}
