@@ -15,7 +15,7 @@ from adapterbench.experiment.layers import Layer
 from adapterbench.runner import run_experiment
 from adapterbench.schema.messages import Event, Note, Report, Timed
 from adapterbench.stats.compare import compare, overall
-from adapterbench.stats.samples import BASE, Generation, by_category
+from adapterbench.stats.samples import BASE, Generation, by_category, with_arms
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
 from benchmarks.estimators import generations_of, ratio_of_sums
 from benchmarks.neighbour import RHYTHMS, condition
@@ -74,7 +74,8 @@ def one_run(name: str) -> Run | None:
     if not (sampling := result.generation_info.sampling):
         print(f"{name}: {result.run_info.error}", flush=True)
         return None
-    generations = generations_of(result)
+    everything = generations_of(result)
+    generations = with_arms(everything, "adapter")
     estimate = overall(generations, "adapter")
     counts = next(text for text in result.run_info.warnings if text[0].isdigit())
     run = Run(
@@ -82,7 +83,7 @@ def one_run(name: str) -> Run | None:
         half_width=estimate.half_width() or 0.0,
         all_pairs=100 * (fmean(map(ratio_of_sums, by_category(generations).values())) - 1),
         undisturbed=sampling.undisturbed or 0.0,
-        planted=_planted(generations, list(map(int, counts.split()))),
+        planted=_planted(everything, list(map(int, counts.split()))),
     )
     print(f"{name}: {run}", flush=True)
     return run
@@ -92,7 +93,8 @@ def _planted(generations: Sequence[Generation], stalls: Sequence[int]) -> float:
     """The points that this run's stalls came to."""
     points = []
     for category, base in compare(generations, BASE).items():
-        own = (n for g, n in zip(generations, stalls, strict=True) if g.category == category)
+        counted = zip(generations, stalls, strict=True)
+        own = (n for g, n in counted if g.category == category and "adapter" in g.arms)
         points.append(100 * STALL_S * fmean(own) / base.total_time)
     return fmean(points)
 
