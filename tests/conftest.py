@@ -59,6 +59,28 @@ def models(tmp_path_factory, tiny_model):
     return save_all(tmp_path_factory.mktemp("models"), tiny_model)
 
 
+@pytest.fixture(scope="session")
+def labellers(tmp_path_factory, tiny_model):
+    """Trained LoRAs: `good` gets all of `eval.jsonl` right, and `worse` two rows in three."""
+    from checkpoints import LABEL_ROWS, LABELS, train_labeller, write_rows
+    from peft import LoraConfig
+
+    top = tmp_path_factory.mktemp("labellers")
+    for name, labels in {"good": LABELS, "worse": LABELS | {"c": "up"}}.items():
+        config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
+        train_labeller(top / name, tiny_model, config, labels=labels)
+    write_rows(top / "eval.jsonl", LABEL_ROWS)
+    return top
+
+
+@pytest.fixture
+def scoring(labellers):
+    """The options of a quick run on the labellers' data."""
+    settings = QUICK | {"num_inference_runs": 1, "max_new_tokens": 2, "dataset.num_samples": 1}
+    settings = {"dataset.name": labellers / "eval.jsonl"} | settings
+    return [f"--set={key}={value}" for key, value in settings.items()]
+
+
 @pytest.fixture
 def experiment(suite, tiny_model):
     """Writes an experiment on the tiny model, and returns its folder."""
@@ -110,7 +132,7 @@ def in_process(monkeypatch):
             return failure_of(error)
         return None
 
-    for module in ("check", "runner", "runner.cache"):
+    for module in ("check", "runner", "runner.cache", "studies.ship.conduct"):
         monkeypatch.setattr(f"adapterbench.{module}.supervise", supervise)
 
 

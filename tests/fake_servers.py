@@ -52,7 +52,8 @@ class Handler(BaseHTTPRequestHandler):
             found = {
                 "content": [{"top_logprobs": [{"token": t, "logprob": p} for t, p in top.items()]}]
             }
-        return self.send(200, {"choices": [{"text": "a", "logprobs": found}]})
+        text = state.answers.get(name, "a")
+        return self.send(200, {"choices": [{"text": text, "logprobs": found}]})
 
     def stream(self, body, name, fault):
         if fault in (429, 500):
@@ -90,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
 def fake_server(kind):
     """`adapters` says how far each moves the log-probabilities."""
     state = SimpleNamespace(kind=kind, adapters={"sql": 0.5, "chat": 0.7}, key=None, requests=[])
-    state.token, state.like_ollama = " a", False
+    state.token, state.like_ollama, state.answers = " a", False, {}
     state.fault, state.ended = (lambda body, name: None), threading.Event()
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.state, state.url = state, f"http://127.0.0.1:{server.server_port}"

@@ -1,23 +1,93 @@
-"""The figures of the answer loss."""
+"""What each arm scored on the answers and on general text."""
 
-from adapterbench.schema.generation import Answers
-from adapterbench.schema.sections import AnswerLoss
-from adapterbench.stats.loss import NEGLIGIBLE, loss_change, mean_loss
+from statistics import fmean
+from typing import TypeVar
+
+from adapterbench.schema.generation import Answers, GenerationInfo, Matches, Quality
+from adapterbench.schema.messages import GeneralLoss, Measurements, Scored
+from adapterbench.schema.sections import Scores
+from adapterbench.stats.answers import NEGLIGIBLE, Change, loss_change, match_change, mean_loss
 from adapterbench.stats.samples import BASE
 
+_ByArm = TypeVar("_ByArm", Answers, Matches)
 
-def answer_loss(answers: Answers | None, arm: str, reference: str = BASE) -> AnswerLoss:
-    if answers is None or arm not in answers.losses:
-        return AnswerLoss()
-    losses = answers.losses[arm]
-    found = AnswerLoss(answer_loss=round(mean_loss(losses, answers.tokens), 6))
-    if reference in answers.losses:
-        change, bounds = loss_change(losses, answers.losses[reference], answers.tokens)
-        found.loss_change = round(change, 6)
-        found.loss_change_ci = bounds and (round(bounds[0], 6), round(bounds[1], 6))
+
+def add_quality(info: GenerationInfo, measured: Measurements) -> None:
+    """Arms that ran in several groups, or in several engines, were scored apart."""
+    info.answers, info.matches = _joined(Answers, measured), _joined(Matches, measured)
+    compared = {a: q for event in measured.of_kind(Scored) for a, q in event.by_arm.items()}
+    general = {a: x for event in measured.of_kind(GeneralLoss) for a, x in event.by_arm.items()}
+    answered = [*(info.answers.losses if info.answers else ()), *_correct(info)]
+    quality = {}
+    for arm in dict.fromkeys([*compared, *answered, *general]):
+        quality[arm] = compared.get(arm, Quality()).model_copy(update=dict(scores(info, arm)))
+        if arm in general and BASE in general:
+            quality[arm].forgetting = round(general[arm] - general[BASE], 6)
+    info.quality = quality or None
+
+
+def scores(info: GenerationInfo, arm: str, reference: str = BASE) -> Scores:
+    found = Scores(forgetting=(info.quality or {}).get(arm, Quality()).forgetting)
+    if info.answers and arm in info.answers.losses:
+        found.answer_loss = round(mean_loss(info.answers.losses[arm], info.answers.tokens), 6)
+    if change := change_in_loss(info, arm, info, reference):
+        found.loss_change, found.loss_change_ci = change.rounded()
+    if info.matches and arm in info.matches.correct:
+        found.exact_match = round(fmean(info.matches.correct[arm]), 6)
+        found.valid_json = info.matches.valid_json.get(arm)
+    if change := change_in_matches(info, arm, info, reference):
+        found.exact_match_change, found.exact_match_change_ci = change.rounded()
     return found
 
 
-def clearly_lower(answers: Answers | None, arm: str, reference: str) -> bool:
-    bounds = answer_loss(answers, arm, reference).loss_change_ci
-    return bounds is not None and bounds[1] < -NEGLIGIBLE
+def change_in_loss(
+    info: GenerationInfo, arm: str, other: GenerationInfo, reference: str
+) -> Change | None:
+    ours, theirs = info.answers, other.answers
+    if ours and theirs and arm in ours.losses and reference in theirs.losses:
+        alike = ours.tokens == theirs.tokens
+        return (
+            loss_change(ours.losses[arm], theirs.losses[reference], ours.tokens) if alike else None
+        )
+    return None
+
+
+def change_in_matches(
+    info: GenerationInfo, arm: str, other: GenerationInfo, reference: str
+) -> Change | None:
+    ours, theirs = info.matches, other.matches
+    if ours and theirs and arm in ours.correct and reference in theirs.correct:
+        alike = ours.examples == theirs.examples
+        return match_change(ours.correct[arm], theirs.correct[reference]) if alike else None
+    return None
+
+
+def clearly_better(info: GenerationInfo, arm: str, reference: str) -> bool:
+    """By exact match where there is one, and else by loss."""
+    if matches := change_in_matches(info, arm, info, reference):
+        return matches.is_above(0)
+    return clearly_lower_loss(info, arm, reference)
+
+
+def clearly_lower_loss(info: GenerationInfo, arm: str, reference: str) -> bool:
+    loss = change_in_loss(info, arm, info, reference)
+    return loss is not None and loss.is_below(-NEGLIGIBLE)
+
+
+def examples_in(info: GenerationInfo) -> int:
+    return len(info.answers.tokens if info.answers else next(iter(_correct(info).values()), ()))
+
+
+def _correct(info: GenerationInfo) -> dict[str, list[int]]:
+    return info.matches.correct if info.matches else {}
+
+
+def _joined(kind: type[_ByArm], measured: Measurements) -> _ByArm | None:
+    if not (events := measured.of_kind(kind)):
+        return None
+    by_arm = {
+        key: {arm: value for event in events for arm, value in event[key].items()}
+        for key, first in events[0]
+        if isinstance(first, dict)
+    }
+    return events[0].model_copy(update=by_arm)

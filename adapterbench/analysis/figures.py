@@ -5,7 +5,7 @@ from statistics import fmean
 
 import numpy as np
 
-from adapterbench.analysis.answers import answer_loss
+from adapterbench.analysis.answers import add_quality
 from adapterbench.analysis.ram import least_resolution
 from adapterbench.analysis.raw import samples_of, significant
 from adapterbench.analysis.stages import stages_of
@@ -14,7 +14,6 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.files import MIB
 from adapterbench.schema.generation import (
-    Answers,
     ArmFigures,
     ArmResult,
     Category,
@@ -24,7 +23,6 @@ from adapterbench.schema.generation import (
     Metrics,
     Percentiles,
     Phase,
-    Quality,
     Sampling,
 )
 from adapterbench.schema.messages import (
@@ -33,7 +31,6 @@ from adapterbench.schema.messages import (
     Measurements,
     MemoryRead,
     Peak,
-    Scored,
     Work,
 )
 from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, IntervalParts, Overhead
@@ -54,8 +51,7 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
     groups = by_category(measured.generations)
     arms = {arm.name: _arm(arm, groups, measured, settings.batch_size) for arm in experiment.arms}
     base, adapter = arms[BASE], arms.get(subject or "", ArmResult())
-    scored, energy = measured.last(Scored), measured.last(EnergyMeasured)
-    answers = measured.last(Answers)
+    energy = measured.last(EnergyMeasured)
     samples, loads = samples_of(measured, subject), measured.work.by_category
     categories = {
         name: Category(
@@ -73,19 +69,19 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
         base, adapter, _mean(c.metrics.generated_tokens for c in categories.values())
     )
     overall.time_per_token = _mean(c.metrics.time_per_token for c in categories.values())
-    return GenerationInfo(
+    info = GenerationInfo(
         overall=overall,
         subject=subject,
         unit=measured.work.unit,
         sampling=_sampling(settings, measured, arms),
         arms=arms,
-        quality=_quality(scored.by_arm if scored else {}, answers),
-        answers=answers,
         energy=energy.energy if energy else Energy(reason=_no_energy(settings)),
         stages=stages_of(measured, arms, subject if subject and adapter.phases else BASE),
         memory=_memory(adapter, measured, settings),
         by_category=categories,
     )
+    add_quality(info, measured)
+    return info
 
 
 def _arm(
@@ -210,13 +206,6 @@ def _memory(adapter: ArmResult, measured: Measurements, settings: BenchmarkConfi
         highest = max(peak.ram for peak in peaks)
         memory.ram_resolution_mb = least_resolution(memory.method, highest, settings.quantized)
     return memory
-
-
-def _quality(compared: dict[str, Quality], answers: Answers | None) -> dict[str, Quality] | None:
-    return {
-        arm: compared.get(arm, Quality()).model_copy(update=dict(answer_loss(answers, arm)))
-        for arm in dict.fromkeys([*compared, *(answers.losses if answers else ())])
-    } or None
 
 
 def _sampling(

@@ -9,6 +9,7 @@ import typer
 
 from adapterbench.cli import options
 from adapterbench.errors import InputError
+from adapterbench.studies.flags import MaxForgetting, MinExactMatch
 
 
 def command(
@@ -29,6 +30,8 @@ def command(
     strict: Annotated[
         bool, typer.Option("--strict", help="Also exit 1 if anything could not be compared.")
     ] = False,
+    min_exact_match: MinExactMatch = None,
+    max_forgetting: MaxForgetting = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
@@ -36,7 +39,7 @@ def command(
     """Compare two sets of results.
 
     Exits 1 if an overhead rose past the threshold by more than chance allows over the whole suite,
-    or if an experiment, a merge, its outputs or its memory got worse. Exits 2 if a file is damaged.
+    or if an experiment, a merge, its answers or its memory got worse. Exits 2 if a file is damaged.
     """
     if not 0 <= threshold < math.inf:
         raise InputError(f"--threshold {threshold:g}: give points of overhead, 0 or more.")
@@ -45,6 +48,7 @@ def command(
     from adapterbench.comparison import result_sets as result_sets
     from adapterbench.comparison.compare_command import compare_command
     from adapterbench.comparison.diff import diff
+    from adapterbench.comparison.gates import Limits
     from adapterbench.comparison.staleness import Folders
     from adapterbench.experiment.suite import current_suite
     from adapterbench.schema.encode import encode
@@ -53,12 +57,13 @@ def command(
     from adapterbench.views.terminal import show
     from adapterbench.views.text import console, say
 
-    root = current_suite()
+    root, limits = current_suite(), Limits(min_exact_match, max_forgetting)
     before = result_sets.on_main(root) if old is None else result_sets.from_anywhere(old, root)
     after = result_sets.local(root) if new is None else result_sets.from_anywhere(new, root)
     folders = Folders(root)
     settle = partial(compare_command, options.program(), folders)
-    found = diff(before, after, threshold, folders if new is None else None, old is None, settle)
+    current = folders if new is None else None
+    found = diff(before, after, threshold, current, old is None, settle, limits)
     if as_json:
         sys.stdout.write(encode(found.model_dump(mode="json")))
     elif as_markdown:

@@ -1,6 +1,6 @@
 """What changed between two sets of results, with one chance in twenty of a false alarm in all."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Literal
 
@@ -8,11 +8,14 @@ from pydantic import Field
 
 from adapterbench.comparison.comparability import Conditions, Mismatch, other_differences
 from adapterbench.comparison.counts import CountChange, count_changes, more_work
-from adapterbench.comparison.figures import estimate_of, figures_of, overheads
+from adapterbench.comparison.figures import estimate_of, figures_of, leading_arm, overheads
+from adapterbench.comparison.gates import Limits
 from adapterbench.comparison.pairing import Pair, pairs
 from adapterbench.comparison.regressions import regressions_of
 from adapterbench.comparison.result_sets import Entry, ResultSet
 from adapterbench.comparison.staleness import Folders
+from adapterbench.errors import InputError
+from adapterbench.schema.generation import Quality
 from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.schema.sections import Section
@@ -89,12 +92,15 @@ def diff(
     folders: Folders | None = None,
     only_newer: bool = False,
     settle: Callable[[Entry, Entry], str] | None = None,
+    limits: Limits | None = None,
 ) -> Diff:
     """`pairs` says what `folders` and `only_newer` do."""
     paired = list(pairs(old, new, folders, only_newer))
     damaged = old.damaged | new.damaged
     unreadable = {Path(place.rpartition(":")[2]).stem for place in damaged}
     changes = [_change(pair, unreadable, threshold) for pair in paired]
+    if limits:
+        _hold_to(limits, changes, paired)
     tested = [
         (arm, difference(*estimates))
         for change, (_, before, after, _) in zip(changes, paired, strict=True)
@@ -120,6 +126,24 @@ def diff(
         experiments=changes,
         skipped=list(damaged.values()),
     )
+
+
+def _hold_to(limits: Limits, changes: Sequence[Change], paired: Sequence[Pair]) -> None:
+    """A suite may have experiments with no answers, but a limit that none meets would pass all."""
+    unmeasured = set(limits.unmeasured(Quality()))
+    for change, (_, _, new, stale) in zip(changes, paired, strict=True):
+        if new and not stale:
+            name = leading_arm(new.result)[0]
+            scores = (new.result.generation_info.quality or {}).get(name, Quality())
+            unmeasured &= set(limits.unmeasured(scores))
+            if reasons := list(limits.broken_by(scores)):
+                arm = change.arms.setdefault(name, ArmChange())
+                arm.reasons, arm.regression = [*arm.reasons, *reasons], True
+    if unmeasured:
+        raise InputError(
+            f"No new result has the figure {min(unmeasured)}, which a limit was set for. Run a "
+            "trained adapter with a data set that has answers."
+        )
 
 
 def _is_close(change: Change, threshold: float) -> bool:

@@ -3,9 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 
+from adapterbench.analysis.answers import change_in_loss, change_in_matches
 from adapterbench.analysis.ram import ram_resolution
 from adapterbench.comparison.comparability import Mismatch, other_differences, settings_of
 from adapterbench.comparison.figures import leading_arm
+from adapterbench.comparison.gates import worse_answers
 from adapterbench.experiment.methods import method_name
 from adapterbench.schema.generation import Quality
 from adapterbench.schema.result import Result
@@ -29,7 +31,18 @@ def regressions_of(old: Result, new: Result, name: str, unlike: Sequence[Mismatc
     # Outputs do not depend on the machine.
     if all(mismatch.kind == "hardware" for mismatch in unlike):
         found += _outputs(old, new, name)
-    return found
+    return [*found, *_answers(old, new, name, unlike)]
+
+
+def _answers(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) -> Iterator[str]:
+    """Rounding moves every example's loss alike, so equal weights are left to `_outputs`."""
+    before, after = old.generation_info, new.generation_info
+    is_untrained = {old.meta_info.adapter_weights, new.meta_info.adapter_weights} == {"fresh"}
+    is_rerun = _same_weights(old, new) and all(each.kind == "hardware" for each in unlike)
+    inputs = {(side.run_info.identity or {}).get("inputs") for side in (old, new)}
+    if not is_untrained:
+        loss = None if is_rerun or len(inputs) > 1 else change_in_loss(after, name, before, name)
+        yield from worse_answers(loss, change_in_matches(after, name, before, name))
 
 
 def _memory(old: Result, new: Result, name: str) -> Iterator[str]:

@@ -1,15 +1,15 @@
 """An arm is one of the models under comparison. Here it is data; the worker builds it."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.engines import engine_named
+from adapterbench.experiment.forms import Transform, form_named
 from adapterbench.experiment.settings import BenchmarkConfig
 
 ADAPTER, FULL = "adapter", "full"
 NEED_AN_ADAPTER = (ADAPTER, "merged")
-Transform = Literal["merged", "merged_in_place", "base_dtype", "dora_cached", "unquantized"]
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,8 @@ class ArmSpec:
     adapter: AdapterSpec | None = None
     autocast_adapter_dtype: bool = True
     transform: Transform | None = None
+    arguments: tuple[int, ...] = ()
+    """Of the transform."""
     compiled: bool = False
     peft: str | None = None
     """The folder that holds the copy of PEFT that builds and runs it, if not the installed one."""
@@ -41,10 +43,14 @@ class ArmSpec:
         return replace(self, name=name, variant_of=self.name, **changes)
 
 
+def needs_an_adapter(name: str) -> bool:
+    return name in NEED_AN_ADAPTER or form_named(name) is not None
+
+
 def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) -> ArmSpec:
     """The arm that a name in the setting `arms` stands for."""
     plain = ArmSpec(name, None, settings.autocast_adapter_dtype, compiled=settings.torch_compile)
-    if name not in NEED_AN_ADAPTER:
+    if not needs_an_adapter(name):
         return replace(plain, transform="unquantized") if name == "unquantized" else plain
     skipped = None if adapter else "there is no adapter"
     adapted = replace(plain, name=ADAPTER, adapter=adapter, skipped=skipped)
@@ -52,4 +58,6 @@ def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) ->
         return adapted
     if engine_named(settings.engine).served:
         skipped = "it would need a second server, and each process has a speed of its own"
+    if form := form_named(name):
+        return adapted.variant(name, **form._asdict(), optional=True, skipped=skipped)
     return adapted.variant(name, transform="merged", skipped=skipped)

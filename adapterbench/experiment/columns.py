@@ -23,6 +23,7 @@ from adapterbench.experiment.settings import DatasetSettings
 
 USUAL_COLUMNS = ("prompt", "instruction", "messages", "conversations", "question", "text", "chosen")
 _USUAL_ANSWERS = ("completion", "output", "response", "answer", "chosen")
+_USUAL_LABELS = ("label", "labels")
 _INSTRUCTION = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
 _INSTRUCTION_FOR_CHAT = "{instruction}\n\n{input}"
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -32,7 +33,10 @@ _ROWS_TO_FIND_A_COLUMN = 100
 
 
 class ColumnReader:
-    def __init__(self, dataset: DatasetSettings, chat: bool, source: str | Path) -> None:
+    def __init__(
+        self, dataset: DatasetSettings, chat: bool, source: str | Path, classifies: bool
+    ) -> None:
+        self._usual_answers = (*_USUAL_LABELS, *_USUAL_ANSWERS) if classifies else _USUAL_ANSWERS
         self._source = label(source) if isinstance(source, Path) else source
         self._chat, self._template = chat, dataset.template
         self._own_template = bool(dataset.template)
@@ -150,7 +154,7 @@ class ColumnReader:
     def _answer_in(self, row: Row) -> str | Conversation:
         """A column that was only guessed may hold anything, and is then no reason to stop."""
         taken = (*self.wanted, self._category)
-        guesses = (name for name in _USUAL_ANSWERS if name in row and name not in taken)
+        guesses = (name for name in self._usual_answers if name in row and name not in taken)
         if not (column := self._answer or next(guesses, None)):
             return ""
         self.has_answers = True

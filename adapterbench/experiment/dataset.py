@@ -43,7 +43,7 @@ def sample_prompts(settings: BenchmarkConfig, source: str | Path, place: str) ->
     if (read := _READ.get()) is None:
         return _sample(settings, source, place)
     key = str(source) + settings.model_dump_json(
-        include={"dataset", "chat_template", "seed", "answer_samples"}
+        include={"dataset", "chat_template", "seed", "answer_samples", "task"}
     )
     if key not in read:
         read[key] = _sample(settings, source, place)
@@ -53,7 +53,7 @@ def sample_prompts(settings: BenchmarkConfig, source: str | Path, place: str) ->
 def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs:
     dataset = settings.dataset
     assert dataset
-    reader = ColumnReader(dataset, settings.chat_template, source)
+    reader = ColumnReader(dataset, settings.chat_template, source, settings.task == "forward")
     if isinstance(source, Path) and source.suffix.lower() in TEXT_FORMATS:
         rows = text_rows(source, reader.wanted or USUAL_COLUMNS)
     else:

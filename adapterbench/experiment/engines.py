@@ -24,6 +24,7 @@ IDLE_IN_A_SERVER = (
     "images",
     "audio",
     "batch_sizes",
+    "general_text",
 )
 REFUSED_BY_A_SERVER = {
     "task": "A server only generates text.",

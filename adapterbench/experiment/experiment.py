@@ -43,6 +43,8 @@ class Experiment:
     """The suite's branch and commit when the folder was read, if the run starts only later."""
     examples: Sequence[Example] = ()
     """The sample of the data set on which the answer loss is taken."""
+    general_text: str | None = None
+    """The user's own, on which forgetting is taken."""
     command: str = "run"
     study_arms: Sequence[ArmSpec] = ()
     """In place of those that the settings name."""

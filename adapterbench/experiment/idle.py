@@ -8,13 +8,14 @@ from collections.abc import Iterator, Sequence
 from adapterbench.experiment.experiment import Experiment
 
 ENERGY = ("energy_rounds", "energy_block_s")
-QUALITY = ("quality", "quality_tokens", "answer_samples")
+QUALITY = ("quality", "quality_tokens", "answer_samples", "general_text")
 _NEEDS = {
     **dict.fromkeys(
         ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"], "use_4bit"
     ),
     **dict.fromkeys(ENERGY, "energy"),
     "quality_tokens": "quality",
+    "general_text": "quality",
     "answer_samples": "dataset",
     "mixed_adapters": "concurrency",
 }

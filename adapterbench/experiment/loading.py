@@ -13,7 +13,7 @@ import psutil
 
 from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter, unread_weights
-from adapterbench.experiment.arms import NEED_AN_ADAPTER
+from adapterbench.experiment.arms import needs_an_adapter
 from adapterbench.experiment.checkpoints import implied_task, trained_base
 from adapterbench.experiment.engine_checks import check_engine
 from adapterbench.experiment.experiment import Experiment
@@ -174,6 +174,9 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
             _check_categories(sources, LENGTH_CATEGORIES)
         elif prompts:
             _check_categories(sources, prompts)
+    general_text = None
+    with noting(problems):
+        general_text = sources.general_text()
     budget, timeout = settings.time_budget_s, settings.timeout_s
     if budget and timeout and budget >= timeout:
         warnings.append(
@@ -187,6 +190,7 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
         *(name, sources.root, settings, sources.layers, model, prompts, None, warnings),
         attachments=attachments,
         examples=examples,
+        general_text=general_text,
         loading=(time.perf_counter() - started, _peak_ram_so_far() / MIB),
     )
 
@@ -215,7 +219,7 @@ def _choose_adapter(
         return read_adapter(folder, [sources.root, folder], overrides), []
     if sources.settings.gguf_adapter:
         return None, []
-    if overrides or set(sources.settings.arms) <= set(NEED_AN_ADAPTER):
+    if overrides or all(map(needs_an_adapter, sources.settings.arms)):
         raise InputError(
             f"{label(folder)}: no {ADAPTER_FILE}. Add one, set adapter_id, or compare "
             'quantization alone with "arms": ["unquantized"].'

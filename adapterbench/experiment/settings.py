@@ -6,9 +6,19 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    field_validator,
+    model_validator,
+)
 
+from adapterbench.errors import suggest
 from adapterbench.experiment.engines import ENGINES
+from adapterbench.experiment.forms import FORMS, RANK, form_named
 from adapterbench.experiment.jsonfile import read_object, whole
 from adapterbench.experiment.layers import Layer, packaged_defaults, validate_layers
 from adapterbench.experiment.prompts import MAX_PROMPTS
@@ -57,8 +67,20 @@ Optimizer = Literal[
     "sgd",
     "adafactor",
 ]
+_ARMS = ("base", "adapter", "merged", "control", "unquantized", *FORMS)
+
+
+def _arm(name: str) -> str:
+    if name in _ARMS or form_named(name):
+        return name
+    raise ValueError(suggest(name, _ARMS, f"Use {', '.join(_ARMS)} or rank-N.").rstrip("."))
+
+
 ArmName = Annotated[
-    Literal["base", "adapter", "merged", "control", "unquantized"], BeforeValidator(_word)
+    str,
+    BeforeValidator(_word),
+    AfterValidator(_arm),
+    Field(json_schema_extra={"anyOf": [{"enum": [*_ARMS]}, {"pattern": f"^{RANK}$"}]}),
 ]
 
 
@@ -189,6 +211,7 @@ class BenchmarkConfig(_Strict):
     quality: Measuring[bool]
     quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
     answer_samples: Measuring[Annotated[Whole, Field(ge=2, le=MAX_PROMPTS)]]
+    general_text: Measuring[Text | None]
     energy: Measuring[Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_word)]]
     energy_rounds: Measuring[Annotated[Whole, Field(ge=2, le=1000)]]
     energy_block_s: Measuring[Annotated[float, Field(ge=1, le=3600)]]

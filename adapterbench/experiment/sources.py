@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 from adapterbench.errors import InputError, noting, raise_all, show
@@ -20,7 +21,7 @@ from adapterbench.experiment.hub import (
     explain_refusal,
     index_file,
 )
-from adapterbench.experiment.jsonfile import read_object
+from adapterbench.experiment.jsonfile import read_lines, read_object
 from adapterbench.experiment.layers import Layer, origin
 from adapterbench.experiment.paths import is_inside, require_files_inside, require_inside
 from adapterbench.experiment.prompts import Inputs, PromptSet, default_prompts, read_prompts
@@ -28,6 +29,9 @@ from adapterbench.experiment.rows import FORMATS
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import ADAPTER_FILE, absolute
 from adapterbench.experiment.weight_files import WEIGHT_FILES
+
+# More than the tokens that are scored.
+_GENERAL_LINES, _GENERAL_LETTERS = 20_000, 200_000
 
 
 @dataclass(frozen=True)
@@ -166,6 +170,19 @@ class Sources:
         if named.path.suffix.lower() in set(FORMATS) - {".json", ".txt"}:
             raise InputError(f"{named.place} is a table, not a prompts file. Name it in dataset.")
         return named.path
+
+    def general_text(self) -> str | None:
+        if self.settings.general_text is None:
+            return None
+        named = self._locate("general_text", self.settings.general_text)
+        if not os.path.isfile(named.confined()):
+            raise _no_such_file(named)
+        if named.path.suffix.lower() not in (".txt", ".md"):
+            raise InputError(f"{named.place} is not a .txt or .md file. Give plain text.")
+        lines = islice(filter(None, map(str.strip, read_lines(named.path))), _GENERAL_LINES)
+        if len((text := "\n".join(lines)[:_GENERAL_LETTERS]).split()) < 2:
+            raise InputError(f"{named.place} holds no text. Add some paragraphs.")
+        return text
 
     def _dataset(self, name: str) -> Inputs:
         named = self._locate("dataset.name", name)

@@ -1,10 +1,10 @@
 """The section that `compare` adds to a result."""
 
-from adapterbench.schema.sections import AnswerLoss, IntervalParts, Section
+from adapterbench.schema.sections import IntervalParts, Scores, Section
 from adapterbench.stats.estimate import Interval, Verdict
 
 
-class Candidate(AnswerLoss):
+class Candidate(Scores):
     """The overhead is against the base. The changes and the verdict are against the reference."""
 
     name: str
@@ -18,6 +18,8 @@ class Candidate(AnswerLoss):
     verdict: Verdict | None = None
     change_parts: IntervalParts | None = None
     regression: bool = False
+    reasons: list[str] = []
+    """Why it is a regression, other than by its time."""
     adapter_size_mb: float | None = None
     peak_ram_memory_mb: float | None = None
     peak_accelerator_memory_mb: float | None = None

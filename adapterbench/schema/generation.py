@@ -3,11 +3,11 @@
 from typing import Any, Literal
 
 from adapterbench.schema.sections import (
-    AnswerLoss,
     BetweenRuns,
     EstimatedOverhead,
     OutputDifference,
     Overhead,
+    Scores,
     Section,
 )
 from adapterbench.stats.estimate import Interval
@@ -91,7 +91,23 @@ class Answers(Section):
     losses: dict[str, list[float]]
 
 
-class Quality(AnswerLoss, OutputDifference):
+class WrongAnswer(Section):
+    prompt: str
+    expected: str
+    given: str
+
+
+class Matches(Section):
+    """By arm. `correct` has a 1 or a 0 for each example, and `wrong` the first few with a 0."""
+
+    examples: str
+    """A hash, by which two results are known to have been asked the same."""
+    correct: dict[str, list[int]]
+    valid_json: dict[str, float] = {}
+    wrong: dict[str, list[WrongAnswer]] = {}
+
+
+class Quality(Scores, OutputDifference):
     perplexity: float | None = None
     compared: Output = "tokens"
     tokens: int | None = None
@@ -212,6 +228,7 @@ class GenerationInfo(Section):
     arms: dict[str, ArmResult] = {}
     quality: dict[str, Quality] | None = None
     answers: Answers | None = None
+    matches: Matches | None = None
     energy: Energy | None = None
     stages: dict[str, Stage] = {}
     memory: Memory = Memory()

@@ -10,6 +10,7 @@ from adapterbench.schema.generation import (
     Compilation,
     Consumption,
     Energy,
+    Matches,
     MemoryLog,
     Prompt,
     Quality,
@@ -92,7 +93,9 @@ class TrainingWeighed(Message):
 
 
 class SamplesDiscarded(Message):
-    """The timing starts again, with other arms."""
+    """They give no sound figure, or the timing starts again with other arms."""
+
+    purpose: str = TIMING
 
 
 class Prompts(Message):
@@ -164,6 +167,10 @@ class Scored(Message):
     by_arm: dict[str, Quality]
 
 
+class GeneralLoss(Message):
+    by_arm: dict[str, float]
+
+
 class Timed(Message):
     """The one event of the measuring loop: the arms have run one request."""
 
@@ -208,7 +215,7 @@ class ValidationResult:
     """As PEFT understood it, with its defaults filled in."""
 
 
-Event = Message | Answers | Hardware | ModelFacts
+Event = Message | Answers | Matches | Hardware | ModelFacts
 Report = Callable[[Event], None]
 Kind = TypeVar("Kind", bound=Event)
 
@@ -234,7 +241,7 @@ class Measurements:
                 self.stage = event.stage
                 return
             case SamplesDiscarded():
-                vars(self).update(vars(self.without_samples()))
+                vars(self).update(vars(self.without_samples(event.purpose)))
             case Hardware():
                 self.hardware = event
             case ModelFacts():
@@ -262,9 +269,14 @@ class Measurements:
         stops = reversed(self.of_kind(Stopped))
         return next((stop.reason for stop in stops if stop.purpose == TIMING), None)
 
-    def without_samples(self) -> "Measurements":
-        others = [event for event in self.events if not isinstance(event, Timed | Stopped)]
-        return replace(self, generations=[], events=others)
+    def without_samples(self, purpose: str = TIMING) -> "Measurements":
+        """Those of a side measurement go alone, and all go with the main ones."""
+        samples = (event for event in self.events if isinstance(event, Timed | Stopped))
+        gone = {id(event) for event in samples if purpose in (TIMING, event.purpose)}
+        others = [event for event in self.events if id(event) not in gone]
+        return replace(
+            self, generations=[] if purpose == TIMING else self.generations, events=others
+        )
 
     @property
     def warnings(self) -> list[str]:

@@ -15,6 +15,7 @@ from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.run import MetaInfo, RunInfo
 from adapterbench.schema.sections import Overhead, Section
 from adapterbench.schema.serving import Serving
+from adapterbench.schema.shipping import Shipping
 from adapterbench.schema.training import Fit, Training
 from adapterbench.schema.versions import Bisection, Versions
 
@@ -28,6 +29,7 @@ class Result(Section):
     explanation: Explanation | None = None
     serving: Serving | None = None
     comparison: Comparison | None = None
+    shipping: Shipping | None = None
     calibration: Calibration | None = None
     versions: Versions | None = None
     bisection: Bisection | None = None

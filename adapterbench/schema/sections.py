@@ -72,12 +72,18 @@ class BetweenRuns(Section):
     processes: int | None = None
 
 
-class AnswerLoss(Section):
-    """In nats per token. The change is against a reference arm, on the same examples."""
+class Scores(Section):
+    """Losses are in nats per token. A change is against a reference arm, on the same examples."""
 
     answer_loss: float | None = None
     loss_change: float | None = None
     loss_change_ci: Interval | None = None
+    exact_match: float | None = None
+    exact_match_change: float | None = None
+    exact_match_change_ci: Interval | None = None
+    valid_json: float | None = None
+    forgetting: float | None = None
+    """The loss on general text, less the base's."""
 
 
 class OutputDifference(Section):

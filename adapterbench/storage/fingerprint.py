@@ -36,7 +36,9 @@ def identity_of(experiment: Experiment) -> Identity:
     local = [spec.weights for spec in adapters if spec.weights and not spec.revision]
     beside = (file for weights in local for file in _files_in(weights.parent))
     images = [file.digest for files in experiment.attachments.values() for file in files]
-    inputs = [experiment.prompts, experiment.examples, images]
+    inputs: list[object] = [experiment.prompts, experiment.examples, images]
+    if experiment.general_text:
+        inputs.append(experiment.general_text)
     return {
         "adapter": digest([[spec.config, spec.revision] for spec in adapters]),
         "weights": digest([_file_digest(file) for file in local]),

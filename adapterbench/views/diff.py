@@ -28,6 +28,8 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "peak_accelerator_memory_mb": ("Peak GPU MiB", number),
     "adapter_size_mb": ("Adapter MiB", partial(number, decimals=2)),
     "answer_loss": ("Answer loss", partial(number, decimals=3)),
+    "exact_match": ("Exact match", share),
+    "forgetting": ("Forgetting", partial(number, decimals=3)),
     "perplexity": ("Perplexity", partial(number, decimals=2)),
     "kl_divergence": ("KL to base", lambda value: rough(value and round(value, 6))),
     "top1_agreement": ("Top-1 agreement", share),

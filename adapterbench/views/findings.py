@@ -3,14 +3,17 @@
 import shlex
 from collections.abc import Iterator
 
+from adapterbench.analysis.answers import examples_in
 from adapterbench.comparison.comparability import settings_of
 from adapterbench.comparison.figures import leading_arm
 from adapterbench.comparison.memory import memory_over_base
 from adapterbench.experiment.engines import ENGINES, engine_named
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import Result
+from adapterbench.schema.sections import Scores
 from adapterbench.stats.samples import BASE
 from adapterbench.views import grids
+from adapterbench.views.answers import match_change_text
 from adapterbench.views.text import (
     counted,
     interval,
@@ -51,11 +54,24 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
         yield from _memory(name, result)
     if not is_damaged and (output := _output(name, info)):
         yield output
-    if info.answers and (loss := (info.quality or {}).get(name)) and loss.answer_loss:
+    if quality and not (quality.against_adapter and quality.against_adapter.unchanged):
+        yield from _scores(quality, examples_in(info))
+
+
+def _scores(scores: Scores, examples: int) -> Iterator[str]:
+    if scores.exact_match is not None:
+        valid = "" if scores.valid_json is None else f" {share(scores.valid_json)} are valid JSON."
         yield (
-            f"Its loss on {counted(len(info.answers.tokens), 'answer')} is "
-            f"{loss.answer_loss:.3f}, a change of {loss_change_text(loss)} from the base's."
+            f"It gets {round(scores.exact_match * examples)} of {counted(examples, 'answer')} "
+            f"exactly right, {match_change_text(scores)} points from the base.{valid}"
         )
+    if scores.answer_loss is not None:
+        yield (
+            f"Its loss on {counted(examples, 'answer')} is {scores.answer_loss:.3f}, a change of "
+            f"{loss_change_text(scores)} from the base's."
+        )
+    if scores.forgetting is not None:
+        yield f"Forgetting: its loss on general text is {scores.forgetting:+z.3f} from the base's."
 
 
 def next_step(result: Result) -> str | None:

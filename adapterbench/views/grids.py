@@ -107,6 +107,7 @@ def by_quality(info: GenerationInfo) -> Grid:
         [
             {
                 "Arm": name,
+                "Exact match": share(quality.exact_match),
                 "Answer loss": number(quality.answer_loss, 4),
                 "Perplexity": number(quality.perplexity, 2),
                 "KL to base": rough(quality.kl_divergence),

@@ -34,6 +34,8 @@ _STAGES = {
     "energy": "reading the energy",
     "quality": "comparing the outputs",
     "answer_loss": "scoring the answers",
+    "answering": "generating answers",
+    "forgetting": "scoring general text",
 }
 _PLAIN_EVERY_S = 15
 

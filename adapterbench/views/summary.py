@@ -11,6 +11,7 @@ from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus
 from adapterbench.views import grids
+from adapterbench.views.answers import wrong_answers
 from adapterbench.views.document import Block, Grid, Paragraph, without_detail
 from adapterbench.views.findings import about_arm, next_step
 from adapterbench.views.studies import StudyView
@@ -56,6 +57,8 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
         yield from _together(_findings(result))
         if timed:
             yield from (grid for grid in _tables(result, detailed) if grid.rows)
+        if detailed:
+            yield from wrong_answers(info)
     elif timed or study.has_own_times:
         blocks = study.describe(result)
         yield from blocks if detailed else without_detail(blocks)

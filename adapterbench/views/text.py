@@ -9,7 +9,7 @@ from typing import IO, Any
 from rich.console import Console
 
 from adapterbench.schema.explanation import Part
-from adapterbench.schema.sections import AnswerLoss, Overhead
+from adapterbench.schema.sections import Overhead, Scores
 from adapterbench.stats.estimate import Interval
 
 MISSING = "-"
@@ -78,7 +78,7 @@ def overhead_text(figure: Overhead | Part | None) -> str:
     return with_interval(figure.overhead_pct, figure.overhead_ci_pct) if figure else MISSING
 
 
-def loss_change_text(figures: AnswerLoss) -> str:
+def loss_change_text(figures: Scores) -> str:
     if figures.loss_change is None:
         return MISSING
     bounds = figures.loss_change_ci

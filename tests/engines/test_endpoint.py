@@ -3,6 +3,7 @@ import json
 import socket
 
 import pytest
+from checkpoints import write_rows
 from fake_servers import fake_server
 
 from adapterbench.analysis.concurrency import under_load
@@ -200,3 +201,11 @@ def test_unicodes_line_ends_in_a_token_and_log_probabilities_without_ids(measure
     info = result["generation_info"]
     assert info["by_category"]["short"]["samples"][0]["generated_text"]["base"] == 4 * server.token
     assert info["quality"]["adapter"]["unchanged"] is False
+
+
+def test_each_arms_answers_are_marked(measure, server, suite):
+    rows = [{"prompt": f"Case {n}:", "completion": " yes" if n % 4 else " no"} for n in range(8)]
+    server.answers = {"sql": " yes\nAnd so on"}
+    ran = measure(f"--set=dataset={write_rows(suite / 'd.jsonl', rows)}", prompts_file=None)
+    quality = ran.json()["results"][0]["generation_info"]["quality"]
+    assert [quality[arm]["exact_match"] for arm in ("base", "adapter")] == [0, 0.75]

@@ -173,7 +173,7 @@ def test_a_card_before_ampere_keeps_those_scores_in_half_precision(experiment, c
     scores_of_a_layer = 4 * 256 * 256 * 4 / 2**20
     assert old["training"]["peak_mb"] > planned["training"]["peak_mb"] + scores_of_a_layer
     assert planned["training"]["peak_on_old_card_mb"] == old["training"]["peak_mb"]
-    assert "On a T4 or V100 it needs" in screen_of(load(planned["path"]))
+    assert "On a T4 or V100 it needs" in " ".join(screen_of(load(planned["path"])).split())
 
 
 def test_a_mixture_of_experts_in_float32(experiment, suite, tiny_model):

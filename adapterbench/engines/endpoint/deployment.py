@@ -1,5 +1,7 @@
 """Finds an experiment's arms in a running server."""
 
+import math
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
@@ -7,10 +9,13 @@ from adapterbench.engines.endpoint.server import Endpoint
 from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Note, Report
 from adapterbench.schema.run import Hardware, ModelFacts
+from adapterbench.worker.servers.answers import questions_for
 from adapterbench.worker.servers.client import Client
 from adapterbench.worker.servers.interface import Deployment
 from adapterbench.worker.servers.passes import measure_in_server
 from adapterbench.worker.servers.prompts import as_text
+from adapterbench.worker.workloads.pretrained import Checkpoint
+from adapterbench.worker.workloads.prompting import Prompter
 
 
 def measure(experiment: Experiment, report: Report) -> None:
@@ -46,4 +51,8 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
         specs = (arm for arm in experiment.arms if not arm.skipped)
         arms = {arm.name: adapters[0] if arm.adapter else None for arm in specs}
         trained = {name for name, adapter in arms.items() if adapter is not None}
-        yield Deployment(server, as_text(experiment, report), arms, adapters, trained)
+        requests, questions = as_text(experiment, report), []
+        if experiment.examples:
+            prompter = Prompter(Checkpoint(experiment), sys.maxsize)
+            questions = questions_for(experiment, prompter, math.inf, report)
+        yield Deployment(server, requests, arms, adapters, trained, questions=questions)

@@ -9,6 +9,7 @@ from typing import Any
 from adapterbench.engines.llama_cpp.server import ANY_TEXT, lora_scales
 from adapterbench.errors import InputError, ServerError, show, suggest
 from adapterbench.schema.run import EngineInfo
+from adapterbench.worker.marking import Question
 from adapterbench.worker.servers.client import Client
 from adapterbench.worker.servers.interface import (
     TOP_TOKENS,
@@ -92,6 +93,10 @@ class Endpoint(Server):
             likeliest = found["content"][0]["top_logprobs"]
             return {each.get("id", each.get("token")): each["logprob"] for each in likeliest}
         return dict((found.get("top_logprobs") or [None])[0] or {})
+
+    def answer(self, adapter: Adapter, question: Question) -> str:
+        body = self._body(adapter, question.text, question.new_tokens) | {"ignore_eos": False}
+        return str(self.client.ask("/v1/completions", body)["choices"][0]["text"])
 
     def _body(self, adapter: Adapter, prompt: Text, new_tokens: int) -> dict[str, Any]:
         body = {

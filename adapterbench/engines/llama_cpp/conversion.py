@@ -38,25 +38,21 @@ class Conversion:
         """The base's shape and tokenizer, without its weights."""
         workload = TextGeneration(self._experiment, Meta())
         config: Any = workload.model.config
-        rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
-        # No request notices a window that is longer than itself.
-        window = getattr(config, "sliding_window", None) or 0
-        if config.model_type not in gguf_files.ARCHITECTURES:
-            problem = f"is a {config.model_type}, and only Llama and Qwen 2 or 3 are converted"
-        elif self._experiment.gguf_model:
+        problem, is_own = gguf_files.why_not_converted(config), self._experiment.gguf_model
+        if is_own and config.model_type in gguf_files.ARCHITECTURES:
             return workload
-        elif rope not in gguf_files.ROPE_TYPES:
-            problem = f"has a rope_type, {rope}, that is not converted"
-        elif getattr(config, "quantization_config", None):
+        if not problem and getattr(config, "quantization_config", None):
             raise workload.checkpoint.error(
                 "has quantized weights, which are not converted. Name the unquantized original "
                 "with --set model_id=..., and llama.cpp quantizes that in its own way."
             )
-        elif 0 < window < longest_request(self._experiment, workload.prompter):
+        # No request notices a window that is longer than itself.
+        window = getattr(config, "sliding_window", None) or 0
+        if not problem and 0 < window < longest_request(self._experiment, workload.prompter):
             problem = f"has a sliding window of {window} tokens, which is not converted"
-        else:
-            return workload
-        raise workload.checkpoint.error(f"{problem}. {_OWN_FILES}")
+        if problem:
+            raise workload.checkpoint.error(f"{problem}. {_OWN_FILES}")
+        return workload
 
     @property
     def prompter(self) -> Prompter | None:

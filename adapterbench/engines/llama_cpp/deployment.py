@@ -19,6 +19,7 @@ from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.run import EngineInfo, Hardware
 from adapterbench.worker.devices import open_device
+from adapterbench.worker.servers.answers import questions_for
 from adapterbench.worker.servers.interface import Adapter, Deployment
 from adapterbench.worker.servers.passes import measure_in_server
 from adapterbench.worker.servers.prompts import as_tokens, longest_request
@@ -62,7 +63,9 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
         room = server.properties["default_generation_settings"]["n_ctx"]
         requests = as_tokens(experiment, prompter, room, report)
         trained = {arm.name for arm in experiment.arms if arm.adapter and arm.adapter.trained}
-        yield Deployment(server, requests, arms, [*range(len(loras))], trained, prompter.decode)
+        questions = questions_for(experiment, prompter, room, report)
+        mixed: list[Adapter] = [*range(len(loras))]
+        yield Deployment(server, requests, arms, mixed, trained, prompter.decode, questions)
 
 
 def gpus_wanted(experiment: Experiment, program: str) -> list[Gpu]:
@@ -98,15 +101,14 @@ class _InServer(Checkpoint):
     """Stands in for a base's files, and for its tokenizer too."""
 
     def __init__(self, experiment: Experiment, server: LlamaServer) -> None:
-        self.experiment, self._ask = experiment, server.client.ask
+        self.experiment, self._server, self._ask = experiment, server, server.client.ask
         self.chat_template = server.properties.get("chat_template")
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:
         return self
 
     def __call__(self, text: str, add_special_tokens: bool) -> dict[str, list[int]]:
-        body = {"content": text, "add_special": add_special_tokens}
-        return {"input_ids": self._ask("/tokenize", body)["tokens"]}
+        return {"input_ids": self._server.tokenize(text, add_special_tokens)}
 
     def decode(self, ids: list[int]) -> str:
         return str(self._ask("/detokenize", {"tokens": ids})["content"])

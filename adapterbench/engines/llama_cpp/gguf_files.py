@@ -13,6 +13,7 @@ import gguf
 import torch
 from torch import Tensor
 
+from adapterbench.engines.llama_cpp.gguf_vocabulary import add_vocabulary
 from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.jsonfile import label
 from adapterbench.files import cache_folder
@@ -31,6 +32,13 @@ LoraPairs = Mapping[str, tuple[Tensor, Tensor]]
 """A and B by module, with the scale folded into B."""
 
 
+def why_not_converted(config: Any) -> str | None:
+    rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
+    if config.model_type not in ARCHITECTURES:
+        return f"is a {config.model_type}, and only Llama and Qwen 2 or 3 are converted"
+    return None if rope in ROPE_TYPES else f"has a rope_type, {rope}, that is not converted"
+
+
 def require_readable(path: Path) -> None:
     """llama-server may die of a damaged file without a word."""
     try:
@@ -44,14 +52,17 @@ def require_readable(path: Path) -> None:
 
 def base_file(identity: object, kind: str, load: Callable[[], Any], tokenizer: Any) -> Path:
     """`load` is called only if no file was made yet for this `identity`."""
-    if _is_whole(path := _cached(json.dumps([identity, kind]).encode())):
-        return path
-    model = load()
+    if not _is_whole(path := _cached(json.dumps([identity, kind]).encode())):
+        write_model(path, load(), kind, tokenizer)
+    return path
+
+
+def write_model(path: Path, model: Any, kind: str, tokenizer: Any) -> None:
     config, names = model.config, _names(model.config)
     with _writing(path, config) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         _add_shape(writer, model)
-        _add_vocabulary(writer, tokenizer, config.vocab_size)
+        add_vocabulary(writer, tokenizer, config.vocab_size)
         # A tied output layer is listed once, and llama.cpp then uses the embeddings.
         for name, weight in model.named_parameters():
             values = _in_rope_order(name, weight.detach().float(), config).numpy()
@@ -59,7 +70,6 @@ def base_file(identity: object, kind: str, load: Callable[[], Any], tokenizer: A
             stored = stored if values.ndim > 1 else gguf.GGMLQuantizationType.F32
             target = names.get_name(name, (".weight", ".bias"))
             writer.add_tensor(target, gguf.quantize(values, stored), raw_dtype=stored)
-    return path
 
 
 def lora_file(pairs: LoraPairs, config: Any) -> Path:
@@ -83,8 +93,11 @@ def lora_file(pairs: LoraPairs, config: Any) -> Path:
 
 
 def _cached(*content: bytes) -> Path:
-    digest = hashlib.sha256(Path(__file__).read_bytes())
-    for part in content:
+    digest = hashlib.sha256()
+    for part in (
+        *(file.read_bytes() for file in sorted(Path(__file__).parent.glob("gguf_*.py"))),
+        *content,
+    ):
         digest.update(part)
     return cache_folder() / "gguf" / f"{digest.hexdigest()[:20]}.gguf"
 
@@ -142,33 +155,3 @@ def _add_shape(writer: Any, model: Any) -> None:
     if config.rope_parameters["rope_type"] != "default":
         unscaled = theta ** -(torch.arange(0, head, 2) / head)
         writer.add_tensor("rope_freqs.weight", (unscaled / frequencies).numpy())
-
-
-def _add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
-    """The server is sent token ids, so this need only turn its output into text."""
-    known = {
-        number: token for token, number in (tokenizer.get_vocab() if tokenizer else {}).items()
-    }
-    special = set(tokenizer.added_tokens_decoder if tokenizer else ())
-    tokens = [known.get(number, f"<{number}>") for number in range(size)]
-    kinds = gguf.TokenType
-
-    def kind(number: int) -> int:
-        if re.fullmatch(r"<0x[0-9A-F]{2}>", tokens[number]):
-            return int(kinds.BYTE)
-        return int(kinds.CONTROL if number in special else kinds.NORMAL)
-
-    writer.add_token_list(tokens)
-    writer.add_token_types(list(map(kind, range(size))))
-    # This letter stands for a space in a byte-level vocabulary.
-    if "\u0120" in tokens:
-        merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
-        writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre("gpt-2")
-        # llama.cpp refuses a file with no merges.
-        writer.add_token_merges([" ".join(pair) for pair in merges] or ["<no> <merges>"])
-    else:
-        writer.add_tokenizer_model("llama")
-    for role in ("bos", "eos"):
-        if (number := getattr(tokenizer, f"{role}_token_id", None)) is not None:
-            getattr(writer, f"add_{role}_token_id")(number)

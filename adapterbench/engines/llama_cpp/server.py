@@ -15,6 +15,7 @@ from typing import IO, Any, NamedTuple
 
 from adapterbench.errors import InputError, ServerError
 from adapterbench.stats.disturbance import is_disturbed
+from adapterbench.worker.marking import Question
 from adapterbench.worker.process import yield_to_parent
 from adapterbench.worker.servers.client import Client
 from adapterbench.worker.servers.interface import (
@@ -124,7 +125,7 @@ class LlamaServer(Server):
     def __init__(self, client: Client, adapters: int, pid: int, on_gpu: bool) -> None:
         super().__init__(client)
         # On a GPU, every change of adapter makes it capture its CUDA graph again, some steps later.
-        self.pid, self.takes_turns = pid, not on_gpu
+        self.pid, self.on_gpu, self.takes_turns = pid, on_gpu, not on_gpu
         client.stop_reusing_connections()
         self._adapters, self.properties = adapters, client.ask("/props")
         if (loaded := len(client.ask("/lora-adapters"))) != adapters:
@@ -157,12 +158,24 @@ class LlamaServer(Server):
         later = [timings["predicted_ms"] / 1000 / (asked - 1) for _ in range(asked - 1)]
         return Reply([timings["prompt_ms"] / 1000, *later], read, reply["content"], reply["tokens"])
 
-    def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
+    def log_probabilities(
+        self, adapter: Adapter, prompt: Text, count: int = TOP_TOKENS
+    ) -> dict[Any, float]:
         # A token that ends in the middle of a letter would come back with no probabilities.
         body = self._body(adapter, Completion(prompt, 1)) | {"grammar": "root ::= [ -~]+"}
-        reply = self.client.ask("/completion", body | {"n_probs": TOP_TOKENS})
+        reply = self.client.ask("/completion", body | {"n_probs": count})
         [first] = reply["completion_probabilities"]
         return {each["id"]: each["logprob"] for each in first["top_logprobs"]}
+
+    def answer(self, adapter: Adapter, question: Question) -> list[int]:
+        body = self._body(adapter, Completion(question.asked, question.new_tokens))
+        untimed = {"ignore_eos": False, "cache_prompt": True, "return_tokens": True, "id_slot": 0}
+        return list(self.client.ask("/completion", body | untimed)["tokens"])
+
+    def tokenize(self, text: str, add_special: bool) -> list[int]:
+        return list(
+            self.client.ask("/tokenize", {"content": text, "add_special": add_special})["tokens"]
+        )
 
     def start(self, adapter: Adapter, completion: Completion, slot: int) -> Turns:
         return _SlotTurns(self, adapter, completion, slot)

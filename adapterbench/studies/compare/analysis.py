@@ -1,10 +1,12 @@
 """The figures of `compare`: each candidate against the first, and against each other."""
 
 import math
+from collections.abc import Iterator
 from functools import cache, partial
 
-from adapterbench.analysis.answers import answer_loss, clearly_lower
+from adapterbench.analysis.answers import change_in_loss, change_in_matches, clearly_better, scores
 from adapterbench.analysis.training import training_figures
+from adapterbench.comparison.gates import Limits, worse_answers
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.methods import method_name
@@ -54,19 +56,35 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
             judged = judge(estimate(name, reference), len(timed) - 1, threshold)
             candidate.change_parts = IntervalParts.of(estimate(name, reference))
         candidate.change_pct, candidate.change_ci_pct = judged.change, judged.interval
-        candidate.verdict, candidate.regression = judged.verdict, judged.regression
-        for key, value in answer_loss(info.answers, name, reference):
+        for key, value in scores(info, name, reference):
             setattr(candidate, key, value)
+        if result.run_info.status is BenchmarkStatus.SUCCESS:
+            candidate.reasons = list(_failings(candidate, experiment, info, reference))
+        candidate.verdict = judged.verdict
+        candidate.regression = judged.regression or bool(candidate.reasons)
         candidate.beaten_by = [
             other.name
             for other in timed
-            if clearly_lower(info.answers, other.name, name)
+            if clearly_better(info, other.name, name)
             and change(other.name, name).verdict == "faster"
         ]
     if result.run_info.status is BenchmarkStatus.SUCCESS:
-        found.choice, found.advice = advise(timed, change, info.answers)
+        found.choice, found.advice = advise(timed, change, info)
         if info.unit == "tokens" and not (experiment.examples or info.answers or experiment.trains):
             found.advice += " To weigh quality too, add --set dataset=FILE, with answers in it."
+
+
+def _failings(
+    candidate: Candidate, experiment: Experiment, info: GenerationInfo, reference: str
+) -> Iterator[str]:
+    limits: Limits = experiment.options["limits"]
+    yield from limits.broken_by(candidate)
+    yield from (f"it has no {key} to hold to the limit" for key in limits.unmeasured(candidate))
+    if experiment.options["threshold"] is not None:
+        pair = info, candidate.name, info, reference
+        yield from worse_answers(change_in_loss(*pair), change_in_matches(*pair))
+        if candidate.answer_loss is None and scores(info, reference).answer_loss is not None:
+            yield "its answer loss is not finite"
 
 
 def _against_the_base(spec: ArmSpec, source: str, info: GenerationInfo) -> Candidate:

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 import typer
 
+from adapterbench.comparison.gates import Limits
 from adapterbench.errors import InputError, raise_all
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
@@ -22,6 +23,7 @@ from adapterbench.studies.compare.analysis import analyse
 from adapterbench.studies.compare.candidates import load_candidates
 from adapterbench.studies.compare.equal_work import require_equal_work, unused_settings
 from adapterbench.studies.compare.view import conclusion, describe
+from adapterbench.studies.flags import MaxForgetting, MinExactMatch
 from adapterbench.studies.interface import Study, Training, require_threshold, section_document
 from adapterbench.views.studies import StudyView
 
@@ -38,19 +40,25 @@ def plan(
     ],
     threshold: Annotated[
         float | None,
-        typer.Option(metavar="PERCENT", help="Exit 1 if one is this much slower than the first."),
+        typer.Option(
+            metavar="PERCENT",
+            help="Exit 1 if one is this much slower than the first, or its answers are worse.",
+        ),
     ] = None,
     llama_server: Annotated[
         str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
     ] = None,
     training: Training = False,
+    min_exact_match: MinExactMatch = None,
+    max_forgetting: MaxForgetting = None,
 ) -> Experiment:
     """Time several adapters of one base in one lockstep, and say which to choose.
 
     Each is set against the base and against the first. With answers in the data set, as in
-    --set dataset=eval.jsonl, each also gets its loss on them. Exits 1 if one cannot be built.
+    --set dataset=eval.jsonl, each is also scored on them. Exits 1 if one cannot be built.
     """
     require_threshold(threshold)
+    limits = Limits(min_exact_match, max_forgetting)
     if named := next((layer for layer in overrides if "adapter_id" in layer.values), None):
         raise InputError(f"{named.source}: adapter_id: name each adapter as a PATH instead.")
     server = ServerOptions(llama_server)
@@ -85,7 +93,11 @@ def plan(
         server=server,
         warnings=warnings,
         study_arms=[first.preset(BASE), *arms],
-        options={"sources": [g.source for g in given.values()], "threshold": threshold},
+        options={
+            "sources": [g.source for g in given.values()],
+            "threshold": threshold,
+            "limits": limits,
+        },
     )
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from adapterbench.schema.comparison import Candidate, Comparison
 from adapterbench.schema.generation import GenerationInfo, Quality
 from adapterbench.schema.result import Result
-from adapterbench.schema.sections import AnswerLoss
 from adapterbench.stats.samples import BASE
+from adapterbench.views.answers import answer_blocks, wrong_answers
 from adapterbench.views.document import Block, Grid, Paragraph
-from adapterbench.views.text import MISSING, counted, loss_change_text, number, some, with_interval
+from adapterbench.views.text import MISSING, number, some, with_interval
 from adapterbench.views.training import training_blocks
 
 
@@ -19,20 +19,18 @@ def describe(result: Result) -> list[Block]:
         about = f"Overhead is extra time over the base, and change over {found.reference}."
         widened = f", widened for the {len(timed) - 1} changes" if len(timed) > 2 else ""
         blocks += [Paragraph(f"{about} Intervals are 95%{widened}."), _times(timed, found)]
-        blocks.append(_costs(timed, found, info))
-    if info.answers:
-        examples, tokens = len(info.answers.tokens), sum(info.answers.tokens)
-        extent = f"{counted(examples, 'answer')} of {counted(tokens, 'token')} in all"
-        blocks.append(
-            Paragraph(f"Answer loss is in nats per token, over {extent}. Lower is better.")
-        )
+        blocks.append(_costs(timed, info))
+    if timed:
+        rows = {BASE: (info.quality or {}).get(BASE, Quality())} | {c.name: c for c in timed}
+        blocks += answer_blocks(info, rows, "Candidate", found.reference)
     notes = [f"{c.name} could not be built: {c.error}" for c in found.candidates if c.error]
+    notes += [f"{c.name} is a regression: {reason}." for c in timed for reason in c.reasons]
     notes += [
-        f"{c.name} is beaten on both time and loss by {some(c.beaten_by)}."
+        f"{c.name} is beaten on both time and quality by {some(c.beaten_by)}."
         for c in timed
         if c.beaten_by
     ]
-    return [*blocks, *map(Paragraph, notes)]
+    return [*blocks, *map(Paragraph, notes), *wrong_answers(info)]
 
 
 def conclusion(result: Result) -> str | None:
@@ -54,17 +52,13 @@ def _times(timed: Sequence[Candidate], found: Comparison) -> Grid:
     return Grid.of(map(row, timed), left=2)
 
 
-def _costs(timed: Sequence[Candidate], found: Comparison, info: GenerationInfo) -> Grid:
-    def row(name: str, size: float | None, loss: AnswerLoss) -> dict[str, str]:
-        arm = info.arms[name]
-        return {
+def _costs(timed: Sequence[Candidate], info: GenerationInfo) -> Grid:
+    return Grid.of(
+        {
             "Candidate": name,
             "Size MiB": number(size, 2),
-            "Peak RAM MiB": number(arm.peak_ram_memory_mb),
-            "Peak GPU MiB": number(arm.peak_accelerator_memory_mb),
-            "Answer loss": number(loss.answer_loss, 4),
-            "Loss change": MISSING if name in (BASE, found.reference) else loss_change_text(loss),
+            "Peak RAM MiB": number(info.arms[name].peak_ram_memory_mb),
+            "Peak GPU MiB": number(info.arms[name].peak_accelerator_memory_mb),
         }
-
-    base = row(BASE, None, (info.quality or {}).get(BASE, Quality()))
-    return Grid.of([base, *(row(c.name, c.adapter_size_mb, c) for c in timed)])
+        for name, size in [(BASE, None), *((c.name, c.adapter_size_mb) for c in timed)]
+    )

@@ -7,6 +7,7 @@ import typer
 
 from adapterbench.experiment import Experiment, load_one
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.forms import form_named
 from adapterbench.experiment.idle import ENERGY
 from adapterbench.experiment.layers import Layer
 from adapterbench.stats.samples import BASE
@@ -35,12 +36,17 @@ def plan(
 
 
 def of_experiment(experiment: Experiment) -> Experiment:
-    experiment = experiment.changed(arms=[ADAPTER, "merged"], energy="off", quality=True)
+    if "control" in experiment.settings.arms or "unquantized" in experiment.settings.arms:
+        idle = str(experiment.error("arms", "explain takes only forms of the adapter from it."))
+        experiment = replace(experiment, warnings=[*experiment.warnings, idle])
+    forms = list(filter(form_named, experiment.settings.arms))
+    experiment = experiment.changed(arms=[ADAPTER, "merged", *forms], energy="off", quality=True)
     adapter = replace(adapter_arm(experiment, "explain"), compiled=False)
     transforms = ["merged", "base_dtype"]
     if adapter.adapter and adapter.adapter.config.get("use_dora"):
         transforms.append("dora_cached")
     remedies = [adapter.variant(name, transform=name, optional=True) for name in transforms]
+    remedies += (replace(experiment.preset(name), compiled=False) for name in forms)
     skipped = None if experiment.settings.torch_compile else _ON_REQUEST
     remedies.append(adapter.variant("compiled", compiled=True, optional=True, skipped=skipped))
     return replace(experiment, command="explain", study_arms=[ArmSpec(BASE), adapter, *remedies])
@@ -52,5 +58,5 @@ STUDY = Study(
     StudyView("Why {} costs what it does", describe, f"{__package__}.charts:charts"),
     {"attribution": "timing the modules", "profile": "counting and profiling the operators"},
     of_experiment,
-    idle=("adapter_counts", "arms", "energy", *ENERGY, "quality", "answer_samples"),
+    idle=("adapter_counts", "energy", *ENERGY, "quality", "answer_samples", "general_text"),
 )

@@ -220,7 +220,7 @@ def _remedies(result: Result, found: Explanation) -> Iterator[Block]:
 
 def _advice(name: str, remedy: Remedy) -> str:
     if remedy.verdict == "faster":
-        return _HOW.get(name, "faster")
+        return _HOW.get(name, f"ship PATH --write FOLDER --form {name}")
     return "slower here, so leave it" if remedy.verdict == "slower" else "no clear gain here"
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from adapterbench.analysis.card import on_a_card
 from adapterbench.errors import InputError, first_line, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import FULL, ArmSpec
@@ -17,7 +18,6 @@ from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.run import Hardware
 from adapterbench.schema.training import Prediction, Saving
-from adapterbench.studies.fit.allowances import on_a_card
 from adapterbench.studies.fit.events import Predicted
 from adapterbench.studies.fit.fakes import Fakes
 from adapterbench.studies.fit.jobs import Inference, Job, Shape, Training
@@ -135,8 +135,10 @@ def _predict(job: Job, workload: Workload, on_gpu: bool, old_card: bool | None) 
         tokens=shape.tokens,
         new_tokens=shape.new_tokens,
     )
-    if old_card is None and (more := peak(replace(shape, old_card=True))) > 1.01 * peak(shape):
-        found.peak_on_old_card_mb = more
+    if old_card is None:
+        more = peak(replace(shape, old_card=True))
+        is_worth_saying = more - peak(shape) > 0.01 * found.parts["weights"]
+        found.peak_on_old_card_mb = more if is_worth_saying else None
     if gib is None:
         return found
     found.fits = peak(shape) <= (limit := 1024 * gib)

@@ -14,9 +14,9 @@ from adapterbench.studies.versions.events import OutputsCompared, Unmergeable
 from adapterbench.studies.versions.sides import Side
 from adapterbench.studies.versions.widening import can_widen, is_coarse, widened, without_equality
 from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.merging import merged
 from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.arms.sharing import derive, shared_copy
-from adapterbench.worker.arms.transforms import merged
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.quality import Gap
 from adapterbench.worker.timing.turns import smallest

@@ -14,9 +14,9 @@ from adapterbench.schema.messages import Report
 from adapterbench.studies.versions.events import FilesUsed
 from adapterbench.studies.versions.passes import import_sides
 from adapterbench.studies.versions.sides import Side
+from adapterbench.worker.arms.merging import merged
 from adapterbench.worker.arms.peft_copies import PeftCopies
 from adapterbench.worker.arms.refusals import Unavailable
-from adapterbench.worker.arms.transforms import merged
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.smoke_runs import run_briefly
 from adapterbench.worker.timing.turns import smallest

@@ -16,6 +16,7 @@ from adapterbench.experiment.methods import method_name
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import Result
+from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import code_of, digest
 from adapterbench.views import grids
 from adapterbench.views.document import Cell, Grid
@@ -224,14 +225,22 @@ def _costs(result: Result) -> dict[str, Cell]:
     }
 
 
+_SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
+    "exact_match": ("Exact match", share),
+    "answer_loss": ("Answer loss", partial(number, decimals=3)),
+    "forgetting": ("Forgetting", partial(number, decimals=3)),
+}
+
+
 def _losses(result: Result) -> dict[str, Cell]:
     """A merge may lose what the adapter learned, so each arm has a column."""
-    scored = (result.generation_info.quality or {}).items()
-    return {
-        f"Answer loss, {arm_label(arm)}": _cell(quality.answer_loss, partial(number, decimals=3))
-        for arm, quality in scored
-        if quality.answer_loss is not None and result.meta_info.adapter_weights != "fresh"
-    }
+    cells = {}
+    for arm, quality in (result.generation_info.quality or {}).items():
+        for key, (heading, write) in _SCORES.items():
+            if quality[key] is not None and result.meta_info.adapter_weights != "fresh":
+                cells[f"{heading}, {arm_label(arm)}"] = _cell(quality[key], write)
+    cells.pop(f"Forgetting, {BASE}", None)
+    return cells
 
 
 def _whose(result: Result) -> dict[str, Cell]:

@@ -75,7 +75,7 @@ class ArmBuilder:
             return Arm(spec, shared_copy(model), self._run)
         adapted = self.attach(spec)
         if spec.transform:
-            return Arm(spec, TRANSFORMS[spec.transform](adapted, base), self._run)
+            return Arm(spec, TRANSFORMS[spec.transform](adapted, base, *spec.arguments), self._run)
         if spec.variant_of:
             return Arm(spec, shared_copy(adapted.model), self._run)
         return Arm(spec, adapted.model, _blaming(spec.adapter, base, self._run), adapted)

@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.files import MIB
 from adapterbench.schema.generation import AdapterInfo
@@ -34,6 +33,7 @@ class Adapted:
     """What the adapter adds to the base, as opposed to base weights that it rewrote."""
     trainable: frozenset[str]
     """The names of the parameters that PEFT would train."""
+    arm: ArmSpec
 
 
 def inject(
@@ -71,7 +71,7 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
             model, inherited = _built(base, replace(arm, adapter=spec), report)
     if caveat := methods.caveat(model):
         report(Note(caveat))
-    return _described(model, inherited, spec, base)
+    return _described(model, inherited, replace(arm, adapter=spec), base)
 
 
 def _built(base: Base, arm: ArmSpec, report: Report) -> tuple[Any, list[Tensor]]:
@@ -93,12 +93,13 @@ def _built(base: Base, arm: ArmSpec, report: Report) -> tuple[Any, list[Tensor]]
     return base.derive(base.model, attach), inherited
 
 
-def _described(model: Any, inherited: list[Tensor], spec: AdapterSpec, base: Base) -> Adapted:
+def _described(model: Any, inherited: list[Tensor], arm: ArmSpec, base: Base) -> Adapted:
     from peft.tuners.adaption_prompt import AdaptedAttention
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    old = {id(tensor) for tensor in inherited}
+    spec, old = arm.adapter, {id(tensor) for tensor in inherited}
+    assert spec
     names = {
         name
         for name, _ in [
@@ -137,4 +138,4 @@ def _described(model: Any, inherited: list[Tensor], spec: AdapterSpec, base: Bas
         peft_config=recorded(model.active_peft_config, spec, base.name),
     )
     wanting = frozenset(name for name, p in model.named_parameters() if p.requires_grad)
-    return Adapted(model, info, tensors, wanting)
+    return Adapted(model, info, tensors, wanting, arm)

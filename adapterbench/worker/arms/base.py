@@ -1,9 +1,10 @@
 """What building an arm needs to know of the loaded base. Each task's workload is one."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from torch import nn
 
@@ -38,6 +39,12 @@ class Base(ABC):
 
     def derive(self, model: nn.Module, change: Callable[[Any], Module]) -> Module:
         return derive(model, change, self.written) if self.is_shared else change(shared_copy(model))
+
+    def replaced_by(self, model: nn.Module, **settings: Any) -> Self:
+        """This base in another precision, which the settings describe."""
+        other = copy.copy(self)
+        other.model, other.experiment = model, self.experiment.changed(**settings)
+        return other
 
     def encode(self, text: str) -> list[int]:
         """Token ids, for a method that is built from text."""

@@ -1,4 +1,4 @@
-"""Decides whether a worker imports bitsandbytes. PEFT would, on building any adapter.
+"""Sets bitsandbytes up, and decides whether a worker imports it. PEFT would, for any adapter.
 
 The import takes over a second, and on some CPUs it downloads a kernel and runs it.
 """
@@ -8,13 +8,33 @@ import sys
 from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 from unittest.mock import patch
 
+import torch
+from transformers import BitsAndBytesConfig
+
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.forms import QUANTIZING
 from adapterbench.experiment.hub import model_config
+from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.worker.process import is_worker
 
 _NAME = "bitsandbytes"
+
+
+def quantization_config(
+    settings: BenchmarkConfig, dtype: Any, unquantized: list[str] | None = None
+) -> BitsAndBytesConfig:
+    compute = settings.bnb_4bit_compute_dtype
+    return BitsAndBytesConfig(
+        load_in_4bit=settings.use_4bit,
+        load_in_8bit=settings.use_8bit,
+        llm_int8_skip_modules=unquantized,
+        bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
+        bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
+        bnb_4bit_compute_dtype=dtype if compute == "auto" else getattr(torch, compute),
+    )
 
 
 def admit_bitsandbytes(experiment: Experiment) -> None:
@@ -41,6 +61,8 @@ def _may_need_it(experiment: Experiment) -> bool:
     settings = experiment.settings
     inits = (str(spec.config.get("init_lora_weights")) for spec in experiment.adapters)
     if settings.quantized or "loftq" in inits or settings.optimizer.endswith("bit"):
+        return True
+    if any(arm.transform in QUANTIZING for arm in experiment.arms):
         return True
     # A pipeline's index does not say which of its models are quantized.
     config = model_config(experiment.model, settings.revision)

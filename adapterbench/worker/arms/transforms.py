@@ -1,28 +1,25 @@
 """What can be done to an arm's model. Each leaves the model that it is given as it was."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import MethodType
 from typing import Any
 
-import torch
 from torch import nn
 
-from adapterbench.errors import first_line, is_out_of_memory
-from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.adapter import Adapted
 from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.low_rank import as_lora, cut_to_rank
+from adapterbench.worker.arms.merging import merged, merged_in_place
+from adapterbench.worker.arms.precisions import (
+    merged_dequantized,
+    merged_into_4bit,
+    merged_then_quantized,
+    merged_unquantized,
+    on_4bit,
+)
 from adapterbench.worker.arms.refusals import Unavailable
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.tensors import address, tensors_of
-
-
-def merged(adapted: Adapted, base: Base) -> nn.Module:
-    return _merge(adapted, base, lambda copy: copy.merge_and_unload())
-
-
-def merged_in_place(adapted: Adapted, base: Base) -> nn.Module:
-    """PEFT's wrappers stay, so that it can be unmerged."""
-    return _merge(adapted, base, lambda copy: copy.merge_adapter() or copy)
 
 
 def base_dtype(adapted: Adapted, base: Base) -> nn.Module:
@@ -56,28 +53,8 @@ def dora_cached(adapted: Adapted, base: Base) -> nn.Module:
     return model
 
 
-TRANSFORMS = {each.__name__: each for each in (merged, merged_in_place, base_dtype, dora_cached)}
-
-
-def _merge(adapted: Adapted, base: Base, merge: Callable[[Any], nn.Module]) -> nn.Module:
-    method = adapted.info.peft_config["peft_type"]
-    if not methods.can_merge(adapted.model):
-        raise Unavailable(f"{method} has no weight update to merge into the base")
-    try:
-        folded = base.derive(adapted.model, merge)
-        if base.experiment.settings.quantized:
-            _try_quantized_layers(shared_copy(folded).eval())
-    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
-        if is_out_of_memory(error):
-            raise
-        why = f": {first_line(error)}" if str(error) else ""
-        raise Unavailable(f"PEFT cannot merge this {method}{why}") from error
-    return folded
-
-
-@torch.no_grad()
-def _try_quantized_layers(model: Any) -> None:
-    """Some methods merge without complaint, into weights that no longer fit their scales."""
-    for layer in model.modules():
-        if type(layer).__module__.startswith("bitsandbytes") and hasattr(layer, "in_features"):
-            layer(torch.ones(1, layer.in_features, dtype=model.dtype, device=layer.weight.device))
+_ALL: Sequence[Callable[..., nn.Module]] = (
+    *(merged, merged_in_place, base_dtype, dora_cached, cut_to_rank, as_lora),
+    *(merged_unquantized, merged_then_quantized, merged_into_4bit, merged_dequantized, on_4bit),
+)
+TRANSFORMS = {each.__name__: each for each in _ALL}

@@ -7,7 +7,7 @@ from adapterbench.errors import InputError, NothingToCompare
 from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Forecast, Peak, Report
 from adapterbench.worker.arms.methods import virtual_tokens
-from adapterbench.worker.passes.answers import measure_answer_loss
+from adapterbench.worker.passes.answers import measure_answers
 from adapterbench.worker.passes.bench import Bench, set_up
 from adapterbench.worker.passes.counts import count_steps
 from adapterbench.worker.passes.energy import measure_energy
@@ -37,7 +37,7 @@ def run_passes(bench: Bench, apart: Sequence[Event], report: Report) -> None:
     time_in_lockstep(bench, report, like_the_base=count_steps(bench, report))
     if settings.quality:
         measure_quality(bench, report)
-        measure_answer_loss(bench, report)
+        measure_answers(bench, report)
     if settings.energy != "off":
         measure_energy(bench, report)
     log_memory("benchmark_complete", bench.device, report)

@@ -1,50 +1,155 @@
-"""The answer-loss pass: every arm reads prompts with their answers, and is scored on those."""
+"""Scores every arm on the data's answers, and on general text."""
 
 import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.resources import files
+from itertools import accumulate
 
 import torch
 
 from adapterbench.errors import InputError, first_line
 from adapterbench.schema.generation import Answers
-from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.schema.messages import GeneralLoss, Note, Progress, Report
+from adapterbench.stats.answers import mean_loss
+from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.methods import virtual_tokens
+from adapterbench.worker.marking import WRONG_ANSWERS_KEPT, Question, marked, why_no_exact_match
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.memory import countdown
 from adapterbench.worker.passes.quality import summed_loss
 from adapterbench.worker.workloads.interface import Answering
+from adapterbench.worker.workloads.prompting import common_start
+
+_TOKENS_OF_A_BATCH = 1024
+_GENERAL_TOKENS = 2048
 
 
-def measure_answer_loss(bench: Bench, report: Report) -> None:
+def measure_answers(bench: Bench, report: Report) -> None:
     workload, experiment = bench.workload, bench.experiment
-    if not experiment.examples:
-        return
     if experiment.settings.untrained or not isinstance(workload, Answering):
         why = "random weights" if experiment.settings.untrained else experiment.settings.task
-        report(Note(f"The data set has answers, but there is no answer loss for {why}."))
+        if experiment.examples:
+            report(Note(f"The data set has answers, but there is no answer loss for {why}."))
+        if experiment.general_text:
+            report(Note(f"general_text is set, but there is no forgetting for {why}."))
         return
+    virtual = max(virtual_tokens(arm.model) for arm in bench.arms)
+    with _costing_no_times("The answers could not be scored", report):
+        if questions := questions_of(workload, virtual, report):
+            _score(bench, workload, questions, report)
+    is_trained = any(adapter.trained for adapter in experiment.adapters)
+    if is_trained or experiment.examples or experiment.general_text:
+        with _costing_no_times("Forgetting could not be measured", report):
+            _score_general_text(bench, workload, report)
+
+
+@contextmanager
+def _costing_no_times(problem: str, report: Report) -> Iterator[None]:
     try:
         # These calls have other shapes than the timed ones, and would compile again.
         with torch.compiler.set_stance("force_eager"):
-            _score(bench, workload, report)
+            yield
     except (RuntimeError, InputError) as error:
-        report(Note(f"The answer loss could not be measured: {first_line(error)} The times stand."))
+        report(Note(f"{problem}: {first_line(error)} The times stand."))
 
 
-def _score(bench: Bench, workload: Answering, report: Report) -> None:
-    virtual = max(virtual_tokens(arm.model) for arm in bench.arms)
-    encoded = [workload.encode_example(example) for example in bench.experiment.examples]
-    usable = [pair for pair in encoded if all(pair) and workload.has_room(*pair, virtual)]
-    if lacking := len(encoded) - len(usable):
+def questions_of(workload: Answering, virtual: int, report: Report) -> list[Question]:
+    """Those that leave room for this many virtual tokens."""
+    given = list(map(workload.question, workload.experiment.examples))
+    usable = [q for q in given if q.prompt and q.answer and workload.has_room(q, virtual)]
+    if lacking := len(given) - len(usable):
         why = "they do not fit the model's context, or their answer has no token of its own"
-        report(Note(f"The answer loss leaves out {lacking} of {len(encoded)} examples: {why}."))
-    losses: dict[str, list[float]] = {arm.name: [] for arm in bench.arms}
-    for (prompt, answer), left in zip(usable, countdown(len(usable)), strict=True):
-        report(Progress("answer_loss", left))
-        for arm in bench.arms:
-            logits = workload.answer_logits(arm.model, prompt, answer)
-            losses[arm.name].append(round(summed_loss(logits, torch.tensor(answer)), 5))
-    for name in [name for name, values in losses.items() if not math.isfinite(sum(values))]:
-        del losses[name]
-        report(Note(f"The answer loss of {name} is not finite. Check its weights and the dtype."))
-    if usable:
-        report(Answers(tokens=[len(answer) for _, answer in usable], losses=losses))
+        report(Note(f"The answer loss leaves out {lacking} of {len(given)} examples: {why}."))
+    return usable
+
+
+def _score(bench: Bench, workload: Answering, questions: list[Question], report: Report) -> None:
+    if reason := why_no_exact_match(questions):
+        report(Note(reason))
+    losses, outputs = {}, {}
+    for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
+        summed, starts = _read(workload, arm, questions, Progress("answer_loss", left), report)
+        if not math.isfinite(sum(summed)):
+            problem = f"The answer loss of {arm.name} is not finite."
+            report(Note(f"{problem} Check its weights and the dtype."))
+            continue
+        losses[arm.name] = summed
+        if not reason:
+            outputs[arm.name] = _completed(workload, arm, questions, starts, report)
+    report(Answers(tokens=[len(question.answer) for question in questions], losses=losses))
+    if outputs:
+        report(marked(questions, outputs))
+
+
+def _read(
+    workload: Answering, arm: Arm, questions: Sequence[Question], stage: Progress, report: Report
+) -> tuple[list[float], list[str]]:
+    """Each answer's loss, and how the arm's own greedy answer starts.
+
+    Up to the first token at which the two differ, reading the right answer is generating it.
+    """
+    losses, starts = [0.0] * len(questions), [""] * len(questions)
+    for batch in _batches([len(q.prompt) + len(q.answer) for q in questions], may_pad=True):
+        report(stage)
+        found = workload.answer_logits(arm.model, [questions[index] for index in batch])
+        for index, logits in zip(batch, found, strict=True):
+            question, likeliest = questions[index], logits.argmax(-1).tolist()
+            answer = torch.tensor(question.answer)
+            losses[index] = round(summed_loss(logits[: len(answer)], answer), 5)
+            if question.asked == question.prompt:
+                agreed = len(common_start(likeliest, question.answer))
+                starts[index] = workload.spoken(likeliest[: agreed + 1])
+    return losses, starts
+
+
+def _completed(
+    workload: Answering, arm: Arm, questions: list[Question], starts: list[str], report: Report
+) -> list[str]:
+    """Generates those that may yet be right, and the wrong ones that will be shown."""
+    pairs, outputs = list(enumerate(zip(questions, starts, strict=True))), list(starts)
+    undecided = {i for i, (question, start) in pairs if not question.is_settled_by(start)}
+    wrong = [i for i, (q, start) in pairs if i not in undecided and not q.is_right(start)]
+    shown = (i for i in wrong[:WRONG_ANSWERS_KEPT] if not questions[i].read(starts[i])[1])
+    due = sorted(undecided.union(shown))
+    # PEFT puts virtual tokens before the padding, which would change what is generated.
+    for batch in _batches([len(questions[i].asked) for i in due], not virtual_tokens(arm.model)):
+        report(Progress("answering"))
+        chosen = [due[place] for place in batch]
+        texts = workload.generate_answers(arm.model, [questions[index] for index in chosen])
+        for index, text in zip(chosen, texts, strict=True):
+            outputs[index] = text
+    return outputs
+
+
+def _score_general_text(bench: Bench, workload: Answering, report: Report) -> None:
+    own, limit = bench.experiment.general_text, bench.experiment.settings.quality_tokens
+    shipped = files("adapterbench.experiment").joinpath("general_text.txt").read_text()
+    if not (pieces := workload.general_questions(own or shipped)):
+        if own:
+            report(Note("general_text is set, but only a model that writes text has forgetting."))
+        return
+    limit = limit or _GENERAL_TOKENS
+    totals = accumulate(len(piece.answer) for piece in pieces)
+    chosen = pieces[: max(sum(total <= limit for total in totals), 1)]
+    if own and len(chosen) < len(pieces):
+        report(Note(f"Only {limit:,} tokens of general_text are read. Raise quality_tokens."))
+    tokens, found = [len(piece.answer) for piece in chosen], {}
+    for arm in bench.arms:
+        loss = mean_loss(_read(workload, arm, chosen, Progress("forgetting"), report)[0], tokens)
+        if math.isfinite(loss):
+            found[arm.name] = loss
+    report(GeneralLoss(found))
+
+
+def _batches(lengths: Sequence[int], may_pad: bool) -> Iterator[list[int]]:
+    """Of places, with like lengths together."""
+    batch: list[int] = []
+    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
+        is_full = (len(batch) + 1) * lengths[index] > _TOKENS_OF_A_BATCH
+        if batch and (is_full or not (may_pad or lengths[index] == lengths[batch[0]])):
+            yield batch
+            batch = []
+        batch.append(index)
+    if batch:
+        yield batch

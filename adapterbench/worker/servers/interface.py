@@ -10,6 +10,7 @@ import numpy as np
 
 from adapterbench.stats.disturbance import is_disturbed
 from adapterbench.stats.samples import DECODE, PREFILL, Steps, Waits
+from adapterbench.worker.marking import Question
 from adapterbench.worker.servers.client import Client
 from adapterbench.worker.timing.turns import Requests, Turns
 
@@ -49,6 +50,10 @@ class Server(ABC):
     @abstractmethod
     def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
         """Of the likeliest next tokens."""
+
+    @abstractmethod
+    def answer(self, adapter: Adapter, question: Question) -> str | list[int]:
+        """Greedily, up to its end, as text or as tokens."""
 
     def start(self, adapter: Adapter, completion: Completion, slot: int) -> Turns:
         """Each run under way has another `slot`."""
@@ -116,3 +121,4 @@ class Deployment:
     """The arms whose adapters are trained."""
     decode: Callable[[list[int]], str] | None = None
     """Turns tokens into text, where the server gives tokens."""
+    questions: Sequence[Question] = ()

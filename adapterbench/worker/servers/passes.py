@@ -5,9 +5,10 @@ from functools import partial
 from statistics import fmean
 
 from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Load, Note, Progress, Prompts, Report, Work
+from adapterbench.schema.messages import Load, Progress, Prompts, Report, Work
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.worker.devices import Device
+from adapterbench.worker.servers.answers import ask_all
 from adapterbench.worker.servers.interface import Deployment, Reply
 from adapterbench.worker.servers.load import measure_load
 from adapterbench.worker.servers.proof import prove_adapters_are_on
@@ -17,26 +18,26 @@ from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request, Turns, smallest
 
 # Each turn begins with an untimed step, and a GPU reaches its pace only after a few like steps.
-_SHORTEST_TURN_S = 0.04
+SHORTEST_TURN_S = 0.04
 
 
 def measure_in_server(experiment: Experiment, deployment: Deployment, report: Report) -> None:
     _report_work(deployment, report)
-    if experiment.examples:
-        report(Note("The data set has answers, but there is no answer loss in a server."))
     prove_adapters_are_on(experiment, deployment, report)
     lineup = _lineup(experiment, deployment)
     report(Progress("warm_up"))
     for _ in range(max(experiment.settings.warmup_runs, 1)):
         retry_while_busy(partial(lineup.run, smallest(deployment.requests)), report)
     time_arms(lineup, deployment.requests, StoppingRule.of(experiment, len(lineup.arms)), report)
+    if questions := deployment.questions:
+        report(ask_all(deployment.server, deployment.arms, questions, deployment.decode, report))
     measure_load(experiment, deployment, lineup.device, report)
 
 
 def _lineup(experiment: Experiment, deployment: Deployment) -> Lineup:
     server, adapters = deployment.server, deployment.arms
     pairing = experiment.settings.pairing if server.takes_turns else "run"
-    scheduler = Scheduler(pairing, shortest_turn=_SHORTEST_TURN_S)
+    scheduler = Scheduler(pairing, shortest_turn=SHORTEST_TURN_S)
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
         # No arm keeps a slot, whose memory might be a little faster than another's.

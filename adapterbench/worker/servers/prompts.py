@@ -1,11 +1,13 @@
 """An experiment's prompts, as requests to a server."""
 
+import math
 import sys
 from collections.abc import Iterable
 
 from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Note, Report
+from adapterbench.worker.servers.answers import questions_for
 from adapterbench.worker.servers.interface import Completion, Text
 from adapterbench.worker.timing.turns import Request, Requests
 from adapterbench.worker.workloads.pretrained import Checkpoint
@@ -56,7 +58,18 @@ def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
         texts = (str(prompt) for group in experiment.prompts.values() for prompt in group)
         read = settings.prompt_tokens or _TEMPLATE_TOKENS + max(len(t.encode()) for t in texts)
     categories = ["", *settings.category_generation_params]
-    return read + max(_new_tokens(experiment, name) for name in categories) + _SPARE_TOKENS
+    timed = read + max(_new_tokens(experiment, name) for name in categories)
+    return max(timed, *_with_answers(experiment, prompter), 0) + _SPARE_TOKENS
+
+
+def _with_answers(experiment: Experiment, prompter: Prompter | None) -> Iterable[int]:
+    if prompter:
+        questions = questions_for(experiment, prompter, math.inf, lambda event: None)
+        return (len(question.asked) + question.new_tokens for question in questions)
+    examples = experiment.examples if experiment.settings.quality else ()
+    return (
+        _TEMPLATE_TOKENS + len(f"{prompt}{answer}{answer}".encode()) for prompt, answer in examples
+    )
 
 
 def _new_tokens(experiment: Experiment, category: str) -> int:

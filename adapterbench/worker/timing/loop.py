@@ -118,18 +118,18 @@ def time_arms(
         report(
             Note(f"The run was paused for {pauses.seconds:.0f} s. That is in no time or budget.")
         )
-    _require_enough([event.generation for event in plan.timed], report)
+    _require_enough([event.generation for event in plan.timed], purpose, report)
     for member, reason in plan.stopped_by().items():
         report(Stopped(reason, purpose, member))
     return plan.timed
 
 
-def _require_enough(generations: Sequence[Generation], report: Report) -> None:
+def _require_enough(generations: Sequence[Generation], purpose: str, report: Report) -> None:
     reference = generations[0].arms[0]
     if any(is_too_disturbed(generations, arm, reference) for arm in generations[0].arms):
         disturbed = 1 - (undisturbed_share(generations) or 0)
         seconds = sum(g.total(arm) for g in generations for arm in g.arms)
-        report(SamplesDiscarded())
+        report(SamplesDiscarded(purpose))
         raise TooBusy(
             f"the machine was too busy to give a figure: in {seconds:.0f} s of timing, other work "
             f"disturbed {disturbed:.0%} of the slices. Stop that work, or leave it a core with a "

@@ -4,13 +4,14 @@ import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from statistics import fmean
 from typing import NamedTuple, Self
 
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import StopReason, Timed
-from adapterbench.stats.disturbance import Part, count_pairs
+from adapterbench.stats.disturbance import LEAST_UNDISTURBED, Part, count_pairs, undisturbed_share
 from adapterbench.worker.timing.goals import Counts, Goal, Precision, Runs
 
 ROUNDS_FOR_AN_INTERVAL = 3
@@ -19,6 +20,10 @@ _SELDOM_EVERY = 5
 # for twice as long again at most, but long enough to outlast a burst of other work.
 _ENOUGH = 0.8
 _MAKE_UP_FACTOR, _LEAST_MAKE_UP_S = 2, 10
+
+
+def _with_making_up(seconds: float) -> float:
+    return seconds + max(_MAKE_UP_FACTOR * seconds, _LEAST_MAKE_UP_S)
 
 
 @dataclass(frozen=True)
@@ -86,8 +91,17 @@ class Plan:
 
     def __iter__(self) -> Iterator[Due]:
         """Each must be recorded before the next is asked for."""
-        yield from self._as_planned()
-        yield from self._making_up()
+        for due in chain(self._as_planned(), self._making_up()):
+            if self._is_hopeless():
+                return
+            yield due
+
+    def _is_hopeless(self) -> bool:
+        """Beside steady load, torch's threads wait for each other, and a round takes minutes."""
+        if self._seconds < _with_making_up(self._rule.budget_s):
+            return False
+        share = undisturbed_share([event.generation for event in self.timed])
+        return share is not None and share < LEAST_UNDISTURBED
 
     def _as_planned(self) -> Iterator[Due]:
         while categories := self._next_round():
@@ -101,7 +115,7 @@ class Plan:
     def _making_up(self) -> Iterator[Due]:
         others = [arm for account in self._accounts.values() for arm in account.arms]
         planned = {arm: self._pairs(arm)[1] for arm in others or [self._reference]}
-        self._limit_s = self._seconds + max(_MAKE_UP_FACTOR * self._seconds, _LEAST_MAKE_UP_S)
+        self._limit_s = _with_making_up(self._seconds)
         while lacking := self._lacking(planned):
             for category, arms in lacking.items():
                 if self._seconds >= self._limit_s:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from statistics import median_low
 from typing import Any, ClassVar
 
@@ -10,18 +11,22 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoFeatureExtractor, AutoImageProcessor
 
+from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.conversations import as_plain_text
+from adapterbench.experiment.prompts import Example
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import Load, Note, Report
 from adapterbench.worker.arms import methods
 from adapterbench.worker.arms.vocabulary import fit_vocabulary
 from adapterbench.worker.devices import Device
+from adapterbench.worker.marking import Question
 from adapterbench.worker.tensors import text_config, unwrapped
 from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks, in_turns
 from adapterbench.worker.workloads.clips import audio_batches
 from adapterbench.worker.workloads.heads import choose_head
-from adapterbench.worker.workloads.interface import Workload
+from adapterbench.worker.workloads.interface import Answering, Workload
 from adapterbench.worker.workloads.pictures import pictures_of
 from adapterbench.worker.workloads.pretrained import open_checkpoint
 from adapterbench.worker.workloads.prompting import Batch, Prompter, batch_led_by
@@ -41,7 +46,7 @@ class _Call:
     splits: SplitPoints
 
 
-class Forward(Workload):
+class Forward(Workload, Answering):
     unit = "samples"
     prompter: Prompter | None
     stages: ClassVar = {FORWARD: (FORWARD,)}
@@ -75,6 +80,7 @@ class Forward(Workload):
         checkpoint, adapters = self._checkpoint, self.experiment.adapters
         config, saved = checkpoint.load(AutoConfig), list(self.saved.of_sound(adapters))
         head = choose_head(checkpoint, config, adapters, saved)
+        self.auto_class = head.auto_class
         if head.fresh:
             self._notes.append(
                 f"The base has no such head with {config.num_labels} labels, so it got a random "
@@ -166,6 +172,42 @@ class Forward(Workload):
         one_each = len(rows) == request.load.delivers
         return list(rows.split(1 if one_each else inputs["attention_mask"].sum(1).tolist()))
 
+    def save_reader(self, folder: Path) -> None:
+        (self.prompter.tokenizer if self.prompter else self._processor).save_pretrained(folder)
+
+    def question(self, example: Example) -> Question:
+        """The answer is a label, by its name or its number."""
+        base, answer = unwrapped(self.model), as_plain_text(example.answer).strip()
+        if not (self.prompter and type(base).__name__.endswith("ForSequenceClassification")):
+            raise InputError("only a classifier of whole texts has one label for each.")
+        numbers = {str(number): number for number in base.config.id2label}
+        known = numbers | {name: number for number, name in base.config.id2label.items()}
+        if answer not in known or len(numbers) < 2:
+            raise InputError(
+                f"{show(answer)} is none of the model's labels, {show(list(known), 200)}. "
+                "Give each row's label by its number."
+            )
+        asked, label = self.prompter.encode_prompt(example.prompt), [known[answer]]
+        name = self.spoken(label).strip()
+        return Question(asked.text, asked.ids, asked.ids, label, name, ends_with_its_line=True)
+
+    def has_room(self, question: Question, virtual: int) -> bool:
+        return len(question.prompt) + virtual <= self._context
+
+    def answer_logits(self, model: nn.Module, questions: Sequence[Question]) -> list[Tensor]:
+        assert self.prompter
+        inputs = self.prompter.padded([q.prompt for q in questions], "right", self.model.device)
+        return list(self.predict(model, inputs).split(1))
+
+    def spoken(self, tokens: Sequence[int]) -> str:
+        return f"{unwrapped(self.model).config.id2label[tokens[0]]}\n"
+
+    @property
+    def _context(self) -> int:
+        assert self.prompter
+        longest, config = self.prompter.longest, unwrapped(self.model).config
+        return int(min(getattr(config, "max_position_embeddings", None) or longest, longest, 2**31))
+
     def _call(self, model: nn.Module, inputs: Tensors) -> Any:
         return model(**inputs, **methods.call_arguments(model, next(iter(inputs.values()))))
 
@@ -193,8 +235,7 @@ class Forward(Workload):
     ) -> dict[str, list[Batch]]:
         prompter, base = self.prompter, unwrapped(self.model)
         assert prompter
-        positions = getattr(base.config, "max_position_embeddings", None) or prompter.longest
-        room = min(positions, prompter.longest, 2**31) - max(map(methods.virtual_tokens, models))
+        room = self._context - max(map(methods.virtual_tokens, models))
         return prompter.batches(size, lambda _: max(room, 1), True, base.device, report)
 
     def _clips(self, size: int, report: Report) -> dict[str, list[Batch]]:

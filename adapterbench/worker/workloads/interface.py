@@ -2,16 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
+from adapterbench.experiment import Experiment
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.prompts import Example
 from adapterbench.schema.generation import Output
 from adapterbench.schema.messages import Load, Prompts, Report, Work
 from adapterbench.worker.arms.base import Base
+from adapterbench.worker.marking import Question
 from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks
 
 
@@ -76,6 +79,10 @@ class Workload(Base):
         """With only its first steps, where the task can end a run early."""
         return request
 
+    def save_reader(self, folder: Path) -> None:
+        """Saves the tokenizer with its chat template, or the processor."""
+        self.prompter.tokenizer.save_pretrained(folder)
+
     def keep_only(self, model: nn.Module) -> None:
         """Lets go of the base, so that the weights which this model does not share are freed."""
         self.model = model
@@ -92,13 +99,28 @@ class Workload(Base):
 class Answering(ABC):
     """A task whose model can be scored on a given answer."""
 
-    @abstractmethod
-    def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
-        """The tokens of the prompt, and those of the answer."""
+    experiment: Experiment
 
     @abstractmethod
-    def has_room(self, prompt: list[int], answer: list[int], virtual: int) -> bool: ...
+    def question(self, example: Example) -> Question: ...
 
     @abstractmethod
-    def answer_logits(self, model: nn.Module, prompt: list[int], answer: list[int]) -> Tensor:
-        """A row for each token of the answer, predicted from all that comes before it."""
+    def has_room(self, question: Question, virtual: int) -> bool: ...
+
+    @abstractmethod
+    def answer_logits(self, model: nn.Module, questions: Sequence[Question]) -> list[Tensor]:
+        """For each, a row for each token of its answer, predicted from all that comes before it.
+
+        One more row may follow, which says what would come after the answer.
+        """
+
+    @abstractmethod
+    def spoken(self, tokens: Sequence[int]) -> str: ...
+
+    def generate_answers(self, model: nn.Module, questions: Sequence[Question]) -> list[str]:
+        """Greedily. It is needed only where an answer has several tokens."""
+        raise NotImplementedError
+
+    def general_questions(self, text: str) -> list[Question]:
+        """Text as the task can be scored on it, if it can."""
+        return []

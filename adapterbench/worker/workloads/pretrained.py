@@ -11,13 +11,14 @@ from unittest.mock import patch
 
 import torch
 from safetensors import SafetensorError
-from transformers import AutoConfig, BitsAndBytesConfig
+from transformers import AutoConfig
 
 from adapterbench.errors import InputError, first_line, is_out_of_memory, show
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import explain_refusal, hub_errors, model_config, resolve_revision
 from adapterbench.experiment.sources import base_setting
 from adapterbench.experiment.tasks import infer_task
+from adapterbench.worker.arms.quantizer import quantization_config
 from adapterbench.worker.devices import Device
 
 
@@ -56,16 +57,9 @@ class Checkpoint:
         dtype = self._dtype(auto_class, config, device)
         arguments = {"dtype": dtype, **self._attention(config, device)}
         if quantized and device.has_values:
-            compute = settings.bnb_4bit_compute_dtype
-            arguments["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=settings.use_4bit,
-                load_in_8bit=settings.use_8bit,
-                # transformers quantizes only the weights that it loads.
-                llm_int8_skip_modules=[f".*{name}" for name in may_lack] or None,
-                bnb_4bit_quant_type=settings.bnb_4bit_quant_type,
-                bnb_4bit_use_double_quant=settings.bnb_4bit_use_double_quant,
-                bnb_4bit_compute_dtype=dtype if compute == "auto" else getattr(torch, compute),
-            )
+            # transformers quantizes only the weights that it loads.
+            unquantized = [f".*{name}" for name in may_lack] or None
+            arguments["quantization_config"] = quantization_config(settings, dtype, unquantized)
         if settings.quantized and getattr(config, "quantization_config", None):
             raise self.error(
                 "is quantized already. Turn use_4bit and use_8bit off, or name the original."

@@ -150,11 +150,11 @@ class Prompter:
         """Encodes prompt and answer as one text, and splits that where the prompt's tokens end."""
         prompt, answer = example
         alone = self.encode_prompt(prompt).ids
-        if isinstance(prompt, str) and not self._experiment.settings.chat_template:
+        if isinstance(prompt, str) and not self.is_chat(prompt):
             whole = self.encode(prompt + as_plain_text(answer))
         else:
             whole = self._chat(prompt, answer).ids
-        shared = len(_common_start(alone, whole))
+        shared = len(common_start(alone, whole))
         return whole[:shared], whole[shared:]
 
     def reads_alike(self, adapter: AdapterSpec) -> bool:
@@ -175,7 +175,7 @@ class Prompter:
     def _of_length(self, length: int) -> list[Encoded]:
         """The prompts' text, end to end and round again, between the tokens that frame a prompt."""
         one, other = (self.encode_prompt(text).ids for text in "x7")
-        head, tail = _common_start(one, other), _common_start(one[::-1], other[::-1])[::-1]
+        head, tail = common_start(one, other), common_start(one[::-1], other[::-1])[::-1]
         if (room := length - len(head) - len(tail)) < 1:
             problem = f"special tokens and any chat template take {length - room}. Use more."
             raise self._experiment.error("prompt_tokens", problem)
@@ -207,8 +207,11 @@ class Prompter:
             by_length[LENGTH_CATEGORIES[rank]].append(prompt)
         return {name: group for name, group in by_length.items() if group}
 
+    def is_chat(self, prompt: str | Conversation) -> bool:
+        return self._experiment.settings.chat_template or not isinstance(prompt, str)
+
     def encode_prompt(self, prompt: str | Conversation) -> Encoded:
-        if isinstance(prompt, str) and not self._experiment.settings.chat_template:
+        if isinstance(prompt, str) and not self.is_chat(prompt):
             return Encoded(prompt, self.encode(prompt))
         return self._chat(prompt)
 
@@ -264,5 +267,5 @@ class Prompter:
         return tokenizer if tokenizer("a", add_special_tokens=False)["input_ids"] else None
 
 
-def _common_start(one: list[int], other: list[int]) -> list[int]:
+def common_start(one: list[int], other: list[int]) -> list[int]:
     return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]

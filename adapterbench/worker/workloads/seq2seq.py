@@ -1,21 +1,21 @@
 """An encoder reads the prompt once, and a decoder answers it token by token."""
 
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM
 
-from adapterbench.experiment.conversations import as_plain_text
 from adapterbench.experiment.prompts import Example
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
+from adapterbench.worker.marking import Question
 from adapterbench.worker.tensors import unwrapped
-from adapterbench.worker.workloads.generating import Answered, Generating
-from adapterbench.worker.workloads.interface import Answering
+from adapterbench.worker.workloads.answering import AnsweringInText
+from adapterbench.worker.workloads.generating import Answered
 
 
-class Seq2Seq(Generating, Answering):
+class Seq2Seq(AnsweringInText):
     stages: ClassVar = {PREFILL: ("encoder", PREFILL), DECODE: (DECODE,)}
     peft_task_types = ("SEQ_2_SEQ_LM",)
     auto_class = AutoModelForSeq2SeqLM
@@ -33,17 +33,25 @@ class Seq2Seq(Generating, Answering):
         logits: Tensor = output.logits[:, -example.new_tokens :]
         return logits.flatten(0, 1)
 
-    def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
-        return self.prompter.encode_prompt(example.prompt).ids, self.prompter.target(
-            as_plain_text(example.answer)
-        )
+    def question(self, example: Example) -> Question:
+        return self.questioner.translating(example)
 
-    def has_room(self, prompt: list[int], answer: list[int], virtual: int) -> bool:
-        return max(len(prompt), len(answer)) + virtual <= self.context
+    def has_room(self, question: Question, virtual: int) -> bool:
+        return max(len(question.prompt), len(question.answer)) + virtual <= self.context
 
-    def answer_logits(self, model: nn.Module, prompt: list[int], answer: list[int]) -> Tensor:
+    def answer_logits(self, model: nn.Module, questions: Sequence[Question]) -> list[Tensor]:
         base = unwrapped(self.model)
-        inputs = self.prompter.padded([prompt], "right", base.device)
+        inputs = self.prompter.padded([q.prompt for q in questions], "right", base.device)
         start = base.generation_config.decoder_start_token_id
-        sequences = torch.tensor([[start, *answer]], device=base.device)
-        return self.predict(model, Answered(inputs, sequences, len(answer)))
+        answers = self.prompter.padded(
+            [[start, *q.answer] for q in questions], "right", base.device
+        )
+        longest = answers["input_ids"].shape[1] - 1
+        logits = self.predict(model, Answered(inputs, answers["input_ids"], longest))
+        pairs = zip(questions, logits.split(longest), strict=True)
+        return [rows[: len(question.answer)] for question, rows in pairs]
+
+    def general_questions(self, text: str) -> list[Question]:
+        """The decoder is to go on where the encoder's half of a piece ends."""
+        halves = ((p[: len(p) // 2], p[len(p) // 2 :]) for p in self.pieces_of(text))
+        return [Question("", first, first, rest) for first, rest in halves]

@@ -1,6 +1,7 @@
 """A causal language model continues prompts."""
 
 import inspect
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
@@ -16,9 +17,10 @@ from transformers import (
 from adapterbench.experiment.prompts import Example
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.arms import methods
+from adapterbench.worker.marking import Question
 from adapterbench.worker.timing.turns import Requests, in_turns
-from adapterbench.worker.workloads.generating import Generating
-from adapterbench.worker.workloads.interface import Answering
+from adapterbench.worker.workloads.answering import AnsweringInText
+from adapterbench.worker.workloads.prompting import common_start
 
 QUALITY_TOKENS = 8192
 # The default prompts are made for timing, and a default run should spend its time on that.
@@ -27,7 +29,7 @@ QUALITY_TOKENS_BY_DEFAULT = 200
 LONGEST_INPUT = 1024
 
 
-class TextGeneration(Generating, Answering):
+class TextGeneration(AnsweringInText):
     stages: ClassVar = {PREFILL: (PREFILL,), DECODE: (DECODE,)}
     peft_task_types = ("CAUSAL_LM",)
     auto_class: Any = AutoModelForCausalLM
@@ -82,17 +84,26 @@ class TextGeneration(Generating, Answering):
     def next_tokens(self, example: Tensor) -> Tensor:
         return example[1:]
 
-    def encode_example(self, example: Example) -> tuple[list[int], list[int]]:
-        return self.prompter.continued(example)
+    def question(self, example: Example) -> Question:
+        return self.questioner.continuing(example)
 
-    def has_room(self, prompt: list[int], answer: list[int], virtual: int) -> bool:
-        return len(prompt) + len(answer) + virtual <= self.context
+    def has_room(self, question: Question, virtual: int) -> bool:
+        return len(question.prompt) + len(question.answer) + virtual <= self.context
 
-    def answer_logits(self, model: nn.Module, prompt: list[int], answer: list[int]) -> Tensor:
-        inputs = self.prompter.padded([prompt + answer[:-1]], "left", self.model.device)
-        arguments = methods.call_arguments(model, inputs["input_ids"])
+    def answer_logits(self, model: nn.Module, questions: Sequence[Question]) -> list[Tensor]:
+        rows = [question.prompt + question.answer for question in questions]
+        # On the right, padding changes nothing for the tokens before it.
+        inputs = self.prompter.padded(rows, "right", self.model.device)
+        arguments, width = methods.call_arguments(model, inputs["input_ids"]), max(map(len, rows))
         # The logits of a long prompt would take gigabytes.
         if "logits_to_keep" in inspect.signature(type(self.model).forward).parameters:
-            arguments["logits_to_keep"] = len(answer)
-        logits: Tensor = model(**inputs, **arguments).logits[0, -len(answer) :]
-        return logits
+            arguments["logits_to_keep"] = width + 1 - min(len(q.prompt) for q in questions)
+        return [
+            logits[len(question.prompt) - 1 - width :][: len(question.answer) + 1]
+            for question, logits in zip(questions, model(**inputs, **arguments).logits, strict=True)
+        ]
+
+    def general_questions(self, text: str) -> list[Question]:
+        start = common_start(*map(self.prompter.encode, "x7"))
+        firsts = ((start + piece[:1], piece[1:]) for piece in self.pieces_of(text))
+        return [Question("", first, first, rest) for first, rest in firsts]

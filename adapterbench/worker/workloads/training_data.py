@@ -10,7 +10,8 @@ from adapterbench.errors import InputError
 from adapterbench.worker.arms import methods
 from adapterbench.worker.tensors import text_config, unwrapped
 from adapterbench.worker.timing.turns import Request, Requests, in_turns
-from adapterbench.worker.workloads.interface import Answering, Workload
+from adapterbench.worker.workloads.answering import AnsweringInText
+from adapterbench.worker.workloads.interface import Workload
 
 STEP = "step"
 Batch = dict[str, Tensor]
@@ -38,8 +39,8 @@ def _texts(workload: Workload, models: Sequence[nn.Module], count: int) -> list[
     context = getattr(text_config(workload.model), "max_position_embeddings", None) or 0
     if context > 0 and length > (room := context - max(map(methods.virtual_tokens, models))):
         raise experiment.error("sequence_length", f"the model's context has room for {room}.")
-    if experiment.examples and isinstance(workload, Answering) and not prompter.stands_in:
-        texts = [ids for e in experiment.examples for ids in workload.encode_example(e)]
+    if experiment.examples and isinstance(workload, AnsweringInText) and not prompter.stands_in:
+        texts = [q.prompt + q.answer for q in map(workload.question, experiment.examples)]
     else:
         texts = [prompt.ids for group in prompter.by_category().values() for prompt in group]
     stream = torch.tensor([token for text in texts for token in text])

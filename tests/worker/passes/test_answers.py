@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
-from adapterbench.stats.loss import loss_change
+from adapterbench.stats.answers import loss_change
 from benchmarks.small_model import LORA
 
 TEMPLATE = (

@@ -93,6 +93,14 @@ def test_a_machine_that_stays_busy_gives_no_figure_and_costs_no_result(
     assert 3 * planned <= machine.now - started < 4 * planned
 
 
+def test_a_hopeless_run_ends_within_its_first_round(machine, experiment, cli):
+    folder = experiment(arms=["adapter"], time_budget_s=18, quality=False)
+    machine.waits, started = itertools.repeat(10), machine.now
+    assert "too busy to give a figure" in cli(folder).err
+    one_generation = 4 * (11 + 11.1)
+    assert one_generation < machine.now - started < 2 * one_generation
+
+
 @pytest.mark.skipif(not os.path.exists("/proc/self/schedstat"), reason="no scheduler statistics")
 def test_linux_says_that_two_processes_on_one_core_wait(monkeypatch):
     assert Evidence.of() is None

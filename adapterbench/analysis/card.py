@@ -1,7 +1,6 @@
 """What a card needs beyond the tensors. These are allowances, and no counts."""
 
 from adapterbench.files import MIB
-from adapterbench.worker.passes.tensor_peaks import Parts
 
 # PEFT's published peaks of reserved memory lie 5% to 10% above the tensors.
 RESERVE_SHARE = 0.12
@@ -9,6 +8,6 @@ RESERVE_SHARE = 0.12
 CONTEXT_BYTES = 600 * MIB
 
 
-def on_a_card(parts: Parts) -> Parts:
+def on_a_card(parts: dict[str, int]) -> dict[str, int]:
     reserve = round(RESERVE_SHARE * sum(parts.values()))
     return parts | {"allocator_reserve": reserve, "context": CONTEXT_BYTES}

@@ -1,0 +1,41 @@
+"""When the quality of answers is a regression. `diff` and `compare` share these rules."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from adapterbench.errors import InputError
+from adapterbench.schema.sections import Scores
+from adapterbench.stats.answers import NEGLIGIBLE, Change
+
+
+@dataclass(frozen=True)
+class Limits:
+    min_exact_match: float | None = None
+    max_forgetting: float | None = None
+
+    def __post_init__(self) -> None:
+        if (least := self.min_exact_match) is not None and not 0 <= least <= 1:
+            raise InputError(f"--min-exact-match {least:g}: give a share from 0 to 1, such as 0.9.")
+        if (most := self.max_forgetting) is not None and not 0 <= most < math.inf:
+            raise InputError(f"--max-forgetting {most:g}: give nats a token, such as 0.1.")
+
+    def unmeasured(self, scores: Scores) -> list[str]:
+        """The figures that a limit was set for, and that these scores lack."""
+        limits = {"exact_match": self.min_exact_match, "forgetting": self.max_forgetting}
+        return [key for key, limit in limits.items() if limit is not None and scores[key] is None]
+
+    def broken_by(self, scores: Scores) -> Iterator[str]:
+        least, match = self.min_exact_match, scores.exact_match
+        if least is not None and match is not None and match < least:
+            yield f"its exact match of {match:.1%} is below the least allowed, {least:.1%}"
+        most, forgetting = self.max_forgetting, scores.forgetting
+        if most is not None and forgetting is not None and forgetting > most:
+            yield f"its forgetting of {forgetting:.3f} is above the most allowed, {most:g}"
+
+
+def worse_answers(loss: Change | None, matches: Change | None) -> Iterator[str]:
+    if matches and matches.is_below(0):
+        yield f"its exact match fell by {-100 * matches.value:.1f} points"
+    if loss and loss.is_above(NEGLIGIBLE):
+        yield f"its answer loss rose by {loss.value:.3g}"

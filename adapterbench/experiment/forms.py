@@ -1,0 +1,42 @@
+"""The forms in which an adapter can be deployed. Each is a transform of its arm."""
+
+import re
+from typing import Literal, NamedTuple
+
+Transform = Literal[
+    "merged",
+    "merged_in_place",
+    "base_dtype",
+    "dora_cached",
+    "unquantized",
+    "merged_unquantized",
+    "merged_then_quantized",
+    "merged_into_4bit",
+    "merged_dequantized",
+    "on_4bit",
+    "cut_to_rank",
+    "as_lora",
+]
+QUANTIZING = ("merged_then_quantized", "merged_into_4bit", "on_4bit")
+
+
+class Form(NamedTuple):
+    transform: Transform
+    arguments: tuple[int, ...] = ()
+
+
+FORMS = {
+    "merged-8bit": Form("merged_then_quantized", (8,)),
+    "merged-4bit": Form("merged_then_quantized", (4,)),
+    "adapter-on-4bit": Form("on_4bit"),
+    "merged-into-4bit": Form("merged_into_4bit"),
+    "merged-dequantized": Form("merged_dequantized"),
+    "lora": Form("as_lora"),
+}
+RANK = r"rank-([1-9]\d{0,5})"
+
+
+def form_named(name: str) -> Form | None:
+    if rank := re.fullmatch(RANK, name):
+        return Form("cut_to_rank", (int(rank[1]),))
+    return FORMS.get(name)

@@ -1,0 +1,1 @@
+"""The forms in which one adapter can be deployed, side by side."""

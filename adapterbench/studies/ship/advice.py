@@ -1,0 +1,62 @@
+"""Which form to ship, in a sentence. It names as sound only what the evidence supports."""
+
+from collections.abc import Iterator, Sequence
+
+from adapterbench.analysis.answers import clearly_better, clearly_lower_loss, examples_in
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.schema.generation import GenerationInfo
+from adapterbench.schema.shipping import ShippedForm, Shipping
+from adapterbench.stats.samples import BASE
+from adapterbench.views.text import binary, counted, some
+
+
+def advise(found: Shipping, info: GenerationInfo) -> None:
+    """Fills in the choice, the smallest form and the sentence."""
+    limit = found.memory_gib
+    sound = [f for f in found.forms if f.keeps_quality and (f.fits or limit is None)]
+    within = f" and fits in {limit:g} GiB" if limit else ""
+    clauses = [f"No form keeps the adapter's quality{within}"]
+    if sound:
+        found.choice = _fastest(sound, info).name
+        clauses = [
+            f"Ship {found.choice}, the fastest form that keeps the adapter's quality{within}"
+        ]
+        smallest = min(sound, key=lambda form: (form.size_mb, form.name != found.choice))
+        found.smallest, size = smallest.name, binary((smallest.size_mb or 0) * 2**20)
+        which = (
+            "it is also the smallest"
+            if smallest.name == found.choice
+            else f"the smallest is {smallest.name}"
+        )
+        clauses.append(f"{which}, at {size}")
+    found.advice = "; ".join([*clauses, *_cautions(found.forms, info)]) + "."
+
+
+def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
+    """Times in llama.cpp are set against each other alone, and only noise ranks equal work."""
+    in_torch = [form for form in forms if form.against == BASE]
+    fastest = min(in_torch or forms, key=lambda form: form.overhead_pct or 0)
+    if not (in_torch and (counts := info.arms[fastest.name].counts)):
+        return fastest
+    alike = (form for form in in_torch if info.arms[form.name].counts == counts)
+    return min(alike, key=lambda form: form.shift or 0)
+
+
+def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[str]:
+    measured = [form for form in forms if form.size_mb]
+    lossy = [form for form in measured if form.keeps_quality is False]
+    lossy.sort(key=lambda form: (form.exact_match or 0, -(form.shift or 0)))
+    if lossy:
+        yield f"avoid {', '.join(form.name for form in lossy)}"
+    unsure = [form.name for form in measured if form.keeps_quality is None]
+    adapter, examples = info.arms[ADAPTER].adapter, examples_in(info)
+    if adapter and adapter.weights == "fresh":
+        yield "the adapter is untrained, so only the times and sizes say something"
+    elif examples and not (
+        clearly_better(info, ADAPTER, BASE) or clearly_lower_loss(info, ADAPTER, BASE)
+    ):
+        yield f"{counted(examples, 'example')} do not show that the adapter beats its base"
+    elif unsure and examples:
+        yield f"there are too few examples ({examples}) to tell for {some(unsure)}"
+    elif unsure:
+        yield f"there is nothing to judge {some(unsure)} by"

@@ -1,0 +1,143 @@
+"""The figures of each form, and whether it keeps the adapter's quality."""
+
+from statistics import fmean
+
+from adapterbench.analysis.answers import change_in_loss, change_in_matches, scores
+from adapterbench.analysis.card import on_a_card
+from adapterbench.analysis.figures import overhead
+from adapterbench.analysis.raw import significant
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.files import MIB
+from adapterbench.schema.generation import GenerationInfo, Quality
+from adapterbench.schema.messages import Measurements, Skipped
+from adapterbench.schema.result import Result
+from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.schema.sections import OutputDifference
+from adapterbench.schema.shipping import ShippedForm, Shipping
+from adapterbench.stats.answers import NEGLIGIBLE
+from adapterbench.stats.compare import compare, overall
+from adapterbench.stats.samples import BASE
+from adapterbench.storage.fingerprint import without_local_paths
+from adapterbench.studies.ship.advice import advise
+from adapterbench.studies.ship.events import GGUF, Served, Written
+
+# A form may cost this much exact match, and this share of what the adapter did to the loss or to
+# the predictions.
+_MATCH_MARGIN, _SHARE_OF_THE_GAIN = 0.05, 0.1
+
+
+def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
+    is_done = result.run_info.status is BenchmarkStatus.SUCCESS
+    result.shipping = found = shipping_of(experiment, measured, result.generation_info, is_done)
+    if written := measured.last(Written):
+        found.write_error = without_local_paths(written.error, experiment.root)
+        if not written.error:
+            found.written = without_local_paths(str(experiment.options["write"]), experiment.root)
+
+
+def shipping_of(
+    experiment: Experiment, measured: Measurements, info: GenerationInfo, is_done: bool
+) -> Shipping:
+    found = Shipping(memory_gib=experiment.options.get("memory"))
+    found.forms = [_in_torch(arm.name, info) for arm in experiment.arms[1:]]
+    found.forms += (_in_llama_cpp(name, measured, info) for name in experiment.options["gguf"])
+    for form in found.forms:
+        form.skipped = without_local_paths(form.skipped, experiment.root)
+        if form.size_mb and not form.skipped:
+            for key, value in scores(info, form.name, ADAPTER):
+                setattr(form, key, value)
+            form.keeps_quality, form.fits = (
+                _keeps_quality(form, info),
+                _fits(form, found.memory_gib),
+            )
+    if is_done:
+        advise(found, info)
+    return found
+
+
+def _in_torch(name: str, info: GenerationInfo) -> ShippedForm:
+    arm, quality = info.arms[name], _quality(info, name)
+    if arm.skipped:
+        return ShippedForm(name=name, skipped=arm.skipped)
+    shared = ["overhead_pct", "overhead_ci_pct", "total_time", "size_mb"]
+    shared += ["peak_ram_memory_mb", "peak_accelerator_memory_mb"]
+    shift = _shift(_distance(quality.against_adapter), info)
+    return ShippedForm(name=name, against=BASE, shift=shift, **{key: arm[key] for key in shared})
+
+
+def _in_llama_cpp(name: str, measured: Measurements, info: GenerationInfo) -> ShippedForm:
+    served = next((event for event in measured.of_kind(Served) if event.form == name), None)
+    if not served:
+        skipped = measured.last(Skipped, name)
+        return ShippedForm(name=name, skipped=skipped.skipped if skipped else None)
+    form = ShippedForm(
+        name=name,
+        size_mb=round(served.size_bytes / MIB, 4),
+        peak_ram_memory_mb=served.peak_ram_mb,
+        shift=_shift(served.divergence, info),
+    )
+    if generations := [event.generation for event in measured.timed(GGUF)]:
+        first = generations[0].arms[0]
+        times = compare(generations, name, first).values()
+        form.total_time = significant(fmean(each.total_time for each in times))
+        if name != first:
+            extra = overhead(overall(generations, name, first))
+            form.overhead_pct, form.overhead_ci_pct = extra.overhead_pct, extra.overhead_ci_pct
+            form.against = first
+    return form
+
+
+def _quality(info: GenerationInfo, name: str) -> Quality:
+    return (info.quality or {}).get(name, Quality())
+
+
+def _distance(difference: OutputDifference | None) -> float | None:
+    """A divergence grows with the square of a small change, so that of vectors is squared."""
+    if difference is None or difference.relative_difference is None:
+        return difference.kl_divergence if difference else None
+    return difference.relative_difference**2
+
+
+def _shift(distance: float | None, info: GenerationInfo) -> float | None:
+    adapter = _quality(info, ADAPTER)
+    moved = None if adapter.unchanged else _distance(adapter)
+    return significant(distance / moved) if moved and distance is not None else None
+
+
+def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
+    """None where the evidence is too weak. One measure that it fails by is enough."""
+    verdicts = _by_exact_match(form, info) + _by_what_training_gained(form, info)
+    difference = _quality(info, form.name).against_adapter
+    if False in verdicts:
+        return False
+    if form.name == ADAPTER or (difference and difference.unchanged):
+        return True
+    return True if verdicts and all(verdicts) else None
+
+
+def _by_exact_match(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
+    if not (change := change_in_matches(info, form.name, info, ADAPTER)):
+        # An arm whose loss is not finite gets no figures.
+        return [False] if scores(info, ADAPTER).exact_match is not None else []
+    return [False if change.is_below(0) else change.is_above(-_MATCH_MARGIN) or None]
+
+
+def _by_what_training_gained(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
+    """An exact match that was low to begin with cannot show that the training is gone."""
+    gain = change_in_loss(info, BASE, info, ADAPTER)
+    rise = change_in_loss(info, form.name, info, ADAPTER)
+    if gain and rise and gain.is_above(NEGLIGIBLE):
+        margin = _SHARE_OF_THE_GAIN * gain.value
+        return [False if rise.is_above(margin) else rise.is_below(margin) or None]
+    matches = change_in_matches(info, ADAPTER, info, BASE)
+    if form.name == ADAPTER or (matches and matches.is_above(2 * _MATCH_MARGIN)):
+        return []
+    return [None if form.shift is None else form.shift <= _SHARE_OF_THE_GAIN]
+
+
+def _fits(form: ShippedForm, gib: float | None) -> bool | None:
+    needed = form.peak_ram_memory_mb
+    if on_card := form.peak_accelerator_memory_mb:
+        needed = sum(on_a_card({"tensors": round(on_card * MIB)}).values()) / MIB
+    return None if gib is None or needed is None else needed <= 1024 * gib

@@ -1,0 +1,47 @@
+"""What the workers of `ship` report."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from adapterbench.schema.messages import Message
+
+GGUF = "llama.cpp"
+"""The purpose of the samples that are taken there."""
+GGUF_FORMS = {"gguf-q8_0": "q8_0", "gguf-q4_k_m": "q4_k_m"}
+GGUF_FILE = "model.gguf"
+
+
+class Served(Message):
+    """A GGUF form, as its server ran it."""
+
+    form: str
+    size_bytes: int
+    peak_ram_mb: float | None
+    """None on a GPU."""
+    divergence: float | None
+    """KL, from the adapter's predictions."""
+
+
+class Written(Message):
+    error: str | None = None
+
+
+class Saved(Message):
+    """What a fresh process needs to load the written form, and what it should then give."""
+
+    auto_class: str
+    base: dict[str, Any] | None
+    """For an adapter, the arguments with which its base is loaded."""
+    vocabulary: int | None
+    """The size to which that base is resized, if it is."""
+    device: str
+    checks: bytes
+    """Pickled, since they hold tensors, and the parent has no torch."""
+
+
+@dataclass(frozen=True)
+class Reload:
+    folder: Path
+    saved: Saved
+    trust_remote_code: bool

@@ -1,0 +1,61 @@
+"""The worker of `ship`: times and scores the forms, as many at once as fit in memory."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.schema.messages import Event, Note, Report
+from adapterbench.studies.ship.gguf import measure_gguf_forms
+from adapterbench.worker.passes import memory_and_warm_up
+from adapterbench.worker.passes.answers import measure_answers
+from adapterbench.worker.passes.bench import Loaded, set_up
+from adapterbench.worker.passes.counts import count_steps
+from adapterbench.worker.passes.isolation import load_and_weigh
+from adapterbench.worker.passes.quality import compare_outputs
+from adapterbench.worker.passes.timing import time_in_lockstep
+from adapterbench.worker.tensors import count_parameters
+from adapterbench.worker.workloads.interface import Workload
+
+# The weights that a form holds of its own, and that building one takes for a moment, at most.
+# Both are shares of the unquantized base.
+_HELD = {"cut_to_rank": 0.05, "as_lora": 0.05, "merged_unquantized": 1, "merged_dequantized": 1}
+_HELD_IF_QUANTIZED, _TO_BUILD = 0.5, 2
+_USABLE = 0.8
+
+
+def ship(experiment: Experiment, report: Report) -> None:
+    loaded, apart = load_and_weigh(experiment, report)
+    shared, groups = experiment.arms[:2], _groups(experiment.arms[2:], loaded.workload)
+    if len(groups) > 1:
+        apart_because = "The forms do not fit in memory together"
+        report(Note(f"{apart_because}, so they ran in {len(groups)} groups, each with the base."))
+    for group in groups:
+        _measure(replace(experiment, study_arms=[*shared, *group]), loaded, apart, report)
+    if experiment.options["gguf"]:
+        loaded.workload.experiment = alone = replace(experiment, study_arms=shared)
+        with set_up(alone, lambda event: None, loaded=loaded) as bench:
+            measure_gguf_forms(bench, report)
+
+
+def _measure(group: Experiment, loaded: Loaded, apart: Sequence[Event], report: Report) -> None:
+    loaded.workload.experiment = group
+    with set_up(group, report, loaded=loaded) as bench:
+        memory_and_warm_up(bench, apart, report)
+        count_steps(bench, report)
+        time_in_lockstep(bench, report)
+        compare_outputs(bench, report)
+        measure_answers(bench, report)
+
+
+def _groups(forms: Sequence[ArmSpec], workload: Workload) -> list[list[ArmSpec]]:
+    base = workload.model
+    whole = count_parameters(base.parameters()) * next(base.parameters()).element_size()
+    room = _USABLE * workload.device.free_bytes() / whole - _TO_BUILD
+    groups: list[list[ArmSpec]] = [[]]
+    for form in forms:
+        held = sum(_HELD.get(f.transform or "", _HELD_IF_QUANTIZED) for f in [*groups[-1], form])
+        if groups[-1] and held > room:
+            groups.append([])
+        groups[-1].append(form)
+    return groups

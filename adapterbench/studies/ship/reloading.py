@@ -1,0 +1,87 @@
+"""A fresh process loads the written files with plain transformers and PEFT, and checks them."""
+
+import pickle
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+from adapterbench.errors import InputError
+from adapterbench.schema.messages import Progress, Report
+from adapterbench.studies.ship.events import Reload
+from adapterbench.worker.arms.methods import call_arguments
+from adapterbench.worker.arms.plain_peft import with_adapter
+from adapterbench.worker.marking import Question
+
+_LEAST_ROUNDING, _EPSILONS = 1e-3, 8
+
+
+@dataclass(frozen=True)
+class Checks:
+    probes: Sequence[tuple[dict[str, Tensor], Tensor]]
+    """Inputs, each with what the form gave for it before it was saved."""
+    rounding: float
+    questions: Sequence[Question]
+    correct: Sequence[int]
+
+
+@torch.no_grad()
+def check(order: Reload, report: Report) -> None:
+    checks: Checks = pickle.loads(order.saved.checks)
+    model, allowed = _load(order), max(_LEAST_ROUNDING, _EPSILONS * checks.rounding)
+    for inputs, before in checks.probes:
+        apart = float((last_output(model, inputs) - before).norm() / before.norm())
+        if not apart <= allowed:
+            raise InputError(f"loaded again, the files give an output that differs by {apart:.1%}.")
+    if checks.questions:
+        report(Progress("reloading"))
+        tokenizer = transformers.AutoTokenizer.from_pretrained(order.folder)
+        correct = [_is_right(model, tokenizer, question) for question in checks.questions]
+        require_measured_answers(correct, checks.correct)
+
+
+def require_measured_answers(correct: Sequence[int], measured: Sequence[int]) -> None:
+    """Another size of batch rounds in another way, which may tip one near tie."""
+    if (differing := sum(a != b for a, b in zip(correct, measured, strict=True))) > 1:
+        raise InputError(f"loaded again, the files answer {differing} of {len(correct)} otherwise.")
+
+
+def last_output(model: Any, inputs: dict[str, Tensor]) -> Tensor:
+    """The logits or the vector at the last place of the first row."""
+    if model.config.is_encoder_decoder and model.can_generate():
+        inputs = inputs | {"decoder_input_ids": inputs["input_ids"][:, :1]}
+    output = model(**inputs)[0][0]
+    last: Tensor = output[-1] if output.ndim > 1 else output
+    return last.float().cpu()
+
+
+def _load(order: Reload) -> Any:
+    saved, auto_class = order.saved, getattr(transformers, order.saved.auto_class)
+    options = {"device_map": saved.device, "trust_remote_code": order.trust_remote_code}
+    if saved.base is None:
+        return auto_class.from_pretrained(order.folder, **options).eval()
+    base = auto_class.from_pretrained(**saved.base, **options)
+    if saved.vocabulary:
+        base.resize_token_embeddings(saved.vocabulary)
+    return with_adapter(base, order.folder).eval()
+
+
+def _is_right(model: Any, tokenizer: Any, question: Question) -> bool:
+    encodings = (tokenizer(question.text, add_special_tokens=add) for add in (True, False))
+    if question.asked not in (encoding["input_ids"] for encoding in encodings):
+        raise InputError("the written tokenizer gives other tokens than the measured one.")
+    ids = torch.tensor([question.asked], device=model.device)
+    inputs = {
+        "input_ids": ids,
+        "attention_mask": torch.ones_like(ids),
+        **call_arguments(model, ids),
+    }
+    if not model.can_generate():
+        return [int(model(**inputs).logits.argmax())] == question.answer
+    greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+    made = model.generate(**inputs, **greedy, max_new_tokens=question.new_tokens)[0]
+    start = 1 if model.config.is_encoder_decoder else len(question.asked)
+    return question.is_right(tokenizer.decode(made[start:]))

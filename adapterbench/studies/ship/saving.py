@@ -1,0 +1,101 @@
+"""The worker that builds one form again and saves it, with what a check of the files needs."""
+
+import json
+import pickle
+import shutil
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.hub import model_config
+from adapterbench.schema.messages import Report
+from adapterbench.studies.ship.events import Saved
+from adapterbench.studies.ship.reloading import Checks, last_output
+from adapterbench.worker.arms import Arm
+from adapterbench.worker.arms.methods import call_arguments, virtual_tokens
+from adapterbench.worker.passes.answers import questions_of
+from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.quality import rounding_of
+from adapterbench.worker.tensors import unwrapped
+from adapterbench.worker.timing.turns import in_turns
+
+_PROBES, _QUESTIONS = 4, 24
+
+
+def save(experiment: Experiment, report: Report) -> None:
+    options = experiment.options
+    [spec] = (arm for arm in experiment.arms if arm.name == options["form"])
+    with set_up(experiment, report, only=replace(spec, optional=False, compiled=False)) as bench:
+        workload: Any = bench.workload
+        [arm], draft = bench.arms, options["draft"]
+        # First, since bitsandbytes may repack the weights of a model that it runs.
+        _save_weights(arm.copy(), workload, draft)
+        workload.save_reader(draft)
+        probes = [request.payload.inputs for request in in_turns(bench.requests)[:_PROBES]]
+        extras = [call_arguments(arm.model, next(iter(inputs.values()))) for inputs in probes]
+        probes = [inputs | extra for inputs, extra in zip(probes, extras, strict=True)]
+        questions = (
+            questions_of(workload, virtual_tokens(arm.model), report) if options["correct"] else []
+        )
+        checks = Checks(
+            probes=[(inputs, last_output(arm.model, inputs)) for inputs in probes],
+            rounding=rounding_of(arm.model),
+            questions=questions[:_QUESTIONS],
+            correct=(options["correct"] or [])[:_QUESTIONS],
+        )
+        is_adapter, model = hasattr(arm.model, "peft_config"), unwrapped(arm.model)
+        was_resized = is_adapter and workload.has_vocabulary and _is_resized(workload, model)
+        report(
+            Saved(
+                auto_class=workload.auto_class.__name__,
+                base=_base_arguments(workload, model) if is_adapter else None,
+                vocabulary=len(model.get_input_embeddings().weight) if was_resized else None,
+                device=bench.device.first(),
+                checks=pickle.dumps(checks),
+            )
+        )
+
+
+def _save_weights(arm: Arm, workload: Any, folder: Path) -> None:
+    model: Any = arm.model
+    adapter = arm.spec.adapter
+    assert adapter
+    if not hasattr(model, "peft_config"):
+        if model.can_generate():
+            # The timing had put the checkpoint's own aside.
+            model.generation_config = workload.wishes
+        model.save_pretrained(folder)
+        return
+    config = model.active_peft_config
+    config.base_model_name_or_path, config.revision = workload.experiment.model, workload.revision
+    if adapter.weights and arm.spec.transform in (None, "on_4bit"):
+        config.save_pretrained(folder)
+        shutil.copyfile(adapter.weights, folder / adapter.weights.name)
+    else:
+        model.save_pretrained(folder)
+
+
+def _is_resized(workload: Any, model: Any) -> bool:
+    published = model_config(workload.experiment.model, workload.revision)
+    size = published.get("text_config", published).get("vocab_size")
+    return size not in (None, len(model.get_input_embeddings().weight))
+
+
+def _base_arguments(workload: Any, model: Any) -> dict[str, Any]:
+    """As plain values, which the card can show."""
+    packing = getattr(model.config, "quantization_config", None)
+    published = model_config(workload.experiment.model, workload.revision)
+    arguments = {
+        "pretrained_model_name_or_path": workload.experiment.model,
+        "revision": workload.revision,
+        "dtype": str(model.dtype).removeprefix("torch."),
+    }
+    if packing and not published.get("quantization_config"):
+        described = json.loads(packing.to_json_string(use_diff=False))
+        given = {key: value for key, value in described.items() if value and key[0] != "_"}
+        arguments["quantization_config"] = given
+    if workload.output == "labels":
+        arguments |= {"num_labels": model.config.num_labels, "ignore_mismatched_sizes": True}
+        arguments["pad_token_id"] = getattr(model.config, "pad_token_id", None)
+    return {key: value for key, value in arguments.items() if value is not None}

@@ -1,0 +1,140 @@
+"""`ship PATH`: its arms are the forms of one adapter."""
+
+import math
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from adapterbench.errors import InputError, show, suggest
+from adapterbench.experiment import Experiment, load_one
+from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.forms import form_named
+from adapterbench.experiment.hub import model_config
+from adapterbench.experiment.idle import ENERGY
+from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.servers import ServerOptions
+from adapterbench.runner.saving import Outcome
+from adapterbench.schema.result import Result
+from adapterbench.stats.samples import BASE
+from adapterbench.studies.interface import Folder, Study, adapter_arm, section_document
+from adapterbench.studies.ship.analysis import analyse
+from adapterbench.studies.ship.conduct import conduct
+from adapterbench.studies.ship.events import GGUF_FORMS
+from adapterbench.studies.ship.view import conclusion, describe
+from adapterbench.views.studies import StudyView
+
+_TASKS = ("text-generation", "seq2seq", "forward")
+# For every three forms. They differ by far more than an adapter does from its base.
+_BUDGET_S = 6.0
+
+
+def plan(
+    overrides: list[Layer],
+    trust_remote_code: bool,
+    path: Folder,
+    memory: Annotated[
+        float | None, typer.Option(metavar="GIB", help="Choose among the forms that fit in this.")
+    ] = None,
+    write: Annotated[
+        Path | None, typer.Option(metavar="FOLDER", help="Save the chosen form, in a new folder.")
+    ] = None,
+    form: Annotated[
+        str | None, typer.Option(metavar="NAME", help="Write this form, whichever is chosen.")
+    ] = None,
+    llama_server: Annotated[
+        str | None, typer.Option(metavar="PROGRAM", help="The llama-server for the GGUF forms.")
+    ] = None,
+) -> Experiment:
+    """Measure each form in which an adapter can be deployed, and say which to ship.
+
+    Give it data with answers, as in --set dataset=eval.jsonl. For an adapter that was trained on
+    a 4-bit base, add --set use_4bit=true.
+    """
+    if memory is not None and not 0 < memory < math.inf:
+        raise InputError(f"--memory {memory:g}: give the GiB that a form may take, such as 24.")
+    if form and not write:
+        raise InputError(f"--form {form}: names the form to write. Add --write FOLDER.")
+    target = write and Path(os.path.realpath(write.expanduser()))
+    if target:
+        _require_free(target, str(write))
+    experiment = of_experiment(load_one(path, overrides, trust_remote_code))
+    known = [*(arm.name for arm in experiment.arms[1:]), *experiment.options["gguf"]]
+    if form and form not in known:
+        hint = suggest(form, known, f"It has {', '.join(known)}.")
+        raise InputError(f"--form {form}: this adapter has no such form. {hint}")
+    options = {**experiment.options, "memory": memory, "write": target, "form": form}
+    return replace(experiment, options=options, server=ServerOptions(llama_server))
+
+
+def of_experiment(given: Experiment) -> Experiment:
+    if given.engine.served:
+        raise given.error("engine", 'ship needs "transformers", and starts llama.cpp itself.')
+    if given.settings.task not in _TASKS:
+        raise given.error("task", f"ship takes {show(list(_TASKS))}, and no other.")
+    experiment = given.changed(energy="off", quality=True)
+    if not given.chose("time_budget_s"):
+        experiment = experiment.changed(time_budget_s=_BUDGET_S)
+    arms = [experiment.preset(BASE), adapter_arm(experiment, "ship"), *_forms(experiment)]
+    gguf = [*GGUF_FORMS] if given.settings.task == "text-generation" else []
+    return replace(experiment, command="ship", study_arms=arms, options={"gguf": gguf})
+
+
+def _forms(experiment: Experiment) -> list[ArmSpec]:
+    settings, adapter = experiment.settings, experiment.adapter
+    assert adapter
+    published = model_config(experiment.model, settings.revision).get("quantization_config") or {}
+    names = ["merged-8bit", "merged-4bit"]
+    if not (settings.use_4bit or published.get("load_in_4bit")):
+        names.append("adapter-on-4bit")
+    names.append("merged-into-4bit")
+    if settings.quantized or published:
+        names.append("merged-dequantized")
+    if adapter.method != "LORA" or adapter.config.get("use_dora"):
+        names.append("lora")
+    else:
+        rank = adapter.config.get("r") or 8
+        names += (f"rank-{cut}" for cut in (rank // 2, rank // 4) if cut)
+    names += filter(form_named, settings.arms)
+    # In a plain run, "merged" is merged into the base as it is, which may be quantized.
+    merged = experiment.preset(ADAPTER).variant(
+        "merged", transform="merged_unquantized", optional=True
+    )
+    return [merged, *map(experiment.preset, dict.fromkeys(names))]
+
+
+def _require_free(target: Path, given: str) -> None:
+    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+        raise InputError(f"--write {given}: is there already, and is not empty. Name a new folder.")
+    above = next(folder for folder in target.parents if folder.exists())
+    if not (above.is_dir() and os.access(above, os.W_OK)):
+        raise InputError(f"--write {given}: {above} is no folder that can be written to.")
+
+
+def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
+    found = section_document("shipping", outcome)
+    return found | {"written": found["written"] and str(experiment.options["write"])}
+
+
+def _passed(result: Result) -> bool:
+    return bool(result.shipping and result.shipping.choice and not result.shipping.write_error)
+
+
+STUDY = Study(
+    plan,
+    analyse,
+    StudyView("How to ship {}", describe, f"{__package__}.charts:charts", conclusion),
+    {
+        "gguf": "converting the merged model for llama.cpp",
+        "llama.cpp": "timing in llama.cpp",
+        "writing": "writing the form",
+        "reloading": "loading the written files in a fresh process",
+    },
+    of_experiment,
+    document=_document,
+    passed=_passed,
+    conduct=conduct,
+    idle=("adapter_counts", "energy", *ENERGY, "quality"),
+)

@@ -1,0 +1,52 @@
+"""Folds an adapter into its base's weights."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from adapterbench.errors import first_line, is_out_of_memory
+from adapterbench.worker.arms import methods
+from adapterbench.worker.arms.adapter import Adapted
+from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.refusals import Unavailable
+from adapterbench.worker.arms.sharing import shared_copy
+
+
+def merged(adapted: Adapted, base: Base) -> nn.Module:
+    return _merge(adapted, base, lambda copy: copy.merge_and_unload())
+
+
+def merged_in_place(adapted: Adapted, base: Base) -> nn.Module:
+    """PEFT's wrappers stay, so that it can be unmerged."""
+    return _merge(adapted, base, lambda copy: copy.merge_adapter() or copy)
+
+
+def require_mergeable(adapted: Adapted) -> None:
+    if not methods.can_merge(adapted.model):
+        method = adapted.info.peft_config["peft_type"]
+        raise Unavailable(f"{method} has no weight update to merge into the base")
+
+
+def _merge(adapted: Adapted, base: Base, merge: Callable[[Any], nn.Module]) -> nn.Module:
+    method = adapted.info.peft_config["peft_type"]
+    require_mergeable(adapted)
+    try:
+        folded = base.derive(adapted.model, merge)
+        if base.experiment.settings.quantized:
+            _try_quantized_layers(shared_copy(folded).eval())
+    except (ValueError, TypeError, AttributeError, RuntimeError) as error:
+        if is_out_of_memory(error):
+            raise
+        why = f": {first_line(error)}" if str(error) else ""
+        raise Unavailable(f"PEFT cannot merge this {method}{why}") from error
+    return folded
+
+
+@torch.no_grad()
+def _try_quantized_layers(model: Any) -> None:
+    """Some methods merge without complaint, into weights that no longer fit their scales."""
+    for layer in model.modules():
+        if type(layer).__module__.startswith("bitsandbytes") and hasattr(layer, "in_features"):
+            layer(torch.ones(1, layer.in_features, dtype=model.dtype, device=layer.weight.device))

@@ -1,0 +1,95 @@
+"""Transforms that put an adapter on its base in another precision, merged or not."""
+
+import copy
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from adapterbench.worker.arms.adapter import Adapted, attach_adapter
+from adapterbench.worker.arms.base import Base
+from adapterbench.worker.arms.merging import merged, require_mergeable
+from adapterbench.worker.arms.quantizer import quantization_config
+from adapterbench.worker.arms.refusals import Unavailable
+from adapterbench.worker.arms.sharing import shared_copy
+
+_PLAIN = {"use_4bit": False, "use_8bit": False}
+
+
+def merged_unquantized(adapted: Adapted, base: Base) -> nn.Module:
+    require_mergeable(adapted)
+    return merged(*_moved(adapted, base, _unquantized(base)))
+
+
+def merged_then_quantized(adapted: Adapted, base: Base, bits: int) -> nn.Module:
+    return _quantized(base.replaced_by(merged_unquantized(adapted, base)), bits).model
+
+
+def on_4bit(adapted: Adapted, base: Base) -> nn.Module:
+    return shared_copy(_moved(adapted, base, _in_4_bits(base))[0].model)
+
+
+def merged_into_4bit(adapted: Adapted, base: Base) -> nn.Module:
+    require_mergeable(adapted)
+    return merged(*_moved(adapted, base, _in_4_bits(base)))
+
+
+def merged_dequantized(adapted: Adapted, base: Base) -> nn.Module:
+    require_mergeable(adapted)
+    if not _is_quantized(base.model):
+        raise Unavailable("its base is not quantized. If it was in training, set use_4bit")
+    packed: Any = shared_copy(base.model)
+    return merged(*_moved(adapted, base, base.replaced_by(packed.dequantize(), **_PLAIN)))
+
+
+def _moved(adapted: Adapted, old: Base, new: Base) -> tuple[Adapted, Base]:
+    if new is old:
+        return adapted, old
+    if adapted.arm.adapter and adapted.arm.adapter.in_memory is not None:
+        raise Unavailable("it needs the adapter's files. Save it, and run its folder")
+    return attach_adapter(new, adapted.arm, lambda event: None), new
+
+
+def _is_quantized(model: nn.Module) -> bool:
+    return bool(getattr(model, "is_quantized", False))
+
+
+def _unquantized(base: Base) -> Base:
+    if not _is_quantized(base.model):
+        return base
+    if not base.experiment.settings.quantized or base.experiment.checkpoint:
+        raise Unavailable("only a quantized base is at hand. Name the original, and set use_4bit")
+    return base.replaced_by(base.load_model(quantized=False), **_PLAIN)
+
+
+def _in_4_bits(base: Base) -> Base:
+    is_so = getattr(base.model, "is_loaded_in_4bit", False)
+    return base if is_so else _quantized(_unquantized(base), 4)
+
+
+def _quantized(base: Base, bits: int) -> Base:
+    """transformers quantizes only what it loads, so it loads these weights again."""
+    model: Any = base.model
+    if not isinstance(model, PreTrainedModel):
+        raise Unavailable("only a model of transformers can be quantized")
+    wanted = {"use_4bit": bits == 4, "use_8bit": bits == 8}
+    # PEFT trains a classifier's head whole, which it cannot do with packed weights.
+    head = [name for name, part in model.named_children() if part is not model.base_model]
+    unquantized = (
+        head if head and model.base_model is not model and not model.can_generate() else None
+    )
+    packed: Any = type(model).from_pretrained(
+        None,
+        config=copy.deepcopy(model.config),
+        state_dict=model.state_dict(),
+        dtype=model.dtype,
+        device_map=base.device.first(),
+        use_kernels=False,
+        quantization_config=quantization_config(
+            base.experiment.settings.model_copy(update=wanted), model.dtype, unquantized
+        ),
+    )
+    packed.name_or_path = model.name_or_path
+    if model.can_generate():
+        packed.generation_config = copy.deepcopy(model.generation_config)
+    return base.replaced_by(packed, **wanted)

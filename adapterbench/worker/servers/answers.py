@@ -1,0 +1,52 @@
+"""Asks a server for each arm's answers, and marks them. A server gives no loss."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from adapterbench.errors import InputError, first_line
+from adapterbench.experiment import Experiment
+from adapterbench.schema.generation import Matches
+from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.worker.marking import Question, marked, why_no_exact_match
+from adapterbench.worker.servers.interface import Adapter, Server
+from adapterbench.worker.timing.loop import retry_while_busy
+from adapterbench.worker.workloads.prompting import Prompter
+from adapterbench.worker.workloads.questions import Questioner
+
+
+def questions_for(
+    experiment: Experiment, prompter: Prompter, context: float, report: Report
+) -> list[Question]:
+    if not (experiment.examples and experiment.settings.quality):
+        return []
+    try:
+        given = list(map(Questioner(prompter).continuing, experiment.examples))
+    except InputError as error:
+        report(Note(f"The answers could not be scored: {first_line(error)} The times stand."))
+        return []
+    if reason := why_no_exact_match(given):
+        report(Note(f"{reason} A server gives no answer loss either."))
+        return []
+    usable = [q for q in given if len(q.asked) + q.new_tokens < context]
+    if lacking := len(given) - len(usable):
+        why = "they do not fit the model's context"
+        report(Note(f"The exact match leaves out {lacking} of {len(given)} examples: {why}."))
+    return usable
+
+
+def ask_all(
+    server: Server,
+    arms: Mapping[str, Adapter],
+    questions: Sequence[Question],
+    decode: Callable[[list[int]], str] | None,
+    report: Report,
+) -> Matches:
+    outputs: dict[str, list[str]] = {name: [] for name in arms}
+    for name, adapter in arms.items():
+        for question in questions:
+            report(Progress("answering"))
+            given = retry_while_busy(partial(server.answer, adapter, question), report)
+            outputs[name].append(
+                decode(given) if decode and isinstance(given, list) else str(given)
+            )
+    return marked(questions, outputs)
