@@ -109,13 +109,14 @@ def forms() -> None:
 
 
 def cost() -> None:
-    default = watched_run(DEFAULT_EXPERIMENT, "--set=seed=42")
-    shipping = watched_run("ship", FOLDER / "lora", data(100))
-    pairs = zip(("Seconds", "Peak RAM, MiB"), default, shipping, strict=True)
-    rows = (
-        [name, f"{one:,.0f}", f"{other:,.0f}", f"{other / one:.1f}"] for name, one, other in pairs
-    )
-    print_table(["", "A default run", "ship", "Ratio"], rows)
+    runs = {
+        "The default experiment": (DEFAULT_EXPERIMENT, "--set=seed=42"),
+        "A run of the LoRA": (FOLDER / "lora", data(100)),
+        "ship": ("ship", FOLDER / "lora", data(100)),
+    }
+    found = ((name, watched_run(*arguments)) for name, arguments in runs.items())
+    rows = ([name, f"{seconds:.0f}", f"{peak:,.0f}"] for name, (seconds, peak) in found)
+    print_table(["", "Seconds", "Peak RAM, MiB"], rows)
 
 
 def gates() -> None:

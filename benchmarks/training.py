@@ -4,16 +4,19 @@ import copy
 import time
 from collections.abc import Callable
 from itertools import accumulate
+from resource import RUSAGE_SELF, getrusage
+from statistics import fmean, stdev
 from typing import Any
 
 import torch
 from torch.profiler import profile
 
 from adapterbench.views.text import with_interval
+from adapterbench.worker.process import settle_allocator
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 from benchmarks.small_model import LORA
 
-MODEL, TOKENS, SECONDS = "HuggingFaceTB/SmolLM2-135M", 128, 60
+MODEL, TOKENS, SECONDS = "HuggingFaceTB/SmolLM2-135M", 128, 35
 
 
 def tensor_peak_mb(model: Any, work: Callable[[], object]) -> float:
@@ -54,6 +57,23 @@ def plain_peak_mb(model: Any, ids: torch.Tensor, **settings: Any) -> float:
     return tensor_peak_mb(model, lambda: [step() for _ in range(2)])
 
 
+def plain_loop(steps: dict[str, Callable[[], None]], title: str) -> dict[str, float]:
+    """The mean seconds of each one's step."""
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    faults = dict.fromkeys(steps, 0)
+    while sum(map(sum, times.values())) < SECONDS:
+        for name, step in steps.items():
+            started, before = time.perf_counter(), getrusage(RUSAGE_SELF).ru_minflt
+            step()
+            times[name].append(time.perf_counter() - started)
+            faults[name] += getrusage(RUSAGE_SELF).ru_minflt - before
+    ratios = [one / other for one, other in zip(*times.values(), strict=True)]
+    each = ", ".join(f"{name} {count // len(ratios):,}" for name, count in faults.items())
+    error = stdev(ratios) / len(ratios) ** 0.5
+    print(f"{title}: a ratio of {fmean(ratios):.3f} (SE {error:.3f}). Page faults a step: {each}.")
+    return {name: fmean(values) for name, values in times.items()}
+
+
 def main() -> None:
     from peft import get_peft_config, get_peft_model
     from transformers import AutoModelForCausalLM
@@ -68,22 +88,20 @@ def main() -> None:
     steps = {name: plain_stepper(model, ids) for name, model in models.items()}
     for step in 2 * list(steps.values()):
         step()
-    spent, rounds = dict.fromkeys(steps, 0.0), 0
-    while sum(spent.values()) < SECONDS:
-        rounds += 1
-        for name, step in steps.items():
-            started = time.perf_counter()
-            step()
-            spent[name] += time.perf_counter() - started
-    pairs = {
-        f"Step of {name}, s": (arms[name]["step_time"], spent[name] / rounds) for name in steps
-    }
+    spent = plain_loop(steps, "Plain loop")
+    settle_allocator()
+    plain_loop(steps, "The same, keeping freed memory as a run does")
+    pairs = {f"Step of {name}, s": (arms[name]["step_time"], spent[name]) for name in steps}
     ratio = arms["adapter"]["step_time"] / arms["full"]["step_time"]
     pairs["Their ratio"] = ratio, spent["adapter"] / spent["full"]
     pairs |= {f"Peak of {name}, MiB": (arms[name]["peak_memory_mb"], peaks[name]) for name in steps}
     print_table(
         ["", "training", "Plain loop", "Difference"],
         ([name, f"{a:.4g}", f"{b:.4g}", f"{a / b - 1:+.1%}"] for name, (a, b) in pairs.items()),
+    )
+    print(
+        "The adapter:",
+        with_interval(arms["adapter"]["change_pct"], arms["adapter"]["change_ci_pct"]),
     )
     print(
         "Control:", with_interval(arms["control"]["change_pct"], arms["control"]["change_ci_pct"])

@@ -169,7 +169,7 @@ def test_float32_on_a_gpu_keeps_the_scores_of_attention(experiment):
 
 def test_a_card_before_ampere_keeps_those_scores_in_half_precision(experiment, cli, in_process):
     folder = experiment(device="cuda", dtype="float16", sequence_length=256)
-    planned, old = (cli("fit", folder, "--json", *flag).json() for flag in ([], ["--old-card"]))
+    old, planned = (cli("fit", folder, "--json", *flag).json() for flag in (["--old-card"], []))
     scores_of_a_layer = 4 * 256 * 256 * 4 / 2**20
     assert old["training"]["peak_mb"] > planned["training"]["peak_mb"] + scores_of_a_layer
     assert planned["training"]["peak_on_old_card_mb"] == old["training"]["peak_mb"]

@@ -22,6 +22,7 @@ from adapterbench.worker.workloads.interface import Workload
 _HELD = {"cut_to_rank": 0.05, "as_lora": 0.05, "merged_unquantized": 1, "merged_dequantized": 1}
 _HELD_IF_QUANTIZED, _TO_BUILD = 0.5, 2
 _USABLE = 0.8
+_FEW_PROMPTS = 3
 
 
 def ship(experiment: Experiment, report: Report) -> None:
@@ -44,7 +45,9 @@ def _measure(group: Experiment, loaded: Loaded, apart: Sequence[Event], report: 
         memory_and_warm_up(bench, apart, report)
         count_steps(bench, report)
         time_in_lockstep(bench, report)
-        compare_outputs(bench, report)
+        # With answers to go by, a few prompts are enough to see whether an output moved.
+        few = {name: inputs[:_FEW_PROMPTS] for name, inputs in bench.requests.items()}
+        compare_outputs(replace(bench, requests=few) if group.examples else bench, report)
         measure_answers(bench, report)
 
 

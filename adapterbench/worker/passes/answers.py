@@ -69,14 +69,15 @@ def _score(bench: Bench, workload: Answering, questions: list[Question], report:
         report(Note(reason))
     losses, outputs = {}, {}
     for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
-        summed, starts = _read(workload, arm, questions, Progress("answer_loss", left), report)
+        stage = Progress("answer_loss", left)
+        summed, starts = _read(workload, arm, questions, stage, report)
         if not math.isfinite(sum(summed)):
             problem = f"The answer loss of {arm.name} is not finite."
             report(Note(f"{problem} Check its weights and the dtype."))
             continue
         losses[arm.name] = summed
         if not reason:
-            outputs[arm.name] = _completed(workload, arm, questions, starts, report)
+            outputs[arm.name] = _completed(workload, arm, questions, starts, stage, report)
     report(Answers(tokens=[len(question.answer) for question in questions], losses=losses))
     if outputs:
         report(marked(questions, outputs))
@@ -104,7 +105,12 @@ def _read(
 
 
 def _completed(
-    workload: Answering, arm: Arm, questions: list[Question], starts: list[str], report: Report
+    workload: Answering,
+    arm: Arm,
+    questions: list[Question],
+    starts: list[str],
+    stage: Progress,
+    report: Report,
 ) -> list[str]:
     """Generates those that may yet be right, and the wrong ones that will be shown."""
     pairs, outputs = list(enumerate(zip(questions, starts, strict=True))), list(starts)
@@ -114,7 +120,7 @@ def _completed(
     due = sorted(undecided.union(shown))
     # PEFT puts virtual tokens before the padding, which would change what is generated.
     for batch in _batches([len(questions[i].asked) for i in due], not virtual_tokens(arm.model)):
-        report(Progress("answering"))
+        report(stage)
         chosen = [due[place] for place in batch]
         texts = workload.generate_answers(arm.model, [questions[index] for index in chosen])
         for index, text in zip(chosen, texts, strict=True):

@@ -41,12 +41,14 @@ def ask_all(
     decode: Callable[[list[int]], str] | None,
     report: Report,
 ) -> Matches:
-    outputs: dict[str, list[str]] = {name: [] for name in arms}
+    outputs = {name: [""] * len(questions) for name in arms}
+    # A server's cache spares it the start that a prompt shares with the one before.
+    alike_together = sorted(enumerate(questions), key=lambda pair: pair[1].asked)
     for name, adapter in arms.items():
-        for question in questions:
+        for place, question in alike_together:
             report(Progress("answering"))
             given = retry_while_busy(partial(server.answer, adapter, question), report)
-            outputs[name].append(
+            outputs[name][place] = (
                 decode(given) if decode and isinstance(given, list) else str(given)
             )
     return marked(questions, outputs)
