@@ -24,7 +24,13 @@ FOUR_BITS = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 @pytest.fixture
 def ship(cli, in_process, scoring):
     def run(folder, *flags, data=True):
-        ran = cli("ship", folder, *(scoring if data else scoring[2:-1]), "--json", *flags)
+        ran = cli(
+            "ship",
+            folder,
+            *(scoring if data else [*scoring[1:-1], "--set=prompt_tokens=12"]),
+            "--json",
+            *flags,
+        )
         found = ran.json()
         return found | {"code": ran.code, "forms": {f["name"]: f for f in found.get("forms", ())}}
 

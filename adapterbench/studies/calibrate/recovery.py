@@ -50,7 +50,9 @@ def judge(
         passed = bounds is not None and bounds[0] <= truth <= bounds[1]
         found = dict(overhead(recovered))
         checks.append(Recovery(name=arm, planted_pct=round(truth, 3), passed=passed, **found))
-    return checks, _smallest_detectable(estimates)
+    # In a single generation, a cost that falls on a few steps cannot be told from noise.
+    even = [e for arm, e in zip(arms, estimates, strict=True) if not arm.endswith(SHAPES[1:])]
+    return checks, _smallest_detectable(even)
 
 
 def _smallest_detectable(estimates: Sequence[Estimate]) -> float | None:

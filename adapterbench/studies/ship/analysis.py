@@ -109,7 +109,8 @@ def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
     """None where the evidence is too weak. One measure that it fails by is enough."""
     verdicts = _by_exact_match(form, info) + _by_what_training_gained(form, info)
     difference = _quality(info, form.name).against_adapter
-    if False in verdicts:
+    is_not_finite = difference is not None and difference.unchanged is None
+    if False in verdicts or is_not_finite:
         return False
     if form.name == ADAPTER or (difference and difference.unchanged):
         return True
@@ -118,8 +119,7 @@ def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
 
 def _by_exact_match(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
     if not (change := change_in_matches(info, form.name, info, ADAPTER)):
-        # An arm whose loss is not finite gets no figures.
-        return [False] if scores(info, ADAPTER).exact_match is not None else []
+        return [None] if scores(info, ADAPTER).exact_match is not None else []
     return [False if change.is_below(0) else change.is_above(-_MATCH_MARGIN) or None]
 
 

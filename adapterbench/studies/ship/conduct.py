@@ -65,10 +65,8 @@ def _write(
         saved = next((event for event in events if isinstance(event, Saved)), None)
         if saved and not failure:
             report(Progress("reloading"))
-            reload, timeout = (
-                Reload(draft, saved, order.trust_remote_code),
-                order.settings.timeout_s,
-            )
+            reload = Reload(draft, saved, order.trust_remote_code)
+            timeout = order.settings.timeout_s
             failure = supervise(f"{__package__}.reloading:check", reload, relay, verbose, timeout)
         if failure:
             return failure.cause

@@ -3,8 +3,9 @@
 import math
 import shutil
 import subprocess
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -68,12 +69,8 @@ def write(experiment: Experiment, report: Report) -> None:
     )
     workload.prompter.tokenizer.save_pretrained(options["draft"])
     with _serving(workload, find_program(experiment.server.program), file) as server:
-        for prompt in (
-            each for group in workload.prompter.by_category().values() for each in group
-        ):
-            if not any(
-                server.tokenize(prompt.text, special) == prompt.ids for special in (True, False)
-            ):
+        for prompt in chain.from_iterable(workload.prompter.by_category().values()):
+            if prompt.ids not in (server.tokenize(prompt.text, add) for add in (True, False)):
                 raise InputError(
                     "llama.cpp would split text into other tokens than this tokenizer does. Write "
                     "the form merged, and convert that with llama.cpp's convert_hf_to_gguf.py."
@@ -85,7 +82,7 @@ def write(experiment: Experiment, report: Report) -> None:
 
 
 @contextmanager
-def _skipping(names: Sequence[str] | Mapping[str, str], report: Report) -> Iterator[None]:
+def _skipping(names: Iterable[str], report: Report) -> Iterator[None]:
     try:
         yield
     except Exception as error:
@@ -105,10 +102,8 @@ def _converted(bench: Bench, program: str, report: Report) -> dict[str, Path]:
     if getattr(config, "sliding_window", None):
         raise Unavailable("the base has a sliding window, which is not converted")
     assert bench.subject.adapted
-    model, tokenizer = (
-        merged_unquantized(bench.subject.adapted, workload),
-        workload.prompter.tokenizer,
-    )
+    model = merged_unquantized(bench.subject.adapted, workload)
+    tokenizer = workload.prompter.tokenizer
     for name, kind in GGUF_FORMS.items():
         with _skipping([name], report):
             file = scratch / f"{name}.gguf"
@@ -150,10 +145,8 @@ def _serving(workload: Any, program: str, file: Path) -> Iterator[LlamaServer]:
 
 def _score(bench: Bench, name: str, server: LlamaServer, file: Path, report: Report) -> None:
     workload: Any = bench.workload
-    questions = (
-        [] if bench.experiment.settings.untrained else questions_of(workload, 0, lambda event: None)
-    )
-    if questions and not why_no_exact_match(questions):
+    questions = questions_of(workload, 0, lambda event: None)
+    if questions and not (why_no_exact_match(questions) or bench.experiment.settings.untrained):
         report(ask_all(server, {name: None}, questions, workload.prompter.decode, report))
     divergence = _divergence(bench, server)
     ram = psutil.Process(server.pid).memory_info().rss / MIB

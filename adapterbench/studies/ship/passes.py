@@ -29,8 +29,8 @@ def ship(experiment: Experiment, report: Report) -> None:
     loaded, apart = load_and_weigh(experiment, report)
     shared, groups = experiment.arms[:2], _groups(experiment.arms[2:], loaded.workload)
     if len(groups) > 1:
-        apart_because = "The forms do not fit in memory together"
-        report(Note(f"{apart_because}, so they ran in {len(groups)} groups, each with the base."))
+        cause = "The forms do not fit in memory together"
+        report(Note(f"{cause}, so they ran in {len(groups)} groups, each with the base."))
     for group in groups:
         _measure(replace(experiment, study_arms=[*shared, *group]), loaded, apart, report)
     if experiment.options["gguf"]:

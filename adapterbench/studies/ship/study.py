@@ -61,6 +61,8 @@ def plan(
     if target:
         _require_free(target, str(write))
     experiment = of_experiment(load_one(path, overrides, trust_remote_code))
+    if write and experiment.settings.untrained:
+        raise experiment.error("random_weights", "there is no model to write. Turn it off.")
     known = [*(arm.name for arm in experiment.arms[1:]), *experiment.options["gguf"]]
     if form and form not in known:
         hint = suggest(form, known, f"It has {', '.join(known)}.")
