@@ -63,7 +63,7 @@ def test_the_model_comes_back_as_it_was(adapted, tokenizer, suite, fault):
 
     def hook(*_):
         calls.append(None)
-        if fault and len(calls) == 12:
+        if fault and len(calls) >= 12:
             raise fault
 
     model.get_input_embeddings().register_forward_hook(hook)

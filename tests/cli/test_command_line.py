@@ -32,7 +32,7 @@ def test_the_real_default_model(cli, repository, suite):
     for words in ("Its weights take 1.76 MiB. Peak RAM is", "results/lora--llama-r8.json"):
         assert words in run.said
     assert max(map(len, run.out.splitlines())) <= 80
-    assert "s left" in run.err.splitlines()[0]
+    assert "s left" in run.err.partition(": timing")[0]
     assert all(line.startswith("lora--llama-r8: ") for line in run.err.splitlines())
     assert "\x1b" not in run.out + run.err
     result = load(suite / "results" / "lora--llama-r8.json")

@@ -249,7 +249,7 @@ def test_a_change_is_against_the_first_and_a_candidate_can_be_beaten(judged):
     assert (b.change_pct, d.change_pct) == pytest.approx((20, -9.091), abs=0.001)
     assert [x.verdict for x in (b, c, d)] == ["slower", "same", "faster"]
     assert [x.beaten_by for x in (a, b, c, d)] == [[], ["a"], [], []]
-    assert "b is beaten on both time and loss by a." in screen_of(result)
+    assert "b is beaten on both time and quality by a." in screen_of(result)
     assert screen_of(result).splitlines()[2] == result.comparison.advice
 
 
@@ -259,7 +259,7 @@ def test_a_change_is_against_the_first_and_a_candidate_can_be_beaten(judged):
         ({"a": 20, "b": 5}, {"a": 2, "b": 1}, "b", "lowest loss, and no other is clearly faster"),
         ({"a": 25, "b": 0}, {"a": 1, "b": 2}, "a", "If speed matters more, b takes 20.0% less"),
         ({"a": 25, "b": 0}, {"a": 1, "b": 0.97}, "b", "no clear difference in loss"),
-        ({"a": 5, "b": 5}, {"a": 3.5, "b": 4}, None, "No candidate has a clearly lower loss"),
+        ({"a": 5, "b": 5}, {"a": 3.5, "b": 4}, None, "No candidate has clearly better answers"),
         ({"a": 25, "b": 0}, None, "b", "it takes 20.0% less time than a"),
         ({"a": 5, "b": 5}, None, None, "Take either"),
     ],

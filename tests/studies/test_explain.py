@@ -99,9 +99,11 @@ def test_parts_add_up_and_survive_a_burst(seed, modules, steps):
     costs, whole, inside = rng.uniform(0.05, 0.2, modules), [], []
     for run in range(8):
         base, arm = (own * rng.lognormal(0, 0.005, (steps, modules)) for own in (1, 1 + costs))
-        arm[0, 0] *= 30 if run == 3 else 1
+        lost = {0: 29.0} if run == 3 else {}
+        arm[0, 0] += lost.get(0, 0)
         times = {"decode": {"base": base.tolist(), "adapter": arm.tolist()}}
-        inside.append(Generation("short", 0, 1, times))
+        waits = {"decode": {"base": {}, "adapter": lost}}
+        inside.append(Generation("short", 0, 1, times, waits=waits))
         whole.append(inside[-1])
     found = Attribution(whole, inside, ["decode"], "adapter")
     parts = [found.part([index]).value for index in range(modules)]

@@ -162,8 +162,9 @@ def test_a_suite_with_each_kind_of_change(experiment, checkout, cli):
     assert "torch_compile" in found["compiled"]["skipped"]
 
 
-def test_the_oldest_release_and_what_it_lacks(experiment, tiny_model, cli, tmp_path):
+def test_the_oldest_release_and_what_it_lacks(experiment, tiny_model, cli, tmp_path, monkeypatch):
     """A saved config holds every field of today's PEFT, which are harmless at their defaults."""
+    monkeypatch.setattr("adapterbench.studies.versions.analysis.trend_warnings", lambda _: ())
     trained = save_adapter("trained", tiny_model, LoraConfig(task_type="CAUSAL_LM"), steps=1)
     method = experiment({"peft_type": "HIRA"}, "hira/tiny")
     field = experiment(LORA | {"lora_ga_config": {"direction": "ArB2r"}}, "field/tiny")

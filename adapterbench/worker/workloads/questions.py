@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
 
 from adapterbench.experiment.conversations import as_plain_text
 from adapterbench.experiment.prompts import Example
@@ -27,7 +26,7 @@ class Questioner:
         found = Question(asked.text, asked.ids, prompt, tokens, expected, ends=self._ends)
         if not self._prompter.is_chat(example.prompt):
             return replace(found, ends_with_its_line=True)
-        lead, end = self._frame_of_a_turn
+        lead, end = self._frame_of_its_turn(example)
         ends = (*self._ends, *end.split()[:1])
         found = replace(found, lead=lead, ends=ends, ends_with_its_line=end.isspace())
         if isinstance(answer, dict) and answer.get("tool_calls"):
@@ -41,9 +40,8 @@ class Questioner:
         lead = prompter.decode(prompter.target(_MARK)).partition(_MARK)[0].strip()
         return Question(asked.text, asked.ids, asked.ids, tokens, answer.strip(), lead, self._ends)
 
-    @cached_property
-    def _frame_of_a_turn(self) -> tuple[str, str]:
+    def _frame_of_its_turn(self, example: Example) -> tuple[str, str]:
         """What the chat template writes before an answer, and after it."""
-        answer = self._prompter.continued(Example([{"role": "user", "content": "Hi"}], _MARK))[1]
+        answer = self._prompter.continued(Example(example.prompt, _MARK))[1]
         lead, _, end = self._prompter.decode(answer).partition(_MARK)
         return lead.strip(), end

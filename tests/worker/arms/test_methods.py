@@ -14,6 +14,7 @@ from adapterbench.errors import InputError
 from adapterbench.experiment import load_one
 from adapterbench.experiment.suite import experiment_name
 from adapterbench.worker.arms import methods
+from adapterbench.worker.marking import Question
 from adapterbench.worker.passes.bench import set_up
 from benchmarks.methods import save_changed, shipped_text_generation
 from benchmarks.small_model import LORA, PREFIX
@@ -70,7 +71,8 @@ def test_saved_weights_give_pefts_own_output_and_leave_the_base_alone(
     assert torch.allclose(logits["adapter"], expected, atol=1e-4)
     assert torch.allclose(logits.get("merged", expected), expected, atol=1e-3)
     with set_up(load_one(own), ignore) as bench:
-        answer = bench.workload.answer_logits(bench.subject.model, IDS[:5], [*IDS[5:], 9])
+        question = Question("", IDS[:5], IDS[:5], IDS[5:])
+        [answer] = bench.workload.answer_logits(bench.subject.model, [question])
     assert torch.allclose(answer, expected[4:], atol=1e-4)
 
 

@@ -59,9 +59,11 @@ def test_only_one_arm_runs_at_a_time(experiment):
 
     def record(bench):
         def logged(arm):
-            return replace(
-                arm, run=lambda _, request, callbacks: log.append((arm.name, request.size))
-            )
+            def run(model, request, callbacks):
+                log.append((arm.name, request.size))
+                arm.run(model, request, callbacks)
+
+            return replace(arm, run=run)
 
         bench.arms[:] = map(logged, bench.arms)
 

@@ -67,9 +67,10 @@ def folder(experiment):
     )
 
 
-@pytest.mark.parametrize(("busy_slices", "generations"), [(0, 4), (8, 5), (40, 9)])
-def test_it_samples_on_until_enough_was_undisturbed(machine, folder, cli, busy_slices, generations):
-    machine.waits = itertools.chain([0.5] * busy_slices, itertools.repeat(0))
+@pytest.mark.parametrize(("busy", "generations"), [(0, 4), (1, 5), (5, 9)])
+def test_it_samples_on_until_enough_was_undisturbed(machine, folder, cli, busy, generations):
+    marks_of_a_generation = 2 * (4 + 1)
+    machine.waits = itertools.chain([0.5] * busy * marks_of_a_generation, itertools.repeat(0))
     [result] = cli(folder(), "--json").json()["results"]
     assert result["headline"]["adapter"]["overhead_pct"] == pytest.approx(10)
     assert result["generation_info"]["sampling"]["generations"] == generations

@@ -112,8 +112,8 @@ def test_a_cost_in_one_part_shows_in_that_part_only(task, model, module, phase, 
     now = [0.0]
     with set_up(load_one(task(model, arms=["control"])), ignore) as bench:
         planted = plant_inside(bench.arms[0], module, lambda _: now.append(now[-1] + 1))
-        engine = InProcess(clock=lambda: now[-1])
-        bench = replace(bench, arms=[*bench.arms, planted], engine=engine)
+        timer = InProcess(clock=lambda: now[-1])
+        bench = replace(bench, arms=[*bench.arms, planted], timer=timer)
         generation, _ = time_once(bench, next(iter(bench.requests.values()))[0])
     spent = {
         (name, arm): total
