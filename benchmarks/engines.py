@@ -87,6 +87,7 @@ def one_after_the_other(budget: float) -> float:
 
 def repeats(runs: int, budget: float, baseline: bool) -> None:
     settings = ["engine=llama.cpp", 'arms=["adapter","control"]', f"time_budget_s={budget}"]
+    settings.append("lora_off=false")
     paired, apart, held = [], [], 0
     print_table(["Adapter", "Decode", "Control", "One after the other"], [])
     for _ in range(runs):

@@ -83,6 +83,9 @@ def train(kind: str, folder: Path, chosen: list[Row], early: int) -> None:
 
 @torch.no_grad()
 def right_answers(model: Any, chosen: list[Row], reader: str | Path = MODEL) -> int:
+    if getattr(model, "is_loaded_in_8bit", False) and len(chosen) > 1:
+        # Its answer to one row would depend on the others in the batch.
+        return sum(right_answers(model, [row], reader) for row in chosen)
     tokenizer: Any = hf.AutoTokenizer.from_pretrained(reader, padding_side="left")
     inputs = tokenizer(_prompts(tokenizer, chosen), padding=True, return_tensors="pt")
     made = model.eval().generate(**inputs, max_new_tokens=4, do_sample=False)

@@ -1,91 +1,164 @@
 """Figures under load. Rounds are the repeats, since requests in one block slow each other."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import compress
 from statistics import fmean
 
 import numpy as np
 
+from adapterbench.analysis.enabling import between_processes
 from adapterbench.analysis.raw import significant
+from adapterbench.experiment.arms import LORA_OFF
+from adapterbench.experiment.settings import LatencyTarget
 from adapterbench.schema.concurrency import LoadFigure, UnderLoad
-from adapterbench.schema.messages import LOAD, LoadBlock, Measurements
+from adapterbench.schema.messages import LOAD, TRAFFIC, LoadBlock, Measurements, RateEnded
 from adapterbench.stats.compare import jackknife
 from adapterbench.stats.estimate import Estimate, Interval
 from adapterbench.stats.pairs import Array, Mask
 from adapterbench.stats.samples import BASE
 
-Statistic = Callable[[Sequence[LoadBlock]], float]
+Blocks = Sequence[LoadBlock]
+"""Of one arm at one load, by round."""
+Statistic = Callable[[Blocks], float]
+_FEWEST_FOR_A_P99 = 100
 
 
-def under_load(measured: Measurements) -> list[UnderLoad] | None:
-    rows, events = [], measured.timed(LOAD)
-    for clients in dict.fromkeys(event.generation.size for event in events):
-        rounds = [event.outputs for event in events if event.generation.size == clients]
-        for arm, block in rounds[0].items():
-            figure, decodes = partial(_figure, rounds, arm), bool(_gaps([block]))
-            rows.append(
-                UnderLoad(
-                    clients=clients,
-                    arm=arm,
-                    adapters=block.adapters,
-                    rounds=len(rounds),
-                    time_to_first_token=figure(_first_token),
-                    time_between_tokens=figure(_mean_gap) if decodes else None,
-                    time_between_tokens_p99=figure(_long_gap) if decodes else None,
-                    tokens_per_second=figure(_throughput),
-                )
-            )
-    return rows or None
+def under_load(
+    measured: Measurements, target: LatencyTarget | None = None
+) -> list[UnderLoad] | None:
+    rows: list[UnderLoad] = []
+    between = between_processes(measured)
+    for clients, by_arm in _blocks(measured, LOAD).items():
+        rows += (row.model_copy(update={"clients": int(clients)}) for row in _rows(by_arm, between))
+    for rate, by_arm in blocks_by_rate(measured).items():
+        for row in _rows(by_arm, between * _amplification(by_arm, measured)):
+            row.request_rate = rate
+            if target:
+                row.within_target = significant(fmean(strains(by_arm[row.arm], target) <= 1))
+            rows.append(row)
+    for end in measured.of_kind(RateEnded):
+        rate, adapters = end.request_rate, end.adapters
+        rows.append(UnderLoad(request_rate=rate, arm=end.arm, adapters=adapters, ended=end.cause))
+    return sorted(rows, key=lambda row: row.request_rate or 0) or None
 
 
-def _first_token(blocks: Sequence[LoadBlock]) -> float:
-    return fmean(times[0] for block in blocks for times in block.requests)
+def blocks_by_rate(measured: Measurements) -> dict[float, dict[str, list[LoadBlock]]]:
+    """Without the arms that did not last through a rate."""
+    found = _blocks(measured, TRAFFIC)
+    for end in measured.of_kind(RateEnded):
+        found.get(end.request_rate, {}).pop(end.arm, None)
+    return found
 
 
-def _gaps(blocks: Sequence[LoadBlock]) -> list[float]:
+def strains(blocks: Blocks, target: LatencyTarget) -> Array:
+    """For each request, its latency as a share of the target, by the limit that it is nearer to."""
+    first, between = (
+        (limit or np.inf) / 1000 for limit in (target.first_token_ms, target.between_tokens_ms)
+    )
+    requests = (times for block in blocks for times in block.requests)
+    return np.array([max(t[0] / first, fmean(t[1:] or [0]) / between) for t in requests])
+
+
+def with_interval(blocks: Blocks, statistic: Statistic) -> tuple[float, Interval | None]:
+    return _of_rounds(lambda kept: statistic(list(compress(blocks, kept))), len(blocks))
+
+
+def _blocks(measured: Measurements, purpose: str) -> dict[float, dict[str, list[LoadBlock]]]:
+    found: dict[float, dict[str, list[LoadBlock]]] = {}
+    for event in measured.timed(purpose):
+        by_arm = found.setdefault(float(event.generation.category), {})
+        for arm, block in event.outputs.items():
+            if block:
+                by_arm.setdefault(arm, []).append(block)
+    return found
+
+
+def _amplification(by_arm: dict[str, list[LoadBlock]], measured: Measurements) -> float:
+    """A queue magnifies a difference in speed, about as much as it stretches a request."""
+    if LORA_OFF not in by_arm:
+        return 1.0
+    loaded = fmean(sum(times) for block in by_arm[LORA_OFF] for times in block.requests)
+    return 1 + loaded / fmean(generation.total(BASE) for generation in measured.generations)
+
+
+def _rows(by_arm: dict[str, list[LoadBlock]], between: float) -> Iterator[UnderLoad]:
+    for arm, blocks in by_arm.items():
+        base = None if arm == BASE else by_arm.get(BASE)
+        figure = partial(_figure, blocks, base, between if arm == LORA_OFF else 0.0)
+        count = sum(len(block.requests) for block in blocks)
+        row = UnderLoad(
+            arm=arm,
+            adapters=blocks[0].adapters,
+            rounds=len(blocks),
+            requests=count,
+            time_to_first_token=figure(_mean(_first_tokens)),
+            time_to_first_token_p90=figure(_percentile(_first_tokens, 90)),
+            tokens_per_second=figure(partial(_a_second, len)),
+            requests_per_second=figure(partial(_a_second, lambda times: 1)),
+        )
+        if count >= _FEWEST_FOR_A_P99:
+            row.time_to_first_token_p99 = figure(_percentile(_first_tokens, 99))
+        if all(_gaps([block]) for block in blocks):
+            row.time_between_tokens = figure(_mean(_gaps))
+            row.time_between_tokens_p99 = figure(_percentile(_gaps, 99))
+        yield row
+
+
+def _first_tokens(blocks: Blocks) -> list[float]:
+    return [times[0] for block in blocks for times in block.requests]
+
+
+def _gaps(blocks: Blocks) -> list[float]:
     return [gap for block in blocks for times in block.requests for gap in times[1:]]
 
 
-def _mean_gap(blocks: Sequence[LoadBlock]) -> float:
-    return fmean(_gaps(blocks))
+def _mean(values: Callable[[Blocks], list[float]]) -> Statistic:
+    return lambda blocks: fmean(values(blocks))
 
 
-def _long_gap(blocks: Sequence[LoadBlock]) -> float:
-    return float(np.percentile(_gaps(blocks), 99))
+def _percentile(values: Callable[[Blocks], list[float]], which: int) -> Statistic:
+    return lambda blocks: float(np.percentile(values(blocks), which))
 
 
-def _throughput(blocks: Sequence[LoadBlock]) -> float:
-    tokens = sum(len(times) for block in blocks for times in block.requests)
-    return tokens / sum(block.seconds for block in blocks)
+def _a_second(count: Callable[[list[float]], int], blocks: Blocks) -> float:
+    done = sum(count(times) for block in blocks for times in block.requests)
+    return done / max(sum(block.seconds for block in blocks), 1e-9)
 
 
-def _figure(rounds: Sequence[dict[str, LoadBlock]], arm: str, statistic: Statistic) -> LoadFigure:
-    def logarithms(kept: Mask) -> Array:
-        own, base = (
-            max(statistic([blocks[name] for blocks in compress(rounds, kept)]), 1e-9)
-            for name in (arm, BASE)
-        )
-        return 100 * np.log([own, own / base])
+def _figure(own: Blocks, base: Blocks | None, between: float, statistic: Statistic) -> LoadFigure:
+    value, bounds = with_interval(own, statistic)
+    figure = LoadFigure(value=value, value_ci=bounds)
+    if base:
 
-    whole = logarithms(np.ones(len(rounds), dtype=bool))
-    moves = jackknife(logarithms, len(rounds)).T if len(rounds) > 1 else (None, None)
-    (value, value_ci), (ratio, ratio_ci) = map(_unlogged, whole, moves)
-    figure = LoadFigure(value=value, value_ci=value_ci)
-    if arm != BASE:
+        def ratio_among(kept: Mask) -> float:
+            ours, theirs = (statistic(list(compress(blocks, kept))) for blocks in (own, base))
+            return ours / max(theirs, 1e-9)
+
+        ratio, bounds = _of_rounds(ratio_among, len(own), between)
         figure.change_pct = _percent(ratio)
-        figure.change_ci_pct = ratio_ci and (_percent(ratio_ci[0]), _percent(ratio_ci[1]))
+        figure.change_ci_pct = bounds and (_percent(bounds[0]), _percent(bounds[1]))
     return figure
 
 
-def _unlogged(logarithm: float, moves: Array | None) -> tuple[float, Interval | None]:
+def _of_rounds(
+    among: Callable[[Mask], float], rounds: int, between: float = 0.0
+) -> tuple[float, Interval | None]:
+    """A value above zero, with an interval that is even in its logarithm."""
+
+    def logarithm(kept: Mask) -> Array:
+        return 100 * np.log([max(among(kept), 1e-9)])
+
     def plain(value: float) -> float:
         return significant(float(np.exp(min(value / 100, 50))))
 
-    half = None
-    if moves is not None:
-        half = Estimate(0.0, float(moves @ moves), len(moves) - 1).half_width()
-    return plain(logarithm), (plain(logarithm - half), plain(logarithm + half)) if half else None
+    [whole] = logarithm(np.ones(rounds, dtype=bool))
+    if rounds == 1:
+        return plain(whole), None
+    [moves] = jackknife(logarithm, rounds).T
+    estimate = Estimate(0.0, float(moves @ moves), len(moves) - 1, between_runs=between or None)
+    half = estimate.half_width() or 0.0
+    return plain(whole), (plain(whole - half), plain(whole + half))
 
 
 def _percent(ratio: float) -> float:

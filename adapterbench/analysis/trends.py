@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from adapterbench.schema.messages import TIMING, Measurements, Timed
+from adapterbench.schema.messages import TIMING, TRAFFIC, Measurements, Timed
 from adapterbench.stats import trends
 from adapterbench.stats.disturbance import waits_for_itself
 from adapterbench.stats.samples import BASE, Generation
@@ -16,7 +16,8 @@ def trend_warnings(measured: Measurements) -> Iterator[str]:
         generations = [event.generation for event in measured.timed(purpose)]
         if purpose == TIMING:
             yield from _warnings(generations)
-        elif len(generations[0].arms) > 1:
+        # The time of a block of traffic follows its schedule.
+        elif len(generations[0].arms) > 1 and purpose != TRAFFIC:
             where = purpose.replace("_", " ")
             yield from (f"In the {where} pass: {text}" for text in _warnings(generations))
 

@@ -56,6 +56,10 @@ def command(
     api_key_env: Annotated[
         str | None, typer.Option(metavar="NAME", help="The variable that holds that server's key.")
     ] = None,
+    base_endpoint: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="A second server with LoRA off. It gets the same key."),
+    ] = None,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -92,7 +96,9 @@ def command(
     from adapterbench.runner.selection import select
 
     overrides, points = parse_assignments(assignments or []), parse_sweeps(sweeps or [])
-    server = ServerOptions(llama_server, endpoint, base_name, adapter_name or (), api_key_env)
+    server = ServerOptions(
+        llama_server, endpoint, base_name, adapter_name or (), api_key_env, base_endpoint
+    )
     overrides += server.layers()
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
     selection.experiments[:] = [replace(each, server=server) for each in selection.experiments]

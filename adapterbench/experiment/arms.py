@@ -9,6 +9,8 @@ from adapterbench.experiment.forms import Transform, form_named
 from adapterbench.experiment.settings import BenchmarkConfig
 
 ADAPTER, FULL = "adapter", "full"
+LORA_OFF, LORA_OFF_AGAIN = "lora-off", "lora-off-again"
+"""The base in servers of its own, which have no adapter."""
 NEED_AN_ADAPTER = (ADAPTER, "merged")
 
 

@@ -27,7 +27,9 @@ def _errors(experiment: Experiment) -> Iterator[InputError]:
                 where = f"category_generation_params.{category}.{key}"
                 yield experiment.error(where, f"{cannot} It decodes greedily.")
     else:
-        for key in filter(experiment.chose, ("gguf_model", "gguf_adapter", "concurrency")):
+        for key in filter(
+            experiment.chose, ("gguf_model", "gguf_adapter", "concurrency", "request_rate")
+        ):
             yield experiment.error(key, 'needs a server. Set engine to "llama.cpp".')
     if experiment.adapter:
         yield from engine.check_adapter(experiment.adapter)

@@ -17,9 +17,11 @@ _NEEDS = {
     "quality_tokens": "quality",
     "general_text": "quality",
     "answer_samples": "dataset",
-    "mixed_adapters": "concurrency",
+    "mixed_adapters": "concurrency or request_rate",
+    "traffic_s": "request_rate",
+    "popularity_skew": "request_rate",
 }
-"""A setting, and the one that must be on for it to have an effect."""
+"""A setting, and what must be on for it to have an effect."""
 
 
 def idle_on_the_command_line(
@@ -38,5 +40,6 @@ def idle_on_the_command_line(
             yield f"{layer.source}: {key}: has no effect without {_NEEDS[key]}."
 
 
-def _is_off(experiment: Experiment, key: str) -> bool:
-    return getattr(experiment.settings, key) in (None, False, "off")
+def _is_off(experiment: Experiment, keys: str) -> bool:
+    values = (getattr(experiment.settings, key) for key in keys.split(" or "))
+    return all(value in (None, False, "off") for value in values)

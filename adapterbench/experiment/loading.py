@@ -100,7 +100,9 @@ def inspect_folder(
         )
     with noting(problems):
         warnings += check_engine(experiment)
-    if experiment.engine.served or experiment.settings.pairing == "run":
+    in_whole_turns = experiment.engine.served or experiment.settings.pairing == "run"
+    # With request rates, the time goes to those.
+    if in_whole_turns and not experiment.settings.request_rate:
         experiment = experiment.with_long_budget()
     experiment = replace(experiment, warnings=[*warnings, *experiment.warnings])
     return replace(experiment, trust_remote_code=trust_remote_code), problems

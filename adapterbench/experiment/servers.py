@@ -17,20 +17,25 @@ class ServerOptions:
     adapter_names: Sequence[str] = ()
     key_variable: str | None = None
     """The environment variable that holds the endpoint's key. No other key is ever sent."""
+    base_url: str | None = None
+    """A second server, with LoRA off. It gets the same key."""
 
     def layers(self) -> list[Layer]:
         """The engine that these options imply. Raises `InputError` for some that do not fit."""
         if self.url is None:
-            if self.base_name or self.adapter_names or self.key_variable:
+            if self.base_name or self.adapter_names or self.key_variable or self.base_url:
                 raise InputError(
-                    "--base-name, --adapter-name and --api-key-env need --endpoint URL."
+                    "--base-name, --adapter-name, --api-key-env and --base-endpoint need "
+                    "--endpoint URL."
                 )
             return [Layer("--llama-server", {"engine": "llama.cpp"})] if self.program else []
         if self.program:
             raise InputError("--endpoint and --llama-server are both set. Keep one.")
         if not (self.base_name and self.adapter_names):
             raise InputError("--endpoint needs --base-name and --adapter-name, as served.")
-        _check_address(self.url)
+        _check_address("--endpoint", self.url)
+        if self.base_url is not None:
+            _check_address("--base-endpoint", self.base_url)
         if self.key_variable is not None and not self.key():
             # The name is not repeated, since it may be the key itself.
             raise InputError("--api-key-env: no such variable is set. Give its name, without a $.")
@@ -40,7 +45,7 @@ class ServerOptions:
         return os.environ.get(self.key_variable or "", "").strip()
 
 
-def _check_address(url: str) -> None:
+def _check_address(option: str, url: str) -> None:
     """The errors do not repeat it, since it may hold a password."""
     try:
         parts = urlsplit(url)
@@ -48,6 +53,6 @@ def _check_address(url: str) -> None:
     except ValueError:
         sound = False
     if not sound:
-        raise InputError("--endpoint: give an address such as http://localhost:8000.")
+        raise InputError(f"{option}: give an address such as http://localhost:8000.")
     if "@" in parts.netloc or parts.query:
-        raise InputError("--endpoint: give no password or query. For a key, use --api-key-env.")
+        raise InputError(f"{option}: give no password or query. For a key, use --api-key-env.")

@@ -54,6 +54,8 @@ Beams = Annotated[Whole, Field(ge=1, le=1024)]
 Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
 BatchSize = Annotated[Whole, Field(ge=1, le=4096)]
 AdapterCount = Annotated[Whole, Field(ge=1, le=1024)]
+Rate = Annotated[float, Field(ge=0.01, le=1000)]
+_MOST_REQUESTS = 100_000
 Task = Literal[
     "text-generation", "seq2seq", "image-text-to-text", "speech-to-text", "forward", "text-to-image"
 ]
@@ -152,6 +154,20 @@ class Composition(_Strict):
     pixel_shuffle_factor: Annotated[Whole, Field(ge=1, le=64)] = 2
 
 
+class LatencyTarget(_Strict):
+    """It holds if `share` of the requests meet both limits."""
+
+    first_token_ms: Annotated[float, Field(gt=0)] | None = None
+    between_tokens_ms: Annotated[float, Field(gt=0)] | None = None
+    share: Annotated[float, Field(ge=0.5, le=0.999)] = 0.9
+
+    @model_validator(mode="after")
+    def _has_a_limit(self) -> Self:
+        if not (self.first_token_ms or self.between_tokens_ms):
+            raise ValueError("give first_token_ms, between_tokens_ms or both")
+        return self
+
+
 class BenchmarkConfig(_Strict):
     """Validated settings. Their defaults are in `default_benchmark_params.json` alone."""
 
@@ -217,7 +233,12 @@ class BenchmarkConfig(_Strict):
     energy_block_s: Measuring[Annotated[float, Field(ge=1, le=3600)]]
     adapter_counts: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)]]
     concurrency: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)] | None]
+    request_rate: Measuring[Annotated[list[Rate], Field(min_length=1, max_length=8)] | None]
+    traffic_s: Measuring[Seconds]
+    latency_target: Measuring[LatencyTarget | None]
     mixed_adapters: Measuring[AdapterCount]
+    popularity_skew: Measuring[Annotated[float, Field(ge=0, le=10)]]
+    lora_off: Measuring[bool]
     request_timeout_s: Incidental[Seconds]
 
     def __init__(self, /, **values: Any) -> None:
@@ -237,14 +258,16 @@ class BenchmarkConfig(_Strict):
             raise ValueError("use auto, cpu, mps, cuda or xpu, or one GPU such as cuda:1")
         return device
 
-    @field_validator("images", "audio", "adapter_counts", "concurrency", mode="before")
+    @field_validator(
+        "images", "audio", "adapter_counts", "concurrency", "request_rate", mode="before"
+    )
     @classmethod
     def _one_or_many(cls, value: Any) -> Any:
-        return [value] if isinstance(value, str | int) else value
+        return [value] if isinstance(value, str | int | float) else value
 
-    @field_validator("adapter_counts", "concurrency")
+    @field_validator("adapter_counts", "concurrency", "request_rate")
     @classmethod
-    def _in_order(cls, counts: list[int] | None) -> list[int] | None:
+    def _in_order(cls, counts: list[float] | None) -> list[float] | None:
         return counts and sorted(set(counts))
 
     @field_validator("arms")
@@ -271,11 +294,25 @@ class BenchmarkConfig(_Strict):
                 "precision_pct, time_budget_s: an aim may be out of reach, so it needs a budget. "
                 "Set time_budget_s"
             )
+        if self.latency_target and not self.request_rate:
+            raise ValueError(
+                "latency_target, request_rate: a target needs rates to try. Set request_rate, "
+                "as in [1, 2, 4]"
+            )
+        if max(self.request_rate or [0]) * self.traffic_s > _MOST_REQUESTS:
+            raise ValueError(
+                f"request_rate, traffic_s: an arm would get over {_MOST_REQUESTS:,} requests at "
+                "one rate. Lower one of them"
+            )
         return self
 
     @property
     def quantized(self) -> bool:
         return self.use_4bit or self.use_8bit
+
+    @property
+    def under_load(self) -> bool:
+        return bool(self.concurrency or self.request_rate)
 
     @property
     def untrained(self) -> bool:

@@ -2,7 +2,9 @@
 
 from adapterbench.analysis.advice import advise
 from adapterbench.analysis.concurrency import under_load
+from adapterbench.analysis.enabling import cost_of_enabling
 from adapterbench.analysis.figures import generation_info
+from adapterbench.analysis.highest_rates import highest_rates
 from adapterbench.analysis.raw import significant
 from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import AdapterInfo, GenerationInfo
@@ -58,7 +60,9 @@ def assemble(
             peft_config=without_local_paths(config, root),
             benchmark_config=settings,
         ),
-        concurrency=under_load(measured),
+        concurrency=under_load(measured, experiment.settings.latency_target),
+        highest_rates=highest_rates(measured, experiment.settings.latency_target),
+        enabling_lora=cost_of_enabling(measured, experiment.subject),
         generation_info=figures,
         meta_info=MetaInfo(
             **measured.model.model_dump(exclude={"model_id"}),

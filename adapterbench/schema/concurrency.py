@@ -1,6 +1,6 @@
-"""The section that the setting `concurrency` adds to a result."""
+"""The sections that a server adds to a result: under load, and the cost of enabling LoRA."""
 
-from adapterbench.schema.sections import Section
+from adapterbench.schema.sections import Overhead, Section
 from adapterbench.stats.estimate import Interval
 
 
@@ -14,11 +14,44 @@ class LoadFigure(Section):
 
 
 class UnderLoad(Section):
-    clients: int
+    """It has either `clients` or `request_rate`."""
+
+    clients: int | None = None
+    request_rate: float | None = None
     arm: str
     adapters: int
-    rounds: int
-    time_to_first_token: LoadFigure
+    rounds: int = 0
+    requests: int | None = None
+    ended: str | None = None
+    """Why it has no figures."""
+    time_to_first_token: LoadFigure | None = None
+    time_to_first_token_p90: LoadFigure | None = None
+    time_to_first_token_p99: LoadFigure | None = None
     time_between_tokens: LoadFigure | None = None
     time_between_tokens_p99: LoadFigure | None = None
-    tokens_per_second: LoadFigure
+    tokens_per_second: LoadFigure | None = None
+    requests_per_second: LoadFigure | None = None
+    within_target: float | None = None
+    """The share of its requests that met `latency_target`."""
+
+
+class HighestRate(Section):
+    """In requests a second. The limit of its range is None where no rate tried was high enough."""
+
+    arm: str
+    adapters: int
+    request_rate: float | None = None
+    """None if the lowest rate tried missed the target."""
+    is_least: bool = False
+    """The target held at every rate that has a figure, so the highest lies above."""
+    range: tuple[float, float | None]
+
+
+class Enabling(Section):
+    enabling: Overhead
+    """The base in the server with LoRA on, against the base in one with LoRA off."""
+    using: Overhead | None = None
+    total: Overhead | None = None
+    control: Overhead | None = None
+    """Of two servers with LoRA off."""
+    between_processes_sd: float

@@ -24,7 +24,8 @@ from adapterbench.stats.samples import Generation
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
 TIMING = "timing"
 """The purpose of the samples that a command's own overheads come from."""
-LOAD = "load"
+LOAD, TRAFFIC, ENABLING = "load", "traffic", "enabling"
+"""A number of clients at once, requests at a rate, and a server with LoRA off."""
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
@@ -186,6 +187,17 @@ class LoadBlock(Message):
     adapters: int
     seconds: float
     requests: list[list[float]]
+
+
+class RateEnded(Message):
+    """An arm gets no figure at this rate, and is sent no higher one."""
+
+    request_rate: float
+    arm: str
+    adapters: int
+    cause: str
+    capacity: float | None = None
+    """The requests a second that a server got through while it fell behind."""
 
 
 class Stopped(Message):

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from adapterbench.schema.calibration import Calibration
 from adapterbench.schema.comparison import Comparison
-from adapterbench.schema.concurrency import UnderLoad
+from adapterbench.schema.concurrency import Enabling, HighestRate, UnderLoad
 from adapterbench.schema.explanation import Explanation
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.run import MetaInfo, RunInfo
@@ -36,6 +36,8 @@ class Result(Section):
     training: Training | None = None
     fit: Fit | None = None
     concurrency: list[UnderLoad] | None = None
+    highest_rates: list[HighestRate] | None = None
+    enabling_lora: Enabling | None = None
     generation_info: GenerationInfo = GenerationInfo()
     meta_info: MetaInfo = MetaInfo()
 

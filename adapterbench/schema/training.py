@@ -58,6 +58,9 @@ class Prediction(Section):
     new_tokens: int | None = None
     fits: bool | None = None
     largest_batch: int | None = None
+    adapters: int | None = None
+    """How many are loaded, where --adapters gave a number."""
+    further_request_mb: float | None = None
     savings: dict[str, Saving] = {}
 
 

@@ -87,6 +87,17 @@ def difference(old: Estimate, new: Estimate) -> Estimate:
     return Estimate(value, variance, freedom, between_runs=between, lowest=-math.inf)
 
 
+def compounded(one: Estimate, other: Estimate) -> Estimate:
+    """Of one overhead on top of another, from separate samples."""
+    first, second = 1 + one.value / 100, 1 + other.value / 100
+    value = 100 * (first * second - 1)
+    if one.variance is None or other.variance is None:
+        return Estimate(value)
+    variance = second**2 * one.variance + first**2 * other.variance
+    between = math.hypot(second * one.between, first * other.between)
+    return Estimate(value, variance, pooled_freedom([one, other]), between_runs=between)
+
+
 def pooled_freedom(estimates: Sequence[Estimate]) -> float:
     """Welch's degrees of freedom for a sum."""
     variances = [(e.variance or 0.0, e.degrees_of_freedom) for e in estimates]

@@ -1,9 +1,6 @@
 """The tables of one result, for the terminal and the page alike."""
 
-from collections.abc import Sequence
-
 from adapterbench.experiment.arms import ADAPTER
-from adapterbench.schema.concurrency import LoadFigure, UnderLoad
 from adapterbench.schema.generation import ArmFigures, Consumption, GenerationInfo
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.views.document import Grid
@@ -16,15 +13,7 @@ from adapterbench.views.text import (
     percent,
     rough,
     share,
-    with_interval,
 )
-
-LOAD_FIGURES = {
-    "time_to_first_token": ("First token", "ms"),
-    "time_between_tokens": ("Between tokens", "ms"),
-    "time_between_tokens_p99": ("Between, p99", "ms"),
-    "tokens_per_second": ("Tokens/s", "tokens a second"),
-}
 
 
 def spoken(name: str) -> str:
@@ -83,23 +72,6 @@ def by_arm(info: GenerationInfo) -> Grid:
             if arm.total_time is not None
         ]
     )
-
-
-def by_load(rows: Sequence[UnderLoad] | None) -> Grid:
-    """The base's own figure, and each other arm's change against it."""
-
-    def cell(figure: LoadFigure | None, unit: str) -> str:
-        if figure is None:
-            return MISSING
-        if figure.change_pct is not None:
-            return with_interval(figure.change_pct, figure.change_ci_pct)
-        return f"{milliseconds(figure.value)} ms" if unit == "ms" else number(figure.value, 1)
-
-    def cells(row: UnderLoad) -> dict[str, str]:
-        figures = {heading: cell(row[key], unit) for key, (heading, unit) in LOAD_FIGURES.items()}
-        return {"Clients": str(row.clients) if row.arm == BASE else "", "Arm": row.arm} | figures
-
-    return Grid.of(map(cells, rows or ()), left=2)
 
 
 def by_quality(info: GenerationInfo) -> Grid:

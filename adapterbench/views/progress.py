@@ -31,6 +31,8 @@ _STAGES = {
     "convert": "converting to GGUF, unless that is cached",
     "start_server": "starting llama-server",
     "load": "timing under load",
+    "traffic": "sending requests at a rate",
+    "enabling": "timing against a server with LoRA off",
     "energy": "reading the energy",
     "quality": "comparing the outputs",
     "answer_loss": "scoring the answers",

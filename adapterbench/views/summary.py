@@ -10,7 +10,7 @@ from adapterbench.experiment.engines import engine_label
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus
-from adapterbench.views import grids
+from adapterbench.views import grids, load
 from adapterbench.views.answers import wrong_answers
 from adapterbench.views.document import Block, Grid, Paragraph, without_detail
 from adapterbench.views.findings import about_arm, next_step
@@ -53,6 +53,7 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
             yield Paragraph("The figures are from the samples so far.", tight=True)
     if conclusion := study.conclusion(result):
         yield Paragraph(conclusion, "bold")
+    yield from load.answers(result)
     if run.command == "run":
         yield from _together(_findings(result))
         if timed:
@@ -62,11 +63,7 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
     elif timed or study.has_own_times:
         blocks = study.describe(result)
         yield from blocks if detailed else without_detail(blocks)
-    if result.concurrency:
-        yield Paragraph(
-            "Under load: the base's figures, and each arm's change with its 95% interval."
-        )
-        yield grids.by_load(result.concurrency)
+    yield from load.tables(result.concurrency or (), detailed)
     closing = [Paragraph(line) for line in _caveats(info)]
     if detailed:
         closing += map(Paragraph, _footer(result))

@@ -28,7 +28,8 @@ _OF_LOADING = (
     *("use_4bit", "use_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
     *("bnb_4bit_compute_dtype", "random_weights", "compose", "autocast_adapter_dtype"),
     *("attn_implementation", "use_kernels", "engine", "gguf_type", "gguf_model", "gguf_adapter"),
-    *("concurrency", "mixed_adapters", "request_timeout_s"),
+    *("concurrency", "request_rate", "traffic_s", "latency_target", "mixed_adapters"),
+    *("popularity_skew", "lora_off", "request_timeout_s"),
 )
 
 

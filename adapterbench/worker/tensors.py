@@ -1,6 +1,7 @@
 """Counts what a model's tensors really hold."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 import torch
@@ -43,6 +44,10 @@ def tensors_of(model: nn.Module) -> Iterator[Tensor]:
             for holder in (parameter, getattr(module, "state", None)):
                 if isinstance(scales := getattr(holder, "SCB", None), Tensor):
                     yield scales
+
+
+def named_tensors(model: nn.Module) -> dict[str, Tensor]:
+    return dict(chain(model.named_parameters(), model.named_buffers()))
 
 
 def unique(tensors: Iterable[Tensor]) -> dict[Address, Tensor]:

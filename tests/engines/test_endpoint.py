@@ -38,7 +38,7 @@ def test_each_server_is_asked_for_its_adapter_in_its_own_way(measure, server):
     assert (ran.code, meta["engine"]) == (0, {"name": server.kind, "version": "9.9"})
     assert (meta["model_id"], arms["adapter"]["phases"]["decode"]["steps"]) == ("base", 3)
     assert "second server" in arms["merged"]["skipped"]
-    assert "already pays for LoRA being enabled" in str(result["run_info"]["warnings"])
+    assert "may pay for LoRA being enabled" in str(result["run_info"]["warnings"])
     quality = result["generation_info"]["quality"]
     assert (quality["adapter"]["unchanged"], quality["control"]["unchanged"]) == (False, True)
     timed = [body for body in server.requests if body["max_tokens"] == 4]

@@ -22,6 +22,7 @@ from adapterbench.engines.llama_cpp.server import LlamaServer, llama_server
 from adapterbench.errors import ServerError
 from adapterbench.experiment import load_one
 from adapterbench.runner.supervisor import supervise
+from adapterbench.worker.servers import traffic
 from adapterbench.worker.servers.interface import Completion, Reply
 from adapterbench.worker.timing.evidence import Evidence
 from benchmarks.small_model import DORA, LORA, PREFIX
@@ -47,7 +48,8 @@ IDS = list(range(40, 70))
 
 @pytest.fixture
 def served(experiment):
-    return lambda *adapter, **settings: experiment(*adapter, engine="llama.cpp", **settings)
+    usual = {"engine": "llama.cpp", "lora_off": False}
+    return lambda *adapter, **settings: experiment(*adapter, **usual | settings)
 
 
 @pytest.fixture
@@ -101,7 +103,9 @@ def test_log_probabilities_agree_with_peft(
 
 
 def test_a_run_its_report_and_its_cache(trained, experiment, cli, in_process, suite, tmp_path):
-    folder = trained(arms=["adapter", "merged", "control"], concurrency=2, mixed_adapters=3)
+    folder = trained(
+        arms=["adapter", "merged", "control"], concurrency=2, mixed_adapters=3, lora_off=True
+    )
     [result] = cli(folder, "--json").json()["results"]
     info, meta = result["generation_info"], result["meta_info"]
     assert (result["run_info"]["error"], meta["engine"]["name"]) == (None, "llama.cpp")
@@ -110,7 +114,9 @@ def test_a_run_its_report_and_its_cache(trained, experiment, cli, in_process, su
     assert info["arms"]["adapter"]["phases"]["decode"]["steps"] == 3
     assert info["arms"]["adapter"]["size_bytes"] > info["arms"]["control"]["size_bytes"]
     assert [info["quality"][arm]["unchanged"] for arm in ("adapter", "control")] == [False, True]
-    assert [row["adapters"] for row in result["concurrency"]] == [0, 1, 0, 3]
+    assert [row["adapters"] for row in result["concurrency"]] == [0, 1, 0, 3, 0]
+    assert result["concurrency"][-1]["arm"] == "lora-off"
+    assert all(result["enabling_lora"][key]["overhead_ci_pct"] for key in ("enabling", "control"))
     made = {file: file.stat().st_mtime_ns for file in tmp_path.glob("kept/gguf/*.gguf")}
     assert made == {file: file.stat().st_mtime_ns for file in files_of(folder)}
     for file in made:
@@ -126,6 +132,31 @@ def test_a_run_its_report_and_its_cache(trained, experiment, cli, in_process, su
         "experiments"
     ]
     assert "engine" in [unlike["key"] for unlike in change["unlike"]]
+
+
+def test_a_server_that_dies_at_a_rate_leaves_the_lower_ones(trained, monkeypatch):
+    monkeypatch.setattr(traffic, "_why_unpunctual", lambda *_: None)
+    monkeypatch.setattr(traffic.Traffic, "_queue_grew", lambda self: False)
+    block = traffic.Traffic.block
+
+    def deadly(self, number):
+        if self._schedule.rate == 90:
+            with suppress(psutil.NoSuchProcess):
+                psutil.Process(self._route.server.pid).kill()
+        return block(self, number)
+
+    monkeypatch.setattr(traffic.Traffic, "block", deadly)
+    folder = trained(request_rate=[80, 90, 100], traffic_s=0.1, mixed_adapters=20)
+    rows = [(r.request_rate, r.adapters, r.ended) for r in run_here(folder).concurrency]
+    assert rows[:3] == [(80, 0, None), (80, 1, None), (80, 20, None)]
+    assert sorted(rows[3:]) == [(90, n, "llama-server was killed by signal 9.") for n in (0, 1, 20)]
+
+
+def test_no_room_for_a_server_with_lora_off_costs_no_other_figure(trained, monkeypatch):
+    monkeypatch.setattr("adapterbench.engines.llama_cpp.deployment._free_bytes", lambda *_: 0)
+    result = run_here(trained(lora_off=True))
+    assert (result.enabling_lora, "adapter" in result.headline) == (None, True)
+    assert "no memory for another server" in "".join(result.run_info.warnings)
 
 
 def test_output_that_is_no_text_is_timed_all_the_same(trained):

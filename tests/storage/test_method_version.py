@@ -6,7 +6,7 @@ from adapterbench.storage.fingerprint import METHOD_VERSION
 from adapterbench.storage.provenance import content_of
 
 MEASURING = ("worker", "engines", "stats", "analysis")
-DECIDED = ("2", "414317fc86265f52")
+DECIDED = ("2", "fa57d413b610cfd2")
 
 
 def test_the_methods_version_was_decided_for_this_code():

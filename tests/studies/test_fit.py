@@ -1,6 +1,7 @@
 """`fit` against real runs of tiny models."""
 
 import json
+import re
 
 import peft
 import pytest
@@ -184,3 +185,24 @@ def test_a_mixture_of_experts_in_float32(experiment, suite, tiny_model):
     found, arms = run_here(folder, "fit").fit, run_here(folder, "training").training.arms
     assert found.training.peak_mb == pytest.approx(arms["adapter"].peak_memory_mb, rel=0.05)
     assert found.full_training.peak_mb == pytest.approx(arms["full"].peak_memory_mb, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("adapter", "dtype"),
+    [(DORA, "bfloat16"), ({"peft_type": "VERA", "target_modules": ["q_proj"]}, "float32")],
+)
+def test_many_adapters_are_those_that_serving_loads(experiment, cli, in_process, adapter, dtype):
+    folder = experiment(adapter, dtype=dtype, adapter_counts=[3], num_inference_runs=1)
+    one, many = (cli("fit", folder, "--json", f"--adapters={n}").json() for n in (1, 2001))
+    [row] = run_here(folder, "serving").serving.loaded
+    more = many["inference"]["peak_mb"] - one["inference"]["peak_mb"]
+    assert more == pytest.approx(2000 * row.size_per_adapter_mb, rel=0.01, abs=0.1)
+    assert many["training"] == one["training"]
+
+
+def test_many_adapters_lead_with_inference_and_the_requests_that_fit(experiment, cli, in_process):
+    folder = experiment(prompt_tokens=50)
+    ran = cli("fit", folder, "--adapters=20", "--memory=0.01")
+    assert ran.out.splitlines()[2].startswith("Inference with 20 adapters loaded needs")
+    assert re.search(r"request of 50 tokens and 4 new ones takes .* so \d+ fit at once", ran.said)
+    assert cli("fit", folder, "--adapters=0").code == 2

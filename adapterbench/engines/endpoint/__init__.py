@@ -7,6 +7,7 @@ _OF_A_SERVER_WE_START = (
     "gguf_model",
     "gguf_adapter",
     "mixed_adapters",
+    "lora_off",
     "device",
     "num_threads",
     "random_weights",

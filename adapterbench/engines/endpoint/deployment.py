@@ -3,7 +3,8 @@
 import math
 import sys
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager, nullcontext
+from dataclasses import replace
 
 from adapterbench.engines.endpoint.server import Endpoint
 from adapterbench.experiment import Experiment
@@ -14,6 +15,7 @@ from adapterbench.worker.servers.client import Client
 from adapterbench.worker.servers.interface import Deployment
 from adapterbench.worker.servers.passes import measure_in_server
 from adapterbench.worker.servers.prompts import as_text
+from adapterbench.worker.servers.proof import require_same_base
 from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import Prompter
 
@@ -25,29 +27,18 @@ def measure(experiment: Experiment, report: Report) -> None:
 
 @contextmanager
 def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
-    given, key = experiment.server, experiment.server.key()
+    given = experiment.server
     if not (given.url and given.base_name):
         raise experiment.error("engine", "only --endpoint URL can name a server, for a plain run.")
-    url = given.url.rstrip("/").removesuffix("/completions").removesuffix("/chat")
-    with closing(
-        Client(url.removesuffix("/v1"), key, experiment.settings.request_timeout_s)
-    ) as client:
+    with ExitStack() as stack:
+        client = stack.enter_context(closing(_client(given.url, experiment)))
         server = Endpoint(client, given.base_name)
         where = f"{server.engine.name} at {client.address}"
         report(Hardware(device="endpoint", accelerator_type=where))
         report(ModelFacts(model_id=given.base_name, engine=server.engine))
         adapters = [server.adapter_named(name) for name in dict.fromkeys(given.adapter_names)]
-        report(
-            Note(
-                f"The adapter is the server's {given.adapter_names[0]}; the folder gives only "
-                "prompts and settings. This server's base already pays for LoRA being enabled, so "
-                "the overhead leaves that cost out."
-            )
-        )
-        if len(adapters) > 1 and not experiment.settings.concurrency:
-            report(Note("The further adapters serve only in a mixed load. Set concurrency."))
-        if len(adapters) == 1 and experiment.settings.concurrency:
-            report(Note("There is no mixed load. For one, give --adapter-name several times."))
+        for text in _notes(experiment, len(adapters)):
+            report(Note(text))
         specs = (arm for arm in experiment.arms if not arm.skipped)
         arms = {arm.name: adapters[0] if arm.adapter else None for arm in specs}
         trained = {name for name, adapter in arms.items() if adapter is not None}
@@ -55,4 +46,35 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
         if experiment.examples:
             prompter = Prompter(Checkpoint(experiment), sys.maxsize)
             questions = questions_for(experiment, prompter, math.inf, report)
-        yield Deployment(server, requests, arms, adapters, trained, questions=questions)
+        deployment = Deployment(server, requests, arms, adapters, trained, questions=questions)
+        if given.base_url:
+            second = stack.enter_context(closing(_client(given.base_url, experiment)))
+            other = Endpoint(second, given.base_name)
+            require_same_base(deployment, other, report)
+            if other.has_adapters:
+                problem = f"The server at {second.address} has adapters too, so LoRA is on in both."
+                report(Note(f"{problem} The cost of enabling it is then only a control."))
+            deployment = replace(deployment, without_lora=lambda: nullcontext([other]))
+        yield deployment
+
+
+def _client(url: str, experiment: Experiment) -> Client:
+    root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
+    return Client(root, experiment.server.key(), experiment.settings.request_timeout_s)
+
+
+def _notes(experiment: Experiment, adapters: int) -> Iterator[str]:
+    given, under_load = experiment.server, experiment.settings.under_load
+    yield (
+        f"The adapter is the server's {given.adapter_names[0]}; the folder gives only prompts and "
+        "settings."
+    )
+    if not given.base_url:
+        yield (
+            "This server's base may pay for LoRA being enabled, which the overhead leaves out. To "
+            "measure that, name a second server with LoRA off in --base-endpoint."
+        )
+    if adapters > 1 and not under_load:
+        yield "The further adapters serve only in a mixed load. Set request_rate or concurrency."
+    if adapters == 1 and under_load:
+        yield "There is no mixed load. For one, give --adapter-name several times."

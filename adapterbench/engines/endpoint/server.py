@@ -1,6 +1,6 @@
 """A running OpenAI-compatible server, such as vLLM, SGLang or llama-server."""
 
-import random
+import itertools
 import secrets
 from contextlib import suppress
 from pathlib import PurePath
@@ -29,6 +29,8 @@ _KINDS = {
 }
 # Each prompt begins with these in a new order, which no cache has seen and has as many tokens.
 _WORDS = ("the", "of", "and", "to", "in", "is", "it", "on", "as")
+# A prime, so that it steps through all orders.
+_STRIDE = 224_267
 _MAY_BE_CACHED = len(_WORDS) + 2
 
 
@@ -39,7 +41,7 @@ class Endpoint(Server):
         if not (isinstance(listing, dict) and (models := listing.get("data"))):
             raise client.error("lists no models at /v1/models. Is it OpenAI-compatible?")
         self._names = [name for m in models for name in (m["id"], *m.get("aliases", ()))]
-        self._base, self._orders = base_name, set[tuple[str, ...]]()
+        self._base, self._starts = base_name, itertools.count(secrets.randbelow(2**32))
         if base_name not in self._names:
             raise _unknown("--base-name", base_name, self._names)
         if parent := next((m.get("parent") for m in models if m["id"] == base_name), None):
@@ -53,6 +55,7 @@ class Endpoint(Server):
             client.stop_reusing_connections()
             with suppress(ServerError):
                 self._loras = client.ask("/lora-adapters")
+        self.has_adapters = bool(self._loras) or any(model.get("parent") for model in models)
 
     def adapter_named(self, name: str) -> Adapter:
         if self._loras:
@@ -114,10 +117,12 @@ class Endpoint(Server):
         return body | ({"cache_salt": secrets.token_hex(16)} if salted else {})
 
     def _unseen_start(self) -> str:
-        while (order := tuple(random.SystemRandom().sample(_WORDS, len(_WORDS)))) in self._orders:
-            pass
-        self._orders.add(order)
-        return " ".join(["A", *order])
+        """An order comes again only after all 362,880."""
+        left, words, order = next(self._starts) * _STRIDE, list(_WORDS), ["A"]
+        while words:
+            left, place = divmod(left, len(words))
+            order.append(words.pop(place))
+        return " ".join(order)
 
 
 def _unknown(option: str, name: str, known: list[str]) -> InputError:

@@ -3,8 +3,12 @@
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
+
+import psutil
 
 from adapterbench.engines.llama_cpp.conversion import Conversion
 from adapterbench.engines.llama_cpp.server import (
@@ -14,6 +18,7 @@ from adapterbench.engines.llama_cpp.server import (
     gpus_of,
     llama_server,
 )
+from adapterbench.errors import ServerError
 from adapterbench.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
@@ -27,6 +32,8 @@ from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import Prompter
 
 _ROOM_FOR_WEIGHTS = 0.8
+# As many as llama-server takes by default.
+_SLOTS_AT_A_RATE = 4
 
 
 def measure(experiment: Experiment, report: Report) -> None:
@@ -46,9 +53,11 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
     loras = [file for file in files.values() if file]
     arms: dict[str, Adapter] = dict.fromkeys(files)
     arms |= {name: n for n, name in enumerate(name for name, file in files.items() if file)}
-    if settings.concurrency and len(loras) == 1:
+    if settings.under_load and len(loras) == 1:
         loras *= settings.mixed_adapters
-    slots = max(len(arms), *settings.concurrency or [1])
+    slots = max(
+        len(arms), *settings.concurrency or [1], _SLOTS_AT_A_RATE if settings.request_rate else 1
+    )
     context = slots * longest_request(experiment, conversion.prompter)
     hardware, options = placement(experiment, gpus, base.stat().st_size)
     report(hardware)
@@ -65,7 +74,37 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
         trained = {arm.name for arm in experiment.arms if arm.adapter and arm.adapter.trained}
         questions = questions_for(experiment, prompter, room, report)
         mixed: list[Adapter] = [*range(len(loras))]
-        yield Deployment(server, requests, arms, mixed, trained, prompter.decode, questions)
+        others = partial(_without_lora, experiment, program, base, options, report)
+        yield Deployment(server, requests, arms, mixed, trained, prompter.decode, questions, others)
+
+
+@contextmanager
+def _without_lora(
+    experiment: Experiment, program: str, base: Path, options: dict[str, object], report: Report
+) -> Iterator[list[LlamaServer]]:
+    """Two more servers, or as many as there is room for."""
+    servers: list[LlamaServer] = []
+    with ExitStack() as stack:
+        while experiment.settings.lora_off and experiment.command == "run" and len(servers) < 2:
+            report(Progress("start_server"))
+            try:
+                if base.stat().st_size > _ROOM_FOR_WEIGHTS * _free_bytes(program, options):
+                    raise ServerError("there is no memory for another server.")
+                timeout = experiment.settings.request_timeout_s
+                servers.append(
+                    stack.enter_context(llama_server(program, base, [], options, timeout))
+                )
+            except ServerError as error:
+                lacks = "has no control" if servers else "could not be measured"
+                report(Note(f"The cost of enabling LoRA {lacks}: {error}"))
+                break
+        yield servers
+
+
+def _free_bytes(program: str, options: dict[str, object]) -> int:
+    if (devices := str(options["device"]).split(",")) == ["none"]:
+        return int(psutil.virtual_memory().available)
+    return MIB * sum(gpu.free_mb for gpu in gpus_of(program) if gpu.id in devices)
 
 
 def gpus_wanted(experiment: Experiment, program: str) -> list[Gpu]:

@@ -8,8 +8,9 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -88,14 +89,15 @@ def llama_server(
             stderr=log,
             preexec_fn=yield_to_parent if os.name == "posix" else None,
         )
+        last_words = partial(_last_words, process, log)
         try:
             with closing(Client(f"http://127.0.0.1:{port}", key, timeout)) as client:
                 _wait_until_ready(client, process, timeout)
                 on_gpu = options.get("device", "none") != "none"
-                yield LlamaServer(client, len(loras), process.pid, on_gpu)
+                yield LlamaServer(client, len(loras), process.pid, on_gpu, last_words)
         except ServerError as error:
-            with suppress(subprocess.TimeoutExpired):
-                raise ServerError(_last_words(process.wait(1), log)) from error
+            if said := last_words():
+                raise ServerError(said) from error
             raise
         finally:
             process.kill()
@@ -112,7 +114,12 @@ def _wait_until_ready(client: Client, process: subprocess.Popen[bytes], timeout:
     raise ServerError(f"llama-server was not ready after request_timeout_s={timeout:g}. Raise it.")
 
 
-def _last_words(status: int, log: IO[bytes]) -> str:
+def _last_words(process: subprocess.Popen[bytes], log: IO[bytes]) -> str | None:
+    """None while it lives."""
+    try:
+        status = process.wait(1)
+    except subprocess.TimeoutExpired:
+        return None
     log.seek(0)
     lines = log.read().decode(errors="replace").splitlines()
     errors = [line for line in lines if re.search(r"\berror\b|failed|ASSERT", line)]
@@ -122,8 +129,16 @@ def _last_words(status: int, log: IO[bytes]) -> str:
 
 
 class LlamaServer(Server):
-    def __init__(self, client: Client, adapters: int, pid: int, on_gpu: bool) -> None:
+    def __init__(
+        self,
+        client: Client,
+        adapters: int,
+        pid: int,
+        on_gpu: bool,
+        last_words: Callable[[], str | None] = lambda: None,
+    ) -> None:
         super().__init__(client)
+        self._last_words = last_words
         # On a GPU, every change of adapter makes it capture its CUDA graph again, some steps later.
         self.pid, self.on_gpu, self.takes_turns = pid, on_gpu, not on_gpu
         client.stop_reusing_connections()
@@ -171,6 +186,9 @@ class LlamaServer(Server):
         body = self._body(adapter, Completion(question.asked, question.new_tokens))
         untimed = {"ignore_eos": False, "cache_prompt": True, "return_tokens": True, "id_slot": 0}
         return list(self.client.ask("/completion", body | untimed)["tokens"])
+
+    def cause_of(self, error: ServerError) -> str:
+        return self._last_words() or str(error)
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         return list(

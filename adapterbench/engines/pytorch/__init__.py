@@ -4,5 +4,5 @@ from adapterbench.experiment.engines import Engine
 
 ENGINE = Engine(
     job="adapterbench.worker.passes:measure",
-    idle=("gguf_type", "mixed_adapters", "request_timeout_s"),
+    idle=("gguf_type", "mixed_adapters", "lora_off", "request_timeout_s"),
 )

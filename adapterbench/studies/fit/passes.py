@@ -18,6 +18,7 @@ from adapterbench.files import MIB
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.schema.run import Hardware
 from adapterbench.schema.training import Prediction, Saving
+from adapterbench.studies.fit.adapters import further_adapter_bytes
 from adapterbench.studies.fit.events import Predicted
 from adapterbench.studies.fit.fakes import Fakes
 from adapterbench.studies.fit.jobs import Inference, Job, Shape, Training
@@ -26,6 +27,7 @@ from adapterbench.studies.fit.search import largest_batch
 from adapterbench.worker.arms import Arm, ArmBuilder
 from adapterbench.worker.arms.methods import virtual_tokens
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes
+from adapterbench.worker.arms.refusals import Unavailable
 from adapterbench.worker.devices import Meta, select_device
 from adapterbench.worker.dry_run import needs_values
 from adapterbench.worker.passes.bench import describe_base
@@ -105,7 +107,7 @@ def _untie_as_saved(workload: Workload) -> None:
 
 
 def _why_not(error: Exception) -> str:
-    if isinstance(error, Untrainable):
+    if isinstance(error, Untrainable | Unavailable):
         return str(error)
     if isinstance(error, InputError) and not needs_values(error.__cause__):
         raise error
@@ -118,11 +120,16 @@ def _predict(job: Job, workload: Workload, on_gpu: bool, old_card: bool | None) 
     shape, unquantized = replace(job.shape, old_card=bool(old_card)), cache(job.parts)
     published, trains = _published_scheme(workload), isinstance(job, Training)
 
+    adapters = None if trains else workload.experiment.options.get("adapters")
+    further = (adapters - 1) * further_adapter_bytes(job.arm) if adapters and adapters > 1 else 0
+
     def parts(shape: Shape, **changes: bool) -> Parts:
         scheme = scheme_of(settings.model_copy(update=changes), published)
         prepared = trains and scheme.get("quant_method") == "bitsandbytes"
         whole = unquantized(replace(shape, in_bitsandbytes=prepared))
         tensors = quantized(whole, workload.model, scheme, trains)
+        if further:
+            tensors = tensors | {"further_adapters": further}
         return on_a_card(tensors) if on_gpu else tensors
 
     def peak(shape: Shape, **changes: bool) -> float:
@@ -134,7 +141,11 @@ def _predict(job: Job, workload: Workload, on_gpu: bool, old_card: bool | None) 
         batch_size=shape.batch_size,
         tokens=shape.tokens,
         new_tokens=shape.new_tokens,
+        adapters=adapters,
     )
+    if adapters:
+        one_more = peak(replace(shape, batch_size=shape.batch_size + 1))
+        found.further_request_mb = round(one_more - peak(shape), 3)
     if old_card is None:
         more = peak(replace(shape, old_card=True))
         is_worth_saying = more - peak(shape) > 0.01 * found.parts["weights"]
@@ -144,7 +155,7 @@ def _predict(job: Job, workload: Workload, on_gpu: bool, old_card: bool | None) 
     found.fits = peak(shape) <= (limit := 1024 * gib)
     if not job.arm.adapted:
         return found
-    beyond_hope = parts(shape)["weights"] / MIB > limit
+    beyond_hope = (parts(shape)["weights"] + further) / MIB > limit
     found.largest_batch = (
         0 if beyond_hope else largest_batch(lambda n: peak(replace(shape, batch_size=n)), limit)
     )

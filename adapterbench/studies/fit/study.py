@@ -1,4 +1,4 @@
-"""`fit PATH [--memory GIB]`"""
+"""`fit PATH [--memory GIB] [--adapters N]`"""
 
 import math
 from dataclasses import replace
@@ -21,6 +21,7 @@ from adapterbench.studies.fit.view import conclusion, describe, predictions
 from adapterbench.studies.interface import Folder, Study, adapter_arm, section_document
 from adapterbench.views.studies import StudyView
 
+_MOST_ADAPTERS = 100_000
 LEFT_OUT = ["the process itself, with its libraries", "scratch space inside kernels"]
 """On a CPU. On a card, the allowances stand for these."""
 
@@ -35,6 +36,9 @@ def plan(
     old_card: Annotated[
         bool, typer.Option("--old-card", help="Plan for a card before Ampere: a T4 or a V100.")
     ] = False,
+    adapters: Annotated[
+        int | None, typer.Option(metavar="N", help="Count this many loaded adapters in inference.")
+    ] = None,
 ) -> Experiment:
     """Predict the peak of memory, for inference and for training.
 
@@ -43,9 +47,13 @@ def plan(
     """
     if memory is not None and not 0 < memory < math.inf:
         raise InputError(f"--memory {memory:g}: give the GiB of your card, such as 24.")
+    if adapters is not None and not 1 <= adapters <= _MOST_ADAPTERS:
+        raise InputError(f"--adapters {adapters}: give a number from 1 to {_MOST_ADAPTERS:,}.")
     card = [Layer("--old-card", {"device": "cuda"})] if old_card else []
     experiment = of_experiment(load_one(path, [*card, *overrides], trust_remote_code))
-    return replace(experiment, options={"memory": memory, "old_card": old_card})
+    return replace(
+        experiment, options={"memory": memory, "old_card": old_card, "adapters": adapters}
+    )
 
 
 def of_experiment(given: Experiment) -> Experiment:

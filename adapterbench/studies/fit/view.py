@@ -2,13 +2,15 @@
 
 from adapterbench.schema.result import Result
 from adapterbench.schema.training import Prediction
+from adapterbench.studies.fit.search import LARGEST_BATCH
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.grids import spoken
-from adapterbench.views.text import MISSING, number
+from adapterbench.views.text import MISSING, counted, number
 
 _JOBS = {"inference": "Inference", "training": "Training", "full_training": "Full fine-tuning"}
 _PARTS = (
     "weights",
+    "further_adapters",
     "gradients",
     "optimizer_state",
     "kv_cache",
@@ -32,7 +34,11 @@ def predictions(result: Result) -> dict[str, Prediction]:
 
 def conclusion(result: Result) -> str | None:
     limit = result.fit.memory_gib if result.fit else None
-    sentences = [_answer(title, each, limit) for title, each in predictions(result).items()]
+    found = predictions(result)
+    if (inference := found.get("Inference")) and inference.adapters:
+        title = f"Inference with {counted(inference.adapters, 'adapter')} loaded"
+        return f"{_answer(title, inference, limit)} {_room(inference)}".strip()
+    sentences = [_answer(title, each, limit) for title, each in found.items()]
     return "\n".join(sentences) or None
 
 
@@ -84,3 +90,13 @@ def _answer(title: str, each: Prediction, limit: float | None) -> str:
     if each.peak_on_old_card_mb:
         answer += f" On a T4 or V100 it needs {each.peak_on_old_card_mb / 1024:.2f} GiB."
     return answer
+
+
+def _room(each: Prediction) -> str:
+    length = f" of {each.tokens:,} tokens" if each.tokens else ""
+    length += f" and {each.new_tokens:,} new ones" if each.new_tokens else ""
+    cost = f"Each further request{length} takes {number(each.further_request_mb, 1)} MiB"
+    if each.largest_batch is None:
+        return f"{cost}. To learn how many fit, add --memory GIB."
+    least = "at least " if each.largest_batch == LARGEST_BATCH else ""
+    return f"{cost}, so {least}{each.largest_batch:,} fit at once."

@@ -5,12 +5,12 @@ from typing import Any
 
 from adapterbench.schema.messages import Report
 from adapterbench.studies.serving.events import MERGED_IN_PLACE, Unsupported
-from adapterbench.studies.serving.pool import FIRST, AdapterPool, adapter_name, named_tensors
+from adapterbench.studies.serving.pool import FIRST, AdapterPool, adapter_name
 from adapterbench.worker.arms.methods import hot_swap
 from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.arms.sharing import shared_copy, unshare
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.tensors import address, storage_of
+from adapterbench.worker.tensors import address, named_tensors, storage_of
 from adapterbench.worker.timing.goals import Runs
 from adapterbench.worker.timing.loop import Lineup, time_arms
 from adapterbench.worker.timing.plan import StoppingRule

@@ -1,11 +1,9 @@
 """Loads more and more copies of the adapter, each with weights of its own, and weighs them."""
 
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
 from adapterbench.schema.messages import Progress, Report, Skipped
 from adapterbench.studies.serving.events import Loaded, arm_with
@@ -15,7 +13,7 @@ from adapterbench.worker.arms.sharing import derive, shared_copy
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.highwater import read_at_rest
 from adapterbench.worker.passes.smoke_runs import admit, skipping
-from adapterbench.worker.tensors import address, size_in_bytes, tensors_of
+from adapterbench.worker.tensors import address, named_tensors, size_in_bytes, tensors_of
 
 FIRST = "default"
 _NOISE = 0.02
@@ -24,10 +22,6 @@ _NOISE = 0.02
 def adapter_name(index: int) -> str:
     """PEFT finds an adapter's tensors by a part of their names, so no name is part of another."""
     return f"copy{index:04}" if index else FIRST
-
-
-def named_tensors(model: nn.Module) -> dict[str, Tensor]:
-    return dict(chain(model.named_parameters(), model.named_buffers()))
 
 
 class AdapterPool:

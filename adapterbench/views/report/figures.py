@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 import altair as alt
 
 from adapterbench.comparison.leaderboards import Curve, Group
-from adapterbench.schema.concurrency import UnderLoad
+from adapterbench.experiment.settings import LatencyTarget
+from adapterbench.schema.concurrency import LoadFigure, UnderLoad
+from adapterbench.schema.result import Result
+from adapterbench.views import load
 from adapterbench.views.document import Figure
-from adapterbench.views.grids import LOAD_FIGURES
 from adapterbench.views.report.charts import (
     LOSS_CAPTION,
     curves,
@@ -18,7 +20,8 @@ from adapterbench.views.report.charts import (
     parameter_chart,
     sweep_chart,
 )
-from adapterbench.views.report.drawing import small_svg
+from adapterbench.views.report.drawing import Datum, small_svg
+from adapterbench.views.text import milliseconds
 
 
 def overhead_figures(group: Group) -> Iterator[Figure]:
@@ -54,9 +57,15 @@ def history_figures(histories: dict[str, list[Group]]) -> Iterator[Figure]:
     yield "Has the overhead changed from run to run?", caption, history_chart(histories)
 
 
-def load_figures(found: Sequence[UnderLoad]) -> Iterator[Figure]:
+def load_figures(result: Result) -> Iterator[Figure]:
+    found = result.concurrency or []
+    yield from _by_clients([row for row in found if row.clients])
+    yield from _by_rate([row for row in found if row.request_rate], load.target_of(result))
+
+
+def _by_clients(found: Sequence[UnderLoad]) -> Iterator[Figure]:
     across = alt.X("x:O", axis=alt.Axis(title="Clients at once", labelAngle=0))
-    for key, (heading, _) in LOAD_FIGURES.items():
+    for key in load.WITH_CLIENTS:
         rows = [
             interval_row(f"{row.clients} clients", row.arm, figure.change_pct, figure.change_ci_pct)
             | {"x": row.clients}
@@ -66,4 +75,32 @@ def load_figures(found: Sequence[UnderLoad]) -> Iterator[Figure]:
         if rows:
             chart = curves(rows, across, {"title": "Change against the base, %"}, True)
             better = "Higher" if key == "tokens_per_second" else "Lower"
-            yield heading, f"{better} is better. A bar is a 95% interval.", small_svg(chart, rows)
+            caption = f"{better} is better. A bar is a 95% interval."
+            yield load.FIGURES[key], caption, small_svg(chart, rows)
+
+
+def _by_rate(found: Sequence[UnderLoad], target: LatencyTarget | None) -> Iterator[Figure]:
+    across = alt.X("x:Q", title="Requests a second", scale=alt.Scale(zero=True, padding=10))
+    limits = {}
+    if target:
+        limits["time_to_first_token_p90"] = target.first_token_ms if target.share == 0.9 else None
+        limits["time_between_tokens"] = target.between_tokens_ms
+    for key in load.AT_A_RATE:
+        if not (rows := [_latency_row(row, row[key]) for row in found if row[key]]):
+            continue
+        # One very wide interval runs off the edge, and does not squeeze the rest.
+        top = 1.3 * max(limits.get(key) or 0, *(row["y"] for row in rows))
+        up: Datum = {"title": "Milliseconds", "scale": alt.Scale(domain=[0, top], clamp=True)}
+        chart, caption = curves(rows, across, up, True), "A bar is a 95% interval."
+        if limit := limits.get(key):
+            line = alt.Chart({"values": [{"y": limit}]}).mark_rule(strokeDash=[4, 4], aria=False)
+            chart += line.encode(y=alt.Y("y:Q", **up))
+            caption += " The dashed line is the target."
+        yield f"{load.FIGURES[key]}, by rate", caption, small_svg(chart, rows)
+
+
+def _latency_row(row: UnderLoad, figure: LoadFigure) -> Datum:
+    low, high = figure.value_ci or (figure.value, figure.value)
+    about = f"{row.arm} at {row.request_rate:g} a second: {milliseconds(figure.value)} ms"
+    at = {"x": row.request_rate, "y": 1000 * figure.value, "low": 1000 * low, "high": 1000 * high}
+    return at | {"series": row.arm, "about": about}

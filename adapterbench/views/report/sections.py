@@ -10,7 +10,7 @@ from typing import Any
 from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.leaderboards import Curve, Group, Leaderboards
 from adapterbench.comparison.result_sets import Entry
-from adapterbench.views import grids
+from adapterbench.views import load
 from adapterbench.views.document import Block, Charts, Fold, Heading, Items, Paragraph
 from adapterbench.views.report import overview, tables
 from adapterbench.views.studies import StudyView, ViewOf
@@ -90,10 +90,13 @@ def _inputs(conditions: Conditions) -> Iterator[Block]:
 
 
 def _under_load(entry: Entry) -> Iterator[Block]:
-    if rows := entry.result.concurrency:
-        yield Heading(f"{entry.name} under load")
-        yield grids.by_load(rows)
-        yield _charts("load_figures", rows)
+    result = entry.result
+    if result.concurrency or result.enabling_lora:
+        yield Heading(f"{entry.name} {'under load' if result.concurrency else 'with LoRA off'}")
+        yield from load.answers(result)
+        yield from load.tables(result.concurrency or (), detailed=True)
+    if result.concurrency:
+        yield _charts("load_figures", result)
 
 
 def _study(entry: Entry, view: StudyView) -> Iterator[Block]:

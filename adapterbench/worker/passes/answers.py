@@ -76,11 +76,30 @@ def _score(bench: Bench, workload: Answering, questions: list[Question], report:
             report(Note(f"{problem} Check its weights and the dtype."))
             continue
         losses[arm.name] = summed
-        if not reason:
+        if reason:
+            continue
+        if _rounds_by_batch(arm):
+            outputs[arm.name] = _one_by_one(workload, arm, questions, stage, report)
+        else:
             outputs[arm.name] = _completed(workload, arm, questions, starts, stage, report)
     report(Answers(tokens=[len(question.answer) for question in questions], losses=losses))
     if outputs:
         report(marked(questions, outputs))
+
+
+def _rounds_by_batch(arm: Arm) -> bool:
+    """An 8-bit layer picks its outliers over all rows and places, so they affect each other."""
+    return any(getattr(getattr(m, "state", None), "threshold", 0) for m in arm.model.modules())
+
+
+def _one_by_one(
+    workload: Answering, arm: Arm, questions: Sequence[Question], stage: Progress, report: Report
+) -> list[str]:
+    outputs = []
+    for question in questions:
+        report(stage)
+        outputs += workload.generate_answers(arm.model, [question])
+    return outputs
 
 
 def _read(

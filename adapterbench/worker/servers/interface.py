@@ -3,11 +3,13 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from adapterbench.errors import ServerError
 from adapterbench.stats.disturbance import is_disturbed
 from adapterbench.stats.samples import DECODE, PREFILL, Steps, Waits
 from adapterbench.worker.marking import Question
@@ -58,6 +60,10 @@ class Server(ABC):
     def start(self, adapter: Adapter, completion: Completion, slot: int) -> Turns:
         """Each run under way has another `slot`."""
         return WholeRequest(self, adapter, completion)
+
+    def cause_of(self, error: ServerError) -> str:
+        """A server that we started may know more than its client does."""
+        return str(error)
 
     def require_work(self, asked: int, made: int, cached: int) -> None:
         if made != asked:
@@ -122,3 +128,18 @@ class Deployment:
     decode: Callable[[list[int]], str] | None = None
     """Turns tokens into text, where the server gives tokens."""
     questions: Sequence[Question] = ()
+    without_lora: Callable[[], AbstractContextManager[Sequence[Server]]] = lambda: nullcontext(())
+    """Further servers of the same base, with LoRA off. A second one is a control."""
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where an arm's requests go."""
+
+    server: Server
+    adapters: Sequence[Adapter] = (None,)
+    """Several for a mix, the most popular first."""
+
+    @property
+    def adapter_count(self) -> int:
+        return len(set(self.adapters) - {None})

@@ -1,18 +1,18 @@
-"""The load pass. Arms cannot share a moment under load, so they take turns in blocks."""
+"""A number of clients at once. Arms cannot share a moment under load, so they run in blocks."""
 
 import itertools
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.arms import LORA_OFF, ArmSpec
 from adapterbench.schema.messages import LOAD, LoadBlock, Report
 from adapterbench.worker.devices import Device
-from adapterbench.worker.servers.interface import Adapter, Completion, Deployment, Server
+from adapterbench.worker.servers.interface import Completion, Deployment, Route, Server
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, retry_while_busy, time_arms
 from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
@@ -23,16 +23,27 @@ MIXED = "mixed"
 _REQUESTS_PER_CLIENT = 2
 
 
+def routes_under_load(deployment: Deployment, lora_off: Sequence[Server]) -> dict[str, Route]:
+    server = deployment.server
+    routes = {name: Route(server, [adapter]) for name, adapter in deployment.arms.items()}
+    if len(deployment.mixed) > 1:
+        routes[MIXED if MIXED not in routes else f"{MIXED} load"] = Route(server, deployment.mixed)
+    if lora_off:
+        routes[LORA_OFF] = Route(lora_off[0])
+    return routes
+
+
 def measure_load(
-    experiment: Experiment, deployment: Deployment, device: Device | None, report: Report
+    experiment: Experiment,
+    arms: Mapping[str, Route],
+    completions: Sequence[Completion],
+    device: Device | None,
+    report: Report,
 ) -> None:
     """Each number of clients is a category, and the output of an arm is its `LoadBlock`."""
     if not (levels := experiment.settings.concurrency):
         return
-    arms = {name: [adapter] for name, adapter in deployment.arms.items()}
-    if len(deployment.mixed) > 1:
-        arms[MIXED if MIXED not in arms else f"{MIXED} load"] = deployment.mixed
-    prompts = itertools.cycle(request.payload for request in in_turns(deployment.requests))
+    prompts = itertools.cycle(completions)
     with ExitStack() as stack:
         pools = {clients: stack.enter_context(ThreadPoolExecutor(clients)) for clients in levels}
 
@@ -41,7 +52,7 @@ def measure_load(
             batch = request.payload or list(
                 itertools.islice(prompts, clients * _REQUESTS_PER_CLIENT)
             )
-            send = partial(_send, deployment.server, pools[clients], batch)
+            send = partial(_send, pools[clients], batch)
             return {name: OneTurn(partial(send, arms[name])) for name in names}
 
         lineup = Lineup(experiment, list(map(ArmSpec, arms)), start, Scheduler("run"), device)
@@ -55,9 +66,9 @@ def measure_load(
 
 
 def _send(
-    server: Server, pool: ThreadPoolExecutor, batch: Sequence[Completion], adapters: list[Adapter]
+    pool: ThreadPoolExecutor, batch: Sequence[Completion], route: Route
 ) -> tuple[dict[str, float], LoadBlock]:
-    started = time.perf_counter()
+    server, adapters, started = route.server, route.adapters, time.perf_counter()
     jobs = [pool.submit(server.complete, *pair) for pair in zip(itertools.cycle(adapters), batch)]
     # If one is turned away, the others must still end before the round starts again.
     wait(jobs)

@@ -1,51 +1,106 @@
 """The passes of a run in a server: prove that each adapter is on, time the arms, then load them."""
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import count
 from statistics import fmean
 
+from adapterbench.errors import ServerError, TooBusy
 from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Load, Progress, Prompts, Report, Work
+from adapterbench.experiment.arms import LORA_OFF, LORA_OFF_AGAIN, ArmSpec
+from adapterbench.schema.messages import (
+    ENABLING,
+    Load,
+    Note,
+    Progress,
+    Prompts,
+    Report,
+    SamplesDiscarded,
+    Work,
+)
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.worker.devices import Device
 from adapterbench.worker.servers.answers import ask_all
-from adapterbench.worker.servers.interface import Deployment, Reply
-from adapterbench.worker.servers.load import measure_load
+from adapterbench.worker.servers.interface import Deployment, Reply, Route, Server
+from adapterbench.worker.servers.load import measure_load, routes_under_load
 from adapterbench.worker.servers.proof import prove_adapters_are_on
+from adapterbench.worker.servers.rates import measure_rates
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, retry_while_busy, time_arms
 from adapterbench.worker.timing.plan import StoppingRule
-from adapterbench.worker.timing.turns import Request, Turns, smallest
+from adapterbench.worker.timing.turns import Request, Turns, in_turns, smallest
 
 # Each turn begins with an untimed step, and a GPU reaches its pace only after a few like steps.
 SHORTEST_TURN_S = 0.04
+_ENABLING_SHARE = 0.5
 
 
 def measure_in_server(experiment: Experiment, deployment: Deployment, report: Report) -> None:
+    server = deployment.server
     _report_work(deployment, report)
     prove_adapters_are_on(experiment, deployment, report)
-    lineup = _lineup(experiment, deployment)
-    report(Progress("warm_up"))
-    for _ in range(max(experiment.settings.warmup_runs, 1)):
-        retry_while_busy(partial(lineup.run, smallest(deployment.requests)), report)
-    time_arms(lineup, deployment.requests, StoppingRule.of(experiment, len(lineup.arms)), report)
+    routes = {name: Route(server, [adapter]) for name, adapter in deployment.arms.items()}
+    arms = [arm for arm in experiment.arms if arm.name in routes]
+    lineup = _warmed_up(_lineup(experiment, deployment, arms, routes), deployment, report)
+    time_arms(lineup, deployment.requests, StoppingRule.of(experiment, len(arms)), report)
     if questions := deployment.questions:
-        report(ask_all(deployment.server, deployment.arms, questions, deployment.decode, report))
-    measure_load(experiment, deployment, lineup.device, report)
+        report(ask_all(server, deployment.arms, questions, deployment.decode, report))
+    with deployment.without_lora() as lora_off:
+        if lora_off and not _time_enabling(experiment, deployment, lora_off, report):
+            lora_off = ()
+        routes = routes_under_load(deployment, lora_off)
+        prompts = [request.payload for request in in_turns(deployment.requests)]
+        measure_load(experiment, routes, prompts, lineup.device, report)
+        measure_rates(experiment, routes, prompts, lineup.device, report)
 
 
-def _lineup(experiment: Experiment, deployment: Deployment) -> Lineup:
-    server, adapters = deployment.server, deployment.arms
+def _time_enabling(
+    experiment: Experiment, deployment: Deployment, lora_off: Sequence[Server], report: Report
+) -> bool:
+    """The base in each server. If nobody named the others, their failure costs no other figure."""
+    servers = dict(zip((LORA_OFF, LORA_OFF_AGAIN), lora_off, strict=False))
+    routes = {name: Route(each) for name, each in (servers | {BASE: deployment.server}).items()}
+    lineup = _lineup(experiment, deployment, list(map(ArmSpec, routes)), routes)
+    rule = replace(StoppingRule.in_share_of(experiment, _ENABLING_SHARE), least_rounds=2)
+    try:
+        time_arms(
+            _warmed_up(lineup, deployment, report), deployment.requests, rule, report, ENABLING
+        )
+    except (ServerError, TooBusy) as error:
+        if experiment.engine.remote:
+            raise
+        report(SamplesDiscarded(ENABLING))
+        report(Note(f"The cost of enabling LoRA could not be measured: {error}"))
+        return False
+    return True
+
+
+def _warmed_up(lineup: Lineup, deployment: Deployment, report: Report) -> Lineup:
+    report(Progress("warm_up"))
+    for _ in range(max(lineup.experiment.settings.warmup_runs, 1)):
+        retry_while_busy(partial(lineup.run, smallest(deployment.requests)), report)
+    return lineup
+
+
+def _lineup(
+    experiment: Experiment,
+    deployment: Deployment,
+    arms: Sequence[ArmSpec],
+    routes: Mapping[str, Route],
+) -> Lineup:
+    server = deployment.server
     pairing = experiment.settings.pairing if server.takes_turns else "run"
     scheduler = Scheduler(pairing, shortest_turn=SHORTEST_TURN_S)
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
+        runs, slots = {}, defaultdict[Server, Iterator[int]](count)
         # No arm keeps a slot, whose memory might be a little faster than another's.
-        slots = scheduler.rng.sample(range(len(names)), len(names))
-        return {
-            name: server.start(adapters[name], request.payload, slot)
-            for name, slot in zip(names, slots, strict=True)
-        }
+        for name in scheduler.rng.sample(names, len(names)):
+            own, [adapter] = routes[name].server, routes[name].adapters
+            runs[name] = own.start(adapter, request.payload, next(slots[own]))
+        return {name: runs[name] for name in names}
 
     def texts(request: Request, replies: dict[str, Reply]) -> dict[str, str]:
         for name, reply in replies.items():
@@ -58,7 +113,6 @@ def _lineup(experiment: Experiment, deployment: Deployment) -> Lineup:
         decode = deployment.decode
         return {name: decode(r.tokens) if decode else r.text for name, r in replies.items()}
 
-    arms = [arm for arm in experiment.arms if arm.name in adapters]
     device = None if experiment.engine.remote else Device()
     return Lineup(experiment, arms, start, scheduler, device, times_each_step=False, digest=texts)
 

@@ -11,13 +11,15 @@ from adapterbench.experiment import Experiment
 from adapterbench.schema.generation import Quality
 from adapterbench.schema.messages import Progress, Report, Scored, Skipped
 from adapterbench.stats.samples import BASE
-from adapterbench.worker.servers.interface import Adapter, Deployment, Text
+from adapterbench.worker.servers.interface import Adapter, Deployment, Server, Text
 from adapterbench.worker.timing.loop import retry_while_busy
 from adapterbench.worker.timing.turns import in_turns
 
 _PROBES, _LONGEST_PROBE = 24, 8
 _LEAST_CHANGE = 1e-4
 _TIMES_THE_NOISE = 3
+# Other kernels move a log-probability by hundredths, and 8-bit weights by a tenth.
+_ANOTHER_MODEL = 0.25
 Predictions = Sequence[dict[Any, float]]
 
 
@@ -27,10 +29,7 @@ def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report
 
     def predict(adapter: Adapter) -> Predictions:
         report(Progress("quality"))
-        asks = (partial(server.log_probabilities, adapter, probe) for probe in probes)
-        if not any(found := [retry_while_busy(ask, report) for ask in asks]):
-            raise server.client.error("gives no log-probabilities to show that an adapter is on.")
-        return found
+        return _predictions(server, adapter, probes, report)
 
     base = predict(None)
     again = _difference(predict(None), base, 0)
@@ -46,11 +45,30 @@ def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report
                 raise _not_on(arm.name)
             report(Skipped(arm.name, str(_not_on(arm.name))))
             del deployment.arms[arm.name], found[arm.name]
-    for adapter in deployment.mixed[1:] if experiment.settings.concurrency else ():
+    for adapter in deployment.mixed[1:] if experiment.settings.under_load else ():
         if isinstance(adapter, str) and _difference(predict(adapter), base, least).unchanged:
             raise _not_on(adapter)
     if experiment.settings.quality:
         report(Scored(found))
+
+
+def require_same_base(deployment: Deployment, other: Server, report: Report) -> None:
+    probes = _probes(deployment)
+    ours, theirs = (_predictions(each, None, probes, report) for each in (deployment.server, other))
+    if (apart := _difference(theirs, ours, 0).mean_logit_difference or 0) > _ANOTHER_MODEL:
+        raise other.client.error(
+            f"has another base than the first: their log-probabilities are {apart:.2g} apart. "
+            "Start both with the same model."
+        )
+
+
+def _predictions(
+    server: Server, adapter: Adapter, probes: Sequence[Text], report: Report
+) -> Predictions:
+    asks = (partial(server.log_probabilities, adapter, probe) for probe in probes)
+    if not any(found := [retry_while_busy(ask, report) for ask in asks]):
+        raise server.client.error("gives no log-probabilities to show that an adapter is on.")
+    return found
 
 
 def _not_on(name: str) -> ServerError:

@@ -161,3 +161,16 @@ def test_compare_chooses_and_gates_by_exact_match(labellers, scoring, cli, in_pr
 def test_in_llama_cpp(labellers, in_process):
     result = run(labellers / "worse", labellers / "eval.jsonl", engine="llama.cpp", gguf_type="f16")
     assert result.generation_info.matches.correct == {"base": [0] * 48, "adapter": [1, 1, 0] * 16}
+
+
+def test_in_8_bits_each_answer_is_generated_alone(labellers, suite, in_process, monkeypatch):
+    sizes, generate = [], AnsweringInText.generate_answers
+
+    def counted(self, model, questions):
+        sizes.append(len(questions))
+        return generate(self, model, questions)
+
+    monkeypatch.setattr(AnsweringInText, "generate_answers", counted)
+    data = write_rows(suite / "d.jsonl", LABEL_ROWS[:6])
+    run(labellers / "worse", data, use_8bit=True, arms=["adapter"])
+    assert sizes == [1] * 12

@@ -1,0 +1,60 @@
+"""Requests at each rate, from the lowest up. The arms take turns in blocks of one schedule."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+
+from adapterbench.experiment import Experiment
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.schema.messages import TRAFFIC, LoadBlock, RateEnded, Report
+from adapterbench.worker.devices import Device
+from adapterbench.worker.servers.interface import Completion, Route
+from adapterbench.worker.servers.schedule import Schedule
+from adapterbench.worker.servers.traffic import NoFigure, Sender, Traffic
+from adapterbench.worker.timing.goals import Runs
+from adapterbench.worker.timing.loop import Lineup, time_arms
+from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.turns import Request
+
+
+def measure_rates(
+    experiment: Experiment,
+    arms: Mapping[str, Route],
+    prompts: Sequence[Completion],
+    device: Device | None,
+    report: Report,
+) -> None:
+    settings = experiment.settings
+    with closing(Sender()) as sender:
+        for rate in settings.request_rate or ():
+            skew = settings.popularity_skew
+            schedule = Schedule(rate, settings.traffic_s, prompts, skew, settings.seed)
+            if not (arms := _at_rate(experiment, arms, schedule, sender, device, report)):
+                break
+
+
+def _at_rate(
+    experiment: Experiment,
+    arms: Mapping[str, Route],
+    schedule: Schedule,
+    sender: Sender,
+    device: Device | None,
+    report: Report,
+) -> dict[str, Route]:
+    """Returns the arms that lasted. An arm's output is its `LoadBlock`, or None once it ended."""
+    going = {name: Traffic(schedule, route, sender) for name, route in arms.items()}
+
+    def block(name: str, request: Request) -> tuple[dict[str, float], LoadBlock | None]:
+        started, found = sender.now(), None
+        try:
+            found = going[name].block(request.index) if name in going else None
+        except NoFigure as end:
+            del going[name]
+            count = arms[name].adapter_count
+            report(RateEnded(schedule.rate, name, count, str(end), end.capacity))
+        return {"block": sender.now() - started}, found
+
+    category = str(schedule.rate)
+    blocks = [Request(category, number, 1, None) for number in range(schedule.blocks)]
+    lineup = Lineup.in_blocks(experiment, list(map(ArmSpec, arms)), block, device)
+    time_arms(lineup, {category: blocks}, StoppingRule(Runs(1)), report, TRAFFIC)
+    return {name: arms[name] for name in going}
