@@ -56,7 +56,7 @@ def _write(writer: asyncio.StreamWriter, chunk: bytes) -> None:
 
 @contextmanager
 def queue_server(**service_s: float) -> Iterator[tuple[str, int]]:
-    """In a process of its own. Takes the seconds for each model's name, and gives its URL and pid."""
+    """In a process of its own. Takes the seconds by model, and gives its URL and pid."""
     command = [sys.executable, "-m", __name__, json.dumps(service_s)]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout

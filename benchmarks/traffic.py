@@ -14,7 +14,12 @@ from adapterbench.views.text import with_interval
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 from benchmarks.queue_server import queue_server
 
-SHORT = {"engine": "llama.cpp", "prompt_tokens": 8, "max_new_tokens": 8, "arms": ["adapter"]}
+SHORT: dict[str, Any] = {
+    "engine": "llama.cpp",
+    "prompt_tokens": 8,
+    "max_new_tokens": 8,
+    "arms": ["adapter"],
+}
 
 
 def measured(*options: str, command: str = "", **settings: Any) -> tuple[Any, float]:
@@ -26,7 +31,8 @@ def measured(*options: str, command: str = "", **settings: Any) -> tuple[Any, fl
 
 def against(url: str, **settings: Any) -> Any:
     names = ["--endpoint", url, "--base-name=base", "--adapter-name=adapter"]
-    return measured(*names, **{"arms": ["adapter"], "max_new_tokens": 2} | settings)[0]
+    settings.setdefault("max_new_tokens", 2)
+    return measured(*names, arms=["adapter"], **settings)[0]
 
 
 def waits(seconds: float = 170) -> None:
@@ -71,7 +77,7 @@ def highest(seconds: float = 15) -> None:
 
 
 def planted(runs: int = 5) -> None:
-    """The adapter takes 10% longer. At 30% of capacity, the queue makes that 13.9%."""
+    """The adapter takes 10% longer. At 30% of capacity, the queue makes that 12.9%."""
     with queue_server(base=0.030, adapter=0.033) as (url, _):
         for seed in range(runs):
             result = against(url, request_rate=10, traffic_s=5, num_inference_runs=1, seed=seed)
@@ -127,7 +133,7 @@ def control(runs: int = 10) -> None:
 
 
 def fit() -> None:
-    brief = {"adapter_counts": [1, 20], "prompt_tokens": 8, "max_new_tokens": 2}
+    brief: dict[str, Any] = {"adapter_counts": [1, 20], "prompt_tokens": 8, "max_new_tokens": 2}
     one, many = measured(command="serving", **brief, num_inference_runs=1)[0]["loaded"]
     loaded = one["size_per_adapter_mb"] + 19 * many["size_per_adapter_mb"]
     found = measured("--adapters=20", command="fit")[0]["inference"]["parts"]
