@@ -3,6 +3,10 @@ EXPERIMENT ?= experiments/lora/llama-r8
 BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := 0.18.1
+# On Linux, pip's default torch brings gigabytes of CUDA. `make CPU_TORCH=` takes it all the same.
+ifeq ($(shell uname -s)$(shell command -v nvidia-smi; command -v rocm-smi; command -v xpu-smi),Linux)
+CPU_TORCH ?= https://download.pytorch.org/whl/cpu
+endif
 
 .PHONY: run test test-oldest test-floors gpu-check lint format schemas setup
 
@@ -46,5 +50,9 @@ setup: $(READY)
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "adapterbench needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
 	$(PYTHON) -m venv .venv
+	@if [ -n "$(CPU_TORCH)" ]; then \
+	  $(BIN)/python -m pip install --quiet --retries 0 --no-deps --constraint constraints.txt --index-url $(CPU_TORCH) torch \
+	  || echo "torch's CPU build cannot be reached. Going on with pip's default build, which may be gigabytes."; \
+	fi
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	@touch $@

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import PrivateAttr
 
-from adapterbench.experiment.paths import RESULT_FOLDERS
+from adapterbench.experiment.paths import INFERENCE_RESULTS, RESULT_FOLDERS
 from adapterbench.files import write_atomically
 from adapterbench.schema.encode import encode
 from adapterbench.schema.result import Result
@@ -52,5 +52,5 @@ class BenchmarkResult(Result):
 def load(path: str | os.PathLike[str]) -> BenchmarkResult:
     """Reads a result file of any version."""
     folder = Path(path).absolute().parent
-    root = folder.parent if folder.name in RESULT_FOLDERS else None
+    root = folder.parent if folder.name in (*RESULT_FOLDERS, INFERENCE_RESULTS) else None
     return BenchmarkResult.of(read_result(path), root)

@@ -177,7 +177,11 @@ class Checks:
             raise LeftOut("there is no llama-server on PATH")
         model = save_small_model(self.top / "small")
         found = self.run(
-            model_id=str(model), random_weights=False, engine="llama.cpp", arms=["control"]
+            model_id=str(model),
+            random_weights=False,
+            engine="llama.cpp",
+            arms=["control"],
+            prompt_tokens=64,
         )
         control, hardware = _arms(found)["control"], found["run_info"]["hardware"]
         low, high = control["overhead_ci_pct"]

@@ -11,6 +11,7 @@ from adapterbench.errors import noting
 from adapterbench.experiment import Experiment, suite
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.loading import inspect_folder
+from adapterbench.experiment.paths import is_method_comparison
 from adapterbench.runner.selection import changed_folders
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.messages import ValidationResult
@@ -54,7 +55,9 @@ class Checker:
         }
         sound = {f: read for f, (read, problems) in everything.items() if read and not problems}
         packages = describe_packages()
-        alike = look_alikes(sound, folders)
+        # There, folders may differ in their training alone.
+        own = {f: read for f, read in sound.items() if not is_method_comparison(read.root)}
+        alike = look_alikes(own, folders)
         wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
         loaded = {folder: read for folder in wanted if (read := everything[folder][0])}
         validations = dict(zip(loaded, self.validate(list(loaded.values())), strict=True))

@@ -10,7 +10,7 @@ from adapterbench.comparison.staleness import code_change, folder_change
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.jsonfile import label
-from adapterbench.experiment.paths import TRACKED
+from adapterbench.experiment.paths import TRACKED, is_method_comparison, result_folder
 from adapterbench.experiment.suite import experiment_name
 from adapterbench.storage.fingerprint import identity_of
 from adapterbench.storage.naming import with_result_name
@@ -27,8 +27,8 @@ def result_warnings(
     folder: Path, experiment: Experiment, studies: Remakers, packages: Mapping[str, str | None]
 ) -> Iterator[str]:
     experiment, identity = with_result_name(experiment), identity_of(experiment)
-    file = experiment.root / TRACKED / f"{experiment.name}.json"
-    if not file.exists():
+    file = result_folder(experiment.root, TRACKED) / f"{experiment.name}.json"
+    if not (file.exists() or is_method_comparison(experiment.root)):
         yield f"{label(folder)}: has no result in {TRACKED}/ yet. A run on main makes one."
     for command in ("run", *(studies if experiment.adapter else ())):
         stored = file.with_name(f"{file_stem(experiment.name, command)}.json")
@@ -50,7 +50,7 @@ def result_warnings(
 def orphans(root: Path, folders: Sequence[Path], studies: Remakers) -> Iterator[str]:
     commands = ("run", *studies)
     names = {file_stem(experiment_name(folder), c) for folder in folders for c in commands}
-    for file in json_files(root / TRACKED):
+    for file in json_files(result_folder(root, TRACKED)):
         if file.stem not in names and not file.stem.endswith(_OF_NO_ONE_EXPERIMENT):
             yield f"{label(file)}: is orphaned: no experiment has its name. Remove or rename it."
 

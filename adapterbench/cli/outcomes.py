@@ -24,6 +24,8 @@ class OutcomeView:
         self._outcomes: list[Outcome] = []
         for error in dict.fromkeys(selection.refused.values()):
             remark(f"Error: {error}")
+        for note in selection.notes:
+            remark(note)
 
     def add(self, outcome: Outcome) -> None:
         self._outcomes.append(outcome)

@@ -25,16 +25,19 @@ def command(
     """Write a leaderboard with charts, as one page that works offline."""
     from adapterbench.comparison.leaderboards import gather
     from adapterbench.experiment.jsonfile import label
-    from adapterbench.experiment.paths import TRACKED
+    from adapterbench.experiment.paths import TRACKED, result_folder
     from adapterbench.experiment.suite import current_suite
     from adapterbench.schema.encode import encode
     from adapterbench.views.report import require_format, write_report
+    from adapterbench.views.report.published import caveat
     from adapterbench.views.text import counted, say
 
     require_format(output)
-    leaderboards = gather(paths or [label(current_suite() / TRACKED)])
+    leaderboards = gather(paths or [label(result_folder(current_suite(), TRACKED))])
     for message in leaderboards.skipped:
         say(f"Skipped: {message}", stderr=True)
+    if warning := caveat(leaderboards.published):
+        say(f"Warning: {warning}", stderr=True)
     write_report(leaderboards, output, view_of)
     count = len(leaderboards.entries)
     if as_json:

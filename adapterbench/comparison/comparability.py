@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from adapterbench.experiment.adapter import NOT_OF_THE_ADAPTER
 from adapterbench.experiment.layers import default_settings
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.training import OF_TRAINING
@@ -19,7 +20,6 @@ _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu
 
 NOT_THE_WORK = BenchmarkConfig.with_role("measuring", "of the adapter")
 _NOT_COMPARED = (*NOT_THE_WORK, *BenchmarkConfig.with_role("resolved"))
-NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 
 
 class Mismatch(Section):

@@ -7,8 +7,11 @@ from typing import Any
 
 from adapterbench.comparison.comparability import NOT_THE_WORK, Conditions, settings_of
 from adapterbench.comparison.figures import leading_arm, overheads
-from adapterbench.comparison.result_sets import Entry, from_path, history, newest
+from adapterbench.comparison.published import Joined, join
+from adapterbench.comparison.result_sets import Entry, from_path, history, newest, results_in
 from adapterbench.errors import InputError
+from adapterbench.experiment.paths import INFERENCE_RESULTS, is_method_comparison
+from adapterbench.experiment.suite import absolute
 from adapterbench.schema.run import BenchmarkStatus
 
 
@@ -39,6 +42,8 @@ class Leaderboards:
     """These have no interval."""
     failed: list[Entry]
     skipped: list[str]
+    published: list[Joined] = field(default_factory=list)
+    """In PEFT's comparison of methods: its results, with those of the largest group."""
 
     @property
     def entries(self) -> list[Entry]:
@@ -60,8 +65,10 @@ def gather(paths: Sequence[str]) -> Leaderboards:
     groups = _by_conditions(plain)
     for group in groups:
         group.entries = sorted(newest(group.entries, _name), key=_cost)
+    groups.sort(key=lambda group: -len(group.entries))
     leaderboards = Leaderboards(
-        groups=sorted(groups, key=lambda group: -len(group.entries)),
+        published=_published(paths, groups, skipped),
+        groups=groups,
         sweeps=_sweeps(entry for entry in sound if entry.result.run_info.sweep),
         histories=_histories([*(e for path in paths for e in history(path)), *plain], plain),
         studies=[e for alike in _by_conditions(studies) for e in newest(alike.entries, _name)],
@@ -73,6 +80,13 @@ def gather(paths: Sequence[str]) -> Leaderboards:
         places = ", ".join(result_set.title for result_set in result_sets)
         raise InputError("\n".join([*skipped, f"{places}: no finished result. Run an experiment."]))
     return leaderboards
+
+
+def _published(paths: Sequence[str], groups: Sequence[Group], skipped: list[str]) -> list[Joined]:
+    for folder in (results_in(absolute(path)) for path in paths):
+        if groups and folder.name == INFERENCE_RESULTS and is_method_comparison(folder.parent):
+            return join(folder.parent, groups[0].entries, skipped)
+    return []
 
 
 def point_of(entry: Entry) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from adapterbench.errors import InputError, show, suggest
 from adapterbench.experiment.jsonfile import label
-from adapterbench.experiment.paths import RESULT_FOLDERS, TRACKED
+from adapterbench.experiment.paths import RESULT_FOLDERS, TRACKED, result_folder
 from adapterbench.experiment.suite import absolute
 from adapterbench.schema.result import Result
 from adapterbench.schema.run import BenchmarkStatus
@@ -93,7 +93,8 @@ def json_files(folder: Path) -> list[Path]:
 
 def results_in(path: Path) -> Path:
     """A suite stands for its tracked results."""
-    return path / TRACKED if (path / TRACKED).is_dir() else path
+    tracked = result_folder(path, TRACKED)
+    return tracked if tracked.is_dir() else path
 
 
 def from_path(given: str) -> ResultSet:
@@ -125,9 +126,10 @@ def on_main(root: Path) -> ResultSet:
 def _from_git(given: str, root: Path) -> ResultSet:
     ref, _, path = given.partition(":")
     result_set = ResultSet(given, is_one_file=path.endswith(".json"))
+    tracked = result_folder(root, TRACKED).name
     with repository(root) as repo:
         commit = repo.require_commit(ref, "is no file, folder or git ref")
-        files = [f for f in repo.files_at(commit, path or TRACKED) if f.name.endswith(".json")]
+        files = [f for f in repo.files_at(commit, path or tracked) if f.name.endswith(".json")]
         if path and not files:
             raise InputError(f"{ref} has no result at {show(path, 200)}. Check the path.")
         for file in files:
@@ -136,7 +138,7 @@ def _from_git(given: str, root: Path) -> ResultSet:
 
 
 def local(root: Path) -> ResultSet:
-    files = (file for folder in RESULT_FOLDERS for file in json_files(root / folder))
+    files = (file for kind in RESULT_FOLDERS for file in json_files(result_folder(root, kind)))
     return ResultSet("the newest local results").add_files(files)
 
 

@@ -10,9 +10,10 @@ from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
-from adapterbench.comparison.comparability import NOT_OF_THE_ADAPTER, settings_of
+from adapterbench.comparison.comparability import settings_of
 from adapterbench.errors import InputError, show
 from adapterbench.experiment import Experiment
+from adapterbench.experiment.adapter import NOT_OF_THE_ADAPTER
 from adapterbench.experiment.loading import inspect_folder
 from adapterbench.experiment.suite import EXPERIMENTS, absolute, at_or_below, experiment_name
 from adapterbench.experiment.training import OF_TRAINING

@@ -20,6 +20,7 @@ from adapterbench.experiment.weight_files import (
     weight_files,
 )
 
+NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MATCHED_LISTS = ("target_modules", "modules_to_save", "target_parameters", "exclude_modules")
 MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")

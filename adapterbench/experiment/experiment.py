@@ -87,6 +87,10 @@ class Experiment:
         return any(layer.folder is None for layer in self.layers)
 
     @property
+    def overridden_keys(self) -> set[str]:
+        return {key for layer in self.layers if layer.folder is None for key in layer.values}
+
+    @property
     def input_count(self) -> int:
         return sum(map(len, [*self.prompts.values(), *self.attachments.values()]))
 

@@ -25,6 +25,7 @@ from adapterbench.experiment.layers import (
     packaged_defaults,
     split_overrides,
 )
+from adapterbench.experiment.method_comparison import training_layers
 from adapterbench.experiment.paths import require_inside, require_results_inside
 from adapterbench.experiment.prompts import LENGTH_CATEGORIES, Example, PromptSet, length_category
 from adapterbench.experiment.settings import BenchmarkConfig
@@ -66,7 +67,7 @@ def inspect_folder(
         if root != current_suite():
             require_results_inside(root)
             require_inside(root / DEFAULTS_FILE, [root], label(root / DEFAULTS_FILE))
-        suite = _suite_layers(root)
+        suite = [*training_layers(folder, root), *_suite_layers(root)]
     with noting(problems):
         require_inside(folder / PARAMS_FILE, [root, folder], label(folder / PARAMS_FILE))
         _refuse_misnamed_params(folder)

@@ -9,8 +9,21 @@ from adapterbench.experiment.jsonfile import label
 
 TRACKED, TEMPORARY, CANCELLED = "results", "temporary_results", "cancelled_results"
 RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
+TRAINING_DEFAULTS, INFERENCE_RESULTS = "default_training_params.json", "inference_results"
 # The one subfolder that a tokenizer reads.
 _TEMPLATES = "additional_chat_templates"
+
+
+def is_method_comparison(root: Path) -> bool:
+    """Whether a suite is one of PEFT's comparisons of methods, whose `results/` are not ours."""
+    return os.path.isfile(root / TRAINING_DEFAULTS)
+
+
+def result_folder(root: Path, kind: str) -> Path:
+    """`kind` is one of `RESULT_FOLDERS`."""
+    if not is_method_comparison(root):
+        return root / kind
+    return root / INFERENCE_RESULTS if kind == TRACKED else root / INFERENCE_RESULTS / kind
 
 
 def is_inside(path: Path, roots: Iterable[Path]) -> bool:
@@ -35,7 +48,7 @@ def require_files_inside(folder: Path, roots: Sequence[Path], subfolders: bool =
 
 
 def require_results_inside(root: Path) -> None:
-    for folder in (root / name for name in RESULT_FOLDERS):
+    for folder in (result_folder(root, kind) for kind in RESULT_FOLDERS):
         if not is_inside(folder, [root]):
             raise InputError(
                 f"{label(folder)}: leads outside the suite, and results would be written there. "

@@ -132,6 +132,8 @@ def _table(path: Path, columns: Collection[str]) -> Rows:
             cells = _with_leading_spaces(cells, record, separator, is_spaced)
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells, where the header has {len(header)}")
+            if record and record[0].strip() == "```":
+                raise InputError(f"{label(path)}: line {start}: remove Markdown's fence, ```.")
             # Files that were joined repeat their header.
             if [column_key(cell) for cell in cells] != header:
                 yield f"line {start}", dict(itertools.zip_longest(header, cells[: len(header)]))

@@ -54,6 +54,7 @@ def assemble(
             duration=round(duration, 1),
             git=provenance.git,
             overridden=experiment.overridden,
+            overridden_settings=[key for key in settings if key in experiment.overridden_keys],
             sweep=sweep and Sweep(experiment=sweep[0], point=without_local_paths(sweep[1], root)),
             identity=provenance.identity,
             hardware=measured.hardware,

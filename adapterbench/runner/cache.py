@@ -11,7 +11,7 @@ from adapterbench.comparison.staleness import code_change, folder_change
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.hub import resolve_revision
-from adapterbench.experiment.paths import TEMPORARY, TRACKED
+from adapterbench.experiment.paths import TEMPORARY, TRACKED, result_folder
 from adapterbench.runner.lock import device_lock
 from adapterbench.runner.saving import Outcome
 from adapterbench.runner.supervisor import supervise
@@ -88,9 +88,9 @@ class Cache:
 
     def _candidates(self, experiment: Experiment) -> list[Path]:
         root, name = experiment.root, experiment.name
-        files = [root / TRACKED / f"{name}.json"]
+        files = [result_folder(root, TRACKED) / f"{name}.json"]
         # A run on main is there to fill the tracked folder, whatever a branch has measured.
-        if not is_official((experiment.git or git_state(root)).branch, experiment.overridden):
+        if not is_official((experiment.git or git_state(root)).branch, experiment.overridden, root):
             earlier = sorted((root / TEMPORARY).glob(f"{glob.escape(name)}.[0-9]*.json"))
             files = [root / TEMPORARY / f"{name}.json", *files, *reversed(earlier)]
         return [file for file in files if file.is_file()]

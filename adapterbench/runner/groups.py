@@ -3,9 +3,11 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ADAPTER, NEED_AN_ADAPTER
+from adapterbench.experiment.hub import model_config
 from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.messages import (
     Measurements,
@@ -16,6 +18,7 @@ from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import digest
 
 LARGEST_GROUP = 8
+_LARGE_PARAMETERS = 10**9
 
 
 def groups_of(experiments: Sequence[Experiment], largest: int) -> list[list[Experiment]]:
@@ -47,10 +50,21 @@ def _work(experiment: Experiment) -> str | None:
         or not plain
         or experiment.examples
         or settings.energy != "off"
+        or _is_large(experiment.model, settings.revision)
     ):
         return None
     shared = settings.model_dump(exclude=set(BenchmarkConfig.with_role("of the adapter")))
     return digest([shared, experiment.model, str(experiment.root), experiment.prompts])
+
+
+@cache
+def _is_large(model: str, revision: str | None) -> bool:
+    """Each merged arm may copy the whole base, and a group's would then outgrow the memory."""
+    config = model_config(model, revision)
+    width, depth = (config.get(key) for key in ("hidden_size", "num_hidden_layers"))
+    if not (isinstance(width, int) and isinstance(depth, int)):
+        return False
+    return 12 * width**2 * depth > _LARGE_PARAMETERS
 
 
 def joined(members: Sequence[Experiment]) -> Experiment:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from adapterbench.analysis.members import seen_by
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.paths import TEMPORARY
+from adapterbench.experiment.paths import TEMPORARY, result_folder
 from adapterbench.files import write_atomically
 from adapterbench.runner.assemble import assemble
 from adapterbench.runner.groups import joined
@@ -79,4 +79,5 @@ class Record:
 
 
 def _running_file(member: Experiment) -> Path:
-    return member.root / TEMPORARY / f"{file_stem(member.name, member.command)}.running.json"
+    stem = file_stem(member.name, member.command)
+    return result_folder(member.root, TEMPORARY) / f"{stem}.running.json"

@@ -8,7 +8,7 @@ from adapterbench.comparison.comparability import Conditions
 from adapterbench.comparison.staleness import folder_change
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.paths import TRACKED
+from adapterbench.experiment.paths import TRACKED, result_folder
 from adapterbench.schema.encode import encode
 from adapterbench.schema.result import Result
 from adapterbench.storage.reading import read_result
@@ -42,7 +42,8 @@ def save_result(result: Result, experiment: Experiment) -> Outcome:
 
 
 def _other_work_replaced(result: Result, experiment: Experiment) -> str | None:
-    if (file := destination(result.run_info, experiment.root)).parent.name == TRACKED:
+    file = destination(result.run_info, experiment.root)
+    if file.parent == result_folder(experiment.root, TRACKED):
         with suppress(InputError):
             old = read_result(file)
             unlike = Conditions.of(old).unlike(Conditions.of(result))

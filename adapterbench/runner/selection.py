@@ -8,6 +8,7 @@ from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment, load_experiment, suite
 from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.method_comparison import twins
 from adapterbench.experiment.sweep import Point
 from adapterbench.storage.naming import result_names
 from adapterbench.storage.provenance import git_state
@@ -21,6 +22,7 @@ class Selection:
     """Why an experiment, by name, cannot run."""
     is_suite: bool
     """False for one experiment that was named by its own folder."""
+    notes: Sequence[str] = ()
 
 
 def select(
@@ -36,6 +38,13 @@ def select(
     alone = len(folders) == 1 and all(path.is_relative_to(folders[0]) for path in named)
     if changed is not None:
         folders = changed_folders(folders, changed)
+    groups = twins(folders)
+    folders = [first for first, *_ in groups]
+    notes = [
+        f"{label(twin)} differs from {label(first)} only in its training, and shares its result."
+        for first, *others in groups
+        for twin in others
+    ]
     experiments, refused, names = [], {}, result_names(folders)
     states = {root: git_state(root) for root in set(map(suite.suite_root, folders))}
     for folder in folders:
@@ -49,7 +58,7 @@ def select(
     if refused and not experiments:
         raise InputError("\n".join(dict.fromkeys(refused.values())))
     is_suite = not (alone and named) or changed is not None or bool(points[0].values)
-    return Selection(experiments, refused, is_suite)
+    return Selection(experiments, refused, is_suite, notes)
 
 
 def whole_suite() -> list[str]:

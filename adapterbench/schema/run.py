@@ -51,6 +51,7 @@ class RunInfo(Section):
     duration: float | None = None
     git: Git = Git()
     overridden: bool | None = None
+    overridden_settings: list[str] | None = None
     sweep: Sweep | None = None
     fingerprint: str | None = None
     identity: dict[str, str | None] | None = None

@@ -37,6 +37,9 @@ def complete(result: Result) -> None:
     run, packages = result.run_info, result.meta_info.package_info
     if run.benchmark_config is not None:
         _add_newer_settings(run.benchmark_config)
+    if run.overridden_settings is None:
+        given = (run.benchmark_config or {}).items() if run.overridden else ()
+        run.overridden_settings = [k for k, v in given if v != default_settings().get(k)]
     if run.fingerprint:
         packages.setdefault(METHOD, "1" if run.identity else "0")
     for arm in result.generation_info.arms.values():

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.paths import RESULT_FOLDERS
+from adapterbench.experiment.paths import RESULT_FOLDERS, result_folder
 from adapterbench.experiment.suite import experiment_name, in_a_suite, suite_root
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.storage.reading import parse, read_bytes
@@ -46,8 +46,8 @@ def _choices(folder: Path) -> list[str]:
 
 def _owners(name: str, root: Path) -> Iterator[str]:
     """The folders whose results have this name. The oldest results do not say."""
-    for folder in RESULT_FOLDERS:
-        for file in (root / folder).glob(f"{glob.escape(name)}[.+]*"):
+    for kind in RESULT_FOLDERS:
+        for file in result_folder(root, kind).glob(f"{glob.escape(name)}[.+]*"):
             with suppress(InputError):
                 run = parse(read_bytes(file), file, step_times=False).run_info
                 if run.folder and name == run.unswept_name:

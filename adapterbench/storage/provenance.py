@@ -16,7 +16,7 @@ from urllib.request import url2pathname
 
 from adapterbench.errors import InputError
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.paths import RESULT_FOLDERS
+from adapterbench.experiment.paths import RESULT_FOLDERS, result_folder
 from adapterbench.schema.run import Git
 from adapterbench.storage.fingerprint import METHOD, METHOD_VERSION, Identity, digest, identity_of
 from adapterbench.storage.repository import repository
@@ -72,7 +72,8 @@ def git_state(folder: Path) -> Git:
     """All None outside a repository; no branch on a detached HEAD; no commit before the first."""
     state = Git()
     with suppress(InputError), repository(folder) as repo:
-        results = [f":(exclude,literal){folder.resolve() / name}" for name in RESULT_FOLDERS]
+        ours = (result_folder(folder.resolve(), kind) for kind in RESULT_FOLDERS)
+        results = [f":(exclude,literal){each}" for each in ours]
         changes = repo.git.status("--porcelain", "--untracked-files=all", "--", ".", *results)
         branch = repo.git.branch("--show-current")
         state = Git(branch=branch or None, commit=repo.commit("HEAD"), dirty=bool(changes))

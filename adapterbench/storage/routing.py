@@ -9,7 +9,13 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.paths import CANCELLED, TEMPORARY, TRACKED
+from adapterbench.experiment.paths import (
+    CANCELLED,
+    TEMPORARY,
+    TRACKED,
+    is_method_comparison,
+    result_folder,
+)
 from adapterbench.files import write_atomically
 from adapterbench.schema.run import RunInfo
 from adapterbench.storage.reading import AnotherToolsFile, parse, read_bytes
@@ -20,11 +26,12 @@ def file_stem(experiment: str, command: str) -> str:
     return experiment if command == "run" else f"{experiment}.{command}"
 
 
-def is_official(branch: str | None, overridden: bool | None) -> bool:
-    return branch == "main" and not overridden
+def is_official(branch: str | None, overridden: bool | None, root: Path) -> bool:
+    """PEFT's comparison tracks no results of ours, and its gated base often needs --set."""
+    return (branch == "main" and not overridden) or is_method_comparison(root)
 
 
-def result_folder(status: str, official: bool) -> str:
+def _kind_of_folder(status: str, official: bool) -> str:
     if status == "success" and official:
         return TRACKED
     if status == "cancelled" or (status == "failed" and official):
@@ -33,20 +40,20 @@ def result_folder(status: str, official: bool) -> str:
 
 
 def destination(run: RunInfo, root: Path) -> Path:
-    folder = result_folder(run.status, is_official(run.git.branch, run.overridden))
+    kind = _kind_of_folder(run.status, is_official(run.git.branch, run.overridden, root))
     stem = file_stem(Path(run.experiment_name or "result").name, run.command)
-    return root / folder / f"{stem}{'.running' * (run.status == 'running')}.json"
+    return result_folder(root, kind) / f"{stem}{'.running' * (run.status == 'running')}.json"
 
 
 def store(run: RunInfo, text: str, root: Path) -> Path:
     path = destination(run, root)
-    if path.parent.name != TRACKED:
+    if path.parent != result_folder(root, TRACKED):
         keep_earlier(path)
     else:
         _require_ours(path)
         # Git has the earlier one only if it was committed.
         try:
-            keep_earlier(path, root / TEMPORARY)
+            keep_earlier(path, result_folder(root, TEMPORARY))
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -82,7 +89,7 @@ def keep_earlier(path: Path, folder: Path | None = None) -> None:
 
 def rescue(name: str, text: str, root: Path) -> Path | None:
     """Writes a result that its own folder refused to the first place that takes it."""
-    for parent in (root / TEMPORARY, None, Path.cwd(), os.path.expanduser("~")):
+    for parent in (result_folder(root, TEMPORARY), None, Path.cwd(), os.path.expanduser("~")):
         try:
             handle, path = tempfile.mkstemp(".json", f"{name[:150]}.rescued-", parent)
             os.close(handle)

@@ -13,7 +13,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.idle import idle_on_the_command_line
 from adapterbench.experiment.jsonfile import label
-from adapterbench.experiment.paths import TRACKED
+from adapterbench.experiment.paths import TRACKED, result_folder
 from adapterbench.runner import Conduct, run_experiment
 from adapterbench.runner.record import Analyse
 from adapterbench.runner.saving import Outcome
@@ -72,7 +72,9 @@ class Study:
         command, stored = experiment.command, None
         if experiment.engine.served and not (self.in_any_engine or self.conduct):
             raise experiment.error("engine", f'{command} needs "transformers".')
-        file = experiment.root / TRACKED / f"{file_stem(experiment.name, command)}.json"
+        file = (
+            result_folder(experiment.root, TRACKED) / f"{file_stem(experiment.name, command)}.json"
+        )
         with suppress(InputError):
             stored = read_result(file).run_info
         if self.saved and stored and stored.command != command:

@@ -41,7 +41,7 @@ def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
         timed = {name: arm for name, arm in arms.items() if name != BASE and arm and arm.total_time}
         rows += (
             {
-                "Category": "" if index and not only else category,
+                "Category": category,
                 **({} if only else {"Arm": name}),
                 "Base ms": milliseconds(base.total_time),
                 f"{spoken(only or 'arm')} ms": milliseconds(arm.total_time),
@@ -50,9 +50,11 @@ def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
                 "95% interval": interval(arm.overhead_ci_pct),
                 "Verdict": arm.verdict or MISSING,
                 "Peak RAM MiB": number(None if only else arm.peak_ram_memory_mb),
+                "Base's RAM": number(None if only else base.peak_ram_memory_mb),
                 "Peak GPU MiB": number(None if only else arm.peak_accelerator_memory_mb),
+                "Base's GPU": number(None if only else base.peak_accelerator_memory_mb),
             }
-            for index, (name, arm) in enumerate(timed.items())
+            for name, arm in timed.items()
             if only in (None, name)
         )
     return Grid.of(rows, 1 if only else 2)

@@ -169,6 +169,7 @@ BAD = [
     ("a.csv", "id,body\n0,Hi\n", {}, 'set dataset.column .* "id", "body"'),
     ("a.csv", "prompt,prompt\na,b\n", {}, 'two columns are named "prompt"'),
     ("a.csv", "prompt\n", {}, "no row holds a prompt"),
+    ("a.csv", "```csv\nprompt\nHi\n```\n", {}, "line 4: remove Markdown's fence"),
     ("a.jsonl", "", {}, "no row holds a prompt"),
     ("a.jsonl", JSONL + '{"prompt": "cut', {}, "line 6: .* not valid JSON"),
     ("a.jsonl", '{"prompt": {"a": 1}}', {}, "line 1: prompt: .* not text"),

@@ -1,7 +1,9 @@
 import csv
+import html
 import json
 import os
 import re
+import shlex
 import shutil
 from xml.etree import ElementTree
 
@@ -135,7 +137,7 @@ def test_a_reader_gets_from_a_row_to_its_config_and_command(cli, suite, browser,
     assert "prefix_tuning--llama-default has the least" in page.locator(".finding").inner_text()
     cpu, gpu = (page.locator(f"#group-{n} table.board") for n in (1, 2))
     assert "Top-1" not in cpu.inner_text()
-    assert cpu.locator("td:last-child").all_inner_texts() == ["±51", "+200", "±51"]
+    assert cpu.locator("td:last-child").all_inner_texts() == ["none seen", "+200", "none seen"]
     gpu.get_by_role("button", name="GPU memory over base").click()
     assert gpu.locator("td:last-child").all_inner_texts() == ["+12", "+96"]
 
@@ -149,9 +151,94 @@ def test_a_reader_gets_from_a_row_to_its_config_and_command(cli, suite, browser,
     assert panel.locator("code").inner_text() == "python run.py experiments/lora/llama-r8"
     for words in ("It timed 5 of 9 prompts.", "r: 8", "longer than the base", "Peak RAM MiB"):
         assert words in panel.inner_text()
+    assert "HuggingFaceTB/SmolLM2-135M on Test CPU, 2 threads" in panel.inner_text()
     page.keyboard.press("Escape")
     panel.wait_for(state="detached")
     assert page.evaluate("document.documentElement.scrollWidth") <= width
+
+
+def test_picks_filter_and_order_travel_in_the_address(stored, cli, suite, browser):
+    cli("report")
+    page = browser.new_page(offline=True)
+    page.goto((suite / "report.html").as_uri())
+    for name in ("lora--a", HOSTILE):
+        page.get_by_label(f"Pick {name}", exact=True).check()
+    for _ in range(2):
+        page.locator("#group-1").get_by_role("button", name="Parameters").click()
+    page.get_by_label("Filter").fill("lora--")
+    page.get_by_role("link", name="See 2 side by side").click()
+
+    sent = browser.new_page(offline=True)
+    sent.goto(page.url)
+    assert sent.locator("#picked th").all_inner_texts() == ["", HOSTILE, "lora--a"]
+    rows = sent.locator("#picked tbody tr").all_inner_texts()
+    assert ("Parameters\t8,000\t4,000" in rows, rows[-1]) == (True, "r\t8\t4")
+    assert sent.get_by_label("Filter").input_value() == "lora--"
+    assert sent.locator("#group-1 tr:visible a").all_inner_texts()[0] == "lora--b"
+    assert not sent.locator("#picked .warning").is_visible()
+    sent.get_by_label("Pick lora--bigger").check()
+    assert sent.locator("#picked .warning").is_visible()
+    sent.get_by_role("button", name="Clear").click()
+    assert (
+        sent.locator("#picked").is_visible(),
+        "pick" in sent.url.partition("?")[2].partition("#")[0],
+    ) == (False, False)
+
+
+def test_a_filter_keeps_charts_and_links_and_says_when_nothing_matches(stored, cli, suite, browser):
+    cli("report")
+    page = browser.new_page(offline=True)
+    page.goto((suite / "report.html").as_uri())
+    page.get_by_label("Filter").fill("ia3")
+    chart = page.locator("#group-1 .wide svg")
+    assert (chart.is_visible(), chart.locator("path.faint").count()) == (True, 3)
+    page.get_by_label("Filter").fill("nothing like it")
+    assert page.locator("#no-match").is_visible()
+    page.get_by_role("link", name="Sweeps").click()
+    assert (page.locator("#sweeps").is_visible(), page.locator("#no-match").is_visible()) == (
+        True,
+        False,
+    )
+
+
+def test_the_keyboard_stays_in_a_panel_and_comes_back(stored, cli, suite, browser):
+    cli("report")
+    page = browser.new_page(offline=True)
+    page.goto((suite / "report.html").as_uri())
+    visits = page.evaluate("history.length")
+    page.locator("#group-1").get_by_role("link", name="ia3--c").press("Enter")
+    address = page.url
+    for key in ["Tab"] * 5 + ["Shift+Tab"] * 5:
+        page.keyboard.press(key)
+        assert page.evaluate("document.activeElement.closest('.panel')?.ariaLabel") == "ia3--c"
+    page.keyboard.press("Escape")
+    page.wait_for_url(lambda url: "#" not in url)
+    assert page.evaluate("[document.activeElement.textContent, history.length]") == [
+        "ia3--c",
+        visits,
+    ]
+    (sent := browser.new_page(offline=True)).goto(address)
+    assert sent.locator(".panel:visible h2").inner_text() == "ia3--c"
+
+
+def test_the_headline_ranks_no_overlapping_intervals_and_a_config_keeps_zeros(cli, suite):
+    zero = made_up("c", 50)
+    zero.run_info.peft_config |= {"lora_alpha": 0, "use_dora": False}
+    zero.generation_info.quality = {"adapter": Quality(perplexity=12.3)}
+    save("results", made_up("a", 5), made_up("b", 5.4), zero)
+    cli("report")
+    page = (suite / "report.html").read_text()
+    for words in ("and 1 other have the least", "c has the most", "lora_alpha: 0\nuse_dora: false"):
+        assert words in page
+    assert "Perplexity" not in page
+
+
+def test_the_command_of_a_panel_measures_it_again(experiment, cli, in_process, suite):
+    [first] = cli(experiment(), "--set=max_new_tokens=3", "--json").json()["results"]
+    cli("report", "temporary_results")
+    [command] = re.findall("<code>(.*?)</code>", (suite / "report.html").read_text())
+    [again] = cli(*shlex.split(html.unescape(command))[2:], "--json").json()["results"]
+    assert again["run_info"]["fingerprint"] == first["run_info"]["fingerprint"]
 
 
 def test_studies_have_sections_and_stay_off_the_leaderboard(experiment, cli, suite, browser):

@@ -19,7 +19,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile, record_function
 
 from adapterbench.experiment import Experiment
-from adapterbench.experiment.paths import TEMPORARY
+from adapterbench.experiment.paths import TEMPORARY, result_folder
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.explain.counting import Outline
@@ -160,9 +160,10 @@ def _is_view(name: str) -> bool:
 
 
 def _export(profiler: Any, experiment: Experiment, report: Report) -> None:
-    name = Path(TEMPORARY, f"{experiment.name}.trace.json.gz")
+    folder = result_folder(experiment.root, TEMPORARY)
+    name = folder.relative_to(experiment.root) / f"{experiment.name}.trace.json.gz"
     try:
-        (folder := experiment.root / TEMPORARY).mkdir(exist_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".trace-", dir=folder) as scratch:
             raw, packed = Path(scratch, "trace.json"), Path(scratch, "trace.json.gz")
             profiler.export_chrome_trace(str(raw))

@@ -8,7 +8,9 @@ import altair as alt
 
 from adapterbench.comparison.figures import figures_of, leading_arm, overheads
 from adapterbench.comparison.leaderboards import Curve, Group, point_of
+from adapterbench.comparison.published import Joined
 from adapterbench.comparison.result_sets import Entry
+from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import Quality
 from adapterbench.stats.estimate import Interval
@@ -69,6 +71,28 @@ def loss_chart(rows: list[Datum]) -> str:
     bars = base.mark_rule(strokeWidth=2, aria=False).encode(x=alt.X("low:Q", **across), x2="high:Q")
     chart = alt.layer(bars, dots(base, size=70).encode(x=alt.X("y:Q", **across)))
     return svg(chart.properties(width=WIDTH, height=HEIGHT), rows)
+
+
+def accuracy_chart(joined: Sequence[Joined]) -> str:
+    """A line joins the best trade-offs, and only those are named."""
+    rows = []
+    for each in joined:
+        assert each.ours
+        name, right = each.theirs.name, 100 * each.theirs.test_accuracy
+        row = interval_row(name, f"{right:.1f}% right", *overheads(each.ours.result)[ADAPTER])
+        series = "best trade-off" if each.is_best else "other"
+        rows.append(row | {"right": right, "series": series, "label": name if each.is_best else ""})
+    across = _ruler(rows).encoding(_OVERHEAD, labelOverlap=True)
+    up = alt.Y("right:Q", title="Test accuracy, %", scale=alt.Scale(zero=False, padding=20))
+    base = start().encode(y=up, color=colour("series", ["best trade-off", "other"]))
+    at = base.encode(x=alt.X("y:Q", **across))
+    chart = alt.layer(
+        base.mark_rule(opacity=0.5, aria=False).encode(x=alt.X("low:Q", **across), x2="high:Q"),
+        at.mark_line(interpolate="step-after", aria=False).transform_filter("datum.label"),
+        dots(at),
+        at.mark_text(align="left", dx=6, dy=-9, fontSize=11, aria=False).encode(text="label:N"),
+    )
+    return svg(chart.properties(width=2 * WIDTH - 200, height=HEIGHT + 60), rows)
 
 
 def sweep_chart(curve: Curve) -> str:
@@ -141,7 +165,7 @@ def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False
     series, ruler = _series(rows), _ruler(rows)
     order = {entry.name: place for place, entry in enumerate(group.entries)}
     rows = sorted(rows, key=lambda row: order[row["name"]])
-    across = ruler.encoding(_OVERHEAD, orient="top", labelOverlap=True)
+    across = ruler.encoding(_OVERHEAD, orient="top", labelOverlap="greedy", labelSeparation=8)
     names = alt.Axis(title=None, grid=True, gridOpacity=0.6, labelLimit=min(width - 50, 300))
     base = start().encode(
         y=alt.Y("name:N", sort=None, axis=names),

@@ -1,6 +1,7 @@
 """Scales, marks and rendering that the charts share. A chart becomes SVG here, not in a browser."""
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -92,9 +93,11 @@ def dots(chart: Any, **mark: Any) -> Any:
 
 def label_those_that_fit(rows: Sequence[Datum], places: Sequence[tuple[float, float]]) -> None:
     """Sets `label`, from the top down, where the text would cover no dot and no other text."""
+    methods = Counter(row["name"].partition("--")[0] for row in rows)
     taken = {(int(x * WIDTH / 8), int((1 - y) * HEIGHT / 7)) for x, y in places}
     for row, (x, y) in sorted(zip(rows, places, strict=True), key=lambda pair: -pair[1][1]):
-        text = row["name"].partition("--")[0][:24]
+        method = row["name"].partition("--")[0]
+        text = (method if methods[method] == 1 else row["name"])[:32]
         column, line = int(x * WIDTH / 8), int((1 - y) * HEIGHT / 7)
         span = range(column + 1, column + 2 + math.ceil(len(text) * 5.6 / 8))
         room = {(c, line + step) for c in span for step in (-1, 0, 1)}

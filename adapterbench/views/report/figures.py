@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 import altair as alt
 
 from adapterbench.comparison.leaderboards import Curve, Group
+from adapterbench.comparison.published import Joined
 from adapterbench.experiment.settings import LatencyTarget
 from adapterbench.schema.concurrency import LoadFigure, UnderLoad
 from adapterbench.schema.result import Result
@@ -12,6 +13,7 @@ from adapterbench.views import load
 from adapterbench.views.document import Figure
 from adapterbench.views.report.charts import (
     LOSS_CAPTION,
+    accuracy_chart,
     curves,
     history_chart,
     interval_row,
@@ -42,6 +44,12 @@ def trade_off_figures(group: Group) -> Iterator[Figure]:
         yield "Which gives the best answers for its time?", LOSS_CAPTION, chart
     if chart := parameter_chart(group):
         yield "Is a larger adapter slower?", "Point at a dot for its name.", chart
+
+
+def published_figures(rows: Sequence[Joined]) -> Iterator[Figure]:
+    if timed := [row for row in rows if row.ours]:
+        caption = "Higher is more accurate, and further left is faster. A bar is a 95% interval."
+        yield "What does each method buy, and what does it cost?", caption, accuracy_chart(timed)
 
 
 def sweep_figures(curve: Curve) -> Iterator[Figure]:

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Iterator
 from statistics import median
 
-from adapterbench.comparison.comparability import NOT_OF_THE_ADAPTER, settings_of
+from adapterbench.comparison.comparability import settings_of
 from adapterbench.comparison.figures import leading_arm, overheads
 from adapterbench.comparison.leaderboards import Group, Leaderboards
 from adapterbench.comparison.result_sets import Entry
-from adapterbench.experiment.layers import default_settings
+from adapterbench.experiment.adapter import NOT_OF_THE_ADAPTER
 from adapterbench.experiment.sweep import plain
 from adapterbench.views.findings import about_arm
 from adapterbench.views.text import counted, percent, with_interval
@@ -22,8 +22,8 @@ TERMS = {
     "Unmerged, merged": "With the adapter beside the base's weights, or folded into them.",
     "Prefill, decode": "Reading the prompt up to the first token, and making each later token.",
     "same, unsure": "The interval lies within 1 point of zero. Or it holds zero, and is wider.",
-    "Over base": "Peak memory, less that of the base in the same run. A figure such as ±30 means "
-    "that the difference is smaller than RAM can be measured to.",
+    "Over base": "Peak memory, less that of the base in the same run. It is none seen where the "
+    "difference is smaller than RAM can be measured to, which a result's panel states.",
     "-": "Not measured. Some methods cannot be merged, and an untrained adapter has no quality.",
 }
 
@@ -37,10 +37,17 @@ def finding(group: Group) -> str:
     least, most = costs[0], costs[-1]
     if len(costs) == 1:
         return f"{first} has an overhead of {with_interval(*least)}."
-    text = (
-        f"Of {len(costs)} experiments, {first} has the least overhead, {with_interval(*least)}, "
-        f"and {last} the most, {with_interval(*most)}."
-    )
+    reach = least[1][1] if least[1] else least[0]
+    close = [cost for cost in costs[1:] if cost[1] and cost[1][0] <= reach]
+    cheapest = f"{first} has the least overhead, {with_interval(*least)}"
+    if close:
+        cheapest = (
+            f"{first} and {counted(len(close), 'other')} have the least overhead, "
+            f"{percent(least[0])} to {percent(close[-1][0])}, and are too close to rank"
+        )
+    text = f"Of {len(costs)} experiments, {cheapest}."
+    if most not in close:
+        text += f" {last} has the most, {with_interval(*most)}."
     if len(costs) > 2:
         text += f" The median is {percent(median(value for value, _ in costs))}."
     arms = (arm for entry in group.entries for arm in entry.result.generation_info.arms.values())
@@ -65,15 +72,11 @@ def sentences(entry: Entry) -> Iterator[str]:
 
 def command(entry: Entry) -> str | None:
     """One that measures it again. The oldest results do not name their folder."""
-    run, defaults = entry.result.run_info, default_settings()
+    run, settings = entry.result.run_info, settings_of(entry.result)
     if run.command not in ("run", "explain", "serving", "training", "fit"):
         return None
     folder = run.folder or f"experiments/{(run.unswept_name or entry.name).replace('--', '/')}"
-    given = {
-        k: v
-        for k, v in settings_of(entry.result).items()
-        if run.overridden and v != defaults.get(k)
-    }
+    given = {key: settings[key] for key in run.overridden_settings or () if key in settings}
     given |= run.sweep.point if run.sweep else {}
     options = [word for key, value in given.items() for word in ("--set", f"{key}={plain(value)}")]
     study = [run.command] * entry.is_study
@@ -81,9 +84,9 @@ def command(entry: Entry) -> str | None:
 
 
 def config(entry: Entry) -> str | None:
-    """Without the fields that are empty or off."""
+    """Without the fields that are not set."""
     fields = (entry.result.run_info.peft_config or {}).items()
-    shown = {key: value for key, value in fields if value and key not in NOT_OF_THE_ADAPTER}
+    shown = {k: v for k, v in fields if v not in (None, {}, []) and k not in NOT_OF_THE_ADAPTER}
     return "\n".join(f"{key}: {json.dumps(value)}" for key, value in shown.items()) or None
 
 

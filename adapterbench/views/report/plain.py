@@ -13,7 +13,7 @@ from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
 from adapterbench.views.document import Block, Heading, Items, Paragraph
 from adapterbench.views.markdown import markdown
-from adapterbench.views.report import tables
+from adapterbench.views.report import published, tables
 from adapterbench.views.report.sections import sections
 from adapterbench.views.studies import ViewOf
 from adapterbench.views.text import printable
@@ -30,10 +30,13 @@ def as_markdown(leaderboards: Leaderboards, view_of: ViewOf) -> str:
 
 
 def as_csv(leaderboards: Leaderboards, view_of: ViewOf) -> str:
-    """A row for each arm of each result. Only rows of one `group` may be ranked together."""
+    """A row for each arm of each result. Only rows of one `group` may be ranked together.
+
+    Beside PEFT's published results, it is a row for each of those.
+    """
     group_of = {id(e): number for number, g in enumerate(leaderboards.groups, 1) for e in g.entries}
     rows = [row for entry in leaderboards.entries for row in _rows(entry, group_of.get(id(entry)))]
-    text = io.StringIO()
+    rows, text = list(published.csv_rows(leaderboards.published)) or rows, io.StringIO()
     writer = csv.DictWriter(text, list({k: 0 for row in rows for k in row}), lineterminator="\n")
     writer.writeheader()
     writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)

@@ -7,12 +7,14 @@ from functools import partial
 from pathlib import PurePosixPath
 from typing import Any
 
+from adapterbench.analysis.ram import ram_resolution
 from adapterbench.comparison.comparability import Conditions
+from adapterbench.comparison.figures import leading_arm
 from adapterbench.comparison.leaderboards import Curve, Group, Leaderboards
 from adapterbench.comparison.result_sets import Entry
 from adapterbench.views import load
 from adapterbench.views.document import Block, Charts, Fold, Heading, Items, Paragraph
-from adapterbench.views.report import overview, tables
+from adapterbench.views.report import overview, published, tables
 from adapterbench.views.studies import StudyView, ViewOf
 
 _MOST_INPUTS, _LONGEST_INPUT = 20, 600
@@ -30,6 +32,13 @@ class Section:
 
 
 def sections(found: Leaderboards, view_of: ViewOf) -> Iterator[Section]:
+    if rows := found.published:
+        blocks: list[Block] = [
+            Paragraph(published.ABOUT, "quiet"),
+            _charts("published_figures", rows),
+        ]
+        blocks.append(replace(published.table(rows), sortable=True))
+        yield Section("published", published.HEADING, blocks, published.finding(rows))
     for number, group in enumerate(found.groups, 1):
         title = tables.title(group.conditions)
         yield Section(f"group-{number}", title, list(_leaderboard(group)), overview.finding(group))
@@ -122,6 +131,7 @@ def _warnings(entry: Entry) -> Iterable[Block]:
 
 def _panel(entry: Entry, found: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
     run, energy = entry.result.run_info, entry.result.generation_info.energy
+    yield Paragraph(f"{tables.study_subtitle(entry)}.", "quiet")
     yield from map(Paragraph, overview.sentences(entry))
     yield from _warnings(entry)
     if energy and energy.source and energy.reason:
@@ -144,6 +154,9 @@ def _panel(entry: Entry, found: Leaderboards, view_of: ViewOf) -> Iterator[Block
         if caption:
             yield Paragraph(caption, "quiet")
         yield table
+    if entry.result.generation_info.memory.method:
+        resolution = ram_resolution(entry.result, leading_arm(entry.result)[0])
+        yield Paragraph(f"RAM is good to about {resolution:.0f} MiB.", "quiet")
     yield Paragraph(_origin(entry), "quiet")
 
 

@@ -84,7 +84,7 @@ def leaderboard(group: Group) -> Grid:
     arms = _arms(group.entries)
     return Grid.of(
         {"Experiment": name_cell(entry)}
-        | _overheads(entry.result, arms)
+        | overhead_cells(entry.result, arms)
         | _whose(entry.result)
         | _phases(entry.result)
         | _costs(entry.result)
@@ -112,7 +112,7 @@ def sweep_table(curve: Curve) -> Grid:
         rows.append(
             {key: Cell(plain(point_of(entry)[key])) for key in curve.keys}
             | {curve.keys[0]: name_cell(entry, plain(point_of(entry)[curve.keys[0]]))}
-            | _overheads(entry.result, arms)
+            | overhead_cells(entry.result, arms)
             | _whose(entry.result)
             | _phases(entry.result)
             | {heading: Cell(text) for heading, text in grids.speeds(arm).items()}
@@ -132,7 +132,7 @@ def history_table(histories: dict[str, list[Group]]) -> Grid:
                 "Commit": Cell((entry.commit or "")[:7] or "none"),
                 "On": Cell(title(group.conditions)),
             }
-            | _overheads(entry.result, arms)
+            | overhead_cells(entry.result, arms)
             for name, group in groups
             for entry in group.entries
         ),
@@ -145,7 +145,7 @@ def unranked_table(entries: Sequence[Entry]) -> Grid:
     return Grid.of(
         (
             {"Experiment": name_cell(entry), "Model": Cell(str(entry.result.meta_info.model_id))}
-            | _overheads(entry.result, arms)
+            | overhead_cells(entry.result, arms)
             for entry in entries
         ),
         left=2,
@@ -155,11 +155,12 @@ def unranked_table(entries: Sequence[Entry]) -> Grid:
 def details(result: Result) -> list[tuple[str, str, Grid]]:
     """Each table has a heading and a caption."""
     info = result.generation_info
+    is_fresh = result.meta_info.adapter_weights == "fresh"
     other_process = "All arms are loaded here, so a figure can lie above an arm's own peak."
     parts = [
         ("By category", "", grids.by_category(info)),
         ("By arm", "A peak is what that arm needs alone.", grids.by_arm(info)),
-        ("Output against the base's", "", grids.by_quality(info)),
+        ("Output against the base's", "", Grid([], []) if is_fresh else grids.by_quality(info)),
         ("Energy", "", grids.by_energy(info)),
         (
             "By stage",
@@ -176,8 +177,8 @@ def _memory(result: Result) -> Grid:
         (
             {
                 "Reading": Cell(log.stage),
-                "RAM MiB": _cell(log.ram_mb, number),
-                "Accelerator MiB": _cell(log.accelerator_allocated_mb, number),
+                "RAM MiB": cell(log.ram_mb, number),
+                "Accelerator MiB": cell(log.accelerator_allocated_mb, number),
             }
             for log in result.generation_info.memory.memory_logs
         ),
@@ -190,11 +191,11 @@ def _arms(entries: Iterable[Entry]) -> list[str]:
     return sorted(found, key=lambda arm: (arm not in NEED_AN_ADAPTER, arm))
 
 
-def _overheads(result: Result, arms: Sequence[str]) -> dict[str, Cell]:
-    by_arm, cells = overheads(result), {}
+def overhead_cells(result: Result | None, arms: Sequence[str]) -> dict[str, Cell]:
+    by_arm, cells = overheads(result) if result else {}, {}
     for arm in arms:
         value, bounds = by_arm.get(arm, (None, None))
-        verdict = result.generation_info.arms.get(arm, ArmResult()).verdict
+        verdict = result.generation_info.arms.get(arm, ArmResult()).verdict if result else None
         heading = arm_label(arm).title()
         cells[heading] = Cell(percent(value), value, interval(bounds) if bounds else "", verdict)
     return cells
@@ -203,7 +204,7 @@ def _overheads(result: Result, arms: Sequence[str]) -> dict[str, Cell]:
 def _phases(result: Result) -> dict[str, Cell]:
     phases = leading_arm(result)[1].phases
     return {
-        grids.spoken(name): _cell(phase.overhead_pct, percent)
+        grids.spoken(name): cell(phase.overhead_pct, percent)
         for name, phase in phases.items()
         if len(phases) > 1
     }
@@ -214,14 +215,14 @@ def _costs(result: Result) -> dict[str, Cell]:
     if result.meta_info.adapter_weights == "fresh":
         figures |= dict.fromkeys(["top1_agreement", "cosine_similarity"])
     return {
-        "Parameters": _cell(figures["trainable_params"], number),
-        "Adapter MiB": _cell(figures["adapter_size_mb"], hundredths),
+        "Parameters": cell(figures["trainable_params"], number),
+        "Adapter MiB": cell(figures["adapter_size_mb"], hundredths),
         **_extra_memory(result),
         **_losses(result),
-        "Top-1 agreement": _cell(figures["top1_agreement"], share),
-        "Cosine to base": _cell(figures["cosine_similarity"], partial(number, decimals=4)),
-        "Energy": _cell(figures["measured_energy_overhead_pct"], percent),
-        "Energy, estimated": _cell(figures["estimated_energy_overhead_pct"], percent),
+        "Top-1 agreement": cell(figures["top1_agreement"], share),
+        "Cosine to base": cell(figures["cosine_similarity"], partial(number, decimals=4)),
+        "Energy": cell(figures["measured_energy_overhead_pct"], percent),
+        "Energy, estimated": cell(figures["estimated_energy_overhead_pct"], percent),
     }
 
 
@@ -238,7 +239,7 @@ def _losses(result: Result) -> dict[str, Cell]:
     for arm, quality in (result.generation_info.quality or {}).items():
         for key, (heading, write) in _SCORES.items():
             if quality[key] is not None and result.meta_info.adapter_weights != "fresh":
-                cells[f"{heading}, {arm_label(arm)}"] = _cell(quality[key], write)
+                cells[f"{heading}, {arm_label(arm)}"] = cell(quality[key], write)
     cells.pop(f"Forgetting, {BASE}", None)
     return cells
 
@@ -252,11 +253,11 @@ def _whose(result: Result) -> dict[str, Cell]:
 def _extra_memory(result: Result) -> dict[str, Cell]:
     if not (found := memory_over_base(result, leading_arm(result)[0])):
         return {}
-    cell = Cell(f"{found.extra:+z,.0f}", found.extra)
+    shown = Cell(f"{found.extra:+z,.0f}", found.extra)
     if abs(found.extra) < found.resolution:
-        cell = Cell(f"±{found.resolution:,.0f}", 0)
-    return {f"{found.kind} over base, MiB": cell}
+        shown = Cell("none seen", 0)
+    return {f"{found.kind} over base, MiB": shown}
 
 
-def _cell(value: float | None, write: Callable[[float | None], str]) -> Cell:
+def cell(value: float | None, write: Callable[[float | None], str]) -> Cell:
     return Cell(write(value), value)

@@ -199,6 +199,9 @@ class Forward(Workload, Answering):
         inputs = self.prompter.padded([q.prompt for q in questions], "right", self.model.device)
         return list(self.predict(model, inputs).split(1))
 
+    def generate_answers(self, model: nn.Module, questions: Sequence[Question]) -> list[str]:
+        return [self.spoken([int(row.argmax())]) for row in self.answer_logits(model, questions)]
+
     def spoken(self, tokens: Sequence[int]) -> str:
         return f"{unwrapped(self.model).config.id2label[tokens[0]]}\n"
 

@@ -117,9 +117,9 @@ class Answering(ABC):
     @abstractmethod
     def spoken(self, tokens: Sequence[int]) -> str: ...
 
+    @abstractmethod
     def generate_answers(self, model: nn.Module, questions: Sequence[Question]) -> list[str]:
-        """Greedily. It is needed only where an answer has several tokens."""
-        raise NotImplementedError
+        """Greedily."""
 
     def general_questions(self, text: str) -> list[Question]:
         """Text as the task can be scored on it, if it can."""

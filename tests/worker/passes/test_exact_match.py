@@ -111,8 +111,9 @@ def test_a_classifiers_labels(models, suite, in_process):
     given = [int(model(**tokenizer(t, return_tensors="pt")).logits.argmax()) for t in texts]
     labels = [given[0], f"LABEL_{given[1]}", (given[2] + 1) % 3]
     rows = [{"text": text, "label": label} for text, label in zip(texts, labels, strict=True)]
-    result = run("a", write_rows(suite / "d.jsonl", rows))
-    assert result.generation_info.matches.correct["adapter"] == [1, 1, 0]
+    result = run("a", write_rows(suite / "d.jsonl", rows), arms=["adapter", "merged-8bit"])
+    correct = result.generation_info.matches.correct
+    assert correct["adapter"] == correct["merged-8bit"] == [1, 1, 0]
     unknown = run("a", write_rows(suite / "d.jsonl", [{"text": "Hi", "label": "spam"}]))
     assert '"spam" is none of the model\'s labels' in " ".join(unknown.run_info.warnings)
 
