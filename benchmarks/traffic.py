@@ -134,7 +134,7 @@ def control(runs: int = 10) -> None:
 
 def fit() -> None:
     brief: dict[str, Any] = {"adapter_counts": [1, 20], "prompt_tokens": 8, "max_new_tokens": 2}
-    one, many = measured(command="serving", **brief, num_inference_runs=1)[0]["loaded"]
+    one, many = measured(command="serving", **brief, num_inference_runs=1)[0]["serving"]["loaded"]
     loaded = one["size_per_adapter_mb"] + 19 * many["size_per_adapter_mb"]
     found = measured("--adapters=20", command="fit")[0]["inference"]["parts"]
     planned = one["size_per_adapter_mb"] + found["further_adapters"]

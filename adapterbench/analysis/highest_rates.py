@@ -34,7 +34,7 @@ def highest_rates(measured: Measurements, target: LatencyTarget | None) -> list[
             capacity = min(end.capacity, end.request_rate)
             least.append((_LEAST_OF_CAPACITY * capacity, 0))
             likely.append((capacity, 0))
-            most.append((end.request_rate, 0))
+            most.append((min(capacity / _LEAST_OF_CAPACITY, end.request_rate), 0))
         if not likely:
             continue
         (rate, is_least), (high, is_open) = _crossing(likely), _crossing(most)

@@ -131,7 +131,7 @@ class ColumnReader:
                 example = Example(turns[:-1], last if len(last) > 2 else last["content"])
         while turns and turns[-1]["role"] == "assistant":
             turns = turns[:-1]
-        return [turn | {"content": turn["content"].strip()} for turn in turns], example
+        return turns, example
 
     def _prompt(self, row: Row) -> str | Conversation:
         if self._column == "instruction" and not self._text(row, self._column):

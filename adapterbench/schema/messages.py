@@ -61,6 +61,8 @@ class Note(Message):
     text: str
     member: str | None = None
     """In a group, the one experiment that it concerns."""
+    topic: str | None = None
+    """Of several notes on one topic, only the first is kept."""
 
 
 class MemoryRead(Message):
@@ -292,4 +294,7 @@ class Measurements:
 
     @property
     def warnings(self) -> list[str]:
-        return list(dict.fromkeys(note.text for note in self.of_kind(Note)))
+        texts: dict[str, str] = {}
+        for note in self.of_kind(Note):
+            texts.setdefault(note.topic or note.text, note.text)
+        return list(texts.values())

@@ -133,3 +133,8 @@ def test_a_first_row_without_a_prompt_is_named(with_text):
     found = load_one(with_text('{"completion": "a"}\n{"prompt": "b", "completion": "c"}'))
     assert found.examples == [("b", "c")]
     assert '1 of its rows lack "prompt" and are left out. The first is line 1.' in found.warnings[0]
+
+
+def test_the_timed_conversation_keeps_the_spaces_that_its_trainer_saw(with_text):
+    turns = [{"role": "system", "content": "Be brief. "}, {"role": "user", "content": "Tide?\n"}]
+    assert load_one(with_text(json.dumps({"messages": turns}))).prompts == {"all": [turns]}

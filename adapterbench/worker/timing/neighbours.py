@@ -23,7 +23,7 @@ def watching_neighbours(device: Device, report: Report) -> Iterator[None]:
     cores = (_cpu_seconds_of_others() - before) / max(elapsed, 1e-9)
     if elapsed >= _SHORTEST_S and cores > _BUSY_SHARE * usable_cores():
         busy = f"The machine was busy: other work took {cores:.1f} of {usable_cores()} cores."
-        report(Note(f"{busy} Stop it for true times and tight intervals."))
+        report(Note(f"{busy} Stop it for true times and tight intervals.", topic="busy"))
     if count := max(sharing, device.other_processes()):
         advice = "Stop them, or choose a free one with --set device=cuda:N."
         report(Note(f"{count} other process(es) used the same GPU. {advice}"))
