@@ -17,7 +17,8 @@ from adapterbench.storage.naming import with_result_name
 from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import file_stem
 
-_STALE = re.compile(r": is stale: (.+)\. Run ")
+_STALE = re.compile(r"is stale: (.+)\. Run ")
+_MOST_APART = 3
 _OF_NO_ONE_EXPERIMENT = (".compare", ".versions", ".bisect")
 Remakers = Mapping[str, Callable[[Experiment], Experiment]]
 """By command: what makes a study's experiment of an ordinary one."""
@@ -56,10 +57,17 @@ def orphans(root: Path, folders: Sequence[Path], studies: Remakers) -> Iterator[
 
 
 def folded(warnings: Sequence[str]) -> list[str]:
-    """An upgrade makes every result stale for one reason, which is said once."""
-    reasons = [found[1] if (found := _STALE.search(line)) else None for line in warnings]
-    common = {why: count for why, count in Counter(reasons).items() if why and count > 3}
+    """What holds for many, as when an upgrade makes every result stale, is said once."""
+    reasons = [line.partition(": ")[2] for line in warnings]
+    reasons = [stale[0] if (stale := _STALE.search(why)) else why for why in reasons]
+    common = {why: count for why, count in Counter(reasons).items() if why and count > _MOST_APART}
     return [
         *(line for line, why in zip(warnings, reasons, strict=True) if why not in common),
-        *(f"{n} results are stale: {why}. Run them on main again." for why, n in common.items()),
+        *(_for_many(why, count, warnings[reasons.index(why)]) for why, count in common.items()),
     ]
+
+
+def _for_many(why: str, count: int, first: str) -> str:
+    if stale := _STALE.search(why):
+        return f"{count} results are stale: {stale[1]}. Run them on main again."
+    return f"{first} So it is for {count - 1} more."

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 from support import ROOT, git, result_of, run_here
 
+from adapterbench.check.freshness import folded
 from adapterbench.experiment import load_one
 from adapterbench.experiment.layers import parse_assignments
 from adapterbench.experiment.methods import known_methods
@@ -221,3 +222,8 @@ def test_one_reason_for_many_stale_results_is_said_once(experiment, cli, in_proc
         result.save(f"results/lora--{seed}.json")
     [warning] = cli("check", "--json").json()["warnings"]
     assert warning.startswith("4 results are stale: peft was 0.1 and is")
+
+
+def test_a_warning_of_many_folders_is_said_once():
+    lines = [f"experiments/lora/{name}: It has no tokenizer." for name in "abcd"]
+    assert folded([*lines, "x: Other."]) == ["x: Other.", f"{lines[0]} So it is for 3 more."]
