@@ -162,7 +162,8 @@ def test_a_sweep_with_a_target(sweep, in_one_queue, server, cli, suite):
     assert "No figure for mixed from 20 a second up. The server fell behind" in ran.said
     assert max(map(len, ran.out.splitlines())) <= 80
     cli("report", "temporary_results", "-o", "r.html")
-    assert (suite / "r.html").read_text().count("Requests a second</text>") == 4
+    page = (suite / "r.html").read_text()
+    assert (page.count("Requests a second</text>"), page.count('stroke-dasharray="4,4"')) == (4, 1)
 
 
 def test_a_refusal_ends_its_own_arm_at_that_rate(sweep, server, monkeypatch):

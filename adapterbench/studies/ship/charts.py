@@ -44,7 +44,7 @@ def charts(result: Result) -> Iterator[Figure]:
             .mark_point(filled=True, size=90, opacity=0.85)
             .encode(
                 x=alt.X("x:Q", title=across, scale=alt.Scale(zero=True)),
-                y=alt.Y("y:Q", title=title, scale=alt.Scale(zero=False, padding=20)),
+                y=alt.Y("y:Q", title=title, scale=alt.Scale(zero=True)),
                 color=colour("series", names).legend(legend),
                 shape=alt.Shape("series:N", scale=shapes, legend=legend),
                 description="about:N",

@@ -22,6 +22,8 @@ _TICKS = [0, *(sign * m * 10**e for sign in (1, -1) for e in range(7) for m in (
 _INK = "#24292f"
 _CONFIG = {
     "view": {"stroke": None},
+    # A browser's font may be wider than the one that the labels were measured in.
+    "padding": {"left": 24, "right": 16, "top": 5, "bottom": 5},
     "axis": {
         "labelFontSize": 11,
         "titleFontSize": 12,
@@ -34,7 +36,7 @@ _CONFIG = {
         "labelPadding": 6,
         "labelLimit": 300,
     },
-    "legend": {"orient": "top", "labelFontSize": 12, "labelLimit": 900},
+    "legend": {"orient": "top", "labelFontSize": 12, "labelLimit": 900, "columnPadding": 22},
     "title": {"anchor": "start", "fontSize": 15, "subtitleColor": "#57606a", "offset": 10},
 }
 
@@ -107,7 +109,8 @@ def label_those_that_fit(rows: Sequence[Datum], places: Sequence[tuple[float, fl
 
 def svg(chart: Any, rows: Sequence[Datum]) -> str:
     plain = [{k: printable(v) if isinstance(v, str) else v for k, v in r.items()} for r in rows]
-    spec = chart.to_dict(validate=False) | {"datasets": {"rows": plain}, "config": _CONFIG}
+    spec = chart.to_dict(validate=False) | {"config": _CONFIG}
+    spec.setdefault("datasets", {})["rows"] = plain
     return str(vl_convert.vegalite_to_svg(spec, allowed_base_urls=[]))
 
 

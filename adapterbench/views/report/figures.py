@@ -88,7 +88,7 @@ def _by_clients(found: Sequence[UnderLoad]) -> Iterator[Figure]:
 
 
 def _by_rate(found: Sequence[UnderLoad], target: LatencyTarget | None) -> Iterator[Figure]:
-    across = alt.X("x:Q", title="Requests a second", scale=alt.Scale(zero=True, padding=10))
+    across = alt.X("x:Q", title="Requests a second", scale=alt.Scale(zero=True))
     limits = {}
     if target:
         limits["time_to_first_token_p90"] = target.first_token_ms if target.share == 0.9 else None
