@@ -25,6 +25,7 @@ from adapterbench.runner.supervisor import supervise
 from adapterbench.worker.servers import traffic
 from adapterbench.worker.servers.interface import Completion, Reply
 from adapterbench.worker.timing.evidence import Evidence
+from adapterbench.worker.timing.plan import Plan
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 pytestmark = pytest.mark.skipif(
@@ -150,6 +151,13 @@ def test_a_server_that_dies_at_a_rate_leaves_the_lower_ones(trained, monkeypatch
     rows = [(r.request_rate, r.adapters, r.ended) for r in run_here(folder).concurrency]
     assert rows[:3] == [(80, 0, None), (80, 1, None), (80, 20, None)]
     assert sorted(rows[3:]) == [(90, n, "llama-server was killed by signal 9.") for n in (0, 1, 20)]
+
+
+def test_a_round_may_make_up_for_the_control_alone(trained, monkeypatch):
+    lacking = iter([{}, {"short": ["lora-off-again"]}])
+    monkeypatch.setattr(Plan, "_lacking", lambda *_: next(lacking, {}))
+    assert run_here(trained(lora_off=True)).enabling_lora.control.overhead_ci_pct
+    assert next(lacking, None) is None
 
 
 def test_no_room_for_a_server_with_lora_off_costs_no_other_figure(trained, monkeypatch):

@@ -103,11 +103,12 @@ def _lineup(
         return {name: runs[name] for name in names}
 
     def texts(request: Request, replies: dict[str, Reply]) -> dict[str, str]:
+        reference, expected = arms[0].name, replies[arms[0].name].prompt_tokens
         for name, reply in replies.items():
-            if reply.prompt_tokens != replies[BASE].prompt_tokens:
+            if reply.prompt_tokens != expected:
                 raise server.client.error(
                     f"read {reply.prompt_tokens} tokens for {name} and "
-                    f"{replies[BASE].prompt_tokens} for the base, so their work differs. Do they "
+                    f"{expected} for {reference}, so their work differs. Do they "
                     "have the same tokenizer?"
                 )
         decode = deployment.decode
