@@ -1,4 +1,7 @@
-"""A made-up labelling task, adapters trained on it, and their forms by plain PEFT."""
+"""A made-up labelling task, adapters trained on it, and their forms by plain PEFT.
+
+Run as a program, it trains the adapter of experiments/lora/labeller-r8.
+"""
 
 import itertools
 import json
@@ -10,6 +13,8 @@ from typing import Any
 import peft
 import torch
 import transformers as hf
+
+from benchmarks.common import ROOT
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _COMPLAINTS = {
@@ -52,16 +57,18 @@ def _prompts(tokenizer: Any, chosen: list[Row]) -> list[str]:
     return list(tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True))
 
 
-def train(kind: str, folder: Path, chosen: list[Row], early: int) -> None:
-    """Also saves the checkpoint of an early step, as `FOLDER-early`."""
+def train(
+    kind: str, folder: Path, chosen: list[Row], early: int = 0, lr: float = 5e-4, **fields: Any
+) -> None:
+    """Also saves the checkpoint of any `early` step, as `FOLDER-early`."""
     torch.manual_seed(0)
-    options: Any = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": _RANK}
+    options = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": _RANK} | fields
     config = (
         peft.MissConfig(**options) if kind == "miss" else peft.LoraConfig(**options, lora_alpha=32)
     )
     model: Any = peft.get_peft_model(load(bits=4 if kind == "qlora" else None), config)
     tokenizer: Any = hf.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=5e-4)
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=lr)
     for step, start in enumerate(range(0, len(chosen), _BATCH), 1):
         batch = chosen[start : start + _BATCH]
         answers = [row["messages"][-1]["content"] + tokenizer.eos_token for row in batch]
@@ -120,3 +127,14 @@ def plain_form(name: str, folder: Path, trained_in_4_bits: bool, scratch: Path) 
         "lora": lambda: converted(32),
     }
     return forms[name]() if name in forms else converted(int(name.removeprefix("rank-")))
+
+
+def main() -> None:
+    folder = ROOT / "experiments" / "lora" / "labeller-r8"
+    train("lora", folder, rows()[:300], lr=2e-3, r=8, target_modules=["q_proj", "v_proj"])
+    (folder / "README.md").unlink()
+    write_rows(folder / "eval.jsonl", rows()[300:400])
+
+
+if __name__ == "__main__":
+    main()

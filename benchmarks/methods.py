@@ -97,8 +97,8 @@ def quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
 
 
 def shipped_text_generation() -> list[Path]:
-    folders = find_experiments([ROOT / "experiments"])
-    return [folder for folder in folders if load_one(folder).settings.task == "text-generation"]
+    """Those that differ only in their adapter."""
+    return sorted(ROOT.glob("experiments/*/llama-*"))
 
 
 def main() -> None:

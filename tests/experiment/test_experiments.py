@@ -138,4 +138,5 @@ def test_the_methods_read_from_source_are_those_of_peft():
 @pytest.mark.parametrize("folder", find_experiments([ROOT / "experiments"]), ids=experiment_name)
 def test_shipped_experiments_are_valid(folder):
     own = load_one(folder)
-    assert (own.model == DEFAULT_MODEL) is (own.settings.task == "text-generation")
+    is_default = (own.model, own.settings.engine) == (DEFAULT_MODEL, "transformers")
+    assert is_default is folder.name.startswith("llama-")
