@@ -62,7 +62,7 @@ def train(
 ) -> None:
     """Also saves the checkpoint of any `early` step, as `FOLDER-early`."""
     torch.manual_seed(0)
-    options = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": _RANK} | fields
+    options: Any = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": _RANK} | fields
     config = (
         peft.MissConfig(**options) if kind == "miss" else peft.LoraConfig(**options, lora_alpha=32)
     )
