@@ -35,10 +35,9 @@ def data(count: int = EXAMPLES) -> str:
     return f"--set=dataset.name={labelling.write_rows(FOLDER / f'{count}.jsonl', HELD_OUT[:count])}"
 
 
-def train() -> None:
-    for kind in KINDS:
-        if not (FOLDER / kind).exists():
-            labelling.train(kind, FOLDER / kind, labelling.rows()[:TRAINED_ON], EARLY_STEP)
+def train(kind: str) -> None:
+    if not (FOLDER / kind).exists():
+        labelling.train(kind, FOLDER / kind, labelling.rows()[:TRAINED_ON], EARLY_STEP)
 
 
 def _shipped(kind: str, form: str) -> tuple[Any, Path]:
@@ -146,7 +145,8 @@ def main() -> None:
     parser.add_argument("--checks", nargs="*", choices=checks, default=checks)
     chosen = parser.parse_args().checks
     FOLDER.mkdir(parents=True, exist_ok=True)
-    train()
+    for kind in KINDS if "forms" in chosen else ["lora"]:
+        train(kind)
     for name in chosen:
         checks[name]()
 

@@ -8,6 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 
+class Server(ThreadingHTTPServer):
+    request_queue_size = 128  # With the default of 5, a burst of requests is reset.
+
+
 class Handler(BaseHTTPRequestHandler):
     def log_message(self, *arguments):
         pass
@@ -93,7 +97,7 @@ def fake_server(kind):
     state = SimpleNamespace(kind=kind, adapters={"sql": 0.5, "chat": 0.7}, key=None, requests=[])
     state.token, state.like_ollama, state.answers = " a", False, {}
     state.fault, state.ended = (lambda body, name: None), threading.Event()
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with Server(("127.0.0.1", 0), Handler) as server:
         server.state, state.url = state, f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield state

@@ -203,6 +203,6 @@ def test_many_adapters_are_those_that_serving_loads(experiment, cli, in_process,
 def test_many_adapters_lead_with_inference_and_the_requests_that_fit(experiment, cli, in_process):
     folder = experiment(prompt_tokens=50)
     ran = cli("fit", folder, "--adapters=20", "--memory=0.01")
-    assert ran.out.splitlines()[2].startswith("Inference with 20 adapters loaded needs")
+    assert ran.out.split("\n\n")[1].startswith("Inference with 20 adapters loaded needs")
     assert re.search(r"request of 50 tokens and 4 new ones takes .* so \d+ fit at once", ran.said)
     assert cli("fit", folder, "--adapters=0").code == 2
