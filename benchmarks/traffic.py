@@ -16,8 +16,8 @@ from benchmarks.queue_server import queue_server
 
 SHORT: dict[str, Any] = {
     "engine": "llama.cpp",
-    "prompt_tokens": 8,
-    "max_new_tokens": 8,
+    "prompt_tokens": 4,
+    "max_new_tokens": 4,
     "arms": ["adapter"],
 }
 
