@@ -5,6 +5,7 @@ import re
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -22,20 +23,21 @@ class Client:
             raise ServerError("The key holds a space or a letter that no header can. Mend it.")
         parts, self._key, self._timeout = urlsplit(url), key, timeout
         self.address = parts.netloc
-        self._http = httpx.Client(
-            base_url=url,
-            headers={"Authorization": f"Bearer {key}"} if key else {},
-            timeout=timeout,
-            limits=httpx.Limits(max_connections=None),
-            trust_env=parts.hostname not in _LOOPBACK,
+        self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        is_remote = parts.hostname not in _LOOPBACK
+        tls = httpx.create_ssl_context(trust_env=is_remote)
+        self._new_line = partial(
+            httpx.Client, base_url=url, timeout=timeout, verify=tls, trust_env=is_remote
         )
+        self._idle = [self._new_line()]
 
     def stop_reusing_connections(self) -> None:
         """llama-server closes one after a stream, without saying so."""
-        self._http.headers["Connection"] = "close"
+        self._headers["Connection"] = "close"
 
     def close(self) -> None:
-        self._http.close()
+        for line in self._idle:
+            line.close()
 
     def ask(self, path: str, body: Any = None) -> Any:
         with self._response(path, body) as response:
@@ -57,9 +59,29 @@ class Client:
         return ServerError(f"The server at {self.address} {problem}")
 
     @contextmanager
-    def _response(self, path: str, body: Any) -> Iterator[httpx.Response]:
+    def _line(self) -> Iterator[httpx.Client]:
+        """A connection for one request at a time.
+
+        A shared pool polls all its connections for each request, and may close one that another
+        thread has just been given.
+        """
         try:
-            with self._http.stream("GET" if body is None else "POST", path, json=body) as response:
+            line = self._idle.pop()
+        except IndexError:
+            line = self._new_line()
+        try:
+            yield line
+        finally:
+            self._idle.append(line)
+
+    @contextmanager
+    def _response(self, path: str, body: Any) -> Iterator[httpx.Response]:
+        method = "GET" if body is None else "POST"
+        try:
+            with (
+                self._line() as line,
+                line.stream(method, path, json=body, headers=self._headers) as response,
+            ):
                 if not response.is_success:
                     raise self._refusal(response)
                 yield response
