@@ -22,13 +22,13 @@ def timed_compare(top: Path, rows: int) -> list[str]:
         [sys.executable, str(ROOT / "run.py"), "compare", "out", *settings],
         time.monotonic(),
     )
-    with subprocess.Popen(
-        command, cwd=top, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-    ) as run:
+    with subprocess.Popen(command, cwd=top, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as run:
         assert run.stderr
         run.stderr.readline()
         first = time.monotonic() - started
-        run.communicate()
+        said = b"".join(reversed(run.communicate()))
+    if run.returncode:
+        print(said[-1500:].decode(errors="replace"))
     return [f"{rows:,}", f"{first:.1f}", f"{time.monotonic() - started:.0f}", str(run.returncode)]
 
 

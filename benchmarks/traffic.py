@@ -31,20 +31,37 @@ def measured(*options: str, command: str = "", **settings: Any) -> tuple[Any, fl
 
 def against(url: str, **settings: Any) -> Any:
     names = ["--endpoint", url, "--base-name=base", "--adapter-name=adapter"]
-    settings.setdefault("max_new_tokens", 2)
+    settings = {"max_new_tokens": 2, "num_inference_runs": 1} | settings
     return measured(*names, arms=["adapter"], **settings)[0]
+
+
+def mean_wait(rate: float, service: float) -> float:
+    load = rate * service
+    return load * service / (2 - 2 * load)
+
+
+def unqueued(url: str, service: dict[str, float], rate: float = 10) -> dict[str, float]:
+    """What a request takes without its wait: the service, HTTP, and waking both processes.
+
+    Requests back to back would miss the last of those, so this is taken at a low rate.
+    """
+    rows = against(url, request_rate=rate, traffic_s=20)["concurrency"]
+    taken = {row["arm"]: row["time_to_first_token"]["value"] for row in rows}
+    found = {arm: taken[arm] - mean_wait(rate, own) for arm, own in service.items()}
+    print("Without a wait, ms:", *(f"{arm} {1000 * each:.1f}" for arm, each in found.items()))
+    return found
 
 
 def waits(seconds: float = 170) -> None:
     """At 50 a second, the base is at half of its capacity and the adapter at 80%."""
     rate, service = 50, {"base": 0.010, "adapter": 0.016}
     with queue_server(**service) as (url, _):
+        alone = unqueued(url, service)
         result = against(url, request_rate=rate, traffic_s=seconds)
     rows = []
     for row in result["concurrency"]:
         load = rate * (own := service[row["arm"]])
-        alone = result["generation_info"]["arms"][row["arm"]]["time_to_first_token"]
-        wait, theory = row["time_to_first_token"]["value"] - alone, load * own / (2 - 2 * load)
+        wait, theory = row["time_to_first_token"]["value"] - alone[row["arm"]], mean_wait(rate, own)
         figures = [f"{1000 * wait:.2f}", f"{1000 * theory:.2f}", f"{wait / theory - 1:+.1%}"]
         rows.append([f"{load:.0%}", row["requests"], *figures])
     print_table(["Of capacity", "Requests", "Mean wait, ms", "Theory", "Error"], rows)
@@ -59,18 +76,19 @@ def share_that_waits_under(limit: float, rate: float, service: float) -> float:
         return (1 - rate * service) * float(sum(terms))
 
 
+def _excess(rate: float, limit: float, service: float) -> float:
+    return share_that_waits_under(limit, rate, service) - 0.9
+
+
 def highest(seconds: float = 15) -> None:
     service, target, rows = {"base": 0.010, "adapter": 0.0125}, 0.045, []
     with queue_server(**service) as (url, _):
+        alone = unqueued(url, service)
         settings = {"traffic_s": seconds, "latency_target": {"first_token_ms": 1000 * target}}
         result = against(url, request_rate=[40, 60, 80, 120], **settings)
     for found in result["highest_rates"]:
         own = service[found["arm"]]
-
-        def excess(rate: float, own: float = own) -> float:
-            return share_that_waits_under(target - own, rate, own) - 0.9
-
-        theory = brentq(excess, 1, 0.99 / own)
+        theory = brentq(_excess, 1, 0.99 / own, args=(target - alone[found["arm"]], own))
         error = f"{found['request_rate'] / theory - 1:+.1%}"
         rows.append([found["arm"], found["request_rate"], found["range"], f"{theory:.1f}", error])
     print_table(["Arm", "Highest rate", "Range", "Theory", "Error"], rows)
@@ -80,7 +98,7 @@ def planted(runs: int = 5) -> None:
     """The adapter takes 10% longer. At 30% of capacity, the queue makes that 12.9%."""
     with queue_server(base=0.030, adapter=0.033) as (url, _):
         for seed in range(runs):
-            result = against(url, request_rate=10, traffic_s=5, num_inference_runs=1, seed=seed)
+            result = against(url, request_rate=10, traffic_s=5, seed=seed)
             found = result["concurrency"][1]["time_to_first_token"]
             print(with_interval(found["change_pct"], found["change_ci_pct"]), flush=True)
 

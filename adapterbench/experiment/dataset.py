@@ -2,6 +2,7 @@
 
 import heapq
 import random
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from contextvars import ContextVar
@@ -24,6 +25,7 @@ from adapterbench.experiment.rows import (
 from adapterbench.experiment.settings import BenchmarkConfig
 
 HUB_ROWS = 100_000
+_MANY_ROWS = 20_000
 _Item = TypeVar("_Item")
 _READ: ContextVar[dict[str, Inputs] | None] = ContextVar("read", default=None)
 
@@ -68,6 +70,8 @@ def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs
             timed.offer(draw := rng.random(), (category, prompt))
             if example:
                 answered.offer(draw, example)
+            if timed.offered == _MANY_ROWS:
+                print(f"Reading the data set: {_MANY_ROWS:,} rows so far.", file=sys.stderr)
         cut_short = next(rows, None) is not None
     chosen = timed.sample()
     reader.check_columns(found_any=bool(chosen))
