@@ -52,11 +52,11 @@ def unqueued(url: str, service: dict[str, float], rate: float = 10) -> dict[str,
     return found
 
 
-def waits(seconds: float = 170) -> None:
-    """At 50 a second, the base is at half of its capacity and the adapter at 80%."""
-    rate, service = 50, {"base": 0.010, "adapter": 0.016}
+def waits(seconds: float = 170, rate: float = 50) -> None:
+    """The base is at half of its capacity, and the adapter at 80%."""
+    service = {"base": 0.5 / rate, "adapter": 0.8 / rate}
     with queue_server(**service) as (url, _):
-        alone = unqueued(url, service)
+        alone = unqueued(url, service, rate / 5)
         result = against(url, request_rate=rate, traffic_s=seconds)
     rows = []
     for row in result["concurrency"]:
@@ -65,6 +65,11 @@ def waits(seconds: float = 170) -> None:
         figures = [f"{1000 * wait:.2f}", f"{1000 * theory:.2f}", f"{wait / theory - 1:+.1%}"]
         rows.append([f"{load:.0%}", row["requests"], *figures])
     print_table(["Of capacity", "Requests", "Mean wait, ms", "Theory", "Error"], rows)
+
+
+def slower_waits() -> None:
+    """A millisecond of the client's is a smaller part of these."""
+    waits(rate=20)
 
 
 def share_that_waits_under(limit: float, rate: float, service: float) -> float:
@@ -109,12 +114,13 @@ def client() -> None:
     with queue_server(base=0.001, adapter=0.001) as (url, pid):
         os.sched_setaffinity(pid, {max(cores)})
         os.sched_setaffinity(0, {min(cores)})
-        result = against(url, request_rate=[200, 400], traffic_s=10, max_new_tokens=16)
+        for tokens in (2, 16):
+            result = against(url, request_rate=[100, 200], traffic_s=5, max_new_tokens=tokens)
+            for row in result["concurrency"]:
+                keys = ("requests_per_second", "time_to_first_token", "time_to_first_token_p99")
+                figures = row["ended"] or {key: row[key]["value"] for key in keys}
+                print(f"{tokens} tokens:", row["request_rate"], row["arm"], figures)
     os.sched_setaffinity(0, cores)
-    for row in result["concurrency"]:
-        keys = ("requests_per_second", "time_to_first_token", "time_to_first_token_p99")
-        figures = row["ended"] or {key: row[key]["value"] for key in keys}
-        print(row["request_rate"], row["arm"], figures)
 
 
 def sweeps(runs: int = 3) -> None:
@@ -154,15 +160,14 @@ def fit() -> None:
     brief: dict[str, Any] = {"adapter_counts": [1, 20], "prompt_tokens": 8, "max_new_tokens": 2}
     one, many = measured(command="serving", **brief, num_inference_runs=1)[0]["serving"]["loaded"]
     loaded = one["size_per_adapter_mb"] + 19 * many["size_per_adapter_mb"]
-    found = measured("--adapters=20", command="fit")[0]["inference"]["parts"]
+    found = measured("--adapters=20", command="fit", **brief)[0]["inference"]["parts"]
     planned = one["size_per_adapter_mb"] + found["further_adapters"]
     print(f"20 adapters: {planned:.2f} MiB by fit, and {loaded:.2f} loaded by serving.")
 
 
 def main() -> None:
-    checks: dict[str, Any] = {
-        check.__name__: check for check in (waits, highest, planted, client, sweeps, control, fit)
-    }
+    every = (waits, slower_waits, highest, planted, client, sweeps, control, fit)
+    checks: dict[str, Any] = {check.__name__: check for check in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("checks", nargs="+", choices=checks)
     for name in parser.parse_args().checks:

@@ -69,6 +69,12 @@ def files_of(folder):
     return conversion.adapter_files()["adapter"], conversion.base_file()
 
 
+def test_an_idle_server_is_told_not_to_spin(trained, monkeypatch):
+    monkeypatch.delenv("KMP_BLOCKTIME", raising=False)
+    with llama_server(shutil.which("llama-server"), files_of(trained())[1], [], {}, 60) as server:
+        assert psutil.Process(server.pid).environ()["KMP_BLOCKTIME"] == "1"
+
+
 @pytest.mark.parametrize(
     ("family", "shape", "options", "kind", "tolerance"),
     [

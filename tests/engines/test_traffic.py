@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from contextlib import closing
 from statistics import fmean, stdev
 from types import SimpleNamespace
 
@@ -269,3 +270,11 @@ def test_a_control_that_differs_widens_the_interval():
         measured.add(Timed(Generation("short", 0, 1, {"prefill": times}), {}, ENABLING))
     found = cost_of_enabling(measured, None)
     assert (found.between_processes_sd, found.enabling.verdict) == (pytest.approx(8), "unsure")
+
+
+def test_requests_under_way_share_no_pool_and_later_ones_reuse_theirs(server):
+    with closing(client.Client(server.url, None, 5)) as own:
+        with own._line() as one, own._line() as other:
+            assert one is not other
+        with own._line() as later:
+            assert later is one

@@ -208,3 +208,9 @@ def test_a_list_with_nan_loads_like_the_same_rows_in_lines(with_data):
     rows = [{"prompt": f"Row {n}", "score": float("nan")} for n in range(20_000)]
     in_lines = prompts_of(with_data("d.jsonl", rows))
     assert prompts_of(with_data("d.json", json.dumps(rows, indent=1))) == in_lines
+
+
+@pytest.mark.parametrize(("rows", "lines"), [(200, 0), (20_001, 1)])
+def test_a_long_data_set_says_that_it_is_being_read(with_data, capsys, rows, lines):
+    prompts_of(with_data("rows.txt", "Hi\n" * rows))
+    assert capsys.readouterr().err.count("Reading the data set") == lines

@@ -322,3 +322,11 @@ def test_each_loss_and_each_figure_says_whose_it_is(experiment, cli, suite):
     assert row["Further figures of"] == "unquantized"
     for arm, quality in result.generation_info.quality.items():
         assert row[f"Answer loss, {arm}"] == f"{quality.answer_loss:.3f}"
+
+
+def test_a_trained_adapter_shows_what_it_bought(labellers, scoring, cli, in_process, suite):
+    [result] = cli(labellers / "worse", *scoring, "--json").json()["results"]
+    cli("report", result["path"], "-o", "r.html")
+    page, scores = (suite / "r.html").read_text(), result["generation_info"]["quality"]["adapter"]
+    assert "Exact match" in page and f">{scores['exact_match']:.1%}<" in page
+    assert f">{scores['answer_loss']:.3f}<" in page and "is untrained" not in page

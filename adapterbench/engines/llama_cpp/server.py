@@ -35,7 +35,7 @@ from adapterbench.worker.timing.turns import Turns
 _INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 # A prefill cannot be cut into turns, and so brings most of the noise. It is repeated instead.
 _PREFILLS = 3
-# With LLVM's OpenMP, an idle server would spin for 200 ms, on the cores of the one whose turn it is.
+# With LLVM's OpenMP, an idle server would spin for 200 ms and disturb the one whose turn it is.
 _BRIEF_SPIN = {"KMP_BLOCKTIME": "1"}
 # llama-server fails a request whose output is no text, as when a turn begins inside a letter.
 ANY_TEXT = {"grammar": r"root ::= [\x01-\uD7FF\uE000-\U0010FFFF]+"}
