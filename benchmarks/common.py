@@ -48,7 +48,7 @@ def watched_run(*arguments: object, cwd: Path = ROOT) -> tuple[float, float]:
         while run.poll() is None:
             with suppress(psutil.Error):
                 peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children()]))
-            time.sleep(0.05)
+            time.sleep(0.5)  # A look takes milliseconds, and disturbs the run's timing.
     if run.returncode:
         raise SystemExit(run.returncode)
     return time.monotonic() - started, peak / 2**20
