@@ -329,4 +329,4 @@ def test_a_trained_adapter_shows_what_it_bought(labellers, scoring, cli, in_proc
     cli("report", result["path"], "-o", "r.html")
     page, scores = (suite / "r.html").read_text(), result["generation_info"]["quality"]["adapter"]
     assert "Exact match" in page and f">{scores['exact_match']:.1%}<" in page
-    assert f">{scores['answer_loss']:.3f}<" in page and "is untrained" not in page
+    assert f">{scores['answer_loss']:.4f}<" in page and "is untrained" not in page
