@@ -40,6 +40,11 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> No
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
+def shipped_text_generation() -> list[Path]:
+    """The experiments on the default model and engine."""
+    return sorted(ROOT.glob("experiments/*/llama-*"))
+
+
 def watched_run(*arguments: object, cwd: Path = ROOT) -> tuple[float, float]:
     """Seconds of `run.py`, and the most MiB that it and its worker held together."""
     started, peak = time.monotonic(), 0

@@ -22,7 +22,7 @@ from adapterbench.experiment.suite import ADAPTER_FILE, find_experiments
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.passes.timing import time_once
 from adapterbench.worker.tensors import address, unique
-from benchmarks.common import ROOT, print_table
+from benchmarks.common import ROOT, print_table, shipped_text_generation
 from benchmarks.small_model import save_small_model, write_experiment
 
 SHORT = {"num_inference_runs": 1, "max_new_tokens": 2, "num_threads": 1}
@@ -94,11 +94,6 @@ def quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
         else:
             cells.append("wrong")
     return cells
-
-
-def shipped_text_generation() -> list[Path]:
-    """Those that differ only in their adapter."""
-    return sorted(ROOT.glob("experiments/*/llama-*"))
 
 
 def main() -> None:

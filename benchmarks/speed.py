@@ -10,7 +10,13 @@ from statistics import fmean, median, stdev
 from typing import Any
 
 from adapterbench.views.text import with_interval
-from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, fresh_process, print_table
+from benchmarks.common import (
+    DEFAULT_EXPERIMENT,
+    ROOT,
+    fresh_process,
+    print_table,
+    shipped_text_generation,
+)
 
 RELEASED = "593a0dc"
 SAMPLE = [
@@ -53,7 +59,7 @@ def default_run(old: Path, new: Path, count: int) -> None:
 
 def suite_sample(old: Path, new: Path, count: int) -> None:
     """Evenly spaced among the text-generation experiments that may share a group."""
-    folders = (f for f in sorted(ROOT.glob("experiments/*/llama-*")))
+    folders = shipped_text_generation()
     plain = [f.relative_to(ROOT) for f in folders if not (f / "benchmark_params.json").exists()]
     rows = []
     sample = [plain[n * len(plain) // count] for n in range(count)]

@@ -16,7 +16,8 @@ from adapterbench.experiment.suite import experiment_name
 from adapterbench.worker.arms import methods
 from adapterbench.worker.marking import Question
 from adapterbench.worker.passes.bench import set_up
-from benchmarks.methods import save_changed, shipped_text_generation
+from benchmarks.common import shipped_text_generation
+from benchmarks.methods import save_changed
 from benchmarks.small_model import LORA, PREFIX
 
 SHIPPED = shipped_text_generation()
