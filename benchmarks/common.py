@@ -1,6 +1,7 @@
 """What the benchmarks share."""
 
 import json
+import re
 import subprocess
 import sys
 import time
@@ -46,14 +47,22 @@ def shipped_text_generation() -> list[Path]:
 
 
 def watched_run(*arguments: object, cwd: Path = ROOT) -> tuple[float, float]:
-    """Seconds of `run.py`, and the most MiB that it and its worker held together."""
+    """Seconds of `run.py`, and the most MiB that it, its worker and any server held together."""
     started, peak = time.monotonic(), 0
     command = [sys.executable, str(ROOT / "run.py"), *map(str, arguments)]
     with psutil.Popen(command, cwd=cwd, stdout=subprocess.DEVNULL) as run:
         while run.poll() is None:
-            with suppress(psutil.Error):
-                peak = max(peak, sum(p.memory_info().rss for p in [run, *run.children()]))
+            with suppress(psutil.Error, OSError):
+                servers = (p for p in run.children(recursive=True) if p.name() == "llama-server")
+                peak = max(peak, sum(map(_peak_kib, [run, *run.children(), *servers])))
             time.sleep(0.5)  # A look takes milliseconds, and disturbs the run's timing.
     if run.returncode:
         raise SystemExit(run.returncode)
-    return time.monotonic() - started, peak / 2**20
+    return time.monotonic() - started, peak / 1024
+
+
+def _peak_kib(process: psutil.Process) -> int:
+    """The kernel's mark, so that a peak between two looks counts."""
+    return sum(
+        map(int, re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text()))
+    )

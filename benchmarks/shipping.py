@@ -110,7 +110,6 @@ def forms() -> None:
 def cost() -> None:
     runs = {
         "The default experiment": (DEFAULT_EXPERIMENT, "--set=seed=42"),
-        "A run of the LoRA": (FOLDER / "lora", data(100)),
         "ship": ("ship", FOLDER / "lora", data(100)),
     }
     found = ((name, watched_run(*arguments)) for name, arguments in runs.items())

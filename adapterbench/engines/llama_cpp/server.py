@@ -35,8 +35,9 @@ from adapterbench.worker.timing.turns import Turns
 _INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 # A prefill cannot be cut into turns, and so brings most of the noise. It is repeated instead.
 _PREFILLS = 3
-# With LLVM's OpenMP, an idle server would spin for 200 ms and disturb the one whose turn it is.
-_BRIEF_SPIN = {"KMP_BLOCKTIME": "1"}
+# An idle server that spins disturbs the one whose turn it is. LLVM's OpenMP would for 200 ms, and
+# without OpenMP llama.cpp's own threads would.
+_BRIEF_SPIN, _NO_POLLING = {"KMP_BLOCKTIME": "1"}, {"poll": 0}
 # llama-server fails a request whose output is no text, as when a turn begins inside a letter.
 ANY_TEXT = {"grammar": r"root ::= [\x01-\uD7FF\uE000-\U0010FFFF]+"}
 
@@ -80,6 +81,7 @@ def llama_server(
         for link, file in zip(links, loras, strict=True):
             link.symlink_to(file)
         options = {"model": base, "host": "127.0.0.1", "port": port, "cache-ram": 0, **options}
+        options |= _NO_POLLING
         options |= {"lora": ",".join(link.name for link in links)} if links else {}
         words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
         process = subprocess.Popen(

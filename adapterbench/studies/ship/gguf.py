@@ -133,12 +133,7 @@ def _quantize(server: str, source: Path, target: Path, kind: str) -> None:
 def _serving(workload: Any, program: str, file: Path) -> Iterator[LlamaServer]:
     experiment = workload.experiment
     options = placement(experiment, gpus_wanted(experiment, program), file.stat().st_size)[1]
-    # A server that spins while it waits would take a core from the other.
-    options |= {
-        "parallel": 1,
-        "ctx-size": longest_request(experiment, workload.prompter),
-        "poll": 0,
-    }
+    options |= {"parallel": 1, "ctx-size": longest_request(experiment, workload.prompter)}
     with llama_server(program, file, [], options, experiment.settings.request_timeout_s) as server:
         yield server
 

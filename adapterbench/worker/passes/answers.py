@@ -1,7 +1,8 @@
 """Scores every arm on the data's answers, and on general text."""
 
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from itertools import accumulate
@@ -18,11 +19,13 @@ from adapterbench.worker.marking import WRONG_ANSWERS_KEPT, Question, marked, wh
 from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.memory import countdown
 from adapterbench.worker.passes.quality import summed_loss
+from adapterbench.worker.passes.untimed import untimed
 from adapterbench.worker.workloads.interface import Answering
 from adapterbench.worker.workloads.prompting import common_start
 
 _TOKENS_OF_A_BATCH = 1024
 _GENERAL_TOKENS = 2048
+Tick = Callable[[], None]
 
 
 def measure_answers(bench: Bench, report: Report) -> None:
@@ -47,8 +50,7 @@ def measure_answers(bench: Bench, report: Report) -> None:
 @contextmanager
 def _costing_no_times(problem: str, report: Report) -> Iterator[None]:
     try:
-        # These calls have other shapes than the timed ones, and would compile again.
-        with torch.compiler.set_stance("force_eager"):
+        with untimed():
             yield
     except (RuntimeError, InputError) as error:
         report(Note(f"{problem}: {first_line(error)} The times stand."))
@@ -69,8 +71,8 @@ def _score(bench: Bench, workload: Answering, questions: list[Question], report:
         report(Note(reason))
     losses, outputs = {}, {}
     for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
-        stage = Progress("answer_loss", left)
-        summed, starts = _read(workload, arm, questions, stage, report)
+        tick = _ticking("answer_loss", left, report)
+        summed, starts = _read(workload, arm, questions, tick)
         if not math.isfinite(sum(summed)):
             problem = f"The answer loss of {arm.name} is not finite."
             report(Note(f"{problem} Check its weights and the dtype."))
@@ -79,12 +81,17 @@ def _score(bench: Bench, workload: Answering, questions: list[Question], report:
         if reason:
             continue
         if _rounds_by_batch(arm):
-            outputs[arm.name] = _one_by_one(workload, arm, questions, stage, report)
+            outputs[arm.name] = _one_by_one(workload, arm, questions, tick)
         else:
-            outputs[arm.name] = _completed(workload, arm, questions, starts, stage, report)
+            outputs[arm.name] = _completed(workload, arm, questions, starts, tick)
     report(Answers(tokens=[len(question.answer) for question in questions], losses=losses))
     if outputs:
         report(marked(questions, outputs))
+
+
+def _ticking(stage: str, seconds_left: float | None, report: Report) -> Tick:
+    due = seconds_left and time.monotonic() + seconds_left
+    return lambda: report(Progress(stage, due and max(due - time.monotonic(), 0)))
 
 
 def _rounds_by_batch(arm: Arm) -> bool:
@@ -93,17 +100,17 @@ def _rounds_by_batch(arm: Arm) -> bool:
 
 
 def _one_by_one(
-    workload: Answering, arm: Arm, questions: Sequence[Question], stage: Progress, report: Report
+    workload: Answering, arm: Arm, questions: Sequence[Question], tick: Tick
 ) -> list[str]:
     outputs = []
     for question in questions:
-        report(stage)
+        tick()
         outputs += workload.generate_answers(arm.model, [question])
     return outputs
 
 
 def _read(
-    workload: Answering, arm: Arm, questions: Sequence[Question], stage: Progress, report: Report
+    workload: Answering, arm: Arm, questions: Sequence[Question], tick: Tick
 ) -> tuple[list[float], list[str]]:
     """Each answer's loss, and how the arm's own greedy answer starts.
 
@@ -111,7 +118,7 @@ def _read(
     """
     losses, starts = [0.0] * len(questions), [""] * len(questions)
     for batch in _batches([len(q.prompt) + len(q.answer) for q in questions], may_pad=True):
-        report(stage)
+        tick()
         found = workload.answer_logits(arm.model, [questions[index] for index in batch])
         for index, logits in zip(batch, found, strict=True):
             question, likeliest = questions[index], logits.argmax(-1).tolist()
@@ -124,12 +131,7 @@ def _read(
 
 
 def _completed(
-    workload: Answering,
-    arm: Arm,
-    questions: list[Question],
-    starts: list[str],
-    stage: Progress,
-    report: Report,
+    workload: Answering, arm: Arm, questions: list[Question], starts: list[str], tick: Tick
 ) -> list[str]:
     """Generates those that may yet be right, and the wrong ones that will be shown."""
     pairs, outputs = list(enumerate(zip(questions, starts, strict=True))), list(starts)
@@ -139,7 +141,7 @@ def _completed(
     due = sorted(undecided.union(shown))
     # PEFT puts virtual tokens before the padding, which would change what is generated.
     for batch in _batches([len(questions[i].asked) for i in due], not virtual_tokens(arm.model)):
-        report(stage)
+        tick()
         chosen = [due[place] for place in batch]
         texts = workload.generate_answers(arm.model, [questions[index] for index in chosen])
         for index, text in zip(chosen, texts, strict=True):
@@ -160,8 +162,9 @@ def _score_general_text(bench: Bench, workload: Answering, report: Report) -> No
     if own and len(chosen) < len(pieces):
         report(Note(f"Only {limit:,} tokens of general_text are read. Raise quality_tokens."))
     tokens, found = [len(piece.answer) for piece in chosen], {}
-    for arm in bench.arms:
-        loss = mean_loss(_read(workload, arm, chosen, Progress("forgetting"), report)[0], tokens)
+    for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
+        summed = _read(workload, arm, chosen, _ticking("forgetting", left, report))[0]
+        loss = mean_loss(summed, tokens)
         if math.isfinite(loss):
             found[arm.name] = loss
     report(GeneralLoss(found))

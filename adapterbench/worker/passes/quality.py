@@ -17,6 +17,7 @@ from adapterbench.schema.messages import Note, Progress, Report, Scored
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.untimed import untimed
 from adapterbench.worker.workloads.interface import Workload
 
 # How far rounding alone moves the furthest value, as a share of the largest. In float32, summing in
@@ -34,9 +35,7 @@ def measure_quality(bench: Bench, report: Report) -> None:
     # What random weights predict means nothing, but how far two arms' vectors lie apart does.
     if bench.experiment.settings.untrained and bench.workload.output in _PREDICTIONS:
         return
-    # These calls have other shapes than the timed ones, and would compile again.
-    with torch.compiler.set_stance("force_eager"):
-        compare_outputs(bench, report)
+    compare_outputs(bench, report)
 
 
 def difference_between(workload: Workload, rows: Tensor, reference: Tensor) -> OutputDifference:
@@ -60,7 +59,8 @@ def summed_loss(logits: Tensor, tokens: Tensor) -> float:
 
 def compare_outputs(bench: Bench, report: Report) -> None:
     try:
-        report(Scored(_score(bench, report)))
+        with untimed():
+            report(Scored(_score(bench, report)))
     except RuntimeError as error:
         if bench.experiment.members:
             # One adapter must not cost the others their figures. Each now runs alone.

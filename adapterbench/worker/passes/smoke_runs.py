@@ -11,6 +11,7 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import OutOfMemory, Report, SizeMeasured, Skipped
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.refusals import Unavailable, why_not
+from adapterbench.worker.passes.untimed import untimed
 from adapterbench.worker.tensors import size_in_bytes, tensors_of
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StopRun, smallest
 from adapterbench.worker.workloads.interface import Workload
@@ -54,7 +55,7 @@ def admit(arm: Arm, workload: Workload, report: Report) -> Arm:
     # kernels by whether a weight wants a gradient, even where none is recorded.
     arm.model.eval().requires_grad_(False)
     if arm.spec.optional and not workload.experiment.trains:
-        with torch.no_grad():
+        with torch.no_grad(), untimed():
             requests = workload.requests([workload.model, arm.model], lambda event: None)
             run_briefly(arm.copy(), smallest(requests))
     report(SizeMeasured(arm.name, size_in_bytes(tensors_of(arm.model))))
