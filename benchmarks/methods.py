@@ -1,4 +1,4 @@
-"""The table of docs/methods.md: what runs, merges and quantizes.
+"""The table of docs/adapters.md: what runs, merges and quantizes.
 
 Each shipped experiment runs through `run.py` on the default model. Its adapter then runs on a small
 Llama in 4 and 8 bits. Nothing here is a timing, so two processes share the machine.

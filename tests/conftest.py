@@ -38,6 +38,8 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.chdir(suite)
+    # It readies 124 MiB for each timing, which only the speed of a real model needs.
+    monkeypatch.setattr("adapterbench.worker.timing.loop.settle_allocator", lambda: None)
     # As a worker does. Each collection would otherwise walk the million objects of the libraries.
     gc.freeze()
 
