@@ -6,7 +6,9 @@ import pkgutil
 import subprocess
 import sys
 import tempfile
+from functools import cache
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import psutil
 import pytest
@@ -14,6 +16,7 @@ from hypothesis import settings
 from support import QUICK, ROOT, git
 
 from adapterbench.cli import main
+from adapterbench.storage import provenance
 from adapterbench.worker.main import failure_of
 from adapterbench.worker.timing.evidence import WITHOUT
 from benchmarks.small_model import LORA, save_small_model, write_experiment
@@ -42,6 +45,20 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setattr("adapterbench.worker.timing.loop.settle_allocator", lambda: None)
     # As a worker does. Each collection would otherwise walk the million objects of the libraries.
     gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def installed_code_is_hashed_once():
+    """Every result would read hundreds of files. A copy that a test edits lies elsewhere."""
+    content_of = provenance.content_of
+    once = cache(content_of)
+
+    def hashed(folders):
+        is_fixed = all(f.is_relative_to(ROOT) or f.is_relative_to(sys.prefix) for f in folders)
+        return once(tuple(folders)) if is_fixed else content_of(folders)
+
+    with patch.object(provenance, "content_of", hashed):
+        yield
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import Event, Note, Report
+from adapterbench.schema.messages import Event, Forecast, Note, Report
 from adapterbench.studies.ship.gguf import measure_gguf_forms
 from adapterbench.worker.passes import memory_and_warm_up
 from adapterbench.worker.passes.answers import measure_answers
@@ -25,7 +25,12 @@ _USABLE = 0.8
 _FEW_PROMPTS = 3
 
 
-def ship(experiment: Experiment, report: Report) -> None:
+def ship(experiment: Experiment, to_parent: Report) -> None:
+    def report(event: Event) -> None:
+        """Timing is a small part of this study, so its length would be no guide to the wait."""
+        if not isinstance(event, Forecast):
+            to_parent(event)
+
     loaded, apart = load_and_weigh(experiment, report)
     shared, groups = experiment.arms[:2], _groups(experiment.arms[2:], loaded.workload)
     if len(groups) > 1:

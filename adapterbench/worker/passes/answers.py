@@ -1,8 +1,7 @@
 """Scores every arm on the data's answers, and on general text."""
 
 import math
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
 from itertools import accumulate
@@ -11,21 +10,20 @@ import torch
 
 from adapterbench.errors import InputError, first_line
 from adapterbench.schema.generation import Answers
-from adapterbench.schema.messages import GeneralLoss, Note, Progress, Report
+from adapterbench.schema.messages import GeneralLoss, Note, Report
 from adapterbench.stats.answers import mean_loss
 from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.methods import virtual_tokens
 from adapterbench.worker.marking import WRONG_ANSWERS_KEPT, Question, marked, why_no_exact_match
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.memory import countdown
 from adapterbench.worker.passes.quality import summed_loss
 from adapterbench.worker.passes.untimed import untimed
+from adapterbench.worker.timing.countdown import Tick, countdown, ticking
 from adapterbench.worker.workloads.interface import Answering
 from adapterbench.worker.workloads.prompting import common_start
 
 _TOKENS_OF_A_BATCH = 1024
 _GENERAL_TOKENS = 2048
-Tick = Callable[[], None]
 
 
 def measure_answers(bench: Bench, report: Report) -> None:
@@ -71,7 +69,7 @@ def _score(bench: Bench, workload: Answering, questions: list[Question], report:
         report(Note(reason))
     losses, outputs = {}, {}
     for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
-        tick = _ticking("answer_loss", left, report)
+        tick = ticking("answer_loss", left, report)
         summed, starts = _read(workload, arm, questions, tick)
         if not math.isfinite(sum(summed)):
             problem = f"The answer loss of {arm.name} is not finite."
@@ -87,11 +85,6 @@ def _score(bench: Bench, workload: Answering, questions: list[Question], report:
     report(Answers(tokens=[len(question.answer) for question in questions], losses=losses))
     if outputs:
         report(marked(questions, outputs))
-
-
-def _ticking(stage: str, seconds_left: float | None, report: Report) -> Tick:
-    due = seconds_left and time.monotonic() + seconds_left
-    return lambda: report(Progress(stage, due and max(due - time.monotonic(), 0)))
 
 
 def _rounds_by_batch(arm: Arm) -> bool:
@@ -163,7 +156,7 @@ def _score_general_text(bench: Bench, workload: Answering, report: Report) -> No
         report(Note(f"Only {limit:,} tokens of general_text are read. Raise quality_tokens."))
     tokens, found = [len(piece.answer) for piece in chosen], {}
     for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
-        summed = _read(workload, arm, chosen, _ticking("forgetting", left, report))[0]
+        summed = _read(workload, arm, chosen, ticking("forgetting", left, report))[0]
         loss = mean_loss(summed, tokens)
         if math.isfinite(loss):
             found[arm.name] = loss

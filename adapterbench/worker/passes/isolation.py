@@ -23,9 +23,10 @@ from adapterbench.schema.messages import Event, Forecast, MemoryRead, Peak, Prog
 from adapterbench.worker.arms.quantizer import admit_bitsandbytes, import_what_peft_will
 from adapterbench.worker.devices import open_device, select_device
 from adapterbench.worker.passes.bench import Loaded, load_base, set_up
-from adapterbench.worker.passes.memory import countdown, measure_memory
+from adapterbench.worker.passes.memory import measure_memory
 from adapterbench.worker.passes.skipped_products import SkippedProducts
 from adapterbench.worker.process import is_worker, yield_to_parent
+from adapterbench.worker.timing.countdown import countdown
 
 _PRESENT = 63
 # The cache of this many tokens is far below what RAM can be read to.

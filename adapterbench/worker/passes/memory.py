@@ -15,6 +15,7 @@ from adapterbench.worker.arms import Arm
 from adapterbench.worker.devices import Device
 from adapterbench.worker.passes.highwater import HighWater, read, read_at_rest
 from adapterbench.worker.tensors import size_in_bytes, tensors_of, unique
+from adapterbench.worker.timing.countdown import countdown
 from adapterbench.worker.timing.turns import AfterEachStep, Request, Requests
 
 
@@ -76,12 +77,6 @@ def _run_in_laps(arm: Arm, request: Request, water: HighWater) -> float:
     arm.job(request)(AfterEachStep(lap))
     left_out = request.load.params.get("max_new_tokens", 1) - 1 - phases.count(DECODE)
     return ends[-1] - ends[0] + float(left_out) * (ends[-1] - ends[-2])
-
-
-def countdown(runs: int) -> Iterator[float | None]:
-    started = time.monotonic()
-    for done in range(runs):
-        yield (time.monotonic() - started) / done * (runs - done) if done else None
 
 
 def _held_by_others(arm: Arm, arms: Sequence[Arm]) -> tuple[int, int]:

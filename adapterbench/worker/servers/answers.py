@@ -9,6 +9,7 @@ from adapterbench.schema.generation import Matches
 from adapterbench.schema.messages import Note, Progress, Report
 from adapterbench.worker.marking import Question, marked, why_no_exact_match
 from adapterbench.worker.servers.interface import Adapter, Server
+from adapterbench.worker.timing.countdown import countdown
 from adapterbench.worker.timing.loop import retry_while_busy
 from adapterbench.worker.workloads.prompting import Prompter
 from adapterbench.worker.workloads.questions import Questioner
@@ -44,9 +45,10 @@ def ask_all(
     outputs = {name: [""] * len(questions) for name in arms}
     # A server's cache spares it the start that a prompt shares with the one before.
     alike_together = sorted(enumerate(questions), key=lambda pair: pair[1].asked)
+    seconds_left = countdown(len(arms) * len(questions))
     for name, adapter in arms.items():
         for place, question in alike_together:
-            report(Progress("answering"))
+            report(Progress("answering", next(seconds_left)))
             given = retry_while_busy(partial(server.answer, adapter, question), report)
             outputs[name][place] = (
                 decode(given) if decode and isinstance(given, list) else str(given)
