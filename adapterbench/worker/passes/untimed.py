@@ -24,5 +24,5 @@ def _int8_product(rows: Tensor, weights: Tensor) -> Tensor:
     if rows.device.type != "cpu" or len(rows) == 1:
         return _INT_MM(rows, weights)
     pieces = zip(rows.split(_EXACT_TERMS, 1), weights.split(_EXACT_TERMS), strict=True)
-    first, *others = ((left.float() @ right.float()).int() for left, right in pieces)
+    first, *others = (torch.mm(left.float(), right.float()).int() for left, right in pieces)
     return sum(others, first)
