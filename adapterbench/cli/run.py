@@ -34,6 +34,9 @@ def command(
     alone: Annotated[
         bool, typer.Option("--alone", help="Give each experiment a process and a base of its own.")
     ] = False,
+    longer: Annotated[
+        int, typer.Option(metavar="N", min=1, max=100, help="Take N times the time budget.")
+    ] = 1,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of a Dask scheduler.")
     ] = None,
@@ -101,7 +104,9 @@ def command(
     )
     overrides += server.layers()
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
-    selection.experiments[:] = [replace(each, server=server) for each in selection.experiments]
+    selection.experiments[:] = [
+        replace(each.longer(longer), server=server) for each in selection.experiments
+    ]
     if cluster is not None and any(each.engine.served for each in selection.experiments):
         raise InputError('--cluster runs only the engine "transformers". Run this one here.')
 

@@ -3,6 +3,7 @@
 `comparability.py` answers another question: whether two results may be set side by side.
 """
 
+import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -99,7 +100,8 @@ def _changed_settings(recorded: Mapping[str, Any], experiment: Experiment) -> It
     idle = (*INCIDENTAL, *(() if experiment.trains else OF_TRAINING))
     for key, value in without_local_paths(experiment.settings.to_dict(), experiment.root).items():
         old = recorded.get(key)
-        if old != value and key not in idle:
+        was_longer = key == "time_budget_s" and (old or math.inf) > (value or math.inf)
+        if old != value and key not in idle and not was_longer:
             yield f"{key} was {show(old, 40)} and is {show(value, 40)}"
 
 

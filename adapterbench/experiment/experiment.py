@@ -108,6 +108,13 @@ class Experiment:
             return self.changed(time_budget_s=_LONG_BUDGET_S)
         return self
 
+    def longer(self, factor: int) -> "Experiment":
+        """The same work, sampled for longer. That is no override."""
+        budget, timeout = self.settings.time_budget_s, self.settings.timeout_s
+        return self.changed(
+            time_budget_s=budget and factor * budget, timeout_s=timeout and factor * timeout
+        )
+
     def budget_factor(self, arms: int) -> float:
         """A study's budget and timeout grow with its arms, to time each as often as in a run."""
         return max(arms / _ARMS_OF_A_RUN, 1) if self.study_arms and self.command != "run" else 1

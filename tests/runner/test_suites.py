@@ -113,6 +113,20 @@ def test_a_branch_result_does_not_keep_main_from_filling_results(
     assert (len(ran()), (suite / "results/lora--tiny.json").exists()) == (2, True)
 
 
+def test_a_longer_run_stands_for_its_folder_but_not_a_shorter_one(experiment, cli, ran, repository):
+    experiment(time_budget_s=10, timeout_s=20)
+    repository()
+    cli("experiments")
+    assert (len(ran()), cli("experiments", "--longer", 3).code, len(ran())) == (1, 0, 1)
+    settings = load("results/lora--tiny.json").run_info.benchmark_config
+    assert (settings["time_budget_s"], settings["timeout_s"]) == (30, 60)
+    for again in ([], ["--longer", 2], ["--longer", 3]):
+        assert (cli("experiments", *again).code, ran()) == (0, [])
+    experiment(time_budget_s=None)
+    assert (cli("experiments", "--longer", 3).code, ran()) == (0, ["lora--tiny"])
+    assert cli("experiments", "--longer", 0).code == 2
+
+
 def test_a_setting_that_is_newer_than_a_result_keeps_it_fresh(experiment):
     result = result_of(load_one(experiment()), Measurements())
     del result.run_info.benchmark_config["num_beams"]
