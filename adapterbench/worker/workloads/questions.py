@@ -1,5 +1,6 @@
 """Turns a data set's examples into questions that a decoder can be marked on."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -28,7 +29,10 @@ class Questioner:
             return replace(found, ends_with_its_line=True)
         lead, end = self._frame_of_its_turn(example)
         ends = (*self._ends, *end.split()[:1])
-        found = replace(found, lead=lead, ends=ends, ends_with_its_line=end.isspace())
+        tokens = self._up_to_its_end(tokens, end)
+        found = replace(
+            found, answer=tokens, lead=lead, ends=ends, ends_with_its_line=end.isspace()
+        )
         if isinstance(answer, dict) and answer.get("tool_calls"):
             return replace(found, expected=found.read(self._prompter.decode(tokens))[0])
         return found
@@ -39,6 +43,13 @@ class Questioner:
         asked, tokens = prompter.encode_prompt(example.prompt), prompter.target(answer)
         lead = prompter.decode(prompter.target(_MARK)).partition(_MARK)[0].strip()
         return Question(asked.text, asked.ids, asked.ids, tokens, answer.strip(), lead, self._ends)
+
+    def _up_to_its_end(self, tokens: list[int], end: str) -> list[int]:
+        """No model writes what follows its end of turn, and many were never trained on it."""
+        after = re.sub(r"^\s*\S*", "", end)
+        while (last := self._prompter.decode(tokens[-1:])) and after.endswith(last):
+            tokens, after = tokens[:-1], after.removesuffix(last)
+        return tokens
 
     def _frame_of_its_turn(self, example: Example) -> tuple[str, str]:
         """What the chat template writes before an answer, and after it."""

@@ -71,6 +71,18 @@ def test_in_a_chat_only_the_last_answer_counts(with_rows, tiny_model, tmp_path, 
     assert (info.answers.tokens, info.quality["adapter"].loss_change_ci) == ([5], None)
 
 
+@pytest.mark.parametrize(("end", "scored"), [(";\n", ";"), (" ;\n!", " ;"), ("\n", "\n")])
+def test_what_follows_the_end_of_turn_is_not_scored(with_rows, tiny_model, tmp_path, end, scored):
+    model = shutil.copytree(tiny_model, tmp_path / "chat")
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    tokenizer.chat_template = TEMPLATE.replace(";", "{{ " + repr(end) + " }}")
+    tokenizer.save_pretrained(model)
+    info = run_here(with_rows([{"messages": [USER, ASSISTANT]}], model=model)).generation_info
+    prompt = f"[user]Hi{end}[assistant]"
+    expected = plain_loss(model, None, [(prompt, f"{prompt} So {scored}")])
+    assert info.quality["base"].answer_loss == pytest.approx(expected, abs=1e-4)
+
+
 def test_what_cannot_be_scored_is_counted(with_rows):
     odd = [
         {"prompt": "a"},
