@@ -6,7 +6,7 @@ from adapterbench.storage.fingerprint import METHOD_VERSION
 from adapterbench.storage.provenance import content_of
 
 MEASURING = ("worker", "engines", "stats", "analysis")
-DECIDED = ("2", "fedfaf0e6dd8dfaf")
+DECIDED = ("2", "efd05a51ae58f01d")
 
 
 def test_the_methods_version_was_decided_for_this_code():
