@@ -4,8 +4,9 @@ from collections.abc import Iterator, Sequence
 
 from adapterbench.analysis.answers import clearly_better, clearly_lower_loss, examples_in
 from adapterbench.experiment.arms import ADAPTER
-from adapterbench.schema.generation import GenerationInfo
+from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.shipping import ShippedForm, Shipping
+from adapterbench.stats.estimate import difference
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import binary, counted, some
 
@@ -36,10 +37,20 @@ def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
     """Times in llama.cpp are set against each other alone, and only noise ranks equal work."""
     in_torch = [form for form in forms if form.against == BASE]
     fastest = min(in_torch or forms, key=lambda form: form.overhead_pct or 0)
+    merged = next((form for form in in_torch if form.name == "merged"), None)
+    # A form that rounds or cuts the weights must earn its place.
+    if merged and not _is_clearly_faster(info.arms[fastest.name], info.arms[merged.name]):
+        return merged
     if not (in_torch and (counts := info.arms[fastest.name].counts)):
         return fastest
     alike = (form for form in in_torch if info.arms[form.name].counts == counts)
     return min(alike, key=lambda form: form.shift or 0)
+
+
+def _is_clearly_faster(*arms: ArmResult) -> bool:
+    """By their overheads, since they may have run in different groups."""
+    one, other = (a.interval_parts and a.interval_parts.around(a.overhead_pct or 0) for a in arms)
+    return bool(one and other and difference(other, one).verdict() == "faster")
 
 
 def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[str]:
