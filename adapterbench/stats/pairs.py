@@ -76,7 +76,10 @@ class Pairs:
         # Slices that follow each other may share their noise, so stretches of them are the units.
         starts = np.arange(0, len(self._places), math.isqrt(len(self._places)))
         stretches = np.add.reduceat(errors, starts, axis=1)
-        return float((stretches**2).sum() / reference**2), int(self._kept.sum()) - 1
+        # The ratio follows a pair that holds most of the time, which so hides its own noise.
+        is_one_pair = len(rows) == 1 and (weights * self._times[1]).max() > reference / 2
+        freedom = 0 if is_one_pair else int(self._kept.sum()) - 1
+        return float((stretches**2).sum() / reference**2), freedom
 
     def _strata(self) -> Labels:
         return np.asarray(self._groups[:, None] * len(self._places) + self._places)

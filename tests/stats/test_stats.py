@@ -11,6 +11,7 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Timed
 from adapterbench.stats.compare import compare, jackknife, overall
 from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.samples import Generation
 from adapterbench.studies.calibrate.recovery import SHAPES, judge, spread_cost
 from adapterbench.worker.timing.goals import Precision
 from adapterbench.worker.timing.plan import Plan, StoppingRule
@@ -95,6 +96,18 @@ def test_few_generations_give_intervals_that_hold(rounds):
 def test_three_rounds_of_fine_slices_give_intervals_that_hold(noise):
     estimates = trials(150, noise=noise, rounds=3, categories=(1.0, 1.0, 1.0), steps=100)
     assert coverage(estimates, 0) >= 0.92
+
+
+def test_the_interval_holds_where_one_slice_takes_nearly_all_the_time():
+    rng, held = np.random.default_rng(0), 0
+    for _ in range(200):
+        times = {
+            phase: {arm: [list(slices * white(rng, 29)[:, 0])] for arm in ("base", "adapter")}
+            for phase, slices in (("prefill", [1] * 28 + [300]), ("decode", [1] * 29))
+        }
+        low, high = overall([Generation("a", 0, 3, times)], "adapter").interval()
+        held += low < 0 < high
+    assert held >= 180
 
 
 def test_there_is_no_interval_without_scatter_to_judge_by():

@@ -6,7 +6,7 @@ from adapterbench.storage.fingerprint import METHOD_VERSION
 from adapterbench.storage.provenance import content_of
 
 MEASURING = ("worker", "engines", "stats", "analysis")
-DECIDED = ("2", "efd05a51ae58f01d")
+DECIDED = ("2", "021a0cb8ab8b1231")
 
 
 def test_the_methods_version_was_decided_for_this_code():
