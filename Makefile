@@ -3,18 +3,28 @@ EXPERIMENT ?= experiments/lora/llama-r8
 BIN := .venv/bin
 READY := .venv/.ready
 OLDEST := 0.18.1
+# Python with a pretend CUDA device.
+PRETENDING := $(BIN)/python tests/pretend_cuda/launch.py
 # On Linux, pip's default torch brings gigabytes of CUDA. `make CPU_TORCH=` takes it all the same.
 ifeq ($(shell uname -s)$(shell command -v nvidia-smi; command -v rocm-smi; command -v xpu-smi),Linux)
 CPU_TORCH ?= https://download.pytorch.org/whl/cpu
 endif
 
-.PHONY: run test test-oldest test-floors gpu-check lint format schemas setup
+.PHONY: run test test-all test-gpu test-oldest test-floors
+.PHONY: gpu-check gpu-check-pretend lint format schemas setup
 
 run: $(READY)
 	$(BIN)/python run.py $(EXPERIMENT)
 
-test: lint test-oldest
-	$(BIN)/python -m pytest -n 2
+test: lint
+	$(BIN)/python -m pytest -n 2 -m 'not slow'
+
+# `make test test-all` runs the quick tests only once.
+test-all: lint test-gpu test-oldest
+	$(BIN)/python -m pytest -n 2 $(if $(filter test,$(MAKECMDGOALS)),-m slow)
+
+test-gpu: $(READY)
+	PRETEND_CARDS=2 $(PRETENDING) -m pytest -n 2 tests/on_a_gpu
 
 test-oldest: $(READY) .venv/peft-$(OLDEST)
 	PYTHONPATH=$(CURDIR)/.venv/peft-$(OLDEST) $(BIN)/python -m pytest tests/oldest_peft
@@ -30,6 +40,9 @@ test-floors:
 
 gpu-check: $(READY)
 	$(BIN)/python -m benchmarks.gpu_check
+
+gpu-check-pretend: $(READY)
+	REQUIRE_PRETEND_CUDA=1 $(PRETENDING) -m benchmarks.gpu_check
 
 lint: $(READY)
 	$(BIN)/ruff check .

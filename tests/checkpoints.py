@@ -8,14 +8,9 @@ from peft import PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-ROWS = [{"prompt": f"Say {n}:", "completion": " yes" + "!" * (n % 3)} for n in range(30)]
+from benchmarks import small_labeller
 
-LABELS = {"a": "up", "b": "on", "c": "no"}
-LABEL_ROWS = [
-    {"prompt": f"{n:02} {key}:", "completion": f" {label}"}
-    for n in range(16)
-    for key, label in LABELS.items()
-]
+ROWS = [{"prompt": f"Say {n}:", "completion": " yes" + "!" * (n % 3)} for n in range(30)]
 
 
 def nudged(model):
@@ -78,34 +73,4 @@ def pairs_of(rows):
 
 
 def write_rows(path, rows=ROWS):
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
-
-
-def train_labeller(folder, base, config, steps=60, labels=LABELS):
-    """On `LABEL_ROWS`, each with its line's end. Other `labels` teach it wrong answers."""
-    torch.manual_seed(0)
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    tokenizer = AutoTokenizer.from_pretrained(base)
-    texts = [f"{row['prompt']} {labels[row['prompt'][-2]]}\n" for row in LABEL_ROWS]
-    ids = torch.tensor(tokenizer(texts).input_ids)
-    targets = ids.masked_fill(torch.arange(ids.shape[1]) < len(LABEL_ROWS[0]["prompt"]), -100)
-    optimizer = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], lr=0.01)
-    for _ in range(steps):
-        model(input_ids=ids, labels=targets).loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    model.save_pretrained(folder)
-    return Path(folder)
-
-
-def plain_matches(model, tokenizer, rows=LABEL_ROWS):
-    """One prompt at a time, as a user's script would."""
-    found = []
-    for row in rows:
-        inputs = tokenizer(row["prompt"], return_tensors="pt", return_token_type_ids=False)
-        made = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0]
-        start = 1 if model.config.is_encoder_decoder else inputs.input_ids.shape[1]
-        text = tokenizer.decode(made[start:], skip_special_tokens=True).strip().partition("\n")[0]
-        found.append(int(text.strip() == row["completion"].strip()))
-    return found
+    return small_labeller.write_rows(path, rows)

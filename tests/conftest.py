@@ -1,8 +1,10 @@
 import gc
+import itertools
 import json
 import os
 import pickle
 import pkgutil
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -12,21 +14,43 @@ from unittest.mock import patch
 
 import psutil
 import pytest
+from filelock import FileLock
 from hypothesis import settings
-from support import QUICK, ROOT, git
+from recordings import Recordings
+from support import QUICK, ROOT, git, job_of, planned, result_from, without_ram
 
 from adapterbench.cli import main
+from adapterbench.runner import supervisor
 from adapterbench.storage import provenance
+from adapterbench.worker.hub_kernels import refuse_hub_kernels_in_bitsandbytes
 from adapterbench.worker.main import failure_of
 from adapterbench.worker.timing.evidence import WITHOUT
 from benchmarks.small_model import LORA, save_small_model, write_experiment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
-# The tests run side by side, and a tiny model gains nothing from threads.
+# The tests run side by side. A tiny model gains nothing from threads, and idle ones must not spin.
 os.environ["OMP_NUM_THREADS"] = "1"
+os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # They also disturb each other. Those that need evidence of that make up their own.
 os.environ[WITHOUT] = "1"
+
+STARTERS_OF_WORKERS = ("check", "runner", "runner.cache", "studies.ship.conduct")
+REPLAYED_JOBS = (":measure", ":ship", ":explain", ":serving")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("llama_cpp") and not shutil.which("llama-server"):
+        if os.environ.get("REQUIRE_LLAMA_SERVER"):
+            pytest.fail("no llama-server on PATH")
+        pytest.skip("no llama-server on PATH")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("llama_cpp") or "browser" in item.fixturenames:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(autouse=True)
@@ -41,24 +65,115 @@ def isolated(tmp_path, monkeypatch):
     monkeypatch.setenv("GIT_CEILING_DIRECTORIES", str(tmp_path))
     monkeypatch.delenv("FORCE_COLOR", raising=False)
     monkeypatch.chdir(suite)
-    # It readies 124 MiB for each timing, which only the speed of a real model needs.
+
+
+@pytest.fixture(autouse=True)
+def without_care_for_precision(monkeypatch):
+    """Leaves out what only the precision of a real model's times needs."""
+    # It readies 124 MiB for each timing.
     monkeypatch.setattr("adapterbench.worker.timing.loop.settle_allocator", lambda: None)
+    # Every generation of a tiny model is brief, and would run twice.
+    monkeypatch.setattr("adapterbench.worker.passes.rehearsals.BRIEF_S", 0)
     # As a worker does. Each collection would otherwise walk the million objects of the libraries.
+    gc.collect()
     gc.freeze()
+    # The memory pass would thaw them again.
+    monkeypatch.setattr(gc, "freeze", lambda: None)
+    monkeypatch.setattr(gc, "unfreeze", lambda: None)
+
+
+@pytest.fixture(autouse=True)
+def workers(request, monkeypatch, recordings):
+    """Does each worker's job in this process, which spares the seconds to import torch.
+
+    The marker `real_workers` starts them as the product does, and `replayed` replays a recording.
+    """
+
+    def in_this_process(job, order, report, *_):
+        order = pickle.loads(pickle.dumps(order))
+        try:
+            if request.node.get_closest_marker("replayed") and job.endswith(REPLAYED_JOBS):
+                for event in recordings.events(job, order):
+                    report(event)
+            else:
+                pkgutil.resolve_name(job)(order, report)
+        except Exception as error:
+            return failure_of(error)
+        return None
+
+    if not request.node.get_closest_marker("real_workers"):
+        for module in STARTERS_OF_WORKERS:
+            monkeypatch.setattr(f"adapterbench.{module}.supervise", in_this_process)
 
 
 @pytest.fixture(autouse=True, scope="session")
-def installed_code_is_hashed_once():
-    """Every result would read hundreds of files. A copy that a test edits lies elsewhere."""
-    content_of = provenance.content_of
-    once = cache(content_of)
+def quiet_and_offline_libraries():
+    """A worker's output goes to a log, and it downloads no kernel."""
+    from transformers.utils import logging
 
-    def hashed(folders):
-        is_fixed = all(f.is_relative_to(ROOT) or f.is_relative_to(sys.prefix) for f in folders)
-        return once(tuple(folders)) if is_fixed else content_of(folders)
+    logging.disable_progress_bar()
+    refuse_hub_kernels_in_bitsandbytes()
 
-    with patch.object(provenance, "content_of", hashed):
+
+@pytest.fixture(autouse=True, scope="session")
+def installed_code_is_read_once():
+    """Every result would read hundreds of files, and ask git. A test's own copy lies elsewhere."""
+    content_of, commit_tracking = provenance.content_of, provenance.commit_tracking
+    content_once, commit_once = cache(content_of), cache(commit_tracking)
+
+    def is_fixed(folder):
+        return folder.is_relative_to(ROOT) or folder.is_relative_to(sys.prefix)
+
+    def content(folders):
+        return content_once(tuple(folders)) if all(map(is_fixed, folders)) else content_of(folders)
+
+    def commit(folder):
+        return commit_once(folder) if is_fixed(folder) else commit_tracking(folder)
+
+    with patch.multiple(provenance, content_of=content, commit_tracking=commit):
         yield
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """Returns a folder that `fill` has filled, once for all processes of this test run."""
+    top = tmp_path_factory.getbasetemp()
+    if os.environ.get("PYTEST_XDIST_WORKER"):
+        top = top.parent
+
+    def folder_named(name, fill=lambda folder: None):
+        with FileLock(top / f"{name}.lock"):
+            if not (top / f"{name}.done").exists():
+                (top / name).mkdir(exist_ok=True)
+                fill(top / name)
+                (top / f"{name}.done").touch()
+        return top / name
+
+    return folder_named
+
+
+@pytest.fixture(scope="session")
+def recordings(shared):
+    return Recordings(shared("recordings"))
+
+
+@pytest.fixture
+def recorded(recordings):
+    """Like `run_here`, from the recording of an equal run."""
+
+    def result(folder, command="run"):
+        experiment = planned(folder, command)
+        events = recordings.events(job_of(experiment), experiment)
+        return without_ram(result_from(experiment, events))
+
+    return result
+
+
+@pytest.fixture
+def recording_for_workers(experiment, recordings, monkeypatch):
+    """Names the recording of the usual experiment to the job `replay`."""
+    usual = planned(experiment())
+    monkeypatch.setenv("RECORDING", str(recordings.file(job_of(usual), usual)))
 
 
 @pytest.fixture
@@ -67,29 +182,23 @@ def suite(tmp_path):
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    return save_small_model(tmp_path_factory.mktemp("tiny"), num_hidden_layers=2)
+def tiny_model(shared):
+    return shared("tiny", lambda folder: save_small_model(folder, num_hidden_layers=2))
 
 
 @pytest.fixture(scope="session")
-def models(tmp_path_factory, tiny_model):
+def models(shared, tiny_model):
     from tiny_models import save_all
 
-    return save_all(tmp_path_factory.mktemp("models"), tiny_model)
+    return shared("models", lambda folder: save_all(folder, tiny_model))
 
 
 @pytest.fixture(scope="session")
-def labellers(tmp_path_factory, tiny_model):
+def labellers(shared, tiny_model):
     """Trained LoRAs: `good` gets all of `eval.jsonl` right, and `worse` two rows in three."""
-    from checkpoints import LABEL_ROWS, LABELS, train_labeller, write_rows
-    from peft import LoraConfig
+    from benchmarks.small_labeller import save_labellers
 
-    top = tmp_path_factory.mktemp("labellers")
-    for name, labels in {"good": LABELS, "worse": LABELS | {"c": "up"}}.items():
-        config = LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear")
-        train_labeller(top / name, tiny_model, config, labels=labels)
-    write_rows(top / "eval.jsonl", LABEL_ROWS)
-    return top
+    return shared("labellers", lambda folder: save_labellers(folder, tiny_model))
 
 
 @pytest.fixture
@@ -141,27 +250,16 @@ def cli(capfd):
 
 
 @pytest.fixture
-def in_process(monkeypatch):
-    """Does each worker's job here, which spares the seconds that it takes to import torch."""
-
-    def supervise(job, order, report, *_):
-        try:
-            pkgutil.resolve_name(job)(pickle.loads(pickle.dumps(order)), report)
-        except Exception as error:
-            return failure_of(error)
-        return None
-
-    for module in ("check", "runner", "runner.cache", "studies.ship.conduct"):
-        monkeypatch.setattr(f"adapterbench.{module}.supervise", supervise)
-
-
-@pytest.fixture
 def spawn():
-    """Starts `run.py` as a process of its own, and leaves none behind."""
+    """Starts `run.py` as a process of its own, and leaves none behind.
+
+    With a `job` of jobs.py, its worker does that in place of loading a model.
+    """
     started = []
 
-    def start(*arguments):
-        command = [sys.executable, str(ROOT / "run.py"), *map(str, arguments)]
+    def start(*arguments, job=None):
+        program = [ROOT / "tests/with_job.py", job] if job else [ROOT / "run.py"]
+        command = [sys.executable, *map(str, [*program, *arguments])]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         started.append(psutil.Popen(command, text=True, start_new_session=True, **pipes))
         return started[-1]
@@ -171,6 +269,18 @@ def spawn():
         if process.poll() is None:
             process.kill()
             process.communicate()
+
+
+@pytest.fixture
+def stopped_clock(monkeypatch):
+    """Stops the clock of a worker's timeout, and returns a function that lets it run."""
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(supervisor, "time", clock)
+
+    def let_run():
+        clock.monotonic = itertools.count().__next__
+
+    return let_run
 
 
 @pytest.fixture

@@ -1,4 +1,4 @@
-"""Accelerators, faked at torch's own calls, since the test machine may have none."""
+"""Fakes of what the pretend CUDA device does not cover: XPUs, and NVIDIA's driver."""
 
 import os
 from types import SimpleNamespace
@@ -11,11 +11,9 @@ def only(monkeypatch, kind):
         monkeypatch.setattr(getattr(torch, each), "is_available", lambda found=each == kind: found)
 
 
-def two_gpus(monkeypatch, kind):
-    only(monkeypatch, kind)
-    state = SimpleNamespace(
-        now=[10, 20], peak=[99, 99], synchronized=[], ready=False, asked=[], major=8
-    )
+def two_xpus(monkeypatch):
+    only(monkeypatch, "xpu")
+    state = SimpleNamespace(now=[10, 20], peak=[99, 99], synchronized=[], ready=False)
 
     def reset_peak(index):
         assert state.ready, "Invalid device argument"
@@ -31,13 +29,13 @@ def two_gpus(monkeypatch, kind):
         "max_memory_allocated": lambda i: state.peak[i],
         "max_memory_reserved": lambda i: 2 * state.peak[i],
         "reset_peak_memory_stats": reset_peak,
-        "mem_get_info": lambda i: state.asked.append(i) or (1000 * (i + 1), 4000),
+        "mem_get_info": lambda i: (1000 * (i + 1), 4000),
         "get_device_properties": lambda i: SimpleNamespace(
-            name="Card", total_memory=2**30, uuid=f"id-{i}", major=state.major
+            name="Card", total_memory=2**30, uuid=f"id-{i}"
         ),
     }
     for name, call in calls.items():
-        monkeypatch.setattr(getattr(torch, kind), name, call)
+        monkeypatch.setattr(torch.xpu, name, call)
     return state
 
 

@@ -1,6 +1,7 @@
-"""Jobs for a real worker that need no model, and so start at once."""
+"""Jobs for a worker that need no model, and so start at once."""
 
 import os
+import pickle
 import signal
 import sys
 import time
@@ -13,6 +14,7 @@ from support import git, synthetic
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.messages import MemorySuspect, Note, Progress, Prompts, Skipped, Timed
 from adapterbench.schema.run import Hardware
+from adapterbench.worker.process import is_worker
 
 HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
 
@@ -30,6 +32,16 @@ def succeed(experiment, report):
         report(Timed(generation))
 
 
+def replay(experiment, report):
+    """Reports the events in $RECORDING. Without a time budget, it repeats the samples for ever."""
+    events = pickle.loads(Path(os.environ["RECORDING"]).read_bytes())
+    for event in events:
+        while isinstance(event, Timed) and experiment.settings.time_budget_s is None:
+            report(event)
+            time.sleep(0.01)
+        report(event)
+
+
 def fail(experiment, report):
     succeed(experiment, report)
     raise RuntimeError(f"planted in {experiment.root}/somewhere")
@@ -37,12 +49,13 @@ def fail(experiment, report):
 
 def cancel(experiment, report):
     succeed(experiment, report)
-    os.kill(os.getppid(), signal.SIGINT)
+    os.kill(os.getppid() if is_worker() else os.getpid(), signal.SIGINT)
     time.sleep(60)
 
 
 def hang(experiment, report):
     succeed(experiment, report)
+    report(Note("Now it hangs."))
     os.kill(os.getpid(), signal.SIGSTOP)
 
 
@@ -97,9 +110,10 @@ def killed_in_full_fine_tuning(_, report):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def serve_for_ever(base, report):
+def serve_for_ever(_, report):
+    """Starts llama-server on the file in $GGUF, and notes its process id."""
     from adapterbench.engines.llama_cpp.server import find_program, llama_server
 
-    with llama_server(find_program(None), base, [], {"threads": 1}, 60):
-        report(psutil.Process().children()[0].pid)
+    with llama_server(find_program(None), os.environ["GGUF"], [], {"threads": 1}, 60):
+        report(Note(str(psutil.Process().children()[0].pid)))
         time.sleep(600)

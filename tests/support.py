@@ -48,23 +48,42 @@ def screen_of(result, name="x"):
     return summary_text(name, result, view_of(result), detailed=True, width=1000)
 
 
+def planned(folder, command="run"):
+    return load_one(folder) if command == "run" else as_study(folder, command)
+
+
+def job_of(experiment):
+    study = study_named(experiment.command)
+    return study.job(experiment) if study else experiment.engine.job
+
+
 def events_of(experiment):
     """All that its worker would report, less the seconds that a worker takes to import torch."""
-    study, events = study_named(experiment.command), list(map(Note, experiment.warnings))
-    job = study.job(experiment) if study else experiment.engine.job
-    pkgutil.resolve_name(job)(experiment, events.append)
+    events = []
+    pkgutil.resolve_name(job_of(experiment))(experiment, events.append)
     return events
 
 
-def result_here(experiment):
+def result_from(experiment, events):
     measured = Measurements()
-    for event in events_of(experiment):
+    for event in [*map(Note, experiment.warnings), *events]:
         measured.add(event)
     return result_of(experiment, measured)
 
 
+def result_here(experiment):
+    return result_from(experiment, events_of(experiment))
+
+
 def run_here(folder, command="run"):
-    return result_here(load_one(folder) if command == "run" else as_study(folder, command))
+    return result_here(planned(folder, command))
+
+
+def without_ram(result):
+    """The RAM in a recording is that of a test process at another time, and so no measure."""
+    for arm in result.generation_info.arms.values():
+        arm.peak_ram_memory_mb = None
+    return result
 
 
 def tick_in():

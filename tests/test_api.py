@@ -3,7 +3,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run_here
 
 import adapterbench
 import utils
@@ -89,8 +88,8 @@ def test_a_result_that_a_script_fills_in_is_saved_by_log_results(experiment, rep
     assert any("timed apart" in line for line in lines)
 
 
-def test_log_results_does_not_save_our_own(experiment, suite):
-    utils.log_results("mine", run_here(experiment()), lambda line: None)
+def test_log_results_does_not_save_our_own(experiment, recorded, suite):
+    utils.log_results("mine", recorded(experiment()), lambda line: None)
     assert not list(suite.glob("*results"))
 
 
@@ -103,6 +102,7 @@ def test_the_prompts_of_pefts_benchmark_folder_are_used(experiment, suite):
     assert load_one(folder).prompts == {"theirs": ["Hello"]}
 
 
+@pytest.mark.slow
 def test_a_run_imports_no_library_that_it_does_not_use(experiment, spawn, monkeypatch):
     monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
     run = spawn(experiment(), "-v")

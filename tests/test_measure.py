@@ -114,7 +114,7 @@ def test_training_goes_on_to_the_same_loss(adapted, tokenizer):
     ],
     ids=lambda config: config.peft_type.value,
 )
-def test_the_figures_are_those_of_the_saved_folder(adapted, tokenizer, in_process, suite, config):
+def test_the_figures_are_those_of_the_saved_folder(adapted, tokenizer, suite, config):
     model = adapted(config)
     model.save_pretrained(suite / "saved")
     (suite / "prompts.json").write_text('{"mine": ["Hi there"]}')

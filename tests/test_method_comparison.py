@@ -40,7 +40,7 @@ def theirs(suite, tiny_model, repository):
     repository()
 
 
-def test_it_runs_as_it_is_and_the_report_joins_the_two(theirs, cli, in_process, suite, tmp_path):
+def test_it_runs_as_it_is_and_the_report_joins_the_two(theirs, cli, suite, tmp_path):
     ran = cli("experiments", *BRIEF, "--set=device=cpu", "--json")
     ours = {each["run_info"]["experiment_name"]: each for each in ran.json()["results"]}
     assert (ran.code, list(ours)) == (0, ["dora--a", "lora--a"])
@@ -66,7 +66,7 @@ def test_it_runs_as_it_is_and_the_report_joins_the_two(theirs, cli, in_process, 
     assert "lora--fast-lr (50.0% right" in first_screen and "from a CPU" in first_screen
 
 
-def test_check_finds_no_fault_in_their_files(theirs, cli, in_process):
+def test_check_finds_no_fault_in_their_files(theirs, cli):
     found = cli("check", "--json").json()
     assert (found["errors"], len(found["checked"])) == ([], 3)
     assert [text for text in found["warnings"] if "prompts were cut" not in text] == []

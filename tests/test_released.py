@@ -34,7 +34,7 @@ TRUSTING = [*SHARED, "--trust-remote-code"]
 
 @pytest.mark.parametrize(
     ("release", "results", "experiments", "method"),
-    [("4c51cad", 63, 58, "0"), ("593a0dc", 64, 59, "1")],
+    [("4c51cad", 63, 58, "0"), ("593a0dc", 64, 59, "1"), ("b73c325", 67, 62, "2")],
 )
 def test_every_released_result_and_experiment_opens_whole(
     suite, cli, release, results, experiments, method
@@ -49,7 +49,10 @@ def test_every_released_result_and_experiment_opens_whole(
         assert "Base:" in screen_of(result)
         assert result.meta_info.package_info["adapterbench-method"] == method
         for arm, figure in result.headline.items():
-            # Those releases widened one side for stalls.
+            if figure.overhead_ci_pct is None:
+                assert estimate_of(result, arm) is None, file
+                continue
+            # The first two releases widened one side for stalls.
             low, high = figure.overhead_ci_pct
             half = min(figure.overhead_pct - low, high - figure.overhead_pct)
             assert estimate_of(result, arm).half_width() == pytest.approx(half, abs=0.1)
@@ -63,9 +66,7 @@ def test_every_released_result_and_experiment_opens_whole(
     assert [change["status"] for change in changes] == ["unchanged"] * experiments
 
 
-def test_the_released_commands_and_their_keys(
-    experiment, repository, cli, suite, in_process, tiny_model
-):
+def test_the_released_commands_and_their_keys(experiment, repository, cli, suite, tiny_model):
     folder = experiment(num_inference_runs=3)
     repository()
 
@@ -124,7 +125,8 @@ def test_the_released_commands_and_their_keys(
     }
 
 
-def test_the_released_names(experiment, in_process):
+@pytest.mark.replayed
+def test_the_released_names(experiment):
     """tests/test_api.py tries each of them."""
     assert {"run", "load", "InputError"} <= set(adapterbench.__all__)
     assert issubclass(InputError, ValueError)

@@ -15,6 +15,17 @@ SHAPE = {
 }
 TOWER = SHAPE | {"image_size": 32, "patch_size": 8}
 PIPELINE = ROOT / "experiments/lora/small-diffusion-r8/pipeline"
+DIFFUSION = {"random_weights": True, "image_size": 32, "num_inference_steps": 3}
+TASKS = {
+    "t5": ("seq2seq", ["q", "v"], {}),
+    "vlm": ("image-text-to-text", ["q_proj"], {}),
+    "whisper": ("speech-to-text", ["q_proj"], {"prompts_file": None}),
+    "bert": ("forward", ["query"], {}),
+    "classifier": ("forward", ["value"], {}),
+    "vit": ("forward", ["v_proj"], {"prompts_file": None}),
+    "pipeline": ("text-to-image", ["to_q", "to_v"], DIFFUSION | {"max_new_tokens": 16}),
+}
+"""By model: its task, the layers to adapt, and its settings."""
 
 
 def save_all(top, llama):

@@ -32,7 +32,7 @@ def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
             if saved.config.get("lora_alpha") == 0:
                 cause = "Its lora_alpha is 0, which switches them off. Set the one of its training."
             yield f"The saved weights of {arm.name} leave the output unchanged. {cause}"
-        if quality.unchanged is None and (quality.tokens or quality.samples):
+        if not quality.is_finite and (quality.tokens or quality.samples):
             yield (
                 f"The outputs of {arm.name} or the base are not finite, so it has no quality "
                 "figures. Check the weights, or use a wider dtype."

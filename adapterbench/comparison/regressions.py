@@ -62,7 +62,7 @@ def _outputs(old: Result, new: Result, name: str) -> Iterator[str]:
     # Other kernels round differently, which shows in half precision and in quantized weights.
     tolerance = 0.002 if new.meta_info.base_dtypes == ["float32"] else 0.05
     same_weights = _same_weights(old, new)
-    if before.unchanged is not None and after.unchanged is None and (after.tokens or after.samples):
+    if before.is_finite and not after.is_finite and (after.tokens or after.samples):
         yield "its outputs are no longer finite"
     elif _drifted(before.against_adapter, after.against_adapter, same_weights):
         yield "it no longer gives the output of the unmerged adapter"

@@ -96,3 +96,9 @@ class OutputDifference(Section):
     cosine_similarity: float | None = None
     relative_difference: float | None = None
     unchanged: bool | None = None
+
+    @property
+    def is_finite(self) -> bool:
+        """Whether the outputs were numbers. If so, an `unchanged` of None means "cannot tell"."""
+        figures = (self.unchanged, self.mean_logit_difference, self.relative_difference)
+        return any(figure is not None for figure in figures)

@@ -11,6 +11,8 @@ class ShippedForm(Scores):
     skipped: str | None = None
     against: str | None = None
     """What its overhead is against: the base, or for llama.cpp another form there."""
+    fits_only_alone: bool = False
+    """Whether it did not fit in memory beside the base, and so was scored but not timed."""
     overhead_pct: float | None = None
     overhead_ci_pct: Interval | None = None
     total_time: float | None = None

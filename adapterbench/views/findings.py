@@ -146,6 +146,11 @@ def _output(name: str, info: GenerationInfo) -> str | None:
         fresh = bool(adapter and adapter.weights == "fresh")
         text = f"It predicts the same {what} as the {other} model {agreement} of the time."
         return text + untrained * fresh
+    if difference.unchanged is None and difference.is_finite:
+        return (
+            f"Its output is close to the {other} model's. To tell whether the rest is only "
+            "rounding, run it with --set dtype=float32."
+        )
     if difference.unchanged and (difference.mean_logit_difference or 0) > 1e-4:
         return f"Its output equals the {other} model's, within the rounding of its dtype."
     if difference.unchanged and name == info.subject:

@@ -4,6 +4,7 @@ import os
 import platform
 import re
 import subprocess
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -188,9 +189,9 @@ class Gpus(Device):
     def other_processes(self) -> int:
         if self.kind != "cuda":
             return 0
-        listing = _output("nvidia-smi", "--query-compute-apps=gpu_uuid", "--format=csv,noheader")
         # Indices and process ids differ inside a container, so match by UUID and count.
-        return sum(max(listing.count(uuid) - 1, 0) for uuid in self.uuids())
+        processes = processes_by_card()
+        return sum(max(processes[uuid] - 1, 0) for uuid in self.uuids())
 
     def describe(self) -> Hardware:
         cards = [self._api.get_device_properties(index) for index in self.indices]
@@ -254,6 +255,12 @@ def open_device(name: str, num_threads: int | None) -> Device:
     if isinstance(device, Gpus) and len(device.indices) > 1:
         device.keep_freest()
     return device
+
+
+def processes_by_card() -> Counter[str]:
+    """Counts the processes that compute on each NVIDIA card, by the card's UUID."""
+    listing = _output("nvidia-smi", "--query-compute-apps=gpu_uuid", "--format=csv,noheader")
+    return Counter(re.findall(r"GPU-(\S+)", listing))
 
 
 def unseen_card() -> str | None:

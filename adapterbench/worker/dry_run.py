@@ -13,6 +13,8 @@ from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import Event, Note, ValidationResult
 from adapterbench.worker.arms.adapter import attach_adapter
 from adapterbench.worker.devices import Meta
+from adapterbench.worker.hub_kernels import refuse_hub_kernels_in_bitsandbytes
+from adapterbench.worker.process import is_worker
 from adapterbench.worker.workloads import idle_settings, load_workload
 from adapterbench.worker.workloads.interface import Workload
 
@@ -20,6 +22,8 @@ from adapterbench.worker.workloads.interface import Workload
 def validate_all(
     experiments: Sequence[Experiment], report: Callable[[ValidationResult], None]
 ) -> None:
+    if is_worker():
+        refuse_hub_kernels_in_bitsandbytes()
     bases: dict[str, Workload] = {}
     for experiment in experiments:
         validation = ValidationResult()

@@ -16,9 +16,11 @@ from adapterbench.experiment.loading import load_in_memory
 from adapterbench.experiment.methods import INITS_THAT_SPLIT
 from adapterbench.experiment.prompts import PromptSet
 from adapterbench.experiment.tasks import infer_task
-from adapterbench.schema.messages import Failure, Report
+from adapterbench.files import MIB
+from adapterbench.schema.messages import Failure, Note, Report
 from adapterbench.worker.arms.in_memory import active_adapter_of, base_of
 from adapterbench.worker.arms.peft_config import plain
+from adapterbench.worker.devices import select_device
 from adapterbench.worker.main import failure_of
 from adapterbench.worker.passes import measure
 from adapterbench.worker.workloads.in_memory import InMemory
@@ -62,12 +64,25 @@ def experiment_of(
 def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
     try:
         with _undisturbed(experiment.settings.device):
+            _say_that_the_peak_is_reset(experiment.settings.device, report)
             measure(experiment, report)
     except Exception as error:
         if not isinstance(error, InputError):
             traceback.print_exc()
         return failure_of(error)
     return None
+
+
+def _say_that_the_peak_is_reset(device: str, report: Report) -> None:
+    """An arm's peak is read from the allocator's one high-water mark, which cannot be put back."""
+    if peak := select_device(device).peak():
+        allocated, _ = peak
+        report(
+            Note(
+                f"Measuring reset torch's peak memory statistics on {device}. Until then, "
+                f"max_memory_allocated() was {allocated / MIB:,.1f} MiB."
+            )
+        )
 
 
 def _unusable(given: Layer, prompts: PromptSet | None) -> Iterator[InputError]:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import jsonschema
 import pytest
-from support import ROOT, git, result_of, run_here
+from support import ROOT, git, job_of, result_from, result_of
 
 from adapterbench.check.freshness import folded
 from adapterbench.experiment import load_one
@@ -47,9 +47,12 @@ def test_all_problems_are_listed_at_once(experiment, cli, suite, tiny_model):
     assert not list(suite.glob("*results"))
 
 
-def test_missing_stale_and_orphaned_results_only_warn(experiment, cli, suite, in_process):
+def test_missing_stale_and_orphaned_results_only_warn(experiment, cli, suite, recordings):
+    usual = load_one(experiment(name="lora/fresh"))
+    events = recordings.events(job_of(usual), usual)
     for seed, name in enumerate(("fresh", "settings", "adapter", "damaged", "orphan")):
-        run_here(experiment(name=f"lora/{name}", seed=seed)).save(f"results/lora--{name}.json")
+        result = result_from(load_one(experiment(name=f"lora/{name}", seed=seed)), events)
+        result.save(f"results/lora--{name}.json")
     experiment(name="lora/settings", seed=11)
     experiment(LORA | {"r": 2}, name="lora/adapter", seed=2)
     experiment(name="lora/missing")
@@ -66,7 +69,7 @@ def test_missing_stale_and_orphaned_results_only_warn(experiment, cli, suite, in
 
 
 def test_a_new_folder_is_compared_with_those_that_were_not_named(
-    experiment, cli, repository, suite, in_process
+    experiment, cli, repository, suite
 ):
     experiment(name="lora/z")
     experiment(name="lora/broken", sed=1)
@@ -80,16 +83,14 @@ def test_a_new_folder_is_compared_with_those_that_were_not_named(
     ]
 
 
-def test_a_method_that_needs_real_weights_is_checked_as_far_as_it_can_be(
-    experiment, cli, in_process
-):
+def test_a_method_that_needs_real_weights_is_checked_as_far_as_it_can_be(experiment, cli):
     experiment({"peft_type": "SHIRA"}, "shira/fine")
     experiment({"peft_type": "SHIRA", "target_modules": ["typo"]}, "shira/typo")
     found = cli("check", "--json").json()
     assert (found["not_built"], len(found["errors"])) == (["experiments/shira/fine"], 1)
 
 
-def test_new(cli, suite, tiny_model, in_process):
+def test_new(cli, suite, tiny_model):
     (suite / "default_benchmark_params.json").write_text(json.dumps({"model_id": str(tiny_model)}))
     assert cli("new", "lora/llama-r16", "r=16").code == 0
     folder = suite / "experiments/lora/llama-r16"
@@ -121,9 +122,7 @@ def test_new(cli, suite, tiny_model, in_process):
         (["lora/a", 'target_modules=["q_prj"]'], 'Did you mean "q_proj"'),
     ],
 )
-def test_new_leaves_nothing_behind_for_bad_input(
-    cli, suite, tiny_model, in_process, arguments, message
-):
+def test_new_leaves_nothing_behind_for_bad_input(cli, suite, tiny_model, arguments, message):
     run = cli("new", *arguments, f"model_id={tiny_model}")
     assert (run.code, message in run.err) == (2, True), run.err
     assert list(suite.iterdir()) == []
@@ -173,7 +172,7 @@ def test_the_schemas_are_up_to_date_and_fit_the_files():
         assert not settings.is_valid(bad), bad
 
 
-def test_new_from_a_checkpoint(cli, suite, tiny_model, in_process):
+def test_new_from_a_checkpoint(cli, suite, tiny_model):
     from checkpoints import save_adapter
     from peft import LoraConfig
 
@@ -198,7 +197,7 @@ def test_new_from_a_checkpoint(cli, suite, tiny_model, in_process):
     assert not (suite / "experiments/ia3").exists()
 
 
-def test_new_from_an_experiment_finds_the_same_files(cli, experiment, suite, tmp_path, in_process):
+def test_new_from_an_experiment_finds_the_same_files(cli, experiment, suite, tmp_path):
     source = experiment(batch_size=3)
     assert cli("new", "lora/r2", "--from", source, "r=2").code == 0
     made = load_one("experiments/lora/r2")
@@ -215,7 +214,7 @@ def test_new_from_an_experiment_finds_the_same_files(cli, experiment, suite, tmp
     assert "leads outside the suite" in cli("new", "lora/linked", "--from", source).err
 
 
-def test_one_reason_for_many_stale_results_is_said_once(experiment, cli, in_process):
+def test_one_reason_for_many_stale_results_is_said_once(experiment, cli):
     for seed in range(4):
         result = result_of(load_one(experiment(name=f"lora/{seed}", seed=seed)), Measurements())
         result.meta_info.package_info["peft-version"] = "0.1"

@@ -2,10 +2,9 @@ import json
 import shutil
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from fake_hub import QuietHandler, serving_as_the_hub
 from support import ROOT, run_here
 
 from adapterbench.errors import InputError
@@ -145,7 +144,7 @@ def test_what_only_the_model_reveals(experiment, adapter, params, message):
         run_here(experiment(adapter, **params))
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(QuietHandler):
     def do_HEAD(self):
         gated = "gated" in self.path
         self.send_response(403 if gated else 404)
@@ -155,18 +154,11 @@ class Hub(BaseHTTPRequestHandler):
 
     do_GET = do_HEAD
 
-    def log_message(self, *arguments):
-        pass
-
 
 @pytest.mark.parametrize(("name", "fix"), [("gated", "Accept its terms"), ("none", "spelling")])
-def test_a_model_that_the_hub_refuses(experiment, cli, monkeypatch, name, fix):
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{hub.server_port}")
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+def test_a_model_that_the_hub_refuses(experiment, cli, monkeypatch, tmp_path, name, fix):
+    with serving_as_the_hub(Hub, monkeypatch, tmp_path / "hub"):
         run = cli(experiment(model=f"owner/{name}"))
-        hub.shutdown()
     assert run.code == 2
     assert f'{PARAMS}: model_id: "owner/{name}"' in run.err
     assert fix in run.err
@@ -209,6 +201,6 @@ def test_an_inner_suite_may_not_link_its_results_out(
     assert [file.read_text() for file in victim.parent.iterdir()] == ["mine"]
 
 
-def test_a_budget_past_the_timeout_is_said_before_the_run(experiment, cli, in_process):
+def test_a_budget_past_the_timeout_is_said_before_the_run(experiment, cli):
     run = cli(experiment(time_budget_s=5000))
     assert "time_budget_s=5000 is not below timeout_s=3600" in run.err.splitlines()[0]

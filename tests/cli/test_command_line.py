@@ -19,6 +19,8 @@ from adapterbench.views.text import console
 from benchmarks.small_model import LORA
 
 
+@pytest.mark.slow
+@pytest.mark.real_workers
 def test_the_real_default_model(cli, repository, suite):
     folder = shutil.copytree(
         ROOT / "experiments/lora/llama-r8", suite / "experiments/lora/llama-r8"
@@ -47,6 +49,7 @@ def test_the_real_default_model(cli, repository, suite):
     assert memory.process_peak_ram_memory_mb < 1.2 * base_alone
 
 
+@pytest.mark.slow
 def test_the_default_prompts_differ_in_length():
     from transformers import AutoTokenizer
 
@@ -74,7 +77,7 @@ def test_json_for_several_experiments_of_which_one_is_bad(experiment, cli):
     )
 
 
-@pytest.mark.usefixtures("in_process")
+@pytest.mark.replayed
 def test_the_message_says_where_a_rescued_result_is(experiment, cli, suite):
     (suite / "temporary_results").write_text("a file in the way")
     run = cli(experiment())
@@ -109,6 +112,7 @@ def test_progress_is_one_line_on_a_terminal_and_sparse_in_a_pipe(monkeypatch, te
     assert text.count("s left") >= 30 if terminal else text.count("s left") == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installed_outside_the_checkout(experiment, suite, tmp_path, source):
     copy, site = tmp_path / "copy", tmp_path / "site"
@@ -130,7 +134,10 @@ def test_installed_outside_the_checkout(experiment, suite, tmp_path, source):
     folder = experiment().rename(tmp_path / "mine")
     shutil.rmtree(suite / "experiments")
     command = [site / "bin" / "adapterbench", folder]
-    subprocess.run(command, check=True, env=os.environ | {"PYTHONPATH": str(site)})
+    # Both install the same files. So the second is stopped at once, and still saves a result.
+    flags, status = ([], 0) if source == "wheel" else (["--set=timeout_s=0.01"], 1)
+    done = subprocess.run([*command, *flags], env=os.environ | {"PYTHONPATH": str(site)})
+    assert done.returncode == status
     commit = load(suite / "temporary_results" / "mine.json").meta_info.package_info
     expected = git(copy, "rev-parse", "HEAD") if source == "git" else None
     assert commit["adapterbench-commit-hash"] == expected

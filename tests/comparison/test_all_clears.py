@@ -39,14 +39,21 @@ def garbage(layer, *_, **__):
     ("merge", "words"), [(raising, "no longer runs"), (garbage, "no longer gives the output")]
 )
 @pytest.mark.parametrize("adapter", [LORA, ACTIVE])
-def test_a_broken_merge_is_a_regression(experiment, cli, monkeypatch, adapter, merge, words):
+def test_a_broken_merge_is_a_regression(
+    experiment, cli, recorded, monkeypatch, adapter, merge, words
+):
     from peft.tuners.lora import Linear
 
-    old = run_here(folder := experiment(adapter))
-    assert reasons(cli, old, run_here(folder)) == []
+    old = recorded(folder := experiment(adapter))
     monkeypatch.setattr(Linear, "merge", merge)
     [reason] = reasons(cli, old, run_here(folder))
     assert words in reason
+
+
+@pytest.mark.parametrize("adapter", [LORA, ACTIVE])
+def test_a_second_run_is_no_regression(experiment, cli, recorded, adapter):
+    folder = experiment(adapter)
+    assert reasons(cli, recorded(folder), run_here(folder)) == []
 
 
 def test_other_outputs_are_a_regression_only_for_the_same_weights(experiment, cli, monkeypatch):
@@ -63,8 +70,8 @@ def test_other_outputs_are_a_regression_only_for_the_same_weights(experiment, cl
     assert "output changed for the same weights" in reason
 
 
-def test_a_method_that_cannot_merge_has_not_broken(experiment, cli):
-    assert reasons(cli, run_here(experiment()), run_here(experiment(PREFIX))) == []
+def test_a_method_that_cannot_merge_has_not_broken(experiment, cli, recorded):
+    assert reasons(cli, recorded(experiment()), recorded(experiment(PREFIX))) == []
 
 
 @pytest.mark.parametrize(("factor", "count"), [(1.1, 0), (10, 1)])

@@ -216,9 +216,7 @@ def test_diff_and_report_import_no_torch(suite):
         assert names.isdisjoint({"torch", "transformers", "peft"})
 
 
-def test_what_it_cannot_compare_comes_with_a_command_that_can(
-    experiment, repository, cli, suite, in_process
-):
+def test_what_it_cannot_compare_comes_with_a_command_that_can(experiment, repository, cli, suite):
     folder = experiment()
     commit = repository()
     cli(folder)

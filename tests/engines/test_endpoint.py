@@ -22,7 +22,7 @@ def server(request):
 
 
 @pytest.fixture
-def measure(cli, experiment, in_process, server):
+def measure(cli, experiment, server):
     def run(*more, names=("--base-name", "base", "--adapter-name", "sql"), **settings):
         folder = experiment(device="auto", **settings)
         return cli(folder, "--endpoint", f"{server.url}/v1/", *names, *more, "--json")
@@ -138,7 +138,7 @@ def test_a_wrong_key_and_a_closed_port(measure, server, monkeypatch):
         assert "cannot be reached" in measure().err
 
 
-def test_a_folder_cannot_name_a_server(cli, experiment, in_process):
+def test_a_folder_cannot_name_a_server(cli, experiment):
     assert "unknown key" in cli(experiment(endpoint="http://127.0.0.1:9")).err
     assert "only --endpoint URL can name a server" in cli(experiment(engine="endpoint")).err
 

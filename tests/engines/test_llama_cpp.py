@@ -1,7 +1,6 @@
 """These run a real llama-server."""
 
 import json
-import os
 import shutil
 import signal
 from contextlib import suppress
@@ -28,10 +27,7 @@ from adapterbench.worker.timing.evidence import Evidence
 from adapterbench.worker.timing.plan import Plan
 from benchmarks.small_model import DORA, LORA, PREFIX
 
-pytestmark = pytest.mark.skipif(
-    not (shutil.which("llama-server") or os.environ.get("REQUIRE_LLAMA_SERVER")),
-    reason="no llama-server on PATH",
-)
+pytestmark = pytest.mark.llama_cpp
 SHAPE = {
     "vocab_size": 257,
     "hidden_size": 64,
@@ -109,7 +105,7 @@ def test_log_probabilities_agree_with_peft(
                 assert apart < tolerance if name == arm else apart > 2 * tolerance
 
 
-def test_a_run_its_report_and_its_cache(trained, experiment, cli, in_process, suite, tmp_path):
+def test_a_run_its_report_and_its_cache(trained, experiment, cli, suite, tmp_path):
     folder = trained(
         arms=["adapter", "merged", "control"], concurrency=2, mixed_adapters=3, lora_off=True
     )
@@ -167,7 +163,9 @@ def test_a_round_may_make_up_for_the_control_alone(trained, monkeypatch):
 
 
 def test_no_room_for_a_server_with_lora_off_costs_no_other_figure(trained, monkeypatch):
-    monkeypatch.setattr("adapterbench.engines.llama_cpp.deployment._free_bytes", lambda *_: 0)
+    monkeypatch.setattr(
+        "adapterbench.engines.llama_cpp.placement.ServerDevice.free_bytes", lambda *_: 0
+    )
     result = run_here(trained(lora_off=True))
     assert (result.enabling_lora, "adapter" in result.headline) == (None, True)
     assert "no memory for another server" in "".join(result.run_info.warnings)
@@ -211,7 +209,7 @@ def test_a_cached_prompt_and_an_adapter_that_is_off_fail_the_run(trained, monkey
             server.generate(None, Completion(IDS, 2), 0)
 
 
-def test_compare_skips_what_it_cannot_run(trained, served, cli, in_process):
+def test_compare_skips_what_it_cannot_run(trained, served, cli):
     folders = [served(name="lora/fresh"), trained("lora/trained"), served(DORA, name="dora/tiny")]
     found = cli(
         "compare", *folders, "--llama-server", shutil.which("llama-server"), "--json"
@@ -221,7 +219,7 @@ def test_compare_skips_what_it_cannot_run(trained, served, cli, in_process):
     assert "llama.cpp cannot run DoRA unmerged" in dora["error"]
 
 
-def test_own_files_need_no_model_of_transformers(trained, suite, cli, in_process):
+def test_own_files_need_no_model_of_transformers(trained, suite, cli):
     folder = suite / "experiments/own/files"
     folder.mkdir(parents=True)
     for file, name in zip(files_of(trained()), ("a,b.gguf", "base.gguf"), strict=True):
@@ -247,7 +245,7 @@ def test_own_files_need_no_model_of_transformers(trained, suite, cli, in_process
         load_one(folder)
 
 
-def test_as_an_endpoint(trained, experiment, cli, in_process, monkeypatch):
+def test_as_an_endpoint(trained, experiment, cli, monkeypatch):
     lora, base = files_of(trained())
     options = {"alias": "tiny", "threads": 1}
     with llama_server(shutil.which("llama-server"), base, [lora], options, 60) as server:
@@ -286,7 +284,7 @@ def test_what_it_cannot_run_is_said(served, adapter, settings, problem):
         run_here(served(adapter, **settings))
 
 
-def test_other_bad_input(served, experiment, cli, in_process, monkeypatch, suite):
+def test_other_bad_input(served, experiment, cli, monkeypatch, suite):
     hf.GPT2Config(n_layer=1, n_embd=12).save_pretrained(suite / "gpt2")
     folder = served(
         LORA | {"target_modules": ["c_attn"]}, model=suite / "gpt2", random_weights=True
@@ -310,8 +308,11 @@ def test_other_bad_input(served, experiment, cli, in_process, monkeypatch, suite
         ("server", signal.SIGKILL, "failed", "llama-server was killed by signal 9"),
     ],
 )
-def test_no_server_is_left(served, spawn, suite, victim, number, status, cause):
-    run = spawn(served(num_inference_runs=10**6, time_budget_s=None), "--json")
+def test_no_server_is_left(served, spawn, monkeypatch, victim, number, status, cause):
+    folder = served(num_inference_runs=10**6, time_budget_s=None)
+    monkeypatch.setenv("GGUF", str(files_of(folder)[1]))
+    # What ends with the parent is the same for any job, and this one imports no torch.
+    run = spawn(folder, "--json", job="serve_for_ever" if victim == "parent" else None)
 
     def find():
         assert run.poll() is None, run.communicate()
@@ -326,10 +327,16 @@ def test_no_server_is_left(served, spawn, suite, victim, number, status, cause):
         assert (ended["status"], cause in ended["error"]) == (status, True)
 
 
-def test_no_server_is_left_after_a_timeout(trained):
+def test_no_server_is_left_after_a_timeout(trained, stopped_clock, monkeypatch):
+    monkeypatch.setenv("GGUF", str(files_of(trained())[1]))
     pids = []
-    failure = supervise("jobs:serve_for_ever", files_of(trained())[1], pids.append, False, 10)
-    assert "timeout_s=10" in failure.cause
+
+    def once_it_serves(note):
+        pids.append(int(note.text))
+        stopped_clock()
+
+    failure = supervise("jobs:serve_for_ever", None, once_it_serves, False, 1)
+    assert "timeout_s=1," in failure.cause
     [pid] = pids
     with suppress(psutil.NoSuchProcess):
         wait_for(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE, 10)

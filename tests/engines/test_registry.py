@@ -37,6 +37,7 @@ def measure(experiment, report):
 """
 
 
+@pytest.mark.slow
 def test_a_toy_engine_serves_a_run_and_compare(experiment, tmp_path):
     package = shutil.copytree(ROOT / "adapterbench", tmp_path / "checkout/adapterbench")
     for name in ("run.py", "default_benchmark_params.json"):

@@ -128,7 +128,7 @@ def server():
 
 
 @pytest.fixture
-def sweep(cli, experiment, in_process, server):
+def sweep(cli, experiment, server):
     def run(*more, **settings):
         names = ["--base-name=base", "--adapter-name=sql", "--adapter-name=chat"]
         folder = experiment(device="auto", arms=["adapter"], **settings)

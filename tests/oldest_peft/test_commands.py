@@ -9,7 +9,6 @@ from support import ROOT, run_here
 
 from benchmarks.small_model import DORA, LORA, PREFIX
 
-pytestmark = pytest.mark.usefixtures("in_process")
 BRIEFLY = ["--set=num_inference_runs=1", "--set=max_new_tokens=2", "--set=prompt_tokens=8"]
 PROMPT = {"peft_type": "PROMPT_TUNING", "num_virtual_tokens": 4}
 

@@ -19,6 +19,8 @@ from adapterbench.experiment import load_one
 from adapterbench.runner.cluster import connect
 from adapterbench.runner.suite import run_suite
 
+pytestmark = pytest.mark.real_workers
+
 LOOPBACK = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
 
 
@@ -58,6 +60,7 @@ def started(dask):
     return [sign.name.split() for sign in dask.signs.glob("lora*")]
 
 
+@pytest.mark.slow
 def test_a_killed_worker_loses_no_result(dask, experiment, suite):
     experiments = [load_one(experiment(name=f"lora/{name}")) for name in "abcd"]
     with connect(dask.address, print, False) as cluster, ThreadPoolExecutor() as pool:
@@ -84,6 +87,7 @@ def alive(pid):
         return False
 
 
+@pytest.mark.slow
 def test_the_nanny_changes_nothing_leaving_stops_the_work_and_a_lost_scheduler_is_said(
     dask, experiment
 ):
@@ -106,6 +110,7 @@ def test_the_nanny_changes_nothing_leaving_stops_the_work_and_a_lost_scheduler_i
         list(replace(cluster, job="jobs:wait_for_a_sign").run([own]))
 
 
+@pytest.mark.slow
 def test_a_trained_adapter_and_its_base_travel_and_are_cached(
     dask, experiment, suite, tiny_model, cli, repository, monkeypatch
 ):

@@ -9,16 +9,18 @@ from adapterbench import load
 from adapterbench.experiment import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.runner.lock import lock_names
+from adapterbench.schema.messages import Note
 
+pytestmark = pytest.mark.real_workers
 ENDLESS = {"num_inference_runs": 1_000_000, "time_budget_s": None}
 
 
 @pytest.fixture
-def timing(experiment, repository, spawn, suite):
-    """A real run on main that has its first samples, and its worker."""
+def timing(experiment, repository, spawn, suite, recording_for_workers):
+    """A run on main that has its first samples, and its worker, which replays a recording."""
     folder = experiment(**ENDLESS)
     repository()
-    run = spawn(folder)
+    run = spawn(folder, job="replay")
     running = suite / "temporary_results" / "lora--tiny.running.json"
     wait_for(lambda: running.exists() and load(running).generation_info.sampling)
     assert load(running).run_info.status == "running"
@@ -72,7 +74,7 @@ def test_even_a_stuck_worker_dies_with_its_parent(timing, suite):
 
 def test_a_second_run_waits_for_the_device(timing, experiment, spawn, suite):
     first, _ = timing
-    second = spawn(experiment(name="lora/second"))
+    second = spawn(experiment(name="lora/second"), job="replay")
     assert "waiting for another run" in second.stderr.readline()
     assert second.children() == []
     first.terminate()
@@ -85,13 +87,17 @@ def test_a_second_run_waits_for_the_device(timing, experiment, spawn, suite):
     ("job", "stage", "cause"),
     [
         ("fail", "timing", "RuntimeError: planted in ./somewhere"),
-        ("hang", "timing", "timeout_s=8"),
+        ("hang", "timing", "timeout_s=1,"),
         ("exhaust_memory", "start", "out of memory"),
         ("exit_quietly", "start", "exited with status 0: last words"),
     ],
 )
-def test_a_failure_is_saved_with_stage_and_cause(experiment, job, stage, cause):
-    outcome = run_experiment(load_one(experiment(timeout_s=8)), job=f"jobs:{job}")
+def test_a_failure_is_saved_with_stage_and_cause(experiment, stopped_clock, job, stage, cause):
+    def progress(event):
+        if event == Note("Now it hangs."):
+            stopped_clock()
+
+    outcome = run_experiment(load_one(experiment(timeout_s=1)), progress, job=f"jobs:{job}")
     info = load(outcome.path).run_info
     assert (info.status, info.stage) == ("failed", stage)
     assert cause in info.error

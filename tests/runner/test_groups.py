@@ -12,8 +12,6 @@ from adapterbench.runner.groups import groups_of
 from adapterbench.worker import arms, passes
 from benchmarks.small_model import DORA, LORA, PREFIX
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 def results(run):
     return {r["run_info"]["experiment_name"]: load(r["path"]) for r in run.json()["results"]}
@@ -90,6 +88,7 @@ def test_ctrl_c_keeps_the_samples_of_every_member(experiment, cli, monkeypatch, 
     assert not list(suite.glob("*results/*.running.json"))
 
 
+@pytest.mark.replayed
 @pytest.mark.parametrize("ending", [OSError(24, "Too many open files"), None])
 def test_a_group_that_measures_nothing_replaces_no_result(
     experiment, repository, cli, suite, monkeypatch, ending
@@ -124,6 +123,7 @@ def test_only_equal_work_is_grouped(experiment):
     assert groups == ["016", "2", "3", "4", "5", "78"]
 
 
+@pytest.mark.replayed
 def test_alone(experiment, cli):
     experiment(name="m/a"), experiment(name="m/b")
     found = results(cli("experiments", "--alone", "--json")).values()

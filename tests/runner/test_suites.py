@@ -206,10 +206,12 @@ def test_points_get_different_and_safe_file_names(values):
     assert all(name.isascii() and len(name) < 150 and not set(name) & set("/* ") for name in names)
 
 
-def test_a_killed_suite_resumes(experiment, spawn, cli, suite):
+@pytest.mark.replayed
+def test_a_killed_suite_resumes(experiment, spawn, cli, suite, recording_for_workers):
+    shutil.rmtree("experiments")
     experiment(name="lora/a")
-    experiment(name="lora/b")
-    process = spawn("experiments", "--alone")
+    experiment(name="lora/b", time_budget_s=None)
+    process = spawn("experiments", "--alone", job="replay")
     wait_for((suite / "temporary_results/lora--b.running.json").exists)
     process.send_signal(signal.SIGKILL)
     process.communicate()

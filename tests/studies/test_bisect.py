@@ -131,7 +131,8 @@ def test_bad_ends(bisect, repo, worker):
         assert (run.code, words in run.err) == (2, True)
 
 
-def test_a_changed_output_in_real_peft(bisect, in_process, tmp_path):
+@pytest.mark.slow
+def test_a_changed_output_in_real_peft(bisect, tmp_path):
     commits = history(copy_peft(tmp_path / "repo"), 2, {2: {LORA_LAYER: scaling_the_update(1.02)}})
     found = bisect(commits[0], "--by", "output", "--json").json()
     assert found["commit"] == commits[2]

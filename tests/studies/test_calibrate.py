@@ -9,8 +9,6 @@ from adapterbench.stats.estimate import Estimate
 from adapterbench.worker.passes import bench
 from adapterbench.worker.timing.in_process import InProcess
 
-pytestmark = pytest.mark.usefixtures("in_process")
-
 
 @pytest.fixture
 def machine(monkeypatch):

@@ -1,4 +1,3 @@
-import json
 import os
 import shutil
 import subprocess
@@ -26,7 +25,6 @@ from adapterbench.worker.tensors import unique
 from adapterbench.worker.workloads.pretrained import Checkpoint
 from benchmarks.small_model import DORA, LORA, PREFIX
 
-pytestmark = pytest.mark.usefixtures("in_process")
 CAUSAL = {"task_type": "CAUSAL_LM"}
 BRIEFLY = ["--set", "num_inference_runs=1", "--set", "max_new_tokens=2", "--set", "device=cpu"]
 IA3 = {"peft_type": "IA3"}
@@ -36,19 +34,18 @@ def names(run):
     return [candidate["name"] for candidate in run.json()["candidates"]]
 
 
-def test_checkpoints_of_three_methods_by_a_real_worker(tiny_model, spawn, suite):
+def test_checkpoints_of_three_methods(tiny_model, cli, suite):
     configs = {
         "lora": LoraConfig(target_modules="all-linear", **CAUSAL),
         "ia3": IA3Config(**CAUSAL),
         "prefix": PrefixTuningConfig(num_virtual_tokens=4, **CAUSAL),
     }
     folders = [save_adapter(f"out/{n}", tiny_model, c, steps=30) for n, c in configs.items()]
-    run = spawn(
+    run = cli(
         "compare", *folders, "--set", f"dataset={write_rows('eval.jsonl')}", *BRIEFLY, "--json"
     )
-    out, err = run.communicate()
-    assert run.returncode == 0, err
-    found = json.loads(out)
+    assert run.code == 0, run.err
+    found = run.json()
     lora, ia3, _ = candidates = found["candidates"]
     assert [(c["name"], c["source"]) for c in candidates] == [(n, f"out/{n}") for n in configs]
     assert (found["reference"], lora["change_pct"], lora["loss_change"]) == ("lora", 0, 0)
@@ -80,6 +77,7 @@ def test_the_base_is_loaded_once_and_shared(experiment, monkeypatch):
     assert (len(loads), [base <= other for other in others]) == (1, [True] * 3)
 
 
+@pytest.mark.replayed
 def test_it_is_routed_like_a_run_and_stays_out_of_diff_and_check(
     experiment, repository, cli, suite
 ):
@@ -287,6 +285,7 @@ def test_the_report_plots_loss_against_overhead(judged, cli, suite):
     assert "Choose a: it has the lowest loss" in page
 
 
+@pytest.mark.slow
 def test_the_pull_request_script(experiment, repository, suite):
     experiment(name="lora/edited")
     commit = repository()
@@ -303,7 +302,7 @@ def test_the_pull_request_script(experiment, repository, suite):
 
 
 def test_a_trainers_folder_gives_all_its_checkpoints_and_the_data_is_read_once(
-    suite, tiny_model, cli, in_process, monkeypatch
+    suite, tiny_model, cli, monkeypatch
 ):
     for name in ("out", "out/checkpoint-1000", "out/checkpoint-500"):
         (suite / name).mkdir()

@@ -206,6 +206,7 @@ def test_only_a_measured_gain_is_advised(verdict):
     assert ("merge_and_unload" in screen_of(result)) is (verdict == "faster")
 
 
+@pytest.mark.slow
 def test_compiling_is_a_remedy_on_request_and_the_others_stay_eager(experiment, monkeypatch):
     from functools import partial
 
@@ -277,7 +278,6 @@ def test_only_large_tensors_count_as_arithmetic():
     assert found == [False, False, False, True, True]
 
 
-@pytest.mark.usefixtures("in_process")
 def test_it_is_saved_beside_the_run_with_a_trace(experiment, repository, suite, cli):
     folder = experiment(prompts={'a "quoted" \\ name': ["Hi there"]})
     repository()

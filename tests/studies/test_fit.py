@@ -62,7 +62,8 @@ def test_inference_is_as_measured(experiment, tiny_model, prompt, new):
     assert found.parts["kv_cache"] == pytest.approx(8 * 123 * 2 * 2 * 32 * 4 / 2**20, abs=0.001)
 
 
-def test_a_config_alone_with_a_memory_limit(experiment, suite, cli, in_process):
+@pytest.mark.slow
+def test_a_config_alone_with_a_memory_limit(experiment, suite, cli):
     shape = {"hidden_size": 4096, "num_hidden_layers": 2, "vocab_size": 8000, "dtype": "bfloat16"}
     hf.LlamaConfig(**shape).save_pretrained(suite / "model")
     folder = experiment(model=suite / "model", device="cuda", sequence_length=1024)
@@ -106,7 +107,7 @@ def test_a_head_that_the_checkpoint_keeps_apart_is_counted(experiment, models, s
     assert weights[1] - weights[0] == pytest.approx(257 * 32 * 4 / 2**20, abs=0.002)
 
 
-def test_what_needs_values_gets_no_guess(experiment, cli, in_process):
+def test_what_needs_values_gets_no_guess(experiment, cli):
     ran = cli("fit", experiment(optimizer="adafactor"), "--json")
     found = ran.json()
     assert (ran.code, found["training"]["peak_mb"], found["inference"]["unavailable"]) == (
@@ -168,7 +169,7 @@ def test_float32_on_a_gpu_keeps_the_scores_of_attention(experiment):
     assert gpu.parts["activations"] > cpu.parts["activations"] + scores_of_a_layer
 
 
-def test_a_card_before_ampere_keeps_those_scores_in_half_precision(experiment, cli, in_process):
+def test_a_card_before_ampere_keeps_those_scores_in_half_precision(experiment, cli):
     folder = experiment(device="cuda", dtype="float16", sequence_length=256)
     old, planned = (cli("fit", folder, "--json", *flag).json() for flag in (["--old-card"], []))
     scores_of_a_layer = 4 * 256 * 256 * 4 / 2**20
@@ -191,7 +192,7 @@ def test_a_mixture_of_experts_in_float32(experiment, suite, tiny_model):
     ("adapter", "dtype"),
     [(DORA, "bfloat16"), ({"peft_type": "VERA", "target_modules": ["q_proj"]}, "float32")],
 )
-def test_many_adapters_are_those_that_serving_loads(experiment, cli, in_process, adapter, dtype):
+def test_many_adapters_are_those_that_serving_loads(experiment, cli, adapter, dtype):
     folder = experiment(adapter, dtype=dtype, adapter_counts=[3], num_inference_runs=1)
     one, many = (cli("fit", folder, "--json", f"--adapters={n}").json() for n in (1, 2001))
     [row] = run_here(folder, "serving").serving.loaded
@@ -200,7 +201,7 @@ def test_many_adapters_are_those_that_serving_loads(experiment, cli, in_process,
     assert many["training"] == one["training"]
 
 
-def test_many_adapters_lead_with_inference_and_the_requests_that_fit(experiment, cli, in_process):
+def test_many_adapters_lead_with_inference_and_the_requests_that_fit(experiment, cli):
     folder = experiment(prompt_tokens=50)
     ran = cli("fit", folder, "--adapters=20", "--memory=0.01")
     assert ran.out.split("\n\n")[1].startswith("Inference with 20 adapters loaded needs")

@@ -9,6 +9,7 @@ from adapterbench.schema.serving import Duration, Merging
 from adapterbench.studies.serving.analysis import break_even
 from adapterbench.studies.serving.events import OPERATIONS
 from adapterbench.worker.timing.in_process import InProcess
+from adapterbench.worker.workloads.generating import Generating
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 IA3 = {"peft_type": "IA3"}
@@ -49,6 +50,25 @@ def test_a_batch_that_gives_rows_to_the_wrong_adapters_is_caught(experiment, mon
     result = run_here(experiment(adapter_counts=[2], batch_size=2), "serving")
     assert result.serving.mixed_batch.against_alone.unchanged is False
     assert any("outputs differ from those of each" in w for w in result.run_info.warnings)
+
+
+def test_a_tie_that_rounding_tips_is_no_difference(experiment, monkeypatch):
+    """After the tie at the second token, the mixed batch goes on with another text."""
+    by_sample = Generating.by_sample
+
+    def tipped(workload, model, request):
+        is_mixed = "adapter_names" in request.arguments
+        samples = [logits.clone() for logits in by_sample(workload, model, request)]
+        for logits in samples:
+            logits[1, :2] = torch.tensor([8.0, 8.0625] if is_mixed else [8.0625, 8.0])
+            logits[2:] *= -1 if is_mixed else 1
+        return samples
+
+    monkeypatch.setattr(Generating, "by_sample", tipped)
+    result = run_here(experiment(adapter_counts=[2], batch_size=2, dtype="bfloat16"), "serving")
+    against_alone = result.serving.mixed_batch.against_alone
+    assert (against_alone.unchanged, against_alone.top1_agreement) == (True, 0.5)
+    assert not any("outputs differ" in warning for warning in result.run_info.warnings)
 
 
 @pytest.mark.parametrize(

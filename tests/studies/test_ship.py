@@ -8,21 +8,22 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from checkpoints import LABEL_ROWS, nudged, plain_matches, train_labeller, write_rows
+from checkpoints import edit_config, nudged, write_rows
 from support import logits_by_arm, screen_of
 
 from adapterbench import load
 from adapterbench.studies.ship import saving
 from adapterbench.worker.arms import transforms
 from adapterbench.worker.devices import Device
+from adapterbench.worker.passes.in_float32 import InFloat32
+from benchmarks.small_labeller import LABEL_ROWS, plain_matches, train_labeller
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
 IN_TORCH = "--llama-server=none"
 FOUR_BITS = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
 
 @pytest.fixture
-def ship(cli, in_process, scoring):
+def ship(cli, scoring):
     def run(folder, *flags, data=True):
         ran = cli(
             "ship",
@@ -41,7 +42,7 @@ def skipped(found):
     return {name: form["skipped"] for name, form in found["forms"].items() if form["skipped"]}
 
 
-@needs_llama_cpp
+@pytest.mark.llama_cpp
 def test_every_form_of_a_lora(ship, labellers, cli, suite):
     found = ship(labellers / "good", "--write=out", "--form=gguf-q4_k_m")
     forms = found["forms"]
@@ -65,6 +66,7 @@ def test_every_form_of_a_lora(ship, labellers, cli, suite):
         assert chart in (suite / "r.html").read_text()
 
 
+@pytest.mark.replayed
 @pytest.mark.parametrize("form", ["merged-4bit", "rank-2", "adapter-on-4bit"])
 def test_a_written_form_gives_the_measured_answers(ship, labellers, tiny_model, form):
     found = ship(labellers / "good", IN_TORCH, "--write=new/out", f"--form={form}")
@@ -91,6 +93,29 @@ def test_a_form_that_loses_the_training_is_never_chosen(ship, labellers, monkeyp
         True,
     )
     assert blind["merged"]["shift"] == pytest.approx(1, abs=0.3)
+
+
+@pytest.fixture
+def weak(labellers, suite):
+    """A trained adapter whose effect is as small as the rounding of bfloat16."""
+    edit_config(folder := shutil.copytree(labellers / "good", suite / "weak"), lora_alpha=0.02)
+    return folder
+
+
+def test_half_precision_keeps_only_what_lies_within_its_measured_rounding(ship, weak):
+    forms = ship(weak, IN_TORCH, "--set=dtype=bfloat16", data=False)["forms"]
+    assert forms["merged"]["keeps_quality"] is True
+    for name in ("merged-8bit", "merged-4bit", "adapter-on-4bit"):
+        assert forms[name]["keeps_quality"] is not True, name
+
+
+def test_a_form_is_unsure_where_the_rounding_cannot_be_measured(ship, weak, monkeypatch):
+    monkeypatch.setattr(InFloat32, "__torch_dispatch__", lambda *_: torch.empty(2**60))
+    found = ship(weak, IN_TORCH, "--set=dtype=bfloat16", data=False)
+    assert [found["forms"][name]["keeps_quality"] for name in ("merged", "merged-8bit")] == [
+        None
+    ] * 2
+    assert (found["choice"], "not finite" in str(found["warnings"])) == ("adapter", False)
 
 
 def test_few_examples_and_little_memory(ship, labellers):
@@ -175,6 +200,7 @@ def test_other_tasks(ship, models, suite, model, auto_class, task_type):
     assert "cannot build" not in str(skipped(found))
 
 
+@pytest.mark.replayed
 @pytest.mark.parametrize("fault", ["full disk", "other weights"])
 def test_nothing_is_left_half_written(ship, labellers, monkeypatch, suite, fault):
     save_weights = saving._save_weights

@@ -21,3 +21,30 @@ def test_only_a_clear_gain_in_time_beats_merging(quantized, merged_keeps, choice
     forms[1].keeps_quality = merged_keeps
     advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
     assert found.choice == choice
+
+
+@pytest.mark.parametrize(
+    ("adapter_pct", "merged_keeps", "start"),
+    [
+        (10, True, "Ship merged, which keeps"),
+        (-10, True, "Ship adapter, the fastest form"),
+        (10, False, "Ship adapter, the fastest form"),
+    ],
+)
+def test_of_the_forms_without_a_time_only_merged_counts_as_fast(adapter_pct, merged_keeps, start):
+    verdict = "slower" if adapter_pct > 0 else "faster"
+    timed = ArmResult(overhead_pct=adapter_pct, interval_parts=PARTS, verdict=verdict)
+    arms = {"adapter": timed, "merged": ArmResult(), "merged-8bit": ArmResult()}
+    shared = {"against": "base", "size_mb": 1}
+    forms = [
+        ShippedForm(name="adapter", overhead_pct=adapter_pct, keeps_quality=True, **shared),
+        ShippedForm(name="merged", fits_only_alone=True, keeps_quality=merged_keeps, **shared),
+        ShippedForm(name="merged-8bit", fits_only_alone=True, keeps_quality=True, **shared),
+        ShippedForm(name="merged-4bit", skipped="it does not fit in memory, even alone"),
+    ]
+    advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
+    assert found.advice.startswith(start)
+    assert found.advice.endswith(
+        "; merged, merged-8bit could be scored but not timed, for lack of memory"
+        "; merged-4bit could not be tried."
+    )

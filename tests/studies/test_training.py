@@ -44,7 +44,7 @@ def brief(experiment):
     return lambda *adapter, **settings: experiment(*adapter, **quick | settings)
 
 
-def test_the_command_and_its_report(brief, cli, in_process, suite, tiny_model):
+def test_the_command_and_its_report(brief, cli, suite, tiny_model):
     ran = cli("training", brief(arms=["control"], batch_size=2), "--json")
     [result] = ran.json()["results"]
     assert (ran.code, Path(result["path"]).name) == (0, "lora--tiny.training.json")
@@ -158,7 +158,7 @@ def test_weights_that_should_move_or_should_not(brief, monkeypatch):
 @pytest.mark.parametrize(
     ("greedy", "other", "code"), [("full", "adapter", 0), ("adapter", "full", 1)]
 )
-def test_an_arm_that_runs_out_of_memory(brief, cli, in_process, monkeypatch, greedy, other, code):
+def test_an_arm_that_runs_out_of_memory(brief, cli, monkeypatch, greedy, other, code):
     weigh = training.Learner.weigh
     monkeypatch.setattr(
         training.Learner,
@@ -191,7 +191,7 @@ def test_full_fine_tuning_that_cannot_fit_is_not_tried(brief, monkeypatch):
     assert (full.out_of_memory, "0.0 are free" in full.skipped) == (True, True)
 
 
-def test_bad_input(brief, cli, in_process, models):
+def test_bad_input(brief, cli, models):
     assert "context has room for 256" in cli("training", brief(sequence_length=300)).err
     assert 'training needs "transformers"' in cli("training", brief(engine="llama.cpp")).err
     assert "task: training takes" in cli("training", brief(model=models / "whisper")).err
@@ -203,7 +203,7 @@ def test_bad_input(brief, cli, in_process, models):
     assert "optimizer: has an effect only on training" in cli(brief(), "--set=optimizer=sgd").err
 
 
-def test_compare(brief, cli, in_process, tiny_model):
+def test_compare(brief, cli, tiny_model):
     trained = save_adapter(brief(name="lora/trained"), tiny_model, peft.LoraConfig(r=2))
     stuck = brief(LORA | {"target_modules": ["nothing"]}, name="lora/stuck")
     found = cli(
@@ -217,7 +217,7 @@ def test_compare(brief, cli, in_process, tiny_model):
     assert "Change in time" in screen_of(load(found["path"]))
 
 
-def test_versions_compares_the_gradients(brief, cli, in_process, tmp_path):
+def test_versions_compares_the_gradients(brief, cli, tmp_path):
     new = copy_peft(tmp_path / "new", {LORA_LAYER: STEEPER})
     folders = [brief(LORA | {"lora_dropout": 0.2}), brief(PREFIX, name="prefix/tiny")]
     ran = cli(
@@ -253,8 +253,9 @@ def test_a_four_bit_base_is_prepared_as_pefts_recipe_does(brief):
     assert half.memory["weights"] == whole.memory["weights"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coarse", [{"dtype": "bfloat16"}, {"autocast": "bfloat16"}])
-def test_half_precision_hides_no_change_to_the_gradients(brief, cli, in_process, tmp_path, coarse):
+def test_half_precision_hides_no_change_to_the_gradients(brief, cli, tmp_path, coarse):
     new = copy_peft(tmp_path / "new", {LORA_LAYER: STEEPER.replace("0.5", "0.005")})
     sides = ("--old", copy_peft(tmp_path / "old"), "--new", new)
     [lora] = cli("versions", brief(**coarse), *sides, "--training", "--json").json()["experiments"]

@@ -21,7 +21,6 @@ from benchmarks.planted_peft import (
 )
 from benchmarks.small_model import LORA, PREFIX
 
-pytestmark = pytest.mark.usefixtures("in_process")
 BRIEF = {"prompts": {"short": ["Hi there"]}, "max_new_tokens": 3}
 IA3 = {"peft_type": "IA3"}
 
@@ -97,6 +96,7 @@ def test_each_side_runs_only_its_own_code(experiment, checkout, cli, tmp_path, m
     assert all(len(turn) == 1 for turn in turns)
 
 
+@pytest.mark.slow
 def test_a_commit_against_edits_by_a_real_worker(experiment, checkout, spawn, cli, suite):
     [commit] = commit_each(repo := checkout("repo"), [])
     append(repo, {LORA_LAYER: scaling_the_update(1.02)})
@@ -162,6 +162,7 @@ def test_a_suite_with_each_kind_of_change(experiment, checkout, cli):
     assert "torch_compile" in found["compiled"]["skipped"]
 
 
+@pytest.mark.slow
 def test_the_oldest_release_and_what_it_lacks(experiment, tiny_model, cli, tmp_path, monkeypatch):
     """A saved config holds every field of today's PEFT, which are harmless at their defaults."""
     monkeypatch.setattr("adapterbench.studies.versions.analysis.trend_warnings", lambda _: ())
@@ -179,6 +180,7 @@ def test_the_oldest_release_and_what_it_lacks(experiment, tiny_model, cli, tmp_p
     assert fetched == {"peft", "peft-0.18.1.dist-info"}
 
 
+@pytest.mark.slow
 def test_affected_runs_only_the_users_of_a_changed_file(experiment, checkout, cli):
     experiment(**BRIEF, num_inference_runs=1)
     experiment(IA3, "ia3/tiny", **BRIEF)
@@ -216,13 +218,15 @@ def test_a_bad_spec_is_named_before_a_model_loads(
     assert (run.code, f"Error: --old {spec}: " in run.err, words in run.err) == (2, True, True)
 
 
-def test_a_four_bit_base_is_left_as_it_was(experiment, cli, in_process):
+@pytest.mark.slow
+def test_a_four_bit_base_is_left_as_it_was(experiment, cli):
     same = Path(peft.__file__).parent
     ran = cli("versions", experiment(use_4bit=True), "--old", same, "--json")
     [change] = ran.json()["experiments"]
     assert (change["error"], change["outputs_equal"]) == (None, True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("factor", "equal"), [(1, True), (1.02, False), (0, False)])
 def test_half_precision_hides_no_change(experiment, checkout, cli, factor, equal):
     old, new = checkout("old"), checkout("new", {LORA_LAYER: scaling_the_update(factor)})

@@ -19,12 +19,25 @@ HOSTILE = '=1+1</td></svg><script>document.title="taken"</script><img src=//127.
 
 
 @pytest.fixture
-def stored(suite, repository):
+def stored(suite, shared):
     """Results of every kind, with a history."""
-    save("results", made_up("lora--b", 3))
-    repository()
+    shutil.copytree(shared("stored", store_results), suite, dirs_exist_ok=True)
+
+
+@pytest.fixture
+def page_of_stored(stored, shared, cli):
+    """The address of their report."""
+    folder = shared("page", lambda folder: cli("report", "-o", folder / "report.html"))
+    return (folder / "report.html").as_uri()
+
+
+def store_results(suite):
+    git(suite, "init", "--initial-branch=main")
+    save(suite / "results", made_up("lora--b", 3))
+    git(suite, "add", "-A")
+    git(suite, "commit", "-m", "Start")
     save(
-        "results",
+        suite / "results",
         made_up("lora--b", 9, 2, rank=64),
         made_up("lora--a", 100, rank=4),
         made_up("ia3--c", 20, rank=16),
@@ -48,16 +61,14 @@ def stored(suite, repository):
     (suite / "results/unversioned.json").write_text(json.dumps(old))
 
 
-@pytest.fixture
+@pytest.fixture(scope="module")
 def browser():
     names = ("chromium", "chromium-browser", "google-chrome")
     program = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
     if not (program or os.environ.get("REQUIRE_BROWSER")):
         pytest.skip("needs Chromium on PATH or in $CHROMIUM")
     with sync_playwright() as playwright:
-        # A socket's path may be about 100 characters at most, and a test's own folder is long.
-        environment = {key: value for key, value in os.environ.items() if key != "TMPDIR"}
-        yield playwright.chromium.launch(executable_path=program, env=environment)
+        yield playwright.chromium.launch(executable_path=program)
 
 
 def test_only_like_results_are_ranked_together(stored):
@@ -157,10 +168,9 @@ def test_a_reader_gets_from_a_row_to_its_config_and_command(cli, suite, browser,
     assert page.evaluate("document.documentElement.scrollWidth") <= width
 
 
-def test_picks_filter_and_order_travel_in_the_address(stored, cli, suite, browser):
-    cli("report")
+def test_picks_filter_and_order_travel_in_the_address(page_of_stored, browser):
     page = browser.new_page(offline=True)
-    page.goto((suite / "report.html").as_uri())
+    page.goto(page_of_stored)
     for name in ("lora--a", HOSTILE):
         page.get_by_label(f"Pick {name}", exact=True).check()
     for _ in range(2):
@@ -185,10 +195,9 @@ def test_picks_filter_and_order_travel_in_the_address(stored, cli, suite, browse
     ) == (False, False)
 
 
-def test_a_filter_keeps_charts_and_links_and_says_when_nothing_matches(stored, cli, suite, browser):
-    cli("report")
+def test_a_filter_keeps_charts_and_links_and_says_when_nothing_matches(page_of_stored, browser):
     page = browser.new_page(offline=True)
-    page.goto((suite / "report.html").as_uri())
+    page.goto(page_of_stored)
     page.get_by_label("Filter").fill("ia3")
     chart = page.locator("#group-1 .wide svg")
     assert (chart.is_visible(), chart.locator("path.faint").count()) == (True, 3)
@@ -201,10 +210,9 @@ def test_a_filter_keeps_charts_and_links_and_says_when_nothing_matches(stored, c
     )
 
 
-def test_the_keyboard_stays_in_a_panel_and_comes_back(stored, cli, suite, browser):
-    cli("report")
+def test_the_keyboard_stays_in_a_panel_and_comes_back(page_of_stored, browser):
     page = browser.new_page(offline=True)
-    page.goto((suite / "report.html").as_uri())
+    page.goto(page_of_stored)
     visits = page.evaluate("history.length")
     page.locator("#group-1").get_by_role("link", name="ia3--c").press("Enter")
     address = page.url
@@ -233,7 +241,8 @@ def test_the_headline_ranks_no_overlapping_intervals_and_a_config_keeps_zeros(cl
     assert "Perplexity" not in page
 
 
-def test_the_command_of_a_panel_measures_it_again(experiment, cli, in_process, suite):
+@pytest.mark.replayed
+def test_the_command_of_a_panel_measures_it_again(experiment, cli, suite):
     [first] = cli(experiment(), "--set=max_new_tokens=3", "--json").json()["results"]
     cli("report", "temporary_results")
     [command] = re.findall("<code>(.*?)</code>", (suite / "report.html").read_text())
@@ -324,7 +333,8 @@ def test_each_loss_and_each_figure_says_whose_it_is(experiment, cli, suite):
         assert row[f"Answer loss, {arm}"] == f"{quality.answer_loss:.3f}"
 
 
-def test_a_trained_adapter_shows_what_it_bought(labellers, scoring, cli, in_process, suite):
+@pytest.mark.replayed
+def test_a_trained_adapter_shows_what_it_bought(labellers, scoring, cli, suite):
     [result] = cli(labellers / "worse", *scoring, "--json").json()["results"]
     cli("report", result["path"], "-o", "r.html")
     page, scores = (suite / "r.html").read_text(), result["generation_info"]["quality"]["adapter"]

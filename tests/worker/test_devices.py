@@ -3,7 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from fake_gpus import driver_says, only, two_gpus
+from fake_gpus import only, two_xpus
 
 from adapterbench.schema.messages import Measurements
 from adapterbench.worker.devices import Device, select_device
@@ -17,36 +17,15 @@ def peak_during(work, device):
     return water.peak
 
 
-@pytest.mark.parametrize("kind", ["cuda", "xpu"])
-def test_several_gpus_are_one_device(monkeypatch, kind):
-    state = two_gpus(monkeypatch, kind)
+def test_several_xpus_are_one_device(monkeypatch):
+    state = two_xpus(monkeypatch)
     device = select_device("auto")
     assert device.placement() == {"device_map": "sequential", "max_memory": {0: 800, 1: 1600}}
     peak = peak_during(lambda: state.peak.__setitem__(1, 50), device)
     assert (peak.allocated, peak.reserved, state.synchronized) == (60, 120, [0, 1])
     assert device.describe().num_accelerators == 2
-    device.narrow_to({torch.device(kind, 0)})
+    device.narrow_to({torch.device("xpu:0")})
     assert (device.usage(), device.describe().accelerator_memory_mb) == ((10, 20), 1024)
-
-
-def test_one_gpu_by_number(monkeypatch):
-    two_gpus(monkeypatch, "cuda")
-    assert select_device("cuda:1").placement() == {"device_map": {"": "cuda:1"}}
-    with pytest.raises(LookupError, match="last one is cuda:1"):
-        select_device("cuda:2")
-    with pytest.raises(LookupError, match="Use cuda or cpu"):
-        select_device("mps")
-
-
-def test_one_gpu_stamps_with_events_and_several_wait(monkeypatch):
-    state, recorded = two_gpus(monkeypatch, "cuda"), []
-    event = SimpleNamespace(record=recorded.append, elapsed_time=lambda end: 250.0)
-    monkeypatch.setattr(torch.cuda, "Event", lambda enable_timing: enable_timing and event)
-    monkeypatch.setattr(torch.cuda, "current_stream", lambda index: f"stream {index}")
-    one, both, clock = select_device("cuda:1"), select_device("cuda"), iter([1, 4]).__next__
-    assert one.between(one.stamp(clock), one.stamp(clock)) == 0.25
-    assert (recorded, state.synchronized) == (["stream 1"] * 2, [])
-    assert (both.between(both.stamp(clock), both.stamp(clock)), len(state.synchronized)) == (3, 4)
 
 
 def test_mps_has_no_high_water_mark_and_is_polled(monkeypatch):
@@ -70,13 +49,6 @@ def warnings_while_timing(device):
     with neighbours.watching_neighbours(device, measured.add):
         pass
     return measured.warnings
-
-
-def test_another_process_on_the_same_gpu_is_reported(monkeypatch, suite):
-    two_gpus(monkeypatch, "cuda")
-    driver_says(monkeypatch, suite, "GPU-id-0", "GPU-id-1", "GPU-id-1")
-    assert warnings_while_timing(select_device("cuda:0")) == []
-    assert "1 other process" in warnings_while_timing(select_device("cuda:1"))[0]
 
 
 @pytest.mark.parametrize(("cpu_seconds", "warned"), [(0.1, False), (9.0, True)])

@@ -65,7 +65,7 @@ def write_model(path: Path, model: Any, kind: str, tokenizer: Any) -> None:
         add_vocabulary(writer, tokenizer, config.vocab_size)
         # A tied output layer is listed once, and llama.cpp then uses the embeddings.
         for name, weight in model.named_parameters():
-            values = _in_rope_order(name, weight.detach().float(), config).numpy()
+            values = _in_rope_order(name, weight.detach().cpu().float(), config).numpy()
             stored = _TYPES[kind if values.shape[-1] % _Q8_BLOCK == 0 else "f16"]
             stored = stored if values.ndim > 1 else gguf.GGMLQuantizationType.F32
             target = names.get_name(name, (".weight", ".bias"))
@@ -76,8 +76,9 @@ def lora_file(pairs: LoraPairs, config: Any) -> Path:
     names, tensors = _names(config), {}
     for module, (a, b) in pairs.items():
         start = f"{names.get_name(module)}.weight"
-        tensors[f"{start}.lora_a"] = a.half().numpy()
-        tensors[f"{start}.lora_b"] = _in_rope_order(f"{module}.weight", b, config).half().numpy()
+        tensors[f"{start}.lora_a"] = a.cpu().half().numpy()
+        reordered = _in_rope_order(f"{module}.weight", b.cpu(), config)
+        tensors[f"{start}.lora_b"] = reordered.half().numpy()
     parts = (
         f"{name}{values.shape}".encode() + values.tobytes() for name, values in tensors.items()
     )
@@ -138,7 +139,7 @@ def _in_rope_order(name: str, rows: Tensor, config: Any) -> Tensor:
 
 
 def _add_shape(writer: Any, model: Any) -> None:
-    config, frequencies = model.config, model.model.rotary_emb.inv_freq.float()
+    config, frequencies = model.config, model.model.rotary_emb.inv_freq.cpu().float()
     head, theta = 2 * len(frequencies), config.rope_parameters["rope_theta"]
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
 from adapterbench.errors import InputError, ServerError
 from adapterbench.stats.disturbance import is_disturbed
@@ -47,19 +47,6 @@ def find_program(named: str | None) -> str:
         return os.path.abspath(found)
     problem = f"--llama-server {named}: no such program." if named else "No llama-server on PATH."
     raise InputError(f"{problem} Install it with {_INSTALL}, or name it with --llama-server.")
-
-
-class Gpu(NamedTuple):
-    id: str
-    """llama.cpp's own, such as CUDA0."""
-    name: str
-    free_mb: int
-
-
-def gpus_of(program: str) -> list[Gpu]:
-    done = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=60)
-    listed = re.findall(r"^\s+([A-Za-z]+\d+): (.+?) \(.*?(\d+) MiB free", done.stdout, re.MULTILINE)
-    return [Gpu(key, name, int(free)) for key, name, free in listed]
 
 
 def lora_scales(adapter: Adapter, count: int) -> dict[str, Any]:

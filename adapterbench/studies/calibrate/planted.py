@@ -30,7 +30,7 @@ class _Delayed(StepCallbacks):
     def end_step(self, phase: str) -> None:
         if cost := self.costs.get(self.step):
             # The cost must not hide behind queued work. And sleeping would overshoot.
-            self.timer.synchronize()
+            self.timer.device.synchronize()
             until = self.timer.clock() + cost
             while self.timer.clock() < until:
                 pass

@@ -230,8 +230,10 @@ def _gain(remedy: Remedy) -> str:
 
 
 def _output(difference: OutputDifference | None) -> str:
-    if difference is None or difference.unchanged is None:
+    if difference is None or not difference.is_finite:
         return "not compared"
+    if difference.unchanged is None:
+        return "may be only rounding"
     if difference.unchanged:
         return "unchanged"
     if difference.top1_agreement is None:

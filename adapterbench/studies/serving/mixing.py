@@ -1,14 +1,15 @@
 """A batch whose rows use different adapters, against one whose rows all use the same."""
 
 import copy
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.schema.sections import OutputDifference
 from adapterbench.schema.serving import MixedBatch
 from adapterbench.stats.samples import BASE
 from adapterbench.studies.serving.events import MixedChecked, Unsupported
@@ -18,11 +19,13 @@ from adapterbench.worker.arms.methods import why_not_mix
 from adapterbench.worker.arms.refusals import Unavailable, why_not
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.quality import difference_between
+from adapterbench.worker.passes.gaps import Gap, while_alike
+from adapterbench.worker.passes.rehearsals import Rehearsals
 from adapterbench.worker.passes.timing import lineup_of, warm_up
 from adapterbench.worker.timing.loop import time_arms
 from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks, smallest
+from adapterbench.worker.workloads.interface import Workload
 
 _ROWS = 8
 _SHARE_OF_BUDGET = 0.25
@@ -66,7 +69,8 @@ def _in_batches(bench: Bench, rows: int, model: nn.Module) -> Bench:
     workload.experiment = workload.experiment.changed(batch_size=rows, batch_sizes=None)
     requests = workload.requests([bench.arms[0].model, model], lambda event: None)
     category = smallest(requests).category
-    return replace(bench, workload=workload, requests={category: requests[category]}, last_run={})
+    chosen = {category: requests[category]}
+    return replace(bench, workload=workload, requests=chosen, rehearsals=Rehearsals())
 
 
 def _by_row(request: Request, names: list[str]) -> Request:
@@ -84,10 +88,8 @@ def _check(bench: Bench, model: Any, names: list[str], report: Report) -> None:
         rows = workload.by_sample(switched, request)
         alone = [rows[row] if names[row] == name else kept for row, kept in enumerate(alone)]
         uniform = rows if name == names[0] else uniform
-    against_alone, against_uniform = (
-        difference_between(workload, torch.cat(list(mixed)), torch.cat(list(other)))
-        for other in (alone, uniform)
-    )
+    against_alone = _difference(workload, mixed, alone)
+    against_uniform = _difference(workload, mixed, uniform)
     batch = MixedBatch(rows=len(names), adapters=len(set(names)), category=request.category)
     batch.against_alone, batch.against_uniform = against_alone, against_uniform
     report(MixedChecked(batch))
@@ -95,3 +97,15 @@ def _check(bench: Bench, model: Any, names: list[str], report: Report) -> None:
         report(Note("A mixed batch's outputs differ from those of each adapter alone."))
     elif against_uniform.unchanged:
         report(Note("All adapters give the same output, so a mixed batch could not be checked."))
+
+
+def _difference(
+    workload: Workload, samples: Sequence[Tensor], references: Sequence[Tensor]
+) -> OutputDifference:
+    gap = Gap(workload)
+    for sample, reference in zip(samples, references, strict=True):
+        if workload.unit == "tokens":
+            gap.add(*while_alike(sample, reference))
+        else:
+            gap.add(sample, reference)
+    return gap.difference()

@@ -18,10 +18,10 @@ def advise(found: Shipping, info: GenerationInfo) -> None:
     within = f" and fits in {limit:g} GiB" if limit else ""
     clauses = [f"No form keeps the adapter's quality{within}"]
     if sound:
-        found.choice = _fastest(sound, info).name
-        clauses = [
-            f"Ship {found.choice}, the fastest form that keeps the adapter's quality{within}"
-        ]
+        choice = _fastest(sound, info)
+        found.choice = choice.name
+        what = "which" if choice.fits_only_alone else "the fastest form that"
+        clauses = [f"Ship {choice.name}, {what} keeps the adapter's quality{within}"]
         smallest = min(sound, key=lambda form: (form.size_mb, form.name != found.choice))
         found.smallest, size = smallest.name, binary((smallest.size_mb or 0) * 2**20)
         which = (
@@ -30,13 +30,14 @@ def advise(found: Shipping, info: GenerationInfo) -> None:
             else f"the smallest is {smallest.name}"
         )
         clauses.append(f"{which}, at {size}")
-    found.advice = "; ".join([*clauses, *_cautions(found.forms, info)]) + "."
+    found.advice = "; ".join([*clauses, *_cautions(found.forms, info), *_gaps(found.forms)]) + "."
 
 
 def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
     """Times in llama.cpp are set against each other alone, and only noise ranks equal work."""
     in_torch = [form for form in forms if form.against == BASE]
-    fastest = min(in_torch or forms, key=lambda form: form.overhead_pct or 0)
+    timed = [form for form in in_torch if not form.fits_only_alone]
+    fastest = min(timed or in_torch or forms, key=lambda form: form.overhead_pct or 0)
     merged = next((form for form in in_torch if form.name == "merged"), None)
     # A form that rounds or cuts the weights must earn its place.
     if merged and not _is_clearly_faster(info.arms[fastest.name], info.arms[merged.name]):
@@ -47,8 +48,12 @@ def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
     return min(alike, key=lambda form: form.shift or 0)
 
 
-def _is_clearly_faster(*arms: ArmResult) -> bool:
-    """By their overheads, since they may have run in different groups."""
+def _is_clearly_faster(fastest: ArmResult, merged: ArmResult) -> bool:
+    """Compares their overheads, since they may have run in different groups."""
+    if merged.overhead_pct is None:
+        # It could not be timed, and does the work of the base.
+        return fastest.verdict == "faster"
+    arms = fastest, merged
     one, other = (a.interval_parts and a.interval_parts.around(a.overhead_pct or 0) for a in arms)
     return bool(one and other and difference(other, one).verdict() == "faster")
 
@@ -71,3 +76,11 @@ def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[st
         yield f"there are too few examples ({examples}) to tell for {some(unsure)}"
     elif unsure:
         yield f"there is nothing to judge {some(unsure)} by"
+
+
+def _gaps(forms: Sequence[ShippedForm]) -> Iterator[str]:
+    """Names what "fastest" and "smallest" leave out."""
+    if untimed := [form.name for form in forms if form.fits_only_alone]:
+        yield f"{some(untimed)} could be scored but not timed, for lack of memory"
+    if untried := [form.name for form in forms if form.skipped]:
+        yield f"{some(untried)} could not be tried"

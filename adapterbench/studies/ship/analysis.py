@@ -20,7 +20,7 @@ from adapterbench.stats.compare import compare, overall
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.studies.ship.advice import advise
-from adapterbench.studies.ship.events import GGUF, Served, Written
+from adapterbench.studies.ship.events import GGUF, FitsAlone, Served, Written
 
 # A form may cost this much exact match, and this share of what the adapter did to the loss or to
 # the predictions.
@@ -40,41 +40,46 @@ def shipping_of(
     experiment: Experiment, measured: Measurements, info: GenerationInfo, is_done: bool
 ) -> Shipping:
     found = Shipping(memory_gib=experiment.options.get("memory"))
-    found.forms = [_in_torch(arm.name, info) for arm in experiment.arms[1:]]
+    found.forms = [_in_torch(arm.name, measured, info) for arm in experiment.arms[1:]]
     found.forms += (_in_llama_cpp(name, measured, info) for name in experiment.options["gguf"])
     for form in found.forms:
         form.skipped = without_local_paths(form.skipped, experiment.root)
         if form.size_mb and not form.skipped:
             for key, value in scores(info, form.name, ADAPTER):
                 setattr(form, key, value)
-            form.keeps_quality, form.fits = (
-                _keeps_quality(form, info),
-                _fits(form, found.memory_gib),
-            )
+            form.keeps_quality = _keeps_quality(form, info)
+            needed_mb = _memory_needed(form, measured)
+            if needed_mb is not None and found.memory_gib is not None:
+                form.fits = needed_mb <= 1024 * found.memory_gib
     if is_done:
         advise(found, info)
     return found
 
 
-def _in_torch(name: str, info: GenerationInfo) -> ShippedForm:
+def _in_torch(name: str, measured: Measurements, info: GenerationInfo) -> ShippedForm:
     arm, quality = info.arms[name], _quality(info, name)
     if arm.skipped:
         return ShippedForm(name=name, skipped=arm.skipped)
     shared = ["overhead_pct", "overhead_ci_pct", "total_time", "size_mb"]
     shared += ["peak_ram_memory_mb", "peak_accelerator_memory_mb"]
-    shift = _shift(_distance(quality.against_adapter), info)
-    return ShippedForm(name=name, against=BASE, shift=shift, **{key: arm[key] for key in shared})
+    return ShippedForm(
+        name=name,
+        against=BASE,
+        fits_only_alone=measured.last(FitsAlone, name) is not None,
+        shift=_shift(_distance(quality.against_adapter), info),
+        **{key: arm[key] for key in shared},
+    )
 
 
 def _in_llama_cpp(name: str, measured: Measurements, info: GenerationInfo) -> ShippedForm:
-    served = next((event for event in measured.of_kind(Served) if event.form == name), None)
-    if not served:
+    if not (served := _served(name, measured)):
         skipped = measured.last(Skipped, name)
         return ShippedForm(name=name, skipped=skipped.skipped if skipped else None)
     form = ShippedForm(
         name=name,
         size_mb=round(served.size_bytes / MIB, 4),
         peak_ram_memory_mb=served.peak_ram_mb,
+        peak_accelerator_memory_mb=served.on_card_mb,
         shift=_shift(served.divergence, info),
     )
     if generations := [event.generation for event in measured.timed(GGUF)]:
@@ -86,6 +91,10 @@ def _in_llama_cpp(name: str, measured: Measurements, info: GenerationInfo) -> Sh
             form.overhead_pct, form.overhead_ci_pct = extra.overhead_pct, extra.overhead_ci_pct
             form.against = first
     return form
+
+
+def _served(name: str, measured: Measurements) -> Served | None:
+    return next((event for event in measured.of_kind(Served) if event.form == name), None)
 
 
 def _quality(info: GenerationInfo, name: str) -> Quality:
@@ -109,7 +118,7 @@ def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
     """None where the evidence is too weak. One measure that it fails by is enough."""
     verdicts = _by_exact_match(form, info) + _by_what_training_gained(form, info)
     difference = _quality(info, form.name).against_adapter
-    is_not_finite = difference is not None and difference.unchanged is None
+    is_not_finite = difference is not None and not difference.is_finite
     if False in verdicts or is_not_finite:
         return False
     if form.name == ADAPTER or (difference and difference.unchanged):
@@ -133,11 +142,24 @@ def _by_what_training_gained(form: ShippedForm, info: GenerationInfo) -> list[bo
     matches = change_in_matches(info, ADAPTER, info, BASE)
     if form.name == ADAPTER or (matches and matches.is_above(2 * _MATCH_MARGIN)):
         return []
-    return [None if form.shift is None else form.shift <= _SHARE_OF_THE_GAIN]
+    return [_by_shift(form, info)]
 
 
-def _fits(form: ShippedForm, gib: float | None) -> bool | None:
-    needed = form.peak_ram_memory_mb
-    if on_card := form.peak_accelerator_memory_mb:
-        needed = sum(on_a_card({"tensors": round(on_card * MIB)}).values()) / MIB
-    return None if gib is None or needed is None else needed <= 1024 * gib
+def _by_shift(form: ShippedForm, info: GenerationInfo) -> bool | None:
+    if form.shift is None:
+        return None
+    if form.shift <= _SHARE_OF_THE_GAIN:
+        return True
+    # Beside a weak adapter, rounding alone is a large shift.
+    difference = _quality(info, form.name).against_adapter
+    may_be_rounding = difference is not None and difference.unchanged is not False
+    return None if may_be_rounding else False
+
+
+def _memory_needed(form: ShippedForm, measured: Measurements) -> float | None:
+    """Returns the MiB that it needs on its card, or without one in RAM."""
+    if served := _served(form.name, measured):
+        return served.on_card_mb if served.on_gpu else served.peak_ram_mb
+    if tensors := form.peak_accelerator_memory_mb:
+        return sum(on_a_card({"tensors": round(tensors * MIB)}).values()) / MIB
+    return form.peak_ram_memory_mb

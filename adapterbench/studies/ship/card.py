@@ -53,12 +53,14 @@ def _loading(saved: Saved | None) -> Iterator[str]:
         yield f"llama-server --model {GGUF_FILE}"
         return
     yield f"from transformers import {saved.auto_class}"
+    # Left to itself, transformers downloads kernels, which are not those that were measured.
+    options = f'device_map="auto", use_kernels={saved.use_kernels}'
     if saved.base is None:
-        yield f'model = {saved.auto_class}.from_pretrained(".", device_map="auto")'
+        yield f'model = {saved.auto_class}.from_pretrained(".", {options})'
         return
     arguments = ", ".join(f"{key}={value!r}" for key, value in saved.base.items())
     yield "from peft import PeftModel"
-    yield f'base = {saved.auto_class}.from_pretrained({arguments}, device_map="auto")'
+    yield f"base = {saved.auto_class}.from_pretrained({arguments}, {options})"
     if saved.vocabulary:
         yield f"base.resize_token_embeddings({saved.vocabulary})"
     yield 'model = PeftModel.from_pretrained(base, ".")'

@@ -1,4 +1,7 @@
-"""Runs the workers of `ship`: one measures, one writes the form, and one loads it again."""
+"""Runs the workers of `ship`: one measures, one writes the form, and one loads it again.
+
+A form that does not fit in memory beside the base gets a worker of its own.
+"""
 
 import tempfile
 from dataclasses import replace
@@ -8,7 +11,15 @@ from adapterbench.analysis.figures import generation_info
 from adapterbench.experiment import Experiment
 from adapterbench.runner import run_worker
 from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.messages import Event, Failure, Measurements, Progress, Report
+from adapterbench.schema.messages import (
+    Event,
+    Failure,
+    Measurements,
+    OutOfMemory,
+    Progress,
+    Report,
+    Skipped,
+)
 from adapterbench.studies.ship.analysis import shipping_of
 from adapterbench.studies.ship.card import card
 from adapterbench.studies.ship.events import GGUF_FORMS, Reload, Saved, Written
@@ -26,6 +37,8 @@ def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | 
         experiment = replace(experiment, options={**experiment.options, "scratch": Path(scratch)})
         if failure := run_worker(f"{__package__}.passes:ship", experiment, relay, verbose):
             return failure
+        for name in [event.arm for event in measured.of_kind(OutOfMemory)]:
+            _score_alone(experiment, name, relay, verbose)
         if experiment.options.get("write"):
             try:
                 report(Written(_write(experiment, measured, report, verbose)))
@@ -34,6 +47,16 @@ def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | 
                     Written(f"{error.filename or experiment.options['write']}: {error.strerror}.")
                 )
     return None
+
+
+def _score_alone(experiment: Experiment, name: str, report: Report, verbose: bool) -> None:
+    """Tries a form that did not fit beside the base. A failure costs only this form."""
+    order = replace(experiment, options={**experiment.options, "form": name})
+    failure = run_worker(f"{__package__}.alone:score_alone", order, report, verbose)
+    if failure and failure.out_of_memory:
+        report(Skipped(name, "it does not fit in memory, even alone"))
+    elif failure:
+        report(Skipped(name, f"it does not fit beside the base, and alone: {failure.cause}"))
 
 
 def _write(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from adapterbench.schema.messages import Message
+from adapterbench.schema.messages import ArmFact, Message
 
 GGUF = "llama.cpp"
 """The purpose of the samples that are taken there."""
@@ -17,10 +17,18 @@ class Served(Message):
 
     form: str
     size_bytes: int
-    peak_ram_mb: float | None
-    """None on a GPU."""
+    peak_ram_mb: float
+    on_gpu: bool
+    on_card_mb: float | None
+    """What the card had less free while the server ran, its CUDA context included."""
     divergence: float | None
     """KL, from the adapter's predictions."""
+
+
+class FitsAlone(ArmFact):
+    """A form that was skipped for lack of memory has been scored in a worker of its own."""
+
+    skipped: None = None
 
 
 class Written(Message):
@@ -36,6 +44,7 @@ class Saved(Message):
     vocabulary: int | None
     """The size to which that base is resized, if it is."""
     device: str
+    use_kernels: bool
     checks: bytes
     """Pickled, since they hold tensors, and the parent has no torch."""
 

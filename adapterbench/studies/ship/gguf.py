@@ -4,18 +4,18 @@ import math
 import shutil
 import subprocess
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 
 from adapterbench.engines.llama_cpp import gguf_files
-from adapterbench.engines.llama_cpp.deployment import gpus_wanted, placement
-from adapterbench.engines.llama_cpp.server import LlamaServer, find_program, llama_server
+from adapterbench.engines.llama_cpp.placement import ServerDevice, gpus_wanted
+from adapterbench.engines.llama_cpp.server import LlamaServer, find_program
 from adapterbench.errors import InputError, ServerError, TooBusy, first_line, is_out_of_memory
 from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
@@ -29,9 +29,11 @@ from adapterbench.worker.devices import Meta
 from adapterbench.worker.marking import why_no_exact_match
 from adapterbench.worker.passes.answers import questions_of
 from adapterbench.worker.passes.bench import Bench
+from adapterbench.worker.passes.highwater import read_at_rest
 from adapterbench.worker.servers.answers import ask_all
 from adapterbench.worker.servers.passes import SHORTEST_TURN_S
 from adapterbench.worker.servers.prompts import as_tokens, longest_request
+from adapterbench.worker.tensors import tensors_of
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, time_arms
 from adapterbench.worker.timing.plan import StoppingRule
@@ -41,21 +43,53 @@ from adapterbench.worker.workloads.text_generation import TextGeneration
 _PLACES, _LIKELIEST = 24, 40
 
 
+class _Prediction(NamedTuple):
+    prompt: list[int]
+    probabilities: torch.Tensor
+    """For each token, that it comes next."""
+
+
 def measure_gguf_forms(bench: Bench, report: Report) -> None:
-    """Whatever goes wrong here costs only these forms."""
+    """Converts, scores and times them. Whatever goes wrong here costs only these forms.
+
+    The bench holds the adapter alone, and is used up: its weights are merged, and then freed.
+    """
+    files: dict[str, Path] = {}
+    with _skipping(GGUF_FORMS, report):
+        program = find_program(bench.experiment.server.program)
+        gpus_wanted(bench.experiment, program)
+        report(Progress("gguf"))
+        predictions = _predictions_of_the_adapter(bench)
+        files = _converted(bench, program, report)
+    if not files:
+        return
+    _free_the_weights(bench)
+    device = _device_for(bench.experiment, program, files.values(), bench.device.uuids())
     with ExitStack() as stack:
         servers: dict[str, LlamaServer] = {}
-        with _skipping(GGUF_FORMS, report):
-            program = find_program(bench.experiment.server.program)
-            report(Progress("gguf"))
-            for name, file in _converted(bench, program, report).items():
-                with _skipping([name], report):
-                    server = stack.enter_context(_serving(bench.workload, program, file))
-                    _score(bench, name, server, file, report)
-                    servers[name] = server
+        for name, file in files.items():
+            with _skipping([name], report):
+                free_before = device.free_bytes()
+                server = stack.enter_context(_serving(bench.workload, device, file))
+                _ask_for_answers(bench, name, server, report)
+                divergence = _divergence(predictions, server)
+                ram = psutil.Process(server.pid).memory_info().rss
+                # A server takes all its memory on the card as it starts, and keeps it.
+                on_card = free_before - device.free_bytes() if server.on_gpu else 0
+                report(
+                    Served(
+                        form=name,
+                        size_bytes=file.stat().st_size,
+                        peak_ram_mb=round(ram / MIB, 1),
+                        on_card_mb=round(on_card / MIB, 1) if on_card > 0 else None,
+                        on_gpu=server.on_gpu,
+                        divergence=divergence,
+                    )
+                )
+                servers[name] = server
         try:
             if servers:
-                _time(bench, servers, report)
+                _time(bench, servers, device, report)
         except (ServerError, TooBusy) as error:
             report(Note(f"The forms for llama.cpp have no times: {error}"))
 
@@ -68,7 +102,8 @@ def write(experiment: Experiment, report: Report) -> None:
         options["scratch"] / f"{options['form']}.gguf", options["draft"] / GGUF_FILE
     )
     workload.prompter.tokenizer.save_pretrained(options["draft"])
-    with _serving(workload, find_program(experiment.server.program), file) as server:
+    device = _device_for(experiment, find_program(experiment.server.program), [file])
+    with _serving(workload, device, file) as server:
         for prompt in chain.from_iterable(workload.prompter.by_category().values()):
             if prompt.ids not in (server.tokenize(prompt.text, add) for add in (True, False)):
                 raise InputError(
@@ -129,40 +164,59 @@ def _quantize(server: str, source: Path, target: Path, kind: str) -> None:
         raise Unavailable(said[0] if said else f"llama-quantize ended with {done.returncode}")
 
 
-@contextmanager
-def _serving(workload: Any, program: str, file: Path) -> Iterator[LlamaServer]:
-    experiment = workload.experiment
-    options = placement(experiment, gpus_wanted(experiment, program), file.stat().st_size)[1]
-    options |= {"parallel": 1, "ctx-size": longest_request(experiment, workload.prompter)}
-    with llama_server(program, file, [], options, experiment.settings.request_timeout_s) as server:
-        yield server
+def _free_the_weights(bench: Bench) -> None:
+    """Hands torch's memory back, since the servers need it."""
+    for tensor in list(tensors_of(bench.workload.model)):
+        tensor.data = tensor.data.new_empty(0)
+    read_at_rest(bench.device)
 
 
-def _score(bench: Bench, name: str, server: LlamaServer, file: Path, report: Report) -> None:
+def _device_for(
+    experiment: Experiment, program: str, files: Iterable[Path], torch_cards: Iterable[str] = ()
+) -> ServerDevice:
+    size = sum(file.stat().st_size for file in files)
+    return ServerDevice(experiment, program, gpus_wanted(experiment, program), size, torch_cards)
+
+
+def _serving(
+    workload: Any, device: ServerDevice, file: Path
+) -> AbstractContextManager[LlamaServer]:
+    context = longest_request(workload.experiment, workload.prompter)
+    return device.serve(file, [], {"parallel": 1, "ctx-size": context})
+
+
+def _ask_for_answers(bench: Bench, name: str, server: LlamaServer, report: Report) -> None:
     workload: Any = bench.workload
     questions = questions_of(workload, 0, lambda event: None)
     if questions and not (why_no_exact_match(questions) or bench.experiment.settings.untrained):
         report(ask_all(server, {name: None}, questions, workload.prompter.decode, report))
-    divergence = _divergence(bench, server)
-    ram = psutil.Process(server.pid).memory_info().rss / MIB
-    report(Served(name, file.stat().st_size, None if server.on_gpu else round(ram, 1), divergence))
 
 
-def _divergence(bench: Bench, server: LlamaServer) -> float | None:
-    """A server gives only its likeliest tokens, so all the others count as one."""
+def _predictions_of_the_adapter(bench: Bench) -> list[_Prediction]:
     inputs, found = bench.workload.evaluation_inputs(bench.requests)[:_PLACES], []
     for ids in inputs:
-        adapters = bench.workload.predict(bench.subject.model, ids).double().softmax(-1).cpu()
+        logits = bench.workload.predict(bench.subject.model, ids)
         for length in torch.linspace(len(ids), 1, _PLACES // len(inputs) + 1)[:-1].int().tolist():
-            theirs = server.log_probabilities(None, ids[:length].tolist(), _LIKELIEST)
-            ours = adapters[length - 1, list(theirs)].tolist()
-            shares = list(map(math.exp, theirs.values()))
-            pairs = zip([*ours, 1 - sum(ours)], [*shares, 1 - sum(shares)], strict=True)
-            found.append(sum(p * math.log(p / max(q, 1e-7)) for p, q in pairs if p > 0))
+            probabilities = logits[length - 1].cpu().double().softmax(-1)
+            found.append(_Prediction(ids[:length].tolist(), probabilities))
+    return found
+
+
+def _divergence(predictions: Sequence[_Prediction], server: LlamaServer) -> float | None:
+    """Returns the mean KL divergence. The tokens that a server does not list count as one."""
+    found = []
+    for prompt, probabilities in predictions:
+        theirs = server.log_probabilities(None, prompt, _LIKELIEST)
+        ours = probabilities[list(theirs)].tolist()
+        shares = list(map(math.exp, theirs.values()))
+        pairs = zip([*ours, 1 - sum(ours)], [*shares, 1 - sum(shares)], strict=True)
+        found.append(sum(p * math.log(p / max(q, 1e-7)) for p, q in pairs if p > 0))
     return max(fmean(found), 0) if found and math.isfinite(sum(found)) else None
 
 
-def _time(bench: Bench, servers: Mapping[str, LlamaServer], report: Report) -> None:
+def _time(
+    bench: Bench, servers: Mapping[str, LlamaServer], device: ServerDevice, report: Report
+) -> None:
     experiment, first = bench.experiment, next(iter(servers.values()))
     room = first.properties["default_generation_settings"]["n_ctx"]
     requests = as_tokens(experiment, bench.workload.prompter, room, lambda event: None)
@@ -172,6 +226,8 @@ def _time(bench: Bench, servers: Mapping[str, LlamaServer], report: Report) -> N
 
     scheduler = Scheduler("step" if first.takes_turns else "run", shortest_turn=SHORTEST_TURN_S)
     arms = [ArmSpec(name) for name in servers]
-    lineup = Lineup(experiment, arms, start, scheduler, times_each_step=False, digest=lambda *_: {})
+    lineup = Lineup(
+        experiment, arms, start, scheduler, device, times_each_step=False, digest=lambda *_: {}
+    )
     lineup.run(smallest(requests))
     time_arms(lineup, requests, StoppingRule.of(experiment, len(arms)), report, GGUF)

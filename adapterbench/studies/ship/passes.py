@@ -1,5 +1,6 @@
 """The worker of `ship`: times and scores the forms, as many at once as fit in memory."""
 
+import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from adapterbench.schema.messages import Event, Forecast, Note, Report
 from adapterbench.studies.ship.gguf import measure_gguf_forms
 from adapterbench.worker.passes import memory_and_warm_up
 from adapterbench.worker.passes.answers import measure_answers
-from adapterbench.worker.passes.bench import Loaded, set_up
+from adapterbench.worker.passes.bench import Bench, Loaded, set_up
 from adapterbench.worker.passes.counts import count_steps
 from adapterbench.worker.passes.isolation import load_and_weigh
 from adapterbench.worker.passes.quality import compare_outputs
@@ -39,8 +40,10 @@ def ship(experiment: Experiment, to_parent: Report) -> None:
     for group in groups:
         _measure(replace(experiment, study_arms=[*shared, *group]), loaded, apart, report)
     if experiment.options["gguf"]:
-        loaded.workload.experiment = alone = replace(experiment, study_arms=shared)
-        with set_up(alone, lambda event: None, loaded=loaded) as bench:
+        # This comes last, so the adapter may be merged into the base's own weights.
+        gc.collect()
+        loaded.workload.experiment = experiment
+        with set_up(experiment, lambda event: None, only=shared[1], loaded=loaded) as bench:
             measure_gguf_forms(bench, report)
 
 
@@ -50,10 +53,16 @@ def _measure(group: Experiment, loaded: Loaded, apart: Sequence[Event], report: 
         memory_and_warm_up(bench, apart, report)
         count_steps(bench, report)
         time_in_lockstep(bench, report)
-        # With answers to go by, a few prompts are enough to see whether an output moved.
-        few = {name: inputs[:_FEW_PROMPTS] for name, inputs in bench.requests.items()}
-        compare_outputs(replace(bench, requests=few) if group.examples else bench, report)
+        compare_outputs(with_prompts_to_compare(bench), report)
         measure_answers(bench, report)
+
+
+def with_prompts_to_compare(bench: Bench) -> Bench:
+    """Keeps few prompts where there are answers to go by: enough to see whether an output moved."""
+    if not bench.experiment.examples:
+        return bench
+    few = {name: inputs[:_FEW_PROMPTS] for name, inputs in bench.requests.items()}
+    return replace(bench, requests=few)
 
 
 def _groups(forms: Sequence[ArmSpec], workload: Workload) -> list[list[ArmSpec]]:

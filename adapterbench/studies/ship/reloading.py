@@ -14,7 +14,12 @@ from adapterbench.schema.messages import Progress, Report
 from adapterbench.studies.ship.events import Reload
 from adapterbench.worker.arms.methods import call_arguments
 from adapterbench.worker.arms.plain_peft import with_adapter
+from adapterbench.worker.hub_kernels import (
+    hub_kernels_in_transformers,
+    refuse_hub_kernels_in_bitsandbytes,
+)
 from adapterbench.worker.marking import Question
+from adapterbench.worker.process import is_worker
 
 _LEAST_ROUNDING, _EPSILONS = 1e-3, 8
 
@@ -31,7 +36,11 @@ class Checks:
 @torch.no_grad()
 def check(order: Reload, report: Report) -> None:
     checks: Checks = pickle.loads(order.saved.checks)
-    model, allowed = _load(order), max(_LEAST_ROUNDING, _EPSILONS * checks.rounding)
+    if is_worker() and not order.saved.use_kernels:
+        refuse_hub_kernels_in_bitsandbytes()
+    with hub_kernels_in_transformers(order.saved.use_kernels):
+        model = _load(order)
+    allowed = max(_LEAST_ROUNDING, _EPSILONS * checks.rounding)
     for inputs, before in checks.probes:
         apart = float((last_output(model, inputs) - before).norm() / before.norm())
         if not apart <= allowed:

@@ -16,7 +16,7 @@ from adapterbench.worker.arms import Arm
 from adapterbench.worker.arms.methods import call_arguments, virtual_tokens
 from adapterbench.worker.passes.answers import questions_of
 from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.quality import rounding_of
+from adapterbench.worker.passes.gaps import rounding_of
 from adapterbench.worker.tensors import unwrapped
 from adapterbench.worker.timing.turns import in_turns
 
@@ -52,6 +52,7 @@ def save(experiment: Experiment, report: Report) -> None:
                 base=_base_arguments(workload, model) if is_adapter else None,
                 vocabulary=len(model.get_input_embeddings().weight) if was_resized else None,
                 device=bench.device.first(),
+                use_kernels=experiment.settings.use_kernels,
                 checks=pickle.dumps(checks),
             )
         )

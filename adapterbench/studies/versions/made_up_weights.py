@@ -10,7 +10,7 @@ from torch import Tensor
 from adapterbench.experiment.weight_files import WEIGHT_FILES
 from adapterbench.studies.versions.widening import can_widen, is_coarse, widened
 from adapterbench.worker.arms import Arm
-from adapterbench.worker.passes.quality import Gap
+from adapterbench.worker.passes.gaps import Gap
 from adapterbench.worker.tensors import storage_of
 from adapterbench.worker.workloads.interface import Workload
 

@@ -18,7 +18,7 @@ from adapterbench.worker.arms.merging import merged
 from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.arms.sharing import derive, shared_copy
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.quality import Gap
+from adapterbench.worker.passes.gaps import Gap, while_alike
 from adapterbench.worker.timing.turns import smallest
 
 Rows = Callable[[nn.Module], Tensor]
@@ -78,7 +78,7 @@ def compare_sides(
     if workload.unit == "tokens":
         request = smallest(bench.requests)
         steps = rows_by_side(bench.arms, lambda model: workload.by_sample(model, request)[0])
-        found["generating"] = difference([_while_alike(*steps)])
+        found["generating"] = difference([while_alike(*steps)])
     if is_coarse(workload) and can_widen(workload):
         merges = bool(merged_arms) and not bench.experiment.settings.quantized
         for form in ("unmerged", "merged") if merges else ("unmerged",):
@@ -112,10 +112,3 @@ def _predict_in_float32(bench: Bench, example: Any, merge: bool, model: nn.Modul
         return wide.eval()
 
     return _predict(bench, example, derive(model, change))
-
-
-def _while_alike(old: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
-    """Rounding can tip a near tie, after which the two go on with different texts."""
-    same = [bool(one.argmax() == other.argmax()) for one, other in zip(old, new, strict=False)]
-    steps = [*same, False].index(False) + 1
-    return old[:steps], new[:steps]

@@ -15,7 +15,7 @@ from adapterbench.studies.versions.stopping import stopping_rule
 from adapterbench.studies.versions.widening import can_widen, is_coarse, widened, without_equality
 from adapterbench.worker.arms.trainee import Trainee, owning_what_it_trains, trainable_copy
 from adapterbench.worker.passes.bench import Bench
-from adapterbench.worker.passes.quality import rounding_of
+from adapterbench.worker.passes.gaps import rounding_of
 from adapterbench.worker.passes.training import Learner, time_steps
 from adapterbench.worker.timing.turns import StepCallbacks
 from adapterbench.worker.workloads.training_data import STEP

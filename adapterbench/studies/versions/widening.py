@@ -9,7 +9,7 @@ from torch import nn
 from adapterbench.schema.messages import Note, Report
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.worker.arms.sharing import shared_copy
-from adapterbench.worker.passes.quality import rounding_of
+from adapterbench.worker.passes.gaps import rounding_of
 from adapterbench.worker.tensors import size_in_bytes, tensors_of
 from adapterbench.worker.workloads.interface import Workload
 

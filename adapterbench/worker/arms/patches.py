@@ -6,6 +6,7 @@ from collections import OrderedDict
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial, partialmethod
+from operator import is_
 from types import FunctionType, MethodType
 from typing import Any
 
@@ -67,7 +68,11 @@ class PatchFinder:
         """Those that are new."""
         known = len(self.patches)
         for namespace, before in self._seen.values():
-            for name, value in list(_entries(namespace).items()):
+            entries = _entries(namespace)
+            # Nearly all are as they were, which this sees several times faster than the loop.
+            if len(entries) == len(before) and all(map(is_, entries.values(), before.values())):
+                continue
+            for name, value in list(entries.items()):
                 if value is not (original := before.get(name, _ABSENT)):
                     if _is_pefts(value):
                         self._add(namespace, name, original)

@@ -3,13 +3,10 @@
 The import takes over a second, and on some CPUs it downloads a kernel and runs it.
 """
 
-import logging
 import sys
-from contextlib import nullcontext
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
-from unittest.mock import patch
 
 import torch
 from transformers import BitsAndBytesConfig
@@ -18,6 +15,7 @@ from adapterbench.experiment import Experiment
 from adapterbench.experiment.forms import QUANTIZING
 from adapterbench.experiment.hub import model_config
 from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.worker.hub_kernels import refuse_hub_kernels_in_bitsandbytes
 from adapterbench.worker.process import is_worker
 
 _NAME = "bitsandbytes"
@@ -43,10 +41,9 @@ def admit_bitsandbytes(experiment: Experiment) -> None:
     if not _may_need_it(experiment):
         sys.modules[_NAME] = None  # type: ignore[assignment]
         return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    refuse = find_spec("kernels") and not experiment.settings.use_kernels
-    with patch("kernels.get_kernel", side_effect=LookupError) if refuse else nullcontext():
-        import_module(_NAME)
+    if not experiment.settings.use_kernels:
+        refuse_hub_kernels_in_bitsandbytes()
+    import_module(_NAME)
 
 
 def import_what_peft_will() -> None:

@@ -1,6 +1,7 @@
 """Lets arms share one set of frozen weights, without any of them changing the others."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Callable, Container, Iterable
 from typing import Any, TypeVar
 
@@ -17,9 +18,14 @@ Module = TypeVar("Module", bound=nn.Module)
 
 def shared_copy(model: Module) -> Module:
     """New modules and new tensor objects over the same memory."""
-    parameters = {id(parameter): _alias(parameter) for parameter in model.parameters()}
+    copies: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in model.parameters()}
+    # Every module has a dozen tables of hooks. Most are empty, and deepcopy is slow at those.
+    for module in model.modules():
+        for value in vars(module).values():
+            if type(value) in (dict, OrderedDict, set) and not value:
+                copies[id(value)] = type(value)()
     with _AliasOnCopy():
-        return copy.deepcopy(model, parameters)
+        return copy.deepcopy(model, copies)
 
 
 def derive(

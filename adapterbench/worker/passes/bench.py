@@ -16,7 +16,6 @@ from adapterbench.schema.messages import MemoryRead, Note, Progress, Report
 from adapterbench.schema.run import EngineInfo, ModelFacts, ModelSize, Parameters
 from adapterbench.stats.energy import Window
 from adapterbench.stats.estimate import Allowance
-from adapterbench.stats.samples import Steps
 from adapterbench.storage.allowances import load_allowance
 from adapterbench.worker import tensors
 from adapterbench.worker.arms import Arm, ArmBuilder
@@ -27,6 +26,7 @@ from adapterbench.worker.passes.compilation import compile_arm
 from adapterbench.worker.passes.highwater import read
 from adapterbench.worker.passes.memory import log_memory, report_loading, staged
 from adapterbench.worker.passes.meters import Meter, open_meter
+from adapterbench.worker.passes.rehearsals import Rehearsals
 from adapterbench.worker.passes.smoke_runs import admit, skipping
 from adapterbench.worker.process import is_worker
 from adapterbench.worker.timing.in_process import InProcess
@@ -48,11 +48,7 @@ class Bench:
     loading: Window
     """What the meter saw while the model loaded."""
     allowance: Allowance
-
-    last_run: dict[str, dict[str, Steps]] = field(default_factory=dict)
-    """The first arm's times by phase, in the latest generation of each category."""
-    seen: set[tuple[str, str, int]] = field(default_factory=set)
-    """Each arm, category and prompt that has run in the lockstep."""
+    rehearsals: Rehearsals = field(default_factory=Rehearsals)
 
     @property
     def experiment(self) -> Experiment:
@@ -132,7 +128,7 @@ def set_up(
                 if arm.spec.compiled:
                     compile_arm(arm, requests, experiment, report)
                 ready.append(arm)
-        timer = InProcess(device.synchronize)
+        timer = InProcess(device)
         yield Bench(
             workload, ready, requests, scheduler, timer, loaded.meter, loaded.window, allowance
         )
@@ -163,7 +159,7 @@ def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> lis
         attach_and_log(experiment.preset(experiment.subject))
     for spec in [only] if only else experiment.arms:
         if not (spec.skipped or spec.deferred):
-            with skipping(spec, report):
+            with skipping(spec, report, is_alone=bool(only)):
                 if spec.member and not (only or spec.variant_of):
                     attach_and_log(spec)
                 arms.append(admit(builder.build(spec), workload, report))

@@ -35,12 +35,12 @@ def run_briefly(
 
 
 @contextmanager
-def skipping(spec: ArmSpec, report: Report) -> Iterator[None]:
+def skipping(spec: ArmSpec, report: Report, is_alone: bool = False) -> Iterator[None]:
     """Reports an arm that cannot be had, where that need not end the run."""
     try:
         yield
     except Exception as error:
-        if is_out_of_memory(error) and (spec.optional or spec.transform):
+        if is_out_of_memory(error) and (spec.optional or spec.transform) and not is_alone:
             why = f"it does not fit in memory beside the other arms ({first_line(error)})"
             report(OutOfMemory(spec.name, why))
         elif spec.optional or isinstance(error, Unavailable):

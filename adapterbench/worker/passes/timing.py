@@ -17,8 +17,6 @@ from adapterbench.worker.timing.loop import Lineup, Outputs, time_arms
 from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns, in_turns, smallest
 
-BRIEF_S = 0.15
-
 
 def warm_up(bench: Bench, runs: int, report: Report) -> None:
     """On the arms' own models: what a copy prepared on first use, every later copy would redo."""
@@ -89,6 +87,7 @@ def lineup_of(bench: Bench) -> Lineup:
         device=bench.device,
         allowance=bench.allowance,
         digest=rendered,
+        seconds_rehearsed=lambda: bench.rehearsals.seconds,
     )
 
 
@@ -98,17 +97,8 @@ def _start(bench: Bench, names: Sequence[str], request: Request) -> dict[str, Tu
     # copies each time, made in a new order, turn that bias into noise that the interval can see.
     shuffled = bench.scheduler.rng.sample(arms, len(arms))
     jobs = {arm.name: arm.copy().job(request) for arm in shuffled}
-    # Copying leaves the caches cold, which costs about a millisecond. Only a brief generation
-    # notices that, and can also afford to run twice.
-    earlier = bench.last_run.get(request.category, {})
-    brief = earlier and sum(sum(step) for steps in earlier.values() for step in steps) < BRIEF_S
-    for name, job in jobs.items():
-        key = name, request.category, request.index
-        # An accelerator plans its kernels for each new shape, and the first arm would pay for all.
-        if brief or (bench.device.kind != "cpu" and key not in bench.seen):
-            job(StepCallbacks())
-        bench.seen.add(key)
+    bench.rehearsals.run_where_needed(jobs, request, bench.timer)
     timer = bench.timer.watching_threads()
     runs = {arm.name: timer.start(jobs[arm.name], arm.activate) for arm in arms}
-    bench.last_run[request.category] = runs[arms[0].name].steps
+    bench.rehearsals.last_run[request.category] = runs[arms[0].name].steps
     return runs

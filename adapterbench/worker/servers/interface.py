@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,6 +15,9 @@ from adapterbench.stats.samples import DECODE, PREFILL, Steps, Waits
 from adapterbench.worker.marking import Question
 from adapterbench.worker.servers.client import Client
 from adapterbench.worker.timing.turns import Requests, Turns
+
+if TYPE_CHECKING:
+    from adapterbench.worker.devices import Device
 
 Text = str | list[int]
 """Token ids, for a server that we started."""
@@ -130,6 +133,8 @@ class Deployment:
     questions: Sequence[Question] = ()
     without_lora: Callable[[], AbstractContextManager[Sequence[Server]]] = lambda: nullcontext(())
     """Further servers of the same base, with LoRA off. A second one is a control."""
+    device: "Device | None" = None
+    """Where the servers run, if that is this machine."""
 
 
 @dataclass(frozen=True)

@@ -21,7 +21,6 @@ from adapterbench.schema.messages import (
     Work,
 )
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
-from adapterbench.worker.devices import Device
 from adapterbench.worker.servers.answers import ask_all
 from adapterbench.worker.servers.interface import Deployment, Reply, Route, Server
 from adapterbench.worker.servers.load import measure_load, routes_under_load
@@ -114,8 +113,9 @@ def _lineup(
         decode = deployment.decode
         return {name: decode(r.tokens) if decode else r.text for name, r in replies.items()}
 
-    device = None if experiment.engine.remote else Device()
-    return Lineup(experiment, arms, start, scheduler, device, times_each_step=False, digest=texts)
+    return Lineup(
+        experiment, arms, start, scheduler, deployment.device, times_each_step=False, digest=texts
+    )
 
 
 def _report_work(deployment: Deployment, report: Report) -> None:

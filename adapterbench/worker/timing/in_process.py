@@ -4,14 +4,16 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from greenlet import getcurrent, greenlet
 
 from adapterbench.stats.disturbance import is_disturbed
 from adapterbench.stats.samples import Steps, Waits
+from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.evidence import Evidence
+from adapterbench.worker.timing.stopwatches import CardStopwatch, Lap, Stopwatch
 from adapterbench.worker.timing.turns import StepCallbacks, Turns
 
 Job = Callable[[StepCallbacks], Any]
@@ -19,7 +21,7 @@ Job = Callable[[StepCallbacks], Any]
 
 @dataclass(frozen=True)
 class InProcess:
-    synchronize: Callable[[], None] = lambda: None
+    device: Device = field(default_factory=Device)
     clock: Callable[[], float] = time.perf_counter
     evidence: Evidence | None = None
 
@@ -31,13 +33,18 @@ class InProcess:
         """`before_turn` runs outside the clock."""
         return _GreenletTurns(job, self, before_turn)
 
+    def stopwatch(self) -> Stopwatch:
+        if self.device.kind == "cpu":
+            return Stopwatch(self.clock, self.evidence)
+        return CardStopwatch(self.clock, self.evidence, self.device)
+
     @contextmanager
     def timing(self, phase: str, seconds: dict[str, float]) -> Iterator[None]:
         """Notes what its body took, unless that fails."""
-        self.synchronize()
+        self.device.synchronize()
         started = self.clock()
         yield
-        self.synchronize()
+        self.device.synchronize()
         seconds[phase] = self.clock() - started
 
 
@@ -49,12 +56,11 @@ class _GreenletTurns(StepCallbacks):
         self.output: Any = None
         self.done = False
         self._job, self._greenlet, self._home = job, greenlet(self._work), getcurrent()
-        self._clock, self._synchronize = timer.clock, timer.synchronize
-        self._before_turn, self._evidence = before_turn, timer.evidence
-        self._waited: list[float] = []
+        self._timer, self._stopwatch = timer, timer.stopwatch()
+        self._before_turn = before_turn
+        self._laps: list[Lap] = []
         self._slices_done = Counter[str]()
-        self._slices: list[float] = []
-        self._started = self._slices_left = 0.0
+        self._slices_left = 0.0
 
     def advance(self, slices: float) -> None:
         self._slices_left = slices
@@ -67,40 +73,29 @@ class _GreenletTurns(StepCallbacks):
         self._greenlet.throw()
 
     def end_slice(self) -> None:
-        self._stop_clock()
+        self._laps.append(self._stopwatch.stop())
         self._go_on()
 
     def end_step(self, phase: str) -> None:
-        self._stop_clock()
-        self.last_step, self._slices = self._slices, []
+        self._laps.append(self._stopwatch.stop())
+        laps, self._laps = self._laps, []
+        self.last_step = [round(lap.seconds, 7) for lap in laps]
         self.steps.setdefault(phase, []).append(self.last_step)
-        if self._evidence:
-            first, waits = self._slices_done[phase], self.waits.setdefault(phase, {})
-            for place, waited in enumerate(self._waited):
-                if is_disturbed(self.last_step[place], waited):
-                    waits[first + place] = waited
-            self._slices_done[phase] += len(self.last_step)
-            self._waited.clear()
+        if self._timer.evidence:
+            waits = self.waits.setdefault(phase, {})
+            for place, lap in enumerate(laps, start=self._slices_done[phase]):
+                if is_disturbed(lap.seconds, lap.delay):
+                    waits[place] = round(lap.delay, 6)
+            self._slices_done[phase] += len(laps)
         self._go_on()
-
-    def _stop_clock(self) -> None:
-        self._synchronize()
-        self._slices.append(round(self._clock() - self._started, 7))
-        if self._evidence:
-            self._waited.append(self._evidence.waited())
-
-    def _start_clock(self) -> None:
-        if self._evidence:
-            self._evidence.mark()
-        self._started = self._clock()
 
     def _go_on(self) -> None:
         self._slices_left -= 1
         if self._slices_left <= 0:
             self._home.switch()
-        self._start_clock()
+        self._stopwatch.start()
 
     def _work(self) -> None:
-        self._synchronize()
-        self._start_clock()
+        self._timer.device.synchronize()
+        self._stopwatch.start()
         self.output, self.done = self._job(self), True

@@ -63,6 +63,8 @@ class Lineup:
     """False where the steps of a turn share one time, and so say little about the noise."""
     digest: Callable[[Request, Outputs], Outputs] = lambda request, outputs: outputs
     """Turns the arms' outputs into what is reported of them."""
+    seconds_rehearsed: Callable[[], float] = lambda: 0.0
+    """Returns the time that `start` has spent on untimed runs so far."""
 
     @classmethod
     def in_blocks(
@@ -109,11 +111,13 @@ def time_arms(
                 Progress("making_up" if plan.is_making_up else purpose, plan.seconds_left())
             )
             request, started = requests[due.category][due.input], pauses.clock()
+            rehearsed_before = lineup.seconds_rehearsed()
             generation, outputs = _run_in_steady_state(lineup, request, due.arms, pauses)
             timed = Timed(generation, lineup.digest(request, outputs), purpose)
             pauses.report(timed)
             gc.collect(0)
-            plan.record(timed, pauses.clock() - started)
+            rehearsing = lineup.seconds_rehearsed() - rehearsed_before
+            plan.record(timed, max(pauses.clock() - started - rehearsing, 0), rehearsing)
     if pauses.seconds:
         report(
             Note(f"The run was paused for {pauses.seconds:.0f} s. That is in no time or budget.")

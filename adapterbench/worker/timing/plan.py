@@ -86,6 +86,7 @@ class Plan:
         self._done = Counter[str]()
         self._took: dict[str, float] = {}
         self._seconds = 0.0
+        self._wait_per_second = 1.0
         self._limit_s: float | None = None
         self._wanted = self._ask_the_goal()
 
@@ -142,13 +143,18 @@ class Plan:
     def is_making_up(self) -> bool:
         return self._limit_s is not None
 
-    def record(self, timed: Timed, seconds: float) -> None:
-        """`seconds` is all that the generation took, between the turns too."""
+    def record(self, timed: Timed, seconds: float, rehearsing: float = 0.0) -> None:
+        """Bills a generation.
+
+        `seconds` is all that it took, between the turns too. `rehearsing` is what untimed runs
+        took before it, which lengthens the wait and spends no budget.
+        """
         generation, category = timed.generation, timed.generation.category
         self.timed.append(timed)
         self._done[category] += 1
         self._took[category] = seconds
         self._seconds += seconds
+        self._wait_per_second = 1 + rehearsing / max(seconds, 1e-9)
         totals = {arm: max(generation.total(arm), 1e-9) for arm in generation.arms}
         costs = {arm: seconds * total / sum(totals.values()) for arm, total in totals.items()}
         for account in self._paying():
@@ -167,12 +173,12 @@ class Plan:
 
     def seconds_left(self) -> float | None:
         if self._limit_s is not None:
-            return self._limit_s - self._seconds
+            return (self._limit_s - self._seconds) * self._wait_per_second
         left = min(self._seconds_to_the_goal(), self._seconds_of_budget())
         if self._took:
             # The first round ends whatever the budget.
             left = max(left, fmean(self._took.values()) * (len(self._inputs) - len(self._took)))
-        return max(left, 0) if math.isfinite(left) else None
+        return max(left, 0) * self._wait_per_second if math.isfinite(left) else None
 
     def _seconds_to_the_goal(self) -> float:
         if not self._took:

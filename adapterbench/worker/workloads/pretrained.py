@@ -1,7 +1,6 @@
 """Loads a transformers model, and explains why when that fails."""
 
 import copy
-import os
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -20,6 +19,7 @@ from adapterbench.experiment.sources import base_setting
 from adapterbench.experiment.tasks import infer_task
 from adapterbench.worker.arms.quantizer import quantization_config
 from adapterbench.worker.devices import Device
+from adapterbench.worker.hub_kernels import hub_kernels_in_transformers
 
 
 def open_checkpoint(experiment: Experiment) -> "Checkpoint":
@@ -116,9 +116,7 @@ class Checkpoint:
         return device.native(dtype or torch.float32)
 
     def _hub_kernels(self) -> AbstractContextManager[object]:
-        """transformers would download kernels, and run them in place of some layers' own code."""
-        wanted = self.experiment.settings.use_kernels
-        return patch.dict(os.environ, USE_HUB_KERNELS="YES" if wanted else "NO")
+        return hub_kernels_in_transformers(self.experiment.settings.use_kernels)
 
     def _random_model(
         self, auto_class: Any, config: Any, arguments: dict[str, Any], device: Device

@@ -4,7 +4,9 @@ from support import IDS, ignore, logits_by_arm, run_here
 from transformers import AutoModelForCausalLM
 
 from adapterbench.experiment import load_one
+from adapterbench.worker.passes import rehearsals
 from adapterbench.worker.passes.bench import set_up
+from adapterbench.worker.passes.rehearsals import BRIEF_S
 from adapterbench.worker.passes.timing import time_once
 from adapterbench.worker.tensors import tensors_of, unique
 from benchmarks.small_model import DORA, LORA, PREFIX
@@ -59,11 +61,14 @@ def test_each_generation_runs_on_new_copies_over_the_same_weights(experiment):
 
 
 @pytest.mark.parametrize(("last_took", "calls"), [(0.01, 8), (1.0, 4)])
-def test_a_brief_generation_first_runs_untimed_on_its_copies(experiment, last_took, calls):
+def test_a_brief_generation_first_runs_untimed_on_its_copies(
+    experiment, monkeypatch, last_took, calls
+):
+    monkeypatch.setattr(rehearsals, "BRIEF_S", BRIEF_S)
     seen = []
     with set_up(load_one(experiment()), ignore) as bench:
         bench.arms[0].model.register_forward_pre_hook(lambda model, args: seen.append(model))
-        bench.last_run["short"] = {"prefill": [[last_took]]}
+        bench.rehearsals.last_run["short"] = {"prefill": [[last_took]]}
         generation, _ = time_once(bench, bench.requests["short"][0])
     assert (len(seen), len(set(seen)), generation.steps) == (calls, 1, 4)
 

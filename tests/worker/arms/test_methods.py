@@ -40,6 +40,7 @@ def test_the_docs_list_every_experiment():
     assert [f for f in SHIPPED if f"`{f.parent.name}/{f.name}`" not in table] == []
 
 
+@pytest.mark.slow
 @each_shipped
 def test_a_shipped_adapter_runs_sliced_in_batches_with_beams(experiment, finely_sliced, folder):
     config = config_of(folder)
@@ -54,6 +55,7 @@ def test_a_shipped_adapter_runs_sliced_in_batches_with_beams(experiment, finely_
 
 
 # X-LoRA's experts are saved apart, and have a test of their own.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "folder", [f for f in SHIPPED if f.parent.name != "xlora"], ids=experiment_name
 )

@@ -2,15 +2,12 @@ import hashlib
 import json
 import pickle
 import shutil
-import subprocess
-import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import peft
 import pytest
 import torch
 from checkpoints import edit_config, save_adapter
+from fake_hub import QuietHandler, serving_as_the_hub
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file, save_file
 from support import IDS, QUICK, logits_by_arm, run_here, screen_of
@@ -68,7 +65,6 @@ def test_a_named_base_replaces_the_trained_one_and_its_revision(trained):
     assert (settings.model_id, settings.revision) == ("owner/other", None)
 
 
-@pytest.mark.usefixtures("in_process")
 def test_a_trainer_checkpoint_runs_as_it_is(tiny_model, suite, cli):
     arguments = TrainingArguments("out", max_steps=1, save_steps=1, report_to=[], use_cpu=True)
     Trainer(
@@ -173,7 +169,7 @@ def hub(trained, tmp_path, monkeypatch):
 
     limited = []
 
-    class Files(BaseHTTPRequestHandler):
+    class Files(QuietHandler):
         def do_HEAD(self):
             file, known = trained[0] / self.path.rpartition("/")[2], "/owner/lora/" in self.path
             body = file.read_bytes() if known and file.is_file() else b""
@@ -191,50 +187,32 @@ def hub(trained, tmp_path, monkeypatch):
         def do_GET(self):
             self.wfile.write(self.do_HEAD())
 
-        def log_message(self, *arguments):
-            pass
-
-    with HTTPServer(("127.0.0.1", 0), Files) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setenv("HF_ENDPOINT", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    with serving_as_the_hub(Files, monkeypatch, tmp_path / "cache"):
         yield limited
-        server.shutdown()
-
-
-def in_a_fresh_process(folder):
-    """The hub's client reads its address when it is imported."""
-    code = (
-        "import sys, time; time.sleep = lambda seconds: None\n"
-        "from adapterbench.experiment import load_one\n"
-        "found = load_one(sys.argv[1]); print(found.settings.revision, found.warnings)"
-    )
-    done = subprocess.run([sys.executable, "-c", code, folder], capture_output=True, text=True)
-    return done.stdout or done.stderr.splitlines()[-1]
 
 
 def test_a_revision_that_the_hub_lacks_gives_way_to_the_default(hub, trained, tiny_model):
     shutil.copy(tiny_model / "config.json", trained[0])
     edit_config(trained[0], base_model_name_or_path="owner/lora", revision="unsloth")
-    said = in_a_fresh_process(trained[0])
-    assert said.startswith("None ")
-    assert 'owner/lora has no "unsloth", so its default revision is used' in said
+    found = load_one(trained[0])
+    assert found.settings.revision is None
+    assert 'owner/lora has no "unsloth", so its default revision is used' in found.warnings[0]
     edit_config(trained[0], revision="v2")
-    assert in_a_fresh_process(trained[0]) == "v2 []\n"
+    found = load_one(trained[0])
+    assert (found.settings.revision, list(found.warnings)) == ("v2", [])
 
 
-def test_a_rate_limit_on_the_tokenizer_is_not_its_absence(hub, experiment):
+def test_a_rate_limit_on_the_tokenizer_is_not_its_absence(hub, experiment, monkeypatch):
+    monkeypatch.setattr("time.sleep", lambda seconds: None)
     hub.append("tokenizer_config.json")
-    said = in_a_fresh_process(experiment(name="mine/hub", adapter_id="owner/lora"))
-    assert "the hub limits your requests" in said
+    with pytest.raises(InputError, match="the hub limits your requests"):
+        load_one(experiment(name="mine/hub", adapter_id="owner/lora"))
 
 
-def test_adapter_id_names_a_hub_adapter(hub, experiment, spawn):
+def test_adapter_id_names_a_hub_adapter(hub, experiment, cli):
     folder = without_model_id(experiment(name="mine/hub", adapter_id="owner/lora"))
-    out, err = spawn(folder, "--json").communicate()
-    meta = json.loads(out)["results"][0]["meta_info"]
-    assert (meta["adapter_weights"], meta["adapter_revision"]) == ("trained", "c" * 40), err
+    meta = cli(folder, "--json").json()["results"][0]["meta_info"]
+    assert (meta["adapter_weights"], meta["adapter_revision"]) == ("trained", "c" * 40)
 
 
 @pytest.mark.parametrize("setting", ["adapter_id", "dataset"])
@@ -245,25 +223,22 @@ def test_what_the_hub_lacks_is_one_message(hub, experiment, spawn, setting):
     assert '"owner/none" is no local' in err
 
 
-def test_check_leaves_a_hub_adapters_weights_on_the_hub(hub, experiment, spawn, tmp_path):
-    run = spawn("check", without_model_id(experiment(name="mine/hub", adapter_id="owner/lora")))
-    out, err = run.communicate()
-    assert (run.returncode, "0 errors" in out) == (0, True), out + err
+def test_check_leaves_a_hub_adapters_weights_on_the_hub(hub, experiment, cli, tmp_path):
+    run = cli("check", without_model_id(experiment(name="mine/hub", adapter_id="owner/lora")))
+    assert (run.code, "0 errors" in run.out) == (0, True), run.out + run.err
     fetched = {file.name for file in tmp_path.glob("**/snapshots/*/*")}
     assert fetched == {"adapter_config.json"}
 
 
-def test_compare_takes_a_hub_adapter_beside_a_folder(hub, trained, spawn):
+def test_compare_takes_a_hub_adapter_beside_a_folder(hub, trained, cli):
     same_work = [f"--set={key}={value}" for key, value in QUICK.items()]
     prompts = f"--set=prompts_file={trained[0] / 'prompts.json'}"
-    out, err = spawn(
-        "compare", trained[0], "owner/lora", *same_work, prompts, "--json"
-    ).communicate()
-    local, fetched = json.loads(out)["candidates"]
+    run = cli("compare", trained[0], "owner/lora", *same_work, prompts, "--json")
+    local, fetched = run.json()["candidates"]
     assert (fetched["name"], fetched["adapter_size_mb"]) == (
         "owner/lora",
         local["adapter_size_mb"],
-    ), err
+    )
 
 
 def test_an_adapter_beside_the_base_stays_out_of_it(trained, tiny_model, tmp_path, experiment):
@@ -300,9 +275,7 @@ def test_two_target_parameters_of_one_module_both_count(experiment, tiny_model, 
     assert added == sum(tensor.numel() for tensor in saved)
 
 
-def test_an_alpha_of_zero_and_another_rank_are_named_as_the_cause(
-    experiment, tiny_model, cli, in_process
-):
+def test_an_alpha_of_zero_and_another_rank_are_named_as_the_cause(experiment, tiny_model, cli):
     folder = save_adapter(experiment(), tiny_model, peft.LoraConfig())
     assert (
         "lora_alpha is 0, which switches them off" in cli(folder, "--set=adapter.lora_alpha=0").said

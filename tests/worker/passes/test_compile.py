@@ -22,7 +22,13 @@ def traced_only(monkeypatch):
     torch.compiler.reset()
 
 
-def test_a_compiled_run_is_quiet_and_reports_compiling_apart(experiment, cli, suite):
+@pytest.mark.slow
+@pytest.mark.real_workers
+def test_a_compiled_run_is_quiet_and_reports_compiling_apart(experiment, cli, suite, monkeypatch):
+    # Most of the C++ compiler's time would go to the headers of vector instructions.
+    monkeypatch.setenv("ATEN_CPU_CAPABILITY", "default")
+    monkeypatch.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")
+    monkeypatch.setenv("TORCHINDUCTOR_CPP_CACHE_PRECOMPILE_HEADERS", "0")
     options = {"prompts": {"short": ["Hi there"]}, "max_new_tokens": 1, "arms": ["control"]}
     run = cli(experiment(torch_compile=True, **options))
     assert run.code == 0, run.err
@@ -33,6 +39,7 @@ def test_a_compiled_run_is_quiet_and_reports_compiling_apart(experiment, cli, su
     assert all(arm.compile.time > 0 for arm in arms.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_all_arms_are_compiled_before_timing(experiment, traced_only, monkeypatch, cache):
     adapter, calls = LORA | {"init_lora_weights": False}, []
@@ -48,6 +55,7 @@ def test_all_arms_are_compiled_before_timing(experiment, traced_only, monkeypatc
     assert texts[0] == texts[1]
 
 
+@pytest.mark.slow
 def test_graph_breaks_are_counted_for_their_arm(experiment, traced_only):
     options = {"prompts": {"short": ["Hi there"]}, "max_new_tokens": 1, "arms": ["adapter"]}
     adapter = {"peft_type": "POLY", "target_modules": ["q_proj"]}

@@ -174,6 +174,7 @@ def test_measuring_for_real_gives_figures_or_a_reason(experiment):
     assert energy.arms["base"].joules > 0 if energy.source else "estimate" in energy.reason
 
 
+@pytest.mark.slow
 def test_an_estimate_is_labelled_and_attempts_no_connection(experiment, monkeypatch, suite, cli):
     attempts = []
 

@@ -6,11 +6,12 @@ import peft
 import pytest
 import torch
 import transformers as hf
-from checkpoints import LABEL_ROWS, nudged, plain_matches, train_labeller, write_rows
-from support import QUICK, screen_of
+from checkpoints import nudged, write_rows
+from support import QUICK, screen_of, without_ram
 
 import adapterbench
 from adapterbench.worker.workloads.answering import AnsweringInText
+from benchmarks.small_labeller import LABEL_ROWS, plain_matches, train_labeller
 
 BRIEF = QUICK | {"num_inference_runs": 1, "max_new_tokens": 2}
 
@@ -24,7 +25,8 @@ def loaded(base, folder, auto_class=hf.AutoModelForCausalLM):
     return model, hf.AutoTokenizer.from_pretrained(base)
 
 
-def test_a_run_gives_what_a_plain_script_does(labellers, tiny_model, in_process):
+@pytest.mark.replayed
+def test_a_run_gives_what_a_plain_script_does(labellers, tiny_model):
     result = run(labellers / "worse", labellers / "eval.jsonl")
     info, expected = result.generation_info, plain_matches(*loaded(tiny_model, labellers / "worse"))
     assert info.matches.correct == {"base": [0] * 48, "adapter": expected, "merged": expected}
@@ -37,9 +39,7 @@ def test_a_run_gives_what_a_plain_script_does(labellers, tiny_model, in_process)
 
 
 @pytest.mark.parametrize("method", [peft.LoraConfig, peft.PromptTuningConfig])
-def test_generating_in_batches_changes_no_answer(
-    method, tiny_model, suite, in_process, monkeypatch
-):
+def test_generating_in_batches_changes_no_answer(method, tiny_model, suite, monkeypatch):
     """Each row's answer is what the model gives alone, and none is settled by reading it."""
     options = {"num_virtual_tokens": 3} if method is peft.PromptTuningConfig else {}
     base = hf.AutoModelForCausalLM.from_pretrained(tiny_model)
@@ -54,7 +54,7 @@ def test_generating_in_batches_changes_no_answer(
         assert wrong.given == tokenizer.decode(made).strip().partition("\n")[0].strip()
 
 
-def test_a_chat_answer_ends_with_its_turn(tiny_model, suite, in_process):
+def test_a_chat_answer_ends_with_its_turn(tiny_model, suite):
     model = shutil.copytree(tiny_model, suite / "chat")
     tokenizer = hf.AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = (
@@ -69,7 +69,7 @@ def test_a_chat_answer_ends_with_its_turn(tiny_model, suite, in_process):
     assert result.generation_info.matches.correct["adapter"] == [1, 1, 0] * 16
 
 
-def test_long_answers_cost_no_generation(labellers, suite, in_process, monkeypatch):
+def test_long_answers_cost_no_generation(labellers, suite, monkeypatch):
     monkeypatch.delattr(AnsweringInText, "generate_answers")
     rows = [{"prompt": "Tell me.", "completion": " Well, so." * 9}] * 3
     result = run(labellers / "good", write_rows(suite / "d.jsonl", rows))
@@ -78,7 +78,7 @@ def test_long_answers_cost_no_generation(labellers, suite, in_process, monkeypat
     assert "There is no exact match, which says nothing of" in " ".join(result.run_info.warnings)
 
 
-def test_forgetting_on_the_users_text(labellers, tiny_model, suite, in_process):
+def test_forgetting_on_the_users_text(labellers, tiny_model, suite):
     text = "The tide comes in twice a day.\nThen it goes out."
     (suite / "own.txt").write_bytes(text.replace("\n", "\r\n\r\n").encode("utf-16"))
     found = run(labellers / "good", labellers / "eval.jsonl", general_text="own.txt")
@@ -100,7 +100,7 @@ def test_a_model_in_memory(labellers, tiny_model):
     assert result.generation_info.quality["adapter"].exact_match == 1
 
 
-def test_a_classifiers_labels(models, suite, in_process):
+def test_a_classifiers_labels(models, suite):
     base = hf.AutoModelForSequenceClassification.from_pretrained(models / "classifier")
     model = nudged(peft.get_peft_model(base, peft.LoraConfig(task_type="SEQ_CLS")))
     model.save_pretrained("a")
@@ -118,9 +118,10 @@ def test_a_classifiers_labels(models, suite, in_process):
     assert '"spam" is none of the model\'s labels' in " ".join(unknown.run_info.warnings)
 
 
-def test_diff_fails_a_worse_retrain_alone(labellers, cli, in_process):
+@pytest.mark.replayed
+def test_diff_fails_a_worse_retrain_alone(labellers, cli):
     for name, folder in {"good": "good", "again": "good", "worse": "worse"}.items():
-        result = run(labellers / folder, labellers / "eval.jsonl")
+        result = without_ram(run(labellers / folder, labellers / "eval.jsonl"))
         result.run_info.duration = len(name)
         result.save(f"{name}.json")
 
@@ -143,7 +144,8 @@ def test_diff_fails_a_worse_retrain_alone(labellers, cli, in_process):
     assert "No new result has the figure" in diff("good", "blind", "--min-exact-match=0.5").err
 
 
-def test_compare_chooses_and_gates_by_exact_match(labellers, scoring, cli, in_process):
+@pytest.mark.replayed
+def test_compare_chooses_and_gates_by_exact_match(labellers, scoring, cli):
     def compare(first, second, *flags):
         return cli("compare", labellers / first, labellers / second, *scoring, "--json", *flags)
 
@@ -158,13 +160,13 @@ def test_compare_chooses_and_gates_by_exact_match(labellers, scoring, cli, in_pr
     assert compare("good", "good", "--min-exact-match=0.9", "--set=quality=false").code == 1
 
 
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
-def test_in_llama_cpp(labellers, in_process):
+@pytest.mark.llama_cpp
+def test_in_llama_cpp(labellers):
     result = run(labellers / "worse", labellers / "eval.jsonl", engine="llama.cpp", gguf_type="f16")
     assert result.generation_info.matches.correct == {"base": [0] * 48, "adapter": [1, 1, 0] * 16}
 
 
-def test_in_8_bits_each_answer_is_generated_alone(labellers, suite, in_process, monkeypatch):
+def test_in_8_bits_each_answer_is_generated_alone(labellers, suite, monkeypatch):
     sizes, generate = [], AnsweringInText.generate_answers
 
     def counted(self, model, questions):

@@ -42,14 +42,16 @@ def test_a_planted_allocation_shows_in_its_arm_alone(experiment, monkeypatch, ar
 
     if "polled" in how:
         monkeypatch.setattr(highwater, "reset_mark", lambda: False)
-    found = peaks(experiment(arms=["adapter", "merged", "control"]), plant)
+    brief = {"prompts": {"short": ["Hi there"]}, "max_new_tokens": 2}
+    found = peaks(experiment(arms=["adapter", "merged", "control"], **brief), plant)
     extra = {name: peak.ram - found["base"].ram for name, peak in found.items()}
     assert extra == pytest.approx(dict.fromkeys(found, 0) | {arm: 256}, abs=16)
 
 
 def test_weights_that_only_another_arm_holds_are_not_billed(experiment, tmp_path):
     model = save_small_model(tmp_path / "wide", hidden_size=1024, intermediate_size=2048)
-    found = peaks(experiment(LORA | {"target_modules": "all-linear"}, model=model))
+    adapter = LORA | {"target_modules": "all-linear"}
+    found = peaks(experiment(adapter, model=model, prompts={"short": ["Hi"]}))
     assert found["base"].process_ram - found["base"].ram == pytest.approx(146, abs=3)
     assert found["merged"].ram == pytest.approx(found["base"].ram, abs=16)
 
@@ -71,10 +73,13 @@ def test_only_one_arm_runs_at_a_time(experiment):
     assert log == [("base", 8), ("adapter", 8), ("base", 64), ("adapter", 64)]
 
 
+@pytest.mark.slow
+@pytest.mark.real_workers
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_each_arm_is_measured_in_a_process_of_its_own(experiment, tmp_path):
     model = save_small_model(tmp_path / "wide", hidden_size=1024, intermediate_size=2048)
     settings = {"quality": False, "num_inference_runs": 1, "num_threads": 2}
+    settings |= {"prompts": {"short": ["Hi there"]}}
     folder = experiment(LORA | {"target_modules": "all-linear"}, model=model, **settings)
     result = run_experiment(load_one(folder), job="jobs:measure_with_a_hoarding_adapter").result
     memory, arms = result.generation_info.memory, result.generation_info.arms

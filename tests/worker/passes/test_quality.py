@@ -7,7 +7,8 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support import run_here, screen_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from adapterbench.worker.passes.quality import difference_between
+from adapterbench.worker.passes.gaps import difference_between
+from adapterbench.worker.passes.in_float32 import InFloat32
 from adapterbench.worker.workloads.text_generation import TextGeneration
 from benchmarks.small_model import LORA
 
@@ -114,6 +115,25 @@ def test_half_precision_is_judged_by_its_own_rounding(experiment, dtype):
     assert "Merging" not in "".join(result.run_info.warnings)
     pissa = run_here(experiment(LORA | {"init_lora_weights": "pissa"}, dtype=dtype))
     assert pissa.generation_info.quality["adapter"].unchanged
+
+
+@pytest.mark.parametrize("is_measurable", [True, False])
+def test_half_precision_hides_no_quantization(experiment, monkeypatch, is_measurable):
+    if not is_measurable:
+        monkeypatch.setattr(InFloat32, "__torch_dispatch__", lambda *_: torch.empty(2**60))
+    result = run_here(experiment(dtype="bfloat16", arms=["adapter", "merged-8bit"]))
+    quality = result.generation_info.quality
+    assert quality["adapter"].unchanged is True
+    assert quality["merged-8bit"].against_adapter.unchanged is (False if is_measurable else None)
+    assert ("run it with --set dtype=float32" in screen_of(result)) is not is_measurable
+
+
+def test_in_float32_a_model_gives_what_its_widened_copy_does(tiny_model, ids):
+    half = AutoModelForCausalLM.from_pretrained(tiny_model, dtype="bfloat16")
+    with torch.no_grad(), InFloat32():
+        logits = half(ids).logits
+    assert {weight.dtype for weight in half.parameters()} == {torch.bfloat16}
+    assert torch.allclose(logits, half.float()(ids).logits, atol=1e-6)
 
 
 @pytest.mark.parametrize(("furthest", "mean", "unchanged"), [(12, 0.4, True), (46, 3, False)])

@@ -16,7 +16,7 @@ from adapterbench.worker.timing.in_process import InProcess
 
 
 @pytest.fixture
-def machine(monkeypatch, in_process):
+def machine(monkeypatch):
     """A step takes a second. `waits` gives what each slice in turn loses to other work."""
     from adapterbench.worker.passes import bench
 

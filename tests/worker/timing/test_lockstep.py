@@ -6,6 +6,7 @@ import pytest
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.studies.calibrate.planted import plant
 from adapterbench.worker.arms import Arm
+from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.in_process import InProcess
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.turns import Request
@@ -75,9 +76,12 @@ def test_run_pairing_takes_whole_generations():
 def test_queued_work_is_billed_to_the_arm_that_queued_it():
     clock, queue = Clock(), []
 
-    def synchronize():
-        clock.now += sum(queue)
-        queue.clear()
+    class Accelerator(Device):
+        kind = "mps"
+
+        def synchronize(self):
+            clock.now += sum(queue)
+            queue.clear()
 
     def queueing(seconds):
         def run(callbacks):
@@ -89,7 +93,7 @@ def test_queued_work_is_billed_to_the_arm_that_queued_it():
         return run
 
     jobs = {"a": queueing(1), "b": queueing(5)}
-    times, _ = in_lockstep(jobs, synchronize=synchronize, clock=clock)
+    times, _ = in_lockstep(jobs, device=Accelerator(), clock=clock)
     assert times == {"prefill": {"a": [[1, 2]], "b": [[5, 10]]}}
 
 

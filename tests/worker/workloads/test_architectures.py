@@ -113,6 +113,7 @@ def train(suite, tiny_model):
     return save
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_a_trained_lora_runs_as_in_plain_peft(train, name):
     folder, expected = train(name)

@@ -10,6 +10,7 @@ import soundfile
 import torch
 from PIL import Image
 from support import ignore, run_here, screen_of
+from tiny_models import TASKS
 from transformers import GPT2Config
 
 import adapterbench
@@ -25,16 +26,6 @@ from benchmarks.planted_peft import LORA_LAYER, copy_peft, scaling_the_update
 from benchmarks.tasks import plant_inside
 
 PROMPTS = {"short": ["Hi there", "Go on"]}
-DIFFUSION = {"random_weights": True, "image_size": 32, "num_inference_steps": 3}
-TASKS = {
-    "t5": ("seq2seq", ["q", "v"], {}),
-    "vlm": ("image-text-to-text", ["q_proj"], {}),
-    "whisper": ("speech-to-text", ["q_proj"], {"prompts_file": None}),
-    "bert": ("forward", ["query"], {}),
-    "classifier": ("forward", ["value"], {}),
-    "vit": ("forward", ["v_proj"], {"prompts_file": None}),
-    "pipeline": ("text-to-image", ["to_q", "to_v"], DIFFUSION | {"max_new_tokens": 16}),
-}
 
 
 @pytest.fixture
@@ -282,6 +273,7 @@ def test_a_missing_extra_names_its_command(task, monkeypatch):
         run_here(task("pipeline"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "phase"),
     [("t5", "encoder"), ("vlm", "vision"), ("classifier", "forward"), ("pipeline", "denoising")],
@@ -289,7 +281,8 @@ def test_a_missing_extra_names_its_command(task, monkeypatch):
 def test_every_task_can_be_explained_and_served(task, model, phase):
     # PEFT takes each tile of an image for a row of the batch.
     whole = {"image_splitting": False} if model == "vlm" else {}
-    folder = task(model, adapter_counts=[1, 2], num_inference_runs=2, **whole)
+    brief = {"prompts": {"short": ["Hi there"]}, "num_inference_runs": 2}
+    folder = task(model, adapter_counts=[1, 2], **brief, **whole)
     result = run_here(folder, "explain")
     split = result.explanation.phases[phase]
     assert split.extra_per_unit.flops > 0 and split.by_module_type and split.by_layer
@@ -308,8 +301,9 @@ def test_every_task_can_be_explained_and_served(task, model, phase):
         assert mixed.against_alone.unchanged and not mixed.against_uniform.unchanged
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", TASKS)
-def test_every_task_can_be_compared(task, in_process, suite, model):
+def test_every_task_can_be_compared(task, suite, model):
     first = shutil.copytree(task(model, num_inference_runs=2), suite / "first")
     config = json.loads((first / "adapter_config.json").read_text()) | {"use_dora": True}
     result = adapterbench.compare([first, task(model, config, num_inference_runs=2)])
@@ -343,10 +337,11 @@ def test_prompt_tokens_in_other_tasks(task, model, lengths):
         assert "prompt_tokens: has no effect" in result.run_info.warnings[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["t5", "vlm", "classifier", "pipeline"])
-def test_every_task_shows_a_change_to_peft(task, in_process, cli, tmp_path, model):
+def test_every_task_shows_a_change_to_peft(task, cli, tmp_path, model):
     new = copy_peft(tmp_path / "new", {LORA_LAYER: scaling_the_update(1.02)})
-    folder, old = task(model, num_inference_runs=1), Path(peft.__file__).parent
+    folder, old = task(model, prompts={"short": ["Hi there"]}), Path(peft.__file__).parent
     [change] = cli("versions", folder, "--old", old, "--new", new, "--json").json()["experiments"]
     assert (change["outputs_equal"], change["outputs"]["merged"]["unchanged"]) == (False, True)
     assert change["phases"] and not change["error"]

@@ -137,9 +137,9 @@ def test_a_prompt_is_cut_to_fit_with_output_and_virtual_tokens(experiment):
 def test_steps_larger_than_the_cache_are_sliced(
     experiment, tmp_path, monkeypatch, adapter, pairing, count
 ):
-    folder = experiment(
-        adapter, model=save_small_model(tmp_path / "deep", num_hidden_layers=6), pairing=pairing
-    )
+    model = save_small_model(tmp_path / "deep", num_hidden_layers=6)
+    brief = {"prompts": {"short": ["Hi there"]}, "num_inference_runs": 1, "quality": False}
+    folder = experiment(adapter, model=model, pairing=pairing, **brief)
     whole = first_sample(run_here(folder))
     assert whole.individual_runs[0].slice_times is None
     # A block of this model holds 148 KB, so two of them now outgrow the cache.

@@ -1,0 +1,173 @@
+"""How far one model's outputs lie from another's, and whether rounding alone explains that."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from adapterbench.analysis.raw import significant
+from adapterbench.schema.sections import OutputDifference
+from adapterbench.worker.arms.sharing import shared_copy
+from adapterbench.worker.passes.in_float32 import InFloat32
+from adapterbench.worker.workloads.interface import Workload
+
+# How far rounding alone can move the furthest value, as a share of the largest. In float32, summing
+# in another order does about a tenth of this. Half precision goes by its own epsilon.
+_FLOAT32_ROUNDING = 1e-4
+_EPSILONS = 8
+# Through the default model's 30 layers, rounding moves the mean logit by half an epsilon, and the
+# furthest of millions by up to 30.
+_EPSILONS_OF_LOGITS = 32
+# Two models that each round lie further apart than one does from float32, and merging rounds the
+# weights too. The furthest value scatters more than the mean.
+_MEAN_ROUNDINGS, _FURTHEST_ROUNDINGS = 2, 4
+ROWS_AT_ONCE = 32
+PREDICTIONS = ("tokens", "labels")
+
+
+class Gap:
+    """How far one arm's rows lie from another's, summed over the inputs so far."""
+
+    def __init__(self, workload: Workload, in_float32: bool = False) -> None:
+        self._predicts = workload.output in PREDICTIONS
+        self._epsilon = (
+            torch.finfo(torch.float32).eps if in_float32 else rounding_of(workload.model)
+        )
+        self._sums: dict[str, float] = defaultdict(float)
+        self._count, self._largest, self._scale = 0, 0.0, 0.0
+
+    def add(self, rows: Tensor, reference: Tensor) -> None:
+        # An adapter with added tokens has more logits than a base without them.
+        rows, reference = rows[:, : reference.shape[1]], reference[:, : rows.shape[1]]
+        for pair in zip(rows.split(ROWS_AT_ONCE), reference.split(ROWS_AT_ONCE), strict=True):
+            ours, other = (
+                t.to(reference.device).float() if self._predicts else t.cpu().double() for t in pair
+            )
+            # Some models rule tokens out with minus infinity, in both arms alike.
+            apart = torch.where(ours == other, 0, ours - other).abs()
+            for key, by_row in (_of_logits if self._predicts else _of_vectors)(ours, other, apart):
+                self._sums[key] += float(by_row.sum())
+            self._count += len(ours)
+            self._largest = max(self._largest, float(apart.max()))
+            scale = other.amax(-1) if self._predicts else other
+            self._scale = max(self._scale, float(scale.abs().max()))
+
+    @property
+    def furthest(self) -> float:
+        """The largest difference, as a share of the largest value."""
+        return self._largest / max(self._scale, 1e-30)
+
+    @property
+    def mean(self) -> float:
+        """The mean difference: of logits as a share of the largest, of vectors as of their norm."""
+        if self._predicts:
+            return self._sums["mean_logit_difference"] / self._count / max(self._scale, 1e-30)
+        return self._sums["relative_difference"] / self._count
+
+    @property
+    def is_finite(self) -> bool:
+        return self._count > 0 and math.isfinite(sum(self._sums.values()))
+
+    @property
+    def may_be_rounding(self) -> bool:
+        """Whether it is more than float32 would explain, and no more than its own dtype might."""
+        if not self.is_finite or self._is_within_limits_of(torch.finfo(torch.float32).eps):
+            return False
+        return self._is_within_limits_of(self._epsilon)
+
+    def difference(self) -> OutputDifference:
+        """Returns the figures, with `unchanged` by the most that the dtype's rounding might do."""
+        if not self.is_finite:
+            return OutputDifference()
+        means: dict[str, Any] = {k: significant(v / self._count) for k, v in self._sums.items()}
+        if self._predicts:
+            means["kl_divergence"] = max(means["kl_divergence"], 0)
+            means["max_logit_difference"] = significant(self._largest)
+        return OutputDifference(**means, unchanged=self._is_within_limits_of(self._epsilon))
+
+    def difference_given(self, rounding: "Gap | None") -> OutputDifference:
+        """Returns the figures, with `unchanged` by the rounding that `measure_rounding` found.
+
+        The limits of half precision are wide enough to hide a real change. So where the rounding
+        is not known, a gap within them is neither changed nor unchanged.
+        """
+        found = self.difference()
+        if not self.may_be_rounding:
+            return found
+        if rounding is None:
+            found.unchanged = None
+        else:
+            found.unchanged = (
+                self.mean <= _MEAN_ROUNDINGS * rounding.mean
+                and self.furthest <= _FURTHEST_ROUNDINGS * rounding.furthest
+            )
+        return found
+
+    def _is_within_limits_of(self, epsilon: float) -> bool:
+        epsilons = _EPSILONS_OF_LOGITS if self._predicts else _EPSILONS
+        if self.furthest > max(_FLOAT32_ROUNDING, epsilons * epsilon):
+            return False
+        # Rounding leaves most logits far closer than the furthest. A real change need not.
+        return not self._predicts or self.mean <= max(_FLOAT32_ROUNDING / _EPSILONS, epsilon)
+
+
+def measure_rounding(workload: Workload, model: nn.Module, examples: Sequence[Any]) -> Gap | None:
+    """Returns the gap between a model and itself in float32, or None if it cannot run so.
+
+    An adapter that insists on its dtype, as a LoRA on fused experts does, gets its base's.
+    """
+    # bitsandbytes recasts the biases of a model that it runs, so these are copies.
+    own = _gap_to_float32(workload, shared_copy(model), examples)
+    return own or _gap_to_float32(workload, shared_copy(workload.model), examples)
+
+
+def _gap_to_float32(workload: Workload, model: nn.Module, examples: Sequence[Any]) -> Gap | None:
+    gap = Gap(workload)
+    for example in examples:
+        rounded = workload.predict(model, example)
+        try:
+            with InFloat32():
+                exact = workload.predict(model, example)
+        except (RuntimeError, ValueError):
+            return None
+        gap.add(rounded, exact)
+    return gap if gap.is_finite else None
+
+
+def rounding_of(model: nn.Module) -> float:
+    """Returns the epsilon of the coarsest dtype that a model computes in."""
+    kinds = {tensor.dtype for tensor in model.parameters() if tensor.is_floating_point()}
+    kinds |= {getattr(layer, "compute_dtype", None) or torch.float32 for layer in model.modules()}
+    return max(torch.finfo(kind).eps for kind in kinds)
+
+
+def difference_between(workload: Workload, rows: Tensor, reference: Tensor) -> OutputDifference:
+    gap = Gap(workload)
+    gap.add(rows, reference)
+    return gap.difference()
+
+
+def while_alike(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
+    """Cuts the logits of two generations after the first step at which they choose differently.
+
+    Rounding can tip a near tie, after which the two go on with different texts.
+    """
+    same = [bool(a.argmax() == b.argmax()) for a, b in zip(one, other, strict=False)]
+    steps = [*same, False].index(False) + 1
+    return one[:steps], other[:steps]
+
+
+def _of_logits(ours: Tensor, other: Tensor, apart: Tensor) -> Iterator[tuple[str, Tensor]]:
+    log_other = other.log_softmax(-1)
+    terms = log_other.exp() * (log_other - ours.log_softmax(-1))
+    yield "kl_divergence", torch.where(other == -math.inf, 0, terms)
+    yield "top1_agreement", ours.argmax(-1) == other.argmax(-1)
+    yield "mean_logit_difference", apart.mean(-1)
+
+
+def _of_vectors(ours: Tensor, other: Tensor, apart: Tensor) -> Iterator[tuple[str, Tensor]]:
+    yield "cosine_similarity", torch.cosine_similarity(ours, other)
+    yield "relative_difference", apart.norm(dim=1) / other.norm(dim=1).clamp(1e-30)

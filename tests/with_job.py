@@ -1,0 +1,12 @@
+"""The command line, with a job of jobs.py in place of the engine's: `with_job.py JOB ARGUMENTS`."""
+
+import sys
+
+from adapterbench import runner
+from adapterbench.cli import main
+
+if __name__ == "__main__":
+    job, *arguments = sys.argv[1:]
+    supervise = runner.supervise
+    runner.supervise = lambda _, *rest: supervise(f"jobs:{job}", *rest)
+    main(arguments)
