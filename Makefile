@@ -10,7 +10,7 @@ ifeq ($(shell uname -s)$(shell command -v nvidia-smi; command -v rocm-smi; comma
 CPU_TORCH ?= https://download.pytorch.org/whl/cpu
 endif
 
-.PHONY: run test test-all test-gpu test-oldest test-floors
+.PHONY: run test test-all test-main test-gpu test-oldest test-floors
 .PHONY: gpu-check gpu-check-pretend lint format schemas setup
 
 run: $(READY)
@@ -19,12 +19,16 @@ run: $(READY)
 test: lint
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
-# `make test test-all` runs the quick tests only once.
-test-all: lint test-gpu test-oldest
-	$(BIN)/python -m pytest -n 2 $(if $(filter test,$(MAKECMDGOALS)),-m slow)
+# The main tests run beside the other parts, and each part prints when it is done.
+test-all: $(READY)
+	@$(MAKE) --jobs=2 $(filter --output-sync,$(addprefix --,$(.FEATURES))) test-main lint test-gpu test-oldest
+
+# The quick tests, and the slow ones: every method, compiling, the browser and llama.cpp.
+test-main: $(READY)
+	$(BIN)/python -m pytest -n 2 $(ONLY)
 
 test-gpu: $(READY)
-	PRETEND_CARDS=2 $(PRETENDING) -m pytest -n 2 tests/on_a_gpu
+	PRETEND_CARDS=2 $(PRETENDING) -m pytest tests/on_a_gpu
 
 test-oldest: $(READY) .venv/peft-$(OLDEST)
 	PYTHONPATH=$(CURDIR)/.venv/peft-$(OLDEST) $(BIN)/python -m pytest tests/oldest_peft

@@ -35,9 +35,13 @@ def succeed(experiment, report):
 def replay(experiment, report):
     """Reports the events in $RECORDING. Without a time budget, it repeats the samples for ever."""
     events = pickle.loads(Path(os.environ["RECORDING"]).read_bytes())
+    is_first = True
     for event in events:
         while isinstance(event, Timed) and experiment.settings.time_budget_s is None:
             report(event)
+            # The running file is written again whenever the stage changes.
+            report(Progress("making_up" if is_first else "timing"))
+            is_first = False
             time.sleep(0.01)
         report(event)
 

@@ -206,6 +206,7 @@ def test_any_text_stays_plain_in_markdown(text):
     assert texts == [text.replace("\\|", "\\ |"), "end", text]
 
 
+@pytest.mark.slow
 def test_diff_and_report_import_no_torch(suite):
     save("results", made_up("a"), made_up("b", 9))
     for arguments in (["diff", "results", "results"], ["report"]):

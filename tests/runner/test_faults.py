@@ -22,7 +22,12 @@ def timing(experiment, repository, spawn, suite, recording_for_workers):
     repository()
     run = spawn(folder, job="replay")
     running = suite / "temporary_results" / "lora--tiny.running.json"
-    wait_for(lambda: running.exists() and load(running).generation_info.sampling)
+
+    def has_samples():
+        result = running.exists() and load(running)
+        return result and result.generation_info.sampling and result.run_info.stage == "timing"
+
+    wait_for(has_samples)
     assert load(running).run_info.status == "running"
     [worker] = run.children()
     return run, worker

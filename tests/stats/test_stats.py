@@ -157,6 +157,7 @@ def test_verdict(value, variance, verdict):
     assert Estimate(value, variance, 20).verdict() == verdict
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("aim", [1.0, 2.0])
 def test_sampling_to_an_aim_keeps_coverage(aim):
     estimates, by_precision = [], 0

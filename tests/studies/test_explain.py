@@ -311,7 +311,9 @@ def test_it_is_saved_beside_the_run_with_a_trace(experiment, repository, suite, 
 
 @pytest.mark.parametrize("command", ["explain", "serving"])
 def test_a_study_that_is_cut_short_at_any_point_has_a_result(experiment, command):
-    study = as_study(experiment(adapter_counts=[1, 2]), command)
+    study = as_study(
+        experiment(adapter_counts=[1, 2], prompts={"a": ["Hi"], "b": ["Go on"]}), command
+    )
     measured = Measurements()
     for event in events_of(study):
         measured.add(event)

@@ -94,6 +94,7 @@ def test_a_config_alone_with_a_memory_limit(experiment, suite, cli):
     assert cli("fit", folder, "--memory", "0").code == 2
 
 
+@pytest.mark.slow
 def test_a_head_that_the_checkpoint_keeps_apart_is_counted(experiment, models, suite):
     config = json.loads((models / "t5/config.json").read_text())
     weights = []
@@ -178,6 +179,7 @@ def test_a_card_before_ampere_keeps_those_scores_in_half_precision(experiment, c
     assert "On a T4 or V100 it needs" in " ".join(screen_of(load(planned["path"])).split())
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_in_float32(experiment, suite, tiny_model):
     shape = {"hidden_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4, "vocab_size": 512}
     experts = {"moe_intermediate_size": 32, "num_experts": 8, "num_experts_per_tok": 2}
@@ -188,6 +190,7 @@ def test_a_mixture_of_experts_in_float32(experiment, suite, tiny_model):
     assert found.full_training.peak_mb == pytest.approx(arms["full"].peak_memory_mb, rel=0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("adapter", "dtype"),
     [(DORA, "bfloat16"), ({"peft_type": "VERA", "target_modules": ["q_proj"]}, "float32")],

@@ -19,6 +19,7 @@ from adapterbench.worker.passes.in_float32 import InFloat32
 from benchmarks.small_labeller import LABEL_ROWS, plain_matches, train_labeller
 
 IN_TORCH = "--llama-server=none"
+FEW_ANSWERS = "--set=answer_samples=3"
 FOUR_BITS = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
 
 
@@ -127,7 +128,7 @@ def test_few_examples_and_little_memory(ship, labellers):
 
 def test_forms_that_do_not_fit_together_run_in_groups(ship, labellers, monkeypatch):
     monkeypatch.setattr(Device, "free_bytes", lambda device: 1_700_000)
-    found = ship(labellers / "good", IN_TORCH)
+    found = ship(labellers / "good", IN_TORCH, FEW_ANSWERS)
     assert "groups, each with the base" in " ".join(found["warnings"])
     measured = [form for name, form in found["forms"].items() if not name.startswith("gguf")]
     assert all(None not in (form["overhead_pct"], form["exact_match"]) for form in measured)
@@ -137,6 +138,7 @@ def test_a_qlora(ship, labellers, tiny_model):
     found = ship(
         labellers / "good",
         IN_TORCH,
+        FEW_ANSWERS,
         "--set=use_4bit=true",
         "--write=out",
         "--form=merged-dequantized",
@@ -160,7 +162,7 @@ def test_what_does_not_apply_gets_a_line(ship, experiment, tiny_model):
         peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
         2,
     )
-    prefix = ship("prefix", IN_TORCH, "--write=out", "--form=adapter")
+    prefix = ship("prefix", IN_TORCH, FEW_ANSWERS, "--write=out", "--form=adapter")
     assert "no weight update to merge" in skipped(prefix)["merged-4bit"]
     assert "cannot convert" in skipped(prefix)["lora"]
     assert (prefix["forms"]["adapter-on-4bit"]["skipped"], prefix["write_error"]) == (None, None)
@@ -182,6 +184,7 @@ def test_forms_are_arms_of_any_run(experiment, tiny_model):
     assert logits(peft.LoHaConfig(r=2, target_modules=["q_proj"]), "lora") == [True]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "auto_class", "task_type"),
     [

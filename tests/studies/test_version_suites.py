@@ -38,6 +38,7 @@ def test_the_budget_goes_to_what_is_still_unsure(experiment, worker, cli, tmp_pa
     assert (run.code, [call.name for call in worker.calls[3:]]) == (1, ["noisy"])
 
 
+@pytest.mark.slow
 def test_false_alarms_are_controlled_for_the_whole_suite(experiment, worker, tmp_path):
     for index in range(15):
         experiment(name=f"lora/{index}", time_budget_s=8)

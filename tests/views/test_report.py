@@ -307,6 +307,7 @@ def test_bad_input(stored, cli, arguments, message):
     assert (run.code, message in run.err) == (2, True), run.err
 
 
+@pytest.mark.slow
 def test_the_tracked_results_make_a_page(cli, suite):
     assert cli("report", ROOT / "results").code == 0
     page = (suite / "report.html").read_text()

@@ -77,6 +77,7 @@ def load(path, base, **settings):
     return load_one(path, [Layer("--set", {"model_id": str(base), **quick, **settings})])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("parts", [["unet"], ["unet", "text_encoder"]])
 @pytest.mark.parametrize("save", [as_diffusers, as_kohya])
 def test_a_single_file_gives_the_latents_of_diffusers(suite, base, save, parts):
