@@ -17,7 +17,7 @@ from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.messages import ValidationResult
 from adapterbench.storage.provenance import describe_packages
 
-_SECONDS_EACH = 120
+_TIMEOUT_PER_EXPERIMENT_S = 120
 
 
 @dataclass
@@ -26,7 +26,7 @@ class CheckReport:
     warnings: list[str] = field(default_factory=list)
     checked: list[str] = field(default_factory=list)
     not_built: list[str] = field(default_factory=list)
-    """Their methods need real weights, so only their fields and targets were checked."""
+    """Experiments whose methods need real weights, so that only fields and targets were checked."""
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,12 @@ class Checker:
     progress: Callable[[str], None] = lambda name: None
 
     def check(self, paths: Sequence[str], changed: str | None, studies: Remakers) -> CheckReport:
-        found, folders = CheckReport(), list[Path]()
+        found = CheckReport()
+        folders: list[Path] = []
         for path in map(suite.absolute, paths):
             with noting(found.errors):
                 folders += [folder for folder in suite.at_or_below(path) if folder not in folders]
-                found.warnings += _overlooked(path, folders)
+                found.warnings += _misnamed_configs(path, folders)
                 if path.name == suite.EXPERIMENTS or (path / suite.EXPERIMENTS).is_dir():
                     root = path.parent if path.name == suite.EXPERIMENTS else path
                     found.warnings += orphans(root, folders, studies)
@@ -55,18 +56,24 @@ class Checker:
         }
         sound = {f: read for f, (read, problems) in everything.items() if read and not problems}
         packages = describe_packages()
-        # There, folders may differ in their training alone.
+        # In PEFT's method_comparison, folders may differ only in training, and are no duplicates.
         own = {f: read for f, read in sound.items() if not is_method_comparison(read.root)}
         alike = look_alikes(own, folders)
         wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
-        loaded = {folder: read for folder in wanted if (read := everything[folder][0])}
+        loaded: dict[Path, Experiment] = {}
+        for folder in wanted:
+            experiment, _ = everything[folder]
+            if experiment:
+                loaded[folder] = experiment
         validations = dict(zip(loaded, self.validate(list(loaded.values())), strict=True))
         for folder in folders:
             experiment, problems = everything[folder]
             validation = validations.get(folder, ValidationResult())
-            found.errors += [*problems, *(_placed(folder, error) for error in validation.errors)]
-            notes = [*(experiment.warnings if experiment else ()), *validation.warnings]
-            found.warnings += (_placed(folder, note) for note in notes)
+            found.errors += problems
+            found.errors += [_with_location(folder, error) for error in validation.errors]
+            if experiment:
+                found.warnings += [_with_location(folder, note) for note in experiment.warnings]
+            found.warnings += [_with_location(folder, note) for note in validation.warnings]
             if folder in sound and not validation.errors:
                 found.warnings += result_warnings(folder, sound[folder], studies, packages)
                 if sound[folder].adapter and not validation.built:
@@ -78,7 +85,10 @@ class Checker:
         return found
 
     def validate(self, experiments: Sequence[Experiment]) -> list[ValidationResult]:
-        """One worker does all. If an experiment ends it, another takes up the rest."""
+        """Gives each experiment a dry run, and returns the results in the same order.
+
+        One worker checks them all. If an experiment ends that worker, a new one takes up the rest.
+        """
         validations: list[ValidationResult] = []
 
         def receive(validation: ValidationResult) -> None:
@@ -88,10 +98,8 @@ class Checker:
 
         while rest := experiments[len(validations) :]:
             self.progress(rest[0].name)
-            job, timeout = (
-                "adapterbench.worker.dry_run:validate_all",
-                _SECONDS_EACH * (len(rest) + 1),
-            )
+            job = "adapterbench.worker.dry_run:validate_all"
+            timeout = _TIMEOUT_PER_EXPERIMENT_S * (len(rest) + 1)
             if failure := supervise(job, rest, receive, self.verbose, timeout):
                 validations.append(
                     ValidationResult([f"could not be checked: {failure.cause}"], base_loaded=True)
@@ -99,16 +107,21 @@ class Checker:
         return validations[: len(experiments)]
 
 
-def _placed(folder: Path, message: str) -> str:
-    """A message that starts with a file is placed already."""
+def _with_location(folder: Path, message: str) -> str:
+    """Puts the folder before a message, unless the message already starts with a file."""
     source = message.partition(": ")[0]
     return message if os.path.isfile(source) else f"{label(folder)}: {message}"
 
 
-def _overlooked(top: Path, experiments: Sequence[Path]) -> Iterator[str]:
-    """A config under a near name makes no experiment, so a suite would pass over it."""
+def _misnamed_configs(top: Path, experiments: Sequence[Path]) -> Iterator[str]:
+    """Yields a warning for each file that is named like an adapter config but in no experiment.
+
+    A slightly wrong name makes no experiment, so a suite would silently pass over the folder.
+    """
+    if not top.is_dir():
+        return
     known = set(experiments)
-    for file in sorted(top.rglob("*[Aa]dapter*[Cc]onfig*")) if top.is_dir() else ():
+    for file in sorted(top.rglob("*[Aa]dapter*[Cc]onfig*")):
         hidden = any(part.startswith(".") for part in file.relative_to(top).parts)
         if file.suffix in (".json", ".txt") and not hidden and known.isdisjoint(file.parents):
             yield f"{label(file)}: is in no experiment. Rename it to {suite.ADAPTER_FILE}."

@@ -22,10 +22,19 @@ from adapterbench.experiment.suite import (
 from adapterbench.experiment.weight_files import WEIGHT_FILES
 
 _TRAINING_STATE = (
-    *("checkpoint-*", "global_step*", "runs", "optimizer*", "scheduler.pt", "scaler.pt"),
-    *("rng_state*", "training_args.bin", "trainer_state.json", "pytorch_model_fsdp*", "README.md"),
+    "checkpoint-*",
+    "global_step*",
+    "runs",
+    "optimizer*",
+    "scheduler.pt",
+    "scaler.pt",
+    "rng_state*",
+    "training_args.bin",
+    "trainer_state.json",
+    "pytorch_model_fsdp*",
+    "README.md",
 )
-_TRAINED = (
+_WEIGHTS_AND_TOKENIZER = (
     *WEIGHT_FILES,
     "tokenizer*",
     "chat_template*",
@@ -58,21 +67,27 @@ class Origin:
         return self._read(ADAPTER_FILE)
 
     def settings(self, target: Path, with_weights: bool) -> dict[str, Any]:
-        settings = self._seen_from(target, merge({}, self._read(PARAMS_FILE)))
+        """Returns the origin's settings, as they must be written in the folder `target`."""
+        settings = self._rebase_paths(target, merge({}, self._read(PARAMS_FILE)))
         if self.has_weights and not with_weights:
-            # Only weights tie a config to the base that it names.
+            # A config is tied to the base that it names only if it has weights. They are left
+            # behind here, so the settings must name the base.
             base = self.experiment.settings.model_dump(include={"model_id", "revision"})
             settings = {key: value for key, value in base.items() if value} | settings
         return dict(settings)
 
     def copy_files(self, target: Path, with_weights: bool) -> None:
-        left_behind = (*_TRAINING_STATE, ADAPTER_FILE, PARAMS_FILE, EXPERIMENTS, *RESULT_FOLDERS)
-        at_the_top = shutil.ignore_patterns(*left_behind, *(() if with_weights else _TRAINED))
+        left_behind = [*_TRAINING_STATE, ADAPTER_FILE, PARAMS_FILE, EXPERIMENTS, *RESULT_FOLDERS]
+        if not with_weights:
+            left_behind += _WEIGHTS_AND_TOKENIZER
+        ignored_at_top = shutil.ignore_patterns(*left_behind)
 
         def ignore(folder: str, names: list[str]) -> set[str]:
             ignored = {name for name in names if name.startswith(".")}
-            ignored |= at_the_top(folder, names) if Path(folder) == self.folder else set()
-            for path in (Path(folder, name) for name in set(names) - ignored):
+            if Path(folder) == self.folder:
+                ignored |= ignored_at_top(folder, names)
+            for name in set(names) - ignored:
+                path = Path(folder, name)
                 require_inside(path, [self.folder, self.experiment.root], label(path))
             return ignored
 
@@ -92,12 +107,12 @@ class Origin:
     def _read(self, name: str) -> dict[str, Any]:
         return read_object(self.folder / name) if (self.folder / name).exists() else {}
 
-    def _seen_from(self, target: Path, value: Any) -> Any:
-        """A path that leads out of the old folder must reach the same file from the new one."""
+    def _rebase_paths(self, target: Path, value: Any) -> Any:
+        """Rewrites paths that leave the old folder, so they reach the same file from `target`."""
         if isinstance(value, dict):
-            return {key: self._seen_from(target, item) for key, item in value.items()}
+            return {key: self._rebase_paths(target, item) for key, item in value.items()}
         if isinstance(value, list):
-            return [self._seen_from(target, item) for item in value]
+            return [self._rebase_paths(target, item) for item in value]
         if (
             isinstance(value, str)
             and value.startswith("..")

@@ -34,19 +34,23 @@ class Created:
 def create(
     name: str, assignments: Sequence[Layer], checker: Checker, origin: Origin | None = None
 ) -> Created:
-    """An assignment goes to the settings if there is one of its name, else to the adapter."""
+    """Writes the experiment folder `name`, and removes it again if it is not valid.
+
+    An assignment goes to the settings if there is a setting of its name, and else to the adapter.
+    """
     root = suite.current_suite()
     folder = _folder(root, name)
-    method, notes = folder.relative_to(root).parts[1], []
-    start = origin.adapter() if origin else {}
+    method = folder.relative_to(root).parts[1]
+    notes = []
+    inherited = origin.adapter() if origin else {}
     fields, settings = _split(method, assignments)
-    if start:
-        adapter = _changed(start, method, fields)
+    if inherited:
+        adapter = _changed_config(inherited, method, fields)
     elif origin or settings.get("adapter_id"):
-        adapter = _fresh(method, fields) if fields else {}
+        adapter = _new_config(method, fields) if fields else {}
     else:
-        adapter = _fresh(method, fields)
-    with_weights = adapter == start
+        adapter = _new_config(method, fields)
+    with_weights = adapter == inherited
     if origin:
         settings = merge_layers(
             [Layer("", origin.settings(folder, with_weights)), Layer("", settings)]
@@ -58,9 +62,9 @@ def create(
     contents = {suite.ADAPTER_FILE: adapter} if adapter else {}
     if settings:
         schema = Path(os.path.relpath(root / SCHEMA, folder)).as_posix()
-        contents[suite.PARAMS_FILE] = (
-            {"$schema": schema} | settings if (root / SCHEMA).exists() else settings
-        )
+        if (root / SCHEMA).exists():
+            settings = {"$schema": schema} | settings
+        contents[suite.PARAMS_FILE] = settings
     new_parents = [parent for parent in folder.parents if not parent.exists()]
     try:
         folder.mkdir(parents=True)
@@ -73,7 +77,9 @@ def create(
             origin.copy_files(folder, with_weights)
         for file, content in contents.items():
             write_atomically(folder / file, json.dumps(content, indent=2) + "\n")
-        typed = [key for key, value in adapter.items() if key not in start or start[key] != value]
+        typed = [
+            key for key, value in adapter.items() if key not in inherited or inherited[key] != value
+        ]
         notes += _verify(folder, checker, typed)
         return Created(folder, sorted(file for file in folder.rglob("*") if file.is_file()), notes)
     except BaseException as error:
@@ -87,8 +93,10 @@ def create(
 
 
 def _folder(root: Path, name: str) -> Path:
+    """Returns the folder for METHOD/NAME, after checking that an experiment may lie there."""
     parts = name.replace("\\", "/").removeprefix("./").strip("/").split("/")
-    parts = parts[parts[0] == suite.EXPERIMENTS :]
+    if parts[0] == suite.EXPERIMENTS:
+        parts = parts[1:]
     plain = all(
         re.fullmatch(r"\w([\w.-]*\w)?", part) and part != suite.EXPERIMENTS for part in parts
     )
@@ -105,8 +113,8 @@ def _folder(root: Path, name: str) -> Path:
 
 
 def _split(method: str, assignments: Sequence[Layer]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The adapter's fields, and the settings."""
-    given = dict(LORA_VARIANTS.get(_spelled(method), {}))
+    """Splits the assignments into the adapter's fields and the settings."""
+    given = dict(LORA_VARIANTS.get(_peft_spelling(method), {}))
     for layer in assignments:
         given = merge(given, layer.values)
     settings = {key: given.pop(key) for key in list(given) if key in BenchmarkConfig.model_fields}
@@ -115,25 +123,27 @@ def _split(method: str, assignments: Sequence[Layer]) -> tuple[dict[str, Any], d
     return given, settings
 
 
-def _spelled(method: str) -> str:
+def _peft_spelling(method: str) -> str:
     return method.upper().replace("-", "_")
 
 
-def _kind(method: str) -> str:
-    return "LORA" if _spelled(method) in LORA_VARIANTS else _spelled(method)
+def _peft_type(method: str) -> str:
+    return "LORA" if _peft_spelling(method) in LORA_VARIANTS else _peft_spelling(method)
 
 
-def _changed(start: dict[str, Any], method: str, fields: dict[str, Any]) -> dict[str, Any]:
-    kind = _spelled(start["peft_type"])
-    if _kind(method) in known_methods() - {kind}:
+def _changed_config(
+    inherited: dict[str, Any], method: str, fields: dict[str, Any]
+) -> dict[str, Any]:
+    kind = _peft_spelling(inherited["peft_type"])
+    if _peft_type(method) in known_methods() - {kind}:
         raise InputError(
             f"--from: that is a {kind} adapter, not {method}. Use {kind.lower()}/NAME."
         )
-    return start | fields
+    return inherited | fields
 
 
-def _fresh(method: str, given: dict[str, Any]) -> dict[str, Any]:
-    kind = _kind(method)
+def _new_config(method: str, given: dict[str, Any]) -> dict[str, Any]:
+    kind = _peft_type(method)
     if "peft_type" not in given and kind not in known_methods():
         names = [name.lower() for name in (*known_methods(), *LORA_VARIANTS)]
         hint = suggest(method, names, "Name one, or add peft_type=LORA.")
@@ -143,12 +153,13 @@ def _fresh(method: str, given: dict[str, Any]) -> dict[str, Any]:
 
 
 def _verify(folder: Path, checker: Checker, fields: Sequence[str]) -> list[str]:
+    """Checks the new folder against its base. Raises its errors, and returns its warnings."""
     raise_all(suite.name_clashes([folder]))
     experiment, problems = inspect_folder(folder, (), checker.trust_remote_code, fetch=False)
     raise_all(map(InputError, problems))
     assert experiment
     if spec := experiment.adapter:
-        # These were typed just now, so an unknown one is a slip.
+        # The user typed these fields just now, so an unknown one is a mistake.
         typed = dict.fromkeys(fields, "new")
         experiment = replace(experiment, adapter=replace(spec, overridden=typed))
     [validation] = checker.validate([experiment])

@@ -53,7 +53,8 @@ def _main(arguments: list[str] | None) -> NoReturn:
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     if name := _take_command(words):
-        app, program = _parser(_command(name)), f"{program} {name}"
+        app = _parser(_command(name))
+        program = f"{program} {name}"
     else:
         app = _parser(run.command, no_args_is_help=True, help=_overview())
     try:
@@ -87,23 +88,35 @@ def _command(name: str) -> Callable[..., None]:
 
 
 def _overview() -> str:
-    lines = [f"{f'{name} {usage}':<22} {summary}" for name, (usage, summary) in STUDIES.items()]
+    """Returns the main help text, with a line for each study."""
+    lines = []
+    for name, (usage, summary) in STUDIES.items():
+        call = f"{name} {usage}"
+        lines.append(f"{call:<22} {summary}")
     return str(run.command.__doc__).replace("{studies}", "\n      ".join(lines))
 
 
 def _take_command(words: list[str]) -> str | None:
-    """Running experiments needs no command, so the first plain word may be one or a path."""
+    """Removes the command's name from `words` and returns it, or returns None if there is none.
+
+    Running experiments needs no command, so the first positional word may be a command or a path.
+    """
     for position, word in enumerate(words):
         if word in COMMANDS or word in STUDIES:
-            parsers = _parser(_command(word)), _parser(run.command)
-            valued = {
-                o for each in parsers for p in each.params for o in p.opts if _takes_a_value(p)
+            parsers = [_parser(_command(word)), _parser(run.command)]
+            options_with_value = {
+                option
+                for parser in parsers
+                for parameter in parser.params
+                for option in parameter.opts
+                if _takes_a_value(parameter)
             }
-            pairs = pairwise(["", *words[: position + 1]])
-            plain = [
-                this for last, this in pairs if not this.startswith("-") and last not in valued
+            positional = [
+                current
+                for previous, current in pairwise(["", *words[: position + 1]])
+                if not current.startswith("-") and previous not in options_with_value
             ]
-            if plain == [word]:
+            if positional == [word]:
                 return words.pop(position)
     return None
 

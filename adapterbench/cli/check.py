@@ -33,7 +33,7 @@ def command(
     studies = {name: study_named(name) for name in STUDIES}
     remakers = {name: s.of_experiment for name, s in studies.items() if s and s.of_experiment}
     with saying(console(stderr=True), "checking", plain=verbose) as progress:
-        checker = Checker(trust_remote_code, verbose, progress)
+        checker = Checker(trust_remote_code=trust_remote_code, verbose=verbose, progress=progress)
         found = checker.check(paths or whole_suite(), changed, remakers)
     if as_json:
         sys.stdout.write(encode(asdict(found)))
@@ -42,7 +42,8 @@ def command(
             say(f"Warning: {warning}", "yellow")
         for error in found.errors:
             say(f"Error: {error}", "red")
-        if names := ", ".join(found.not_built):
+        if found.not_built:
+            names = ", ".join(found.not_built)
             say(f"Only fields and targets were checked where building needs weights: {names}")
         counts = f"{counted(len(found.errors), 'error')}, {counted(len(found.warnings), 'warning')}"
         say(f"Checked {counted(len(found.checked), 'experiment')}: {counts}.", "bold")

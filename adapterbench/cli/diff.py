@@ -57,13 +57,21 @@ def command(
     from adapterbench.views.terminal import show
     from adapterbench.views.text import console, say
 
-    root, limits = current_suite(), Limits(min_exact_match, max_forgetting)
+    root = current_suite()
+    limits = Limits(min_exact_match, max_forgetting)
     before = result_sets.on_main(root) if old is None else result_sets.from_anywhere(old, root)
     after = result_sets.local(root) if new is None else result_sets.from_anywhere(new, root)
     folders = Folders(root)
     settle = partial(compare_command, options.program(), folders)
-    current = folders if new is None else None
-    found = diff(before, after, threshold, current, old is None, settle, limits)
+    found = diff(
+        before,
+        after,
+        threshold,
+        folders=folders if new is None else None,
+        only_newer=old is None,
+        settle=settle,
+        limits=limits,
+    )
     if as_json:
         sys.stdout.write(encode(found.model_dump(mode="json")))
     elif as_markdown:
@@ -72,6 +80,7 @@ def command(
         show(console(), describe_diff(found))
     if found.skipped:
         raise typer.Exit(options.BAD_INPUT)
-    if incomplete := strict and not found.is_complete:
+    incomplete = strict and not found.is_complete
+    if incomplete:
         say("--strict: something could not be compared, or nothing was.", stderr=True)
     raise typer.Exit(options.FAILED if found.regressions or incomplete else options.SUCCESS)

@@ -37,10 +37,11 @@ def command(
     from adapterbench.views.text import console, say
 
     with saying(console(stderr=True), "checking", plain=verbose) as progress:
-        checker = Checker(trust_remote_code, verbose, progress)
+        checker = Checker(trust_remote_code=trust_remote_code, verbose=verbose, progress=progress)
         origin = None if source is None else Origin.at(source, trust_remote_code)
         created = create(name, parse_assignments(fields or [], "new"), checker, origin)
-    folder, files = label(created.folder), [label(file) for file in created.files]
+    folder = label(created.folder)
+    files = [label(file) for file in created.files]
     if as_json:
         sys.stdout.write(encode({"folder": folder, "files": files, "warnings": created.warnings}))
         return

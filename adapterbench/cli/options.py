@@ -7,7 +7,10 @@ import typer
 
 from adapterbench.errors import InputError
 
-SUCCESS, FAILED, BAD_INPUT, INTERRUPTED = 0, 1, 2, 130
+SUCCESS = 0
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
 
 Assignments = Annotated[
     list[str] | None,
@@ -32,6 +35,7 @@ Changed = Annotated[
 
 
 def program() -> str:
+    """Returns the command that started this program, for use in help and hints."""
     return "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"
 
 

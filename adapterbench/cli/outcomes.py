@@ -20,7 +20,9 @@ remark = partial(say, stderr=True)
 
 class OutcomeView:
     def __init__(self, selection: Selection, as_json: bool, verbose: bool) -> None:
-        self._selection, self._as_json, self._verbose = selection, as_json, verbose
+        self._selection = selection
+        self._as_json = as_json
+        self._verbose = verbose
         self._outcomes: list[Outcome] = []
         for error in dict.fromkeys(selection.refused.values()):
             remark(f"Error: {error}")
@@ -39,20 +41,20 @@ class OutcomeView:
             remark(
                 f"The result could not be written where it belongs ({outcome.save_error}).{where}"
             )
-        if outcome.save_error and not (outcome.path or self._as_json):
-            remark("No other folder took it either, so it follows on stdout.")
-            sys.stdout.write(encode(outcome.result.to_dict()))
+            if not outcome.path and not self._as_json:
+                remark("No other folder took it either, so it follows on stdout.")
+                sys.stdout.write(encode(outcome.result.to_dict()))
 
     def finish(self) -> None:
         selection = self._selection
-        names = {experiment.name: place for place, experiment in enumerate(selection.experiments)}
+        places = {experiment.name: place for place, experiment in enumerate(selection.experiments)}
         outcomes = sorted(
-            self._outcomes, key=lambda o: names[o.result.run_info.experiment_name or ""]
+            self._outcomes, key=lambda o: places[o.result.run_info.experiment_name or ""]
         )
         _say_what_was_replaced(outcomes)
         if self._as_json:
             results = [
-                {"path": o.path and str(o.path), "cached": o.cached, **o.result.to_dict()}
+                {"path": str(o.path) if o.path else None, "cached": o.cached, **o.result.to_dict()}
                 for o in outcomes
             ]
             sys.stdout.write(encode({"results": results, "refused": selection.refused}))
@@ -64,18 +66,22 @@ class OutcomeView:
 
     def _show_alone(self, outcome: Outcome) -> None:
         run = outcome.result.run_info
-        aside = self._as_json or run.status != "success"
+        to_stderr = self._as_json or run.status != "success"
         if outcome.bad_input:
             remark(f"Error: {run.error}")
         elif not self._as_json or run.status != "success":
-            name, view = run.experiment_name or "", view_of(outcome.result)
-            show(console(stderr=aside), summary(name, outcome.result, view, self._verbose))
+            name = run.experiment_name or ""
+            view = view_of(outcome.result)
+            show(console(stderr=to_stderr), summary(name, outcome.result, view, self._verbose))
         if outcome.path:
-            say(f"Saved:   {label(outcome.path)}", stderr=aside)
+            say(f"Saved:   {label(outcome.path)}", stderr=to_stderr)
 
 
 def _say_what_was_replaced(outcomes: Sequence[Outcome]) -> None:
-    """A changed default replaces every result for one reason, which is said once."""
+    """Says which stored results of other work were replaced, with one line for each reason.
+
+    A changed default replaces every result for the same reason, which should be said only once.
+    """
     files: dict[str, list[str]] = {}
     for outcome in outcomes:
         if outcome.replaced and outcome.path:

@@ -98,9 +98,15 @@ def command(
     from adapterbench.experiment.sweep import parse_sweeps
     from adapterbench.runner.selection import select
 
-    overrides, points = parse_assignments(assignments or []), parse_sweeps(sweeps or [])
+    overrides = parse_assignments(assignments or [])
+    points = parse_sweeps(sweeps or [])
     server = ServerOptions(
-        llama_server, endpoint, base_name, adapter_name or (), api_key_env, base_endpoint
+        program=llama_server,
+        url=endpoint,
+        base_name=base_name,
+        adapter_names=adapter_name or (),
+        key_variable=api_key_env,
+        base_url=base_endpoint,
     )
     overrides += server.layers()
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
@@ -137,15 +143,15 @@ def _run(
 
     with ExitStack() as stack:
         executor: Executor = LocalExecutor(
-            lambda e: ProgressView.of(e, verbose),
-            verbose,
+            watch=lambda experiment: ProgressView.of(experiment, verbose),
+            verbose=verbose,
             largest_group=1 if alone else LARGEST_GROUP,
         )
         if cluster is not None and selection.experiments:
             from adapterbench.runner.cluster import connect
 
             executor = stack.enter_context(connect(cluster, remark, verbose))
-        yield from run_suite(selection.experiments, executor, force or not selection.is_suite)
+        yield from run_suite(selection.experiments, executor, force=force or not selection.is_suite)
 
 
 def exit_status(outcome: "Outcome") -> int:

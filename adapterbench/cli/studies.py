@@ -42,9 +42,8 @@ def command_for(study: Study) -> Callable[..., None]:
             outcome = study.run(experiment, progress, verbose)
         if outcome.bad_input and not study.saved:
             raise InputError(outcome.result.run_info.error)
-        view = OutcomeView(
-            Selection([experiment], {}, is_suite=False), as_json or as_markdown, verbose
-        )
+        selection = Selection([experiment], refused={}, is_suite=False)
+        view = OutcomeView(selection, as_json=as_json or as_markdown, verbose=verbose)
         view.add(outcome)
         if as_markdown:
             sys.stdout.write(markdown(_blocks(study.view, outcome.result)))
@@ -56,16 +55,19 @@ def command_for(study: Study) -> Callable[..., None]:
         refused = options.BAD_INPUT if study.refused(outcome.result) else options.SUCCESS
         raise typer.Exit(max(exit_status(outcome), failed, refused))
 
-    planned, shared = (
-        list(inspect.signature(f).parameters.values()) for f in (study.plan, command)
-    )
-    vars(command)["__signature__"] = inspect.Signature([*planned[2:], *shared[:-1]])
+    # typer reads the options from the signature. It must not see the first two parameters of
+    # `plan`, which `command` passes itself, or the `**arguments` of `command`.
+    own = list(inspect.signature(study.plan).parameters.values())[2:]
+    shared = list(inspect.signature(command).parameters.values())[:-1]
+    vars(command)["__signature__"] = inspect.Signature([*own, *shared])
     command.__doc__ = study.plan.__doc__
     return command
 
 
 def _blocks(view: StudyView, result: Result) -> Iterator[Block]:
     run = result.run_info
-    yield from (Heading(view.heading(result)), *view.blocks(result))
-    if notes := [*filter(None, [run.error]), *run.warnings]:
+    yield Heading(view.heading(result))
+    yield from view.blocks(result)
+    notes = [run.error, *run.warnings] if run.error else list(run.warnings)
+    if notes:
         yield Items(notes)

@@ -28,7 +28,7 @@ from adapterbench.schema.messages import (
 from adapterbench.schema.run import BenchmarkStatus
 
 Conduct = Callable[[Experiment, Report, bool], Failure | None]
-"""In place of one worker's job: runs several, under one lock and for one result."""
+"""A function that replaces the job: it runs several workers, under one lock and for one result."""
 
 
 def run_experiment(
@@ -39,7 +39,7 @@ def run_experiment(
     analyse: Analyse | None = None,
     save: bool = True,
 ) -> Outcome:
-    """`job` is what the worker runs, if not its engine's own."""
+    """Runs one experiment. If `job` is given, the worker runs it in place of the engine's job."""
     return run_members([experiment], progress, verbose, job, analyse, save)[experiment.name]
 
 
@@ -51,7 +51,10 @@ def run_members(
     analyse: Analyse | None = None,
     save: bool = True,
 ) -> dict[str, Outcome]:
-    """By name. A member that a group left unmeasured has no outcome, and should run alone."""
+    """Runs a group of experiments, and returns their outcomes by name.
+
+    A member that the group left unmeasured has no outcome, and should be run alone.
+    """
     with Cancellation() as cancellation:
         record = Record(members, analyse, in_parts=callable(job) and members[0].command != "run")
 
@@ -59,7 +62,8 @@ def run_members(
             record.add(event)
             progress(event)
 
-        failure, status = None, None
+        failure = None
+        status = None
         try:
             with cancellation.allowed(), device_lock(record.whole.settings.device, report):
                 if save:
@@ -70,8 +74,9 @@ def run_members(
             failure = Failure(f"stopped by {cancellation.signal or 'SIGINT'}")
         except OSError as error:
             failure = Failure(f"{type(error).__name__}: {error}")
-        hits_all = status is BenchmarkStatus.CANCELLED or (failure and failure.too_busy)
-        may_retry = len(members) > 1 and not hits_all
+        # Running each member alone would not help after a cancellation, or on a busy machine.
+        affects_all = status is BenchmarkStatus.CANCELLED or (failure and failure.too_busy)
+        may_retry = len(members) > 1 and not affects_all
         if may_retry and failure:
             progress(
                 Finished(f"A group of {len(members)} failed, so each runs alone: {failure.cause}")
@@ -82,8 +87,9 @@ def run_members(
                 record.end_mirroring(member)
                 continue
             result = record.result(member, failure, status)
-            outcomes[member.name] = save_result(result, member) if save else Outcome(result, None)
-            if outcomes[member.name].path:
+            outcome = save_result(result, member) if save else Outcome(result, path=None)
+            outcomes[member.name] = outcome
+            if outcome.path:
                 record.end_mirroring(member)
     if cancellation.signal and not outcomes:
         raise KeyboardInterrupt
@@ -98,7 +104,7 @@ def run_members(
 def conduct(
     members: Sequence[Experiment], job: str | Conduct | None, report: Report, verbose: bool
 ) -> Failure | None:
-    """Measures, with the device locked already."""
+    """Reports the members' warnings and runs the job. The caller must hold the device lock."""
     whole = joined(members)
     for member in members:
         warnings = [*member.warnings, *idle_in_inference(member)]
@@ -117,5 +123,6 @@ def conduct(
 
 def run_worker(job: str, experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
     timeout = experiment.settings.timeout_s
-    timeout = timeout and timeout * experiment.budget_factor(len(experiment.arms))
+    if timeout:
+        timeout *= experiment.budget_factor(len(experiment.arms))
     return supervise(job, experiment, report, verbose, timeout)

@@ -1,4 +1,4 @@
-"""Measurements become a result."""
+"""Builds a result from a run's measurements."""
 
 from adapterbench.analysis.advice import advise
 from adapterbench.analysis.concurrency import under_load
@@ -23,15 +23,23 @@ def assemble(
     duration: float,
     status: BenchmarkStatus | None = None,
 ) -> Result:
-    """Works on whatever has been measured so far."""
+    """Builds the result from whatever has been measured so far, even if the run is unfinished."""
     if not (status or failure or measured.generations) and experiment.command == "run":
         failure = Failure("the worker ended with nothing timed. Run with -v to see why.")
-    status = status or (BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS)
-    root, sweep = experiment.root, experiment.sweep
+    if not status:
+        status = BenchmarkStatus.FAILED if failure else BenchmarkStatus.SUCCESS
+    root = experiment.root
+    sweep = None
+    if experiment.sweep:
+        swept_experiment, point = experiment.sweep
+        sweep = Sweep(experiment=swept_experiment, point=without_local_paths(point, root))
+    folder = str(experiment.folder) if experiment.folder else None
     settings = without_local_paths(experiment.settings.to_dict(), root)
     built = measured.last(AdapterBuilt, experiment.subject or "")
-    adapter = built and built.adapter
-    config = adapter.peft_config if adapter else experiment.adapter and experiment.adapter.config
+    adapter = built.adapter if built else None
+    config = experiment.adapter.config if experiment.adapter else None
+    if adapter:
+        config = adapter.peft_config
     figures = generation_info(experiment, measured)
     warnings = measured.warnings
     if status is BenchmarkStatus.SUCCESS:
@@ -45,9 +53,9 @@ def assemble(
         run_info=RunInfo(
             experiment_name=experiment.name,
             command=experiment.command,
-            folder=without_local_paths(experiment.folder and str(experiment.folder), root),
+            folder=without_local_paths(folder, root),
             status=status,
-            error=without_local_paths(failure and _cause(failure, figures), root),
+            error=without_local_paths(_error_message(failure, figures) if failure else None, root),
             stage=None if status is BenchmarkStatus.SUCCESS else measured.stage,
             warnings=without_local_paths(warnings, root),
             timestamp=provenance.timestamp,
@@ -55,7 +63,7 @@ def assemble(
             git=provenance.git,
             overridden=experiment.overridden,
             overridden_settings=[key for key in settings if key in experiment.overridden_keys],
-            sweep=sweep and Sweep(experiment=sweep[0], point=without_local_paths(sweep[1], root)),
+            sweep=sweep,
             identity=provenance.identity,
             hardware=measured.hardware,
             peft_config=without_local_paths(config, root),
@@ -83,16 +91,22 @@ def assemble(
     return result
 
 
-def _cause(failure: Failure, figures: GenerationInfo) -> str:
-    reasons = [arm.skipped for arm in figures.arms.values() if arm.skipped and failure.all_skipped]
+def _error_message(failure: Failure, figures: GenerationInfo) -> str:
+    """Returns the cause of the failure and, if all arms were skipped, each distinct reason."""
+    if not failure.all_skipped:
+        return failure.cause
+    reasons = [arm.skipped for arm in figures.arms.values() if arm.skipped]
     return "\n".join([failure.cause, *dict.fromkeys(reasons)])
 
 
 def _add_adapter(meta: MetaInfo, adapter: AdapterInfo) -> None:
-    counts, size = meta.parameters, meta.model_size
+    counts = meta.parameters
     counts.trainable_params = adapter.trainable_params
     counts.total_params = (counts.base_params or 0) + adapter.added_params
     counts.param_ratio = significant(adapter.trainable_params / counts.total_params)
-    size.adapter_bytes, size.adapter_size_mb = adapter.size_bytes, adapter.size_mb
-    meta.adapter_weights, meta.adapter_revision = adapter.weights, adapter.revision
-    meta.adapter_dtypes, meta.adapted_modules = adapter.dtypes, adapter.modules
+    meta.model_size.adapter_bytes = adapter.size_bytes
+    meta.model_size.adapter_size_mb = adapter.size_mb
+    meta.adapter_weights = adapter.weights
+    meta.adapter_revision = adapter.revision
+    meta.adapter_dtypes = adapter.dtypes
+    meta.adapted_modules = adapter.modules

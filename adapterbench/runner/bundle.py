@@ -10,13 +10,17 @@ from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.storage.fingerprint import model_files
 
 MAX_MODEL_BYTES = 2**30
-# A Trainer's checkpoint also holds the optimizer's state, which is larger than all of these.
-_BESIDE_WEIGHTS = (".json", ".model", ".txt", ".jinja")
+# Only these files go with the weights, since a Trainer's checkpoint also holds the optimizer's
+# state, which is larger than all of them.
+_COMPANION_SUFFIXES = (".json", ".model", ".txt", ".jinja")
 
 
 @dataclass(frozen=True)
 class JobBundle:
-    """The settings, the adapter's config and the prompts travel inside the `Experiment`."""
+    """An experiment, and the contents of its model and weight files by folder.
+
+    The settings, the adapter's config and the prompts travel inside the `Experiment`.
+    """
 
     experiment: Experiment
     folders: dict[Path, dict[str, bytes]]
@@ -24,12 +28,13 @@ class JobBundle:
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
         folders: dict[Path, list[Path]] = {}
-        base, files = Path(experiment.model), model_files(experiment)
+        base = Path(experiment.model)
+        files = model_files(experiment)
         small = sum(file.stat().st_size for file in files) <= MAX_MODEL_BYTES
         if files and small and base.resolve().is_relative_to(experiment.root.resolve()):
             folders[base] = files
         for weights in _weights(experiment.adapter):
-            beside = (f for f in weights.parent.iterdir() if f.suffix in _BESIDE_WEIGHTS)
+            beside = (f for f in weights.parent.iterdir() if f.suffix in _COMPANION_SUFFIXES)
             folders.setdefault(weights.parent, []).extend([weights, *filter(Path.is_file, beside)])
         return cls(
             experiment,
@@ -40,7 +45,10 @@ class JobBundle:
         )
 
     def unpack(self, scratch: Path) -> tuple[Experiment, dict[Path, Path]]:
-        """The experiment as it is there, and where each of its folders went."""
+        """Writes the files under `scratch`.
+
+        Returns the experiment with its paths changed to match, and the new place of each folder.
+        """
         moved = {folder: scratch / f"folder-{n:03}" for n, folder in enumerate(self.folders)}
         for folder, files in self.folders.items():
             for name, content in files.items():
@@ -48,15 +56,19 @@ class JobBundle:
                 (moved[folder] / name).write_bytes(content)
 
         def relocated(spec: AdapterSpec) -> AdapterSpec:
-            weights = spec.weights and moved[spec.weights.parent] / spec.weights.name
+            weights = moved[spec.weights.parent] / spec.weights.name if spec.weights else None
             return replace(spec, weights=weights, experts=tuple(map(relocated, spec.experts)))
 
         sent = self.experiment
         model = str(moved.get(Path(sent.model), sent.model))
-        return replace(sent, model=model, adapter=sent.adapter and relocated(sent.adapter)), moved
+        adapter = relocated(sent.adapter) if sent.adapter else None
+        return replace(sent, model=model, adapter=adapter), moved
 
 
 def _weights(spec: AdapterSpec | None) -> Iterator[Path]:
-    for each in (spec, *spec.experts) if spec else ():
+    """Yields the weight files of an adapter and of its experts."""
+    if not spec:
+        return
+    for each in (spec, *spec.experts):
         if each.weights:
             yield each.weights

@@ -1,4 +1,4 @@
-"""Finds the result that makes running an experiment needless on these machines."""
+"""Finds a stored result that is up to date for these machines, so that a run can be skipped."""
 
 import glob
 from collections.abc import Callable, Iterable
@@ -46,18 +46,19 @@ class Machine:
 
 
 def describe_machine(choice: Choice) -> Iterable[Machine]:
-    """Nothing, if the machine lacks the device."""
+    """Asks a worker for this machine's hardware. Returns nothing if it lacks the device."""
+    device, _ = choice
+    job = "adapterbench.worker.devices:report_hardware"
+    verbose = False
     events: list[object] = []
-    # Importing torch would disturb a run that is being timed.
-    with device_lock(choice[0], events.append):
-        supervise(
-            "adapterbench.worker.devices:report_hardware", choice, events.append, False, _TIMEOUT_S
-        )
+    # The worker imports torch, which would disturb a run that is being timed.
+    with device_lock(device, events.append):
+        supervise(job, choice, events.append, verbose, _TIMEOUT_S)
     return [Machine(e, describe_packages()) for e in events if isinstance(e, Hardware)]
 
 
 class Cache:
-    """The machines and the hub are asked only once there is a result that may serve."""
+    """Looks up stored results. It asks the machines and the hub only once one may be reusable."""
 
     def __init__(self, machines: Callable[[Choice], Iterable[Machine]]) -> None:
         self._machines = cache(machines)
@@ -65,8 +66,10 @@ class Cache:
 
     def find(self, experiment: Experiment) -> Outcome | None:
         settings = experiment.settings
-        # Only a running server says which version it is.
-        files = [] if experiment.engine.served else self._candidates(experiment)
+        if experiment.engine.served:
+            # Only a running server can say which version it is.
+            return None
+        files = self._candidates(experiment)
         identity = identity_of(experiment) if files else {}
         for file in files:
             with suppress(InputError):
@@ -87,10 +90,13 @@ class Cache:
         return None
 
     def _candidates(self, experiment: Experiment) -> list[Path]:
-        root, name = experiment.root, experiment.name
+        """Returns the result files that may be reusable, in the order in which to try them."""
+        root = experiment.root
+        name = experiment.name
+        branch = (experiment.git or git_state(root)).branch
         files = [result_folder(root, TRACKED) / f"{name}.json"]
         # A run on main is there to fill the tracked folder, whatever a branch has measured.
-        if not is_official((experiment.git or git_state(root)).branch, experiment.overridden, root):
+        if not is_official(branch, experiment.overridden, root):
             earlier = sorted((root / TEMPORARY).glob(f"{glob.escape(name)}.[0-9]*.json"))
             files = [root / TEMPORARY / f"{name}.json", *files, *reversed(earlier)]
         return [file for file in files if file.is_file()]

@@ -28,6 +28,8 @@ _POLL_S = 1.0
 
 @dataclass(frozen=True)
 class _Sent:
+    """An experiment that was submitted, and the worker that it was sent to."""
+
     experiment: Experiment
     provenance: Provenance
     worker: str
@@ -53,8 +55,9 @@ class Cluster:
                 with cancellation.allowed():
                     workers = self._workers()
                     idle = [w for w in workers if all(w != s.worker for s in sent.values())]
-                    # A lost worker's experiment is already queued on another.
-                    for worker in idle[: min(len(waiting), max(len(workers) - len(sent), 0))]:
+                    # An idle worker may be taken: Dask queues a lost worker's experiment on it.
+                    room = max(len(workers) - len(sent), 0)
+                    for worker in idle[: min(len(waiting), room)]:
                         experiment = waiting.popleft()
                         record = _Sent(experiment, Provenance.of(experiment), worker)
                         sent[self._send(experiment, worker)] = record
@@ -65,7 +68,7 @@ class Cluster:
                         yield _save(sent.pop(future), job_result)
 
     def _workers(self) -> list[str]:
-        """Waits while there are none, as in a batch system's queue."""
+        """Returns the workers' addresses. Waits while there are none, as in a batch queue."""
         said = False
         while not (workers := sorted(self.client.nthreads())):
             if not said:
@@ -92,7 +95,10 @@ class Cluster:
         )
 
     def _collect(self, future: Any) -> remote.JobResult | None:
-        """None if the worker was lost with the finished run, which Dask then repeats."""
+        """Returns what a finished job sent back, or a failure if it could not run.
+
+        Returns None if the worker was lost along with the finished run, which Dask then repeats.
+        """
         try:
             job_result: remote.JobResult = future.result(timeout=CONNECT_TIMEOUT_S)
         except TimeoutError:
@@ -112,7 +118,10 @@ class Cluster:
 
 
 def require_safe_address(address: str) -> None:
-    """Whoever can reach a scheduler without TLS can run code on its workers and its callers."""
+    """Checks that the scheduler uses TLS or is on this machine.
+
+    Whoever can reach a scheduler without TLS can run code on its workers and its callers.
+    """
     try:
         parts = urlsplit(address if "://" in address else f"tcp://{address}")
         host = parts.hostname or ""
@@ -131,7 +140,7 @@ def require_safe_address(address: str) -> None:
 
 @contextmanager
 def connect(address: str, say: Callable[[str], None], verbose: bool) -> Iterator[Cluster]:
-    """Leaving it withdraws whatever is still running."""
+    """Connects to a Dask scheduler. Leaving the context withdraws whatever is still running."""
     try:
         client = Client(address, timeout=CONNECT_TIMEOUT_S)
     except (OSError, ValueError, RuntimeError, TypeError) as error:

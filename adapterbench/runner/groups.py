@@ -22,32 +22,41 @@ _LARGE_PARAMETERS = 10**9
 
 
 def groups_of(experiments: Sequence[Experiment], largest: int) -> list[list[Experiment]]:
+    """Splits experiments into groups of at most `largest` that can share a worker.
+
+    The groups are in the order of their first members.
+    """
     alike: dict[object, list[Experiment]] = {}
     for place, experiment in enumerate(experiments):
+        # One that must run alone gets its place as a key, which no other has.
         alike.setdefault(_work(experiment) or place, []).append(experiment)
     groups = []
     for members in alike.values():
-        size = math.ceil(len(members) / math.ceil(len(members) / largest))
+        group_count = math.ceil(len(members) / largest)
+        size = math.ceil(len(members) / group_count)
         groups += [members[start : start + size] for start in range(0, len(members), size)]
     places = {id(experiment): place for place, experiment in enumerate(experiments)}
     return sorted(groups, key=lambda group: places[id(group[0])])
 
 
 def _work(experiment: Experiment) -> str | None:
-    """Equal for experiments that may share a lockstep, and None for one that must run alone."""
-    settings, adapter = experiment.settings, experiment.adapter
+    """Returns a key that is equal for experiments that may be timed together.
+
+    Returns None for an experiment that must run alone.
+    """
+    settings = experiment.settings
+    adapter = experiment.adapter
     # Trained weights may bring a tokenizer or a vocabulary, and other tasks a head.
     if not adapter or adapter.trained or settings.task not in ("text-generation", "seq2seq"):
         return None
-    changes_the_base = adapter.config.get("layer_replication") or "language_model" in str(
-        adapter.config
-    )
-    by_itself = experiment.engine.served or settings.torch_compile or settings.precision_pct
-    plain = ADAPTER in settings.arms and set(settings.arms) <= set(NEED_AN_ADAPTER)
+    config = adapter.config
+    changes_the_base = config.get("layer_replication") or "language_model" in str(config)
+    needs_own_worker = experiment.engine.served or settings.torch_compile or settings.precision_pct
+    has_usual_arms = ADAPTER in settings.arms and set(settings.arms) <= set(NEED_AN_ADAPTER)
     if (
         changes_the_base
-        or by_itself
-        or not plain
+        or needs_own_worker
+        or not has_usual_arms
         or experiment.examples
         or settings.energy != "off"
         or _is_large(experiment.model, settings.revision)
@@ -59,16 +68,21 @@ def _work(experiment: Experiment) -> str | None:
 
 @cache
 def _is_large(model: str, revision: str | None) -> bool:
-    """Each merged arm may copy the whole base, and a group's would then outgrow the memory."""
+    """Returns whether the base is too large for a group, by an estimate of its parameters.
+
+    Each merged arm may copy the whole base, and a group's copies would then outgrow the memory.
+    """
     config = model_config(model, revision)
-    width, depth = (config.get(key) for key in ("hidden_size", "num_hidden_layers"))
+    width = config.get("hidden_size")
+    depth = config.get("num_hidden_layers")
     if not (isinstance(width, int) and isinstance(depth, int)):
         return False
+    # A transformer layer has about 12 * width**2 parameters.
     return 12 * width**2 * depth > _LARGE_PARAMETERS
 
 
 def joined(members: Sequence[Experiment]) -> Experiment:
-    """What the worker gets: one base, and the arms of all."""
+    """Returns the experiment that the worker gets: one base, and the arms of all members."""
     first, *others = members
     if not others:
         return first
@@ -88,5 +102,8 @@ def joined(members: Sequence[Experiment]) -> Experiment:
 
 
 def needs_a_run_alone(view: Measurements) -> bool:
-    """Alone, it gets its own error, or the memory that the others took here."""
+    """Returns whether the group failed to measure a member.
+
+    Run alone, the member gets its own error, or the memory that the others took in the group.
+    """
     return bool(view.last(Skipped, ADAPTER) or view.last(OutOfMemory) or not view.generations)

@@ -15,7 +15,7 @@ _ANY_GPU = [str(index) for index in range(16)]
 
 
 def lock_names(device: str) -> list[str]:
-    """Every device that the setting may turn out to mean.
+    """Returns a lock name for every device that the setting may turn out to mean.
 
     The lock is taken before the worker starts, because importing torch to ask would itself
     disturb the run that holds it.
@@ -28,18 +28,19 @@ def lock_names(device: str) -> list[str]:
     if index:
         gpus = gpus[int(index) : int(index) + 1]
     host = ["cpu"] if kind == "auto" and not visible else []
-    # One order for all, so that two runs cannot each hold what the other waits for.
+    # All runs take the locks in the same order, so that they cannot deadlock.
     return host + sorted({f"gpu-{gpu}" for gpu in gpus})
 
 
 @contextmanager
 def device_lock(device: str, report: Report) -> Iterator[None]:
+    """Holds the device's locks, and waits for them if needed. If it cannot lock, it only warns."""
     folder = Path(tempfile.gettempdir()) / "adapterbench-locks"
     with ExitStack() as held:
         try:
             with suppress(FileExistsError):
                 folder.mkdir()
-                # Runs of other users count too.
+                # Runs of other users must be able to take the same locks.
                 folder.chmod(0o777)
             for name in lock_names(device):
                 lock = FileLock(folder / f"{name}.lock", mode=0o666)

@@ -19,18 +19,27 @@ from adapterbench.storage.provenance import Provenance
 from adapterbench.storage.routing import file_stem, keep_earlier
 
 Analyse = Callable[[Experiment, Measurements, Result], None]
-"""Fills in a study's section of the result, from whatever has been measured so far."""
+"""A function that fills in a study's section of the result from the measurements so far."""
 # The worker waits while the files are written, so that may take this share of the time at most.
 _WRITING_SHARE = 0.01
 
 
 class Record:
+    """A run's events so far, from which each member's result can be built at any time."""
+
     def __init__(
         self, members: Sequence[Experiment], analyse: Analyse | None, in_parts: bool
     ) -> None:
-        """A study `in_parts` learns something only when a part has finished."""
-        self.whole, self.measured = joined(members), Measurements()
-        self._members, self._analyse, self._in_parts = members, analyse, in_parts
+        """Starts an empty record.
+
+        A study `in_parts` learns something only when a part has finished, so its file is written
+        only then.
+        """
+        self.whole = joined(members)
+        self.measured = Measurements()
+        self._members = members
+        self._analyse = analyse
+        self._in_parts = in_parts
         self._provenances = {member.name: Provenance.of(member) for member in members}
         self._started = time.monotonic()
         self._is_mirrored = False
@@ -38,11 +47,16 @@ class Record:
         self._next_write = 0.0
 
     def begin_mirroring(self) -> None:
-        """Until the device is ours, a running file of the same name may be another run's."""
-        self._is_mirrored, self._started = True, time.monotonic()
+        """Starts to keep each member's result so far in its running file.
+
+        Call this only with the device locked. Until then, a running file of the same name may
+        belong to another run.
+        """
+        self._is_mirrored = True
+        self._started = time.monotonic()
         for member in self._members:
             with suppress(OSError):
-                # One that is still there is all that a killed run left.
+                # A running file that is still there is the only record of a killed run.
                 keep_earlier(_running_file(member))
 
     def end_mirroring(self, member: Experiment) -> None:
@@ -60,10 +74,11 @@ class Record:
         if self._is_mirrored and due:
             for member in self._members:
                 with suppress(OSError):
-                    result = self.result(member, None, BenchmarkStatus.RUNNING)
+                    result = self.result(member, failure=None, status=BenchmarkStatus.RUNNING)
                     write_atomically(_running_file(member), encode(result.to_dict()))
             self._written_stage = self.measured.stage
-            self._next_write = now + (time.monotonic() - now) / _WRITING_SHARE
+            writing_s = time.monotonic() - now
+            self._next_write = now + writing_s / _WRITING_SHARE
 
     def view(self, member: Experiment) -> Measurements:
         return seen_by(member.name, self.whole, self.measured)
@@ -71,8 +86,10 @@ class Record:
     def result(
         self, member: Experiment, failure: Failure | None, status: BenchmarkStatus | None = None
     ) -> Result:
-        measured, took = self.view(member), time.monotonic() - self._started
-        result = assemble(member, self._provenances[member.name], measured, failure, took, status)
+        measured = self.view(member)
+        duration = time.monotonic() - self._started
+        provenance = self._provenances[member.name]
+        result = assemble(member, provenance, measured, failure, duration, status)
         if self._analyse:
             self._analyse(member, measured, result)
         return result

@@ -1,4 +1,4 @@
-"""What a Dask worker does. It measures in a process of its own, as a local run does."""
+"""The code that runs on a Dask worker. Like a local run, it measures in a separate process."""
 
 import asyncio
 import multiprocessing
@@ -36,18 +36,19 @@ class _Abandoned(Exception):
 
 
 async def describe(choice: Choice) -> list[Machine]:
-    _undo_the_nanny()
-    # In a thread, so that the worker goes on answering the scheduler.
+    _remove_nanny_variables()
+    # This runs in a thread, so that the worker goes on answering the scheduler.
     return list(await asyncio.to_thread(describe_machine, choice))
 
 
 def measure(bundle: JobBundle, job: str | None, verbose: bool) -> JobResult:
-    _undo_the_nanny()
-    worker, measured = get_worker(), Measurements()
+    _remove_nanny_variables()
+    worker = get_worker()
+    measured = Measurements()
     task = worker.state.tasks[worker.get_current_task()]
 
     def report(event: Event) -> None:
-        # Dask cannot stop a thread, so the thread has to look.
+        # Dask cannot stop a thread, so the thread itself checks for a cancellation.
         if task.state == "cancelled":
             raise _Abandoned
         measured.add(event)
@@ -63,14 +64,25 @@ def measure(bundle: JobBundle, job: str | None, verbose: bool) -> JobResult:
         with device_lock(experiment.settings.device, report):
             started = time.monotonic()
             failure = conduct([experiment], job, report, verbose)
-    for here, there in moved.items():
-        failure = failure and replace(failure, cause=failure.cause.replace(str(there), str(here)))
+    if failure:
+        # The message should name the caller's folders, and not their copies on this worker.
+        for original, copy in moved.items():
+            failure = replace(failure, cause=failure.cause.replace(str(copy), str(original)))
     duration = time.monotonic() - started
-    return JobResult(failure, measured, duration, describe_packages(), describe_system())
+    return JobResult(
+        failure=failure,
+        measured=measured,
+        duration=duration,
+        packages=describe_packages(),
+        system=describe_system(),
+    )
 
 
-def _undo_the_nanny() -> None:
-    """Dask's nanny gives its worker one thread and another malloc, which a run would inherit."""
+def _remove_nanny_variables() -> None:
+    """Removes the environment variables that Dask's nanny process added for this worker.
+
+    They give the worker one thread and other malloc settings, which a run would inherit.
+    """
     if multiprocessing.parent_process():
         started_with = psutil.Process(os.getppid()).environ()
         for part in ("pre-spawn-environ", "environ"):

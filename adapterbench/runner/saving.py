@@ -17,21 +17,24 @@ from adapterbench.storage.routing import destination, file_stem, rescue, store
 
 @dataclass(frozen=True)
 class Outcome:
+    """A result, with where it was saved and how its run ended."""
+
     result: Result
     path: Path | None
-    """None if no place at all took the file."""
+    """Where the result was saved, or None if it was saved nowhere."""
     save_error: str | None = None
     """Why the result is not in the folder where it belongs."""
     bad_input: bool = False
     interrupted: bool = False
     cached: bool = False
-    """Nothing ran, since this result was there already."""
+    """Whether the result was there already, so that nothing ran."""
     replaced: str | None = None
-    """How the work of the result that this one replaced was different."""
+    """If this result replaced one that measured other work, how that work differed."""
 
 
 def save_result(result: Result, experiment: Experiment) -> Outcome:
-    root, text = experiment.root, encode(result.to_dict())
+    root = experiment.root
+    text = encode(result.to_dict())
     replaced = _other_work_replaced(result, experiment)
     try:
         return Outcome(result, store(result.run_info, text, root), replaced=replaced)
@@ -42,11 +45,15 @@ def save_result(result: Result, experiment: Experiment) -> Outcome:
 
 
 def _other_work_replaced(result: Result, experiment: Experiment) -> str | None:
+    """Returns how the work differs from that of the tracked result to be replaced, if it does."""
     file = destination(result.run_info, experiment.root)
     if file.parent == result_folder(experiment.root, TRACKED):
         with suppress(InputError):
             old = read_result(file)
             unlike = Conditions.of(old).unlike(Conditions.of(result))
             change = folder_change(old, experiment, result.run_info.identity or {})
-            return change or (f"its {unlike[0].key} differed" if unlike else None)
+            if change:
+                return change
+            if unlike:
+                return f"its {unlike[0].key} differed"
     return None

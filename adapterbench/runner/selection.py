@@ -1,4 +1,4 @@
-"""Which experiments a command line means."""
+"""Finds and loads the experiments that a command line names."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,10 @@ def select(
     changed: str | None,
     trust_remote_code: bool,
 ) -> Selection:
-    """All are read before any is run, so that a slip in the last is heard of at once."""
+    """Loads the experiments at `paths`, once for each point of the sweep.
+
+    All are read before any is run, so that a mistake in the last one is reported at once.
+    """
     folders = suite.find_experiments(paths or whole_suite())
     named = [suite.absolute(path) for path in paths]
     alone = len(folders) == 1 and all(path.is_relative_to(folders[0]) for path in named)
@@ -45,7 +48,9 @@ def select(
         for first, *others in groups
         for twin in others
     ]
-    experiments, refused, names = [], {}, result_names(folders)
+    experiments = []
+    refused = {}
+    names = result_names(folders)
     states = {root: git_state(root) for root in set(map(suite.suite_root, folders))}
     for folder in folders:
         for point in points:
@@ -57,8 +62,9 @@ def select(
                 refused[point.name(names[folder])] = str(error)
     if refused and not experiments:
         raise InputError("\n".join(dict.fromkeys(refused.values())))
-    is_suite = not (alone and named) or changed is not None or bool(points[0].values)
-    return Selection(experiments, refused, is_suite, notes)
+    is_sweep = bool(points[0].values)
+    is_suite = not (alone and named) or changed is not None or is_sweep
+    return Selection(experiments=experiments, refused=refused, is_suite=is_suite, notes=notes)
 
 
 def whole_suite() -> list[str]:
@@ -66,6 +72,7 @@ def whole_suite() -> list[str]:
 
 
 def changed_folders(folders: Sequence[Path], ref: str) -> list[Path]:
+    """Returns the folders in which a file has changed since the git ref."""
     touched: set[Path] = set()
     for root in dict.fromkeys(map(suite.suite_root, folders)):
         try:

@@ -10,7 +10,10 @@ _SIGNALS = [getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGHUP") if hasat
 
 
 class Cancellation:
-    """Only the first signal interrupts, and only inside `allowed`: a save is never cut short."""
+    """Catches the signals that cancel a run, and records the first one in `signal`.
+
+    Only the first signal interrupts, and only inside `allowed`, so a save is never cut short.
+    """
 
     def __init__(self) -> None:
         self.signal: str | None = None
@@ -31,6 +34,7 @@ class Cancellation:
 
     @contextmanager
     def allowed(self) -> Iterator[None]:
+        """Lets a signal raise `KeyboardInterrupt` in this block, even one that came earlier."""
         self._allowed = True
         try:
             if self.signal:
@@ -40,7 +44,8 @@ class Cancellation:
             self._allowed = False
 
     def _receive(self, number: int, _frame: object) -> None:
-        self.signal = self.signal or signal.Signals(number).name
+        if not self.signal:
+            self.signal = signal.Signals(number).name
         if self._allowed:
             self._allowed = False
             raise KeyboardInterrupt

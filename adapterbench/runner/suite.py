@@ -19,7 +19,7 @@ class Executor(Protocol):
     def machines(self, choice: Choice) -> Iterable[Machine]: ...
 
     def run(self, experiments: Sequence[Experiment]) -> Iterator[Outcome]:
-        """Each outcome once its result is saved, in any order."""
+        """Yields each outcome once its result is saved, in any order."""
 
 
 @dataclass(frozen=True)
@@ -41,15 +41,19 @@ class LocalExecutor:
             yield from outcomes.values()
             if any(outcome.interrupted for outcome in outcomes.values()):
                 return
-            waiting[:0] = [[member] for member in group if member.name not in outcomes]
+            # Members that the group left unmeasured run next, each alone.
+            retries = [[member] for member in group if member.name not in outcomes]
+            waiting = retries + waiting
 
 
 def run_suite(
     experiments: Sequence[Experiment], executor: Executor, force: bool
 ) -> Iterator[Outcome]:
-    cache, due = Cache(executor.machines), []
+    cache = Cache(executor.machines)
+    due = []
     for experiment in experiments:
-        if not force and (outcome := cache.find(experiment)):
+        outcome = None if force else cache.find(experiment)
+        if outcome:
             yield outcome
         else:
             due.append(experiment)

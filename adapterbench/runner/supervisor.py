@@ -19,6 +19,14 @@ from typing import IO, Any
 from adapterbench.schema.messages import Failure, Report
 
 _CLOSED = object()
+"""The message that stands for the end of the worker's output."""
+_EXIT_WAIT_S = 5
+_POLL_S = 1.0
+# A turn of the relay loop takes `_POLL_S` at most, unless the command was paused, as by Ctrl-Z.
+# Time beyond this limit is taken for such a pause, and does not count towards the timeout.
+_LONGEST_TURN_S = 2.0
+_LOG_TAIL_BYTES = 2000
+_MAX_QUOTED_CHARS = 300
 
 
 def supervise(
@@ -41,11 +49,12 @@ def supervise(
             ending = _relay(worker, (job, order), timeout, report)
             if ending is _CLOSED:
                 with suppress(subprocess.TimeoutExpired):
-                    worker.wait(5)
+                    worker.wait(_EXIT_WAIT_S)
         finally:
             _stop(worker)
         if ending is _CLOSED:
-            cause = _cause_of_death(worker.returncode, _oom_kills() > kills_before, log)
+            oom_killer_ran = _oom_kills() > kills_before
+            cause = _cause_of_death(worker.returncode, oom_killer_ran, log)
             return Failure(cause, out_of_memory="(SIGKILL)" in cause)
         return ending if isinstance(ending, Failure) else None
 
@@ -53,23 +62,27 @@ def supervise(
 def _relay(
     worker: subprocess.Popen[bytes], order: Any, timeout: float | None, report: Report
 ) -> object:
-    """Passes events on until the last message: None, a `Failure` or `_CLOSED`."""
+    """Passes events on to `report`, and returns the last message: None, `Failure` or `_CLOSED`."""
     assert worker.stdin
     messages: queue.SimpleQueue[Any] = queue.SimpleQueue()
     threading.Thread(target=_exchange, args=(worker, order, messages), daemon=True).start()
-    left, last = timeout or math.inf, time.monotonic()
-    # A turn of this loop takes a second at most, unless the command was paused, as by Ctrl-Z.
-    while (left := left - min(time.monotonic() - last, 2.0)) > 0:
-        last = time.monotonic()
+    seconds_left = timeout or math.inf
+    turn_started = time.monotonic()
+    while True:
+        seconds_left -= min(time.monotonic() - turn_started, _LONGEST_TURN_S)
+        if seconds_left <= 0:
+            break
+        turn_started = time.monotonic()
         try:
             # A signal that lands on another thread is only acted on when this one wakes.
-            message = messages.get(timeout=min(left, 1.0))
+            message = messages.get(timeout=min(seconds_left, _POLL_S))
         except queue.Empty:
             continue
         if message is None or message is _CLOSED or isinstance(message, Failure):
             return message
         report(message)
         with suppress(OSError):
+            # The worker waits for this reply before it goes on.
             os.write(worker.stdin.fileno(), b".")
     return Failure(
         f"still running after timeout_s={timeout:g}, so it was stopped. Raise timeout_s."
@@ -79,6 +92,7 @@ def _relay(
 def _exchange(
     worker: subprocess.Popen[bytes], order: Any, messages: queue.SimpleQueue[Any]
 ) -> None:
+    """Sends the worker its order, and then queues its messages until the pipe closes."""
     assert worker.stdin and worker.stdout
     try:
         with worker.stdout, suppress(OSError, EOFError, ValueError, pickle.UnpicklingError):
@@ -114,9 +128,11 @@ def _environment() -> dict[str, str]:
 
 def _cause_of_death(status: int, oom_killer_ran: bool, log: IO[bytes]) -> str:
     if status >= 0:
-        log.seek(max(log.seek(0, os.SEEK_END) - 2000, 0))
-        last = log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
-        return f"the worker exited with status {status}" + (f": {last}" if last else ".")
+        log_size = log.seek(0, os.SEEK_END)
+        log.seek(max(log_size - _LOG_TAIL_BYTES, 0))
+        tail = log.read().decode(errors="replace").strip()
+        last_line = tail.rpartition("\n")[2][:_MAX_QUOTED_CHARS]
+        return f"the worker exited with status {status}" + (f": {last_line}" if last_line else ".")
     name = {member.value: member.name for member in signal.Signals}.get(-status, str(-status))
     if name != "SIGKILL":
         return f"the worker was ended by {name}. Run with -v to see where."
@@ -125,6 +141,7 @@ def _cause_of_death(status: int, oom_killer_ran: bool, log: IO[bytes]) -> str:
 
 
 def _oom_kills() -> int:
+    """Returns how many processes Linux has killed for lack of memory, or 0 if that is unknown."""
     with suppress(OSError):
         if found := re.search(r"oom_kill (\d+)", Path("/proc/vmstat").read_text()):
             return int(found[1])

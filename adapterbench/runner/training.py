@@ -20,7 +20,10 @@ def dropping_what_does_not_fit(
     report: Report,
     verbose: bool,
 ) -> Failure | None:
-    """The system may kill the worker for it, so the worker cannot do this itself."""
+    """Calls `run`, and calls it again without any arm that ran out of memory.
+
+    The worker cannot do this itself, since the system may kill it when memory runs out.
+    """
     suspects: list[str] = []
 
     def relay(event: Event) -> None:
@@ -28,13 +31,16 @@ def dropping_what_does_not_fit(
             suspects.append(event.arm)
         report(event)
 
-    while (failure := run(experiment, relay, verbose)) and failure.out_of_memory and suspects:
+    while True:
+        failure = run(experiment, relay, verbose)
+        if not (failure and failure.out_of_memory and suspects):
+            return failure
         name = suspects[-1]
         suspects.clear()
         report(SamplesDiscarded())
-        report(OutOfMemory(name, why := "it ran out of memory"))
+        why = "it ran out of memory"
+        report(OutOfMemory(name, why))
         arms = [replace(arm, skipped=why) if arm.name == name else arm for arm in experiment.arms]
         experiment = replace(experiment, study_arms=arms)
         if all(arm.skipped for arm in arms[1:]):
             return replace(failure, cause=f"{name}: {failure.cause}")
-    return failure

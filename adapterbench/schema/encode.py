@@ -5,7 +5,7 @@ from typing import Any
 
 
 def encode(document: dict[str, Any]) -> str:
-    """Indented JSON, with each array of numbers on one line."""
+    """Returns indented JSON, with each array of numbers on one line."""
     return _encode(document, "") + "\n"
 
 
@@ -20,6 +20,7 @@ def _encode(value: Any, indent: str) -> str:
 
 
 def _numeric(value: Any) -> bool:
+    """Returns whether a value is a number, or a list that holds only numbers at any depth."""
     return all(map(_numeric, value)) if isinstance(value, list) else isinstance(value, int | float)
 
 

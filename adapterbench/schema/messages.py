@@ -1,4 +1,4 @@
-"""What a worker reports as it goes. Sent one by one, so a fault loses nothing measured before."""
+"""The events that a worker reports. They are sent one by one, so a fault loses no earlier one."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -24,13 +24,20 @@ from adapterbench.stats.samples import Generation
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
 TIMING = "timing"
 """The purpose of the samples that a command's own overheads come from."""
-LOAD, TRAFFIC, ENABLING = "load", "traffic", "enabling"
-"""A number of clients at once, requests at a rate, and a server with LoRA off."""
+LOAD = "load"
+"""The purpose of samples with a number of clients at once."""
+TRAFFIC = "traffic"
+"""The purpose of samples with requests that arrive at a rate."""
+ENABLING = "enabling"
+"""The purpose of samples that compare with a server that has LoRA off."""
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Message:
-    """Each subclass is a frozen dataclass. A study has its own, in its folder."""
+    """The base class of events. Each subclass becomes a frozen dataclass.
+
+    A study defines its own messages in its folder.
+    """
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True)(cls)
@@ -40,17 +47,17 @@ class Progress(Message):
     stage: str
     seconds_left: float | None = None
     about: str | None = None
-    """Which part of a study of several runs this is."""
+    """The part that is under way, in a study that consists of several runs."""
 
 
 class Forecast(Message):
-    """What one round of all arms will take. The timing takes that or its budget."""
+    """How long one round of all arms will take. Timing takes that or its budget, if longer."""
 
     round_s: float
 
 
 class Finished(Message):
-    """A line for the screen, on one such part."""
+    """A line for the screen, which says how one part of a study or a group of runs ended."""
 
     text: str
 
@@ -71,7 +78,7 @@ class MemoryRead(Message):
 
 
 class ArmFact(Message):
-    """Its other field goes into the arm's result as it is."""
+    """A fact about one arm. The field that a subclass adds goes into the arm's result as it is."""
 
     arm: str
 
@@ -85,7 +92,7 @@ class OutOfMemory(Skipped):
 
 
 class MemorySuspect(Message):
-    """If memory runs out from now on, this arm is to blame."""
+    """Names the arm that is to blame if memory runs out from now on."""
 
     arm: str
 
@@ -96,7 +103,7 @@ class TrainingWeighed(Message):
 
 
 class SamplesDiscarded(Message):
-    """They give no sound figure, or the timing starts again with other arms."""
+    """Drops the samples so far: they give no sound figure, or timing restarts with other arms."""
 
     purpose: str = TIMING
 
@@ -110,7 +117,7 @@ class Load(Message):
 
     delivers: float
     volumes: dict[str, float]
-    """By stage."""
+    """The amount of work in each stage."""
     params: dict[str, Any]
 
 
@@ -119,12 +126,12 @@ class Work(Message):
 
     unit: str = "tokens"
     stages: dict[str, tuple[str, ...]] = field(default_factory=dict)
-    """The phases that make up each."""
+    """The phases that make up each stage."""
     by_category: dict[str, Load] = field(default_factory=dict)
 
 
 class Staged(Message):
-    """A stage before the runs."""
+    """The time and memory of a stage that comes before the runs, such as loading the data."""
 
     name: str
     stage: Stage
@@ -145,9 +152,9 @@ class Peak(Message):
     allocated: float | None
     reserved: float | None
     by_phase: dict[str, tuple[float, float | None]] = field(default_factory=dict)
-    """RAM and accelerator memory."""
+    """The RAM and the accelerator memory of each phase."""
     alone: bool = False
-    """Whether it is from a process with only this arm."""
+    """Whether this was measured in a process with only this arm."""
 
 
 class SizeMeasured(ArmFact):
@@ -184,7 +191,10 @@ class Timed(Message):
 
 
 class LoadBlock(Message):
-    """One arm under load. A request has the seconds to its first token, and then between them."""
+    """One arm's block of requests under load.
+
+    Each request is a list of seconds: those to its first token, and then those between tokens.
+    """
 
     adapters: int
     seconds: float
@@ -226,7 +236,7 @@ class ValidationResult:
     built: bool = False
     """Whether PEFT could build the adapter without the base's weights."""
     config: dict[str, Any] | None = None
-    """As PEFT understood it, with its defaults filled in."""
+    """The adapter's config as PEFT understood it, with its defaults filled in."""
 
 
 Event = Message | Answers | Matches | Hardware | ModelFacts
@@ -244,7 +254,7 @@ class Measurements:
     prompts: dict[str, list[Prompt]] = field(default_factory=dict)
     work: Work = field(default_factory=Work)
     generations: list[Generation] = field(default_factory=list)
-    """Those whose purpose is `TIMING`."""
+    """The generations whose purpose is `TIMING`."""
     events: list[Event] = field(default_factory=list)
     shared_with: list[str] = field(default_factory=list)
     """The other members of the group, where this is one member's view of it."""
@@ -284,13 +294,17 @@ class Measurements:
         return next((stop.reason for stop in stops if stop.purpose == TIMING), None)
 
     def without_samples(self, purpose: str = TIMING) -> "Measurements":
-        """Those of a side measurement go alone, and all go with the main ones."""
-        samples = (event for event in self.events if isinstance(event, Timed | Stopped))
-        gone = {id(event) for event in samples if purpose in (TIMING, event.purpose)}
-        others = [event for event in self.events if id(event) not in gone]
-        return replace(
-            self, generations=[] if purpose == TIMING else self.generations, events=others
-        )
+        """Returns a copy without the samples of `purpose`.
+
+        For a side measurement, only its own samples go. For `TIMING`, those of every purpose go.
+        """
+
+        def is_dropped(event: Event) -> bool:
+            return isinstance(event, Timed | Stopped) and purpose in (TIMING, event.purpose)
+
+        events = [event for event in self.events if not is_dropped(event)]
+        generations = [] if purpose == TIMING else self.generations
+        return replace(self, generations=generations, events=events)
 
     @property
     def warnings(self) -> list[str]:

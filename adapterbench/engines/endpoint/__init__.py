@@ -2,7 +2,7 @@
 
 from adapterbench.experiment.engines import IDLE_IN_A_SERVER, REFUSED_BY_A_SERVER, Engine
 
-_OF_A_SERVER_WE_START = (
+_LOCAL_SERVER_SETTINGS = (
     "gguf_type",
     "gguf_model",
     "gguf_adapter",
@@ -17,6 +17,6 @@ ENGINE = Engine(
     job=f"{__name__}.deployment:measure",
     served=True,
     remote=True,
-    idle=(*IDLE_IN_A_SERVER, *_OF_A_SERVER_WE_START),
+    idle=(*IDLE_IN_A_SERVER, *_LOCAL_SERVER_SETTINGS),
     refused=REFUSED_BY_A_SERVER,
 )

@@ -42,11 +42,19 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
         specs = (arm for arm in experiment.arms if not arm.skipped)
         arms = {arm.name: adapters[0] if arm.adapter else None for arm in specs}
         trained = {name for name, adapter in arms.items() if adapter is not None}
-        requests, questions = as_text(experiment, report), []
+        requests = as_text(experiment, report)
+        questions = []
         if experiment.examples:
             prompter = Prompter(Checkpoint(experiment), sys.maxsize)
             questions = questions_for(experiment, prompter, math.inf, report)
-        deployment = Deployment(server, requests, arms, adapters, trained, questions=questions)
+        deployment = Deployment(
+            server=server,
+            requests=requests,
+            arms=arms,
+            mixed=adapters,
+            must_differ=trained,
+            questions=questions,
+        )
         if given.base_url:
             second = stack.enter_context(closing(_client(given.base_url, experiment)))
             other = Endpoint(second, given.base_name)
@@ -64,7 +72,8 @@ def _client(url: str, experiment: Experiment) -> Client:
 
 
 def _notes(experiment: Experiment, adapters: int) -> Iterator[str]:
-    given, under_load = experiment.server, experiment.settings.under_load
+    given = experiment.server
+    under_load = experiment.settings.under_load
     yield (
         f"The adapter is the server's {given.adapter_names[0]}; the folder gives only prompts and "
         "settings."

@@ -21,16 +21,19 @@ from adapterbench.worker.servers.interface import (
     times_between,
 )
 
-# By what a server gives as its models' owner: its name, and the path and key of its version.
+# The key is what a server gives as its models' owner. The value is the server's name, and the
+# path and the JSON key at which it gives its version.
 _KINDS = {
     "vllm": ("vllm", "/version", "version"),
     "sglang": ("sglang", "/get_server_info", "version"),
     "llamacpp": ("llama.cpp", "/props", "build_info"),
 }
-# Each prompt begins with these in a new order, which no cache has seen and has as many tokens.
+# Each prompt begins with these words in a new order. No cache has seen that order, and every order
+# has the same number of tokens.
 _WORDS = ("the", "of", "and", "to", "in", "is", "it", "on", "as")
-# A prime, so that it steps through all orders.
+# The stride is a prime, so that it steps through all orders.
 _STRIDE = 224_267
+# A cache may still match the start of such a prompt, so this many cached tokens are allowed.
 _MAY_BE_CACHED = len(_WORDS) + 2
 
 
@@ -38,13 +41,16 @@ class Endpoint(Server):
     def __init__(self, client: Client, base_name: str) -> None:
         super().__init__(client)
         listing = client.ask("/v1/models")
-        if not (isinstance(listing, dict) and (models := listing.get("data"))):
+        models = listing.get("data") if isinstance(listing, dict) else None
+        if not models:
             raise client.error("lists no models at /v1/models. Is it OpenAI-compatible?")
         self._names = [name for m in models for name in (m["id"], *m.get("aliases", ()))]
-        self._base, self._starts = base_name, itertools.count(secrets.randbelow(2**32))
+        self._base = base_name
+        self._starts = itertools.count(secrets.randbelow(2**32))
         if base_name not in self._names:
             raise _unknown("--base-name", base_name, self._names)
-        if parent := next((m.get("parent") for m in models if m["id"] == base_name), None):
+        parent = next((m.get("parent") for m in models if m["id"] == base_name), None)
+        if parent:
             raise InputError(f"--base-name {base_name}: is an adapter of {show(parent)}.")
         name, path, key = _KINDS.get(models[0].get("owned_by"), ("openai-compatible", "", ""))
         self.engine = EngineInfo(name=name)
@@ -58,6 +64,7 @@ class Endpoint(Server):
         self.has_adapters = bool(self._loras) or any(model.get("parent") for model in models)
 
     def adapter_named(self, name: str) -> Adapter:
+        """Returns the id or name by which a request selects the adapter that the user named."""
         if self._loras:
             for lora in self._loras:
                 file = PurePath(lora["path"])
@@ -65,7 +72,7 @@ class Endpoint(Server):
                     return int(lora["id"])
             raise _unknown("--adapter-name", name, [PurePath(x["path"]).stem for x in self._loras])
         if self.engine.name == "sglang":
-            # It would take a bare name for the base.
+            # SGLang would take a bare name to mean the base.
             return name if name.startswith(f"{self._base}:") else f"{self._base}:{name}"
         others = [known for known in self._names if known != self._base]
         if name not in others and not name.startswith(f"{self._base}:"):
@@ -80,11 +87,14 @@ class Endpoint(Server):
         choices = [(at, event["choices"][0]) for at, event in events if event.get("choices")]
         if not any(choice.get("finish_reason") for _, choice in choices):
             raise self.client.error("cut a stream short. See its log.")
-        if not (usage := events[-1][1].get("usage")):
+        usage = events[-1][1].get("usage")
+        if not usage:
             raise self.client.error("counts no tokens, so equal work cannot be shown.")
         cached = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        self.require_work(asked, usage["completion_tokens"], cached * (cached > _MAY_BE_CACHED))
-        if len(choices) == 1 < asked:
+        if cached <= _MAY_BE_CACHED:
+            cached = 0
+        self.require_work(asked, usage["completion_tokens"], cached)
+        if len(choices) == 1 and asked > 1:
             raise self.client.error("sent a whole reply as one event, so it has no first token.")
         text = "".join(choice.get("text") or "" for _, choice in choices)
         return Reply(times_between([at for at, _ in choices], asked), usage["prompt_tokens"], text)
@@ -95,7 +105,10 @@ class Endpoint(Server):
         if found.get("content"):
             likeliest = found["content"][0]["top_logprobs"]
             return {each.get("id", each.get("token")): each["logprob"] for each in likeliest}
-        return dict((found.get("top_logprobs") or [None])[0] or {})
+        by_position = found.get("top_logprobs")
+        if not by_position:
+            return {}
+        return dict(by_position[0] or {})
 
     def answer(self, adapter: Adapter, question: Question) -> str:
         body = self._body(adapter, question.text, question.new_tokens) | {"ignore_eos": False}
@@ -113,15 +126,18 @@ class Endpoint(Server):
             return (
                 body | {"cache_prompt": False} | ANY_TEXT | lora_scales(adapter, len(self._loras))
             )
-        salted = self.engine.name in ("vllm", "sglang")
-        return body | ({"cache_salt": secrets.token_hex(16)} if salted else {})
+        if self.engine.name in ("vllm", "sglang"):
+            return body | {"cache_salt": secrets.token_hex(16)}
+        return body
 
     def _unseen_start(self) -> str:
-        """An order comes again only after all 362,880."""
-        left, words, order = next(self._starts) * _STRIDE, list(_WORDS), ["A"]
-        while words:
-            left, place = divmod(left, len(words))
-            order.append(words.pop(place))
+        """Returns `_WORDS` in a new order. An order comes again only after all 362,880."""
+        permutation = next(self._starts) * _STRIDE
+        unused = list(_WORDS)
+        order = ["A"]
+        while unused:
+            permutation, place = divmod(permutation, len(unused))
+            order.append(unused.pop(place))
         return " ".join(order)
 
 

@@ -7,7 +7,7 @@ from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.engines import IDLE_IN_A_SERVER, REFUSED_BY_A_SERVER, Engine
 from adapterbench.experiment.methods import INITS_THAT_SPLIT
 
-# Fields with which a LoRA is more than the product of two matrices added to a layer.
+# With any of these fields, a LoRA is more than the product of two matrices added to a layer.
 _BEYOND_LORA = (
     "use_dora",
     "lora_bias",
@@ -21,6 +21,7 @@ _BEYOND_LORA = (
 
 
 def beyond_llama_cpp(spec: AdapterSpec, key: str, what: str) -> InputError:
+    """Returns the error for an adapter feature that llama.cpp cannot run."""
     return spec.error(
         key,
         f"llama.cpp cannot run {what} unmerged, only a plain LoRA. Measure it in transformers, or "

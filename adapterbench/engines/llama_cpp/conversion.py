@@ -23,14 +23,15 @@ from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import Prompter
 from adapterbench.worker.workloads.text_generation import TextGeneration
 
-_OWN_FILES = (
+_CONVERT_IT_YOURSELF = (
     "Convert it with llama.cpp's scripts, and name the files in gguf_model and gguf_adapter."
 )
 
 
 class Conversion:
     def __init__(self, experiment: Experiment, report: Report) -> None:
-        self._experiment, self._report = experiment, report
+        self._experiment = experiment
+        self._report = report
         self._files: dict[str, Path | None] = {}
 
     @cached_property
@@ -38,30 +39,32 @@ class Conversion:
         """The base's shape and tokenizer, without its weights."""
         workload = TextGeneration(self._experiment, Meta())
         config: Any = workload.model.config
-        problem, is_own = gguf_files.why_not_converted(config), self._experiment.gguf_model
-        if is_own and config.model_type in gguf_files.ARCHITECTURES:
+        problem = gguf_files.why_not_converted(config)
+        if self._experiment.gguf_model and config.model_type in gguf_files.ARCHITECTURES:
             return workload
         if not problem and getattr(config, "quantization_config", None):
             raise workload.checkpoint.error(
                 "has quantized weights, which are not converted. Name the unquantized original "
                 "with --set model_id=..., and llama.cpp quantizes that in its own way."
             )
-        # No request notices a window that is longer than itself.
+        # A sliding window matters only if some request is longer than it.
         window = getattr(config, "sliding_window", None) or 0
         if not problem and 0 < window < longest_request(self._experiment, workload.prompter):
             problem = f"has a sliding window of {window} tokens, which is not converted"
         if problem:
-            raise workload.checkpoint.error(f"{problem}. {_OWN_FILES}")
+            raise workload.checkpoint.error(f"{problem}. {_CONVERT_IT_YOURSELF}")
         return workload
 
     @property
     def prompter(self) -> Prompter | None:
-        """None for a user's own base, whose tokenizer only the server has."""
+        """The base's prompter, or None for a user's GGUF, whose tokenizer only the server has."""
         return None if self._experiment.gguf_model else self._skeleton.prompter
 
     def adapter_files(self) -> dict[str, Path | None]:
-        """By arm. One with no adapter has None."""
-        for arm in (arm for arm in self._experiment.arms if not arm.skipped):
+        """Returns each arm's GGUF adapter file, or None for an arm without an adapter."""
+        for arm in self._experiment.arms:
+            if arm.skipped:
+                continue
             try:
                 self._files[arm.name] = self._adapter_file(arm) if arm.adapter else None
             except InputError as error:
@@ -73,7 +76,8 @@ class Conversion:
         return self._files
 
     def base_file(self) -> Path:
-        experiment, settings = self._experiment, self._experiment.settings
+        experiment = self._experiment
+        settings = experiment.settings
         if experiment.gguf_model:
             gguf_files.require_readable(experiment.gguf_model)
             return experiment.gguf_model
@@ -87,20 +91,22 @@ class Conversion:
             return checkpoint.load_model(workload.auto_class, Device(), quantized=False)
 
         source = base_digest(experiment) or [experiment.model, workload.revision]
-        identity = [source, settings.random_weights and [settings.seed], config.vocab_size]
+        random_seed = [settings.seed] if settings.random_weights else False
+        identity = [source, random_seed, config.vocab_size]
         return gguf_files.base_file(identity, settings.gguf_type, load, workload.prompter.tokenizer)
 
     def describe(self, base: Path, parameters: int | None) -> ModelFacts:
-        experiment, size = self._experiment, base.stat().st_size
+        """Reports the size of each arm's files, and returns the facts about the base."""
+        experiment = self._experiment
+        size = base.stat().st_size
         for name, file in self._files.items():
             self._report(SizeMeasured(name, size + (file.stat().st_size if file else 0)))
         own = experiment.gguf_model
+        is_random = experiment.settings.random_weights and not own
         return ModelFacts(
             model_id=own.name if own else experiment.settings.model_id,
             model_revision=base_digest(experiment)[:40] if own else self._skeleton.revision,
-            base_weights="random"
-            if experiment.settings.random_weights and not own
-            else "pretrained",
+            base_weights="random" if is_random else "pretrained",
             parameters=Parameters(base_params=parameters),
             model_size=ModelSize(base_model_bytes=size, base_model_size_mb=round(size / MIB, 4)),
             base_dtypes=None if own else [experiment.settings.gguf_type],
@@ -108,13 +114,16 @@ class Conversion:
 
     def _adapter_file(self, arm: ArmSpec) -> Path:
         assert arm.adapter
-        if (file := arm.adapter.weights) and file.suffix == ".gguf":
+        file = arm.adapter.weights
+        if file and file.suffix == ".gguf":
             gguf_files.require_readable(file)
             return file
         pairs, info = lora_pairs(self._skeleton, arm, beyond_llama_cpp, self._report)
-        if (prompter := self.prompter) and arm.optional and not prompter.reads_alike(arm.adapter):
+        prompter = self.prompter
+        if prompter and arm.optional and not prompter.reads_alike(arm.adapter):
             raise InputError(f"{arm.name}: its tokenizer gives other tokens than another's.")
-        size = (file := gguf_files.lora_file(pairs, self._skeleton.model.config)).stat().st_size
+        file = gguf_files.lora_file(pairs, self._skeleton.model.config)
+        size = file.stat().st_size
         stored = {"size_bytes": size, "size_mb": round(size / MIB, 4)}
         self._report(AdapterBuilt(arm.name, info.model_copy(update=stored)))
         return file

@@ -22,7 +22,7 @@ from adapterbench.worker.servers.prompts import as_tokens, longest_request
 from adapterbench.worker.workloads.pretrained import Checkpoint
 from adapterbench.worker.workloads.prompting import Prompter
 
-# As many as llama-server takes by default.
+# Requests at a rate get as many slots as llama-server has by default.
 _SLOTS_AT_A_RATE = 4
 
 
@@ -33,40 +33,46 @@ def measure(experiment: Experiment, report: Report) -> None:
 
 @contextmanager
 def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]:
-    settings, program = experiment.settings, find_program(experiment.server.program)
+    settings = experiment.settings
+    program = find_program(experiment.server.program)
     gpus = gpus_wanted(experiment, program)
     if names := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
         report(Note(f"llama-server obeys {', '.join(names)}, which the result does not record."))
     report(Progress("convert"))
     conversion = Conversion(experiment, report)
-    files, base = conversion.adapter_files(), conversion.base_file()
+    files = conversion.adapter_files()
+    base = conversion.base_file()
     loras = [file for file in files.values() if file]
     arms: dict[str, Adapter] = dict.fromkeys(files)
-    arms |= {name: n for n, name in enumerate(name for name, file in files.items() if file)}
+    # The server knows an adapter by its place in `loras`.
+    arms_with_lora = [name for name, file in files.items() if file]
+    arms |= {name: index for index, name in enumerate(arms_with_lora)}
     if settings.under_load and len(loras) == 1:
         loras *= settings.mixed_adapters
-    slots = max(
-        len(arms), *settings.concurrency or [1], _SLOTS_AT_A_RATE if settings.request_rate else 1
-    )
-    context = slots * longest_request(experiment, conversion.prompter)
+    most_clients = max(settings.concurrency or [1])
+    slots_for_rates = _SLOTS_AT_A_RATE if settings.request_rate else 1
+    slots = max(len(arms), most_clients, slots_for_rates)
+    total_context = slots * longest_request(experiment, conversion.prompter)
     device = ServerDevice(experiment, program, gpus, base.stat().st_size)
     report(device.describe())
-    options: dict[str, object] = {"parallel": slots, "ctx-size": context}
+    options: dict[str, object] = {"parallel": slots, "ctx-size": total_context}
     report(Progress("start_server"))
     with device.serve(base, loras, options) as server:
         engine = EngineInfo(name="llama.cpp", version=server.properties.get("build_info"))
         parameters = server.client.ask("/v1/models")["data"][0]["meta"]["n_params"]
         report(conversion.describe(base, parameters).model_copy(update={"engine": engine}))
-        prompter = conversion.prompter or Prompter(_InServer(experiment, server), sys.maxsize)
-        room = server.properties["default_generation_settings"]["n_ctx"]
-        requests = as_tokens(experiment, prompter, room, report)
+        prompter = conversion.prompter or Prompter(
+            _ServerCheckpoint(experiment, server), sys.maxsize
+        )
+        slot_context = server.properties["default_generation_settings"]["n_ctx"]
+        requests = as_tokens(experiment, prompter, slot_context, report)
         trained = {arm.name for arm in experiment.arms if arm.adapter and arm.adapter.trained}
-        questions = questions_for(experiment, prompter, room, report)
+        questions = questions_for(experiment, prompter, slot_context, report)
         yield Deployment(
             server=server,
             requests=requests,
             arms=arms,
-            mixed=[*range(len(loras))],
+            mixed=list(range(len(loras))),
             must_differ=trained,
             decode=prompter.decode,
             questions=questions,
@@ -83,10 +89,11 @@ def _without_lora(
     options: dict[str, object],
     report: Report,
 ) -> Iterator[list[LlamaServer]]:
-    """Two more servers, or as many as there is room for."""
+    """Starts two servers with LoRA off, or as many as fit in memory. The second is a control."""
     servers: list[LlamaServer] = []
     with ExitStack() as stack:
-        while experiment.settings.lora_off and experiment.command == "run" and len(servers) < 2:
+        is_wanted = experiment.settings.lora_off and experiment.command == "run"
+        while is_wanted and len(servers) < 2:
             report(Progress("start_server"))
             try:
                 if base.stat().st_size > ROOM_FOR_WEIGHTS * device.free_bytes():
@@ -99,11 +106,13 @@ def _without_lora(
         yield servers
 
 
-class _InServer(Checkpoint):
-    """Stands in for a base's files, and for its tokenizer too."""
+class _ServerCheckpoint(Checkpoint):
+    """Stands in for a base's checkpoint and for its tokenizer, by asking the server."""
 
     def __init__(self, experiment: Experiment, server: LlamaServer) -> None:
-        self.experiment, self._server, self._ask = experiment, server, server.client.ask
+        self.experiment = experiment
+        self._server = server
+        self._ask = server.client.ask
         self.chat_template = server.properties.get("chat_template")
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:

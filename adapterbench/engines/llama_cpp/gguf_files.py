@@ -29,18 +29,20 @@ _TYPES = {"f16": gguf.GGMLQuantizationType.F16, "q8_0": gguf.GGMLQuantizationTyp
 _Q8_BLOCK = 32
 
 LoraPairs = Mapping[str, tuple[Tensor, Tensor]]
-"""A and B by module, with the scale folded into B."""
+"""A LoRA's matrices A and B by module, with the scale folded into B."""
 
 
 def why_not_converted(config: Any) -> str | None:
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     if config.model_type not in ARCHITECTURES:
         return f"is a {config.model_type}, and only Llama and Qwen 2 or 3 are converted"
-    return None if rope in ROPE_TYPES else f"has a rope_type, {rope}, that is not converted"
+    if rope not in ROPE_TYPES:
+        return f"has a rope_type, {rope}, that is not converted"
+    return None
 
 
 def require_readable(path: Path) -> None:
-    """llama-server may die of a damaged file without a word."""
+    """Checks that a GGUF file can be read, since a damaged one may kill llama-server silently."""
     try:
         gguf.GGUFReader(path)
     except (ValueError, IndexError, KeyError, OverflowError, MemoryError) as error:
@@ -51,14 +53,16 @@ def require_readable(path: Path) -> None:
 
 
 def base_file(identity: object, kind: str, load: Callable[[], Any], tokenizer: Any) -> Path:
-    """`load` is called only if no file was made yet for this `identity`."""
-    if not _is_whole(path := _cached(json.dumps([identity, kind]).encode())):
+    """Returns the base's GGUF file. Calls `load` only if none is cached for this `identity`."""
+    path = _cache_path(json.dumps([identity, kind]).encode())
+    if not _is_whole(path):
         write_model(path, load(), kind, tokenizer)
     return path
 
 
 def write_model(path: Path, model: Any, kind: str, tokenizer: Any) -> None:
-    config, names = model.config, _names(model.config)
+    config = model.config
+    names = _names(config)
     with _writing(path, config) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         _add_shape(writer, model)
@@ -66,23 +70,30 @@ def write_model(path: Path, model: Any, kind: str, tokenizer: Any) -> None:
         # A tied output layer is listed once, and llama.cpp then uses the embeddings.
         for name, weight in model.named_parameters():
             values = _in_rope_order(name, weight.detach().cpu().float(), config).numpy()
-            stored = _TYPES[kind if values.shape[-1] % _Q8_BLOCK == 0 else "f16"]
-            stored = stored if values.ndim > 1 else gguf.GGMLQuantizationType.F32
+            if values.ndim <= 1:
+                stored = gguf.GGMLQuantizationType.F32
+            elif values.shape[-1] % _Q8_BLOCK == 0:
+                stored = _TYPES[kind]
+            else:
+                stored = _TYPES["f16"]
             target = names.get_name(name, (".weight", ".bias"))
             writer.add_tensor(target, gguf.quantize(values, stored), raw_dtype=stored)
 
 
 def lora_file(pairs: LoraPairs, config: Any) -> Path:
-    names, tensors = _names(config), {}
+    """Returns the LoRA's GGUF file, and writes it if it is not cached."""
+    names = _names(config)
+    tensors = {}
     for module, (a, b) in pairs.items():
-        start = f"{names.get_name(module)}.weight"
-        tensors[f"{start}.lora_a"] = a.cpu().half().numpy()
+        prefix = f"{names.get_name(module)}.weight"
+        tensors[f"{prefix}.lora_a"] = a.cpu().half().numpy()
         reordered = _in_rope_order(f"{module}.weight", b.cpu(), config)
-        tensors[f"{start}.lora_b"] = reordered.half().numpy()
+        tensors[f"{prefix}.lora_b"] = reordered.half().numpy()
     parts = (
         f"{name}{values.shape}".encode() + values.tobytes() for name, values in tensors.items()
     )
-    if not _is_whole(path := _cached(config.model_type.encode(), *parts)):
+    path = _cache_path(config.model_type.encode(), *parts)
+    if not _is_whole(path):
         with _writing(path, config) as writer:
             writer.add_type(gguf.GGUFType.ADAPTER)
             writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
@@ -93,18 +104,19 @@ def lora_file(pairs: LoraPairs, config: Any) -> Path:
     return path
 
 
-def _cached(*content: bytes) -> Path:
+def _cache_path(*content: bytes) -> Path:
+    """Returns a path in the cache that depends on `content` and on the converter's own source."""
     digest = hashlib.sha256()
-    for part in (
-        *(file.read_bytes() for file in sorted(Path(__file__).parent.glob("gguf_*.py"))),
-        *content,
-    ):
+    for source in sorted(Path(__file__).parent.glob("gguf_*.py")):
+        digest.update(source.read_bytes())
+    for part in content:
         digest.update(part)
     return cache_folder() / "gguf" / f"{digest.hexdigest()[:20]}.gguf"
 
 
 @contextmanager
 def _writing(path: Path, config: Any) -> Iterator[Any]:
+    """Yields a GGUF writer. Its file appears at `path` only once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
         draft = Path(scratch, path.name)
@@ -119,7 +131,7 @@ def _writing(path: Path, config: Any) -> Iterator[Any]:
 
 
 def _is_whole(path: Path) -> bool:
-    """A copy of the cache may have cut it short."""
+    """Returns whether the file has its recorded size. Copying the cache may have cut it short."""
     with suppress(OSError):
         return path.with_suffix(".size").read_text() == str(path.stat().st_size)
     return False
@@ -130,17 +142,23 @@ def _names(config: Any) -> Any:
 
 
 def _in_rope_order(name: str, rows: Tensor, config: Any) -> Tensor:
-    """In a Llama's head, transformers rotates the two halves together, and llama.cpp neighbours."""
-    side = re.search(r"\.([qk])_proj\.", name)
-    if not side or ARCHITECTURES[config.model_type] != gguf.MODEL_ARCH.LLAMA:
+    """Reorders the rows of a Llama's query or key projection for llama.cpp's rotary embedding.
+
+    Within a head, transformers pairs each row of the first half with one of the second half, while
+    llama.cpp pairs neighbouring rows. Other tensors are returned unchanged.
+    """
+    projection = re.search(r"\.([qk])_proj\.", name)
+    if not projection or ARCHITECTURES[config.model_type] != gguf.MODEL_ARCH.LLAMA:
         return rows
-    heads = config.num_attention_heads if side[1] == "q" else config.num_key_value_heads
+    heads = config.num_attention_heads if projection[1] == "q" else config.num_key_value_heads
     return rows.reshape(heads, 2, -1, *rows.shape[1:]).transpose(1, 2).flatten(0, 2)
 
 
 def _add_shape(writer: Any, model: Any) -> None:
-    config, frequencies = model.config, model.model.rotary_emb.inv_freq.cpu().float()
-    head, theta = 2 * len(frequencies), config.rope_parameters["rope_theta"]
+    config = model.config
+    frequencies = model.model.rotary_emb.inv_freq.cpu().float()
+    head_dim = 2 * len(frequencies)
+    theta = config.rope_parameters["rope_theta"]
     writer.add_vocab_size(config.vocab_size)
     writer.add_block_count(config.num_hidden_layers)
     writer.add_context_length(config.max_position_embeddings)
@@ -148,11 +166,11 @@ def _add_shape(writer: Any, model: Any) -> None:
     writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(head)
-    writer.add_value_length(head)
+    writer.add_key_length(head_dim)
+    writer.add_value_length(head_dim)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_dimension_count(head)
+    writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(theta)
     if config.rope_parameters["rope_type"] != "default":
-        unscaled = theta ** -(torch.arange(0, head, 2) / head)
+        unscaled = theta ** -(torch.arange(0, head_dim, 2) / head_dim)
         writer.add_tensor("rope_freqs.weight", (unscaled / frequencies).numpy())

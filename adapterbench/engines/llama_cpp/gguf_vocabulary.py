@@ -6,14 +6,14 @@ from typing import Any
 
 import gguf
 
-# llama.cpp knows by name how text is split before the merges. They differ in how they cut digits.
-_SPLITTERS = {"{1,3}": "llama-bpe", "{N}|": "qwen2", '"Digits"': "smollm"}
+# llama.cpp knows pre-tokenizers, which split text before the merges, by name. They differ in how
+# they cut digits, so each is recognised by that part of its description.
+_PRE_TOKENIZERS = {"{1,3}": "llama-bpe", "{N}|": "qwen2", '"Digits"': "smollm"}
 
 
 def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
-    known = {
-        number: token for token, number in (tokenizer.get_vocab() if tokenizer else {}).items()
-    }
+    vocabulary = tokenizer.get_vocab() if tokenizer else {}
+    known = {number: token for token, number in vocabulary.items()}
     special = set(tokenizer.added_tokens_decoder if tokenizer else ())
     tokens = [known.get(number, f"<{number}>") for number in range(size)]
     kinds = gguf.TokenType
@@ -28,8 +28,9 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
     # This letter stands for a space in a byte-level vocabulary.
     if "\u0120" in tokens:
         described = json.loads(tokenizer.backend_tokenizer.to_str())
-        merges, splitter = described["model"]["merges"], json.dumps(described["pre_tokenizer"])
-        names = (name for mark, name in _SPLITTERS.items() if mark in splitter)
+        merges = described["model"]["merges"]
+        pre_tokenizer = json.dumps(described["pre_tokenizer"])
+        names = (name for mark, name in _PRE_TOKENIZERS.items() if mark in pre_tokenizer)
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(next(names, "gpt-2"))
         # llama.cpp refuses a file with no merges.
@@ -40,8 +41,10 @@ def add_vocabulary(writer: Any, tokenizer: Any, size: int) -> None:
         writer.add_token_scores([-float(number) for number in range(size)])
     if tokenizer:
         writer.add_add_bos_token(tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id])
-    if isinstance(template := getattr(tokenizer, "chat_template", None), str):
+    template = getattr(tokenizer, "chat_template", None)
+    if isinstance(template, str):
         writer.add_chat_template(template)
     for role in ("bos", "eos"):
-        if (number := getattr(tokenizer, f"{role}_token_id", None)) is not None:
+        number = getattr(tokenizer, f"{role}_token_id", None)
+        if number is not None:
             getattr(writer, f"add_{role}_token_id")(number)

@@ -15,11 +15,12 @@ from adapterbench.schema.run import Hardware
 from adapterbench.worker.devices import Device, open_device, processes_by_card
 
 ROOM_FOR_WEIGHTS = 0.8
+"""The share of the free memory that a server's weights may take."""
 
 
 class Gpu(NamedTuple):
     id: str
-    """llama.cpp's own, such as CUDA0."""
+    """The id that llama.cpp gives the card, such as CUDA0."""
     name: str
     free_mb: int
 
@@ -34,15 +35,15 @@ def gpus_wanted(experiment: Experiment, program: str) -> list[Gpu]:
     """Returns the cards that the `device` setting allows, the freest first."""
     wanted = experiment.settings.device
     listed = [] if wanted == "cpu" else gpus_of(program)
-    start = {"auto": "", "mps": "MTL"}.get(wanted, wanted.upper().replace(":", ""))
-    gpus = [gpu for gpu in listed if gpu.id.upper().startswith(start)]
+    id_prefix = {"auto": "", "mps": "MTL"}.get(wanted, wanted.upper().replace(":", ""))
+    gpus = [gpu for gpu in listed if gpu.id.upper().startswith(id_prefix)]
     if not gpus and wanted not in ("auto", "cpu"):
         raise experiment.error("device", f"this llama-server has no {wanted}. Use auto or cpu.")
     return sorted(gpus, key=lambda gpu: -gpu.free_mb)
 
 
 class ServerDevice(Device):
-    """The one place of all servers that are timed against each other.
+    """The CPU or the cards on which all servers that are timed against each other run.
 
     Left to itself, a server would use every card, and leave layers on the CPU in silence.
     `torch_cards` has the UUIDs of the cards that this process itself has opened.
@@ -56,7 +57,8 @@ class ServerDevice(Device):
         weight_bytes: int,
         torch_cards: Iterable[str] = (),
     ) -> None:
-        self._settings, self._program = experiment.settings, program
+        self._settings = experiment.settings
+        self._program = program
         self._host = open_device("cpu", self._settings.num_threads).describe()
         self.gpus = _fewest_for(weight_bytes, gpus)
         self._torch_cards = Counter(torch_cards)
@@ -66,11 +68,12 @@ class ServerDevice(Device):
     def serve(
         self, base: Path, loras: Sequence[Path], options: Mapping[str, object]
     ) -> Iterator[LlamaServer]:
-        before, timeout = self._processes_by_card(), self._settings.request_timeout_s
-        with llama_server(
-            self._program, base, loras, {**self.options(), **options}, timeout
-        ) as server:
-            # Card numbers and process ids differ between programs, so its cards are found by count.
+        before = self._processes_by_card()
+        timeout = self._settings.request_timeout_s
+        all_options = {**self.options(), **options}
+        with llama_server(self._program, base, loras, all_options, timeout) as server:
+            # Card numbers and process ids differ between programs, so the server's cards are
+            # taken to be those that gained a process.
             its_cards = self._processes_by_card() - before
             self._servers_by_card += its_cards
             try:
@@ -109,6 +112,7 @@ class ServerDevice(Device):
 
 
 def _fewest_for(weight_bytes: int, gpus: Sequence[Gpu]) -> list[Gpu]:
+    """Returns as many of the first cards as the weights need, or all if they do not fit."""
     used: list[Gpu] = []
     for gpu in gpus:
         used.append(gpu)

@@ -37,8 +37,11 @@ _INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`
 _PREFILLS = 3
 # An idle server that spins disturbs the one whose turn it is. LLVM's OpenMP would for 200 ms, and
 # without OpenMP llama.cpp's own threads would.
-_BRIEF_SPIN, _NO_POLLING = {"KMP_BLOCKTIME": "1"}, {"poll": 0}
-# llama-server fails a request whose output is no text, as when a turn begins inside a letter.
+_BRIEF_SPIN = {"KMP_BLOCKTIME": "1"}
+_NO_POLLING = {"poll": 0}
+_MAX_QUOTED_CHARS = 400
+# llama-server fails a request whose output is not valid text, as when a turn begins in the middle
+# of a character.
 ANY_TEXT = {"grammar": r"root ::= [\x01-\uD7FF\uE000-\U0010FFFF]+"}
 
 
@@ -50,7 +53,10 @@ def find_program(named: str | None) -> str:
 
 
 def lora_scales(adapter: Adapter, count: int) -> dict[str, Any]:
-    """An empty list would leave every adapter on, so the base needs explicit zeros."""
+    """Returns the request field that turns on `adapter`, and no other of the `count` adapters.
+
+    An empty list would leave every adapter on, so the base needs explicit zeros.
+    """
     return {"lora": [{"id": index, "scale": int(index == adapter)} for index in range(count)]}
 
 
@@ -63,13 +69,14 @@ def llama_server(
     # The key keeps other users out, and us out of another server that took the port first.
     key = secrets.token_hex(16)
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
-        # The option splits its paths at commas.
+        # --lora splits its value at commas, which a path may hold, so it is given links.
         links = [Path(scratch, f"{index}.gguf") for index in range(len(loras))]
         for link, file in zip(links, loras, strict=True):
             link.symlink_to(file)
         options = {"model": base, "host": "127.0.0.1", "port": port, "cache-ram": 0, **options}
         options |= _NO_POLLING
-        options |= {"lora": ",".join(link.name for link in links)} if links else {}
+        if links:
+            options["lora"] = ",".join(link.name for link in links)
         words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
         process = subprocess.Popen(
             [program, *words, "--offline", "--no-webui"],
@@ -85,7 +92,13 @@ def llama_server(
             with closing(Client(f"http://127.0.0.1:{port}", key, timeout)) as client:
                 _wait_until_ready(client, process, timeout)
                 on_gpu = options.get("device", "none") != "none"
-                yield LlamaServer(client, len(loras), process.pid, on_gpu, last_words)
+                yield LlamaServer(
+                    client,
+                    adapters=len(loras),
+                    pid=process.pid,
+                    on_gpu=on_gpu,
+                    last_words=last_words,
+                )
         except ServerError as error:
             if said := last_words():
                 raise ServerError(said) from error
@@ -106,7 +119,7 @@ def _wait_until_ready(client: Client, process: subprocess.Popen[bytes], timeout:
 
 
 def _last_words(process: subprocess.Popen[bytes], log: IO[bytes]) -> str | None:
-    """None while it lives."""
+    """Returns how the server ended, with the error from its log, or None if it is still running."""
     try:
         status = process.wait(1)
     except subprocess.TimeoutExpired:
@@ -114,7 +127,9 @@ def _last_words(process: subprocess.Popen[bytes], log: IO[bytes]) -> str | None:
     log.seek(0)
     lines = log.read().decode(errors="replace").splitlines()
     errors = [line for line in lines if re.search(r"\berror\b|failed|ASSERT", line)]
-    said = re.sub(r"^[\d.]+ \w ", "", "".join(errors[:1] or lines[-1:]))[:400]
+    quoted = "".join(errors[:1] if errors else lines[-1:])
+    # A log line starts with a timestamp and a letter for its level.
+    said = re.sub(r"^[\d.]+ \w ", "", quoted)[:_MAX_QUOTED_CHARS]
     how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
     return f"llama-server {how}" + (f": {said}" if errors or status > 0 else ".")
 
@@ -130,44 +145,57 @@ class LlamaServer(Server):
     ) -> None:
         super().__init__(client)
         self._last_words = last_words
+        self.pid = pid
+        self.on_gpu = on_gpu
         # On a GPU, every change of adapter makes it capture its CUDA graph again, some steps later.
-        self.pid, self.on_gpu, self.takes_turns = pid, on_gpu, not on_gpu
+        self.takes_turns = not on_gpu
         client.stop_reusing_connections()
-        self._adapters, self.properties = adapters, client.ask("/props")
-        if (loaded := len(client.ask("/lora-adapters"))) != adapters:
+        self._adapters = adapters
+        self.properties = client.ask("/props")
+        loaded = len(client.ask("/lora-adapters"))
+        if loaded != adapters:
             raise ServerError(f"llama-server has {loaded} adapters, and was given {adapters}.")
 
     def complete(self, adapter: Adapter, completion: Completion) -> Reply:
         events = self.client.stream("/completion", self._body(adapter, completion))
         if not events or not events[-1][1].get("stop"):
             raise self.client.error("cut a stream short.")
-        timings, read = events[-1][1]["timings"], len(completion.prompt)
-        self.require_work(completion.new_tokens, timings["predicted_n"], read - timings["prompt_n"])
+        timings = events[-1][1]["timings"]
+        prompt_tokens = len(completion.prompt)
+        cached = prompt_tokens - timings["prompt_n"]
+        self.require_work(completion.new_tokens, timings["predicted_n"], cached)
         text = "".join(event["content"] for _, event in events)
-        return Reply(times_between([at for at, _ in events], completion.new_tokens), read, text)
+        times = times_between([at for at, _ in events], completion.new_tokens)
+        return Reply(times, prompt_tokens, text)
 
     def generate(
         self, adapter: Adapter, completion: Completion, slot: int, resume: bool = False
     ) -> Reply:
-        """Timed by the server's own clock. To `resume` is to go on from the slot.
+        """Generates in `slot`, timed by the server's own clock.
 
-        Streaming would take a core from the server at every token. So there is none, and the
-        tokens after the first share their time evenly.
+        With `resume`, it goes on from the slot's cache. The reply is not streamed, since that would
+        take a core from the server at every token. So the tokens after the first share their time
+        evenly.
         """
-        asked, read = completion.new_tokens, len(completion.prompt)
+        asked = completion.new_tokens
+        prompt_tokens = len(completion.prompt)
         options = {"id_slot": slot, "cache_prompt": resume, "return_tokens": True}
         reply = self.client.ask("/completion", self._body(adapter, completion) | options)
         timings = reply["timings"]
-        self.require_work(
-            asked, timings["predicted_n"], 0 if resume else read - timings["prompt_n"]
-        )
+        cached = 0 if resume else prompt_tokens - timings["prompt_n"]
+        self.require_work(asked, timings["predicted_n"], cached)
         later = [timings["predicted_ms"] / 1000 / (asked - 1) for _ in range(asked - 1)]
-        return Reply([timings["prompt_ms"] / 1000, *later], read, reply["content"], reply["tokens"])
+        return Reply(
+            times=[timings["prompt_ms"] / 1000, *later],
+            prompt_tokens=prompt_tokens,
+            text=reply["content"],
+            tokens=reply["tokens"],
+        )
 
     def log_probabilities(
         self, adapter: Adapter, prompt: Text, count: int = TOP_TOKENS
     ) -> dict[Any, float]:
-        # A token that ends in the middle of a letter would come back with no probabilities.
+        # A token that ends in the middle of a character would come back with no probabilities.
         body = self._body(adapter, Completion(prompt, 1)) | {"grammar": "root ::= [ -~]+"}
         reply = self.client.ask("/completion", body | {"n_probs": count})
         [first] = reply["completion_probabilities"]
@@ -196,20 +224,27 @@ class LlamaServer(Server):
 
 
 class _SlotTurns(WholeRequest):
-    """Each turn is a request. It begins with an untimed step, which pays for changing adapters."""
+    """One arm's generation in its own slot, where each turn is a request to the server.
+
+    A turn begins with an untimed step, which pays for changing adapters.
+    """
 
     def __init__(
         self, server: LlamaServer, adapter: Adapter, completion: Completion, slot: int
     ) -> None:
         super().__init__(server, adapter, completion)
-        self._generate, self._slot, self._tokens = server.generate, slot, list[int]()
+        self._generate = server.generate
+        self._slot = slot
+        self._tokens: list[int] = []
         self._evidence = Evidence.of(server.pid)
         self._prefills: list[tuple[float, float | None]] = []
 
     def advance(self, slices: float = float("inf")) -> None:
-        prompt, made = list(map(int, self._completion.prompt)), len(self._tokens)
+        prompt = list(map(int, self._completion.prompt))
+        made = len(self._tokens)
         steps = int(min(slices, self._completion.new_tokens - made))
         if made:
+            # The last token is generated again, as the untimed step.
             again = Completion([*prompt, *self._tokens[:-1]], steps + 1)
             reply, waited = self._watched(again, resume=True)
             times = reply.times[1:]
@@ -219,6 +254,7 @@ class _SlotTurns(WholeRequest):
             self._prefills.append((reply.times[0], waited))
             if slices == 1 and len(self._prefills) < _PREFILLS:
                 return
+            # The median of the undisturbed prefills counts, or that of all if each was disturbed.
             calm = [
                 (took, lost) for took, lost in self._prefills if not is_disturbed(took, lost or 0)
             ]
@@ -226,11 +262,14 @@ class _SlotTurns(WholeRequest):
             prefill, waited = tries[len(tries) // 2]
             times = [prefill, *reply.times[1:]]
         self._tokens += reply.tokens[-steps:]
-        self.output = Reply([], len(prompt), "", self._tokens)
+        self.output = Reply(times=[], prompt_tokens=len(prompt), text="", tokens=self._tokens)
         self._record(times, waited)
 
     def _watched(self, completion: Completion, resume: bool) -> tuple[Reply, float | None]:
-        """Also how long the server waited for a core, other than for this client's own work."""
+        """Generates, and returns the reply and how long the server waited for a core, if known.
+
+        The time that this client's own work took does not count as waiting.
+        """
         if not self._evidence:
             return self._generate(self._adapter, completion, self._slot, resume), None
         self._evidence.mark()

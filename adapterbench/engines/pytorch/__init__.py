@@ -1,4 +1,4 @@
-"""transformers and PEFT in the worker's own process. Its passes are those that studies build on."""
+"""Runs the arms with transformers and PEFT in the worker's process. Studies build on its passes."""
 
 from adapterbench.experiment.engines import Engine
 
