@@ -22,8 +22,14 @@ STUDIES = {
 
 
 def study_named(command: str) -> "Study | None":
-    """Imported on use, so that `--help` need not wait for numpy and pydantic."""
-    return pkgutil.resolve_name(f"{__name__}.{command}.study:STUDY") if command in STUDIES else None
+    """Returns the study behind a command, or None if the command is not a study.
+
+    The study is imported on use, so that `--help` need not wait for numpy and pydantic.
+    """
+    if command not in STUDIES:
+        return None
+    study: Study = pkgutil.resolve_name(f"{__name__}.{command}.study:STUDY")
+    return study
 
 
 def view_of(result: "Result") -> "StudyView":

@@ -33,6 +33,8 @@ Training = Annotated[
 
 @dataclass(frozen=True)
 class Study:
+    """Describes a command that has arms of its own: how to plan, run, analyse and show it."""
+
     plan: Callable[..., Experiment]
     """Takes the overrides, whether to trust remote code, and then the command's own arguments.
 
@@ -43,38 +45,42 @@ class Study:
     stages: Mapping[str, str] = field(default_factory=dict)
     """What the progress line says for each stage that is the study's own."""
     of_experiment: Callable[[Experiment], Experiment] | None = None
-    """For a study of one experiment: makes it again, so that `check` can find a stale result."""
+    """Plans a study of one experiment again, so that `check` can find a stale result."""
     document: Callable[[Experiment, Outcome], dict[str, Any]] | None = None
     """What `--json` prints, if not the same as for a run."""
     passed: Callable[[Result], bool] = lambda result: True
     saved: bool = True
     follow_up: Callable[[Experiment, Outcome, Report, bool], Outcome] | None = None
-    """Further workers, after the first."""
+    """Runs further workers after the first has finished."""
     conduct: Conduct | None = None
-    """For a study that starts all its workers itself."""
+    """Replaces the single worker, in a study that starts all its workers itself."""
     refused: Callable[[Result], bool] = lambda result: False
     """Whether a part of its input was bad, although the rest ran."""
     idle: Sequence[str] = ("adapter_counts",)
-    """Settings that it has no use for, and does not warn of itself."""
+    """The settings that the study ignores, apart from those that it warns of itself."""
     in_any_engine: bool = False
-    """Its arms run as those of a plain run do, so it needs no `passes.py`."""
+    """Whether its arms run as those of a plain run do, so that it needs no `passes.py`."""
 
     def paced(self, experiment: Experiment) -> Experiment:
-        """One that saves nothing is a rehearsal of a plain run, and has its budget."""
+        """Returns the experiment with the time budget that this study gets.
+
+        A study that saves nothing is a rehearsal of a plain run, so it keeps a plain run's budget.
+        """
         return experiment.with_long_budget() if self.saved else experiment
 
     def job(self, experiment: Experiment) -> str:
+        """Returns the function that the worker runs, as "module:function"."""
         if self.in_any_engine:
             return experiment.engine.job
         return f"adapterbench.studies.{experiment.command}.passes:{experiment.command}"
 
     def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
-        command, stored = experiment.command, None
+        command = experiment.command
         if experiment.engine.served and not (self.in_any_engine or self.conduct):
             raise experiment.error("engine", f'{command} needs "transformers".')
-        file = (
-            result_folder(experiment.root, TRACKED) / f"{file_stem(experiment.name, command)}.json"
-        )
+        folder = result_folder(experiment.root, TRACKED)
+        file = folder / f"{file_stem(experiment.name, command)}.json"
+        stored = None
         with suppress(InputError):
             stored = read_result(file).run_info
         if self.saved and stored and stored.command != command:
@@ -90,8 +96,9 @@ class Study:
 
 
 def section_document(section: str, outcome: Outcome) -> dict[str, Any]:
-    """A study's own section, with where it was saved and how the run ended."""
-    result, path = outcome.result.to_dict(), outcome.path and str(outcome.path)
+    """Returns a study's own section, with where it was saved and how the run ended."""
+    result = outcome.result.to_dict()
+    path = str(outcome.path) if outcome.path else None
     ending = {key: result["run_info"][key] for key in ("status", "error", "warnings")}
     return {**result[section], "path": path, **ending}
 
@@ -102,6 +109,7 @@ def require_threshold(percent: float | None) -> None:
 
 
 def adapter_arm(experiment: Experiment, command: str) -> ArmSpec:
+    """Returns the arm of the experiment's adapter, or raises InputError if it has none."""
     if experiment.subject is None:
         raise InputError(f"{experiment.name}: has no adapter, which {command} needs. Add one.")
     return experiment.preset(experiment.subject)

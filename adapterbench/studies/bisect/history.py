@@ -1,4 +1,4 @@
-"""git's own bisection, in a scratch clone, so that merges work and the user's repository rests."""
+"""Runs `git bisect`, so that merges work. A scratch clone keeps the user's repository unchanged."""
 
 from pathlib import Path
 
@@ -9,13 +9,15 @@ from adapterbench.studies.versions.sources import scratch_folder
 
 class History:
     def __init__(self, folder: Path, good: str, bad: str) -> None:
-        self._clone, self._marked = scratch_folder(), {good, bad}
+        self._clone = scratch_folder()
+        self._marked = {good, bad}
         with repository(folder) as repo:
             repo.git.clone("--mirror", "--shared", "--quiet", "--", repo.git_folder, self._clone)
         self.stopped = self._bisect("start", "--no-checkout", bad, good)
         """What git said, if it can go no further."""
 
     def next(self) -> str | None:
+        """Returns the commit that git wants judged next, or None if the search is over."""
         if self.stopped or len(self.suspects()) <= 1:
             return None
         with repository(self._clone) as repo:
@@ -27,7 +29,7 @@ class History:
         self.stopped = self._bisect(outcome, commit)
 
     def suspects(self) -> list[Commit]:
-        """Those that may be the first bad one, newest first."""
+        """Returns the commits that may be the first bad one, newest first."""
         return self._log("refs/bisect/bad", "--not", "--glob=refs/bisect/good-*")
 
     def describe(self, commit: str) -> Commit:
@@ -44,8 +46,11 @@ class History:
         return [Commit(commit=commit, subject=subject) for commit, _, subject in pairs]
 
     def _bisect(self, *arguments: str) -> str | None:
+        """Runs `git bisect`. Returns the first line of its message if it failed, or else None."""
         with repository(self._clone) as repo:
-            status, said, error = repo.git.bisect(
+            status, output, error = repo.git.bisect(
                 *arguments, with_exceptions=False, with_extended_output=True
             )
-        return (error or said).strip().partition("\n")[0] if status else None
+        if not status:
+            return None
+        return (error or output).strip().partition("\n")[0]

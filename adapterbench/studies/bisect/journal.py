@@ -14,7 +14,7 @@ class Journal:
     def __init__(self, key: str) -> None:
         self._file = cache_folder() / "bisect" / f"{key}.json"
         self.entries: dict[str, ExperimentChange] = {}
-        # All that a damaged journal costs is measuring again.
+        # A missing or damaged journal is ignored, since that only means measuring again.
         with suppress(OSError, ValueError):
             self.entries = _ENTRIES.validate_json(self._file.read_bytes())
 

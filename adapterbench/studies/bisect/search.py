@@ -28,8 +28,9 @@ from adapterbench.studies.versions.pairing import VersionRun
 from adapterbench.studies.versions.sources import Source, at_commit
 
 Role = Literal["ends", "search", "confirmation"]
-# Sampling stops once a step is clear, so only an unsure step uses this much of its budget.
-_LONGER = 3
+# A step may take this many times the usual budget. Only an unsure one does, since sampling stops
+# once a step is clear.
+_BUDGET_FACTOR = 3
 
 
 @dataclass
@@ -38,10 +39,11 @@ class Search:
     folder: Path
     ends: tuple[Source, Source]
     found: Bisection
-    """Filled in as the search goes."""
+    """The result, which is filled in as the search goes."""
 
     def conduct(self, report: Report, verbose: bool) -> Failure | None:
-        self._report, self._verbose = report, verbose
+        self._report = report
+        self._verbose = verbose
         self._journal = Journal(self._key())
         try:
             self._history = History(self.folder, self.found.good, self.found.bad)
@@ -49,17 +51,20 @@ class Search:
             self.found.reason = self._search()
         except InputError as error:
             return Failure(str(error), bad_input=True)
-        except _Stop as stop:
+        except _EndsNotComparable as stop:
             return stop.failure
         self._journal.discard()
         return None
 
     def _search(self) -> str | None:
-        """Why there is no answer, if there is none."""
-        found, history, (good, bad) = self.found, self._history, self.ends
+        """Looks for the first bad commit. Returns why there is no answer, or None if it has one."""
+        found = self.found
+        history = self._history
+        good, bad = self.ends
         ends = self._compare(good, bad, "ends", order_for_the_ends(found.by))
         aspects = aspects_that_differ(ends)
-        found.by = found.by or next(iter(aspects), None)
+        if not found.by and aspects:
+            found.by = aspects[0]
         found.also_differs = [aspect for aspect in aspects if aspect != found.by]
         differ = found.by in aspects
         self._note(found.bad, found.good, "ends", "bad" if differ else "good", ends)
@@ -80,6 +85,10 @@ class Search:
         return self._confirm(found.range[0], Criterion(found.by, ends, QUARTER))
 
     def _confirm(self, suspect: Commit, criterion: Criterion) -> str | None:
+        """Compares the suspect with its parent, and records it as the answer if it is bad.
+
+        Returns why it is not the answer, or None if it is.
+        """
         if not (parent := self._history.parent(suspect.commit)):
             return f"{suspect.commit[:9]} has no parent to confirm it against."
         try:
@@ -103,6 +112,7 @@ class Search:
     def _judge(
         self, old: Source, commit: str, role: Role, criterion: Criterion
     ) -> tuple[ExperimentChange, Marking]:
+        """Compares a commit with `old`, and marks it. Code that is known is not measured again."""
         try:
             new = at_commit(self.folder, commit, f"Commit {commit[:9]}")
         except InputError as error:
@@ -116,30 +126,45 @@ class Search:
         return change, criterion.marking(change)
 
     def _compare(self, old: Source, new: Source, role: Role, order: Order) -> ExperimentChange:
-        """Commits that leave the package as it was share one measurement."""
+        """Measures the change from `old` to `new`, unless the journal already holds it.
+
+        The journal's key is the package's content, so commits that leave the package as it was
+        share one measurement.
+        """
         key = f"{role} {old.about.content} {new.about.content}"
         if key not in self._journal.entries:
-            runs = _LONGER * self.experiment.settings.num_inference_runs
+            runs = _BUDGET_FACTOR * self.experiment.settings.num_inference_runs
             run = VersionRun(self.experiment.changed(num_inference_runs=runs), (old, new))
-            left = math.ceil(math.log2(len(self.found.range) or 1)) + (role != "confirmation")
-            title = f"{new.about.name} [about {left + (role == 'ends')} to go]"
-            run.sample(order, _LONGER, title, self._report, self._verbose)
+            title = f"{new.about.name} [about {self._steps_left(role)} to go]"
+            run.sample(order, _BUDGET_FACTOR, title, self._report, self._verbose)
             change = change_of(run)
             if role == "ends" and (run.failure or change.skipped):
-                raise _Stop(run.failure or Failure(str(change.skipped), bad_input=True))
+                raise _EndsNotComparable(
+                    run.failure or Failure(str(change.skipped), bad_input=True)
+                )
             self._journal.add(key, change)
         return self._journal.entries[key]
+
+    def _steps_left(self, role: Role) -> int:
+        """Estimates how many comparisons remain, including the one that is about to start."""
+        steps = math.ceil(math.log2(len(self.found.range) or 1))
+        if role != "confirmation":
+            steps += 1  # The confirmation is still to come.
+        if role == "ends":
+            steps += 1  # So is the comparison of the ends.
+        return steps
 
     def _note(
         self, commit: str, against: str, role: Role, outcome: Marking, change: ExperimentChange
     ) -> None:
+        """Adds a step to the result, and reports it."""
         about = dict(self._history.describe(commit))
         step = BisectStep(**dict(change), **about, against=against, role=role, outcome=outcome)
         self.found.steps.append(step)
         self._report(Finished(step_in_a_line(step, self.found.by)))
 
     def _key(self) -> str:
-        """Of all that a kept comparison depends on."""
+        """Returns a digest of everything that a comparison in the journal depends on."""
         settings = self.experiment.settings.to_dict()
         work = {key: value for key, value in settings.items() if key not in INCIDENTAL}
         code = [code_of(describe_packages()), describe_system()]
@@ -147,15 +172,16 @@ class Search:
         return digest([search, work, identity_of(self.experiment), code])
 
 
-class _Stop(Exception):
-    """The ends could not be compared."""
+class _EndsNotComparable(Exception):
+    """Stops the search, because the two ends could not be compared."""
 
     def __init__(self, failure: Failure) -> None:
         self.failure = failure
 
 
 def _why_alike(ends: ExperimentChange, by: str | None) -> str:
+    """Returns why the two ends give the search no difference to follow."""
     if ends.new_failure:
         return f"the bad end fails: {ends.new_failure} Use --by output to find where that began."
-    advice = " Raise time_budget_s." * (ends.verdict == "unsure")
+    advice = " Raise time_budget_s." if ends.verdict == "unsure" else ""
     return f"the ends do not clearly differ in {by or 'time, output or memory'}.{advice}"

@@ -47,10 +47,12 @@ def plan(
     Each step times two commits in one lockstep. After Ctrl-C, the same command goes on where it
     stopped. Exits 1 if it cannot tell.
     """
-    if not os.path.isdir(folder := absolute(repo)):
+    folder = absolute(repo)
+    if not os.path.isdir(folder):
         raise InputError(f"--repo {repo}: no such folder. Name a clone of PEFT.")
     ends = _end(folder, "--good", good), _end(folder, "--bad", bad)
-    first, last = (str(end.about.commit) for end in ends)
+    first = str(ends[0].about.commit)
+    last = str(ends[1].about.commit)
     with repository(folder) as history:
         if not history.git.rev_list("-1", f"{first}..{last}"):
             raise InputError(
@@ -72,6 +74,7 @@ def plan(
 
 
 def _end(folder: Path, option: str, ref: str) -> Source:
+    """Returns the copy of PEFT at one end of the range. An error names the option at fault."""
     try:
         with repository(folder) as repo:
             commit = repo.require_commit(ref)
@@ -88,9 +91,11 @@ def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> 
 
 
 STUDY = Study(
-    plan,
-    _analyse,
-    StudyView("Bisection: {}", describe, conclusion=conclusion, has_own_times=True),
+    plan=plan,
+    analyse=_analyse,
+    view=StudyView(
+        title="Bisection: {}", describe=describe, conclusion=conclusion, has_own_times=True
+    ),
     document=lambda experiment, outcome: section_document("bisection", outcome),
     passed=lambda result: bool(result.bisection and result.bisection.commit),
     conduct=lambda experiment, *rest: experiment.options["search"].conduct(*rest),

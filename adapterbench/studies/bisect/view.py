@@ -10,7 +10,8 @@ _MOST_LISTED = 10
 
 
 def describe(result: Result) -> list[Block]:
-    if not (found := result.bisection) or not found.steps:
+    found = result.bisection
+    if not found or not found.steps:
         return []
     rows = (
         {"Commit": step.commit[:9], "Step": step.role, "Marked": step.outcome}
@@ -28,14 +29,17 @@ def describe(result: Result) -> list[Block]:
 
 
 def conclusion(result: Result) -> str | None:
-    if not (found := result.bisection) or result.run_info.status == "failed":
+    found = result.bisection
+    if not found or result.run_info.status == "failed":
         return None
     if result.run_info.status != "success":
         return f"{_left(found)} Run the same command to go on."
     others = "".join(f" The ends also differ in {a}: use --by {a}." for a in found.also_differs)
     if not found.commit:
         return f"Cannot tell: {found.reason} {_left(found)}{others}"
-    across, whole = (_change(step, found.by) for step in (found.steps[-1], found.steps[0]))
+    # The last step is the confirmation, and the first compared the ends.
+    across = _change(found.steps[-1], found.by)
+    whole = _change(found.steps[0], found.by)
     extent = across if found.by == "output" else f"{across} across it, and {whole} from end to end"
     return (
         f'Commit {found.commit[:9]}, "{found.subject}", changed the {found.by}: {extent}.{others}'
@@ -48,17 +52,22 @@ def step_in_a_line(step: BisectStep, by: Aspect | None) -> str:
 
 
 def _change(step: BisectStep, by: Aspect | None) -> str:
+    """Returns what a step found in the aspect `by`, as a phrase."""
     if step.new_failure and (by == "output" or step.outcome == "skip"):
         return f"it fails: {step.new_failure.rstrip('.')}"
     if by == "output":
         return "the output differs" if step.outputs_equal is False else "the output is equal"
     if by == "memory" and step.peak_memory:
         return f"{step.peak_memory.new_mb - step.peak_memory.old_mb:+,.1f} MiB"
-    return change_text(step) + ", too noisy to judge" * (step.outcome == "skip")
+    if step.outcome == "skip":
+        return f"{change_text(step)}, too noisy to judge"
+    return change_text(step)
 
 
 def _left(found: Bisection) -> str:
+    """Returns a sentence on the range of commits that is left, or "" if there is none."""
     if not found.range:
         return ""
-    oldest, newest = (found.range[end].commit[:9] for end in (-1, 0))
+    oldest = found.range[-1].commit[:9]
+    newest = found.range[0].commit[:9]
     return f"The range is {counted(len(found.range), 'commit')}, {oldest} to {newest}."

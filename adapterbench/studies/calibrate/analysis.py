@@ -11,19 +11,17 @@ _FINE_ENOUGH_PCT = 2.0
 
 
 def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
-    settings, error = experiment.settings, result.run_info.error
-    result.calibration = summary = Calibration(
-        model_id=settings.model_id, hardware=measured.hardware
-    )
-    if error:
+    settings = experiment.settings
+    summary = Calibration(model_id=settings.model_id, hardware=measured.hardware)
+    result.calibration = summary
+    if error := result.run_info.error:
         summary.error = f"Failed at stage {measured.stage}: {error}"
         return
-    checks, smallest = judge(
-        measured.generations, {p.arm: p.costs for p in measured.of_kind(Planted)}
-    )
+    planted = {event.arm: event.costs for event in measured.of_kind(Planted)}
+    checks, smallest = judge(measured.generations, planted)
 
     summary.passed = all(check.passed for check in checks)
-    summary.smallest_detectable_pct = smallest and round(smallest, 2)
+    summary.smallest_detectable_pct = None if smallest is None else round(smallest, 2)
     summary.generations = len(measured.generations)
     summary.checks = checks
     summary.advice = [_advice(summary.passed, smallest, settings), *measured.warnings]

@@ -16,15 +16,19 @@ from adapterbench.stats.estimate import Estimate
 from adapterbench.storage.allowances import save_allowance
 
 _JOB = "adapterbench.studies.calibrate.passes:one_fresh_run"
-# Its overhead is large, so the part of the scatter that grows with the overhead shows.
-_DORA = AdapterSpec("calibrate", {"peft_type": "LORA", "use_dora": True}, None)
+# DoRA's overhead is large, which reveals the part of the scatter that grows with the overhead.
+_DORA = AdapterSpec(
+    source="calibrate", config={"peft_type": "LORA", "use_dora": True}, weights=None
+)
 
 
 def measure_scatter(
     experiment: Experiment, outcome: Outcome, progress: Report, verbose: bool
 ) -> Outcome:
-    found, given = outcome.result.calibration, experiment.options["given"]
-    if found is None or found.error or not experiment.options["processes"]:
+    """Does the fresh runs of `--processes`, and saves their scatter for later runs to allow for."""
+    calibration = outcome.result.calibration
+    given = experiment.options["given"]
+    if calibration is None or calibration.error or not experiment.options["processes"]:
         return outcome
     repeated = replace(given, adapter=given.adapter or _DORA).changed(arms=["control", ADAPTER])
     estimates: dict[str, list[Estimate]] = {name: [] for name in repeated.settings.arms}
@@ -35,13 +39,14 @@ def measure_scatter(
         for name, so_far in estimates.items():
             if (estimate := estimate_of(run.result, name)) is None:
                 why = run.result.run_info.error or "too few samples. Raise num_inference_runs."
-                found.passed, found.advice[0] = False, f"A fresh run gave no interval: {why}"
+                calibration.passed = False
+                calibration.advice[0] = f"A fresh run gave no interval: {why}"
                 return outcome
             so_far.append(estimate)
     allowance = measured_allowance(*estimates.values())
-    found.between_runs = BetweenRuns(**allowance._asdict())
+    calibration.between_runs = BetweenRuns(**allowance._asdict())
     try:
-        save_allowance(found.hardware, allowance)
+        save_allowance(calibration.hardware, allowance)
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror}. Set ADAPTERBENCH_CACHE.") from error
     return outcome

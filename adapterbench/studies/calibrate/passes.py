@@ -15,14 +15,19 @@ def calibrate(experiment: Experiment, report: Report) -> None:
     with set_up(experiment, report) as bench:
         # The planted arms run the base's model, so they are warm when it is.
         warm_up(bench, max(experiment.settings.warmup_runs, 1), report)
-        alone = replace(bench, arms=bench.arms[:1])
+        base_alone = replace(bench, arms=bench.arms[:1])
         report(Progress("sizing"))
-        sizing = {name: time_once(alone, group[0])[0] for name, group in bench.requests.items()}
-        for spec in (spec for spec in experiment.arms if spec.deferred):
-            size, shape = PLANTED[spec.name]
+        base_runs = {
+            category: time_once(base_alone, requests[0])[0]
+            for category, requests in bench.requests.items()
+        }
+        for spec in experiment.arms:
+            if not spec.deferred:
+                continue
+            size_pct, shape = PLANTED[spec.name]
             costs = {
-                category: spread_cost(shape, size / 100 * once.total(BASE), once.steps)
-                for category, once in sizing.items()
+                category: spread_cost(shape, size_pct / 100 * run.total(BASE), run.steps)
+                for category, run in base_runs.items()
             }
             bench.arms.append(plant(replace(bench.arms[0], spec=spec), costs, bench.timer))
             report(Planted(spec.name, costs))
@@ -30,6 +35,7 @@ def calibrate(experiment: Experiment, report: Report) -> None:
 
 
 def one_fresh_run(experiment: Experiment, report: Report) -> None:
+    """Warms up and times the arms. It is the worker of each run that `--processes` adds."""
     with set_up(experiment, report) as bench:
         warm_up(bench, max(experiment.settings.warmup_runs, 1), report)
         time_in_lockstep(bench, report)

@@ -11,6 +11,8 @@ from adapterbench.worker.timing.turns import Request, StepCallbacks
 
 
 def plant(control: Arm, costs: Costs, timer: InProcess) -> Arm:
+    """Returns an arm that runs as `control` does, and spends `costs` on top."""
+
     def run(model: Any, request: Request, callbacks: StepCallbacks) -> Any:
         return control.run(model, request, _Delayed(callbacks, costs[request.category], timer))
 
@@ -19,6 +21,8 @@ def plant(control: Arm, costs: Costs, timer: InProcess) -> Arm:
 
 @dataclass
 class _Delayed(StepCallbacks):
+    """Spins for a step's planted cost before it reports the end of that step."""
+
     inner: StepCallbacks
     costs: Mapping[int, float]
     timer: InProcess
@@ -29,7 +33,7 @@ class _Delayed(StepCallbacks):
 
     def end_step(self, phase: str) -> None:
         if cost := self.costs.get(self.step):
-            # The cost must not hide behind queued work. And sleeping would overshoot.
+            # The cost must not hide behind queued work. It spins because a sleep would overshoot.
             self.timer.device.synchronize()
             until = self.timer.clock() + cost
             while self.timer.clock() < until:

@@ -57,10 +57,10 @@ def plan(
 
 
 STUDY = Study(
-    plan,
-    analyse,
-    StudyView(describe=describe, conclusion=conclusion),
-    {"sizing": "sizing the planted costs"},
+    plan=plan,
+    analyse=analyse,
+    view=StudyView(describe=describe, conclusion=conclusion),
+    stages={"sizing": "sizing the planted costs"},
     document=lambda experiment, outcome: outcome.result.to_dict()["calibration"],
     passed=lambda result: bool(result.calibration and result.calibration.passed),
     saved=False,

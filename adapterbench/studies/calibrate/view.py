@@ -7,7 +7,8 @@ from adapterbench.views.text import MISSING, interval, percent
 
 
 def conclusion(result: Result) -> str | None:
-    if not ((found := result.calibration) and found.smallest_detectable_pct) or found.error:
+    found = result.calibration
+    if not found or not found.smallest_detectable_pct or found.error:
         return None
     if not found.passed:
         return "Failed: a recovered cost is further from the planted one than chance allows."
@@ -16,7 +17,8 @@ def conclusion(result: Result) -> str | None:
 
 
 def describe(result: Result) -> list[Block]:
-    if (found := result.calibration) is None or found.error:
+    found = result.calibration
+    if found is None or found.error:
         return []
     headings = ["Cost", "Planted", "Recovered", "95% interval", "Check"]
     blocks: list[Block] = [Grid(headings, [_row(check) for check in found.checks])]
@@ -32,10 +34,18 @@ def describe(result: Result) -> list[Block]:
 
 
 def _row(check: Recovery) -> list[str]:
-    outcome = "ok" if check.passed else "missed" if check.planted_pct else "false cost"
-    figures = (
+    if not check.overhead_ci_pct:
+        outcome = MISSING
+    elif check.passed:
+        outcome = "ok"
+    elif check.planted_pct:
+        outcome = "missed"
+    else:
+        outcome = "false cost"
+    return [
+        check.name,
         percent(check.planted_pct),
         percent(check.overhead_pct),
         interval(check.overhead_ci_pct),
-    )
-    return [check.name, *figures, outcome if check.overhead_ci_pct else MISSING]
+        outcome,
+    ]

@@ -10,11 +10,16 @@ from adapterbench.worker.arms.refusals import Unavailable
 from adapterbench.worker.arms.sharing import shared_copy
 from adapterbench.worker.tensors import address, named_tensors
 
-_FIRST, _SECOND = "default", "second_copy"
+_FIRST = "default"
+_SECOND = "second_copy"
 
 
 def further_adapter_bytes(arm: Arm) -> int:
-    """What a second adapter adds. Some methods share a part, as VeRA does its projections."""
+    """Returns the bytes that a second copy of the adapter adds.
+
+    That can be less than the first takes, since some methods share a part, as VeRA does its
+    projections.
+    """
     model: Any = shared_copy(arm.model)
     before = named_tensors(model)
     try:
@@ -24,5 +29,5 @@ def further_adapter_bytes(arm: Arm) -> int:
         raise Unavailable(f"PEFT cannot load a second such adapter: {first_line(error)}") from None
     known = set(map(address, before.values()))
     added = {name: t for name, t in named_tensors(model).items() if address(t) not in known}
-    # Loading would give each the dtype of its counterpart in the first adapter.
+    # Loading would give each tensor the dtype of its counterpart in the first adapter.
     return sum(before.get(name.replace(_SECOND, _FIRST), t).nbytes for name, t in added.items())

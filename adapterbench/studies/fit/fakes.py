@@ -17,19 +17,24 @@ from adapterbench.worker.arms.sharing import Module
 from adapterbench.worker.tensors import Address, address, storage_of
 
 _FACTORIES = {getattr(torch.ops.aten, name) for name in ("empty", "zeros", "ones", "full")}
+# A new tensor with more elements than this is made fake.
 _LARGE = 2**20
 _CPU = torch.device("cpu")
 
 
 class Fakes(TorchDispatchMode):
-    """While it is on, a large new tensor is fake too, such as a static cache."""
+    """Makes fake tensors, and runs operators on them.
+
+    While this mode is on, a large new tensor is fake too, such as a static cache.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self._made_before: dict[object, tuple[Any, ...]] = {}
+        self._result_layouts: dict[object, tuple[Any, ...]] = {}
 
     def like(self, tensor: Tensor) -> Tensor:
+        """Returns a fake tensor with the shape, strides and dtype of `tensor`."""
         return self._new(*_layout(tensor))
 
     def fill(self, model: Module) -> Module:
@@ -40,7 +45,8 @@ class Fakes(TorchDispatchMode):
             for held in (vars(module), *tables):
                 for name, tensor in held.items():
                     if isinstance(tensor, Tensor) and tensor.is_meta:
-                        if (key := (address(tensor), tensor.shape)) not in made:
+                        key = (address(tensor), tensor.shape)
+                        if key not in made:
                             made[key] = self.like(tensor)
                             if isinstance(tensor, nn.Parameter):
                                 made[key] = nn.Parameter(made[key], tensor.requires_grad)
@@ -58,12 +64,12 @@ class Fakes(TorchDispatchMode):
             return func(*args, **kwargs)
         # Every block of a model repeats the calls of the first, and torch's own cache is slow.
         key = func, _layout(args), _layout([*kwargs.items()])
-        if key in self._made_before:
-            return self._new(*self._made_before[key])
+        if key in self._result_layouts:
+            return self._new(*self._result_layouts[key])
         result = func(*args, **kwargs)
         sources = {storage_of(arg) for arg in args if isinstance(arg, Tensor)}
         if isinstance(result, FakeTensor) and storage_of(result) not in sources:
-            self._made_before[key] = _layout(result)
+            self._result_layouts[key] = _layout(result)
         return result
 
     def _new(self, shape: Any, stride: Any, dtype: torch.dtype) -> Tensor:
@@ -72,20 +78,28 @@ class Fakes(TorchDispatchMode):
 
 
 def _grouped_product(left: Tensor, right: Tensor, offs: Tensor | None = None, **_: Any) -> Tensor:
-    """Of a mixture's experts. torch works out its shape in bfloat16 alone, and runs it in any."""
+    """Returns an empty result for `_grouped_mm`, which multiplies a mixture's experts.
+
+    torch runs that operator in any dtype, but works out its shape only in bfloat16.
+    """
     if left.ndim != right.ndim:
         return left.new_empty(left.shape[-2], right.shape[-1])
-    return left.new_empty(len(left if offs is None else offs), left.shape[-2], right.shape[-1])
+    groups = len(left) if offs is None else len(offs)
+    return left.new_empty(groups, left.shape[-2], right.shape[-1])
 
 
 @cache
 def _makes_one_tensor(operator: Any) -> bool:
+    """Checks that an operator returns one new tensor, whose shape does not depend on values."""
     returns = operator._schema.returns
-    by_values = torch.Tag.dynamic_output_shape in operator.tags
-    return len(returns) == 1 and not (returns[0].alias_info or by_values)
+    shape_needs_values = torch.Tag.dynamic_output_shape in operator.tags
+    return len(returns) == 1 and not (returns[0].alias_info or shape_needs_values)
 
 
 def _layout(value: Any) -> Any:
+    """Returns a hashable description of a value, with each tensor's shape, strides and dtype."""
     if isinstance(value, Tensor):
         return value.shape, value.stride(), value.dtype
-    return tuple(map(_layout, value)) if isinstance(value, list | tuple) else (type(value), value)
+    if isinstance(value, list | tuple):
+        return tuple(map(_layout, value))
+    return type(value), value

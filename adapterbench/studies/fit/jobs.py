@@ -28,9 +28,11 @@ from adapterbench.worker.workloads.training_data import STEP, training_requests
 
 @dataclass(frozen=True)
 class Shape:
+    """The size of a job, and the choices that change its peak."""
+
     batch_size: int
     tokens: int | None
-    """In a row. None for a model that reads no text."""
+    """The tokens in each row, or None for a model that reads no text."""
     new_tokens: int | None = None
     checkpointing: bool = False
     in_bitsandbytes: bool = False
@@ -39,17 +41,24 @@ class Shape:
 
 class Job(ABC):
     shape: Shape
-    """As the settings have it."""
+    """The shape that the settings ask for."""
 
     def __init__(self, arm: Arm, workload: Workload, fakes: Fakes, on_gpu: bool) -> None:
-        self.arm, self._workload, self._fakes, self._on_gpu = arm, workload, fakes, on_gpu
+        self.arm = arm
+        self._workload = workload
+        self._fakes = fakes
+        self._on_gpu = on_gpu
         self._settings = workload.experiment.settings
 
     @abstractmethod
-    def parts(self, shape: Shape) -> Parts: ...
+    def parts(self, shape: Shape) -> Parts:
+        """Runs the job at this shape, and returns the bytes of each part of its peak."""
 
     def _attention(self, dtype: torch.dtype, shape: Shape) -> AbstractContextManager[object]:
-        """Without a fused kernel, a GPU keeps the scores of all heads."""
+        """Returns a context that forces unfused attention where the planned GPU would use it.
+
+        Without a fused kernel, a GPU keeps the scores of all heads.
+        """
         config = text_config(self.arm.model)
         heads = getattr(config, "num_attention_heads", None)
         shares_keys = getattr(config, "num_key_value_heads", None) not in (None, heads)
@@ -58,6 +67,8 @@ class Job(ABC):
         return sdpa_kernel(SDPBackend.MATH) if self._on_gpu and is_unfused else nullcontext()
 
     def _resized(self, inputs: Mapping[str, Tensor], rows: int, tokens: int | None) -> Any:
+        """Returns stand-ins for the inputs, with this many rows and tokens."""
+
         def resized(tensor: Tensor) -> Tensor:
             if tensor.is_floating_point():
                 return self._fakes.like(tensor.new_empty(rows, *tensor.shape[1:]))
@@ -73,7 +84,11 @@ class Training(Job):
         settings = self._settings
         self._batch = training_requests(workload, [arm.model])[STEP][0].payload[0]
         tokens = settings.sequence_length if workload.prompter else None
-        self.shape = Shape(settings.batch_size, tokens, None, settings.gradient_checkpointing)
+        self.shape = Shape(
+            batch_size=settings.batch_size,
+            tokens=tokens,
+            checkpointing=settings.gradient_checkpointing,
+        )
 
     def parts(self, shape: Shape) -> Parts:
         settings = self._settings.model_copy(update={"gradient_checkpointing": shape.checkpointing})
@@ -81,10 +96,12 @@ class Training(Job):
         if shape.in_bitsandbytes:
             prepare_as_for_kbit_training(model, self._workload.model)
         optimizer = planned_optimizer(settings.optimizer, self._on_gpu)
-        trainee = Trainee(self._fakes.fill(model), settings, False, optimizer)
+        trainee = Trainee(
+            self._fakes.fill(model), settings, scales_loss=False, make_optimizer=optimizer
+        )
         dtype = getattr(torch, settings.autocast) if settings.autocast else unwrapped(model).dtype
         batch = self._resized(self._batch, shape.batch_size, shape.tokens)
-        # Every batch after the second needs what that one does.
+        # Two batches are enough, since every later one needs as much memory as the second.
         with self._fakes, self._attention(dtype, shape), torch.enable_grad():
             return weigh_first_step(trainee, [batch] * min(settings.gradient_accumulation_steps, 2))
 
@@ -93,15 +110,23 @@ class Inference(Job):
     def __init__(self, arm: Arm, workload: Workload, fakes: Fakes, on_gpu: bool) -> None:
         super().__init__(arm, workload, fakes, on_gpu)
         groups = workload.requests([arm.model], lambda event: None).values()
-        self._request = max((r for group in groups for r in group), key=_extent)
+        self._request = max((r for group in groups for r in group), key=_size_with_new_tokens)
         self._model: Any = fakes.fill(shared_copy(arm.model).eval().requires_grad_(False))
         first = next(iter(self._request.payload.inputs.values()))
         tokens = first.shape[1] if workload.prompter else None
-        self.shape = Shape(len(first), tokens, self._request.load.params.get("max_new_tokens"))
+        self.shape = Shape(
+            batch_size=len(first),
+            tokens=tokens,
+            new_tokens=self._request.load.params.get("max_new_tokens"),
+        )
 
     def parts(self, shape: Shape) -> Parts:
-        """The peak is in the prefill or in the last step, so the steps between are not run."""
-        watch, call = TensorPeak(self._model), self._request.payload
+        """Returns the parts of the peak of inference.
+
+        The peak is in the prefill or in the last step, so the steps between are not run.
+        """
+        watch = TensorPeak(self._model)
+        call = self._request.payload
         inputs = self._resized(call.inputs, shape.batch_size, shape.tokens)
         attention = self._attention(unwrapped(self._model).dtype, shape)
         with self._fakes, attention, Watching(watch.note), torch.no_grad():
@@ -116,17 +141,19 @@ class Inference(Job):
                 if phase == PREFILL:
                     watch.live.peak = watch.live.now
 
-            if (more := shape.new_tokens - 2) >= 0:
+            # To reach the last step at once, all new tokens but two are given as input.
+            skipped = shape.new_tokens - 2
+            if skipped >= 0:
                 if unwrapped(self._model).config.is_encoder_decoder:
                     start = self._model.generation_config.decoder_start_token_id
-                    inputs["decoder_input_ids"] = torch.full((shape.batch_size, more + 1), start)
+                    inputs["decoder_input_ids"] = torch.full((shape.batch_size, skipped + 1), start)
                 else:
-                    inputs = self._resized(inputs, shape.batch_size, (shape.tokens or 0) + more)
+                    inputs = self._resized(inputs, shape.batch_size, (shape.tokens or 0) + skipped)
                 cache = self._generate(inputs, 2, AfterEachStep(forget_the_prefill))
         return watch.parts(max(peak, watch.live.peak), kv_cache=cache)
 
     def _generate(self, inputs: Any, tokens: int, callbacks: StepCallbacks) -> int:
-        """Returns the bytes of the cache."""
+        """Generates this many tokens, and returns the bytes of the KV cache."""
         call = self._request.payload
         params = call.params | {"max_new_tokens": tokens, "return_dict_in_generate": True}
         request = replace(
@@ -138,12 +165,15 @@ class Inference(Job):
         return size_in_bytes(_tensors_in(output.past_key_values))
 
 
-def _extent(request: Request) -> int:
+def _size_with_new_tokens(request: Request) -> int:
     return request.size + int(request.load.params.get("max_new_tokens", 0))
 
 
 def _real_scores(input_ids: Tensor, scores: Tensor) -> Tensor:
-    """`generate` needs values to go on. One real row serves every row of the batch."""
+    """Returns real scores in place of fake ones, since `generate` needs values to go on.
+
+    One real row serves every row of the batch.
+    """
     return torch.arange(scores.shape[1], dtype=scores.dtype).neg().expand(scores.shape)
 
 

@@ -11,20 +11,26 @@ from torch import Tensor
 from adapterbench.worker.arms.trainee import OPTIMIZERS, MakeOptimizer
 
 # bitsandbytes keeps the moments of a smaller tensor in float32, and has a scale for each block.
-_LEAST_FOR_8_BITS, _BLOCK = 4096, 256
+_LEAST_FOR_8_BITS = 4096
+_BLOCK = 256
+_FLOAT32_BYTES = 4
 
 
 def planned_optimizer(name: str, on_gpu: bool) -> MakeOptimizer:
+    """Returns a maker of an optimizer that takes the memory that `name` would on the device."""
     if name.endswith("bit"):
         return partial(_InPlaceAdam, in_8_bits=name.endswith("8bit"))
     # On a GPU, torch updates all weights at once, which takes a copy of them.
-    return (
-        partial(OPTIMIZERS[name], foreach=True) if on_gpu and name == "adamw" else OPTIMIZERS[name]
-    )
+    if on_gpu and name == "adamw":
+        return partial(OPTIMIZERS[name], foreach=True)
+    return OPTIMIZERS[name]
 
 
 class _InPlaceAdam(torch.optim.Optimizer):
-    """Stands in for those of bitsandbytes, whose kernels need values and no scratch space."""
+    """Stands in for the optimizers of bitsandbytes, whose kernels cannot run without values.
+
+    Those kernels take no scratch space, so this only allocates Adam's two moments.
+    """
 
     def __init__(self, parameters: Iterable[Tensor], rate: float, in_8_bits: bool) -> None:
         super().__init__(parameters, {"lr": rate})
@@ -32,8 +38,10 @@ class _InPlaceAdam(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         for weight in self.param_groups[0]["params"]:
-            size = 4 * weight.numel()
+            moment_bytes = _FLOAT32_BYTES * weight.numel()
             if self._in_8_bits and weight.numel() >= _LEAST_FOR_8_BITS:
-                size = weight.numel() + 4 * math.ceil(weight.numel() / _BLOCK)
+                moment_bytes = weight.numel() + _FLOAT32_BYTES * math.ceil(weight.numel() / _BLOCK)
             if weight.grad is not None and weight not in self.state:
-                self.state[weight]["moments"] = weight.new_empty(2 * size, dtype=torch.uint8)
+                self.state[weight]["moments"] = weight.new_empty(
+                    2 * moment_bytes, dtype=torch.uint8
+                )

@@ -36,20 +36,24 @@ from adapterbench.worker.workloads import load_workload
 from adapterbench.worker.workloads.interface import Workload
 from adapterbench.worker.workloads.training_data import Untrainable
 
+# The peak on an old card is given only if it is higher by over this share of the weights.
+_NOTABLE_SHARE_OF_WEIGHTS = 0.01
+
 
 def fit(experiment: Experiment, report: Report) -> None:
     logging.getLogger("torch._subclasses.fake_tensor").setLevel(logging.CRITICAL)
     settings = experiment.settings
     kind = select_device("auto").kind if settings.device == "auto" else settings.device
-    on_gpu, dtype, old_card = kind != "cpu", settings.dtype, _is_old_card(experiment)
+    on_gpu = kind != "cpu"
+    old_card = _is_old_card(experiment)
     report(Hardware(device="planned", accelerator_type=f"a planned {'GPU' if on_gpu else 'CPU'}"))
     report(Progress("skeleton"))
     admit_bitsandbytes(experiment.changed(use_4bit=False, use_8bit=False))
+    dtype = "float32" if settings.dtype == "auto" and not on_gpu else settings.dtype
     # Random weights also let a base do without its tokenizer.
-    skeleton = experiment.changed(
-        random_weights=True, dtype="float32" if dtype == "auto" and not on_gpu else dtype
-    )
-    workload, fakes = load_workload(skeleton, Meta()), Fakes()
+    skeleton = experiment.changed(random_weights=True, dtype=dtype)
+    workload = load_workload(skeleton, Meta())
+    fakes = Fakes()
     _untie_as_saved(workload)
     report(describe_base(workload).model_copy(update={"base_weights": None}))
     scheme = scheme_of(settings, _published_scheme(workload))
@@ -66,12 +70,12 @@ def fit(experiment: Experiment, report: Report) -> None:
 
     adapter = experiment.arms[1]
     jobs: dict[str, Callable[[], Job]] = {
-        "inference": lambda: Inference(built(adapter, False), workload, fakes, on_gpu),
-        "training": lambda: Training(built(adapter, True), workload, fakes, on_gpu),
+        "inference": lambda: Inference(built(adapter, trains=False), workload, fakes, on_gpu),
+        "training": lambda: Training(built(adapter, trains=True), workload, fakes, on_gpu),
     }
     if not scheme:
         jobs["full_training"] = lambda: Training(
-            built(ArmSpec(FULL), True), workload, fakes, on_gpu
+            built(ArmSpec(FULL), trains=True), workload, fakes, on_gpu
         )
     for name, make in jobs.items():
         report(Progress(name))
@@ -83,7 +87,10 @@ def fit(experiment: Experiment, report: Report) -> None:
 
 
 def _is_old_card(experiment: Experiment) -> bool | None:
-    """None for a card that is only planned, and may be either."""
+    """Returns whether the card is from before Ampere.
+
+    Returns None for a card that is only planned, and so may be either.
+    """
     if experiment.options.get("old_card"):
         return True
     try:
@@ -93,20 +100,26 @@ def _is_old_card(experiment: Experiment) -> bool | None:
 
 
 def _published_scheme(workload: Workload) -> Scheme:
-    return (
-        model_config(workload.experiment.model, workload.revision).get("quantization_config") or {}
-    )
+    """Returns the quantization that the base was published in, which is empty for none."""
+    config = model_config(workload.experiment.model, workload.revision)
+    return config.get("quantization_config") or {}
 
 
 def _untie_as_saved(workload: Workload) -> None:
-    """transformers ties a T5's head whatever its config says, and unties it only on loading."""
+    """Gives the head a weight of its own if the saved config says that it is not tied.
+
+    transformers ties a T5's head whatever its config says, and unties it only on loading.
+    """
     saved = model_config(workload.experiment.model, workload.revision)
     model: Any = workload.model
-    if saved.get("tie_word_embeddings") is False and (head := model.get_output_embeddings()):
+    if saved.get("tie_word_embeddings") is not False:
+        return
+    if head := model.get_output_embeddings():
         head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
 
 
 def _why_not(error: Exception) -> str:
+    """Returns why a job has no prediction. An error in the user's input is raised again."""
     if isinstance(error, Untrainable | Unavailable):
         return str(error)
     if isinstance(error, InputError) and not needs_values(error.__cause__):
@@ -116,20 +129,26 @@ def _why_not(error: Exception) -> str:
 
 
 def _predict(job: Job, workload: Workload, on_gpu: bool, old_card: bool | None) -> Prediction:
-    settings, gib = workload.experiment.settings, workload.experiment.options.get("memory")
-    shape, unquantized = replace(job.shape, old_card=bool(old_card)), cache(job.parts)
-    published, trains = _published_scheme(workload), isinstance(job, Training)
+    """Returns a job's peak. With `--memory`, it adds what fits and what each remedy would save."""
+    settings = workload.experiment.settings
+    memory_gib = workload.experiment.options.get("memory")
+    shape = replace(job.shape, old_card=bool(old_card))
+    unquantized = cache(job.parts)
+    published = _published_scheme(workload)
+    trains = isinstance(job, Training)
 
     adapters = None if trains else workload.experiment.options.get("adapters")
-    further = (adapters - 1) * further_adapter_bytes(job.arm) if adapters and adapters > 1 else 0
+    further_bytes = 0
+    if adapters and adapters > 1:
+        further_bytes = (adapters - 1) * further_adapter_bytes(job.arm)
 
     def parts(shape: Shape, **changes: bool) -> Parts:
         scheme = scheme_of(settings.model_copy(update=changes), published)
         prepared = trains and scheme.get("quant_method") == "bitsandbytes"
         whole = unquantized(replace(shape, in_bitsandbytes=prepared))
         tensors = quantized(whole, workload.model, scheme, trains)
-        if further:
-            tensors = tensors | {"further_adapters": further}
+        if further_bytes:
+            tensors = tensors | {"further_adapters": further_bytes}
         return on_a_card(tensors) if on_gpu else tensors
 
     def peak(shape: Shape, **changes: bool) -> float:
@@ -147,28 +166,30 @@ def _predict(job: Job, workload: Workload, on_gpu: bool, old_card: bool | None) 
         one_more = peak(replace(shape, batch_size=shape.batch_size + 1))
         found.further_request_mb = round(one_more - peak(shape), 3)
     if old_card is None:
-        more = peak(replace(shape, old_card=True))
-        is_worth_saying = more - peak(shape) > 0.01 * found.parts["weights"]
-        found.peak_on_old_card_mb = more if is_worth_saying else None
-    if gib is None:
+        on_old_card = peak(replace(shape, old_card=True))
+        is_notable = on_old_card - peak(shape) > _NOTABLE_SHARE_OF_WEIGHTS * found.parts["weights"]
+        found.peak_on_old_card_mb = on_old_card if is_notable else None
+    if memory_gib is None:
         return found
-    found.fits = peak(shape) <= (limit := 1024 * gib)
+    limit = 1024 * memory_gib
+    found.fits = peak(shape) <= limit
     if not job.arm.adapted:
         return found
-    beyond_hope = (parts(shape)["weights"] + further) / MIB > limit
-    found.largest_batch = (
-        0 if beyond_hope else largest_batch(lambda n: peak(replace(shape, batch_size=n)), limit)
-    )
-    others = {}
+    weights_mb = (parts(shape)["weights"] + further_bytes) / MIB
+    if weights_mb > limit:
+        found.largest_batch = 0
+    else:
+        found.largest_batch = largest_batch(lambda n: peak(replace(shape, batch_size=n)), limit)
+    peak_by_remedy = {}
     if not (settings.use_4bit or published):
-        others["use_4bit"] = peak(shape, use_4bit=True, use_8bit=False)
+        peak_by_remedy["use_4bit"] = peak(shape, use_4bit=True, use_8bit=False)
     can_checkpoint = workload.model.supports_gradient_checkpointing and not shape.checkpointing
     if trains and can_checkpoint and not virtual_tokens(job.arm.model):
-        others["gradient_checkpointing"] = peak(replace(shape, checkpointing=True))
+        peak_by_remedy["gradient_checkpointing"] = peak(replace(shape, checkpointing=True))
     if shape.tokens and shape.tokens > 3:
-        others["half_length"] = peak(replace(shape, tokens=shape.tokens // 2))
+        peak_by_remedy["half_length"] = peak(replace(shape, tokens=shape.tokens // 2))
     found.savings = {
         name: Saving(peak_mb=other, saved_mb=round(peak(shape) - other, 3), fits=other <= limit)
-        for name, other in others.items()
+        for name, other in peak_by_remedy.items()
     }
     return found

@@ -23,7 +23,7 @@ from adapterbench.views.studies import StudyView
 
 _MOST_ADAPTERS = 100_000
 LEFT_OUT = ["the process itself, with its libraries", "scratch space inside kernels"]
-"""On a CPU. On a card, the allowances stand for these."""
+"""What a prediction for a CPU leaves out. On a card, the allowances stand for these."""
 
 
 def plan(
@@ -57,6 +57,7 @@ def plan(
 
 
 def of_experiment(given: Experiment) -> Experiment:
+    """Returns the experiment with the arms that `fit` needs, and with no time budget."""
     adapter = as_training(given).adapter
     warnings = [*given.warnings]
     if given.settings.torch_compile:
@@ -73,27 +74,28 @@ def of_experiment(given: Experiment) -> Experiment:
 
 def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     found = {event.job: event.prediction for event in measured.of_kind(Predicted)}
-    left_out = [] if any("context" in each.parts for each in found.values()) else LEFT_OUT
+    has_allowances = any("context" in prediction.parts for prediction in found.values())
+    left_out = [] if has_allowances else LEFT_OUT
     result.fit = Fit(memory_gib=experiment.options.get("memory"), left_out=left_out, **found)
 
 
 STUDY = Study(
-    plan,
-    _analyse,
-    StudyView(
-        "Memory that {} needs",
-        describe,
-        f"{__package__}.charts:charts",
-        conclusion,
+    plan=plan,
+    analyse=_analyse,
+    view=StudyView(
+        title="Memory that {} needs",
+        describe=describe,
+        charts=f"{__package__}.charts:charts",
+        conclusion=conclusion,
         has_own_times=True,
     ),
-    {
+    stages={
         "skeleton": "building the model from its config",
         "inference": "running inference on fake tensors",
         "training": "training the adapter on fake tensors",
         "full_training": "training all weights on fake tensors",
     },
-    of_experiment,
+    of_experiment=of_experiment,
     document=lambda experiment, outcome: section_document("fit", outcome),
     passed=lambda result: not any(each.unavailable for each in predictions(result).values()),
     idle=[key for key in BenchmarkConfig.with_role("measuring") if key != "timeout_s"],

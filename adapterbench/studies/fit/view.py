@@ -28,32 +28,51 @@ _FITS = {True: "yes", False: "no", None: MISSING}
 
 
 def predictions(result: Result) -> dict[str, Prediction]:
-    found = {title: result.fit and result.fit[job] for job, title in _JOBS.items()}
-    return {title: each for title, each in found.items() if isinstance(each, Prediction)}
+    """Returns the prediction of each job that has one, by the job's title."""
+    if not result.fit:
+        return {}
+    found = {title: result.fit[job] for job, title in _JOBS.items()}
+    return {
+        title: prediction
+        for title, prediction in found.items()
+        if isinstance(prediction, Prediction)
+    }
 
 
 def conclusion(result: Result) -> str | None:
     limit = result.fit.memory_gib if result.fit else None
     found = predictions(result)
-    if (inference := found.get("Inference")) and inference.adapters:
+    inference = found.get("Inference")
+    if inference and inference.adapters:
         title = f"Inference with {counted(inference.adapters, 'adapter')} loaded"
         return f"{_answer(title, inference, limit)} {_room(inference)}".strip()
-    sentences = [_answer(title, each, limit) for title, each in found.items()]
+    sentences = [_answer(title, prediction, limit) for title, prediction in found.items()]
     return "\n".join(sentences) or None
 
 
 def describe(result: Result) -> list[Block]:
-    known = {title: each for title, each in predictions(result).items() if each.peak_mb}
+    known = {
+        title: prediction for title, prediction in predictions(result).items() if prediction.peak_mb
+    }
     if not (known and result.fit):
         return []
-    columns = {title: _column(each) for title, each in known.items()}
-    rows = [{"": row} | {t: c[row] for t, c in columns.items()} for row in _column(Prediction())]
-    blocks: list[Block] = [Grid.of(row for row in rows if set(row.values()) - {row[""], MISSING})]
+    columns = {title: _column(prediction) for title, prediction in known.items()}
+    rows = []
+    for label in _column(Prediction()):
+        cells = {title: column[label] for title, column in columns.items()}
+        if any(cell != MISSING for cell in cells.values()):
+            rows.append({"": label} | cells)
+    blocks: list[Block] = [Grid.of(rows)]
     savings = [
-        {"Job": title, "With": _REMEDIES[key], "Peak MiB": number(saving.peak_mb)}
-        | {"Saves": number(saving.saved_mb), "Fits": _FITS[saving.fits]}
-        for title, each in known.items()
-        for key, saving in each.savings.items()
+        {
+            "Job": title,
+            "With": _REMEDIES[key],
+            "Peak MiB": number(saving.peak_mb),
+            "Saves": number(saving.saved_mb),
+            "Fits": _FITS[saving.fits],
+        }
+        for title, prediction in known.items()
+        for key, saving in prediction.savings.items()
     ]
     if savings:
         blocks.append(Grid.of(savings, left=2))
@@ -63,40 +82,44 @@ def describe(result: Result) -> list[Block]:
     return [*blocks, Paragraph(about)]
 
 
-def _column(each: Prediction) -> dict[str, str]:
+def _column(prediction: Prediction) -> dict[str, str]:
     return {
-        "Batch size": number(each.batch_size),
-        "Tokens in a row": number(each.tokens),
-        "New tokens": number(each.new_tokens),
-        **{f"{spoken(part)}, MiB": number(each.parts.get(part), 1) for part in _PARTS},
-        "Peak, MiB": number(each.peak_mb, 1),
-        "Largest batch": number(each.largest_batch),
+        "Batch size": number(prediction.batch_size),
+        "Tokens in a row": number(prediction.tokens),
+        "New tokens": number(prediction.new_tokens),
+        **{f"{spoken(part)}, MiB": number(prediction.parts.get(part), 1) for part in _PARTS},
+        "Peak, MiB": number(prediction.peak_mb, 1),
+        "Largest batch": number(prediction.largest_batch),
     }
 
 
-def _answer(title: str, each: Prediction, limit: float | None) -> str:
-    if each.peak_mb is None:
-        return f"{title} has no prediction: {each.unavailable}"
-    answer = f"{title} needs {each.peak_mb / 1024:.2f} GiB"
+def _answer(title: str, prediction: Prediction, limit: float | None) -> str:
+    """Returns the sentences that say what a job needs, whether it fits, and what would help."""
+    if prediction.peak_mb is None:
+        return f"{title} has no prediction: {prediction.unavailable}"
+    answer = f"{title} needs {prediction.peak_mb / 1024:.2f} GiB"
     if limit is None:
         answer += "."
-    elif each.fits:
+    elif prediction.fits:
         answer += f", and fits in {limit:g} GiB."
     else:
         answer += f", and does not fit in {limit:g} GiB."
-        ways = [f"a batch of {each.largest_batch}"] if each.largest_batch else []
-        if ways := ways + [_REMEDIES[key] for key, saving in each.savings.items() if saving.fits]:
+        ways = [f"a batch of {prediction.largest_batch}"] if prediction.largest_batch else []
+        ways += [_REMEDIES[key] for key, saving in prediction.savings.items() if saving.fits]
+        if ways:
             answer += f" It would with {' or with '.join(ways)}."
-    if each.peak_on_old_card_mb:
-        answer += f" On a T4 or V100 it needs {each.peak_on_old_card_mb / 1024:.2f} GiB."
+    if prediction.peak_on_old_card_mb:
+        answer += f" On a T4 or V100 it needs {prediction.peak_on_old_card_mb / 1024:.2f} GiB."
     return answer
 
 
-def _room(each: Prediction) -> str:
-    length = f" of {each.tokens:,} tokens" if each.tokens else ""
-    length += f" and {each.new_tokens:,} new ones" if each.new_tokens else ""
-    cost = f"Each further request{length} takes {number(each.further_request_mb, 1)} MiB"
-    if each.largest_batch is None:
+def _room(prediction: Prediction) -> str:
+    """Returns a sentence on what each further request takes, and how many fit at once."""
+    length = f" of {prediction.tokens:,} tokens" if prediction.tokens else ""
+    if prediction.new_tokens:
+        length += f" and {prediction.new_tokens:,} new ones"
+    cost = f"Each further request{length} takes {number(prediction.further_request_mb, 1)} MiB"
+    if prediction.largest_batch is None:
         return f"{cost}. To learn how many fit, add --memory GIB."
-    least = "at least " if each.largest_batch == LARGEST_BATCH else ""
-    return f"{cost}, so {least}{each.largest_batch:,} fit at once."
+    least = "at least " if prediction.largest_batch == LARGEST_BATCH else ""
+    return f"{cost}, so {least}{prediction.largest_batch:,} fit at once."

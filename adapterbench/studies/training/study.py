@@ -27,6 +27,7 @@ def plan(overrides: list[Layer], trust_remote_code: bool, path: Folder) -> Exper
 
 
 def of_experiment(given: Experiment) -> Experiment:
+    """Returns the experiment with the arms that `training` compares."""
     experiment = as_training(given)
     adapter = adapter_arm(experiment, "training")
     control = [replace(adapter, name=name) for name in given.settings.arms if name == "control"]
@@ -39,18 +40,19 @@ def _analyse(experiment: Experiment, measured: Measurements, result: Result) -> 
 
 
 def _passed(result: Result) -> bool:
+    """Checks that no arm was skipped, apart from full fine-tuning."""
     arms = result.training.arms if result.training else {}
     return not any(arm.skipped for name, arm in arms.items() if name != FULL)
 
 
 STUDY = Study(
-    plan,
-    _analyse,
-    StudyView(
-        "Training {}",
-        lambda result: list(training_blocks(result)),
-        f"{__package__}.charts:charts",
-        conclusion,
+    plan=plan,
+    analyse=_analyse,
+    view=StudyView(
+        title="Training {}",
+        describe=lambda result: list(training_blocks(result)),
+        charts=f"{__package__}.charts:charts",
+        conclusion=conclusion,
         has_own_times=True,
     ),
     of_experiment=of_experiment,

@@ -8,7 +8,8 @@ from adapterbench.views.text import interval, number
 
 def conclusion(result: Result) -> str | None:
     arms = result.training.arms if result.training else {}
-    adapter, full = (arms.get(name, TrainingArm()) for name in (ADAPTER, FULL))
+    adapter = arms.get(ADAPTER, TrainingArm())
+    full = arms.get(FULL, TrainingArm())
     sentences = []
     if adapter.step_time:
         against = _against_full(adapter) if adapter.against else ""
@@ -16,7 +17,7 @@ def conclusion(result: Result) -> str | None:
             f"A training step of the adapter takes {adapter.step_time:.3g} s{against}."
         )
     if adapter.peak_memory_mb:
-        other = f", against {number(full.peak_memory_mb)}" * bool(full.peak_memory_mb)
+        other = f", against {number(full.peak_memory_mb)}" if full.peak_memory_mb else ""
         sentences.append(f"Its tensors peak at {number(adapter.peak_memory_mb)} MiB{other}.")
     for name, arm in arms.items():
         if arm.skipped:
@@ -28,6 +29,7 @@ def conclusion(result: Result) -> str | None:
 
 
 def _against_full(arm: TrainingArm) -> str:
+    """Returns the clause that compares an arm's step time with that of full fine-tuning."""
     change = arm.change_pct or 0.0
     if arm.verdict not in ("faster", "slower"):
         return f", with no clear difference from full fine-tuning ({interval(arm.change_ci_pct)}%)"

@@ -8,31 +8,43 @@ from pathlib import Path, PurePosixPath
 
 @dataclass(frozen=True)
 class Differences:
+    """The files that differ between two copies of PEFT, as paths from the package's folder."""
+
     files: frozenset[str]
     outlined: frozenset[str]
-    """Those that differ outside their functions, where no trace can tell who depends on them."""
+    """The files that differ outside their functions, where no trace can tell who uses them."""
 
     @classmethod
     def between(cls, old: Path, new: Path) -> "Differences":
-        before, after = _files(old), _files(new)
+        before = _files(old)
+        after = _files(new)
         changed = {name for name in before | after if before.get(name) != after.get(name)}
         # A new file does nothing until one that was there imports it.
         outlined = (
-            n for n in changed & before.keys() if _outline(before[n]) != _outline(after.get(n, b""))
+            name
+            for name in changed & before.keys()
+            if _outline(before[name]) != _outline(after.get(name, b""))
         )
-        return cls(frozenset(changed), frozenset(outlined))
+        return cls(files=frozenset(changed), outlined=frozenset(outlined))
 
     @property
     def affect_all(self) -> bool:
-        return None in map(_method_folder, self.outlined)
+        """Whether a file that all methods share differs outside its functions."""
+        return any(_method_folder(name) is None for name in self.outlined)
 
     def affect(self, used: Collection[str] | None) -> bool:
+        """Returns whether an experiment that runs the files `used` may be affected.
+
+        `used` is None if the files are not known, which counts as affected.
+        """
         if used is None or self.affect_all or not self.files.isdisjoint(used):
             return True
-        return not set(map(_method_folder, self.outlined)).isdisjoint(map(_method_folder, used))
+        changed_methods = {_method_folder(name) for name in self.outlined}
+        return any(_method_folder(name) in changed_methods for name in used)
 
 
 def _files(package: Path) -> dict[str, bytes]:
+    """Returns the content of each file of a package, with Unix line endings."""
     files = (f for f in package.rglob("*") if f.is_file() and "__pycache__" not in f.parts)
     return {
         f.relative_to(package).as_posix(): f.read_bytes().replace(b"\r\n", b"\n") for f in files
@@ -40,13 +52,13 @@ def _files(package: Path) -> dict[str, bytes]:
 
 
 def _method_folder(name: str) -> str | None:
-    """None for a file that all methods share."""
+    """Returns the folder in tuners/ that holds a file, or None if all methods share the file."""
     parts = PurePosixPath(name).parts
     return parts[1] if len(parts) > 2 and parts[0] == "tuners" else None
 
 
 def _outline(source: bytes) -> str | bytes:
-    """A module without its comments, docstrings and the bodies of its functions."""
+    """Returns a module without its comments, docstrings and the bodies of its functions."""
     try:
         tree = ast.parse(source)
     except (SyntaxError, ValueError):

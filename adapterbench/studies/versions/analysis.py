@@ -26,9 +26,11 @@ from adapterbench.studies.versions.events import (
 from adapterbench.studies.versions.pairing import VersionRun, import_error
 
 # The peak is exact, so these only say what is worth an alarm.
-_MEMORY_PCT, _MEMORY_MIB = 1.0, 1.0
+_MEMORY_PCT = 1.0
+_MEMORY_MIB = 1.0
 # Inject, load and merge happen once, and their times scatter more.
-_OPERATION_PCT, _OPERATION_S = 25.0, 0.05
+_OPERATION_PCT = 25.0
+_OPERATION_S = 0.05
 _FORMS = {
     "unmerged": "the output",
     "merged": "the merged output",
@@ -39,8 +41,12 @@ _FORMS = {
 
 
 def change_of(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> ExperimentChange:
-    """The overall interval holds together with those of `comparisons` experiments."""
-    measured, experiment = run.measured, run.experiment
+    """Returns what changed in one experiment, and whether that is a regression.
+
+    The overall interval is widened, so that those of `comparisons` experiments hold together.
+    """
+    measured = run.measured
+    experiment = run.experiment
     change = ExperimentChange(
         name=experiment.name,
         model_id=experiment.settings.model_id,
@@ -53,7 +59,8 @@ def change_of(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> 
         name = run.sources[SIDES.index(lacking.side)].about.name
         change.skipped = f"the {lacking.side} PEFT, {name}, has no {lacking.what}"
     elif run.failure:
-        change.error, change.bad_input = run.failure.cause, run.failure.bad_input
+        change.error = run.failure.cause
+        change.bad_input = run.failure.bad_input
     elif failed and failed.side == OLD:
         change.skipped = f"it runs only on the new PEFT. On the old one: {failed.reason}"
     elif failed:
@@ -84,7 +91,8 @@ def _add_outputs(change: ExperimentChange, measured: Measurements) -> None:
 def _add_memory(change: ExperimentChange, measured: Measurements) -> None:
     weighed = {event.side: event for event in measured.of_kind(SideWeighed)}
     if len(weighed) == len(SIDES):
-        old, new = (weighed[side].peak_bytes / MIB for side in SIDES)
+        old = weighed[OLD].peak_bytes / MIB
+        new = weighed[NEW].peak_bytes / MIB
         change.counts = {side: event.counts for side, event in weighed.items()}
         change.peak_memory = PeakChange(
             old_mb=round(old, 2),
@@ -104,18 +112,20 @@ def _add_operations(change: ExperimentChange, measured: Measurements) -> None:
 def _add_times(
     change: ExperimentChange, measured: Measurements, comparisons: int, threshold: float
 ) -> bool:
-    """Returns whether they are a regression."""
+    """Adds the change in time, overall and by phase. Returns whether it is a regression."""
     if not measured.generations:
         return False
     categories = list(compare(measured.generations, NEW, OLD).values())
     for phase in dict.fromkeys(phase for paired in categories for phase in paired.phases):
-        having = [paired for paired in categories if phase in paired.phases]
-        estimate = mean_of([paired.phases[phase] for paired in having])
-        change.phases[phase] = _time_change(estimate, fmean(p.times[phase] for p in having))
+        with_phase = [paired for paired in categories if phase in paired.phases]
+        estimate = mean_of([paired.phases[phase] for paired in with_phase])
+        change.phases[phase] = _time_change(estimate, fmean(p.times[phase] for p in with_phase))
     estimate = mean_of([paired.total for paired in categories])
-    for key, value in _time_change(estimate, fmean(p.total_time for p in categories), comparisons):
+    new_time = fmean(paired.total_time for paired in categories)
+    for key, value in _time_change(estimate, new_time, comparisons):
         setattr(change, key, value)
-    change.change_parts, change.generations = IntervalParts.of(estimate), len(measured.generations)
+    change.change_parts = IntervalParts.of(estimate)
+    change.generations = len(measured.generations)
     return judge(estimate, comparisons, threshold).regression
 
 
@@ -131,6 +141,7 @@ def _time_change(estimate: Estimate, new_time: float, comparisons: int = 1) -> T
 
 
 def _reasons(change: ExperimentChange, slower: bool) -> Iterator[str]:
+    """Yields each reason why the change is a regression."""
     if change.new_failure:
         yield f"it now fails: {change.new_failure}"
     if slower:
@@ -141,10 +152,12 @@ def _reasons(change: ExperimentChange, slower: bool) -> Iterator[str]:
             extent = f", by up to {size:.2g} in a logit" if size else ""
             yield f"{_FORMS[form]} changed for the same weights{extent}"
             break
-    if (peak := change.peak_memory) and peak.changed and peak.change_pct > 0:
+    peak = change.peak_memory
+    if peak and peak.changed and peak.change_pct > 0:
         yield f"its tensors peak at {peak.new_mb:,.1f} MiB, up from {peak.old_mb:,.1f}"
     for name, times in change.operations.items():
-        old, new = times.old_time or 0.0, times.new_time or 0.0
-        clearly = times.change_ci_pct and times.change_ci_pct[0] > _OPERATION_PCT
-        if clearly and new - old > _OPERATION_S:
+        old = times.old_time or 0.0
+        new = times.new_time or 0.0
+        clearly_slower = times.change_ci_pct and times.change_ci_pct[0] > _OPERATION_PCT
+        if clearly_slower and new - old > _OPERATION_S:
             yield f"to {name} takes {new:.2f} s, up from {old:.2f}"

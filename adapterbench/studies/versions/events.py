@@ -14,13 +14,15 @@ OLD, NEW = SIDES = "old", "new"
 
 @dataclass(frozen=True)
 class Order:
+    """Tells the worker what to compare."""
+
     question: Question | None
-    """On the change in time. None times nothing."""
+    """What to find out about the change in time. With None, inference is not timed."""
     outputs: bool = False
     memory: bool = False
     operations: bool = False
     earlier: Sequence[Generation] = ()
-    """From another worker. They count towards the answer."""
+    """The generations that earlier workers timed. They count towards the answer."""
 
 
 class Unimportable(Message):
@@ -29,7 +31,7 @@ class Unimportable(Message):
 
 
 class Lacking(Message):
-    """A method or a field."""
+    """Reports that one side lacks the adapter's method, or a field that its config sets."""
 
     side: str
     what: str
@@ -56,5 +58,7 @@ class OutputsCompared(Message):
 
 
 class FilesUsed(Message):
+    """Reports which of PEFT's files an experiment runs."""
+
     files: frozenset[str] | None
-    """From the package's folder. None if the experiment did not run."""
+    """The paths from the package's folder, or None if the experiment did not run."""

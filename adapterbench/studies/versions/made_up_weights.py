@@ -1,4 +1,7 @@
-"""Weights for an untrained adapter. Most start as the identity, where any code gives one output."""
+"""Makes up weights for an untrained adapter.
+
+Most adapters start as the identity, where any code would give the same output.
+"""
 
 from functools import partial
 from pathlib import Path
@@ -21,17 +24,21 @@ _CLEAR_EFFECT = 0.02
 
 
 def save_made_up_weights(arm: Arm, workload: Workload, example: Any, folder: Path) -> Path:
-    """The adapter's own, with the least noise that clearly moves its output."""
+    """Saves the adapter's own weights plus noise, and returns the file.
 
+    It takes the least noise that clearly moves the adapter's output.
+    """
     widens = is_coarse(workload) and can_widen(workload)
 
     def predict(model: Any) -> Tensor:
         torch.manual_seed(workload.experiment.settings.seed)
         return workload.predict((widened(model) if widens else model).eval(), example)
 
-    fresh, chosen = predict(arm.copy().model), None
+    fresh = predict(arm.copy().model)
+    chosen = None
     for noise in _NOISES:
-        model, gap = workload.derive(arm.model, partial(_add_noise, workload, noise)), Gap(workload)
+        model = workload.derive(arm.model, partial(_add_noise, workload, noise))
+        gap = Gap(workload)
         gap.add(predict(model), fresh)
         finite = gap.difference().unchanged is not None
         if finite or chosen is None:
@@ -44,10 +51,12 @@ def save_made_up_weights(arm: Arm, workload: Workload, example: Any, folder: Pat
 
 
 def _add_noise(workload: Workload, size: float, model: Any) -> Any:
+    """Adds seeded noise to the trainable weights or, with none, to those that the base lacks."""
     generator = torch.Generator().manual_seed(workload.experiment.settings.seed)
     shared = set(map(storage_of, workload.model.parameters()))
     parameters = [p for p in model.parameters() if p.is_floating_point()]
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    for parameter in trainable or [p for p in parameters if storage_of(p) not in shared]:
+    targets = trainable or [p for p in parameters if storage_of(p) not in shared]
+    for parameter in targets:
         parameter.data += size * torch.randn(parameter.shape, generator=generator).to(parameter)
     return model

@@ -16,18 +16,24 @@ from adapterbench.worker.timing.turns import Request
 
 _MOST_ROUNDS = 10
 _SHARE_OF_BUDGET = 0.1
-# An interval is worth going over that share, unless the method takes very long to build.
+# To get an interval, timing may run to this many times that share. The limit is for methods that
+# take very long to build.
 _OVERRUN = 5
 
 
 def time_operations(
     bench: Bench, sides: Sequence[Side], weights: Path | None, can_merge: bool, report: Report
 ) -> None:
-    """Each has been done once before, which warmed it up and showed which weights it writes to."""
-    workload, by_name = bench.workload, {side.spec.name: side for side in sides}
+    """Times inject, load and merge on each side.
+
+    Each has been done once before, which warmed it up and showed which weights it writes to.
+    """
+    workload = bench.workload
+    by_name = {side.spec.name: side for side in sides}
 
     def run(name: str, request: Request) -> tuple[dict[str, float], None]:
-        side, seconds = by_name[name], dict[str, float]()
+        side = by_name[name]
+        seconds: dict[str, float] = {}
         timing = partial(bench.timer.timing, seconds=seconds)
         with side.active():
             copy = unshare(shared_copy(workload.model), workload.written)
@@ -45,4 +51,5 @@ def time_operations(
     budget = StoppingRule.in_share_of(experiment, _SHARE_OF_BUDGET).budget_s
     lineup = Lineup.in_blocks(experiment, [side.spec for side in sides], run, bench.device)
     rule = StoppingRule(rounds, budget, overrun_s=_OVERRUN * budget)
-    time_arms(lineup, {"all": [Request("all", 0, 1, None)]}, rule, report, "operations")
+    placeholder = Request(category="all", index=0, size=1, payload=None)
+    time_arms(lineup, {"all": [placeholder]}, rule, report, "operations")

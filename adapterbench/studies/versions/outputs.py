@@ -25,7 +25,7 @@ Rows = Callable[[nn.Module], Tensor]
 
 
 def merge_each(bench: Bench, sides: Sequence[Side], report: Report) -> list[Arm]:
-    """Empty unless both can."""
+    """Returns the merged arm of each side, or an empty list unless both sides can merge."""
     arms = []
     for side, arm in zip(sides, bench.arms, strict=True):
         assert arm.adapted
@@ -44,6 +44,11 @@ def compare_sides(
     examples: Sequence[Any],
     report: Report,
 ) -> None:
+    """Reports how the two sides' outputs differ: unmerged, merged and while generating.
+
+    It warns if the comparison proves little, because the adapter has no effect or the old output is
+    not finite.
+    """
     workload = bench.workload
 
     def rows_by_side(arms: Sequence[Arm], rows: Rows) -> list[Tensor]:
@@ -58,15 +63,20 @@ def compare_sides(
         return found
 
     def difference(pairs: Iterable[Sequence[Tensor]], in_float32: bool = False) -> OutputDifference:
-        gap, finite, alike = Gap(workload, in_float32), True, True
+        gap = Gap(workload, in_float32)
+        finite = True
+        same_shapes = True
         for old, new in pairs:
-            finite &= not old.isnan().any()
-            if alike := alike and old.shape == new.shape:
+            if old.isnan().any():
+                finite = False
+            if old.shape != new.shape:
+                same_shapes = False
+            if same_shapes:
                 gap.add(new, old)
         if not finite:
             return OutputDifference()
         found = gap.difference()
-        return found.model_copy(update={"unchanged": alike and bool(found.unchanged)})
+        return found.model_copy(update={"unchanged": same_shapes and bool(found.unchanged)})
 
     reads: list[Rows] = [partial(_predict, bench, example) for example in examples]
     forms = {"unmerged": bench.arms, "merged": merged_arms}
@@ -81,8 +91,10 @@ def compare_sides(
         found["generating"] = difference([while_alike(*steps)])
     if is_coarse(workload) and can_widen(workload):
         merges = bool(merged_arms) and not bench.experiment.settings.quantized
-        for form in ("unmerged", "merged") if merges else ("unmerged",):
-            read = partial(_predict_in_float32, bench, examples[0], form == "merged")
+        widened_forms = ["unmerged", "merged"] if merges else ["unmerged"]
+        for form in widened_forms:
+            merge = form == "merged"
+            read = partial(_predict_in_float32, bench, examples[0], merge)
             exact = difference([rows_by_side(bench.arms, read)], in_float32=True)
             if found[form].unchanged and not exact.unchanged:
                 found[form] = exact
@@ -90,11 +102,14 @@ def compare_sides(
         found = without_equality(found, report)
     report(OutputsCompared(found))
 
-    [adapted], effect = rows_by_side(bench.arms[:1], reads[0]), Gap(workload)
+    # Equal outputs prove something only if the adapter moves the base's output.
+    [adapted] = rows_by_side(bench.arms[:1], reads[0])
+    effect = Gap(workload)
     sides[0].copies.activate(None)
-    # bitsandbytes repacks the weights of a model that it runs.
+    # bitsandbytes repacks the weights of a model that it runs, so this runs a copy.
     effect.add(adapted, reads[0](shared_copy(workload.model)))
-    if (unchanged := effect.difference().unchanged) is None:
+    unchanged = effect.difference().unchanged
+    if unchanged is None:
         report(Note("The old PEFT's output is not finite, so outputs cannot be compared."))
     elif unchanged:
         report(

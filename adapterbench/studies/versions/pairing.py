@@ -21,7 +21,10 @@ _JOB = "adapterbench.studies.versions.passes:versions"
 
 @dataclass
 class VersionRun:
-    """It may take several workers, whose samples add up."""
+    """Holds the measurements of one experiment under two copies of PEFT.
+
+    It may take several workers, whose samples add up.
+    """
 
     experiment: Experiment
     sources: Sequence[Source]
@@ -34,6 +37,7 @@ class VersionRun:
 
     @property
     def for_the_worker(self) -> Experiment:
+        """The experiment as the worker gets it, with one arm for each copy of PEFT."""
         adapter = replace(self.experiment.preset(ADAPTER), deferred=True)
         arms = [
             replace(adapter, name=side, peft=str(source.package.parent))
@@ -46,7 +50,7 @@ class VersionRun:
         return sum(g.total(side) for g in self.measured.generations for side in SIDES)
 
     def sample(self, order: Order, share: float, title: str, report: Report, verbose: bool) -> None:
-        """For this share of the experiment's time budget."""
+        """Runs one worker for `share` of the experiment's time budget, and keeps its events."""
 
         def relay(event: Event) -> None:
             self.measured.add(event)
@@ -56,9 +60,11 @@ class VersionRun:
                 report(event)
 
         relay(Progress("start"))
-        budget, timeout = self.experiment.settings.time_budget_s, self.experiment.settings.timeout_s
+        budget = self.experiment.settings.time_budget_s
+        timeout = self.experiment.settings.timeout_s
         experiment = self.for_the_worker.changed(
-            time_budget_s=budget and share * budget, timeout_s=timeout and max(share, 1) * timeout
+            time_budget_s=share * budget if budget else budget,
+            timeout_s=max(share, 1) * timeout if timeout else timeout,
         )
         order = replace(
             order,
@@ -72,6 +78,7 @@ class VersionRun:
 
 
 def import_error(event: Unimportable, sources: Sequence[Source]) -> str:
+    """Returns the message for a copy of PEFT that does not import."""
     return f"{sources[SIDES.index(event.side)].given}: does not import: {event.reason}"
 
 
@@ -88,12 +95,13 @@ def why_not_comparable(experiment: Experiment, training: bool = False) -> str | 
 
 
 def idle_here(experiment: Experiment, command: str) -> list[str]:
+    """Returns a warning for each setting that the user chose and that `command` ignores."""
     keys = (key for key in ("arms", "energy") if experiment.chose(key))
     return [f"{key} has no effect on {command}." for key in keys]
 
 
 def standing_for(experiments: Sequence[Experiment], command: str, name: str) -> Experiment:
-    """The experiment under whose name the whole command is locked, recorded and saved."""
+    """Returns the experiment under whose name the whole command is locked, recorded and saved."""
     first = experiments[0]
     devices = {experiment.settings.device for experiment in experiments}
     return replace(
@@ -108,8 +116,9 @@ def standing_for(experiments: Sequence[Experiment], command: str, name: str) -> 
 
 
 def describe_as_whole(result: Result, models: Iterable[str | None]) -> None:
-    """Drops what holds only for the last worker, or for the installed PEFT."""
-    meta, names = result.meta_info, sorted(set(filter(None, models)))
+    """Removes from `meta_info` what holds only for the last worker, or for the installed PEFT."""
+    meta = result.meta_info
+    names = sorted({model for model in models if model})
     packages = {key: v for key, v in meta.package_info.items() if not key.startswith("peft-")}
     if len(names) > 1:
         meta = MetaInfo(model_id=f"{len(names)} models", system_info=meta.system_info)
@@ -118,8 +127,12 @@ def describe_as_whole(result: Result, models: Iterable[str | None]) -> None:
 
 @contextmanager
 def knowing_the_methods_of(sources: Iterable[Source]) -> Iterator[None]:
-    """An experiment may be of a method that the installed PEFT lacks."""
-    token = FURTHER_METHODS.set(frozenset().union(*(methods_in(s.package) for s in sources)))
+    """Accepts the methods of these copies of PEFT within the block.
+
+    An experiment may use a method that the installed PEFT lacks.
+    """
+    methods = frozenset(method for source in sources for method in methods_in(source.package))
+    token = FURTHER_METHODS.set(methods)
     try:
         yield
     finally:

@@ -49,6 +49,7 @@ def versions(experiment: Experiment, report: Report) -> None:
 
 
 def import_sides(sides: Sequence[Side], report: Report) -> bool:
+    """Imports each side's copy of PEFT. Reports the first that fails, and then returns False."""
     report(Progress("import_peft"))
     for side in sides:
         try:
@@ -65,18 +66,28 @@ def import_sides(sides: Sequence[Side], report: Report) -> bool:
 
 
 def _both_have_the_fields(sides: Sequence[Side], report: Report) -> bool:
-    """A field that only one side has is harmless at its default, as in every saved config."""
-    adapter, defaults = sides[0].spec.adapter, []
+    """Checks that both sides have the adapter's method and the fields that it sets.
+
+    A field that only one side has is harmless at its default, as in every saved config. It is
+    dropped from the config of the side that lacks it.
+    """
+    adapter = sides[0].spec.adapter
+    defaults = []
     assert adapter
     for side in sides:
         with side.active():
-            if (fields := field_defaults(adapter.method)) is None:
+            fields = field_defaults(adapter.method)
+            if fields is None:
                 report(Lacking(side.spec.name, f"method {adapter.method}"))
                 return False
         defaults.append(fields)
-    for side, has, other in zip(sides, defaults, reversed(defaults), strict=True):
-        lacked = {key: value for key, value in adapter.config.items() if key in other.keys() - has}
-        if used := [k for k, value in lacked.items() if value != other[k] and (value or other[k])]:
+    for side, own, other in zip(sides, defaults, reversed(defaults), strict=True):
+        lacked = {key: value for key, value in adapter.config.items() if key in other.keys() - own}
+        # Two empty values, such as None and [], count as equal.
+        used = [
+            key for key, value in lacked.items() if value != other[key] and (value or other[key])
+        ]
+        if used:
             report(Lacking(side.spec.name, f"field {used[0]}"))
             return False
         config = {key: value for key, value in adapter.config.items() if key not in lacked}
@@ -99,7 +110,10 @@ def _measure(bench: Bench, sides: Sequence[Side], scratch: Path, report: Report)
 
     report(Progress("memory"))
     requests = [request for group in bench.requests.values() for request in group]
-    request = (max if order.memory else min)(requests, key=lambda request: request.size)
+    if order.memory:
+        request = max(requests, key=lambda request: request.size)
+    else:
+        request = min(requests, key=lambda request: request.size)
     for side, arm in zip(sides, bench.arms, strict=True):
         # Even where nobody asks for the peak, this run finds the patches.
         weighed = side.weigh(arm, request)
@@ -121,8 +135,12 @@ def _measure(bench: Bench, sides: Sequence[Side], scratch: Path, report: Report)
 def _with_arms(
     bench: Bench, sides: Sequence[Side], example: Any, scratch: Path, report: Report
 ) -> tuple[Bench, Path | None]:
-    """Also returns the file of the weights that both have."""
-    workload, (old, new), made_up = bench.workload, sides, None
+    """Builds an arm on each side, with the same weights.
+
+    Returns the bench with those arms, and the file of the weights if there is one.
+    """
+    workload = bench.workload
+    old, new = sides
     for side in sides:
         assert side.spec.adapter
         adapter = workload.in_pefts_format(side.spec.adapter, scratch, report)
@@ -130,8 +148,10 @@ def _with_arms(
     assert old.spec.adapter
     arm = old.build(workload, report)
     # A prompt encoder in training cannot be loaded, and both sides seed it alike.
-    encodes = bench.experiment.trains and methods.virtual_tokens(arm.model)
-    if not ((trained := old.spec.adapter.weights) or encodes):
+    trains_encoder = bench.experiment.trains and methods.virtual_tokens(arm.model)
+    trained = old.spec.adapter.weights
+    made_up = None
+    if not (trained or trains_encoder):
         with old.active(), Watching(old.live.note):
             made_up = save_made_up_weights(arm, workload, example, scratch)
     arms = [old.with_weights(arm, workload, made_up)]
@@ -140,7 +160,8 @@ def _with_arms(
 
 
 def _time(bench: Bench, sides: Sequence[Side], order: Order, report: Report) -> None:
-    least, settings = smallest(bench.requests), bench.experiment.settings
+    least = smallest(bench.requests)
+    settings = bench.experiment.settings
     for side, arm in zip(sides, bench.arms, strict=True):
         with side.active():
             warm_up(replace(bench, arms=[arm], requests={least.category: [least]}), 1, report)
@@ -150,6 +171,7 @@ def _time(bench: Bench, sides: Sequence[Side], order: Order, report: Report) -> 
 
 
 def _require_known_patches(copies: PeftCopies) -> None:
+    """Raises if PEFT has patched another library since patches were last looked for."""
     if patches := copies.find_patches():
         raise RuntimeError(
             f"PEFT patched {patches[0].name} in mid-run, so both sides may have run that code"
@@ -157,10 +179,13 @@ def _require_known_patches(copies: PeftCopies) -> None:
 
 
 def _try_alone(bench: Bench, side: Side) -> None:
-    """Raises what the new side does, since a fault of both is the experiment's."""
+    """Runs the new side alone, after the old one has failed.
+
+    If it fails too, its error is raised, since a fault on both sides is the experiment's.
+    """
     try:
         arm = side.with_weights(
-            side.build(bench.workload, lambda event: None), bench.workload, None
+            side.build(bench.workload, lambda event: None), bench.workload, weights=None
         )
         with side.active(), torch.set_grad_enabled(bench.experiment.trains):
             if bench.experiment.trains:

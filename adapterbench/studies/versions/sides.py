@@ -35,6 +35,8 @@ class SideError(Exception):
 
 @dataclass
 class Side:
+    """One of the two copies of PEFT, with the spec of the arm that it builds."""
+
     spec: ArmSpec
     copies: PeftCopies
     live: LiveTensors = field(default_factory=LiveTensors)
@@ -42,6 +44,7 @@ class Side:
 
     @contextmanager
     def blamed(self) -> Iterator[None]:
+        """Turns any error within the block into a `SideError` that names this side."""
         try:
             yield
         except SideError:
@@ -51,6 +54,7 @@ class Side:
 
     @contextmanager
     def active(self) -> Iterator[None]:
+        """Makes this side's copy of PEFT the one in use, and blames it for any error."""
         with self.blamed(), self.copies.using(self.spec.peft):
             yield
 
@@ -61,10 +65,15 @@ class Side:
 
         with self.active(), Watching(self.live.note):
             adapted = attach_adapter(workload, self.spec, report)
-        return Arm(self.spec, adapted.model, run, replace(adapted, tensors=[]))
+        return Arm(
+            spec=self.spec, model=adapted.model, run=run, adapted=replace(adapted, tensors=[])
+        )
 
     def with_weights(self, arm: Arm, workload: Workload, weights: Path | None) -> Arm:
-        """Ready to be timed. With None it keeps those that it was built with."""
+        """Returns the arm with these weights loaded, ready to be timed.
+
+        With None, it keeps the weights that it was built with.
+        """
         assert arm.adapted
 
         def load(model: nn.Module) -> nn.Module:
@@ -77,12 +86,13 @@ class Side:
         return replace(arm, model=model, adapted=replace(arm.adapted, model=model))
 
     def weigh(self, arm: Arm, request: Request) -> SideWeighed:
-        """The peak of tensor memory in the first steps, which is the same in every run."""
-        counter, live = StepCounter(), self.live
+        """Measures the peak of tensor memory in the first steps, which is the same in every run."""
+        counter = StepCounter()
+        live = self.live
 
         def after_step(phase: str) -> None:
             counter.end_step(phase)
-            # A patch may stand only while the model runs.
+            # A patch may be in place only while the model runs, so this is the time to look.
             self.copies.find_patches()
 
         def note(operation: Operation) -> None:
@@ -93,7 +103,8 @@ class Side:
             copy = arm.copy()
             gc.collect()
             inherited = (t for t in tensors_of(copy.model) if storage_of(t) not in live.storages)
-            shared, live.peak = size_in_bytes(inherited), live.now
+            shared = size_in_bytes(inherited)
+            live.peak = live.now
             with Watching(note):
                 run_briefly(copy, request, after_step)
         return SideWeighed(self.spec.name, shared + live.peak, counter.by_phase)

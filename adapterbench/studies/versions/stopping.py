@@ -12,6 +12,7 @@ _LEAST_ROUNDS = 2
 
 
 def stopping_rule(experiment: Experiment, order: Order) -> StoppingRule:
+    """Returns the experiment's rule, with the order's question in place of a number of runs."""
     rule = replace(StoppingRule.of(experiment, len(SIDES)), least_rounds=_LEAST_ROUNDS)
     if order.question and isinstance(rule.goal, Runs):
         return replace(rule, goal=UntilAnswered(order.question, rule.goal, order.earlier))

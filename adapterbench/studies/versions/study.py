@@ -78,10 +78,15 @@ def plan(
     names = [experiment.name for experiment in selection.experiments]
     subject = names[0] if len(names) == 1 else f"{len(names)}-experiments-{digest(names)[:4]}"
     name = f"{subject}+{safe_name('-to-'.join(source.about.name for source in sources))}"
+    if training:
+        name += "+training"
+    suite = VersionSuite(
+        sources=sources, runs=runs, set_aside=set_aside, threshold=threshold, only_affected=affected
+    )
     return replace(
-        standing_for(selection.experiments, "versions", f"{name}+training" if training else name),
+        standing_for(selection.experiments, "versions", name),
         trains=training,
-        options={"suite": VersionSuite(sources, runs, set_aside, threshold, affected)},
+        options={"suite": suite},
     )
 
 
@@ -96,16 +101,16 @@ def _changes(result: Result) -> list[ExperimentChange]:
 
 
 STUDY = Study(
-    plan,
-    _analyse,
-    StudyView(
-        "PEFT versions: {}",
-        describe,
-        f"{__package__}.charts:charts",
-        conclusion,
+    plan=plan,
+    analyse=_analyse,
+    view=StudyView(
+        title="PEFT versions: {}",
+        describe=describe,
+        charts=f"{__package__}.charts:charts",
+        conclusion=conclusion,
         has_own_times=True,
     ),
-    {"tracing": "finding the files that it runs"},
+    stages={"tracing": "finding the files that it runs"},
     document=lambda experiment, outcome: section_document("versions", outcome),
     passed=lambda result: not any(c.regression or c.error for c in _changes(result)),
     conduct=lambda experiment, *rest: experiment.options["suite"].conduct(*rest),

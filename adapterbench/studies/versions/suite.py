@@ -19,6 +19,7 @@ from adapterbench.studies.versions.sources import Source
 from adapterbench.studies.versions.view import in_a_line
 
 _TRACE = "adapterbench.studies.versions.tracing:trace"
+# In a suite, each experiment first gets this share of its time budget.
 _FIRST_SHARE = 0.5
 
 
@@ -27,18 +28,21 @@ class VersionSuite:
     sources: Sequence[Source]
     runs: list[VersionRun]
     set_aside: list[ExperimentChange]
-    """Those that cannot be compared, as their files alone show."""
+    """The experiments whose files alone show that they cannot be compared."""
     threshold: float
     only_affected: bool
     unaffected: list[str] = field(default_factory=list)
 
     def conduct(self, report: Report, verbose: bool) -> Failure | None:
+        """Samples each experiment once, and then gives the time left to those still unsure."""
         for change in self.set_aside:
             report(Finished(f"{change.name}: {in_a_line(change)}"))
-        if self.only_affected and self.runs and (failure := self._keep_affected(report, verbose)):
-            return failure
+        if self.only_affected and self.runs:
+            failure = self._keep_affected(report, verbose)
+            if failure:
+                return failure
         zone = max(self.threshold, SAME_WITHIN_PCT)
-        question = Question((-zone, zone), len(self.runs))
+        question = Question(boundaries=(-zone, zone), comparisons=len(self.runs))
         everything = Order(question, outputs=True, memory=True, operations=True)
         share = _FIRST_SHARE if len(self.runs) > 1 else 1.0
         for number, run in enumerate(self.runs, 1):
@@ -48,15 +52,15 @@ class VersionSuite:
                 return Failure(import_error(unimportable, self.sources), bad_input=True)
             if len(self.runs) + len(self.set_aside) == 1:
                 return run.failure
-            report(
-                Finished(f"{title}: {in_a_line(change_of(run, len(self.runs), self.threshold))}")
-            )
+            change = change_of(run, len(self.runs), self.threshold)
+            report(Finished(f"{title}: {in_a_line(change)}"))
         self._spend_the_rest(question, report, verbose)
         return None
 
     def section(self) -> Versions:
+        """Returns the result's section, from the runs that have finished so far."""
         done = [run for run in self.runs if run.finished]
-        comparisons = sum(bool(run.measured.generations) for run in done)
+        comparisons = sum(1 for run in done if run.measured.generations)
         changes = [change_of(run, comparisons, self.threshold) for run in done]
         return Versions(
             old=self.sources[0].about,
@@ -70,7 +74,10 @@ class VersionSuite:
         )
 
     def _spend_the_rest(self, question: Question, report: Report, verbose: bool) -> None:
-        """A new worker costs seconds, so a few experiments get much rather than all a little."""
+        """Gives the unused time to the experiments whose answer is still open.
+
+        A new worker costs seconds, so a few experiments get much rather than all a little.
+        """
         timed = [run for run in self.runs if run.measured.generations and not run.failure]
         changes = [(overall(run.measured.generations, NEW, OLD), run) for run in timed]
         # The likeliest regressions go first.
@@ -82,18 +89,24 @@ class VersionSuite:
         ]
         left = sum((run.experiment.settings.time_budget_s or 0) - run.timed_s for run in timed)
         for place, run in enumerate(unsure):
-            budget, spent = run.experiment.settings.time_budget_s or 0, run.timed_s
-            seconds = min(left, max(budget, left / (len(unsure) - place)))
+            budget = run.experiment.settings.time_budget_s or 0
+            spent = run.timed_s
+            even_share = left / (len(unsure) - place)
+            seconds = min(left, max(budget, even_share))
             if seconds >= _FIRST_SHARE * budget:
                 title = f"{run.experiment.name} [still unsure]"
                 run.sample(Order(question), seconds / budget, title, report, verbose)
                 left -= run.timed_s - spent
-                report(
-                    Finished(f"{title}: {in_a_line(change_of(run, len(timed), self.threshold))}")
-                )
+                change = change_of(run, len(timed), self.threshold)
+                report(Finished(f"{title}: {in_a_line(change)}"))
 
     def _keep_affected(self, report: Report, verbose: bool) -> Failure | None:
-        differences = Differences.between(*(source.package for source in self.sources))
+        """Moves the experiments that no difference can reach from `runs` to `unaffected`.
+
+        Returns a failure if a copy of PEFT does not import.
+        """
+        old, new = self.sources
+        differences = Differences.between(old.package, new.package)
         if differences.affect_all:
             return None
         used: list[frozenset[str] | None] = []
@@ -114,7 +127,8 @@ class VersionSuite:
         else:
             used = [frozenset()] * len(self.runs)
         # If that worker died, the experiments that it did not reach count as affected.
-        runs, self.runs = self.runs, []
+        runs = self.runs
+        self.runs = []
         for run, files in zip_longest(runs, used):
             if differences.affect(files):
                 self.runs.append(run)

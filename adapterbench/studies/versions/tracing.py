@@ -23,7 +23,10 @@ from adapterbench.worker.timing.turns import smallest
 
 
 def trace(experiments: Sequence[Experiment], report: Report) -> None:
-    """The old copy is enough: the two do the same until one of its files that differs is run."""
+    """Reports which of PEFT's files each experiment runs.
+
+    Tracing the old copy is enough: the two do the same until a file that differs is run.
+    """
     with PeftCopies() as copies:
         if not import_sides([Side(spec, copies) for spec in experiments[0].arms], report):
             return
@@ -36,6 +39,7 @@ def trace(experiments: Sequence[Experiment], report: Report) -> None:
 
 
 def _files_used(experiment: Experiment, side: Side) -> frozenset[str]:
+    """Returns the files of PEFT that run in building, saving, loading, running and merging."""
     side.copies.activate(None)
     with set_up(experiment, lambda event: None) as bench, tempfile.TemporaryDirectory() as scratch:
         workload = bench.workload
@@ -55,6 +59,7 @@ def _files_used(experiment: Experiment, side: Side) -> frozenset[str]:
 
 @contextmanager
 def _calls() -> Iterator[set[str]]:
+    """Yields a set that collects the file of every Python function called within the block."""
     files: set[str] = set()
 
     def note(frame: FrameType, *_: object) -> None:

@@ -20,8 +20,11 @@ from adapterbench.worker.passes.training import Learner, time_steps
 from adapterbench.worker.timing.turns import StepCallbacks
 from adapterbench.worker.workloads.training_data import STEP
 
-# Of a tensor's length. Sums in another order differ by far less.
-_FLOAT32_ROUNDING, _EPSILONS = 1e-3, 8
+# This is the distance that counts as rounding in float32, as a share of a tensor's norm. Sums in
+# another order differ by far less.
+_FLOAT32_ROUNDING = 1e-3
+# A coarser dtype is allowed this many times its epsilon.
+_EPSILONS = 8
 
 
 @torch.enable_grad()
@@ -32,22 +35,29 @@ def compare_training(bench: Bench, sides: Sequence[Side], order: Order, report: 
     for side, arm in zip(sides, bench.arms, strict=True):
         report(Progress("memory"))
         with side.active():
-            learners.append(learner := Learner(arm, bench))
+            learner = Learner(arm, bench)
+            learners.append(learner)
             peak = learner.weigh().peak_memory_mb or 0
             learner.require_training()
         if order.memory:
-            report(SideWeighed(arm.name, round(peak * MIB), {}))
+            report(SideWeighed(side=arm.name, peak_bytes=round(peak * MIB), counts={}))
     time_steps(bench, learners, stopping_rule(bench.experiment, order), report)
 
 
 def _compare_first_step(
     bench: Bench, sides: Sequence[Side], report: Report
 ) -> dict[str, OutputDifference]:
-    workload, settings = bench.workload, bench.experiment.settings
+    """Returns how the two sides' loss and gradients differ on the first batch.
+
+    Half precision could hide a change, so the step is then taken in float32 too, where it can be.
+    """
+    workload = bench.workload
+    settings = bench.experiment.settings
 
     def compared(rounding: float, in_float32: bool) -> dict[str, OutputDifference]:
         used = settings.model_copy(update={"autocast": None}) if in_float32 else settings
-        losses, gradients = [], []
+        losses = []
+        gradients = []
         for side, arm in zip(sides, bench.arms, strict=True):
             report(Progress("quality"))
             with side.active():
@@ -60,8 +70,8 @@ def _compare_first_step(
             gradients.append(trainee.gradients())
         return {"loss": _apart(rounding, *losses), "gradients": _apart(rounding, *gradients)}
 
-    autocast = torch.finfo(getattr(torch, settings.autocast or "float32")).eps
-    rounding = _EPSILONS * max(rounding_of(workload.model), autocast)
+    autocast_epsilon = torch.finfo(getattr(torch, settings.autocast or "float32")).eps
+    rounding = _EPSILONS * max(rounding_of(workload.model), autocast_epsilon)
     found = compared(max(rounding, _FLOAT32_ROUNDING), in_float32=False)
     if rounding <= _FLOAT32_ROUNDING:
         return found
@@ -74,12 +84,14 @@ def _compare_first_step(
 def _apart(
     rounding: float, old: Mapping[str, Tensor], new: Mapping[str, Tensor]
 ) -> OutputDifference:
-    """Matched by their order, since a version may rename them."""
+    """Returns how far the new tensors lie from the old, and whether that is within `rounding`.
+
+    They are matched by their order, since a version may rename them.
+    """
     if [t.shape for t in old.values()] != [t.shape for t in new.values()]:
         return OutputDifference(unchanged=False)
-    before, after = (
-        torch.cat([t.cpu().double().flatten() for t in s.values()]) for s in (old, new)
-    )
+    before = torch.cat([tensor.cpu().double().flatten() for tensor in old.values()])
+    after = torch.cat([tensor.cpu().double().flatten() for tensor in new.values()])
     distance = float((after - before).norm() / before.norm().clamp(1e-30))
     return OutputDifference(
         relative_difference=significant(distance), unchanged=distance <= rounding

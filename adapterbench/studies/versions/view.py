@@ -16,7 +16,8 @@ def describe(result: Result) -> list[Block]:
 
 
 def conclusion(result: Result) -> str | None:
-    if not (found := result.versions) or result.run_info.status == "failed":
+    found = result.versions
+    if not found or result.run_info.status == "failed":
         return None
     between = f"from {found.old.name} to {found.new.name}"
     timed = [change for change in found.experiments if change.change_pct is not None]
@@ -36,14 +37,18 @@ def conclusion(result: Result) -> str | None:
             f"Too noisy to rule out {max(found.threshold, 1):g}% more time: {some(unsure)}. "
             "Raise time_budget_s."
         )
-    if missing := [*(change.name for change in found.experiments if change.error), *found.not_run]:
+    failed = [change.name for change in found.experiments if change.error]
+    if missing := failed + found.not_run:
         sentences.append(f"No answer for {some(missing)}.")
     return " ".join(sentences)
 
 
 def in_a_line(change: ExperimentChange) -> str:
-    if change.error or change.skipped:
-        return f"failed: {change.error}" if change.error else f"skipped: {change.skipped}"
+    """Returns what became of one experiment, in a line."""
+    if change.error:
+        return f"failed: {change.error}"
+    if change.skipped:
+        return f"skipped: {change.skipped}"
     if change.regression:
         return f"REGRESSION: {'; '.join(change.reasons)}"
     return f"{change_text(change)}, {change.verdict}"
@@ -54,12 +59,17 @@ def change_text(change: TimeChange) -> str:
 
 
 def figures_of_change(change: ExperimentChange) -> dict[str, str]:
-    peak = change.peak_memory
-    sizes = (f"{peak.old_mb:,.1f}", f"{peak.new_mb:,.1f}") if peak else (MISSING,)
+    """Returns the table cells for time, output and memory, by their headings."""
+    peak_text = MISSING
+    if peak := change.peak_memory:
+        old = f"{peak.old_mb:,.1f}"
+        new = f"{peak.new_mb:,.1f}"
+        peak_text = old if old == new else f"{old} to {new}"
+    output_heading = "Output" if change.gradients_equal is None else "Gradients"
     return {
         "Change in time": change_text(change),
-        "Output" if change.gradients_equal is None else "Gradients": _OUTPUTS[change.outputs_equal],
-        "Peak MiB": " to ".join(dict.fromkeys(sizes)),
+        output_heading: _OUTPUTS[change.outputs_equal],
+        "Peak MiB": peak_text,
     }
 
 
@@ -72,7 +82,9 @@ def _blocks(found: Versions) -> Iterator[Block]:
     changes = sorted(found.experiments, key=lambda change: not change.regression)
     if measured := [change for change in changes if change.peak_memory or change.regression]:
         yield Grid.of(map(_row, measured), left=2)
-        widened = f", widened for the {found.comparisons} experiments" * (found.comparisons > 1)
+        widened = (
+            f", widened for the {found.comparisons} experiments" if found.comparisons > 1 else ""
+        )
         yield Paragraph(f"Intervals are 95%{widened}. Peak memory counts tensors only.")
         yield from _parts("Change by phase", measured, lambda c: c.phases, change_text)
         yield from _parts("Set-up, in ms", measured, lambda c: c.operations, _set_up_text)
@@ -80,12 +92,13 @@ def _blocks(found: Versions) -> Iterator[Block]:
         "Regressions": [f"{c.name}: {reason}" for c in changes for reason in c.reasons],
         "Failed": [f"{c.name}: {c.error}" for c in changes if c.error],
         "Skipped": [f"{c.name}: {c.skipped}" for c in changes if c.skipped],
-        "Not affected": [", ".join(found.unaffected)] * bool(found.unaffected),
+        "Not affected": [", ".join(found.unaffected)] if found.unaffected else [],
         "Warnings": [f"{c.name}: {text}" for c in changes for text in c.warnings],
     }
     for heading, items in lists.items():
         if items:
-            yield from (Heading(heading, 4), Items(items, may_wrap=heading == "Warnings"))
+            yield Heading(heading, 4)
+            yield Items(items, may_wrap=heading == "Warnings")
 
 
 def _row(change: ExperimentChange) -> dict[str, str]:
@@ -99,20 +112,23 @@ def _parts(
     parts_of: Callable[[ExperimentChange], Mapping[str, TimeChange]],
     text: Callable[[TimeChange], str],
 ) -> Iterator[Block]:
+    """Yields a heading and a table with a column for each part, such as a phase, if any has one."""
     rows = [
         {"Experiment": change.name} | {spoken(name): text(part) for name, part in parts.items()}
         for change in changes
         if (parts := parts_of(change))
     ]
     if rows:
-        yield from (Heading(heading, 4, is_detail=True), Grid.of(rows))
+        yield Heading(heading, 4, is_detail=True)
+        yield Grid.of(rows)
 
 
 def _set_up_text(change: TimeChange) -> str:
-    clear = f" ({percent(change.change_pct)})" * (change.verdict in ("slower", "faster"))
+    clear = f" ({percent(change.change_pct)})" if change.verdict in ("slower", "faster") else ""
     return f"{milliseconds(change.old_time)} to {milliseconds(change.new_time)}{clear}"
 
 
 def _named(peft: PeftVersion) -> str:
     commit = f" at {peft.commit[:9]}" if peft.commit else ""
-    return f"{peft.version or 'of unknown version'}{commit}{' with edits' * peft.dirty}"
+    edits = " with edits" if peft.dirty else ""
+    return f"{peft.version or 'of unknown version'}{commit}{edits}"

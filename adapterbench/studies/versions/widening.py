@@ -1,4 +1,4 @@
-"""Copies in float32, since half precision rounds by more than a change to PEFT may do."""
+"""Copies models to float32, since the rounding of half precision can hide a change to PEFT."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -13,20 +13,25 @@ from adapterbench.worker.passes.gaps import rounding_of
 from adapterbench.worker.tensors import size_in_bytes, tensors_of
 from adapterbench.worker.workloads.interface import Workload
 
+# One float32 copy is needed at a time, with room to work in. This is a multiple of the base's size.
+_MEMORY_FACTOR = 3
+
 
 def is_coarse(workload: Workload) -> bool:
+    """Returns whether the base computes in a dtype that is coarser than float32."""
     return rounding_of(workload.model) > torch.finfo(torch.float32).eps
 
 
 def can_widen(workload: Workload) -> bool:
-    """One copy at a time is needed, with room to work in."""
-    needed = 3 * size_in_bytes(tensors_of(workload.model))
+    """Returns whether a float32 copy of the model would fit in memory and accept the inputs."""
+    needed = _MEMORY_FACTOR * size_in_bytes(tensors_of(workload.model))
     # A pipeline and a processor of images or sound give the model inputs in its own dtype.
     reads_tokens = workload.experiment.settings.task in ("text-generation", "seq2seq")
     return reads_tokens and needed < workload.device.free_bytes()
 
 
 def widened(model: nn.Module) -> Any:
+    """Returns a copy of the model that computes in float32. Quantized weights stay packed."""
     copy: Any = shared_copy(model)
     for tensor in (*copy.parameters(), *copy.buffers()):
         if tensor.is_floating_point() and not hasattr(tensor, "quant_state"):
@@ -40,7 +45,10 @@ def widened(model: nn.Module) -> Any:
 def without_equality(
     found: Mapping[str, OutputDifference], report: Report
 ) -> dict[str, OutputDifference]:
-    """A clear change stands, but equality within this rounding would be no answer."""
+    """Turns each finding of "unchanged" into "not compared", and warns of that.
+
+    A clear change stands, but equality within the rounding of half precision would be no answer.
+    """
     report(
         Note(
             "Half precision hides a small change, and the model cannot be copied to float32 "
