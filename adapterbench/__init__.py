@@ -11,14 +11,16 @@ if TYPE_CHECKING:
 
 __all__ = ["InputError", "compare", "load", "measure", "run"]
 
-_HOMES = {
-    **dict.fromkeys(["run", "compare", "measure"], "adapterbench.api"),
+_MODULE_OF = {
+    "run": "adapterbench.api",
+    "compare": "adapterbench.api",
+    "measure": "adapterbench.api",
     "load": "adapterbench.result",
 }
 
 
 def __getattr__(name: str) -> Any:
-    # Imported on first use, so that `--help` need not wait for numpy and pydantic.
-    if name not in _HOMES:
+    # The API is imported on first use, so that `--help` need not wait for numpy and pydantic.
+    if name not in _MODULE_OF:
         raise AttributeError(f"module 'adapterbench' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
+    return getattr(importlib.import_module(_MODULE_OF[name]), name)

@@ -37,8 +37,11 @@ def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:
     """
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
-    experiment = COMPARE.plan(_layers(overrides), False, [os.fspath(path) for path in paths])
-    return _result_of(experiment, COMPARE.run(experiment, lambda event: None, False))
+    experiment = COMPARE.plan(
+        _layers(overrides), trust_remote_code=False, paths=[os.fspath(path) for path in paths]
+    )
+    outcome = COMPARE.run(experiment, progress=lambda event: None, verbose=False)
+    return _result_of(experiment, outcome)
 
 
 def measure(
@@ -62,12 +65,20 @@ def measure(
 
 
 def _by_category(prompts: Any) -> PromptSet | None:
+    """Returns checked prompts by category, from one prompt, several, or a mapping of either."""
     if prompts is None:
         return None
     given = prompts if isinstance(prompts, Mapping) else {"prompts": prompts}
-    several = (name for name, texts in given.items() if isinstance(texts, Iterable))
-    lists = {n: [given[n]] if isinstance(given[n], str) else list(given[n]) for n in several}
-    return checked_prompts({str(name): lists.get(name, given[name]) for name in given}, "prompts")
+    categories: dict[str, Any] = {}
+    for name, texts in given.items():
+        if isinstance(texts, str):
+            categories[str(name)] = [texts]
+        elif isinstance(texts, Iterable):
+            categories[str(name)] = list(texts)
+        else:
+            # `checked_prompts` says what is wrong with this value.
+            categories[str(name)] = texts
+    return checked_prompts(categories, "prompts")
 
 
 def _layers(overrides: dict[str, Any]) -> list[Layer]:
@@ -75,6 +86,7 @@ def _layers(overrides: dict[str, Any]) -> list[Layer]:
 
 
 def _as_json(value: Any) -> Any:
+    """Returns a value as JSON would hold it, with lists for tuples and strings for paths."""
     if isinstance(value, dict):
         return {key: _as_json(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -83,6 +95,7 @@ def _as_json(value: Any) -> Any:
 
 
 def _result_of(experiment: Experiment, outcome: Outcome) -> BenchmarkResult:
+    """Returns a run's result, or raises if the run was interrupted or its input was bad."""
     if outcome.save_error:
         where = f"It is in {outcome.path}." if outcome.path else "Call save(path) on it."
         warnings.warn(

@@ -6,6 +6,8 @@ import re
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
+_MAX_GIST_LENGTH = 500
+
 
 class InputError(ValueError):
     """Something that the user can fix. The message names the file, the field and the way out."""
@@ -32,14 +34,14 @@ class Busy(ServerError):
 
 
 def raise_all(errors: Iterable[InputError]) -> None:
-    """Raises them as one, a line each, so that one look finds every slip."""
+    """Raises any errors as one, with a line for each, so that the user sees them all at once."""
     if messages := list(dict.fromkeys(map(str, errors))):
         raise InputError("\n".join(messages))
 
 
 @contextmanager
 def noting(problems: list[str]) -> Iterator[None]:
-    """Adds an `InputError`'s lines to `problems`, and goes on."""
+    """Catches an `InputError` from the block, and adds its new lines to `problems`."""
     try:
         yield
     except InputError as error:
@@ -51,30 +53,36 @@ def missing_extra(what: str, extra: str) -> str:
 
 
 def show(value: object, limit: int = 80) -> str:
-    """A value as it would stand in a JSON file, short enough for a message."""
+    """Returns a value as it would stand in a JSON file, cut short enough for a message."""
     text = json.dumps(value, ensure_ascii=False, default=str)
     return text if len(text) <= limit else text[: limit - 3] + "..."
 
 
 def suggest(word: str, known: Iterable[str], otherwise: str = "") -> str:
-    """A sentence that offers the nearest known word, or `otherwise` when none is near."""
+    """Returns a sentence that offers the nearest known word, or `otherwise` when none is near."""
     by_lower = {name.lower(): name for name in sorted(known)}
     near = difflib.get_close_matches(word.lower()[:200], by_lower)
-    # Swapped letters are the likeliest slip.
+    # Swapped letters are the likeliest slip, so a word with the same letters comes first.
     near.sort(key=lambda name: sorted(name) != sorted(word.lower()))
     return f"Did you mean {show(by_lower[near[0]])}?" if near else otherwise
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Each device has its own exception for it, and libraries wrap that in theirs."""
+    """Checks whether an error, or one of its causes, says that memory ran out.
+
+    Each device has its own exception for that, and libraries wrap it in theirs.
+    """
     said = re.search(r"out of memory|can't allocate memory|_ALLOC_FAILED", str(error), re.I)
-    own = bool(said) or "MemoryError" in type(error).__name__
-    return own or (error.__cause__ is not None and is_out_of_memory(error.__cause__))
+    if said or "MemoryError" in type(error).__name__:
+        return True
+    return error.__cause__ is not None and is_out_of_memory(error.__cause__)
 
 
 def first_line(error: BaseException) -> str:
-    """The gist of a library's exception."""
+    """Returns the gist of a library's exception, which is usually its first line."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if not lines:
+        return type(error).__name__
     # A first line that ends in a colon only announces the cause.
-    gist = " ".join(lines[:2]) if lines and lines[0].endswith(":") else "".join(lines[:1])
-    return gist[:500] or type(error).__name__
+    gist = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
+    return gist[:_MAX_GIST_LENGTH]

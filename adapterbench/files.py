@@ -12,7 +12,10 @@ _LONGEST_NAME = 120
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """A reader sees the old file or the new one, whole, whatever happens to this process."""
+    """Writes a file so that a reader sees the old one or the new one, whole.
+
+    That holds whatever happens to this process.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{secrets.token_hex(6)}.tmp")
     try:
@@ -26,7 +29,10 @@ def write_atomically(path: Path, text: str) -> None:
 
 
 def safe_name(exact: str) -> str:
-    """A file name for any system. Where that loses something, a hash keeps names apart."""
+    """Returns a file name that is valid on any system.
+
+    If characters are lost, or a system could ignore their case, a hash keeps names apart.
+    """
     safe = re.sub(r"[^A-Za-z0-9_.=+-]+", "_", exact)[:_LONGEST_NAME]
     if safe != exact or exact != exact.lower():
         safe += "-" + hashlib.sha256(json.dumps(exact).encode()).hexdigest()[:6]

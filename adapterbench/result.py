@@ -19,7 +19,7 @@ from adapterbench.views.summary import summary, summary_text
 
 class BenchmarkResult(Result):
     _root: Path | None = PrivateAttr(None)
-    """The suite whose folders take it."""
+    """The root of the suite in whose folders `save` stores the result."""
 
     @classmethod
     def of(cls, data: Result, root: Path | None) -> Self:
@@ -39,7 +39,7 @@ class BenchmarkResult(Result):
         return summary_text(self._name(), self, view_of(self)).rstrip()
 
     def __repr__(self) -> str:
-        """Its fields hold the time of every step, which nobody can read."""
+        """Returns the summary, since the fields hold the time of every step and are unreadable."""
         return str(self)
 
     def _repr_html_(self) -> str:

@@ -24,10 +24,10 @@ NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode
 TOKENIZER_CONFIG = "tokenizer_config.json"
 MATCHED_LISTS = ("target_modules", "modules_to_save", "target_parameters", "exclude_modules")
 MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")
-_LARGEST = 2**20
-_POSITIVE = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
+_MAX_SIZE = 2**20
+_SIZE_FIELDS = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
 # PEFT would import a module, unpickle a file or load a model that these fields name.
-_UNSAFE = {
+_UNSAFE_FIELDS = {
     "megatron_config": "makes PEFT import the module that megatron_core names",
     "prompt_tuning_init_state_dict_path": "makes PEFT unpickle a file",
     "tokenizer_kwargs": "can make PEFT run a tokenizer's remote code",
@@ -36,6 +36,8 @@ _UNSAFE = {
 
 @dataclass(frozen=True)
 class AdapterSpec:
+    """An adapter's config, and where its weights are."""
+
     source: str
     config: dict[str, Any]
     weights: Path | None
@@ -43,11 +45,11 @@ class AdapterSpec:
     """The commit, for an adapter from the hub."""
     experts: tuple["AdapterSpec", ...] = ()
     overridden: Mapping[str, str] = field(default_factory=dict)
-    """The option that gave a field, where it is not the file's."""
+    """For each field that does not come from the file, the option that gave it."""
     single_file: bool = False
-    """`weights` is a diffusion LoRA as people share it, for diffusers to read."""
+    """Whether `weights` is a diffusion LoRA in one file, as people share it. diffusers reads it."""
     unread: tuple[Path, ...] = ()
-    """Other files of weights in its folder."""
+    """The other weight files in the adapter's folder, which are not loaded."""
     in_memory: Any = field(default=None, compare=False)
     """The PEFT model itself, where there is no folder."""
 
@@ -65,22 +67,28 @@ class AdapterSpec:
 
     @property
     def trained_class(self) -> str:
-        """The class of the base, which PEFT records where there is no task_type."""
+        """The class name of the base model, which PEFT records where there is no task_type."""
         mapping = self.config.get("auto_mapping")
         return str(mapping.get("base_model_class", "")) if isinstance(mapping, dict) else ""
 
     @property
     def weights_at_hand(self) -> bool:
-        """`check` leaves a hub adapter's weights where they are."""
+        """Whether the weights are on disk. `check` does not download those of a hub adapter."""
         return bool(self.weights and self.weights.exists())
 
     @property
     def tokenizer_folder(self) -> Path | None:
-        """A trainer saves the tokenizer beside the weights, with any new tokens and template."""
-        folder = None if self.single_file else self.weights and self.weights.parent
-        return folder if folder and (folder / TOKENIZER_CONFIG).exists() else None
+        """The adapter's folder, if it holds a tokenizer.
+
+        A trainer saves the tokenizer beside the weights, with any new tokens and chat template.
+        """
+        if self.single_file or not self.weights:
+            return None
+        folder = self.weights.parent
+        return folder if (folder / TOKENIZER_CONFIG).exists() else None
 
     def error(self, key: str, problem: str) -> InputError:
+        """Returns an error about a field, which names the option or the file that gave it."""
         if option := self.overridden.get(key):
             return InputError(f"{option}: adapter.{key}: {problem}")
         return InputError(f"{self.source}: {key}: {problem}")
@@ -89,15 +97,20 @@ class AdapterSpec:
 def read_adapter(
     folder: Path, roots: Sequence[Path] = (), overrides: Sequence[Layer] = ()
 ) -> AdapterSpec:
-    """`folder` may be a diffusion LoRA's file. Links must stay inside `roots`, if there are any."""
+    """Reads and checks the adapter in `folder`, which may also be a diffusion LoRA's file.
+
+    If there are any `roots`, links must stay inside them.
+    """
     spec = _read_one(folder, roots, overrides)
     return replace(spec, experts=_experts(spec, folder, roots))
 
 
 def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = ()) -> AdapterSpec:
+    """Reads an adapter without its X-LoRA experts."""
     if roots and folder.is_dir():
         require_files_inside(folder, roots)
-    path, config = folder / ADAPTER_FILE, {"peft_type": "LORA"}
+    path = folder / ADAPTER_FILE
+    config = {"peft_type": "LORA"}
     weights = next((folder / name for name in WEIGHT_FILES if (folder / name).exists()), None)
     single = None if weights else _only_diffusion_lora(folder)
     if single and not os.path.lexists(path):
@@ -108,7 +121,9 @@ def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = 
     for layer in overrides:
         config = merge(config, layer.values)
     spec = AdapterSpec(
-        *(label(path), config, weights or single),
+        source=label(path),
+        config=config,
+        weights=weights or single,
         overridden={key: layer.source for layer in overrides for key in layer.values},
         single_file=bool(single),
         unread=tuple(file for file in weight_files(folder) if file not in (weights, single)),
@@ -125,7 +140,8 @@ def _read_one(folder: Path, roots: Sequence[Path], overrides: Sequence[Layer] = 
 
 
 def _only_diffusion_lora(folder: Path) -> Path | None:
-    if len(files := diffusion_loras(folder)) > 1:
+    files = diffusion_loras(folder)
+    if len(files) > 1:
         raise InputError(
             f"{label(folder)}: holds several LoRAs, such as {files[0].name} and {files[1].name}. "
             "Give the path of one."
@@ -138,9 +154,15 @@ def holds_adapter(path: Path) -> bool:
 
 
 def unread_weights(spec: AdapterSpec, model: str, gguf_model: Path | None) -> Iterator[str]:
-    """Warnings, or an error where a fresh adapter would be timed in place of those weights."""
-    for file in (file for file in spec.unread if file != gguf_model):
-        if os.path.realpath(file.parent) == os.path.realpath(model) and "adapter" not in file.name:
+    """Yields a warning for each weight file in the adapter's folder that is not loaded.
+
+    Raises `InputError` if a fresh adapter would be timed in place of those weights.
+    """
+    for file in spec.unread:
+        if file == gguf_model:
+            continue
+        in_base_folder = os.path.realpath(file.parent) == os.path.realpath(model)
+        if in_base_folder and "adapter" not in file.name:
             continue
         if not spec.weights and file.suffix == ".gguf":
             raise InputError(
@@ -148,7 +170,8 @@ def unread_weights(spec: AdapterSpec, model: str, gguf_model: Path | None) -> It
                 'gguf_model, with engine "llama.cpp".'
             )
         if not spec.weights:
-            name = WEIGHT_FILES[SAFETENSORS not in file.name]
+            safetensors_name, bin_name = WEIGHT_FILES
+            name = safetensors_name if SAFETENSORS in file.name else bin_name
             raise InputError(
                 f"{label(file)}: these weights would be ignored. Rename them to {name} if they "
                 "are the adapter's alone. If they hold the base too, load them and save the "
@@ -158,12 +181,14 @@ def unread_weights(spec: AdapterSpec, model: str, gguf_model: Path | None) -> It
 
 
 def _experts(spec: AdapterSpec, folder: Path, roots: Sequence[Path]) -> tuple[AdapterSpec, ...]:
-    """X-LoRA's adapters, by a path from its folder or from the suite root."""
+    """Reads X-LoRA's expert adapters. Their paths start at its folder or at the suite root."""
     given = spec.config.get("adapters") if spec.quirks.has_experts else None
-    if not isinstance(given or {}, dict):
+    if not given:
+        return ()
+    if not isinstance(given, dict):
         raise spec.error("adapters", f'{show(given)} is not valid: use {{"name": "folder"}}.')
     experts = []
-    for name, path in (given or {}).items():
+    for name, path in given.items():
         places = [start / str(path) for start in (folder, *(roots or [Path.cwd()]))]
         place = next((p for p in places if os.path.isfile(p / ADAPTER_FILE)), None)
         if place:
@@ -179,6 +204,7 @@ def _experts(spec: AdapterSpec, folder: Path, roots: Sequence[Path]) -> tuple[Ad
 
 
 def _method(spec: AdapterSpec) -> str:
+    """Returns `peft_type` as PEFT spells it. Raises `InputError` if it names no known method."""
     given = spec.config.get("peft_type")
     if given is None and spec.config.keys() & {"fine_tune_type", "lora_parameters"}:
         raise InputError(
@@ -212,7 +238,8 @@ def _bad_module_lists(spec: AdapterSpec) -> Iterator[InputError]:
                 f'Give a regex as a plain string: "{key}": {show(regex)}.',
             )
     for key in MODULE_PATTERNS:
-        if not isinstance(value := spec.config.get(key), dict | None):
+        value = spec.config.get(key)
+        if not isinstance(value, dict | None):
             yield spec.error(key, f'{show(value)} is not valid: use {{"q_proj": 16}}.')
             continue
         for pattern in value or ():
@@ -227,21 +254,23 @@ def _bad_regex(spec: AdapterSpec, key: str, pattern: str, other_way: str) -> Ite
 
 
 def _bad_values(spec: AdapterSpec) -> Iterator[InputError]:
+    """Yields an error for each bad or missing value. It also turns a size such as 8.0 into 8."""
     lowest = 0 if spec.quirks.rank_may_be_zero else 1
-    for key in _POSITIVE:
+    for key in _SIZE_FIELDS:
         if spec.config.get(key) is not None:
             value = spec.config[key] = whole(spec.config[key])
-            if type(value) is not int or not lowest <= value <= _LARGEST:
-                fix = f"use a whole number from 1 to {_LARGEST:,}"
+            if type(value) is not int or not lowest <= value <= _MAX_SIZE:
+                fix = f"use a whole number from 1 to {_MAX_SIZE:,}"
                 yield spec.error(key, f"{show(value)} is not valid: {fix}.")
     for key, example in spec.quirks.required.items():
-        if spec.config.get(key) in (None, [], "") or (
-            key not in _POSITIVE and not spec.config[key]
-        ):
+        given = spec.config.get(key)
+        # A size of 0 is not missing. It was judged above.
+        is_missing = given in (None, [], "") if key in _SIZE_FIELDS else not given
+        if is_missing:
             yield spec.error(key, f'missing. Add it, such as "{key}": {show(example)}.')
     for key, value in spec.config.items():
         if key.endswith("dropout") and isinstance(value, int | float) and not 0 <= value <= 1:
             yield spec.error(key, f"{value} is not valid: use a probability from 0 to 1.")
-        if value and key in _UNSAFE:
-            problem = f"{_UNSAFE[key]}, which an experiment may not do. Remove the field."
+        if value and key in _UNSAFE_FIELDS:
+            problem = f"{_UNSAFE_FIELDS[key]}, which an experiment may not do. Remove the field."
             yield spec.error(key, problem)

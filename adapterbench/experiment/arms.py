@@ -8,9 +8,10 @@ from adapterbench.experiment.engines import engine_named
 from adapterbench.experiment.forms import Transform, form_named
 from adapterbench.experiment.settings import BenchmarkConfig
 
-ADAPTER, FULL = "adapter", "full"
+ADAPTER = "adapter"
+FULL = "full"
 LORA_OFF, LORA_OFF_AGAIN = "lora-off", "lora-off-again"
-"""The base in servers of its own, which have no adapter."""
+"""The arms that run the base in servers of their own, which have no adapter."""
 NEED_AN_ADAPTER = (ADAPTER, "merged")
 
 
@@ -21,7 +22,7 @@ class ArmSpec:
     autocast_adapter_dtype: bool = True
     transform: Transform | None = None
     arguments: tuple[int, ...] = ()
-    """Of the transform."""
+    """The arguments of the transform."""
     compiled: bool = False
     peft: str | None = None
     """The folder that holds the copy of PEFT that builds and runs it, if not the installed one."""
@@ -30,7 +31,7 @@ class ArmSpec:
     optional: bool = False
     """If it cannot be built or run, it is skipped and the other arms go on."""
     deferred: bool = False
-    """Its study builds it, once the other arms are ready."""
+    """Whether its study builds it, once the other arms are ready."""
     skipped: str | None = None
     """Why it will not run, where that is known beforehand."""
     member: str | None = None
@@ -38,7 +39,7 @@ class ArmSpec:
 
     @property
     def own_name(self) -> str:
-        """As its own experiment calls it."""
+        """The arm's name within its own experiment, without the member's prefix."""
         return self.name.removeprefix(f"{self.member}/") if self.member else self.name
 
     def variant(self, name: str, **changes: Any) -> Self:
@@ -50,8 +51,13 @@ def needs_an_adapter(name: str) -> bool:
 
 
 def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) -> ArmSpec:
-    """The arm that a name in the setting `arms` stands for."""
-    plain = ArmSpec(name, None, settings.autocast_adapter_dtype, compiled=settings.torch_compile)
+    """Returns the arm that a name in the setting `arms` stands for."""
+    plain = ArmSpec(
+        name,
+        adapter=None,
+        autocast_adapter_dtype=settings.autocast_adapter_dtype,
+        compiled=settings.torch_compile,
+    )
     if not needs_an_adapter(name):
         return replace(plain, transform="unquantized") if name == "unquantized" else plain
     skipped = None if adapter else "there is no adapter"

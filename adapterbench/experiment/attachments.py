@@ -34,7 +34,7 @@ class Attachment:
 
     @property
     def label(self) -> str:
-        """Says in a result whether two runs saw the same file."""
+        """The name and a short hash, by which a result shows whether two runs saw the same file."""
         return f"{self.name} {self.digest[:8]}"
 
 
@@ -48,7 +48,7 @@ def _read(path: Path) -> Attachment:
 
 
 def read_image(path: Path) -> Attachment:
-    """Decodes it once, so that a damaged one is named before any model loads."""
+    """Reads an image and decodes it once, so that a damaged one is named before any model loads."""
     image = _read(path)
     try:
         decode_image(image)
@@ -62,7 +62,7 @@ def read_image(path: Path) -> Attachment:
 
 
 def decode_image(attachment: Attachment) -> "Image":
-    """Upright and in RGB, with anything transparent laid over white."""
+    """Returns the image upright and in RGB, with anything transparent laid over white."""
     from PIL import Image, ImageOps
 
     with warnings.catch_warnings(action="error", category=Image.DecompressionBombWarning):
@@ -89,7 +89,7 @@ def read_audio(path: Path) -> Attachment:
 
 
 def decode_audio(attachment: Attachment) -> tuple[Any, int]:
-    """The samples of one channel, and how many of them make a second."""
+    """Returns the samples, mixed down to one channel, and the sample rate."""
     import soundfile
 
     with soundfile.SoundFile(io.BytesIO(attachment.data)) as file:
@@ -98,4 +98,4 @@ def decode_audio(attachment: Attachment) -> tuple[Any, int]:
 
 
 MEDIA = {"images": (IMAGE_SUFFIXES, read_image), "audio": (AUDIO_SUFFIXES, read_audio)}
-"""By the setting that names such files."""
+"""For each setting that names media files, their suffixes and the function that reads one."""

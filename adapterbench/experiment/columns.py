@@ -30,6 +30,8 @@ _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 UNSORTED = "all"
 # A file whose first rows have no known column will have none later.
 _ROWS_TO_FIND_A_COLUMN = 100
+_MAX_COLUMNS_REMEMBERED = 100
+_MAX_COLUMNS_SHOWN = 20
 
 
 class ColumnReader:
@@ -38,14 +40,16 @@ class ColumnReader:
     ) -> None:
         self._usual_answers = (*_USUAL_LABELS, *_USUAL_ANSWERS) if classifies else _USUAL_ANSWERS
         self._source = label(source) if isinstance(source, Path) else source
-        self._chat, self._template = chat, dataset.template
+        self._chat = chat
+        self._template = dataset.template
         self._own_template = bool(dataset.template)
         self._column = dataset.column and column_key(dataset.column)
         self._category = dataset.category_column and column_key(dataset.category_column)
         self._answer = dataset.answer_column and column_key(dataset.answer_column)
         self._seen: dict[str, None] = {}
         self._used: set[str] = set()
-        self._lacking, self._first_lacking = 0, ""
+        self._lacking = 0
+        self._first_lacking = ""
         self.has_answers = False
         self.wanted = [self._column] if self._column else _fields(dataset.template or "")
         if dataset.template and not self.wanted:
@@ -54,15 +58,19 @@ class ColumnReader:
     def prompts(
         self, rows: Rows, limit: int | None
     ) -> Iterator[tuple[str, str | Conversation, Example | None]]:
+        """Yields the category, the prompt and any example of each row that holds a prompt."""
         for where, given in itertools.islice(rows, limit):
-            if not (row := {column_key(name): value for name, value in given.items()}):
+            row = {column_key(name): value for name, value in given.items()}
+            if not row:
                 continue
-            if len(self._seen) < 100:
+            if len(self._seen) < _MAX_COLUMNS_REMEMBERED:
                 self._seen |= dict.fromkeys(row)
             if not self.wanted:
                 self._choose_column(row)
             if row.keys().isdisjoint(self.wanted):
-                self._first_lacking, self._lacking = self._first_lacking or where, self._lacking + 1
+                if not self._first_lacking:
+                    self._first_lacking = where
+                self._lacking += 1
                 if not self.wanted and self._lacking >= _ROWS_TO_FIND_A_COLUMN:
                     return
                 continue
@@ -75,6 +83,7 @@ class ColumnReader:
                 yield category or "none", prompt, example
 
     def notes(self) -> Iterator[str]:
+        """Yields warnings about the rows that were left out and the columns that were not used."""
         if self._lacking:
             yield (
                 f"{self._source}: {self._lacking:,} of its rows lack {show(self.wanted[0])} and "
@@ -82,9 +91,11 @@ class ColumnReader:
             )
         used = {*self._used, *self.wanted, *_fields(self._template or ""), self._category, ""}
         if unused := [show(name, 30) for name in self._seen if name not in used]:
-            yield f"{self._source}: these columns are not used: {', '.join(unused[:20])}."
+            listing = ", ".join(unused[:_MAX_COLUMNS_SHOWN])
+            yield f"{self._source}: these columns are not used: {listing}."
 
     def check_columns(self, found_any: bool) -> None:
+        """Checks, once the rows are read, that the named columns exist and a prompt was found."""
         if self._seen and not self.wanted:
             raise self._error(f"set dataset.column to the prompt's one of {self._listing()}.")
         named = {"template" if self._template else "column": self.wanted}
@@ -104,31 +115,47 @@ class ColumnReader:
             self._template = _INSTRUCTION_FOR_CHAT if self._chat else _INSTRUCTION
 
     def _read(self, row: Row) -> tuple[str | Conversation, Example | None]:
-        """What is timed, and what is scored. The latter keeps its spaces: they change the loss."""
-        if not (prompt := self._prompt(row)):
+        """Returns the prompt that is timed, and the example that is scored.
+
+        The example keeps its outer spaces, since they change the loss.
+        """
+        prompt = self._prompt(row)
+        if not prompt:
             return "", None
         answer = self._answer_in(row)
         if isinstance(prompt, str) and isinstance(answer, str):
             has_context = any(row.get(column) for column in CONTEXT_COLUMNS)
             if not (self._chat and has_context):
-                prompt = self._after_earlier_turns(prompt, row) if has_context else prompt
+                if has_context:
+                    prompt = self._after_earlier_turns(prompt, row)
                 timed = prompt if self._template else prompt.strip()
-                return timed, Example(prompt, answer) if answer.strip() else None
+                example = Example(prompt, answer) if answer.strip() else None
+                return timed, example
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if isinstance(answer, str):
             answer = [{"role": "assistant", "content": answer}] if answer.strip() else []
         if turns[-1]["role"] == "assistant" and answer:
-            turns, answer = (turns[:-1], answer) if self._answer else (turns, [])
+            # There are two answers. The column's wins only if the user named that column.
+            if self._answer:
+                turns = turns[:-1]
+            else:
+                answer = []
         self._used.update(CONTEXT_COLUMNS)
         return self._split(in_context(continued_by(turns, answer), row))
 
     def _split(self, turns: Conversation) -> tuple[Conversation, Example | None]:
-        """The model is to give the last answer itself."""
-        example, last = None, turns[-1]
+        """Splits off the last answer, which the model is to give itself.
+
+        Returns the turns that are timed, and the example that is scored.
+        """
+        example = None
+        last = turns[-1]
         if last["role"] == "assistant":
             self.has_answers = True
             if as_plain_text(last):
-                example = Example(turns[:-1], last if len(last) > 2 else last["content"])
+                # Every turn has a role and a content. A further key may hold tool calls.
+                holds_more_than_text = len(last) > 2
+                example = Example(turns[:-1], last if holds_more_than_text else last["content"])
         while turns and turns[-1]["role"] == "assistant":
             turns = turns[:-1]
         return turns, example
@@ -140,56 +167,83 @@ class ColumnReader:
             values = {name: self._text(row, name) for name in _fields(self._template)}
             return _fill(self._template, values)
         assert self._column
-        if isinstance(turns := row.get(self._column), list):
-            return turns_of(turns)
-        return self._text(row, self._column) and str(row[self._column])
+        cell = row.get(self._column)
+        if isinstance(cell, list):
+            return turns_of(cell)
+        return self._unstripped_text(row, self._column)
 
     def _after_earlier_turns(self, prompt: str, row: Row) -> str:
-        """With no chat template, the system prompt and the history are paragraphs before it."""
+        """Puts the system prompt and the history before the prompt, as paragraphs.
+
+        This is for when no chat template is used.
+        """
         if self._own_template:
             return prompt
         self._used.update(set(CONTEXT_COLUMNS) - {TOOLS})
         return "\n\n".join([*(turn["content"] for turn in earlier_turns(row)), prompt])
 
     def _answer_in(self, row: Row) -> str | Conversation:
-        """A column that was only guessed may hold anything, and is then no reason to stop."""
+        """Returns the row's answer, or "" if it has none.
+
+        A column that was only guessed may hold anything, so a bad value in it is no error.
+        """
         taken = (*self.wanted, self._category)
         guesses = (name for name in self._usual_answers if name in row and name not in taken)
-        if not (column := self._answer or next(guesses, None)):
+        column = self._answer or next(guesses, None)
+        if not column:
             return ""
         self.has_answers = True
         self._used.add(column)
         with nullcontext() if self._answer else suppress(InputError):
             if is_turns(row.get(column)):
                 return turns_of(row[column])
-            return self._text(row, column) and str(row[column])
+            return self._unstripped_text(row, column)
         return ""
+
+    def _unstripped_text(self, row: Row, column: str) -> str:
+        """Returns a cell's text with its outer spaces, or "" if the cell is blank."""
+        return str(row[column]) if self._text(row, column) else ""
 
     def _text(self, row: Row, column: str) -> str:
         value = row.get(column)
         if isinstance(value, list | dict | bytes):
             raise InputError(f"{column}: {show(value)} is not text. Use another column.")
-        if text := "" if value is None or value != value else str(value).strip():
+        # Only NaN differs from itself. It is how pandas writes an empty cell.
+        if value is None or value != value:
+            return ""
+        text = str(value).strip()
+        if text:
             check_text(text, column)
         return text
 
     def _listing(self) -> str:
-        return ", ".join(show(name, 30) for name in list(self._seen)[:20])
+        return ", ".join(show(name, 30) for name in list(self._seen)[:_MAX_COLUMNS_SHOWN])
 
     def _error(self, problem: str) -> InputError:
         return InputError(f"{self._source}: {problem}")
 
 
 def _fields(template: str) -> list[str]:
+    """Returns the columns that a template names."""
     return [column_key(match[1]) for match in _FIELD.finditer(template) if match[1]]
 
 
 def _fill(template: str, values: dict[str, str]) -> str:
-    """Leaves out a paragraph whose columns are all empty. `str.format` could reach attributes."""
+    """Fills in a template, and leaves out each paragraph whose columns are all empty.
+
+    It does not use `str.format`, with which a template could reach attributes.
+    """
     if not any(values.values()):
         return ""
+
+    def replacement(match: re.Match[str]) -> str:
+        if match[1]:
+            return values[column_key(match[1])]
+        # A doubled brace stands for a single one.
+        return match[0][0]
+
     return "\n\n".join(
-        _FIELD.sub(lambda match: values[column_key(match[1])] if match[1] else match[0][0], part)
+        _FIELD.sub(replacement, part)
         for part in template.split("\n\n")
         if not _fields(part) or any(values[name] for name in _fields(part))
     )

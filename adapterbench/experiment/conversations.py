@@ -23,44 +23,53 @@ _ROLES = {
 
 
 def is_turns(value: Any) -> bool:
+    """Checks whether a cell holds a list of messages or one message, rather than text."""
     return isinstance(value, list) or (
         isinstance(value, dict) and bool({"from", "role"} & set(value))
     )
 
 
 def turns_of(value: Any) -> Conversation:
-    """From a list of messages, or one."""
+    """Returns the conversation in a list of messages, or in one message."""
     return [_turn(each) for each in (value if isinstance(value, list) else [value])]
 
 
 def continued_by(prompt: Conversation, answer: Conversation) -> Conversation:
-    """Preference data may repeat the prompt in its answer."""
-    return answer if answer and answer[0]["role"] in ("system", "user") else [*prompt, *answer]
+    """Returns the prompt followed by the answer.
+
+    Preference data may repeat the prompt in its answer, which is then the whole conversation.
+    """
+    if answer and answer[0]["role"] in ("system", "user"):
+        return answer
+    return [*prompt, *answer]
 
 
 def earlier_turns(row: Row) -> Conversation:
-    """A system prompt and a history that stand in columns of their own."""
+    """Returns the system prompt and the history that a row holds in columns of their own."""
     system = next((row[name] for name in SYSTEM_COLUMNS if isinstance(row.get(name), str)), "")
     turns = [{"role": "system", "content": system}] if system.strip() else []
     for pair in _parsed(row.get("history")) or ():
         if isinstance(pair, list) and len(pair) == 2:
-            turns += map(
-                _turn,
-                ({"role": "user", "content": pair[0]}, {"role": "assistant", "content": pair[1]}),
-            )
+            turns.append(_turn({"role": "user", "content": pair[0]}))
+            turns.append(_turn({"role": "assistant", "content": pair[1]}))
         else:
             turns.append(_turn(pair))
     return turns
 
 
 def in_context(turns: Conversation, row: Row) -> Conversation:
-    """With the row's system prompt, history and tools. A system turn of its own wins."""
+    """Returns the conversation with the row's system prompt, history and tools added.
+
+    If the conversation has a system turn already, that wins over the row's.
+    """
     earlier = earlier_turns(row)
-    if turns and turns[0]["role"] == "system":
+    if not turns:
+        return turns
+    if turns[0]["role"] == "system":
         turns = [turns[0], *(turn for turn in earlier if turn["role"] != "system"), *turns[1:]]
-    elif turns:
+    else:
         turns = [*earlier, *turns]
-    if turns and (tools := _parsed(row.get(TOOLS))):
+    if tools := _parsed(row.get(TOOLS)):
         if not isinstance(tools, list) or not all(isinstance(tool, dict) for tool in tools):
             raise InputError(f"{TOOLS}: {show(tools)} is no list of tools.")
         offered = [t if "function" in t else {"type": "function", "function": t} for t in tools]
@@ -76,6 +85,7 @@ def as_plain_text(turn: str | Turn) -> str:
 
 
 def _turn(given: Any) -> Turn:
+    """Converts a message in any of the known layouts into a turn with `role` and `content`."""
     # Parquet gives every message the keys of all the others.
     fields = {k: v for k, v in given.items() if v is not None} if isinstance(given, dict) else {}
     role = fields.pop("from", None) or fields.pop("role", None)
@@ -83,7 +93,9 @@ def _turn(given: Any) -> Turn:
         raise InputError(f'{show(given)} is no message. Write {{"role": ..., "content": ...}}.')
     content = _text(fields.pop("value", None) or fields.pop("content", ""))
     if role == "function_call":
-        role, content, fields["tool_calls"] = "assistant", "", _parsed(content)
+        fields["tool_calls"] = _parsed(content)
+        role = "assistant"
+        content = ""
     if calls := fields.pop("tool_calls", None):
         fields["tool_calls"] = list(map(_call, calls if isinstance(calls, list) else [calls]))
     return {**fields, "role": _ROLES.get(role.strip(), role.strip()), "content": content}
@@ -96,24 +108,35 @@ def _text(content: Any) -> str:
             content = "".join(map(str, parts))
     if isinstance(content, list | dict | bytes):
         raise InputError(f"content: {show(content)} is not text. Use another column.")
-    if text := str(content) if str(content).strip() else "":
-        check_text(text, "content")
+    text = str(content)
+    if not text.strip():
+        return ""
+    check_text(text, "content")
     return text
 
 
 def _call(call: Any) -> dict[str, Any]:
-    """OpenAI writes the arguments as a string, and chat templates take them as an object."""
+    """Returns a tool call in the form that chat templates take.
+
+    OpenAI writes the arguments as a string, and chat templates take them as an object.
+    """
     if not isinstance(call, dict):
         raise InputError(f"{show(call)} is no call of a tool.")
-    call = call if "function" in call else {"type": "function", "function": call}
-    if isinstance(function := call["function"], dict) and "arguments" in function:
+    if "function" not in call:
+        call = {"type": "function", "function": call}
+    function = call["function"]
+    if isinstance(function, dict) and "arguments" in function:
         return dict(call) | {"function": function | {"arguments": _parsed(function["arguments"])}}
     return dict(call)
 
 
 def _parsed(value: Any) -> Any:
-    """A table's cell holds a list as text."""
+    """Parses a string that holds JSON, since a table's cell holds a list as text.
+
+    NaN, which is an empty cell, becomes None. Any other value is returned as it is.
+    """
     if isinstance(value, str):
         with suppress(ValueError, RecursionError):
             return json.loads(value)
-    return None if value != value else value
+    is_nan = value != value
+    return None if is_nan else value

@@ -25,37 +25,43 @@ from adapterbench.experiment.rows import (
 from adapterbench.experiment.settings import BenchmarkConfig
 
 HUB_ROWS = 100_000
-_MANY_ROWS = 20_000
+_ROWS_BEFORE_NOTICE = 20_000
 _Item = TypeVar("_Item")
-_READ: ContextVar[dict[str, Inputs] | None] = ContextVar("read", default=None)
+_SAMPLE_CACHE: ContextVar[dict[str, Inputs] | None] = ContextVar("read", default=None)
 
 
 @contextmanager
 def reading_data_once() -> Iterator[None]:
-    """For experiments that are loaded together, and may all name one data set."""
-    token = _READ.set({})
+    """Caches samples within the block, since experiments loaded together may share a data set."""
+    token = _SAMPLE_CACHE.set({})
     try:
         yield
     finally:
-        _READ.reset(token)
+        _SAMPLE_CACHE.reset(token)
 
 
 def sample_prompts(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs:
-    """Without a category column, all prompts are in one category."""
-    if (read := _READ.get()) is None:
+    """Returns a seeded sample of a data set's prompts and examples.
+
+    Without a category column, all prompts are in one category.
+    """
+    cache = _SAMPLE_CACHE.get()
+    if cache is None:
         return _sample(settings, source, place)
     key = str(source) + settings.model_dump_json(
         include={"dataset", "chat_template", "seed", "answer_samples", "task"}
     )
-    if key not in read:
-        read[key] = _sample(settings, source, place)
-    return read[key]
+    if key not in cache:
+        cache[key] = _sample(settings, source, place)
+    return cache[key]
 
 
 def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs:
     dataset = settings.dataset
     assert dataset
-    reader = ColumnReader(dataset, settings.chat_template, source, settings.task == "forward")
+    reader = ColumnReader(
+        dataset, chat=settings.chat_template, source=source, classifies=settings.task == "forward"
+    )
     if isinstance(source, Path) and source.suffix.lower() in TEXT_FORMATS:
         rows = text_rows(source, reader.wanted or USUAL_COLUMNS)
     else:
@@ -67,11 +73,14 @@ def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs
     with closing(rows):
         for category, prompt, example in reader.prompts(rows, limit):
             # Only prompts draw a number, so blank rows do not change the sample.
-            timed.offer(draw := rng.random(), (category, prompt))
+            draw = rng.random()
+            timed.offer(draw, (category, prompt))
             if example:
                 answered.offer(draw, example)
-            if timed.offered == _MANY_ROWS:
-                print(f"Reading the data set: {_MANY_ROWS:,} rows so far.", file=sys.stderr)
+            if timed.offered == _ROWS_BEFORE_NOTICE:
+                print(
+                    f"Reading the data set: {_ROWS_BEFORE_NOTICE:,} rows so far.", file=sys.stderr
+                )
         cut_short = next(rows, None) is not None
     chosen = timed.sample()
     reader.check_columns(found_any=bool(chosen))
@@ -88,26 +97,32 @@ def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs
         notes.append(f"Only the first {limit:,} rows were read. Raise dataset.max_rows for more.")
     if len(chosen) < dataset.num_samples and "num_samples" in dataset.model_fields_set:
         notes.append(f"The data set has only {len(chosen)} of {dataset.num_samples} prompts.")
-    if reader.has_answers and (lacking := timed.offered - answered.offered):
+    lacking = timed.offered - answered.offered
+    if reader.has_answers and lacking:
         notes.append(
             f"{lacking:,} of {timed.offered:,} rows have no answer as text, so the answer loss "
             "leaves them out."
         )
-    return Inputs(prompts, notes, answered.sample())
+    return Inputs(prompts, warnings=notes, examples=answered.sample())
 
 
 class _Reservoir(Generic[_Item]):
     """Keeps the items that drew the smallest numbers."""
 
     def __init__(self, size: int) -> None:
-        self._size, self.offered = size, 0
+        self._size = size
+        self.offered = 0
         self._heap: list[tuple[float, int, _Item]] = []
 
     def offer(self, draw: float, item: _Item) -> None:
         self.offered += 1
-        add = heapq.heappush if len(self._heap) < self._size else heapq.heappushpop
-        add(self._heap, (-draw, self.offered, item))
+        # The heap drops its smallest entry, so the draw is negated to drop the largest.
+        entry = (-draw, self.offered, item)
+        if len(self._heap) < self._size:
+            heapq.heappush(self._heap, entry)
+        else:
+            heapq.heappushpop(self._heap, entry)
 
     def sample(self) -> list[_Item]:
-        """In the order in which they came."""
+        """Returns the kept items in the order in which they were offered."""
         return [item for _, _, item in sorted(self._heap, key=lambda entry: entry[1])]

@@ -14,34 +14,45 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "chat_template.jinja")
 def download_adapter(
     adapter_id: str, revision: str | None, place: str, config_only: bool = False
 ) -> tuple[Path, str]:
-    """The folder and the commit of "owner/name" or "owner/name/subfolder".
+    """Downloads "owner/name" or "owner/name/subfolder", and returns its folder and its commit.
 
-    For a diffusion LoRA, which "owner/name/file.safetensors" may name, the file for the folder.
+    For a diffusion LoRA, which "owner/name/file.safetensors" may name, it returns the file in place
+    of the folder.
     """
     parts = adapter_id.split("/")
-    repository, inside = "/".join(parts[:2]), parts[2:]
+    repository = "/".join(parts[:2])
+    subfolders = parts[2:]
     if not all(HUB_ID.fullmatch(part) for part in parts):
         raise InputError(f'{place} is neither a folder nor a hub id of the form "owner/name".')
-    named = [inside.pop()] if inside and inside[-1].endswith(SAFETENSORS) else []
+    if subfolders and subfolders[-1].endswith(SAFETENSORS):
+        candidates = [subfolders.pop()]
+    else:
+        candidates = [ADAPTER_FILE, *DIFFUSERS_FILES]
 
     def fetch(name: str, commit: str | None) -> Path | None:
         try:
-            return _fetch(repository, "/".join([*inside, name]), commit)
+            return _fetch(repository, "/".join([*subfolders, name]), commit)
         except Exception as error:
             problem = explain_refusal(error, "adapter", repository, revision)
             raise InputError(f"{place} {problem}") from error
 
-    firsts = named or [ADAPTER_FILE, *DIFFUSERS_FILES]
-    if not (first := next(filter(None, (fetch(name, revision) for name in firsts)), None)):
+    for candidate in candidates:
+        first = fetch(candidate, revision)
+        if first:
+            break
+    else:
         raise InputError(
-            f"{place} has no {firsts[0]} that can be fetched. Name a diffusion LoRA's file, as in "
-            '"owner/name/file.safetensors". For a whole model, use model_id.'
+            f"{place} has no {candidates[0]} that can be fetched. Name a diffusion LoRA's file, "
+            'as in "owner/name/file.safetensors". For a whole model, use model_id.'
         )
-    commit = first.parents[len(inside)].name
+    # The cache keeps a repository's files in a folder that is named after the commit.
+    commit = first.parents[len(subfolders)].name
     if first.name != ADAPTER_FILE:
         return first, commit
-    if not (config_only or any(fetch(name, commit) for name in WEIGHT_FILES + DIFFUSERS_FILES)):
-        raise InputError(f"{place} has no {' or '.join(WEIGHT_FILES)} that can be fetched.")
+    if not config_only:
+        has_weights = any(fetch(name, commit) for name in WEIGHT_FILES + DIFFUSERS_FILES)
+        if not has_weights:
+            raise InputError(f"{place} has no {' or '.join(WEIGHT_FILES)} that can be fetched.")
     if fetch(TOKENIZER_CONFIG, commit):
         for name in _TOKENIZER_FILES:
             fetch(name, commit)
@@ -49,7 +60,10 @@ def download_adapter(
 
 
 def _fetch(repository: str, name: str, revision: str | None) -> Path | None:
-    """None for a file that the repository lacks. A hub that does not answer has not said so."""
+    """Downloads one file, or returns None if the repository lacks it.
+
+    A hub that does not answer has not said that the file is lacking, so that raises.
+    """
     import huggingface_hub as hub
 
     try:
@@ -57,8 +71,8 @@ def _fetch(repository: str, name: str, revision: str | None) -> Path | None:
     except hub.errors.RemoteEntryNotFoundError:
         return None
     except hub.errors.LocalEntryNotFoundError:
-        lacked = hub.try_to_load_from_cache(repository, name, revision=revision) is not None
+        known_missing = hub.try_to_load_from_cache(repository, name, revision=revision) is not None
         # Offline, the cache is all there is, and only the config must be in it.
-        if lacked or (hub.is_offline_mode() and not name.endswith(ADAPTER_FILE)):
+        if known_missing or (hub.is_offline_mode() and not name.endswith(ADAPTER_FILE)):
             return None
         raise

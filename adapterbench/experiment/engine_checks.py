@@ -1,13 +1,15 @@
-"""Holds an experiment's settings and adapter against what its engine can do."""
+"""Checks an experiment's settings and adapter against what its engine can do."""
 
 from collections.abc import Iterator
 
 from adapterbench.errors import InputError, raise_all, show
 from adapterbench.experiment.experiment import Experiment
 
+_SERVER_SETTINGS = ("gguf_model", "gguf_adapter", "concurrency", "request_rate")
+
 
 def check_engine(experiment: Experiment) -> list[str]:
-    """Warns of settings that its engine has no use for. Raises for those that it cannot obey."""
+    """Returns warnings for settings that the engine ignores. Raises for those it cannot obey."""
     raise_all(_errors(experiment))
     idle = list(experiment.engine.idle)
     if experiment.gguf_model:
@@ -17,7 +19,8 @@ def check_engine(experiment: Experiment) -> list[str]:
 
 
 def _errors(experiment: Experiment) -> Iterator[InputError]:
-    settings, engine = experiment.settings, experiment.engine
+    settings = experiment.settings
+    engine = experiment.engine
     cannot = f"the engine {show(settings.engine)} does not take this."
     for key in filter(experiment.chose, engine.refused):
         yield experiment.error(key, f"{cannot} {engine.refused[key]}")
@@ -27,9 +30,7 @@ def _errors(experiment: Experiment) -> Iterator[InputError]:
                 where = f"category_generation_params.{category}.{key}"
                 yield experiment.error(where, f"{cannot} It decodes greedily.")
     else:
-        for key in filter(
-            experiment.chose, ("gguf_model", "gguf_adapter", "concurrency", "request_rate")
-        ):
+        for key in filter(experiment.chose, _SERVER_SETTINGS):
             yield experiment.error(key, 'needs a server. Set engine to "llama.cpp".')
     if experiment.adapter:
         yield from engine.check_adapter(experiment.adapter)

@@ -41,12 +41,18 @@ class Engine:
     job: str
     """What the worker runs: a "module:function" that takes the experiment and a `Report`."""
     served: bool = False
-    """The arms are no PEFT models in the worker, so they cannot be merged, trained or inspected."""
+    """Whether a server runs the arms.
+
+    They are then not PEFT models in the worker, so they cannot be merged, trained or inspected.
+    """
     remote: bool = False
-    """The base and the adapter are loaded already, elsewhere. The folder gives only the work."""
+    """Whether the base and the adapter are already loaded elsewhere.
+
+    The experiment's folder then gives only the workload.
+    """
     reads_gguf: bool = False
     label: str = ""
-    """What a heading says of it, where the hardware does not say it already."""
+    """The engine's name in a heading, where the hardware does not imply it."""
     idle: Sequence[str] = ()
     """Settings that it has no use for."""
     refused: Mapping[str, str] = field(default_factory=dict)
@@ -60,5 +66,8 @@ def engine_named(name: str) -> Engine:
 
 
 def engine_label(name: str) -> str:
-    """A stored result may come from an engine that is not installed here."""
+    """Returns the engine's label for a heading.
+
+    A stored result may come from an engine that is not installed here, whose name is then used.
+    """
     return engine_named(name).label if name in ENGINES else name

@@ -44,10 +44,10 @@ class Experiment:
     examples: Sequence[Example] = ()
     """The sample of the data set on which the answer loss is taken."""
     general_text: str | None = None
-    """The user's own, on which forgetting is taken."""
+    """The user's own text, on which forgetting is measured."""
     command: str = "run"
     study_arms: Sequence[ArmSpec] = ()
-    """In place of those that the settings name."""
+    """A study's arms, which replace those that the settings name."""
     options: Mapping[str, Any] = field(default_factory=dict)
     """What a study's analysis needs of its command line."""
     checkpoint: Any = field(default=None, compare=False)
@@ -59,7 +59,7 @@ class Experiment:
 
     @property
     def arms(self) -> Sequence[ArmSpec]:
-        """The base comes first."""
+        """The models under comparison. The base comes first."""
         return self.study_arms or [self.preset(name) for name in (BASE, *self.settings.arms)]
 
     @property
@@ -73,7 +73,7 @@ class Experiment:
 
     @property
     def subject(self) -> str | None:
-        """The arm of the experiment's own adapter."""
+        """The name of the arm that has the experiment's own adapter, if there is one."""
         return ADAPTER if self.adapter else None
 
     @property
@@ -84,6 +84,7 @@ class Experiment:
 
     @property
     def overridden(self) -> bool:
+        """Whether the user gave any settings directly, as with `--set`, rather than in a file."""
         return any(layer.folder is None for layer in self.layers)
 
     @property
@@ -98,10 +99,15 @@ class Experiment:
         return preset(name, self.settings, self.adapter)
 
     def changed(self, **settings: Any) -> "Experiment":
+        """Returns a copy with other settings. They are not validated, and count as no override."""
         return replace(self, settings=self.settings.model_copy(update=settings))
 
     def with_long_budget(self) -> "Experiment":
-        """The default budget is for a plain run. A study needs longer, and so do whole runs."""
+        """Returns the experiment with the long time budget, unless the user chose a budget.
+
+        The default budget is for a plain run. A study needs longer, and so do arms that take turns
+        by whole generations.
+        """
         key = "time_budget_s"
         by_default = origin(self.layers, key).folder in (self.layers[0].folder, self.root)
         if by_default and not self.chose(key):
@@ -109,20 +115,28 @@ class Experiment:
         return self
 
     def longer(self, factor: int) -> "Experiment":
-        """The same work, sampled for longer. That is no override."""
-        budget, timeout = self.settings.time_budget_s, self.settings.timeout_s
-        return self.changed(
-            time_budget_s=budget and factor * budget, timeout_s=timeout and factor * timeout
-        )
+        """Returns the same work with `factor` times the budget and timeout. That is no override."""
+        budget = self.settings.time_budget_s
+        timeout = self.settings.timeout_s
+        if budget:
+            budget *= factor
+        if timeout:
+            timeout *= factor
+        return self.changed(time_budget_s=budget, timeout_s=timeout)
 
     def budget_factor(self, arms: int) -> float:
-        """A study's budget and timeout grow with its arms, to time each as often as in a run."""
-        return max(arms / _ARMS_OF_A_RUN, 1) if self.study_arms and self.command != "run" else 1
+        """Returns the factor by which a study's budget and timeout grow with its number of arms.
+
+        Each arm is then timed as often as in a plain run.
+        """
+        if self.study_arms and self.command != "run":
+            return max(arms / _ARMS_OF_A_RUN, 1)
+        return 1
 
     def chose(self, key: str) -> bool:
-        """Whether a setting differs from the packaged default."""
+        """Checks whether a setting differs from the packaged default."""
         return bool(getattr(self.settings, key) != self.layers[0].values[key])
 
     def error(self, key: str, problem: str) -> InputError:
-        """Blames a setting, in the file that gave it."""
+        """Returns an error about a setting, which names the file or the option that gave it."""
         return InputError(f"{origin(self.layers, *key.split('.')).source}: {key}: {problem}")

@@ -11,18 +11,20 @@ from adapterbench.errors import first_line
 
 os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
 
-MODEL_FILE, PIPELINE_FILE = INDEX_FILES = ("config.json", "model_index.json")
+MODEL_FILE = "config.json"
+PIPELINE_FILE = "model_index.json"
+INDEX_FILES = (MODEL_FILE, PIPELINE_FILE)
 HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _LOG_IN = "run `hf auth login` or set HF_TOKEN"
 
 
 def resolve_revision(model: str, revision: str | None) -> str | None:
-    """The commit that a revision stands for now, or None for a local folder."""
+    """Returns the commit that a revision stands for now, or None for a local folder."""
     return None if os.path.isdir(model) else index_file(model, revision).parent.name
 
 
 def index_file(model: str, revision: str | None) -> Path:
-    """What says that a folder or a repository is a model, or else a pipeline."""
+    """Returns the file that marks a folder or a repository as a model, or else as a pipeline."""
     from huggingface_hub import errors, hf_hub_download
 
     if os.path.isdir(model):
@@ -36,16 +38,17 @@ def index_file(model: str, revision: str | None) -> Path:
 
 
 def hub_errors() -> tuple[type[Exception], ...]:
+    """Returns the exception types with which a request to the hub fails."""
     from huggingface_hub import errors
 
-    # Older clients lack the last.
+    # Older versions of huggingface_hub have no RevisionResolutionError.
     return OSError, errors.EntryNotFoundError, getattr(errors, "RevisionResolutionError", OSError)
 
 
 def explain_refusal(
     error: BaseException, kind: str, name: str, revision: str | None = None, *not_found: type
 ) -> str:
-    """The rest of a sentence that starts with `name`."""
+    """Returns why the hub did not give `name`, as the rest of a sentence that starts with it."""
     from huggingface_hub import errors
 
     def caused_by(*kinds: type) -> bool:
@@ -53,7 +56,8 @@ def explain_refusal(
 
     statuses = _statuses(error)
     if caused_by(errors.GatedRepoError):
-        page = f"https://huggingface.co/{'datasets/' * (kind == 'data set')}{name}"
+        prefix = "datasets/" if kind == "data set" else ""
+        page = f"https://huggingface.co/{prefix}{name}"
         return f"is gated. Accept its terms at {page}, then {_LOG_IN}."
     if caused_by(errors.RevisionNotFoundError):
         return f'has no revision "{revision}". Name a branch, tag or commit.'
@@ -74,7 +78,7 @@ def explain_refusal(
 
 
 def lacks_revision(model: str, revision: str) -> bool:
-    """Whether the hub has the model, and says that it has no such revision."""
+    """Checks whether the hub has the model, and says that it has no such revision."""
     try:
         index_file(model, revision)
     except hub_errors() as error:
@@ -83,7 +87,7 @@ def lacks_revision(model: str, revision: str) -> bool:
 
 
 def model_config(model: str, revision: str | None) -> dict[str, Any]:
-    """Empty if it cannot be had. The worker then says why."""
+    """Returns the model's config, or {} if it cannot be read. The worker then says why."""
     with suppress(Exception):
         return dict(json.loads(index_file(model, revision).read_bytes()))
     return {}
@@ -91,11 +95,14 @@ def model_config(model: str, revision: str | None) -> dict[str, Any]:
 
 def _causes(error: BaseException) -> list[BaseException]:
     causes = [error]
-    while (cause := causes[-1].__cause__) and cause not in causes:
+    cause = error.__cause__
+    while cause and cause not in causes:
         causes.append(cause)
+        cause = cause.__cause__
     return causes
 
 
 def _statuses(error: BaseException) -> set[int | None]:
+    """Returns the HTTP status codes of an error and of its causes."""
     responses = (getattr(cause, "response", None) for cause in _causes(error))
     return {getattr(response, "status_code", None) for response in responses}

@@ -21,12 +21,16 @@ _NEEDS = {
     "traffic_s": "request_rate",
     "popularity_skew": "request_rate",
 }
-"""A setting, and what must be on for it to have an effect."""
+"""For each setting, the setting that must be on for it to have an effect."""
 
 
 def idle_on_the_command_line(
     experiment: Experiment, by_the_command: Sequence[str]
 ) -> Iterator[str]:
+    """Yields a warning for each setting on the command line that has no effect.
+
+    `by_the_command` lists the settings that this command never uses.
+    """
     given = {
         key: layer for layer in experiment.layers if layer.folder is None for key in layer.values
     }
@@ -41,5 +45,6 @@ def idle_on_the_command_line(
 
 
 def _is_off(experiment: Experiment, keys: str) -> bool:
+    """Checks whether every setting in `keys`, a text such as "a or b", is off."""
     values = (getattr(experiment.settings, key) for key in keys.split(" or "))
     return all(value in (None, False, "off") for value in values)

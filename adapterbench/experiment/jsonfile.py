@@ -18,7 +18,7 @@ _LENIENT = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
 
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 # Strings and comments are matched first, so that nothing inside one is changed.
-_PYTHONS = re.compile(
+_PYTHON_CONSTANTS = re.compile(
     r'"(?:[^"\\\n]++|\\.)*+"?|//[^\n]*|/\*.*?(?:\*/|\Z)|\b(?:True|False|None)\b', re.DOTALL
 )
 _AS_JSON = {"True": "true", "False": "false", "None": "null"}
@@ -31,7 +31,7 @@ _HINTS = {
 
 
 def label(path: Path) -> str:
-    """A path as the user would type it."""
+    """Returns a path as the user would type it."""
     try:
         return str(path.absolute().relative_to(Path.cwd()))
     except (ValueError, OSError):
@@ -39,7 +39,7 @@ def label(path: Path) -> str:
 
 
 def whole(value: Any) -> Any:
-    """Some tools write 8 as 8.0."""
+    """Turns a float such as 8.0 into an int, since some tools write whole numbers that way."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -51,7 +51,9 @@ def read_json(
         raise InputError(f"{label(path)}: {problem}. Check the path.")
     if path.stat().st_size > max_bytes:
         raise InputError(f"{label(path)}: larger than the limit of {max_bytes // MIB} MiB.")
-    return (parse or parse_json)("".join(read_lines(path, max_bytes)), label(path))
+    text = "".join(read_lines(path, max_bytes))
+    parser = parse or parse_json
+    return parser(text, label(path))
 
 
 def read_object(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]:
@@ -63,7 +65,7 @@ def read_object(path: Path, max_bytes: int = MAX_CONFIG_BYTES) -> dict[str, Any]
 
 def parse_json(text: str, source: str) -> Any:
     """Parses JSON, and also takes comments, trailing commas and Python's constants."""
-    text = _PYTHONS.sub(lambda found: _AS_JSON.get(found[0], found[0]), text)
+    text = _PYTHON_CONSTANTS.sub(lambda found: _AS_JSON.get(found[0], found[0]), text)
     try:
         value = _Decoder(number_mode=rapidjson.NM_NONE, parse_mode=_LENIENT)(text)
         _require_shallow(value, MAX_DEPTH)
@@ -76,11 +78,12 @@ def parse_json(text: str, source: str) -> Any:
         problem = f"{key}: given twice, as {show(first)} and {show(second)}. Keep one."
         raise InputError(f"{source}: line {lines}: {problem}") from None
     except ValueError as error:
-        raise InputError(f"{source}: {_explained(str(error), text)}") from None
+        raise InputError(f"{source}: {_explain_parse_error(str(error), text)}") from None
     return value
 
 
 def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
+    """Yields the lines of a text file, in whichever Unicode encoding it was saved."""
     try:
         with path.open("rb") as raw:
             encoding = json.detect_encoding(raw.read(4))
@@ -101,7 +104,7 @@ def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
 
 
 class _GivenTwice(Exception):
-    """A key, with its two values."""
+    """An object gives one key two different values. The arguments are the key and both values."""
 
 
 class _Decoder(rapidjson.Decoder):
@@ -118,6 +121,7 @@ class _Decoder(rapidjson.Decoder):
 
 
 def _require_shallow(value: Any, levels: int) -> None:
+    """Raises `RecursionError` if a value is nested more than `levels` deep."""
     if isinstance(value, dict | list):
         if not levels:
             raise RecursionError
@@ -125,18 +129,21 @@ def _require_shallow(value: Any, levels: int) -> None:
             _require_shallow(item, levels - 1)
 
 
-def _explained(error: str, text: str) -> str:
-    """The parser counts bytes, and people count lines."""
-    if not (found := re.fullmatch(r"Parse error at offset (\d+): (.+)", error)):
+def _explain_parse_error(error: str, text: str) -> str:
+    """Rewords the parser's error with a hint, and a line and column in place of a byte offset."""
+    found = re.fullmatch(r"Parse error at offset (\d+): (.+)", error)
+    if not found:
         return f"{error}."
-    if "empty" in found[2]:
+    offset, reason = found.groups()
+    if "empty" in reason:
         return "the file is empty. It needs a JSON object, such as {}."
-    before = text.encode()[: int(found[1])].decode(errors="ignore")
-    line, column = before.count("\n") + 1, len(before) - before.rfind("\n")
+    before = text.encode()[: int(offset)].decode(errors="ignore")
+    line = before.count("\n") + 1
+    column = len(before) - before.rfind("\n")
     rest = text[len(before) :]
     hint = _HINTS.get(rest[:1], "Fix the JSON there.")
     if number := re.match("NaN|Infinity", rest):
         hint = f"{number[0]} is not a finite number. Use a number or null."
-    if "integer" in found[2]:
+    if "integer" in reason:
         hint = "It has too many digits."
-    return f"line {line}, column {column}: {found[2].rstrip('.')}. {hint}"
+    return f"line {line}, column {column}: {reason.rstrip('.')}. {hint}"

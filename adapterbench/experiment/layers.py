@@ -14,7 +14,7 @@ from adapterbench.experiment.jsonfile import MAX_DEPTH, parse_json, read_object
 
 DEFAULTS_FILE = "default_benchmark_params.json"
 # A commit hash, a tag or a data set's config can look like a number.
-_NAMES = (
+_TEXT_KEYS = (
     "revision",
     "adapter_revision",
     "dataset.config",
@@ -23,16 +23,18 @@ _NAMES = (
     "dataset.answer_column",
 )
 # A layer that sets one of these drops what earlier layers gave for the other.
-_RIVALS = {"prompts_file": "dataset", "dataset": "prompts_file"}
+_EXCLUSIVE_KEYS = {"prompts_file": "dataset", "dataset": "prompts_file"}
 Model = TypeVar("Model", bound=BaseModel)
 
 
 @dataclass(frozen=True)
 class Layer:
+    """The settings from one source, such as a file or an option. Later layers win."""
+
     source: str
     values: Mapping[str, Any]
     folder: Path | None = None
-    """Where the file lies. None for the user's own words, such as `--set`."""
+    """The folder of the file. It is None for what the user gave directly, as with `--set`."""
 
 
 def packaged_defaults() -> Layer:
@@ -48,7 +50,7 @@ def default_settings() -> Mapping[str, Any]:
 
 
 def parse_assignments(assignments: Sequence[str], option: str = "--set") -> list[Layer]:
-    """One layer for each `--set KEY=VALUE`, so that later ones win."""
+    """Returns one layer for each `--set KEY=VALUE`, so that later ones win."""
     layers = []
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
@@ -59,7 +61,7 @@ def parse_assignments(assignments: Sequence[str], option: str = "--set") -> list
             value = parse_json(text, f"{option} {key}")
         except InputError:
             value = text
-        if ".".join(parts) in _NAMES and isinstance(value, int | float):
+        if ".".join(parts) in _TEXT_KEYS and isinstance(value, int | float):
             value = text
         for part in reversed(parts):
             value = {part: value}
@@ -68,11 +70,15 @@ def parse_assignments(assignments: Sequence[str], option: str = "--set") -> list
 
 
 def split_overrides(overrides: Sequence[Layer]) -> tuple[list[Layer], list[Layer]]:
-    """What they say of the settings, and under "adapter" of the adapter's config."""
+    """Splits overrides into those of the settings and those of the adapter's config.
+
+    The latter stand under the key "adapter".
+    """
     settings, adapter = [], []
     for layer in overrides:
         values = dict(layer.values)
-        if not isinstance(fields := values.pop("adapter", {}), Mapping):
+        fields = values.pop("adapter", {})
+        if not isinstance(fields, Mapping):
             raise InputError(f"{layer.source}: adapter: name a field, such as adapter.r=16.")
         settings.append(Layer(layer.source, values))
         if fields:
@@ -88,25 +94,27 @@ def merge_layers(layers: Sequence[Layer]) -> dict[str, Any]:
             for params in categories.values():
                 if isinstance(params, dict):
                     params.pop("max_new_tokens", None)
-        values = _in_full(layer)
+        values = _expanded_values(layer)
         if values.get("prompt_tokens"):
-            # Its one category replaces those that earlier layers spoke of.
+            # prompt_tokens makes one category, which replaces those of earlier layers.
             merged["category_generation_params"] = {}
-        for key, rival in _RIVALS.items():
+        for key, rival in _EXCLUSIVE_KEYS.items():
             if values.get(key):
                 merged[rival] = None
         merged = merge(merged, values)
     return merged
 
 
-def _in_full(layer: Layer) -> Mapping[str, Any]:
-    """A data set may be given by its name alone."""
+def _expanded_values(layer: Layer) -> Mapping[str, Any]:
+    """Returns a layer's values. A data set that is given by its name alone becomes an object."""
     name = layer.values.get("dataset")
-    return {**layer.values, "dataset": {"name": name}} if isinstance(name, str) else layer.values
+    if isinstance(name, str):
+        return {**layer.values, "dataset": {"name": name}}
+    return layer.values
 
 
 def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """Objects merge key by key, anything else is replaced, and comments are dropped."""
+    """Merges objects key by key, replaces any other value, and drops keys that are comments."""
     merged = dict(earlier)
     for key, value in later.items():
         if str(key).startswith("_") or key == "$schema":
@@ -119,10 +127,13 @@ def merge(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any
 
 
 def origin(layers: Sequence[Layer], *keys: str | int) -> Layer:
-    """The last of the layers that go furthest along a path of keys."""
+    """Returns the layer that gave the setting at a path of keys.
+
+    That is the last of the layers that go furthest along the path.
+    """
 
     def reach(layer: Layer) -> int:
-        value: Any = _in_full(layer)
+        value: Any = _expanded_values(layer)
         for depth, key in enumerate(keys):
             if not isinstance(value, Mapping) or key not in value:
                 return depth
@@ -141,9 +152,11 @@ def validate_layers(model: type[Model], layers: Sequence[Layer]) -> Model:
 
 
 def _describe(model: type[BaseModel], problem: ErrorDetails, layers: Sequence[Layer]) -> str:
+    """Words one of pydantic's errors as a message that names the source, the key and the fix."""
     keys = problem["loc"]
     message = problem["msg"].removeprefix("Value error, ")
     if not keys:
+        # The message of a check across settings starts with the keys at fault.
         at_fault = [origin(layers, key) for key in message.partition(":")[0].split(", ")]
         sources = dict.fromkeys(layer.source for layer in at_fault if layer is not layers[0])
         return f"{' and '.join(sources)}: {message}."
@@ -163,6 +176,7 @@ def _describe(model: type[BaseModel], problem: ErrorDetails, layers: Sequence[La
 
 
 def _keys_beside(model: type[BaseModel], keys: Sequence[str | int]) -> list[str]:
+    """Returns the keys that are valid where the last of `keys` stands."""
     if len(keys) == 1:
         return list(model.model_fields)
     kinds = get_args(model.model_fields[str(keys[0])].annotation)

@@ -48,7 +48,10 @@ def load_experiment(
     trust_remote_code: bool = False,
     home: Path | None = None,
 ) -> Experiment:
-    return _if_sound(*inspect_folder(folder, overrides, trust_remote_code, fetch=True, home=home))
+    experiment, problems = inspect_folder(
+        folder, overrides, trust_remote_code, fetch=True, home=home
+    )
+    return _require_valid(experiment, problems)
 
 
 def inspect_folder(
@@ -58,12 +61,14 @@ def inspect_folder(
     fetch: bool,
     home: Path | None = None,
 ) -> tuple[Experiment | None, list[str]]:
-    """Every problem of the folder's files, and the experiment that their sound parts make."""
-    root, problems = suite_root(home or folder), list[str]()
-    suite, local = list[Layer](), list[Layer]()
+    """Returns the experiment that the valid parts of a folder make, and every problem found."""
+    root = suite_root(home or folder)
+    problems: list[str] = []
+    suite: list[Layer] = []
+    local: list[Layer] = []
     to_settings, to_adapter = split_overrides(overrides)
     with noting(problems):
-        # The suite that the user stands in is theirs, links and all.
+        # The suite of the working directory is the user's own, so its links are trusted.
         if root != current_suite():
             require_results_inside(root)
             require_inside(root / DEFAULTS_FILE, [root], label(root / DEFAULTS_FILE))
@@ -74,10 +79,11 @@ def inspect_folder(
         local = _file_layer(folder / PARAMS_FILE)
     unreadable = bool(problems)
     local += to_settings
-    sources = _sound_sources(root, [*suite, *local], problems)
+    sources = _valid_sources(root, [*suite, *local], problems)
     sources = replace(sources, fetch=fetch and not problems, home=home)
 
-    adapter, warnings = None, list[str]()
+    adapter = None
+    warnings: list[str] = []
     # Without the settings, there is no telling whether an adapter is missing.
     if not problems or holds_adapter(folder):
         with noting(problems):
@@ -85,9 +91,10 @@ def inspect_folder(
     for imply in (trained_base, implied_task):
         with noting(problems):
             implied, notes = imply(adapter, local, sources)
-            suite, warnings = [*suite, *implied], [*warnings, *notes]
+            suite = [*suite, *implied]
+            warnings = [*warnings, *notes]
             if implied:
-                sources = replace(_sound_sources(root, [*suite, *local], problems), home=home)
+                sources = replace(_valid_sources(root, [*suite, *local], problems), home=home)
     sources = replace(sources, fetch=fetch and not problems)
     experiment = _assemble(experiment_name(folder), sources, problems)
     if unreadable or not experiment:
@@ -95,14 +102,13 @@ def inspect_folder(
     with noting(problems):
         experiment = replace(experiment, gguf_model=sources.gguf_file("gguf_model"))
     experiment = replace(experiment, adapter=adapter, folder=folder)
-    with noting(problems):
-        warnings += (
-            unread_weights(adapter, experiment.model, experiment.gguf_model) if adapter else ()
-        )
+    if adapter:
+        with noting(problems):
+            warnings += unread_weights(adapter, experiment.model, experiment.gguf_model)
     with noting(problems):
         warnings += check_engine(experiment)
     in_whole_turns = experiment.engine.served or experiment.settings.pairing == "run"
-    # With request rates, the time goes to those.
+    # With request rates, the time is spent on those instead.
     if in_whole_turns and not experiment.settings.request_rate:
         experiment = experiment.with_long_budget()
     experiment = replace(experiment, warnings=[*warnings, *experiment.warnings])
@@ -119,23 +125,23 @@ def load_one(
 
 
 def load_defaults(overrides: Sequence[Layer] = (), trust_remote_code: bool = False) -> Experiment:
-    """The working directory's default settings, with no adapter."""
+    """Returns an experiment with the working directory's default settings and no adapter."""
     problems: list[str] = []
     sources = _sources(Path.cwd(), [*_suite_layers(Path.cwd()), *overrides])
-    experiment = _if_sound(_assemble("defaults", sources, problems), problems)
+    experiment = _require_valid(_assemble("defaults", sources, problems), problems)
     return replace(experiment, trust_remote_code=trust_remote_code)
 
 
 def load_in_memory(
     name: str, adapter: AdapterSpec, layers: list[Layer], prompts: PromptSet | None
 ) -> Experiment:
-    """For a model that is loaded already. No folder's settings apply."""
+    """Returns the experiment for a model that is already loaded. No folder's settings apply."""
     problems: list[str] = []
     sources = replace(_sources(Path.cwd(), layers), loaded=True, given_prompts=prompts)
-    return replace(_if_sound(_assemble(name, sources, problems), problems), adapter=adapter)
+    return replace(_require_valid(_assemble(name, sources, problems), problems), adapter=adapter)
 
 
-def _if_sound(experiment: Experiment | None, problems: list[str]) -> Experiment:
+def _require_valid(experiment: Experiment | None, problems: list[str]) -> Experiment:
     if problems or not experiment:
         raise InputError("\n".join(problems))
     return experiment
@@ -145,27 +151,37 @@ def _sources(root: Path, layers: list[Layer]) -> Sources:
     return Sources(BenchmarkConfig.from_layers(*layers), [packaged_defaults(), *layers], root)
 
 
-def _sound_sources(root: Path, layers: list[Layer], problems: list[str]) -> Sources:
-    """Bad settings are noted and left out, so that the rest can still be looked at."""
+def _valid_sources(root: Path, layers: list[Layer], problems: list[str]) -> Sources:
+    """Returns the sources that the valid settings give.
+
+    Bad settings are added to `problems` and left out, so that the rest can still be checked.
+    """
     with noting(problems):
         return _sources(root, layers)
-    sound: list[Layer] = []
+    valid: list[Layer] = []
     for layer in layers:
         for key, value in layer.values.items():
             with suppress(InputError):
-                BenchmarkConfig.from_layers(*sound, one := replace(layer, values={key: value}))
-                sound.append(one)
-    return _sources(root, sound)
+                one_setting = replace(layer, values={key: value})
+                BenchmarkConfig.from_layers(*valid, one_setting)
+                valid.append(one_setting)
+    return _sources(root, valid)
 
 
 def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | None:
-    """With no adapter yet. Its prompts are empty if they were not fetched, or are at fault."""
-    settings, model, warnings = sources.settings, None, list[str]()
+    """Builds the experiment, with no adapter yet.
+
+    Its prompts are empty if they were not fetched, or if they have a problem.
+    """
+    settings = sources.settings
+    model = None
+    warnings: list[str] = []
     prompts: PromptSet = {}
     examples: Sequence[Example] = ()
     with noting(problems):
         model = sources.model()
-    attachments, started = {}, time.perf_counter()
+    attachments = {}
+    started = time.perf_counter()
     with noting(problems):
         attachments = sources.attachments()
     with noting(problems):
@@ -180,7 +196,8 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     general_text = None
     with noting(problems):
         general_text = sources.general_text()
-    budget, timeout = settings.time_budget_s, settings.timeout_s
+    budget = settings.time_budget_s
+    timeout = settings.timeout_s
     if budget and timeout and budget >= timeout:
         warnings.append(
             f"time_budget_s={budget:g} is not below timeout_s={timeout:g}, so a run that uses its "
@@ -190,7 +207,14 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     if model is None or (settings.compose and not attachments):
         return None
     return Experiment(
-        *(name, sources.root, settings, sources.layers, model, prompts, None, warnings),
+        name=name,
+        root=sources.root,
+        settings=settings,
+        layers=sources.layers,
+        model=model,
+        prompts=prompts,
+        adapter=None,
+        warnings=warnings,
         attachments=attachments,
         examples=examples,
         general_text=general_text,
@@ -201,22 +225,28 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
 def _choose_adapter(
     folder: Path, sources: Sources, overrides: Sequence[Layer]
 ) -> tuple[AdapterSpec | None, list[str]]:
+    """Returns the experiment's adapter, if any, and a warning for each source that it replaces."""
     file = folder / ADAPTER_FILE
     has_file = os.path.lexists(file)
     if sources.engine.remote:
         settings = sources.settings
-        shaped = settings.prompt_tokens or settings.chat_template or settings.dataset
-        own = read_adapter(folder, [sources.root, folder]) if shaped and has_file else None
-        if own and own.weights:
-            # A checkpoint says whose tokenizer must shape the prompts.
-            return own, []
-        return AdapterSpec("--adapter-name", {"peft_type": "LORA"}, None), []
+        needs_tokenizer = settings.prompt_tokens or settings.chat_template or settings.dataset
+        if needs_tokenizer and has_file:
+            own = read_adapter(folder, [sources.root, folder])
+            if own.weights:
+                # A checkpoint says whose tokenizer must shape the prompts.
+                return own, []
+        return AdapterSpec(source="--adapter-name", config={"peft_type": "LORA"}, weights=None), []
+    replaced: list[str] = []
     if gguf := sources.gguf_file("gguf_adapter"):
-        others = [label(file)] * has_file + ["adapter_id"] * bool(sources.settings.adapter_id)
-        replaced = [f"gguf_adapter replaces {other}." for other in others]
-        return AdapterSpec(label(gguf), {"peft_type": "LORA"}, gguf), replaced
+        if has_file:
+            replaced.append(f"gguf_adapter replaces {label(file)}.")
+        if sources.settings.adapter_id:
+            replaced.append("gguf_adapter replaces adapter_id.")
+        return AdapterSpec(source=label(gguf), config={"peft_type": "LORA"}, weights=gguf), replaced
     if adapter_id := sources.settings.adapter_id:
-        replaced = [f"adapter_id replaces {label(file)}."] * has_file
+        if has_file:
+            replaced.append(f"adapter_id replaces {label(file)}.")
         return sources.adapter(adapter_id, overrides), replaced
     if holds_adapter(folder):
         return read_adapter(folder, [sources.root, folder], overrides), []
@@ -231,13 +261,19 @@ def _choose_adapter(
 
 
 def _check_categories(sources: Sources, categories: Iterable[str]) -> None:
-    layers, known = sources.layers, list(categories)
-    keys = (key for key in ("prompt_tokens", "dataset") if getattr(sources.settings, key))
-    giver = origin(layers, next(keys, "prompts_file"))
+    """Checks that `category_generation_params` names only categories that the prompts have."""
+    layers = sources.layers
+    known = list(categories)
+    if sources.settings.prompt_tokens:
+        prompts_layer = origin(layers, "prompt_tokens")
+    elif sources.settings.dataset:
+        prompts_layer = origin(layers, "dataset")
+    else:
+        prompts_layer = origin(layers, "prompts_file")
     for category in sources.settings.category_generation_params.keys() - set(known):
         layer = origin(layers, "category_generation_params", category)
         # A suite's defaults may well name categories that one experiment's own prompts lack.
-        if layer.folder != sources.root or layers.index(layer) >= layers.index(giver):
+        if layer.folder != sources.root or layers.index(layer) >= layers.index(prompts_layer):
             hint = suggest(category, known, f"The categories are {show(known)}.")
             raise InputError(
                 f"{layer.source}: category_generation_params.{category}: "
@@ -250,7 +286,10 @@ def _file_layer(path: Path) -> list[Layer]:
 
 
 def _suite_layers(root: Path) -> list[Layer]:
-    """PEFT's own benchmark keeps its prompts in a file that no setting names."""
+    """Returns the layers of the suite's defaults file and of its prompts file.
+
+    PEFT's own benchmark keeps its prompts in a file that no setting names.
+    """
     layers = _file_layer(root / DEFAULTS_FILE)
     named = any(layer.values.get(key) for layer in layers for key in ("prompts_file", "dataset"))
     if os.path.lexists(root / SUITE_PROMPTS) and not named:
@@ -259,7 +298,10 @@ def _suite_layers(root: Path) -> list[Layer]:
 
 
 def _refuse_misnamed_params(folder: Path) -> None:
-    """A settings file under a near name would be ignored, and the defaults measured instead."""
+    """Raises `InputError` for a settings file whose name is almost right.
+
+    It would be ignored, and the defaults would be measured instead.
+    """
     if (folder / PARAMS_FILE).exists():
         return
     for path in folder.glob("*"):
@@ -268,6 +310,7 @@ def _refuse_misnamed_params(folder: Path) -> None:
 
 
 def _peak_ram_so_far() -> int:
+    """Returns the peak resident memory of this process, in bytes."""
     if sys.platform == "win32":
         return int(psutil.Process().memory_info().peak_wset)
     import resource

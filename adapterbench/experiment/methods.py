@@ -19,8 +19,12 @@ class Quirks:
     rank_may_be_zero: bool = False
     """r=0 means that another field sets the size."""
     rank_counts_blocks: bool = False
+    """r must divide both sides of each weight that is adapted."""
     splits_weights: bool = False
-    """By their singular values. PEFT would lower too large a rank without a word."""
+    """The method splits weights by their singular values.
+
+    PEFT would silently lower a rank that is too large.
+    """
     starts_from_words: bool = False
     """It has no encoder, and PEFT skips its initialisation in inference mode."""
     patterns_are_a_record: bool = False
@@ -33,23 +37,23 @@ class Quirks:
 
 _TOKENS: dict[str, object] = {"num_virtual_tokens": 20}
 QUIRKS: dict[str, Quirks] = {
-    "ADALORA": Quirks({"total_step": 1000}, patterns_are_a_record=True),
+    "ADALORA": Quirks(required={"total_step": 1000}, patterns_are_a_record=True),
     "ADAMSS": Quirks(splits_weights=True),
-    "ADAPTION_PROMPT": Quirks({"adapter_len": 10, "adapter_layers": 2}),
+    "ADAPTION_PROMPT": Quirks(required={"adapter_len": 10, "adapter_layers": 2}),
     "C3A": Quirks(start={"block_size": 32}),
-    "CARTRIDGE": Quirks(_TOKENS),
+    "CARTRIDGE": Quirks(required=_TOKENS),
     "CPT": Quirks(starts_from_words=True),
     "MISS": Quirks(rank_counts_blocks=True),
-    "MULTITASK_PROMPT_TUNING": Quirks(_TOKENS, starts_from_words=True, task_ids="per row"),
+    "MULTITASK_PROMPT_TUNING": Quirks(required=_TOKENS, starts_from_words=True, task_ids="per row"),
     "OFT": Quirks(rank_may_be_zero=True, rank_counts_blocks=True),
     "OSF": Quirks(splits_weights=True),
-    "P_TUNING": Quirks(_TOKENS),
+    "P_TUNING": Quirks(required=_TOKENS),
     # `generate` repeats its arguments for each beam, but Poly takes these before it does.
     "POLY": Quirks(task_ids="per beam"),
-    "PREFIX_TUNING": Quirks(_TOKENS),
-    "PROMPT_TUNING": Quirks(_TOKENS, starts_from_words=True),
+    "PREFIX_TUNING": Quirks(required=_TOKENS),
+    "PROMPT_TUNING": Quirks(required=_TOKENS, starts_from_words=True),
     "SUPERTUNING": Quirks(rank_may_be_zero=True),
-    "TRAINABLE_TOKENS": Quirks({"token_indices": [0, 1]}),
+    "TRAINABLE_TOKENS": Quirks(required={"token_indices": [0, 1]}),
     "VBLORA": Quirks(start={"vector_length": 32}),
     "XLORA": Quirks(
         has_experts=True,
@@ -74,13 +78,17 @@ def quirks_of(method: str | None) -> Quirks:
 
 @cache
 def known_methods() -> frozenset[str]:
-    """Those of the installed PEFT."""
+    """Returns the names of the methods that the installed PEFT has."""
     package = find_spec("peft")
-    return methods_in(Path(str(package and package.origin)).parent)
+    init_file = package.origin if package else None
+    return methods_in(Path(str(init_file)).parent)
 
 
 def methods_in(package: Path) -> frozenset[str]:
-    """The members of `peft.PeftType`, read from its source since importing PEFT imports torch."""
+    """Returns the members of `peft.PeftType` in a copy of PEFT.
+
+    They are read from its source, since importing PEFT imports torch.
+    """
     try:
         source = (package / "utils" / "peft_types.py").read_bytes()
         classes = [n for n in ast.parse(source).body if isinstance(n, ast.ClassDef)]
@@ -91,9 +99,11 @@ def methods_in(package: Path) -> frozenset[str]:
 
 
 FURTHER_METHODS: ContextVar[frozenset[str]] = ContextVar("further methods", default=frozenset())
-"""Those of other copies of PEFT, while experiments are read for them."""
+"""The methods of other copies of PEFT, while experiments are read for those copies."""
 
 
 def method_name(config: Mapping[str, Any]) -> str:
-    """As people say it: to PEFT, DoRA is a kind of LoRA."""
-    return "DORA" if config.get("use_dora") else str(config.get("peft_type") or "none")
+    """Returns the method's name as people say it. To PEFT, DoRA is only a kind of LoRA."""
+    if config.get("use_dora"):
+        return "DORA"
+    return str(config.get("peft_type") or "none")

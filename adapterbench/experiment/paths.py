@@ -7,43 +7,54 @@ from pathlib import Path
 from adapterbench.errors import InputError
 from adapterbench.experiment.jsonfile import label
 
-TRACKED, TEMPORARY, CANCELLED = "results", "temporary_results", "cancelled_results"
+TRACKED = "results"
+TEMPORARY = "temporary_results"
+CANCELLED = "cancelled_results"
 RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
-TRAINING_DEFAULTS, INFERENCE_RESULTS = "default_training_params.json", "inference_results"
+TRAINING_DEFAULTS = "default_training_params.json"
+INFERENCE_RESULTS = "inference_results"
 # The one subfolder that a tokenizer reads.
 _TEMPLATES = "additional_chat_templates"
 
 
 def is_method_comparison(root: Path) -> bool:
-    """Whether a suite is one of PEFT's comparisons of methods, whose `results/` are not ours."""
+    """Checks whether a suite is one of PEFT's method comparisons, whose `results/` are not ours."""
     return os.path.isfile(root / TRAINING_DEFAULTS)
 
 
 def result_folder(root: Path, kind: str) -> Path:
-    """`kind` is one of `RESULT_FOLDERS`."""
+    """Returns the suite's folder for results of one kind, which is one of `RESULT_FOLDERS`."""
     if not is_method_comparison(root):
         return root / kind
-    return root / INFERENCE_RESULTS if kind == TRACKED else root / INFERENCE_RESULTS / kind
+    if kind == TRACKED:
+        return root / INFERENCE_RESULTS
+    return root / INFERENCE_RESULTS / kind
 
 
 def is_inside(path: Path, roots: Iterable[Path]) -> bool:
-    """Links are followed."""
+    """Checks whether a path lies inside one of the roots, once links are followed."""
     return any(Path(os.path.realpath(path)).is_relative_to(os.path.realpath(r)) for r in roots)
 
 
 def require_inside(path: Path, roots: Iterable[Path], place: str) -> None:
-    """Experiment folders come from strangers, so they may not reach other files of this machine."""
+    """Raises `InputError` if a path leads outside the roots.
+
+    Experiment folders come from strangers, so they may not reach other files of this machine.
+    """
     if not is_inside(path, roots):
         raise InputError(f"{place}: leads outside the suite. Copy the file into the suite.")
 
 
 def require_files_inside(folder: Path, roots: Sequence[Path], subfolders: bool = False) -> None:
-    """For a folder from which a library reads whichever files it likes."""
+    """Raises `InputError` if any file of a folder leads outside the roots.
+
+    This is for a folder from which a library reads whichever files it likes.
+    """
     for entry in folder.iterdir():
-        enter = entry.is_dir() and (subfolders or entry.name == _TEMPLATES)
-        if enter or not entry.is_dir():
+        if not entry.is_dir():
             require_inside(entry, roots, label(entry))
-        if enter:
+        elif subfolders or entry.name == _TEMPLATES:
+            require_inside(entry, roots, label(entry))
             require_files_inside(entry, roots)
 
 

@@ -27,7 +27,7 @@ class Example(NamedTuple):
 
     prompt: str | Conversation
     answer: str | Turn
-    """A turn, where it holds more than text."""
+    """The answer is a whole turn where it holds more than text."""
 
 
 class Inputs(NamedTuple):
@@ -50,6 +50,7 @@ def read_prompts(path: Path) -> dict[str, list[str]]:
 
 
 def checked_prompts(given: Mapping[str, Any], source: str) -> dict[str, list[str]]:
+    """Checks the prompts, and returns them without the keys that are comments."""
     prompts = {name: texts for name, texts in given.items() if not name.startswith("_")}
     if not prompts:
         raise InputError(f'{source}: no prompts. Write them as {{"short": ["A prompt"]}}.')

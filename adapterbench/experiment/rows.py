@@ -32,17 +32,21 @@ _TITLE_LINES = 20
 
 
 def column_key(name: object) -> str:
+    """Returns a column's name in the form in which names are compared."""
     return str(name).strip().casefold()
 
 
 def text_rows(path: Path, columns: Collection[str]) -> Rows:
-    """A table's header is the first line that holds one of `columns`."""
+    """Yields the rows of a file in one of `TEXT_FORMATS`.
+
+    A table's header is the first line that holds one of `columns`.
+    """
     kind = path.suffix.lower()
     if kind in (".csv", ".tsv"):
         yield from _table(path, columns)
     elif kind == ".txt":
         yield from ((f"line {n}", {"text": line}) for n, line in enumerate(read_lines(path), 1))
-    elif next((line for line in read_lines(path) if line.strip()), "").lstrip().startswith("["):
+    elif _starts_with_a_list(path):
         for number, value in enumerate(read_json(path, MAX_PROMPTS_BYTES, _parse_rows), 1):
             yield f"row {number}", _row(value, f"{label(path)}: row {number}")
     else:
@@ -50,6 +54,7 @@ def text_rows(path: Path, columns: Collection[str]) -> Rows:
 
 
 def library_rows(source: str | Path, settings: DatasetSettings, place: str) -> Rows:
+    """Yields the rows that `datasets` streams from the hub, a Parquet file or a folder."""
     import datasets
 
     with ExitStack() as stack:
@@ -57,8 +62,8 @@ def library_rows(source: str | Path, settings: DatasetSettings, place: str) -> R
         if isinstance(source, Path):
             arguments["cache_dir"] = stack.enter_context(tempfile.TemporaryDirectory())
             if source.is_file():
-                arguments |= {"path": "parquet", "name": None, "data_files": _literal(source)}
-        # The first would call a counter that is not on the hub, and the second import torch.
+                arguments |= {"path": "parquet", "name": None, "data_files": _escape_glob(source)}
+        # The first switch would call a counter outside the hub, and the second would import torch.
         for switch in ("HF_UPDATE_DOWNLOAD_COUNTS", "TORCH_AVAILABLE"):
             stack.callback(setattr, datasets.config, switch, getattr(datasets.config, switch))
             setattr(datasets.config, switch, False)
@@ -79,14 +84,20 @@ def library_rows(source: str | Path, settings: DatasetSettings, place: str) -> R
             raise InputError(f"{place} {problem}") from error
 
 
-def _literal(path: Path) -> str:
-    """`datasets` takes a file's name for a pattern."""
+def _starts_with_a_list(path: Path) -> bool:
+    first_line = next((line for line in read_lines(path) if line.strip()), "")
+    return first_line.lstrip().startswith("[")
+
+
+def _escape_glob(path: Path) -> str:
+    """Escapes the wildcards in a path, since `datasets` takes a file's name for a pattern."""
     return re.sub(r"[\[*?]", r"[\g<0>]", str(path))
 
 
 def _json_lines(path: Path) -> Rows:
     for number, line in enumerate(read_lines(path), 1):
-        if not (line := line.strip().removesuffix(",")):
+        line = line.strip().removesuffix(",")
+        if not line:
             continue
         place = f"{label(path)}: line {number}"
         try:
@@ -100,7 +111,7 @@ def _json_lines(path: Path) -> Rows:
 
 
 def _parse_rows(text: str, place: str) -> Any:
-    """Unlike a setting, a cell may be NaN, which is how pandas writes an empty one."""
+    """Parses JSON rows. Unlike a setting, a cell may be NaN, as pandas writes an empty one."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError):
@@ -117,18 +128,19 @@ def _row(value: Any, place: str) -> Row:
 
 def _table(path: Path, columns: Collection[str]) -> Rows:
     skipped, separator = _find_header(path, columns)
-    lines, again = itertools.tee(itertools.islice(read_lines(path), skipped, None))
+    # The second copy gives the text of each record as it was before the reader parsed it.
+    lines, raw_lines = itertools.tee(itertools.islice(read_lines(path), skipped, None))
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
-    limit = csv.field_size_limit(MAX_LINE)
+    previous_limit = csv.field_size_limit(MAX_LINE)
     start = skipped + 1
     try:
         header = [column_key(name) for name in next(reader, [])]
         if twice := next((name for name in columns if header.count(name) > 1), None):
             raise csv.Error(f"two columns are named {show(twice)}")
         start = skipped + reader.line_num + 1
-        is_spaced = f"{separator} " in "".join(itertools.islice(again, reader.line_num))
+        is_spaced = f"{separator} " in "".join(itertools.islice(raw_lines, reader.line_num))
         for cells in reader:
-            record = list(itertools.islice(again, skipped + reader.line_num + 1 - start))
+            record = list(itertools.islice(raw_lines, skipped + reader.line_num + 1 - start))
             cells = _with_leading_spaces(cells, record, separator, is_spaced)
             if any(cell.strip() for cell in cells[len(header) :]):
                 raise csv.Error(f"{len(cells)} cells, where the header has {len(header)}")
@@ -144,15 +156,16 @@ def _table(path: Path, columns: Collection[str]) -> Rows:
             'inside it as "".'
         ) from None
     finally:
-        csv.field_size_limit(limit)
+        csv.field_size_limit(previous_limit)
 
 
 def _with_leading_spaces(
     cells: list[str], record: list[str], separator: str, is_spaced: bool
 ) -> list[str]:
-    """Spaces before a cell are skipped so that a quote may follow, but an answer may start so.
+    """Returns the cells with their leading spaces put back.
 
-    Where the header has a space after its separators, one space belongs to each separator.
+    The reader skips spaces before a cell so that a quote may follow, but an answer may start with
+    one. Where the header has a space after its separators, one space belongs to each separator.
     """
     exact = next(csv.reader(record, delimiter=separator), [])
     if [cell.lstrip(" ") for cell in exact] != [cell.lstrip(" ") for cell in cells]:
@@ -165,12 +178,17 @@ def _with_leading_spaces(
 
 
 def _find_header(path: Path, columns: Collection[str]) -> tuple[int, str]:
-    """How many lines stand above the header, and its separator."""
+    """Returns the number of lines above the header, and the header's separator."""
     guesses = []
     for index, line in enumerate(itertools.islice(read_lines(path), _TITLE_LINES)):
         for separator in _NO_SEPARATOR + _SEPARATORS:
             cells = {column_key(cell.strip().strip('"')) for cell in line.split(separator)} - {""}
             if cells:
                 named = not cells.isdisjoint(columns)
-                guesses.append(((named, -index, len(cells)), (index, separator)))
-    return max(guesses, key=lambda guess: guess[0])[1] if guesses else (0, ",")
+                # A line that names a column wins, then the earliest, then the most cells.
+                score = (named, -index, len(cells))
+                guesses.append((score, (index, separator)))
+    if not guesses:
+        return 0, ","
+    _, best = max(guesses, key=lambda guess: guess[0])
+    return best

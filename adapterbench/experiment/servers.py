@@ -1,4 +1,4 @@
-"""What the command line says of a server. A folder is a stranger's, and can name none."""
+"""The command line's options for a server. A folder may be a stranger's, so it can name none."""
 
 import os
 from collections.abc import Sequence
@@ -21,7 +21,10 @@ class ServerOptions:
     """A second server, with LoRA off. It gets the same key."""
 
     def layers(self) -> list[Layer]:
-        """The engine that these options imply. Raises `InputError` for some that do not fit."""
+        """Returns the layer that sets the engine which these options imply, if they imply one.
+
+        Raises `InputError` for options that do not fit together.
+        """
         if self.url is None:
             if self.base_name or self.adapter_names or self.key_variable or self.base_url:
                 raise InputError(
@@ -46,13 +49,13 @@ class ServerOptions:
 
 
 def _check_address(option: str, url: str) -> None:
-    """The errors do not repeat it, since it may hold a password."""
+    """Checks a server's URL. The errors do not repeat it, since it may hold a password."""
     try:
         parts = urlsplit(url)
-        sound = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
     except ValueError:
-        sound = False
-    if not sound:
+        is_valid = False
+    if not is_valid:
         raise InputError(f"{option}: give an address such as http://localhost:8000.")
     if "@" in parts.netloc or parts.query:
         raise InputError(f"{option}: give no password or query. For a key, use --api-key-env.")

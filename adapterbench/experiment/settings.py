@@ -31,19 +31,19 @@ _DTYPE_SPELLINGS = {
 }
 
 
-def _word(value: Any) -> Any:
+def _normalized(value: Any) -> Any:
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def _dtype(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    name = _word(value).removeprefix("torch.")
+    name = _normalized(value).removeprefix("torch.")
     return _DTYPE_SPELLINGS.get(name, name)
 
 
 def _gguf_type(value: Any) -> Any:
-    return "f16" if _dtype(value) == "float16" else _word(value)
+    return "f16" if _dtype(value) == "float16" else _normalized(value)
 
 
 Whole = Annotated[int, BeforeValidator(whole)]
@@ -55,7 +55,7 @@ Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValid
 BatchSize = Annotated[Whole, Field(ge=1, le=4096)]
 AdapterCount = Annotated[Whole, Field(ge=1, le=1024)]
 Rate = Annotated[float, Field(ge=0.01, le=1000)]
-_MOST_REQUESTS = 100_000
+_MAX_REQUESTS = 100_000
 Task = Literal[
     "text-generation", "seq2seq", "image-text-to-text", "speech-to-text", "forward", "text-to-image"
 ]
@@ -80,7 +80,7 @@ def _arm(name: str) -> str:
 
 ArmName = Annotated[
     str,
-    BeforeValidator(_word),
+    BeforeValidator(_normalized),
     AfterValidator(_arm),
     Field(json_schema_extra={"anyOf": [{"enum": [*_ARMS]}, {"pattern": f"^{RANK}$"}]}),
 ]
@@ -89,15 +89,18 @@ ArmName = Annotated[
 # A setting changes the work that is timed, unless its field has one of these roles.
 _T = TypeVar("_T")
 Measuring = Annotated[_T, "measuring"]
-"""Says how well the work is measured."""
+"""The setting says how well the work is measured."""
 Incidental = Annotated[_T, "measuring", "incidental"]
-"""Changes no figure of a run that succeeds."""
+"""The setting changes no figure of a run that succeeds."""
 OfTheAdapter = Annotated[_T, "of the adapter"]
-"""Is part of what is being judged."""
+"""The setting is part of what is being judged."""
 Resolved = Annotated[_T, "resolved"]
-"""Changes the work, but results are compared by what it came to, such as "auto" to a dtype."""
+"""The setting changes the work, but results are compared by its resolved value.
+
+For example, "auto" resolves to a dtype.
+"""
 OfTraining = Annotated[_T, "of training"]
-"""Changes the work of a training step, and no other."""
+"""The setting changes the work of a training step, and no other work."""
 Role = Literal["measuring", "incidental", "of the adapter", "resolved", "of training"]
 
 
@@ -175,16 +178,18 @@ class BenchmarkConfig(_Strict):
     revision: Resolved[Text | None]
     adapter_id: OfTheAdapter[Text | None]
     adapter_revision: OfTheAdapter[Text | None]
-    task: Annotated[Task, BeforeValidator(_word)]
-    engine: Annotated[str, BeforeValidator(_word), Field(json_schema_extra={"enum": [*ENGINES]})]
+    task: Annotated[Task, BeforeValidator(_normalized)]
+    engine: Annotated[
+        str, BeforeValidator(_normalized), Field(json_schema_extra={"enum": [*ENGINES]})
+    ]
     gguf_type: Annotated[Literal["q8_0", "f16"], BeforeValidator(_gguf_type)]
     gguf_model: Resolved[Text | None]
     gguf_adapter: OfTheAdapter[Text | None]
     dtype: Resolved[Dtype]
-    device: Resolved[Annotated[str, BeforeValidator(_word)]]
+    device: Resolved[Annotated[str, BeforeValidator(_normalized)]]
     num_threads: Resolved[Annotated[Whole, Field(ge=1, le=4096)] | None]
     use_4bit: bool
-    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], BeforeValidator(_word)]
+    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], BeforeValidator(_normalized)]
     bnb_4bit_use_double_quant: bool
     bnb_4bit_compute_dtype: Dtype
     use_8bit: bool
@@ -193,8 +198,8 @@ class BenchmarkConfig(_Strict):
     autocast_adapter_dtype: OfTheAdapter[bool]
     torch_compile: bool
     use_kernels: bool
-    attn_implementation: Resolved[Annotated[Attention, BeforeValidator(_word)]]
-    cache_implementation: Annotated[Literal["dynamic", "static"], BeforeValidator(_word)]
+    attn_implementation: Resolved[Annotated[Attention, BeforeValidator(_normalized)]]
+    cache_implementation: Annotated[Literal["dynamic", "static"], BeforeValidator(_normalized)]
     seed: Measuring[Annotated[Whole, Field(ge=0, lt=2**32)]]
     prompts_file: Resolved[Text | None]
     dataset: Resolved[DatasetSettings | None]
@@ -216,9 +221,9 @@ class BenchmarkConfig(_Strict):
     gradient_checkpointing: OfTraining[bool]
     gradient_accumulation_steps: OfTraining[BatchSize]
     autocast: OfTraining[Annotated[Literal["bfloat16", "float16"], BeforeValidator(_dtype)] | None]
-    optimizer: OfTraining[Annotated[Optimizer, BeforeValidator(_word)]]
+    optimizer: OfTraining[Annotated[Optimizer, BeforeValidator(_normalized)]]
     arms: Measuring[Annotated[list[ArmName], Field(min_length=1)]]
-    pairing: Measuring[Annotated[Literal["step", "run"], BeforeValidator(_word)]]
+    pairing: Measuring[Annotated[Literal["step", "run"], BeforeValidator(_normalized)]]
     warmup_runs: Measuring[Annotated[Whole, Field(ge=0, le=10_000)]]
     num_inference_runs: Measuring[Annotated[Whole, Field(ge=1, le=1_000_000)]]
     precision_pct: Measuring[Annotated[float, Field(gt=0, le=100)] | None]
@@ -228,7 +233,9 @@ class BenchmarkConfig(_Strict):
     quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
     answer_samples: Measuring[Annotated[Whole, Field(ge=2, le=MAX_PROMPTS)]]
     general_text: Measuring[Text | None]
-    energy: Measuring[Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_word)]]
+    energy: Measuring[
+        Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_normalized)]
+    ]
     energy_rounds: Measuring[Annotated[Whole, Field(ge=2, le=1000)]]
     energy_block_s: Measuring[Annotated[float, Field(ge=1, le=3600)]]
     adapter_counts: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)]]
@@ -268,7 +275,7 @@ class BenchmarkConfig(_Strict):
     @field_validator("adapter_counts", "concurrency", "request_rate")
     @classmethod
     def _in_order(cls, counts: list[float] | None) -> list[float] | None:
-        return counts and sorted(set(counts))
+        return sorted(set(counts)) if counts else counts
 
     @field_validator("arms")
     @classmethod
@@ -299,9 +306,9 @@ class BenchmarkConfig(_Strict):
                 "latency_target, request_rate: a target needs rates to try. Set request_rate, "
                 "as in [1, 2, 4]"
             )
-        if max(self.request_rate or [0]) * self.traffic_s > _MOST_REQUESTS:
+        if max(self.request_rate or [0]) * self.traffic_s > _MAX_REQUESTS:
             raise ValueError(
-                f"request_rate, traffic_s: an arm would get over {_MOST_REQUESTS:,} requests at "
+                f"request_rate, traffic_s: an arm would get over {_MAX_REQUESTS:,} requests at "
                 "one rate. Lower one of them"
             )
         return self
@@ -319,7 +326,7 @@ class BenchmarkConfig(_Strict):
         return self.random_weights or self.compose is not None
 
     def generation_params(self, category: str) -> dict[str, Any]:
-        """What `generate` gets for a category, whatever the checkpoint would prefer."""
+        """Returns the arguments of `generate` for a category, which overrule the checkpoint's."""
         given = self.category_generation_params.get(category, GenerationParams())
         return {
             "max_new_tokens": self.max_new_tokens,
@@ -331,6 +338,7 @@ class BenchmarkConfig(_Strict):
 
     @classmethod
     def with_role(cls, *roles: Role) -> list[str]:
+        """Returns the names of the settings that have any of these roles."""
         fields = cls.model_fields.items()
         return [key for key, field in fields if any(role in field.metadata for role in roles)]
 

@@ -30,20 +30,25 @@ from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import ADAPTER_FILE, absolute
 from adapterbench.experiment.weight_files import WEIGHT_FILES
 
-# More than the tokens that are scored.
-_GENERAL_LINES, _GENERAL_LETTERS = 20_000, 200_000
+# These limits on the general text leave more than the tokens that are scored.
+_MAX_GENERAL_LINES = 20_000
+_MAX_GENERAL_CHARACTERS = 200_000
 
 
 @dataclass(frozen=True)
-class _Named:
+class _NamedPath:
     """A setting's value, taken as a path."""
 
     path: Path
     place: str
     roots: list[Path]
-    """Where it must stay. The user's own words, unlike a file, may lead anywhere."""
+    """The folders that it must stay inside.
+
+    A path that the user gave directly, and not in a file, has none and may lead anywhere.
+    """
 
     def confined(self) -> Path:
+        """Returns the path, after checking that it stays inside its roots."""
         if self.roots:
             require_inside(self.path, self.roots, self.place)
         return self.path
@@ -59,7 +64,7 @@ class Sources:
     home: Path | None = None
     """Where the folder belongs, if it was taken out of git into another place."""
     loaded: bool = False
-    """The model is in memory, so `model_id` is only its name."""
+    """Whether the model is in memory, so that `model_id` is only its name."""
     given_prompts: PromptSet | None = None
 
     @property
@@ -67,11 +72,14 @@ class Sources:
         return engine_named(self.settings.engine)
 
     def model(self) -> str:
-        """A hub id, or the absolute path of a folder."""
-        return self.settings.model_id if self.loaded else self._model(*base_setting(self.settings))
+        """Returns the base model's hub id, or the absolute path of its folder."""
+        if self.loaded:
+            return self.settings.model_id
+        key, name = base_setting(self.settings)
+        return self._model(key, name)
 
     def attachments(self) -> dict[str, list[Attachment]]:
-        """By the setting that names them."""
+        """Returns the files that the settings name, keyed by the setting."""
         given = {key: getattr(self.settings, key) for key in MEDIA}
         found = {key: self._media(key, names) for key, names in given.items() if names}
         if compose := self.settings.compose:
@@ -79,8 +87,10 @@ class Sources:
         return found
 
     def _media(self, key: str, names: Sequence[str]) -> list[Attachment]:
-        files, (suffixes, read) = [], MEDIA[key]
-        for named in (self._locate(key, name) for name in names):
+        suffixes, read = MEDIA[key]
+        files = []
+        for name in names:
+            named = self._locate(key, name)
             if not os.path.exists(named.confined()):
                 raise _no_such_file(named)
             inside = [named.path]
@@ -92,7 +102,8 @@ class Sources:
             files += [replace(named, path=file).confined() for file in inside]
             if len(files) > MAX_FILES:
                 raise InputError(f"{named.place}: more files than the limit of {MAX_FILES}.")
-        attachments, problems = list[Attachment](), list[str]()
+        attachments: list[Attachment] = []
+        problems: list[str] = []
         for file in files:
             with noting(problems):
                 attachments.append(read(file))
@@ -111,7 +122,7 @@ class Sources:
     def _model(self, key: str, name: str) -> str:
         named = self._locate(key, name)
         if any(os.path.isfile(named.path / file) for file in INDEX_FILES):
-            # A model elsewhere is this machine's. One inside came with the stranger's folder.
+            # A model outside the suite belongs to this machine. One inside may be a stranger's.
             if is_inside(named.path, named.roots):
                 is_pipeline = os.path.isfile(named.path / PIPELINE_FILE)
                 require_files_inside(named.path, named.roots, subfolders=is_pipeline)
@@ -138,16 +149,20 @@ class Sources:
         if os.path.exists(named.path):
             raise InputError(f"{named.place} is not a folder that holds an {ADAPTER_FILE}.")
         revision = self.settings.adapter_revision
-        folder, commit = download_adapter(adapter_id, revision, named.place, not self.fetch)
+        folder, commit = download_adapter(
+            adapter_id, revision, named.place, config_only=not self.fetch
+        )
         spec = read_adapter(folder, overrides=overrides)
         weights = spec.weights or folder / WEIGHT_FILES[0]
         source = adapter_id if folder.is_file() else f"{adapter_id}/{ADAPTER_FILE}"
         return replace(spec, source=source, weights=weights, revision=commit, unread=())
 
     def gguf_file(self, key: str) -> Path | None:
-        if (name := getattr(self.settings, key)) is None or not self.engine.reads_gguf:
+        name = getattr(self.settings, key)
+        if name is None or not self.engine.reads_gguf:
             return None
-        if not os.path.isfile((named := self._locate(key, name)).confined()):
+        named = self._locate(key, name)
+        if not os.path.isfile(named.confined()):
             raise _no_such_file(named)
         with suppress(OSError), named.path.open("rb") as file:
             if file.read(4) == b"GGUF" and named.path.suffix == ".gguf":
@@ -179,8 +194,9 @@ class Sources:
             raise _no_such_file(named)
         if named.path.suffix.lower() not in (".txt", ".md"):
             raise InputError(f"{named.place} is not a .txt or .md file. Give plain text.")
-        lines = islice(filter(None, map(str.strip, read_lines(named.path))), _GENERAL_LINES)
-        if len((text := "\n".join(lines)[:_GENERAL_LETTERS]).split()) < 2:
+        lines = islice(filter(None, map(str.strip, read_lines(named.path))), _MAX_GENERAL_LINES)
+        text = "\n".join(lines)[:_MAX_GENERAL_CHARACTERS]
+        if len(text.split()) < 2:
             raise InputError(f"{named.place} holds no text. Add some paragraphs.")
         return text
 
@@ -200,13 +216,16 @@ class Sources:
             raise InputError(f"{named.place} is not a {', '.join(FORMATS)} file. Convert it.")
         return sample_prompts(self.settings, named.path, named.place)
 
-    def _locate(self, key: str, value: str) -> _Named:
-        """A relative path starts at the file that gives it, else at the suite root."""
+    def _locate(self, key: str, value: str) -> _NamedPath:
+        """Resolves a setting's value as a path.
+
+        A relative path starts at the file that gives it, or else at the suite root.
+        """
         layer = origin(self.layers, *key.split("."))
         text = os.path.expanduser(value.replace("\\", "/"))
-        starts = (layer.folder or Path.cwd(), layer.folder and self.home, self.root)
+        starts = [layer.folder, self.home, self.root] if layer.folder else [Path.cwd(), self.root]
         places = [absolute(start / text) for start in starts if start]
-        return _Named(
+        return _NamedPath(
             path=next((place for place in places if os.path.exists(place)), places[0]),
             place=f"{layer.source}: {key}: {show(value, 200)}",
             roots=[self.root, layer.folder] if layer.folder else [],
@@ -214,13 +233,13 @@ class Sources:
 
 
 def base_setting(settings: BenchmarkConfig) -> tuple[str, str]:
-    """The setting that names the checkpoint to load, and its value."""
+    """Returns the setting that names the checkpoint to load, and its value."""
     if settings.compose:
         return "compose.language_model", settings.compose.language_model
     return "model_id", settings.model_id
 
 
-def _no_such_file(named: _Named, other_way: str = "") -> InputError:
+def _no_such_file(named: _NamedPath, other_way: str = "") -> InputError:
     return InputError(
         f"{named.place}: no such file. Give a path from that folder or the suite root{other_way}."
     )

@@ -15,7 +15,10 @@ SUITE_PROMPTS = "configs/prompts.json"
 
 
 def absolute(path: str | os.PathLike[str]) -> Path:
-    """Links are not followed, so a linked experiment keeps the name and suite of its link."""
+    """Returns an absolute path without following links.
+
+    A linked experiment thus keeps the name and the suite of its link.
+    """
     return Path(os.path.abspath(os.path.expanduser(path)))
 
 
@@ -25,7 +28,7 @@ def suite_root(folder: Path) -> Path:
 
 
 def current_suite() -> Path:
-    """The suite that the working directory is in, for a command that names no experiment."""
+    """Returns the suite of the working directory, for a command that names no experiment."""
     here = Path.cwd()
     for folder in (here, *here.parents):
         if (folder / EXPERIMENTS).is_dir():
@@ -44,14 +47,14 @@ def experiment_name(folder: Path) -> str:
 
 
 def find_experiments(paths: Iterable[str | os.PathLike[str]]) -> list[Path]:
-    """The experiment folders at or below the paths, each once."""
+    """Returns the experiment folders at or below the paths, each once."""
     folders = list(dict.fromkeys(found for path in paths for found in at_or_below(absolute(path))))
     raise_all(name_clashes(folders))
     return folders
 
 
 def with_siblings(folders: list[Path]) -> list[Path]:
-    """The folders, and then the other experiments of their suites."""
+    """Returns the folders, followed by the other experiments of their suites."""
     tops = {top for folder in folders if (top := _experiments_folder(folder))}
     return list(dict.fromkeys([*folders, *(f for top in sorted(tops) for f in _walk(top))]))
 
@@ -66,7 +69,8 @@ def name_clashes(folders: list[Path]) -> Iterator[InputError]:
     owners = {key(folder): folder for folder in folders}
     # A folder that is not being run would still have its result replaced.
     for folder in with_siblings(folders):
-        if (owner := owners.get(key(folder), folder)) != folder:
+        owner = owners.get(key(folder), folder)
+        if owner != folder:
             yield InputError(
                 f"{label(folder)} and {label(owner)} would both be named "
                 f"{experiment_name(folder)}. Rename one of them."
@@ -82,12 +86,15 @@ def _experiments_folder(folder: Path) -> Path | None:
 
 
 def at_or_below(path: Path) -> list[Path]:
+    """Returns the experiments at or below a path. Raises `InputError` if there are none."""
     if path.name in (ADAPTER_FILE, PARAMS_FILE, *WEIGHT_FILES) and os.path.isfile(path):
         path = path.parent
     if not os.path.exists(path):
         near = next(parent for parent in path.parents if os.path.isdir(parent))
         wanted = path.relative_to(near).parts[0]
-        hint = suggest(wanted, next(os.walk(near), ("", [], []))[1], "Check the path.")
+        # `os.walk` yields (folder, subfolders, files), or nothing if the folder cannot be read.
+        subfolders: list[str] = next(os.walk(near), ("", [], []))[1]
+        hint = suggest(wanted, subfolders, "Check the path.")
         raise InputError(f"{label(path)}: no such folder. {hint}")
     if not path.is_dir():
         if diffusion_loras(path):
@@ -95,7 +102,8 @@ def at_or_below(path: Path) -> list[Path]:
         raise InputError(f"{label(path)}: not a folder. Give the folder that holds {ADAPTER_FILE}.")
     if found := _walk(path):
         return found
-    what = "".join(f" to say what {file.name} holds" for file in weight_files(path)[:1])
+    weights = weight_files(path)
+    what = f" to say what {weights[0].name} holds" if weights else ""
     raise InputError(f"{label(path)}: no {ADAPTER_FILE} in or below this folder{what}. Add one.")
 
 

@@ -19,6 +19,8 @@ _TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|[\[\]{},]')
 
 @dataclass(frozen=True)
 class Point:
+    """One combination of the swept values."""
+
     layers: Sequence[Layer] = ()
     values: dict[str, Any] = field(default_factory=dict)
 
@@ -27,6 +29,7 @@ class Point:
         return experiment + safe_name(exact)
 
     def mark(self, experiment: Experiment) -> Experiment:
+        """Returns the experiment, renamed after this point and marked as part of a sweep."""
         if not self.values:
             return experiment
         return replace(
@@ -35,15 +38,20 @@ class Point:
 
 
 def plain(value: Any) -> str:
+    """Returns a string as it is, and any other value as JSON."""
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def parse_sweeps(sweeps: Sequence[str]) -> list[Point]:
-    """Every combination. With no sweep, that is one point that changes nothing."""
+    """Returns every combination of values.
+
+    With no sweep, that is one point that changes nothing.
+    """
     axes: dict[str, list[tuple[Layer, Any]]] = {}
     for sweep in sweeps:
         given, _, text = sweep.partition("=")
-        key, items = ".".join(part.strip() for part in given.split(".")), _split(text)
+        key = ".".join(part.strip() for part in given.split("."))
+        items = _split(text)
         if not all([*items, *key.split(".")]):
             raise InputError(
                 f"--sweep {show(sweep)}: expected KEY=V1,V2, such as adapter.r=8,64, with no space."
@@ -53,28 +61,36 @@ def parse_sweeps(sweeps: Sequence[str]) -> list[Point]:
         layers = parse_assignments([f"{key}={item}" for item in items], "--sweep")
         distinct = {plain(_leaf(layer, key)): layer for layer in layers}
         axes[key] = [(layer, _leaf(layer, key)) for layer in distinct.values()]
-    if (count := math.prod(map(len, axes.values()))) > MAX_POINTS:
+    count = math.prod(map(len, axes.values()))
+    if count > MAX_POINTS:
         raise InputError(f"--sweep: {count:,} combinations, and the limit is {MAX_POINTS:,}.")
-    # Keys in one order, so that the order of the options does not rename the results.
+    # The keys are sorted, so that the order of the options does not rename the results.
     keys = sorted(axes)
-    return [
-        Point([layer for layer, _ in chosen], dict(zip(keys, (v for _, v in chosen), strict=True)))
-        for chosen in itertools.product(*(axes[key] for key in keys))
-    ]
+    points = []
+    for chosen in itertools.product(*(axes[key] for key in keys)):
+        values = {key: value for key, (_, value) in zip(keys, chosen, strict=True)}
+        points.append(Point(layers=[layer for layer, _ in chosen], values=values))
+    return points
 
 
 def _split(text: str) -> list[str]:
-    """At the commas that lie outside JSON's strings, lists and objects."""
-    items, depth, start = [], 0, 0
+    """Splits text at the commas that lie outside JSON's strings, lists and objects."""
+    items = []
+    depth = 0
+    start = 0
     for token in _TOKENS.finditer(text):
-        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token[0], 0)
-        if token[0] == "," and depth == 0:
+        if token[0] in ("[", "{"):
+            depth += 1
+        elif token[0] in ("]", "}"):
+            depth -= 1
+        elif token[0] == "," and depth == 0:
             items.append(text[start : token.start()].strip())
             start = token.end()
     return [*items, text[start:].strip()]
 
 
 def _leaf(layer: Layer, key: str) -> Any:
+    """Returns the value that a layer holds under a dotted key."""
     value: Any = layer.values
     for part in key.split("."):
         value = value[part]

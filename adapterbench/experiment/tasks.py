@@ -35,21 +35,26 @@ def infer_task(
     tensors: Sequence[str] = (),
     takes_images: bool = False,
 ) -> Inferred | None:
-    """None where nothing speaks against the default. `base` is its config or pipeline index."""
+    """Returns the task and the reason for it, or None if nothing speaks against the default.
+
+    `base` is the base model's config, or a pipeline's index.
+    """
     if "_class_name" in base or (adapter and adapter.single_file):
         return Inferred("text-to-image", "the base is a diffusers pipeline")
-    task_type = adapter and adapter.config.get("task_type")
+    task_type = adapter.config.get("task_type") if adapter else None
     if task_type in _ONE_PASS_TYPES:
         return Inferred("forward", f"the adapter's task_type is {task_type}")
     if any(map(HEAD_WEIGHTS.search, tensors)):
         return Inferred("forward", "the adapter's weights hold a classifier's head")
     names = base.get("architectures")
-    kind = (adapter and adapter.trained_class) or (str(names[0]) if names else "")
-    generates = task_type in _GENERATING_TYPES or "AutoModelForCausalLM" in str(
-        base.get("auto_map")
-    )
-    if _ONE_PASS_CLASS.search(kind) and not generates:
-        return Inferred("forward", f"the base is a {kind}")
+    if adapter and adapter.trained_class:
+        base_class = adapter.trained_class
+    else:
+        base_class = str(names[0]) if names else ""
+    auto_map = str(base.get("auto_map"))
+    generates = task_type in _GENERATING_TYPES or "AutoModelForCausalLM" in auto_map
+    if _ONE_PASS_CLASS.search(base_class) and not generates:
+        return Inferred("forward", f"the base is a {base_class}")
     if base.get("model_type") in _SPEECH_TYPES:
         return Inferred("speech-to-text", f"the base is a {base['model_type']} model")
     if "vision_config" in base and takes_images:
