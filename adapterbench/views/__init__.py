@@ -1,1 +1,1 @@
-"""What people read: made from results alone."""
+"""Everything that people read. It is made from results alone."""

@@ -14,7 +14,7 @@ _SHOWN_OF_A_PROMPT = 100
 
 
 def match_change_text(scores: Scores) -> str:
-    """In points."""
+    """Formats the change in exact match and its interval, in percentage points."""
     if scores.exact_match_change is None or scores.exact_match_change_ci is None:
         return MISSING
     low, high = (100 * bound for bound in scores.exact_match_change_ci)
@@ -24,7 +24,7 @@ def match_change_text(scores: Scores) -> str:
 def answer_blocks(
     info: GenerationInfo, rows: Mapping[str, Scores], heading: str, reference: str | None
 ) -> Iterator[Block]:
-    """The changes in `rows` are against the reference."""
+    """Yields the table of scores and its legend. The changes in `rows` are against `reference`."""
 
     def cells(name: str, scores: Scores) -> dict[str, str]:
         changes = Scores() if name in (BASE, reference) else scores
@@ -47,11 +47,14 @@ def answer_blocks(
         "Forgetting": "Forgetting is the rise in loss on general text over the base's.",
     }
     if explained := [text for term, text in terms.items() if term in grid.headings]:
-        yield from (grid, Paragraph(" ".join(explained)))
+        yield grid
+        yield Paragraph(" ".join(explained))
 
 
 def wrong_answers(info: GenerationInfo) -> Iterator[Block]:
-    for arm, rows in info.matches.wrong.items() if info.matches else ():
+    if not info.matches:
+        return
+    for arm, rows in info.matches.wrong.items():
         if rows and arm != BASE:
             yield Heading(f"The first wrong answers of {arm}", 4, is_detail=True)
             yield Items(
@@ -64,5 +67,5 @@ def wrong_answers(info: GenerationInfo) -> Iterator[Block]:
 
 
 def _end_of(prompt: str) -> str:
-    """Prompts begin alike, with their instructions."""
+    """Shortens a prompt to its end, since prompts begin alike, with their instructions."""
     return prompt if len(prompt) <= _SHOWN_OF_A_PROMPT else f"...{prompt[-_SHOWN_OF_A_PROMPT:]}"

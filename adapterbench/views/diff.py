@@ -31,14 +31,17 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "exact_match": ("Exact match", share),
     "forgetting": ("Forgetting", partial(number, decimals=3)),
     "perplexity": ("Perplexity", partial(number, decimals=2)),
-    "kl_divergence": ("KL to base", lambda value: rough(value and round(value, 6))),
+    "kl_divergence": (
+        "KL to base",
+        lambda value: rough(None if value is None else round(value, 6)),
+    ),
     "top1_agreement": ("Top-1 agreement", share),
     "cosine_similarity": ("Cosine to base", partial(number, decimals=4)),
     "measured_joules": ("Joules", rough),
     "estimated_joules": ("Joules, estimated", rough),
 }
 _TIMES = ("base_total_time", "total_time")
-_BASE_MOVED = 1.15
+_BASE_MOVED_FACTOR = 1.15
 _IN_BOTH = ("compared", "not comparable", "too noisy")
 
 
@@ -48,13 +51,15 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
 
     yield Heading(f"From {diff.old} to {diff.new}")
     yield Paragraph(_answer(diff), "error" if diff.regressions or diff.skipped else "bold")
-    if reasons := [
+    reasons = [
         f"{change.name}, {name}: {reason}"
         for change in diff.experiments
         for name, arm in change.arms.items()
         for reason in arm.reasons
-    ]:
-        yield from (Heading("Worse in other ways than time", 4), Items(reasons))
+    ]
+    if reasons:
+        yield Heading("Worse in other ways than time", 4)
+        yield Items(reasons)
     if both := sorted(having(*_IN_BOTH), key=lambda change: not change.regression):
         yield _by_arm(
             both, ["Old", "New", "Change", "Interval", "Verdict", "Base ms", "Arm ms"], _overheads
@@ -64,10 +69,8 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         yield Heading("Work added to a step, in percent of the base's", 4)
         yield Grid.of(_counts(counted_only), left=3)
     if commands := [c.compare_command for c in both if c.compare_command]:
-        yield from (
-            Heading("To settle it, time both forms in one lockstep", 4),
-            Items(commands, may_wrap=False),
-        )
+        yield Heading("To settle it, time both forms in one lockstep", 4)
+        yield Items(commands, may_wrap=False)
         if any("_FOLDER" in command for command in commands):
             yield Paragraph("Where it says FOLDER, name a folder that holds that form.")
     if failed := having("failed"):
@@ -78,26 +81,28 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         )
     for title, changes in (("Added", having("added")), ("No longer failing", having("mended"))):
         if changes:
-            yield from (Heading(title, 4), _by_arm(changes, ["Overhead (95% interval)"], _newcomer))
+            yield Heading(title, 4)
+            yield _by_arm(changes, ["Overhead (95% interval)"], _new_overhead)
     if measured := [*both, *having("added", "mended")]:
         yield Heading("Memory, size and quality", 4)
         yield _by_arm(measured, (heading for heading, _ in _FIGURES.values()), _figures)
     for title, key in (("Not comparable, because of", "unlike"), ("What else differs", "differs")):
         if lines := _differences(both, key):
-            yield from (Heading(title, 4), Items(lines))
+            yield Heading(title, 4)
+            yield Items(lines)
     if stale := having("stale"):
         yield Heading("Not measured as the folder now is. Run these, without --set", 4)
         yield Items([", ".join(change.name for change in stale)])
     if removed := having("removed"):
-        yield from (Heading("Removed", 4), Items([", ".join(change.name for change in removed)]))
+        yield Heading("Removed", 4)
+        yield Items([", ".join(change.name for change in removed)])
     if diff.skipped:
-        yield from (
-            Heading("Cannot be read. Mend or remove these", 4),
-            Items(diff.skipped, may_wrap=False),
-        )
+        yield Heading("Cannot be read. Mend or remove these", 4)
+        yield Items(diff.skipped, may_wrap=False)
 
 
 def _answer(diff: Diff) -> str:
+    """Returns the opening sentence, which says whether anything regressed."""
     counts = Counter(change.status for change in diff.experiments)
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
     if diff.skipped:
@@ -112,6 +117,7 @@ def _answer(diff: Diff) -> str:
 
 
 def _by_counts_alone(diff: Diff) -> list[Change]:
+    """Returns the experiments whose times were not compared, but whose counts of work were."""
     untimed = (change for change in diff.experiments if change.status != "compared")
     return [change for change in untimed if any(arm.counts for arm in change.arms.values())]
 
@@ -122,10 +128,8 @@ def _counts(changes: Sequence[Change]) -> Iterator[dict[str, str]]:
             for phase, counts in groupby(arm.counts, lambda count: count.phase):
                 row = {"Experiment": change.name, "Arm": name, "Phase": phase}
                 for count in counts:
-                    old, new, heading = (
-                        *map(percent, (count.old_pct, count.new_pct)),
-                        COUNTS[count.count],
-                    )
+                    old, new = percent(count.old_pct), percent(count.new_pct)
+                    heading = COUNTS[count.count]
                     row[heading[0].upper() + heading[1:]] = new if old == new else f"{old} to {new}"
                 yield row
 
@@ -135,12 +139,13 @@ def _by_arm(
     headings: Iterable[str],
     cells: Callable[[Change, ArmChange], list[str]],
 ) -> Grid:
+    """Returns a table with a row for each arm. Only an experiment's first row names it."""
     rows = [
-        ["" if index else change.name, name, *cells(change, arm)]
+        [change.name if index == 0 else "", name, *cells(change, arm)]
         for change in changes
         for index, (name, arm) in enumerate(change.arms.items())
     ]
-    return Grid(["Experiment", "Arm", *headings], rows, 2)
+    return Grid(["Experiment", "Arm", *headings], rows, left=2)
 
 
 def _overheads(change: Change, arm: ArmChange) -> list[str]:
@@ -175,8 +180,8 @@ def _how_to_read(diff: Diff, changes: Sequence[Change]) -> Iterator[Block]:
         )
     if moved := [change.name for change in changes if _base_moved(change)]:
         yield Paragraph(
-            f"The base's own time changed by over {_BASE_MOVED - 1:.0%} in {some(moved)}. An "
-            "overhead falls when the base slows, so look at the times, and at what else differs."
+            f"The base's own time changed by over {_BASE_MOVED_FACTOR - 1:.0%} in {some(moved)}. "
+            "An overhead falls when the base slows, so look at the times, and at what else differs."
         )
     if any(change.status == "too noisy" for change in changes):
         yield Paragraph(
@@ -186,22 +191,31 @@ def _how_to_read(diff: Diff, changes: Sequence[Change]) -> Iterator[Block]:
 
 
 def _base_moved(change: Change) -> bool:
-    pairs = (arm.figures.get(_TIMES[0], (None, None)) for arm in change.arms.values())
-    ratios = (new / old for old, new in pairs if old and new)
-    return change.status == "compared" and any(max(r, 1 / r) > _BASE_MOVED for r in ratios)
+    """Checks whether the base's own time rose or fell by more than `_BASE_MOVED_FACTOR`."""
+    if change.status != "compared":
+        return False
+    times = (arm.figures.get("base_total_time", (None, None)) for arm in change.arms.values())
+    ratios = (new / old for old, new in times if old and new)
+    return any(max(ratio, 1 / ratio) > _BASE_MOVED_FACTOR for ratio in ratios)
 
 
-def _newcomer(change: Change, arm: ArmChange) -> list[str]:
+def _new_overhead(change: Change, arm: ArmChange) -> list[str]:
     return [with_interval(arm.new_pct, arm.new_ci_pct)]
 
 
 def _figures(change: Change, arm: ArmChange) -> list[str]:
-    pairs = (map(write, arm.figures.get(key, (None, None))) for key, (_, write) in _FIGURES.items())
-    return [new if old == new or arm.old_pct is None else f"{old} to {new}" for old, new in pairs]
+    cells = []
+    for key, (_, write) in _FIGURES.items():
+        old, new = map(write, arm.figures.get(key, (None, None)))
+        cells.append(new if old == new or arm.old_pct is None else f"{old} to {new}")
+    return cells
 
 
 def _differences(changes: Sequence[Change], key: str) -> list[str]:
-    """A new package or machine is said once, not for each experiment."""
+    """Returns a line for each difference in the field `key`, with the experiments that have it.
+
+    So a new package or machine is mentioned once, and not for each experiment.
+    """
     owners: dict[str, list[str]] = {}
     for change in changes:
         for difference in getattr(change, key):
@@ -212,11 +226,13 @@ def _differences(changes: Sequence[Change], key: str) -> list[str]:
 def _sentence(difference: Mismatch) -> str:
     if difference.kind == "prompts":
         return "prompts: they are not the same"
-    old, new = (show(value, 60) for value in (difference.old, difference.new))
+    old = show(difference.old, limit=60)
+    new = show(difference.new, limit=60)
     return f"{difference.kind}: {difference.key} {old} to {new}"
 
 
-def _whose(names: Sequence[str], everyone: int) -> str:
-    if len(names) == everyone:
-        return " (all)" if everyone > 1 else ""
+def _whose(names: Sequence[str], total: int) -> str:
+    """Returns a suffix that says which of the `total` experiments have a difference."""
+    if len(names) == total:
+        return " (all)" if total > 1 else ""
     return f" ({some(names)})"

@@ -34,7 +34,7 @@ class Paragraph:
 class Items:
     items: Sequence[str]
     may_wrap: bool = True
-    """Not an error or a command, which people search for or copy whole."""
+    """False for errors and commands, which people search for or copy whole."""
 
 
 @dataclass(frozen=True)
@@ -63,18 +63,17 @@ class Grid:
 
     @classmethod
     def of(cls, given: Iterable[Mapping[str, str | Cell]], left: int = 1) -> "Grid":
-        """From rows that name their columns."""
+        """Builds a table from rows that map headings to cells, and drops its empty columns."""
         rows = list(given)
         headings = list(dict.fromkeys(key for row in rows for key in row))
-        return cls(
-            headings, [[row.get(k, MISSING) for k in headings] for row in rows], left
-        ).trimmed()
+        cells = [[row.get(heading, MISSING) for heading in headings] for row in rows]
+        return cls(headings, cells, left).trimmed()
 
     def cells(self) -> list[list[Cell]]:
         return [[Cell(c) if isinstance(c, str) else c for c in row] for row in self.rows]
 
     def trimmed(self) -> "Grid":
-        """Without the columns that hold nothing."""
+        """Returns the table without its empty columns. The first `left` columns always stay."""
         kept = [
             index
             for index in range(len(self.headings))
@@ -86,16 +85,16 @@ class Grid:
 
 @dataclass(frozen=True)
 class Charts:
-    """Only a page shows them, so they are not drawn until it asks."""
+    """Charts that are drawn only on demand, since only the HTML page shows them."""
 
     draw: Callable[[], Iterable[Figure]]
     draw_narrow: Callable[[], str] | None = None
-    """A form of its one chart for a phone."""
+    """Draws a narrow version for phones, where the block has only one chart."""
 
 
 @dataclass(frozen=True)
 class Fold:
-    """Closed on a page until it is clicked."""
+    """Blocks that the page hides until their summary is clicked."""
 
     summary: str
     blocks: Sequence["Block"]
@@ -105,9 +104,11 @@ Block = Heading | Paragraph | Items | Grid | Charts | Fold
 
 
 def without_detail(blocks: Iterable[Block]) -> Iterator[Block]:
+    """Leaves out each section whose heading is marked `is_detail`."""
     hidden = False
     for block in blocks:
-        hidden = block.is_detail if isinstance(block, Heading) else hidden
+        if isinstance(block, Heading):
+            hidden = block.is_detail
         if not hidden:
             yield block
 

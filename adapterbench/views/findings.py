@@ -31,30 +31,34 @@ _SUBJECTS = {
     "control": "The control",
     "unquantized": "The unquantized model",
 }
+# Outputs that count as unchanged but are further apart than this are equal only within rounding.
+_NEGLIGIBLE_LOGIT_DIFFERENCE = 1e-4
 
 
 def about_arm(name: str, result: Result) -> Iterator[str]:
-    """The answer comes first."""
+    """Yields the sentences that describe an arm, with the main finding first."""
     info = result.generation_info
-    if (arm := info.arms[name]).skipped:
+    arm = info.arms[name]
+    if arm.skipped:
         yield f"No {name} arm: {arm.skipped.rstrip('.')}."
     if arm.overhead_pct is None:
         return
     quality = (info.quality or {}).get(name)
-    is_damaged = quality and quality.against_adapter and quality.against_adapter.unchanged is False
+    against_adapter = quality.against_adapter if quality else None
+    is_damaged = against_adapter is not None and against_adapter.unchanged is False
     if is_damaged:
         yield f"{grids.spoken(name)}, its output changes. {_output(name, info)}"
     yield _time(name, arm, info)
     if arm.verdict in ("slower", "faster") and _does_the_bases_work(arm, info):
         yield "It runs the same operators as the base, so that is probably chance."
     if name == leading_arm(result)[0]:
-        if len(phases := arm.phases) > 1:
-            parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in phases.items())
+        if len(arm.phases) > 1:
+            parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in arm.phases.items())
             yield f"{grids.spoken(parts)}."
         yield from _memory(name, result)
     if not is_damaged and (output := _output(name, info)):
         yield output
-    if quality and not (quality.against_adapter and quality.against_adapter.unchanged):
+    if quality and not (against_adapter and against_adapter.unchanged):
         yield from _scores(quality, examples_in(info))
 
 
@@ -75,15 +79,19 @@ def _scores(scores: Scores, examples: int) -> Iterator[str]:
 
 
 def next_step(result: Result) -> str | None:
-    info, folder = result.generation_info, result.run_info.folder
+    """Returns advice on what to do after this run, if there is any."""
+    info = result.generation_info
+    folder = result.run_info.folder
     arm = info.arms.get(info.subject or "", ArmResult())
     if arm.verdict == "unsure":
         return "Next: for a tighter interval, raise time_budget_s."
     if arm.verdict != "slower":
         return None
-    merged = ((n, a) for n, a in info.arms.items() if a.variant_of and _costs_nothing(a, info))
-    for name, _ in merged:
-        drift = (quality := (info.quality or {}).get(name)) and quality.against_adapter
+    for name, variant in info.arms.items():
+        if not (variant.variant_of and _costs_nothing(variant, info)):
+            continue
+        quality = (info.quality or {}).get(name)
+        drift = quality.against_adapter if quality else None
         if not (drift and drift.unchanged is False):
             return "Next: to lose the overhead, deploy it merged: model.merge_and_unload()."
     engine = settings_of(result)["engine"]
@@ -95,6 +103,7 @@ def next_step(result: Result) -> str | None:
 
 
 def _does_the_bases_work(arm: ArmResult, info: GenerationInfo) -> bool:
+    """Checks whether a variant, such as a merged adapter, runs the same operators as the base."""
     return bool(arm.variant_of and arm.counts and arm.counts == info.arms[BASE].counts)
 
 
@@ -103,7 +112,8 @@ def _costs_nothing(arm: ArmResult, info: GenerationInfo) -> bool:
 
 
 def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
-    subject, value = _SUBJECTS.get(name, name), arm.overhead_pct or 0.0
+    subject = _SUBJECTS.get(name, name)
+    value = arm.overhead_pct or 0.0
     if arm.overhead_ci_pct is None:
         return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
     if arm.verdict == "unsure" and not _does_the_bases_work(arm, info):
@@ -119,9 +129,12 @@ def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
 
 
 def _memory(name: str, result: Result) -> Iterator[str]:
-    arm, size = result.generation_info.arms[name], result.meta_info.model_size.adapter_size_mb
-    trained = "trained " * bool(arm.adapter and arm.adapter.weights == "trained")
-    sentences = [f"Its {trained}weights take {number(size, 2)} MiB."] * bool(size and arm.adapter)
+    arm = result.generation_info.arms[name]
+    size = result.meta_info.model_size.adapter_size_mb
+    sentences = []
+    if size and arm.adapter:
+        weights = "trained weights" if arm.adapter.weights == "trained" else "weights"
+        sentences.append(f"Its {weights} take {number(size, 2)} MiB.")
     if found := memory_over_base(result, name):
         extra = f"{abs(found.extra):,.0f} {'more' if found.extra > 0 else 'less'} than the base's"
         against = extra if found.is_clear else "about the base's"
@@ -131,27 +144,30 @@ def _memory(name: str, result: Result) -> Iterator[str]:
 
 
 def _output(name: str, info: GenerationInfo) -> str | None:
+    """Returns what to say of the arm's output, against the unmerged adapter's or the base's."""
     if (quality := (info.quality or {}).get(name)) is None:
         return None
-    difference, other = (
-        (quality.against_adapter, "unmerged") if quality.against_adapter else (quality, "base")
-    )
+    difference = quality.against_adapter or quality
+    other = "unmerged" if quality.against_adapter else "base"
     if difference.unchanged is False and difference.top1_agreement is None:
-        distance = rough(100 * (difference.relative_difference or 0))
+        relative_difference = difference.relative_difference or 0
+        distance = rough(100 * relative_difference)
         return f"Its {quality.compared} differ from the {other} model's by {distance}%."
     if difference.unchanged is False:
-        agreement, what = share(difference.top1_agreement), quality.compared.removesuffix("s")
-        adapter = info.arms[name].adapter
-        untrained = " It is untrained, so that says nothing of the method."
-        fresh = bool(adapter and adapter.weights == "fresh")
+        agreement = share(difference.top1_agreement)
+        what = quality.compared.removesuffix("s")
         text = f"It predicts the same {what} as the {other} model {agreement} of the time."
-        return text + untrained * fresh
+        adapter = info.arms[name].adapter
+        if adapter and adapter.weights == "fresh":
+            text += " It is untrained, so that says nothing of the method."
+        return text
     if difference.unchanged is None and difference.is_finite:
         return (
             f"Its output is close to the {other} model's. To tell whether the rest is only "
             "rounding, run it with --set dtype=float32."
         )
-    if difference.unchanged and (difference.mean_logit_difference or 0) > 1e-4:
+    logit_difference = difference.mean_logit_difference or 0
+    if difference.unchanged and logit_difference > _NEGLIGIBLE_LOGIT_DIFFERENCE:
         return f"Its output equals the {other} model's, within the rounding of its dtype."
     if difference.unchanged and name == info.subject:
         adapter = info.arms[name].adapter

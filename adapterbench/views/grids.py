@@ -17,11 +17,15 @@ from adapterbench.views.text import (
 
 
 def spoken(name: str) -> str:
+    """Turns an identifier into words for a heading: "kv_cache" becomes "KV cache"."""
     return name.replace("_", " ").capitalize().replace("Kv ", "KV ")
 
 
 def speeds(arm: ArmFigures) -> dict[str, str]:
-    """By heading. The phases that yield tokens show as the first token and the next."""
+    """Returns an arm's latencies and throughputs, by column heading.
+
+    Prefill and decode are shown as the times to the first token and to the next.
+    """
     early = {n: phase for n, phase in arm.phases.items() if n not in (PREFILL, DECODE)}
     return {
         **{f"{spoken(name)} ms": milliseconds(phase.time) for name, phase in early.items()},
@@ -35,8 +39,10 @@ def speeds(arm: ArmFigures) -> dict[str, str]:
 
 
 def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
+    """Returns a row for each category and arm, or a shorter table for the arm that `only` names."""
     rows: list[dict[str, str]] = []
-    for category, base in info.arms[BASE].by_category.items() if BASE in info.arms else ():
+    base_by_category = info.arms[BASE].by_category if BASE in info.arms else {}
+    for category, base in base_by_category.items():
         arms = {name: arm.by_category.get(category) for name, arm in info.arms.items()}
         timed = {name: arm for name, arm in arms.items() if name != BASE and arm and arm.total_time}
         rows += (
@@ -57,7 +63,7 @@ def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
             for name, arm in timed.items()
             if only in (None, name)
         )
-    return Grid.of(rows, 1 if only else 2)
+    return Grid.of(rows, left=1 if only else 2)
 
 
 def by_arm(info: GenerationInfo) -> Grid:
@@ -137,9 +143,10 @@ def _energy_heading(what: str, info: GenerationInfo) -> str:
 
 
 def _large(value: float | None) -> str:
+    """Formats a number that may be large: whole from 100 up, and to three digits below that."""
     return number(value) if value and value >= 100 else rough(value)
 
 
 def arm_label(name: str) -> str:
-    """Beside "merged", the adapter's own arm reads better as "unmerged"."""
+    """Returns the name to show for an arm. Beside "merged", the adapter's reads as "unmerged"."""
     return {ADAPTER: "unmerged"}.get(name, name)

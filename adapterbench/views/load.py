@@ -33,8 +33,13 @@ WITH_CLIENTS = (
     "time_between_tokens_p99",
     "tokens_per_second",
 )
-AT_A_RATE = ("time_to_first_token", "time_to_first_token_p90", *WITH_CLIENTS[1:3])
-_MEANS = WITH_CLIENTS[:2]
+AT_A_RATE = (
+    "time_to_first_token",
+    "time_to_first_token_p90",
+    "time_between_tokens",
+    "time_between_tokens_p99",
+)
+_MEANS = ("time_to_first_token", "time_between_tokens")
 _SPOKEN = {BASE: "the base", ADAPTER: "one adapter", LORA_OFF: "LoRA off"}
 
 
@@ -44,6 +49,7 @@ def target_of(result: Result) -> LatencyTarget | None:
 
 
 def answers(result: Result) -> Iterator[Paragraph]:
+    """Yields the main findings: the highest rates on target, and what enabling LoRA costs."""
     if result.highest_rates and (target := target_of(result)):
         *others, last = map(_highest, result.highest_rates)
         rates = f"{', '.join(others)} and {last}" if others else last
@@ -58,12 +64,14 @@ def answers(result: Result) -> Iterator[Paragraph]:
 def tables(rows: Sequence[UnderLoad], detailed: bool) -> Iterator[Block]:
     if with_clients := [row for row in rows if row.clients]:
         about = "Under load: the base's figures, and each arm's change with its 95% interval."
-        yield from (Paragraph(about), _by_clients(with_clients))
+        yield Paragraph(about)
+        yield _by_clients(with_clients)
     at_a_rate = [row for row in rows if row.request_rate and not row.ended]
     if at_a_rate:
         yield Paragraph("At each rate, in requests a second. Times are from arrival, in ms.")
         yield _by_rate(at_a_rate, detailed)
-    if (changes := _changes(at_a_rate, tuple(FIGURES) if detailed else _MEANS)).rows:
+    changes = _changes(at_a_rate, tuple(FIGURES) if detailed else _MEANS)
+    if changes.rows:
         yield Paragraph("Each arm's change against the base, with its 95% interval.")
         yield changes
     for place, row in enumerate(row for row in rows if row.ended):
@@ -72,6 +80,7 @@ def tables(rows: Sequence[UnderLoad], detailed: bool) -> Iterator[Block]:
 
 
 def _highest(found: HighestRate) -> str:
+    """Returns a phrase for the highest rate at which an arm held the latency target."""
     low, high = found.range
     mix = f"the mix of {found.adapters}" if found.adapters > 1 else found.arm
     arm = _SPOKEN.get(found.arm, mix)
@@ -108,7 +117,8 @@ def _by_clients(rows: Sequence[UnderLoad]) -> Grid:
     def cell(row: UnderLoad, key: str) -> str:
         if row.arm != BASE:
             return _change(row[key])
-        return _value(row, key) + (" ms" if row[key] and key.startswith("time") else "")
+        unit = " ms" if row[key] and key.startswith("time") else ""
+        return _value(row, key) + unit
 
     def cells(row: UnderLoad) -> dict[str, str]:
         figures = {FIGURES[key]: cell(row, key) for key in WITH_CLIENTS}
@@ -139,6 +149,7 @@ def _changes(rows: Sequence[UnderLoad], keys: Sequence[str]) -> Grid:
 
 
 def _named(row: UnderLoad) -> dict[str, str]:
+    """Returns the cells that name a row: its rate and its arm."""
     return {"Rate": f"{row.request_rate:g}", "Arm": row.arm}
 
 

@@ -7,8 +7,10 @@ from html import escape
 from adapterbench.views.document import Block, Charts, Fold, Heading, Items, Paragraph, one_line
 from adapterbench.views.text import MISSING
 
-# What no Markdown renderer gives a meaning to. GitHub also links addresses, users and issues.
+# This matches text whose characters no Markdown renderer gives a meaning to. That excludes those
+# with which GitHub links addresses, users and issues.
 _INERT = re.compile(r"""(?:[^\W_]|[ ,;+%()=/'"±.-]|(?<=[^\W_])_(?=[^\W_])|:(?= |$))*""")
+# This finds where such characters still have a meaning: in links, indents, lists and rules.
 _ACTIVE = re.compile(r"www\.|\bGH-\d|^\s|^[-+=](?:[\s=-]|$)|^\d+[.)](?:\s|$)", re.IGNORECASE)
 
 
@@ -17,7 +19,7 @@ def markdown(blocks: Iterable[Block]) -> str:
 
 
 def literal(text: str) -> str:
-    """Markdown that shows `text` as it is."""
+    """Returns Markdown that shows `text` as it is, in a code span if necessary."""
     text = one_line(text)
     if _INERT.fullmatch(text) and not _ACTIVE.search(text):
         return text
@@ -41,7 +43,8 @@ def _markdown(block: Block) -> str:
             )
     grid = block.trimmed()
     rule = ["---" if index < grid.left else "--:" for index in range(len(grid.headings))]
-    headings, *rows = ([_cell(str(cell)) for cell in row] for row in (grid.headings, *grid.rows))
+    headings = [_cell(str(heading)) for heading in grid.headings]
+    rows = [[_cell(str(cell)) for cell in row] for row in grid.rows]
     return "\n".join(f"| {' | '.join(row)} |" for row in (headings, rule, *rows))
 
 

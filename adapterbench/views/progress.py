@@ -43,7 +43,7 @@ _PLAIN_EVERY_S = 15
 
 
 class ProgressView:
-    """One line that is redrawn on a terminal, and plain lines anywhere else."""
+    """Shows progress as one line that is redrawn on a terminal, and as plain lines elsewhere."""
 
     def __init__(
         self,
@@ -54,12 +54,20 @@ class ProgressView:
         clock: Callable[[], float] = time.monotonic,
         budget: float | None = None,
     ) -> None:
-        """Until the timing begins, its `budget` or its first round is most of the time left."""
+        """Takes the timing's `budget` in seconds, to estimate the time left.
+
+        Until the timing begins, most of the time left is that budget, or the first round if that is
+        longer.
+        """
         self._budget = budget or 0.0
         self._timing_s: float | None = None
-        self._screen, self._name, self._clock = screen, printable(name), clock
-        self._stage, self._stages = "", {**_STAGES, **(stages or {})}
-        self._stage_began = self._printed = 0.0
+        self._screen = screen
+        self._name = printable(name)
+        self._clock = clock
+        self._stages = {**_STAGES, **(stages or {})}
+        self._stage = ""
+        self._stage_began = 0.0
+        self._printed_at = 0.0
         self._live = None
         if screen.is_terminal and not screen.is_dumb_terminal and not plain:
             self._live = Live(console=screen, auto_refresh=False, transient=True)
@@ -70,7 +78,8 @@ class ProgressView:
     ) -> "ProgressView":
         # A group's time depends on how slow its members are.
         budget = None if experiment.members else experiment.settings.time_budget_s
-        budget = budget and budget * experiment.budget_factor(len(experiment.arms))
+        if budget:
+            budget *= experiment.budget_factor(len(experiment.arms))
         return cls(console(stderr=True), experiment.name, plain, stages, budget=budget)
 
     def __enter__(self) -> "ProgressView":
@@ -89,34 +98,41 @@ class ProgressView:
             if isinstance(event, Progress):
                 self._draw(event)
             elif isinstance(event, Forecast):
-                self._timing_s, self._printed = max(self._budget, event.round_s), -math.inf
+                self._timing_s = max(self._budget, event.round_s)
+                # The next plain line holds the new estimate, so it is printed at once.
+                self._printed_at = -math.inf
             elif isinstance(event, Finished):
                 self._screen.print(printable(event.text), soft_wrap=True)
             elif isinstance(event, Note) and self._stage in ("", "waiting"):
-                # What the files alone reveal is said before the minutes of a run.
+                # Warnings that come from the files alone are shown before the long run begins.
                 line = printable(f"{event.member or self._name}: Warning: {event.text}")
                 self._screen.print(line, style="yellow", soft_wrap=True)
 
     def _draw(self, event: Progress) -> None:
-        now, left = self._clock(), event.seconds_left
-        if changed := event.stage != self._stage:
-            self._stage, self._stage_began = event.stage, now
+        now = self._clock()
+        left = event.seconds_left
+        is_new_stage = event.stage != self._stage
+        if is_new_stage:
+            self._stage = event.stage
+            self._stage_began = now
         if self._timing_s and event.stage == "timing":
-            left, self._timing_s = max(left or 0, self._timing_s), None
+            left = max(left or 0, self._timing_s)
+            self._timing_s = None
         elif self._timing_s:
             left = self._timing_s + (left or 0)
         name = printable(event.about or self._name)
         line = f"{name}: {self._stages.get(event.stage, event.stage)}"
         if left is not None:
-            line += f", about {f'{left:.0f} s' if left < 120 else f'{left / 60:.0f} min'} left"
+            duration = f"{left:.0f} s" if left < 120 else f"{left / 60:.0f} min"
+            line += f", about {duration} left"
         if self._live:
             row = Table.grid(padding=(0, 1))
             spent = now - self._stage_began
             bar = "" if left is None else ProgressBar(spent + left + 1e-9, spent, width=20)
             row.add_row(line, bar)
             self._live.update(row, refresh=True)
-        elif changed or now - self._printed >= _PLAIN_EVERY_S:
-            self._printed = now
+        elif is_new_stage or now - self._printed_at >= _PLAIN_EVERY_S:
+            self._printed_at = now
             self._screen.print(line, soft_wrap=True)
 
 

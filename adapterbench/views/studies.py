@@ -11,19 +11,21 @@ from adapterbench.views.document import Block, Figure, Paragraph
 @dataclass(frozen=True)
 class StudyView:
     title: str = "{}"
-    """Takes the experiment's name."""
+    """A format string, which is filled with the experiment's name."""
     describe: Callable[[Result], list[Block]] = lambda result: []
     charts: str | None = None
-    """As "module:function", since only the page needs the chart libraries."""
+    """Names a function as "module:function", since only the page needs the chart libraries."""
     conclusion: Callable[[Result], str | None] = lambda result: None
-    """What to do. It opens the screen, and the section of a report."""
+    """Returns the study's advice, which comes first on the screen and in its report section."""
 
     has_own_times: bool = False
-    """Its figures are all in its section, and none in `generation_info`."""
+    """Whether all the study's figures are in its own section, and none in `generation_info`."""
 
     def blocks(self, result: Result) -> list[Block]:
-        lead = self.conclusion(result)
-        return [*([Paragraph(lead, "bold")] if lead else []), *self.describe(result)]
+        blocks: list[Block] = []
+        if conclusion := self.conclusion(result):
+            blocks.append(Paragraph(conclusion, "bold"))
+        return blocks + self.describe(result)
 
     def heading(self, result: Result) -> str:
         return self.title.format(result.run_info.experiment_name)

@@ -17,8 +17,10 @@ from adapterbench.views.text import counted, number, some, with_interval
 
 
 def status_of(outcome: Outcome) -> str:
+    if outcome.cached:
+        return "cached"
     status = outcome.result.run_info.status
-    return "cached" if outcome.cached else "ran" if status == "success" else status.value
+    return "ran" if status == "success" else status.value
 
 
 def one_line(outcome: Outcome) -> str:
@@ -43,9 +45,11 @@ def describe_suite(
     if counts["not run"] or counts["cancelled"]:
         lines.append("The same command, without --force, resumes.")
     yield Paragraph(" ".join(lines), "bold")
-    errors = {r.run_info.experiment_name or "": e for r in results if (e := r.run_info.error)}
+    runs = [result.run_info for result in results]
+    errors = {run.experiment_name or "": run.error for run in runs if run.error}
     if problems := [f"{name}: {error}" for name, error in {**errors, **refused}.items()]:
-        yield from (Heading("Errors"), Items(problems, may_wrap=False))
+        yield Heading("Errors")
+        yield Items(problems, may_wrap=False)
     warned: dict[str, list[str]] = {}
     for run in (outcome.result.run_info for outcome in outcomes if not outcome.cached):
         for warning in run.warnings:
@@ -61,20 +65,22 @@ def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
     results = [outcome.result for outcome in outcomes]
     sweeps = [sweep for result in results if (sweep := result.run_info.sweep)]
     one_experiment = len({sweep.experiment for sweep in sweeps}) == 1
-    costs, speeds, left = [], [], 1
+    costs = []
+    speeds = []
+    left = 1
     for outcome, result in zip(outcomes, results, strict=True):
         run = result.run_info
-        which = {"Experiment": run.sweep.experiment if run.sweep else run.experiment_name or ""}
+        labels = {"Experiment": run.sweep.experiment if run.sweep else run.experiment_name or ""}
         if run.sweep:
             point = {key: plain(value) for key, value in run.sweep.point.items()}
-            which = point if one_experiment else which | point
-        left = len(which)
-        costs.append(which | {"Status": status_of(outcome)})
+            labels = point if one_experiment else labels | point
+        left = len(labels)
+        costs.append(labels | {"Status": status_of(outcome)})
         if run.status == "success":
             costs[-1] |= {
                 arm.title(): with_interval(*pct) for arm, pct in overheads(result).items()
             }
-            speeds.append(which | _speed(result))
+            speeds.append(labels | _speed(result))
     yield Grid.of(costs, left + 1)
     # A sweep may change the work itself, so it also shows what that takes.
     if sweeps and speeds:
@@ -85,10 +91,11 @@ def _speed(result: Result) -> dict[str, str]:
     info = result.generation_info
     arm = info.arms.get(info.subject or BASE) or info.arms.get(BASE) or ArmResult()
     loaded = [log for log in info.memory.memory_logs if log.stage.endswith("model_loaded")]
+    loaded_mb = None
+    if loaded:
+        loaded_mb = loaded[-1].accelerator_allocated_mb or loaded[-1].ram_mb
     return grids.speeds(arm) | {
         "Adapter MiB": number(result.meta_info.model_size.adapter_size_mb, 2),
-        "Loaded MiB": number(
-            loaded[-1].accelerator_allocated_mb or loaded[-1].ram_mb if loaded else None
-        ),
+        "Loaded MiB": number(loaded_mb),
         "Peak MiB": number(arm.peak_accelerator_memory_mb or arm.peak_ram_memory_mb),
     }

@@ -26,7 +26,7 @@ from adapterbench.views.text import (
     some,
 )
 
-_STOPS = {
+_STOP_REASONS = {
     "time_budget_s": "until time_budget_s was spent",
     "num_inference_runs": "all that num_inference_runs asks for",
     "precision_pct": "until precision_pct was reached",
@@ -36,7 +36,8 @@ _STOPS = {
 def summary_text(
     name: str, result: Result, study: StudyView, detailed: bool = False, width: int = WIDTH
 ) -> str:
-    screen = console(buffer := io.StringIO())
+    buffer = io.StringIO()
+    screen = console(buffer)
     screen.width = width
     show(screen, summary(name, result, study, detailed))
     return buffer.getvalue()
@@ -55,7 +56,7 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
         yield Paragraph(conclusion, "bold")
     yield from load.answers(result)
     if run.command == "run":
-        yield from _together(_findings(result))
+        yield from _without_gaps(_findings(result))
         if timed:
             yield from (grid for grid in _tables(result, detailed) if grid.rows)
         if detailed:
@@ -70,10 +71,11 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
     closing += [Paragraph(f"Warning: {warning}", "warning") for warning in run.warnings]
     if run.command == "run" and timed and (advice := next_step(result)):
         closing.append(Paragraph(advice))
-    yield from _together(closing)
+    yield from _without_gaps(closing)
 
 
-def _together(paragraphs: Iterable[Paragraph]) -> Iterator[Paragraph]:
+def _without_gaps(paragraphs: Iterable[Paragraph]) -> Iterator[Paragraph]:
+    """Returns the paragraphs, set to follow one another with no empty line between them."""
     return (replace(each, tight=place > 0) for place, each in enumerate(paragraphs))
 
 
@@ -117,13 +119,14 @@ def _heading(name: str, result: Result) -> str:
 
 def _caveats(info: GenerationInfo) -> Iterator[str]:
     compiled = [
-        f"{name} {c.time:.0f} s with {c.graph_breaks} graph breaks"
+        f"{name} {arm.compile.time:.0f} s with {arm.compile.graph_breaks} graph breaks"
         for name, arm in info.arms.items()
-        if (c := arm.compile)
+        if arm.compile
     ]
     if compiled:
         yield f"Compile: {', '.join(compiled)}; not in the times above"
-    if (energy := info.energy) and energy.source:
+    energy = info.energy
+    if energy and energy.source:
         how = "estimated from load, not measured" if energy.source == "estimated" else "measured"
         yield f"Energy:  {how}, in {energy.rounds} rounds. {energy.reason or ''}".strip()
 
@@ -141,14 +144,18 @@ def _footer(result: Result) -> Iterator[str]:
             f"{number(size.adapter_size_mb, 2)} MiB{weights}"
         )
     if sampling := info.sampling:
-        why = f", {_STOPS[sampling.stopped_by]}" if sampling.stopped_by in _STOPS else ""
+        why = (
+            f", {_STOP_REASONS[sampling.stopped_by]}"
+            if sampling.stopped_by in _STOP_REASONS
+            else ""
+        )
         count = counted(sampling.generations, "generation" if info.unit == "tokens" else "run")
         yield f"Timed:   {count} in {sampling.timed_s:.1f} s{why}"
         if sampling.undisturbed is not None:
             yield f"Counted: the {sampling.undisturbed:.0%} of the slices that nothing disturbed"
         if sampling.shared_with:
             yield f"Group:   in one lockstep with {some(sampling.shared_with)}"
-        runs = sampling.between_runs and sampling.between_runs.processes
+        runs = sampling.between_runs.processes if sampling.between_runs else None
         how = f"measured over {runs} runs" if runs else "assumed until calibrated"
         yield (
             f"Intervals cover this run's noise and the scatter between runs, which is {how}. They "

@@ -21,6 +21,8 @@ from adapterbench.views.document import (
 from adapterbench.views.text import MISSING, printable, wrapped
 
 _STYLES = {"bold": "bold", "warning": "yellow", "error": "bold red"}
+_COLUMN_GAP = 2
+_UNLIMITED_WIDTH = 1000
 
 
 def show(screen: Console, blocks: Iterable[Block]) -> None:
@@ -46,26 +48,32 @@ def show(screen: Console, blocks: Iterable[Block]) -> None:
                     wrapped(lines, screen.width, "  ") if may_wrap else lines, soft_wrap=True
                 )
             case Grid():
-                for index, part in enumerate(_narrowed(block.trimmed(), screen.width)):
-                    screen.print(end="\n" * bool(index))
+                for index, part in enumerate(_split_to_fit(block.trimmed(), screen.width)):
+                    screen.print(end="\n" if index > 0 else "")
                     _show_grid(screen, part)
         previous = block
 
 
-def _narrowed(grid: Grid, width: int) -> Iterator[Grid]:
-    """A table that is too wide goes on below, where each row that has more is named again."""
+def _split_to_fit(grid: Grid, width: int) -> Iterator[Grid]:
+    """Splits a table that is too wide into several, to be shown one below the other.
+
+    Each later table repeats the columns that name a row, and leaves out the rows that have nothing
+    in it.
+    """
     columns = list(zip(grid.headings, *grid.rows, strict=True))
-    widths = [2 + max(cell_len(one_line(cell)) for cell in column) for column in columns]
-    names = list(range(min(grid.left, len(columns))))
-    parts = [names.copy()]
-    for index in range(len(names), len(columns)):
-        if len(parts[-1]) > len(names) and sum(widths[i] for i in (*parts[-1], index)) > width + 2:
-            parts.append(names.copy())
+    widths = [_COLUMN_GAP + max(cell_len(one_line(cell)) for cell in column) for column in columns]
+    name_columns = list(range(min(grid.left, len(columns))))
+    parts = [name_columns.copy()]
+    for index in range(len(name_columns), len(columns)):
+        has_figures = len(parts[-1]) > len(name_columns)
+        needed_width = sum(widths[i] for i in parts[-1]) + widths[index] - _COLUMN_GAP
+        if has_figures and needed_width > width:
+            parts.append(name_columns.copy())
         parts[-1].append(index)
     for part in parts:
         rows = [[row[index] for index in part] for row in grid.rows]
         if part is not parts[0]:
-            rows = [row for row in rows if set(map(str, row[len(names) :])) - {"", MISSING}]
+            rows = [row for row in rows if set(map(str, row[len(name_columns) :])) - {"", MISSING}]
         yield Grid([grid.headings[index] for index in part], rows, grid.left)
 
 
@@ -78,6 +86,6 @@ def _show_grid(screen: Console, grid: Grid) -> None:
         table.add_row(*map(one_line, row))
     # In a file or a pipe, a folded name could not be searched for.
     width = screen.width
-    screen.width = width if screen.is_terminal else 1000
+    screen.width = width if screen.is_terminal else _UNLIMITED_WIDTH
     screen.print(table)
     screen.width = width

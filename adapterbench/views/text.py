@@ -14,10 +14,11 @@ from adapterbench.stats.estimate import Interval
 
 MISSING = "-"
 WIDTH = 80
+_MOST_NAMES = 3
 
 
 def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
-    """Prints strings as they are: names and errors may hold anything, markup included."""
+    """Returns a console that prints strings as they are, since names and errors may hold markup."""
     plain: dict[str, Any] = {"markup": False, "emoji": False, "highlight": False}
     # In a notebook, rich would draw into the cell whatever file it was given.
     screen = Console(file=file, stderr=stderr, force_jupyter=False, **plain)
@@ -27,7 +28,10 @@ def console(file: IO[str] | None = None, stderr: bool = False) -> Console:
 
 
 def wrapped(text: str, width: int, hanging: str = "") -> str:
-    """Later lines are indented like the first, and by `hanging` more. No word or path is split."""
+    """Wraps each line of the text, without splitting a word or a path.
+
+    Continuation lines are indented like the line that they continue, and by `hanging` more.
+    """
     return "\n".join(
         textwrap.fill(
             line,
@@ -47,22 +51,25 @@ def say(line: str, style: str = "", stderr: bool = False) -> None:
 
 
 def printable(text: str) -> str:
-    """Without control characters, with which a stranger's text could drive the terminal.
+    """Replaces control characters, with which untrusted text could drive the terminal, by "?".
 
-    Nor with those that XML forbids, which no chart could hold.
+    It also replaces the characters that XML forbids, since no chart could hold them.
     """
     return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff\ufffe\uffff]", "?", text)
 
 
 def percent(value: float | None) -> str:
+    """Formats a change that is already in percent, with its sign: 2.5 becomes "+2.5%"."""
     return MISSING if value is None else f"{value:+z.1f}%"
 
 
 def share(value: float | None) -> str:
+    """Formats a fraction as a percentage: 0.25 becomes "25.0%"."""
     return MISSING if value is None else f"{value:.1%}"
 
 
 def rough(value: float | None) -> str:
+    """Formats a number to three significant digits."""
     return MISSING if value is None else f"{value:.3g}"
 
 
@@ -87,18 +94,30 @@ def loss_change_text(figures: Scores) -> str:
 
 
 def some(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+    """Lists the first few names, and says how many more there are."""
+    listed = ", ".join(names[:_MOST_NAMES])
+    if len(names) > _MOST_NAMES:
+        return f"{listed} and {len(names) - _MOST_NAMES} more"
+    return listed
 
 
 def counted(count: int, noun: str) -> str:
+    """Returns a count with its noun, such as "1 step" or "2 steps"."""
     return f"{count:,} {noun}{'s' if count != 1 else ''}"
 
 
 def milliseconds(seconds: float | None) -> str:
     if seconds is None:
         return MISSING
-    # Four digits, so that two times agree with the overhead printed beside them.
-    decimals = 0 if seconds >= 1 else 1 if seconds >= 0.1 else 2 if seconds >= 0.01 else 3
+    # A time has four digits, so that two times agree with the overhead printed beside them.
+    if seconds >= 1:
+        decimals = 0
+    elif seconds >= 0.1:
+        decimals = 1
+    elif seconds >= 0.01:
+        decimals = 2
+    else:
+        decimals = 3
     return f"{seconds * 1000:.{decimals}f}"
 
 
@@ -107,10 +126,12 @@ def number(value: float | None, decimals: int = 0) -> str:
 
 
 def metric(value: float | None) -> str:
+    """Formats a number with a metric prefix, such as "1.5M"."""
     return _scaled(value, 1000, ["", "k", "M", "G", "T", "P"])
 
 
 def binary(size: float | None) -> str:
+    """Formats a size in bytes with a binary unit, such as "1.5 MiB"."""
     return _scaled(size, 1024, [" B", " KiB", " MiB", " GiB", " TiB"])
 
 
@@ -118,6 +139,8 @@ def _scaled(value: float | None, step: int, suffixes: list[str]) -> str:
     if value is None:
         return MISSING
     power = 0
+    # From 999.5 up, three significant digits would round to 1e+03.
     while abs(value) >= 999.5 and power < len(suffixes) - 1:
-        value, power = value / step, power + 1
+        value = value / step
+        power += 1
     return f"{value:z.3g}{suffixes[power]}"

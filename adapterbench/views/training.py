@@ -23,15 +23,17 @@ def training_blocks(result: Result) -> Iterator[Block]:
 
 
 def _step(result: Result) -> str:
-    settings, arms = settings_of(result), result.training.arms.values() if result.training else ()
+    """Returns a sentence that says what one training step consists of."""
+    settings = settings_of(result)
+    arms = result.training.arms.values() if result.training else ()
     reads_text = any(arm.tokens_per_second for arm in arms)
-    length = f" of {settings['sequence_length']} tokens" * reads_text
+    length = f" of {settings['sequence_length']} tokens" if reads_text else ""
     rows = counted(settings["batch_size"] * settings["gradient_accumulation_steps"], "sample")
-    extras = [
-        settings["optimizer"],
-        *["gradient checkpointing"] * settings["gradient_checkpointing"],
-        *[f"{settings['autocast']} autocast"] * bool(settings["autocast"]),
-    ]
+    extras = [settings["optimizer"]]
+    if settings["gradient_checkpointing"]:
+        extras.append("gradient checkpointing")
+    if settings["autocast"]:
+        extras.append(f"{settings['autocast']} autocast")
     return f"A step is {rows}{length}, with {' and '.join(extras)}."
 
 

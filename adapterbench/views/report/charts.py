@@ -41,20 +41,22 @@ def overhead_chart(group: Group, width: int = 620, titled: bool = False) -> str:
 
 
 def parameter_chart(group: Group) -> str | None:
-    return _scatter(group, "trainable_params", "Trainable parameters", "~s")
+    return _scatter(group, "trainable_params", title="Trainable parameters", tick_format="~s")
 
 
 def leaderboard_loss_chart(group: Group) -> str | None:
-    """Of those that were scored on the same answers."""
-    rows, answers = [], None
+    """Draws answer loss against overhead, for the experiments scored on the same answers."""
+    rows = []
+    first_answers = None
     for entry in group.entries:
-        info, (name, arm) = entry.result.generation_info, leading_arm(entry.result)
+        info = entry.result.generation_info
+        name, arm = leading_arm(entry.result)
         loss = (info.quality or {}).get(name, Quality()).answer_loss
-        if (
-            info.answers
-            and loss is not None
-            and info.answers.tokens == (answers := answers or info.answers).tokens
-        ):
+        if not info.answers or loss is None:
+            continue
+        if first_answers is None:
+            first_answers = info.answers
+        if info.answers.tokens == first_answers.tokens:
             rows.append(loss_row(entry.name, arm.overhead_pct or 0.0, arm.overhead_ci_pct, loss))
     return loss_chart(rows) if len(rows) > 1 else None
 
@@ -65,29 +67,30 @@ def loss_row(name: str, overhead: float, bounds: Interval | None, loss: float) -
 
 
 def loss_chart(rows: list[Datum]) -> str:
-    across = _ruler(rows).encoding(_OVERHEAD)
+    x_axis = _ruler(rows).encoding(_OVERHEAD)
     up = alt.Y("loss:Q", title="Answer loss", scale=alt.Scale(zero=False, padding=20))
     base = start().encode(y=up, color=colour("series", _series(rows)))
-    bars = base.mark_rule(strokeWidth=2, aria=False).encode(x=alt.X("low:Q", **across), x2="high:Q")
-    chart = alt.layer(bars, dots(base, size=70).encode(x=alt.X("y:Q", **across)))
+    bars = base.mark_rule(strokeWidth=2, aria=False).encode(x=alt.X("low:Q", **x_axis), x2="high:Q")
+    chart = alt.layer(bars, dots(base, size=70).encode(x=alt.X("y:Q", **x_axis)))
     return svg(chart.properties(width=WIDTH, height=HEIGHT), rows)
 
 
 def accuracy_chart(joined: Sequence[Joined]) -> str:
-    """A line joins the best trade-offs, and only those are named."""
+    """Draws accuracy against overhead. A line joins the best trade-offs, which alone are named."""
     rows = []
     for each in joined:
         assert each.ours
-        name, right = each.theirs.name, 100 * each.theirs.test_accuracy
+        name = each.theirs.name
+        right = 100 * each.theirs.test_accuracy
         row = interval_row(name, f"{right:.1f}% right", *overheads(each.ours.result)[ADAPTER])
         series = "best trade-off" if each.is_best else "other"
         rows.append(row | {"right": right, "series": series, "label": name if each.is_best else ""})
-    across = _ruler(rows).encoding(_OVERHEAD, labelOverlap=True)
+    x_axis = _ruler(rows).encoding(_OVERHEAD, labelOverlap=True)
     up = alt.Y("right:Q", title="Test accuracy, %", scale=alt.Scale(zero=False, padding=20))
     base = start().encode(y=up, color=colour("series", ["best trade-off", "other"]))
-    at = base.encode(x=alt.X("y:Q", **across))
+    at = base.encode(x=alt.X("y:Q", **x_axis))
     chart = alt.layer(
-        base.mark_rule(opacity=0.5, aria=False).encode(x=alt.X("low:Q", **across), x2="high:Q"),
+        base.mark_rule(opacity=0.5, aria=False).encode(x=alt.X("low:Q", **x_axis), x2="high:Q"),
         at.mark_line(interpolate="step-after", aria=False).transform_filter("datum.label"),
         dots(at),
         at.mark_text(align="left", dx=6, dy=-9, fontSize=11, aria=False).encode(text="label:N"),
@@ -96,31 +99,34 @@ def accuracy_chart(joined: Sequence[Joined]) -> str:
 
 
 def sweep_chart(curve: Curve) -> str:
-    """Along the key with the most numbers, with a line for each combination of the others."""
+    """Draws the overhead against one swept key, with a line for each combination of the rest.
+
+    The x axis takes the key with the most distinct values, and numeric keys come first.
+    """
     values = {key: [point_of(entry)[key] for entry in curve.entries] for key in curve.keys}
     numeric = {k for k, given in values.items() if all(type(v) in (int, float) for v in given)}
-    along = max(curve.keys, key=lambda k: (k in numeric, len(set(map(plain, values[k])))))
+    x_key = max(curve.keys, key=lambda k: (k in numeric, len(set(map(plain, values[k])))))
     rows = []
     for entry in curve.entries:
         point = point_of(entry)
-        rest = ", ".join(f"{key}={plain(point[key])}" for key in curve.keys if key != along)
-        x = point[along] if along in numeric else plain(point[along])
+        rest = ", ".join(f"{key}={plain(point[key])}" for key in curve.keys if key != x_key)
+        x = point[x_key] if x_key in numeric else plain(point[x_key])
         for row in _by_arm(entry):
             rows.append(row | {"x": x, "series": ", ".join(filter(None, [row["series"], rest]))})
-    if along in numeric:
-        ticks = sorted(set(values[along]))
+    if x_key in numeric:
+        ticks = sorted(set(values[x_key]))
         kind: Any = "log" if ticks[0] > 0 and ticks[-1] >= 8 * ticks[0] else "linear"
         scale = alt.Scale(type=kind, zero=False, nice=False, padding=20)
-        across = alt.X("x:Q", scale=scale, axis=alt.Axis(title=printable(along), values=ticks))
+        x_axis = alt.X("x:Q", scale=scale, axis=alt.Axis(title=printable(x_key), values=ticks))
     else:
-        axis = alt.Axis(title=printable(along), labelAngle=0, labelLimit=2 * WIDTH // len(rows))
-        across = alt.X("x:N", sort=None, axis=axis)
-    chart = curves(rows, across, _ruler(rows).encoding(_OVERHEAD), joined=along in numeric)
+        axis = alt.Axis(title=printable(x_key), labelAngle=0, labelLimit=2 * WIDTH // len(rows))
+        x_axis = alt.X("x:N", sort=None, axis=axis)
+    chart = curves(rows, x_axis, _ruler(rows).encoding(_OVERHEAD), joined=x_key in numeric)
     return svg(chart.properties(width=2 * WIDTH - 120, height=HEIGHT), rows)
 
 
 def history_chart(histories: dict[str, list[Group]]) -> str:
-    """A line joins only runs under like conditions."""
+    """Draws each experiment's overhead over time. A line joins only runs under like conditions."""
     rows = [
         row
         | {"x": f"{entry.started:%y-%m-%d %H:%M:%S}", "run": f"{index} {row['series']}"}
@@ -131,8 +137,8 @@ def history_chart(histories: dict[str, list[Group]]) -> str:
         for row in _by_arm(entry)
     ]
     day = "slice(datum.value, 0, 8)"
-    across = alt.X("x:O", axis=alt.Axis(title=None, labelAngle=0, labelExpr=day, labelOverlap=True))
-    panel = curves(rows, across, {"title": _OVERHEAD}, joined=True, line="run")
+    x_axis = alt.X("x:O", axis=alt.Axis(title=None, labelAngle=0, labelExpr=day, labelOverlap=True))
+    panel = curves(rows, x_axis, {"title": _OVERHEAD}, joined=True, line="run")
     panels = panel.properties(width=210, height=120).facet(
         alt.Facet("name:N", title=None, header=alt.Header(labelFontSize=12, labelLimit=240)),
         columns=4,
@@ -141,6 +147,7 @@ def history_chart(histories: dict[str, list[Group]]) -> str:
 
 
 def interval_row(name: str, series: str, value: float, bounds: Interval | None) -> Datum:
+    """Returns the chart data for one value in percent and its interval."""
     low, high = bounds or (value, value)
     about = f"{name}, {series}: {with_interval(value, bounds)}"
     return {"name": name, "series": series, "y": value, "low": low, "high": high, "about": about}
@@ -156,16 +163,18 @@ def _ruler(rows: Sequence[Datum]) -> Ruler:
 
 
 def _series(rows: Sequence[Datum]) -> list[str]:
+    """Returns the names of the rows' series, with the unmerged ones first."""
     names = dict.fromkeys(row["series"] for row in rows)
     return sorted(names, key=lambda name: not name.startswith("unmerged"))
 
 
 def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False) -> str:
-    """A line of the chart for each experiment, in the leaderboard's order."""
-    series, ruler = _series(rows), _ruler(rows)
+    """Draws a line of dots and intervals for each experiment, in the leaderboard's order."""
+    series = _series(rows)
+    ruler = _ruler(rows)
     order = {entry.name: place for place, entry in enumerate(group.entries)}
     rows = sorted(rows, key=lambda row: order[row["name"]])
-    across = ruler.encoding(_OVERHEAD, orient="top", labelOverlap="greedy", labelSeparation=8)
+    x_axis = ruler.encoding(_OVERHEAD, orient="top", labelOverlap="greedy", labelSeparation=8)
     names = alt.Axis(title=None, grid=True, gridOpacity=0.6, labelLimit=min(width - 50, 300))
     base = start().encode(
         y=alt.Y("name:N", sort=None, axis=names),
@@ -174,10 +183,10 @@ def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False
     zero = alt.Chart({"values": [{"y": 0}]}).mark_rule(color="#8c959f", aria=False)
     chart = alt.layer(
         base.mark_rule(strokeWidth=2, opacity=0.75, aria=False).encode(
-            x=alt.X("low:Q", **across), x2="high:Q"
+            x=alt.X("low:Q", **x_axis), x2="high:Q"
         ),
-        zero.encode(x=alt.X("y:Q", **across)),
-        dots(base, size=40).encode(x=alt.X("y:Q", **across)),
+        zero.encode(x=alt.X("y:Q", **x_axis)),
+        dots(base, size=40).encode(x=alt.X("y:Q", **x_axis)),
     ).properties(width=width, height=alt.Step(_ROW_HEIGHT if len(order) > 12 else 28))
     if titled:
         about = f"Extra time over the base, with 95% intervals. {tables.subtitle(group.conditions)}"
@@ -186,23 +195,26 @@ def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False
     return svg(chart, rows)
 
 
-def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
+def _scatter(group: Group, figure: str, title: str, tick_format: str) -> str | None:
+    """Draws the overhead against `figure`, which gets a logarithmic x axis."""
     rows: list[Datum] = []
     for entry in group.entries:
         arm = leading_arm(entry.result)[0]
-        if (cost := figures_of(entry.result, arm)[figure] or 0) > 0:
+        cost = figures_of(entry.result, arm)[figure] or 0
+        if cost > 0:
             row = interval_row(entry.name, arm, *overheads(entry.result)[arm])
             rows.append(row | {"x": cost, "about": f"{row['about']} at {cost:,}"})
     if len(rows) < 2:
         return None
     low = math.floor(math.log10(min(row["x"] for row in rows)))
     high = math.floor(math.log10(max(row["x"] for row in rows)) + 0.3) + 1
-    axis = alt.Axis(title=title, values=[10**n for n in range(low, high + 1)], format=digits)
+    axis = alt.Axis(title=title, values=[10**n for n in range(low, high + 1)], format=tick_format)
     x = alt.X("x:Q", scale=alt.Scale(type="log", domain=[10**low, 10**high]), axis=axis)
     ruler = _ruler(rows)
     places = [((math.log10(r["x"]) - low) / (high - low), ruler.position(r["y"])) for r in rows]
     label_those_that_fit(rows, places)
-    up, base = ruler.encoding(_OVERHEAD), start().encode(x=x)
+    up = ruler.encoding(_OVERHEAD)
+    base = start().encode(x=x)
     at = base.encode(y=alt.Y("y:Q", **up))
     chart = alt.layer(
         base.mark_rule(color=COLOURS[0], opacity=0.5, aria=False).encode(
@@ -217,6 +229,11 @@ def _scatter(group: Group, figure: str, title: str, digits: str) -> str | None:
 def curves(
     rows: list[Datum], x: alt.X, up: dict[str, Any], joined: bool, line: str = "series"
 ) -> Any:
+    """Returns a chart of dots with interval bars.
+
+    `up` holds the options of the y axis. If `joined`, a line joins the dots that have the same
+    value in the field that `line` names.
+    """
     base = start().encode(x=x, color=colour("series", _series(rows)))
     at = base.encode(y=alt.Y("y:Q", **up))
     bars = base.mark_rule(opacity=0.7, aria=False)

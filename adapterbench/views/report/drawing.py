@@ -16,6 +16,10 @@ Datum = dict[str, Any]
 # Okabe and Ito's colours and a grey, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]
 WIDTH, HEIGHT = 470, 300
+# Labels are placed on a grid. These three sizes are in pixels.
+_CELL_WIDTH, _CELL_HEIGHT = 8, 7
+_CHARACTER_WIDTH = 5.6
+_LONGEST_LABEL = 32
 _LINEAR_WITHIN = 5.0
 _LINEAR_UP_TO = 40.0
 _TICKS = [0, *(sign * m * 10**e for sign in (1, -1) for e in range(7) for m in (1, 2, 5))]
@@ -43,14 +47,20 @@ _CONFIG = {
 
 @dataclass(frozen=True)
 class Ruler:
-    """Linear for small values. Where some are large, linear near zero and logarithmic beyond."""
+    """The range and scale of an axis.
+
+    It is linear for small values. If some are large, it is linear near zero and logarithmic beyond.
+    """
 
     low: float
     high: float
 
     @classmethod
     def around(cls, values: Sequence[float], bounds: Sequence[float] = ()) -> Self:
-        """One very wide interval runs off the edge, and does not squeeze the rest."""
+        """Returns a ruler that covers zero, the values and, up to a limit, the `bounds`.
+
+        A very wide interval runs off the edge, so that it does not squeeze the rest.
+        """
         low, high = min(0, *values), max(0, *values)
         low = max(min([low, *bounds]), 1.5 * low - 5)
         high = min(max([high, *bounds]), 1.5 * high + 5)
@@ -58,15 +68,18 @@ class Ruler:
 
     @property
     def bent(self) -> bool:
+        """Whether the axis turns logarithmic away from zero."""
         return self.high - self.low > _LINEAR_UP_TO
 
     def position(self, value: float) -> float:
-        """From 0 to 1."""
-        low, high, at = (
-            math.copysign(math.log1p(abs(x) / _LINEAR_WITHIN), x) if self.bent else x
-            for x in (self.low, self.high, value)
-        )
-        return (at - low) / (high - low)
+        """Returns where a value lies along the axis, from 0 to 1."""
+        low, high = self._on_axis(self.low), self._on_axis(self.high)
+        return (self._on_axis(value) - low) / (high - low)
+
+    def _on_axis(self, value: float) -> float:
+        if not self.bent:
+            return value
+        return math.copysign(math.log1p(abs(value) / _LINEAR_WITHIN), value)
 
     def encoding(self, title: str | None, **axis: Any) -> dict[str, Any]:
         scale: dict[str, Any] = {"domain": [self.low, self.high], "clamp": True, "nice": False}
@@ -74,12 +87,16 @@ class Ruler:
             scale |= {"type": "symlog", "constant": _LINEAR_WITHIN}
             ticks = [t for t in _TICKS if self.low <= t <= self.high and not 0 < abs(t) < 5]
             axis |= {"values": sorted(ticks), "format": ",d"}
-            title = title and f"{title} (logarithmic beyond 5)"
+            if title:
+                title = f"{title} (logarithmic beyond 5)"
         return {"scale": alt.Scale(**scale), "axis": alt.Axis(title=title, **axis)}
 
 
 def start() -> Any:
-    """The data go in after the chart is built, which spares checking each row against a schema."""
+    """Returns a chart with no data yet.
+
+    `svg` adds the data after the chart is built, which spares checking each row against a schema.
+    """
     return alt.Chart(alt.NamedData("rows"))
 
 
@@ -96,15 +113,23 @@ def dots(chart: Any, **mark: Any) -> Any:
 def label_those_that_fit(rows: Sequence[Datum], places: Sequence[tuple[float, float]]) -> None:
     """Sets `label`, from the top down, where the text would cover no dot and no other text."""
     methods = Counter(row["name"].partition("--")[0] for row in rows)
-    taken = {(int(x * WIDTH / 8), int((1 - y) * HEIGHT / 7)) for x, y in places}
+    taken = {_grid_cell(x, y) for x, y in places}
     for row, (x, y) in sorted(zip(rows, places, strict=True), key=lambda pair: -pair[1][1]):
         method = row["name"].partition("--")[0]
-        text = (method if methods[method] == 1 else row["name"])[:32]
-        column, line = int(x * WIDTH / 8), int((1 - y) * HEIGHT / 7)
-        span = range(column + 1, column + 2 + math.ceil(len(text) * 5.6 / 8))
+        name = method if methods[method] == 1 else row["name"]
+        text = name[:_LONGEST_LABEL]
+        column, line = _grid_cell(x, y)
+        text_columns = math.ceil(len(text) * _CHARACTER_WIDTH / _CELL_WIDTH)
+        span = range(column + 1, column + 2 + text_columns)
         room = {(c, line + step) for c in span for step in (-1, 0, 1)}
         row["label"] = text if room.isdisjoint(taken) else ""
-        taken |= {(c, line) for c in span} if row["label"] else set()
+        if row["label"]:
+            taken |= {(c, line) for c in span}
+
+
+def _grid_cell(x: float, y: float) -> tuple[int, int]:
+    """Returns the column and line of a point whose coordinates run from 0 to 1."""
+    return int(x * WIDTH / _CELL_WIDTH), int((1 - y) * HEIGHT / _CELL_HEIGHT)
 
 
 def svg(chart: Any, rows: Sequence[Datum]) -> str:

@@ -31,12 +31,12 @@ def overhead_figures(group: Group) -> Iterator[Figure]:
     yield (
         "Which costs least, and does merging remove the cost?",
         caption,
-        overhead_chart(group, 820),
+        overhead_chart(group, width=820),
     )
 
 
 def narrow_overhead_chart(group: Group) -> str:
-    return overhead_chart(group, 200)
+    return overhead_chart(group, width=200)
 
 
 def trade_off_figures(group: Group) -> Iterator[Figure]:
@@ -72,7 +72,7 @@ def load_figures(result: Result) -> Iterator[Figure]:
 
 
 def _by_clients(found: Sequence[UnderLoad]) -> Iterator[Figure]:
-    across = alt.X("x:O", axis=alt.Axis(title="Clients at once", labelAngle=0))
+    x_axis = alt.X("x:O", axis=alt.Axis(title="Clients at once", labelAngle=0))
     for key in load.WITH_CLIENTS:
         rows = [
             interval_row(f"{row.clients} clients", row.arm, figure.change_pct, figure.change_ci_pct)
@@ -81,28 +81,30 @@ def _by_clients(found: Sequence[UnderLoad]) -> Iterator[Figure]:
             if (figure := row[key]) and figure.change_pct is not None
         ]
         if rows:
-            chart = curves(rows, across, {"title": "Change against the base, %"}, True)
+            chart = curves(rows, x_axis, {"title": "Change against the base, %"}, joined=True)
             better = "Higher" if key == "tokens_per_second" else "Lower"
             caption = f"{better} is better. A bar is a 95% interval."
             yield load.FIGURES[key], caption, small_svg(chart, rows)
 
 
 def _by_rate(found: Sequence[UnderLoad], target: LatencyTarget | None) -> Iterator[Figure]:
-    across = alt.X("x:Q", title="Requests a second", scale=alt.Scale(zero=True))
+    x_axis = alt.X("x:Q", title="Requests a second", scale=alt.Scale(zero=True))
     limits = {}
     if target:
         limits["time_to_first_token_p90"] = target.first_token_ms if target.share == 0.9 else None
         limits["time_between_tokens"] = target.between_tokens_ms
     for key in load.AT_A_RATE:
-        if not (rows := [_latency_row(row, row[key]) for row in found if row[key]]):
+        rows = [_latency_row(row, row[key]) for row in found if row[key]]
+        if not rows:
             continue
         # One very wide interval runs off the edge, and does not squeeze the rest.
         top = 1.3 * max(limits.get(key) or 0, *(row["y"] for row in rows))
-        up: Datum = {"title": "Milliseconds", "scale": alt.Scale(domain=[0, top], clamp=True)}
-        chart, caption = curves(rows, across, up, True), "A bar is a 95% interval."
+        y_axis: Datum = {"title": "Milliseconds", "scale": alt.Scale(domain=[0, top], clamp=True)}
+        chart = curves(rows, x_axis, y_axis, joined=True)
+        caption = "A bar is a 95% interval."
         if limit := limits.get(key):
             line = alt.Chart({"values": [{"y": limit}]}).mark_rule(strokeDash=[4, 4], aria=False)
-            chart += line.encode(y=alt.Y("y:Q", **up))
+            chart += line.encode(y=alt.Y("y:Q", **y_axis))
             caption += " The dashed line is the target."
         yield f"{load.FIGURES[key]}, by rate", caption, small_svg(chart, rows)
 

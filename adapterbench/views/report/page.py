@@ -34,7 +34,7 @@ def render(leaderboards: Leaderboards, view_of: ViewOf) -> str:
 
 
 def leading_chart(leaderboards: Leaderboards, view_of: ViewOf) -> str:
-    """That of the largest leaderboard, for a README."""
+    """Returns the overhead chart of the largest leaderboard as SVG, for a README."""
     if not leaderboards.groups:
         raise InputError("There is no leaderboard to draw. Write sweeps to an .html file.")
     return charts.overhead_chart(leaderboards.groups[0], titled=True) + "\n"

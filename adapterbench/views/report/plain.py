@@ -30,21 +30,25 @@ def as_markdown(leaderboards: Leaderboards, view_of: ViewOf) -> str:
 
 
 def as_csv(leaderboards: Leaderboards, view_of: ViewOf) -> str:
-    """A row for each arm of each result. Only rows of one `group` may be ranked together.
+    """Returns a row for each arm of each result. Only rows of one `group` may be ranked together.
 
-    Beside PEFT's published results, it is a row for each of those.
+    If the report includes PEFT's published results, there is a row for each of those instead.
     """
     group_of = {id(e): number for number, g in enumerate(leaderboards.groups, 1) for e in g.entries}
     rows = [row for entry in leaderboards.entries for row in _rows(entry, group_of.get(id(entry)))]
-    rows, text = list(published.csv_rows(leaderboards.published)) or rows, io.StringIO()
-    writer = csv.DictWriter(text, list({k: 0 for row in rows for k in row}), lineterminator="\n")
+    if published_rows := list(published.csv_rows(leaderboards.published)):
+        rows = published_rows
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    text = io.StringIO()
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
     writer.writeheader()
-    writer.writerows({key: _inert(value) for key, value in row.items()} for row in rows)
+    writer.writerows({key: _escape_formula(value) for key, value in row.items()} for row in rows)
     return text.getvalue()
 
 
 def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
-    yield from (Heading("What adapters cost at inference", 1), Paragraph(ABOUT))
+    yield Heading("What adapters cost at inference", 1)
+    yield Paragraph(ABOUT)
     for section in sections(leaderboards, view_of):
         yield Heading(section.heading, 2)
         if section.gist:
@@ -53,7 +57,8 @@ def _blocks(leaderboards: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
     # The page has these in each result's panel.
     runs = (entry for entry in leaderboards.entries if not entry.is_study)
     if warnings := [f"{e.name}: {text}" for e in runs for text in e.result.run_info.warnings]:
-        yield from (Heading("Warnings", 2), Items(warnings))
+        yield Heading("Warnings", 2)
+        yield Items(warnings)
 
 
 def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
@@ -94,8 +99,10 @@ def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
         }
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _escape_formula(value: Any) -> Any:
+    """Puts a quote before text that starts like a formula, which a spreadsheet would run."""
     if not isinstance(value, str):
         return value
-    return "'" * value.lstrip().startswith(("=", "+", "-", "@")) + printable(value)
+    if value.lstrip().startswith(("=", "+", "-", "@")):
+        return "'" + printable(value)
+    return printable(value)

@@ -30,10 +30,11 @@ def finding(rows: Sequence[Joined]) -> str:
 
 
 def caveat(rows: Sequence[Joined]) -> str | None:
-    """Where our figures are not of their base on an accelerator."""
+    """Returns a warning if our figures were not measured on their base and on an accelerator."""
     for row in rows:
         if row.ours:
-            meta, unlike = row.ours.result.meta_info, []
+            meta = row.ours.result.meta_info
+            unlike = []
             if meta.model_id != row.theirs.model_id:
                 unlike.append(f"from {meta.model_id}, not from their {row.theirs.model_id}")
             if meta.base_weights == "random":
@@ -54,8 +55,10 @@ def csv_rows(rows: Sequence[Joined]) -> Iterator[dict[str, Any]]:
         by_arm = overheads(row.ours.result) if row.ours else {}
         for arm, prefix in ((ADAPTER, "inference"), ("merged", "merged")):
             value, bounds = by_arm.get(arm, (None, None))
-            keys = (f"{prefix}_overhead{end}_pct" for end in ("", "_low", "_high"))
-            found |= zip(keys, (value, *(bounds or (None, None))), strict=True)
+            low, high = bounds or (None, None)
+            found[f"{prefix}_overhead_pct"] = value
+            found[f"{prefix}_overhead_low_pct"] = low
+            found[f"{prefix}_overhead_high_pct"] = high
         if row.ours:
             found["inference_experiment"] = row.ours.name
             found["inference_model_id"] = row.ours.result.meta_info.model_id
@@ -69,14 +72,22 @@ def _named(row: Joined) -> str:
 
 
 def _cells(row: Joined) -> dict[str, Cell]:
-    theirs, ours, memory = row.theirs, row.ours, row.theirs.accelerator_memory_max
+    theirs, ours = row.theirs, row.ours
     link = tables.anchor(ours) if ours else ""
+    if row.is_best:
+        trade_off = "best"
+    elif ours:
+        trade_off = ""
+    else:
+        trade_off = "not timed"
     cells = {
         "Experiment": Cell(theirs.name, link=link, search=theirs.name),
-        "Trade-off": Cell("best" if row.is_best else "" if ours else "not timed"),
+        "Trade-off": Cell(trade_off),
         "Accuracy": tables.cell(theirs.test_accuracy, share),
     }
     cells |= tables.overhead_cells(ours.result if ours else None, NEED_AN_ADAPTER)
     cells["Forgetting"] = tables.cell(theirs.forgetting, partial(number, decimals=3))
-    cells["Training GiB"] = tables.cell(memory and memory / 2**30, partial(number, decimals=1))
+    memory = theirs.accelerator_memory_max
+    gib = memory / 2**30 if memory else memory
+    cells["Training GiB"] = tables.cell(gib, partial(number, decimals=1))
     return cells

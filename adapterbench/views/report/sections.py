@@ -17,7 +17,8 @@ from adapterbench.views.document import Block, Charts, Fold, Heading, Items, Par
 from adapterbench.views.report import overview, published, tables
 from adapterbench.views.studies import StudyView, ViewOf
 
-_MOST_INPUTS, _LONGEST_INPUT = 20, 600
+_MOST_INPUTS = 20
+_LONGEST_INPUT = 600
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,16 @@ def sections(found: Leaderboards, view_of: ViewOf) -> Iterator[Section]:
         blocks: list[Block] = [
             Paragraph(published.ABOUT, "quiet"),
             _charts("published_figures", rows),
+            replace(published.table(rows), sortable=True),
         ]
-        blocks.append(replace(published.table(rows), sortable=True))
-        yield Section("published", published.HEADING, blocks, published.finding(rows))
+        yield Section("published", published.HEADING, blocks, gist=published.finding(rows))
     for number, group in enumerate(found.groups, 1):
         title = tables.title(group.conditions)
-        yield Section(f"group-{number}", title, list(_leaderboard(group)), overview.finding(group))
+        blocks = list(_leaderboard(group))
+        yield Section(f"group-{number}", title, blocks, gist=overview.finding(group))
     for number, entry in enumerate(found.studies, 1):
-        view, search = view_of(entry.result), tables.name_cell(entry).search
+        view = view_of(entry.result)
+        search = tables.name_cell(entry).search
         blocks = list(_study(entry, view))
         yield Section(f"study-{number}", view.heading(entry.result), blocks, search=search)
     if found.sweeps:
@@ -66,13 +69,16 @@ def panel(entry: Entry, found: Leaderboards, view_of: ViewOf) -> Section:
     return Section(tables.anchor(entry), entry.name, blocks)
 
 
-def _drawn(function: str, *arguments: Any) -> Any:
-    """Only a page needs the chart libraries, which are slow to import."""
+def _draw(function: str, *arguments: Any) -> Any:
+    """Calls a function of `figures.py`, which is imported only now.
+
+    The chart libraries are slow to import, and only the HTML page needs them.
+    """
     return pkgutil.resolve_name(f"{__package__}.figures:{function}")(*arguments)
 
 
 def _charts(function: str, subject: object) -> Charts:
-    return Charts(partial(_drawn, function, subject))
+    return Charts(partial(_draw, function, subject))
 
 
 def _leaderboard(group: Group) -> Iterator[Block]:
@@ -82,7 +88,7 @@ def _leaderboard(group: Group) -> Iterator[Block]:
         yield Paragraph(mixed, "warning")
     yield replace(tables.leaderboard(group), sortable=len(group.entries) > 1)
     if len(group.entries) > 1:
-        narrow = partial(_drawn, "narrow_overhead_chart", group)
+        narrow = partial(_draw, "narrow_overhead_chart", group)
         yield replace(_charts("overhead_figures", group), draw_narrow=narrow)
         yield _charts("trade_off_figures", group)
     for entry in group.entries:
@@ -130,25 +136,27 @@ def _warnings(entry: Entry) -> Iterable[Block]:
 
 
 def _panel(entry: Entry, found: Leaderboards, view_of: ViewOf) -> Iterator[Block]:
-    run, energy = entry.result.run_info, entry.result.generation_info.energy
+    run = entry.result.run_info
+    energy = entry.result.generation_info.energy
     yield Paragraph(f"{tables.study_subtitle(entry)}.", "quiet")
     yield from map(Paragraph, overview.sentences(entry))
     yield from _warnings(entry)
     if energy and energy.source and energy.reason:
         yield Paragraph(f"Energy: {energy.reason}")
     if command := overview.command(entry):
-        yield from (Heading("Measure it again"), Paragraph(command, "command"))
+        yield Heading("Measure it again")
+        yield Paragraph(command, "command")
         if run.overridden and not run.sweep:
             text = "It ran with --set. If that changed the adapter's config, add those fields too."
             yield Paragraph(text, "quiet")
     if config := overview.config(entry):
-        yield from (Heading("Config"), Paragraph(config, "code"))
+        yield Heading("Config")
+        yield Paragraph(config, "code")
     if studies := overview.studies_of(entry, found):
         yield Heading("Studies")
         for number, study in studies:
-            yield Paragraph(
-                "", link=(view_of(study.result).heading(study.result), f"study-{number}")
-            )
+            study_heading = view_of(study.result).heading(study.result)
+            yield Paragraph("", link=(study_heading, f"study-{number}"))
     for heading, caption, table in tables.details(entry.result):
         yield Heading(heading)
         if caption:
@@ -161,6 +169,7 @@ def _panel(entry: Entry, found: Leaderboards, view_of: ViewOf) -> Iterator[Block
 
 
 def _origin(entry: Entry) -> str:
+    """Returns a sentence with a result's date, its file and its package versions."""
     file = "/".join(PurePosixPath(entry.place.replace("\\", "/")).parts[-2:])
     versions = [
         f"{key.removesuffix('-version')} {version}"

@@ -32,11 +32,11 @@ def title(conditions: Conditions) -> str:
 
 
 def _changed_settings(conditions: Conditions) -> list[str]:
-    work, defaults = conditions.work.items(), default_settings()
+    defaults = default_settings()
     return [
-        f"{k}={show(v, 60)}"
-        for k, v in work
-        if k not in ("task", "engine") and v != defaults.get(k)
+        f"{key}={show(value, limit=60)}"
+        for key, value in conditions.work.items()
+        if key not in ("task", "engine") and value != defaults.get(key)
     ]
 
 
@@ -44,7 +44,8 @@ def machine(conditions: Conditions) -> str:
     hardware = conditions.hardware
     if hardware["device"] != "cpu":
         count = hardware["num_accelerators"] or 1
-        return f"{f'{count} of ' if count > 1 else ''}{hardware['accelerator_type']}"
+        prefix = f"{count} of " if count > 1 else ""
+        return f"{prefix}{hardware['accelerator_type']}"
     return f"{hardware['cpu_model']}, {counted(hardware['num_threads'] or 0, 'thread')}"
 
 
@@ -56,15 +57,16 @@ def subtitle(conditions: Conditions) -> str:
         str(conditions.work["task"]),
         " and ".join(model["base_dtypes"] or []),
         f"revision {revision[:7]}" if revision else "",
-        "inputs " * bool(inputs) + ", ".join(inputs),
-        f"{work['max_new_tokens']} new tokens"
-        * (bool(inputs) and work["task"] not in ("forward", "text-to-image")),
     ]
+    if inputs:
+        facts.append(f"inputs {', '.join(inputs)}")
+        if work["task"] not in ("forward", "text-to-image"):
+            facts.append(f"{work['max_new_tokens']} new tokens")
     return "; ".join(filter(None, facts))
 
 
 def mixed_code(group: Group) -> str | None:
-    """Comparable results may be of different code, and a reader should know where they are."""
+    """Returns a warning if the group's results, though comparable, come from different code."""
     codes = [code_of(entry.result.meta_info.package_info) for entry in group.entries]
     keys = {key for code in codes for key in code if code[key] != codes[0].get(key)}
     names = ", ".join(sorted({key.partition("-")[0] for key in keys}))
@@ -93,20 +95,22 @@ def leaderboard(group: Group) -> Grid:
 
 
 def name_cell(entry: Entry, text: str | None = None) -> Cell:
-    run, count = entry.result.run_info, len(entry.result.run_info.warnings)
+    run = entry.result.run_info
     words = [entry.name, method(entry.result), run.folder, entry.result.meta_info.model_id]
-    flag = counted(count, "warning") * bool(count)
+    flag = counted(len(run.warnings), "warning") if run.warnings else ""
     return Cell(
         text or entry.name, aside=flag, link=anchor(entry), search=" ".join(filter(None, words))
     )
 
 
 def anchor(entry: Entry) -> str:
+    """Returns the id of the entry's panel on the page."""
     return f"result-{digest([entry.place, entry.commit])[:8]}"
 
 
 def sweep_table(curve: Curve) -> Grid:
-    arms, rows = _arms(curve.entries), []
+    arms = _arms(curve.entries)
+    rows = []
     for entry in curve.entries:
         arm = leading_arm(entry.result)[1]
         rows.append(
@@ -153,7 +157,7 @@ def unranked_table(entries: Sequence[Entry]) -> Grid:
 
 
 def details(result: Result) -> list[tuple[str, str, Grid]]:
-    """Each table has a heading and a caption."""
+    """Returns the heading, the caption and the table for each detail that the result has."""
     info = result.generation_info
     is_fresh = result.meta_info.adapter_weights == "fresh"
     other_process = "All arms are loaded here, so a figure can lie above an arm's own peak."
@@ -169,7 +173,7 @@ def details(result: Result) -> list[tuple[str, str, Grid]]:
         ),
         ("Memory of the whole process", other_process, _memory(result)),
     ]
-    return [part for part in parts if len(part[2].headings) > 1]
+    return [(heading, caption, grid) for heading, caption, grid in parts if len(grid.headings) > 1]
 
 
 def _memory(result: Result) -> Grid:
@@ -187,17 +191,21 @@ def _memory(result: Result) -> Grid:
 
 
 def _arms(entries: Iterable[Entry]) -> list[str]:
+    """Returns the names of the arms that have an overhead, with those of the adapter first."""
     found = dict.fromkeys(arm for entry in entries for arm in overheads(entry.result))
     return sorted(found, key=lambda arm: (arm not in NEED_AN_ADAPTER, arm))
 
 
 def overhead_cells(result: Result | None, arms: Sequence[str]) -> dict[str, Cell]:
-    by_arm, cells = overheads(result) if result else {}, {}
+    by_arm = overheads(result) if result else {}
+    cells = {}
     for arm in arms:
         value, bounds = by_arm.get(arm, (None, None))
         verdict = result.generation_info.arms.get(arm, ArmResult()).verdict if result else None
         heading = arm_label(arm).title()
-        cells[heading] = Cell(percent(value), value, interval(bounds) if bounds else "", verdict)
+        cells[heading] = Cell(
+            percent(value), value=value, aside=interval(bounds) if bounds else "", verdict=verdict
+        )
     return cells
 
 
@@ -211,12 +219,12 @@ def _phases(result: Result) -> dict[str, Cell]:
 
 
 def _costs(result: Result) -> dict[str, Cell]:
-    figures, hundredths = figures_of(result, leading_arm(result)[0]), partial(number, decimals=2)
+    figures = figures_of(result, leading_arm(result)[0])
     if result.meta_info.adapter_weights == "fresh":
         figures |= dict.fromkeys(["top1_agreement", "cosine_similarity"])
     return {
         "Parameters": cell(figures["trainable_params"], number),
-        "Adapter MiB": cell(figures["adapter_size_mb"], hundredths),
+        "Adapter MiB": cell(figures["adapter_size_mb"], partial(number, decimals=2)),
         **_extra_memory(result),
         **_losses(result),
         "Top-1 agreement": cell(figures["top1_agreement"], share),
@@ -234,7 +242,7 @@ _SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
 
 
 def _losses(result: Result) -> dict[str, Cell]:
-    """A merge may lose what the adapter learned, so each arm has a column."""
+    """Returns the scores, with a column for each arm, since a merge may lose what was learned."""
     cells = {}
     for arm, quality in (result.generation_info.quality or {}).items():
         for key, (heading, write) in _SCORES.items():
@@ -245,7 +253,7 @@ def _losses(result: Result) -> dict[str, Cell]:
 
 
 def _whose(result: Result) -> dict[str, Cell]:
-    """The later columns are the unmerged adapter's, unless this one says otherwise."""
+    """Returns a cell that names the later columns' arm, unless that is the unmerged adapter."""
     name = leading_arm(result)[0]
     return {} if name == ADAPTER else {"Further figures of": Cell(name)}
 
@@ -255,9 +263,10 @@ def _extra_memory(result: Result) -> dict[str, Cell]:
         return {}
     shown = Cell(f"{found.extra:+z,.0f}", found.extra)
     if abs(found.extra) < found.resolution:
-        shown = Cell("none seen", 0)
+        shown = Cell("none seen", value=0)
     return {f"{found.kind} over base, MiB": shown}
 
 
 def cell(value: float | None, write: Callable[[float | None], str]) -> Cell:
+    """Returns a cell that shows the value as `write` formats it, and sorts by the value."""
     return Cell(write(value), value)

@@ -18,6 +18,7 @@ from adapterbench.worker.workloads.questions import Questioner
 def questions_for(
     experiment: Experiment, prompter: Prompter, context: float, report: Report
 ) -> list[Question]:
+    """Returns the questions that a server can be scored on, and reports why any are left out."""
     if not (experiment.examples and experiment.settings.quality):
         return []
     try:
@@ -29,7 +30,8 @@ def questions_for(
         report(Note(f"{reason} A server gives no answer loss either."))
         return []
     usable = [q for q in given if len(q.asked) + q.new_tokens < context]
-    if lacking := len(given) - len(usable):
+    lacking = len(given) - len(usable)
+    if lacking > 0:
         why = "they do not fit the model's context"
         report(Note(f"The exact match leaves out {lacking} of {len(given)} examples: {why}."))
     return usable
@@ -43,14 +45,15 @@ def ask_all(
     report: Report,
 ) -> Matches:
     outputs = {name: [""] * len(questions) for name in arms}
-    # A server's cache spares it the start that a prompt shares with the one before.
+    # Sorting puts alike prompts together, so the server's cache can serve the start they share.
     alike_together = sorted(enumerate(questions), key=lambda pair: pair[1].asked)
     seconds_left = countdown(len(arms) * len(questions))
     for name, adapter in arms.items():
         for place, question in alike_together:
             report(Progress("answering", next(seconds_left)))
             given = retry_while_busy(partial(server.answer, adapter, question), report)
-            outputs[name][place] = (
-                decode(given) if decode and isinstance(given, list) else str(given)
-            )
+            if decode and isinstance(given, list):
+                outputs[name][place] = decode(given)
+            else:
+                outputs[name][place] = str(given)
     return marked(questions, outputs)

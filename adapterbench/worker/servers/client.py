@@ -15,36 +15,40 @@ from adapterbench.errors import Busy, ServerError, first_line
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 _LONGEST_WAIT_S = 30
+_LONGEST_MESSAGE = 300
 
 
 class Client:
     def __init__(self, url: str, key: str | None, timeout: float) -> None:
         if key and not re.fullmatch(r"[!-~]+", key):
             raise ServerError("The key holds a space or a letter that no header can. Mend it.")
-        parts, self._key, self._timeout = urlsplit(url), key, timeout
+        parts = urlsplit(url)
+        self._key = key
+        self._timeout = timeout
         self.address = parts.netloc
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
         is_remote = parts.hostname not in _LOOPBACK
         tls = httpx.create_ssl_context(trust_env=is_remote)
-        self._new_line = partial(
+        self._new_connection = partial(
             httpx.Client, base_url=url, timeout=timeout, verify=tls, trust_env=is_remote
         )
-        self._idle = [self._new_line()]
+        self._idle = [self._new_connection()]
 
     def stop_reusing_connections(self) -> None:
-        """llama-server closes one after a stream, without saying so."""
+        """Closes each connection after use, since llama-server silently does after a stream."""
         self._headers["Connection"] = "close"
 
     def close(self) -> None:
-        for line in self._idle:
-            line.close()
+        for connection in self._idle:
+            connection.close()
 
     def ask(self, path: str, body: Any = None) -> Any:
+        """Returns the JSON answer to a POST of `body`, or to a GET if there is no body."""
         with self._response(path, body) as response:
             return json.loads(response.read())
 
     def stream(self, path: str, body: dict[str, Any]) -> list[tuple[float, Any]]:
-        """Each event, with the seconds from the request to its arrival."""
+        """Returns each event of a streamed answer, with the seconds from request to arrival."""
         started = time.perf_counter()
         with self._response(path, body | {"stream": True}) as response:
             lines = [(time.perf_counter() - started, line) for line in _lines(response)]
@@ -52,7 +56,7 @@ class Client:
             events = [(at, json.loads(text)) for at, text in data if text != b"[DONE]"]
         for _, event in events:
             if "error" in event or event.get("object") == "error":
-                raise self.error(f"failed in mid-stream: {self._said(json.dumps(event))}")
+                raise self.error(f"failed in mid-stream: {self._message_in(json.dumps(event))}")
         return events
 
     def error(self, problem: str) -> ServerError:
@@ -60,27 +64,27 @@ class Client:
 
     @contextmanager
     def _line(self) -> Iterator[httpx.Client]:
-        """A connection for one request at a time.
+        """Lends a connection, which serves one request at a time.
 
-        A shared pool polls all its connections for each request, and may close one that another
-        thread has just been given.
+        A shared pool is avoided, since it polls all its connections for each request, and may close
+        one that another thread has just been given.
         """
         try:
-            line = self._idle.pop()
+            connection = self._idle.pop()
         except IndexError:
-            line = self._new_line()
+            connection = self._new_connection()
         try:
-            yield line
+            yield connection
         finally:
-            self._idle.append(line)
+            self._idle.append(connection)
 
     @contextmanager
     def _response(self, path: str, body: Any) -> Iterator[httpx.Response]:
         method = "GET" if body is None else "POST"
         try:
             with (
-                self._line() as line,
-                line.stream(method, path, json=body, headers=self._headers) as response,
+                self._line() as connection,
+                connection.stream(method, path, json=body, headers=self._headers) as response,
             ):
                 if not response.is_success:
                     raise self._refusal(response)
@@ -93,13 +97,14 @@ class Client:
                 "it is only slow."
             ) from None
         except httpx.HTTPError as error:
-            problem = f"cut the connection ({self._said(first_line(error))})"
+            problem = f"cut the connection ({self._message_in(first_line(error))})"
             raise self.error(f"{problem}. See its log.") from None
         except ValueError:
             raise self.error(f"answers {path} with something other than JSON.") from None
 
     def _refusal(self, response: httpx.Response) -> ServerError:
-        status, said = response.status_code, self._said(response.read().decode(errors="replace"))
+        status = response.status_code
+        said = self._message_in(response.read().decode(errors="replace"))
         if status in (401, 403):
             sent = "It did not take the key." if self._key else "No key was sent."
             advice = "Name the variable that holds its key with --api-key-env NAME."
@@ -108,18 +113,23 @@ class Client:
             wait = response.headers.get("Retry-After", "")
             problem = "limits the rate" if status == 429 else "is not available"
             message = str(self.error(f"{problem} ({status}): {said}"))
-            return Busy(message, min(int(wait), _LONGEST_WAIT_S) if wait.isdecimal() else 1)
+            seconds = min(int(wait), _LONGEST_WAIT_S) if wait.isdecimal() else 1
+            return Busy(message, wait=seconds)
         return self.error(f"refuses {response.url.path} ({status}): {said}")
 
-    def _said(self, text: str) -> str:
-        """A server may quote the key."""
-        text = text.replace(self._key, "<key>") if self._key else text
+    def _message_in(self, text: str) -> str:
+        """Returns the server's message as one short line. It hides the key, which may be quoted."""
+        if self._key:
+            text = text.replace(self._key, "<key>")
         message = re.search(r'"(?:message|detail)": ?"((?:[^"\\]|\\.)*)"', text)
-        return " ".join((message[1] if message else text).split())[:300]
+        return " ".join((message[1] if message else text).split())[:_LONGEST_MESSAGE]
 
 
 def _lines(response: httpx.Response) -> Iterator[bytes]:
-    """httpx's own would also end a line at U+2028 and U+0085, which a token may hold."""
+    """Yields the lines of a response, split only at CR and LF.
+
+    httpx's own `iter_lines` would also end a line at U+2028 and U+0085, which a token may hold.
+    """
     rest = b""
     for chunk in response.iter_bytes():
         *lines, rest = re.split(rb"[\r\n]", rest + chunk)

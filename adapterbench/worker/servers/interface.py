@@ -20,9 +20,9 @@ if TYPE_CHECKING:
     from adapterbench.worker.devices import Device
 
 Text = str | list[int]
-"""Token ids, for a server that we started."""
+"""A prompt as text, or as token ids for a server that we started."""
 Adapter = str | int | None
-"""As the server knows it. None is the base."""
+"""An adapter's name or id in the server. None is the base."""
 TOP_TOKENS = 5
 
 
@@ -50,25 +50,29 @@ class Server(ABC):
 
     @abstractmethod
     def complete(self, adapter: Adapter, completion: Completion) -> Reply:
-        """As a client sees it. Raises unless every token was made, and no cache helped."""
+        """Runs one completion, and times it as a client sees it.
+
+        Raises unless every token was made, and no cache helped.
+        """
 
     @abstractmethod
     def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
-        """Of the likeliest next tokens."""
+        """Returns the log-probabilities of the likeliest next tokens."""
 
     @abstractmethod
     def answer(self, adapter: Adapter, question: Question) -> str | list[int]:
-        """Greedily, up to its end, as text or as tokens."""
+        """Generates an answer greedily, up to its end, and returns it as text or as tokens."""
 
     def start(self, adapter: Adapter, completion: Completion, slot: int) -> Turns:
-        """Each run under way has another `slot`."""
+        """Returns a run of the completion. Each run that is under way has its own `slot`."""
         return WholeRequest(self, adapter, completion)
 
     def cause_of(self, error: ServerError) -> str:
-        """A server that we started may know more than its client does."""
+        """Returns why a request failed. A server that we started may know more than its client."""
         return str(error)
 
     def require_work(self, asked: int, made: int, cached: int) -> None:
+        """Raises unless the server made all the tokens asked for, and took none from a cache."""
         if made != asked:
             raise self.client.error(
                 f"made {made} tokens where {asked} were asked for, so the arms' work would differ. "
@@ -82,27 +86,33 @@ class Server(ABC):
 
 
 class WholeRequest:
+    """A run that cannot pause, so that its one turn is the whole request."""
+
     def __init__(self, server: Server, adapter: Adapter, completion: Completion) -> None:
         self.steps: dict[str, Steps] = {}
         self.waits: dict[str, Waits] = {}
         self.last_step: list[float] = []
         self.output: Any = None
         self.done = False
-        self._server, self._adapter, self._completion = server, adapter, completion
+        self._server = server
+        self._adapter = adapter
+        self._completion = completion
 
     def advance(self, slices: float = math.inf) -> None:
-        # A change of adapter costs time, which a server with one adapter never pays.
-        self._server.complete(self._adapter, Completion(self._completion.prompt[:1], 1))
+        # A change of adapter costs time, which a server with one adapter never pays. So an untimed
+        # request of one token goes first.
+        self._server.complete(self._adapter, Completion(self._completion.prompt[:1], new_tokens=1))
         self.output = self._server.complete(self._adapter, self._completion)
         self._record(self.output.times)
 
     def close(self) -> None:
-        """No request is open between turns."""
+        """Does nothing, since no request is open between turns."""
 
     def _record(self, times: Sequence[float], waited: float | None = None) -> None:
-        """`waited` is for all these steps together."""
+        """Records each time as a step. `waited` is the wait for a core in all of them together."""
         for seconds in times:
-            phase, self.last_step = DECODE if self.steps else PREFILL, [round(seconds, 7)]
+            phase = DECODE if self.steps else PREFILL
+            self.last_step = [round(seconds, 7)]
             steps = self.steps.setdefault(phase, [])
             if waited is not None:
                 waits = self.waits.setdefault(phase, {})
@@ -113,7 +123,10 @@ class WholeRequest:
 
 
 def times_between(arrivals: Sequence[float], tokens: int) -> list[float]:
-    """Where a server sends several tokens in one event, they share its time evenly."""
+    """Returns the seconds that each token took, given when the events arrived.
+
+    If a server sends several tokens in one event, they share its time evenly.
+    """
     arrivals = arrivals[:tokens]
     moments = np.interp(range(tokens), np.linspace(0, tokens - 1, len(arrivals)), arrivals)
     return list(map(float, np.diff(moments, prepend=0)))
@@ -121,29 +134,31 @@ def times_between(arrivals: Sequence[float], tokens: int) -> list[float]:
 
 @dataclass(frozen=True)
 class Deployment:
+    """A running server, with the arms and the requests to measure in it."""
+
     server: Server
     requests: Requests
     arms: dict[str, Adapter]
     mixed: list[Adapter]
-    """Those that share the server under a mixed load."""
+    """The adapters that share the server under a mixed load."""
     must_differ: set[str]
     """The arms whose adapters are trained."""
     decode: Callable[[list[int]], str] | None = None
     """Turns tokens into text, where the server gives tokens."""
     questions: Sequence[Question] = ()
     without_lora: Callable[[], AbstractContextManager[Sequence[Server]]] = lambda: nullcontext(())
-    """Further servers of the same base, with LoRA off. A second one is a control."""
+    """Opens further servers of the same base, with LoRA off. A second one is a control."""
     device: "Device | None" = None
     """Where the servers run, if that is this machine."""
 
 
 @dataclass(frozen=True)
 class Route:
-    """Where an arm's requests go."""
+    """The server and the adapters that an arm's requests go to."""
 
     server: Server
     adapters: Sequence[Adapter] = (None,)
-    """Several for a mix, the most popular first."""
+    """A mix has several, with the most popular first."""
 
     @property
     def adapter_count(self) -> int:

@@ -24,10 +24,13 @@ _REQUESTS_PER_CLIENT = 2
 
 
 def routes_under_load(deployment: Deployment, lora_off: Sequence[Server]) -> dict[str, Route]:
+    """Returns a route for each arm, and for the mix of adapters and LoRA off where they exist."""
     server = deployment.server
     routes = {name: Route(server, [adapter]) for name, adapter in deployment.arms.items()}
     if len(deployment.mixed) > 1:
-        routes[MIXED if MIXED not in routes else f"{MIXED} load"] = Route(server, deployment.mixed)
+        # An arm may itself be called "mixed".
+        mixed_name = f"{MIXED} load" if MIXED in routes else MIXED
+        routes[mixed_name] = Route(server, deployment.mixed)
     if lora_off:
         routes[LORA_OFF] = Route(lora_off[0])
     return routes
@@ -40,7 +43,10 @@ def measure_load(
     device: Device | None,
     report: Report,
 ) -> None:
-    """Each number of clients is a category, and the output of an arm is its `LoadBlock`."""
+    """Times the arms under each number of concurrent clients that the settings name.
+
+    Each number of clients is a category, and the output of an arm is its `LoadBlock`.
+    """
     if not (levels := experiment.settings.concurrency):
         return
     prompts = itertools.cycle(completions)
@@ -49,17 +55,20 @@ def measure_load(
 
         def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
             clients = request.size
-            batch = request.payload or list(
-                itertools.islice(prompts, clients * _REQUESTS_PER_CLIENT)
-            )
+            batch = request.payload
+            if not batch:
+                batch = list(itertools.islice(prompts, clients * _REQUESTS_PER_CLIENT))
             send = partial(_send, pools[clients], batch)
             return {name: OneTurn(partial(send, arms[name])) for name in names}
 
         lineup = Lineup(experiment, list(map(ArmSpec, arms)), start, Scheduler("run"), device)
-        requests = {str(clients): [Request(str(clients), 0, clients, None)] for clients in levels}
+        requests = {
+            str(clients): [Request(str(clients), index=0, size=clients, payload=None)]
+            for clients in levels
+        }
         for request in in_turns(requests):
-            # Opens the connections, and shows the server a batch of this size.
-            brief = [Completion(next(prompts).prompt[:1], 2)] * request.size
+            # This warm-up opens the connections, and shows the server a batch of this size.
+            brief = [Completion(next(prompts).prompt[:1], new_tokens=2)] * request.size
             retry_while_busy(partial(lineup.run, replace(request, payload=brief)), report)
         rule = replace(StoppingRule.in_share_of(experiment, 1), least_rounds=ROUNDS_FOR_AN_INTERVAL)
         time_arms(lineup, requests, rule, report, LOAD)
@@ -68,10 +77,13 @@ def measure_load(
 def _send(
     pool: ThreadPoolExecutor, batch: Sequence[Completion], route: Route
 ) -> tuple[dict[str, float], LoadBlock]:
-    server, adapters, started = route.server, route.adapters, time.perf_counter()
+    """Sends the batch through the pool's clients, and returns its time and its `LoadBlock`."""
+    server, adapters = route.server, route.adapters
+    started = time.perf_counter()
     jobs = [pool.submit(server.complete, *pair) for pair in zip(itertools.cycle(adapters), batch)]
     # If one is turned away, the others must still end before the round starts again.
     wait(jobs)
     seconds = time.perf_counter() - started
     in_use = len({adapter for adapter in adapters[: len(batch)] if adapter is not None})
-    return {"block": seconds}, LoadBlock(in_use, seconds, [job.result().times for job in jobs])
+    times = [job.result().times for job in jobs]
+    return {"block": seconds}, LoadBlock(adapters=in_use, seconds=seconds, requests=times)

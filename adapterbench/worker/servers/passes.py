@@ -58,7 +58,11 @@ def measure_in_server(experiment: Experiment, deployment: Deployment, report: Re
 def _time_enabling(
     experiment: Experiment, deployment: Deployment, lora_off: Sequence[Server], report: Report
 ) -> bool:
-    """The base in each server. If nobody named the others, their failure costs no other figure."""
+    """Times the base with LoRA on and with LoRA off, and returns whether that worked.
+
+    If the run started the servers itself, a failure only gives a warning, and the other figures
+    stand. With servers that the user named, it raises.
+    """
     servers = dict(zip((LORA_OFF, LORA_OFF_AGAIN), lora_off, strict=False))
     routes = {name: Route(each) for name, each in (servers | {BASE: deployment.server}).items()}
     lineup = _lineup(experiment, deployment, list(map(ArmSpec, routes)), routes)
@@ -94,15 +98,19 @@ def _lineup(
     scheduler = Scheduler(pairing, shortest_turn=SHORTEST_TURN_S)
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
-        runs, slots = {}, defaultdict[Server, Iterator[int]](count)
+        runs = {}
+        slots = defaultdict[Server, Iterator[int]](count)
         # No arm keeps a slot, whose memory might be a little faster than another's.
         for name in scheduler.rng.sample(names, len(names)):
-            own, [adapter] = routes[name].server, routes[name].adapters
-            runs[name] = own.start(adapter, request.payload, next(slots[own]))
+            route = routes[name]
+            [adapter] = route.adapters
+            runs[name] = route.server.start(adapter, request.payload, next(slots[route.server]))
         return {name: runs[name] for name in names}
 
     def texts(request: Request, replies: dict[str, Reply]) -> dict[str, str]:
-        reference, expected = arms[0].name, replies[arms[0].name].prompt_tokens
+        """Checks that all arms read equally many prompt tokens, and returns each arm's text."""
+        reference = arms[0].name
+        expected = replies[reference].prompt_tokens
         for name, reply in replies.items():
             if reply.prompt_tokens != expected:
                 raise server.client.error(
@@ -119,10 +127,18 @@ def _lineup(
 
 
 def _report_work(deployment: Deployment, report: Report) -> None:
-    requests, loads = deployment.requests, {}
+    requests = deployment.requests
+    loads = {}
     report(Prompts({name: [r.prompt for r in group] for name, group in requests.items()}))
     for name, group in requests.items():
-        made = group[0].payload.new_tokens
-        volumes = {PREFILL: fmean(r.prompt.prompt_tokens or 0 for r in group), DECODE: made - 1}
-        loads[name] = Load(made, volumes, {"max_new_tokens": made, "do_sample": False})
-    report(Work("tokens", {PREFILL: (PREFILL,), DECODE: (DECODE,)}, loads))
+        new_tokens = group[0].payload.new_tokens
+        volumes = {
+            PREFILL: fmean(r.prompt.prompt_tokens or 0 for r in group),
+            DECODE: new_tokens - 1,
+        }
+        loads[name] = Load(
+            delivers=new_tokens,
+            volumes=volumes,
+            params={"max_new_tokens": new_tokens, "do_sample": False},
+        )
+    report(Work(unit="tokens", stages={PREFILL: (PREFILL,), DECODE: (DECODE,)}, by_category=loads))

@@ -18,13 +18,16 @@ _SPARE_TOKENS = 2
 
 
 def as_tokens(experiment: Experiment, prompter: Prompter, context: int, report: Report) -> Requests:
+    """Returns the requests with their prompts as token ids, to fit the model's `context`."""
+
     def room(category: str) -> int:
-        if (left := context - _new_tokens(experiment, category) - _SPARE_TOKENS) < 1:
+        left = context - _new_tokens(experiment, category) - _SPARE_TOKENS
+        if left < 1:
             problem = f"leaves no room for a prompt in the model's context of {context}."
             raise experiment.error("max_new_tokens", problem)
         return left
 
-    batches = prompter.batches(1, room, False, "cpu", report)
+    batches = prompter.batches(size=1, room=room, has_encoder=False, device="cpu", report=report)
     return {
         name: _requests(
             experiment, name, ((b.inputs["input_ids"][0].tolist(), b.prompt) for b in group)
@@ -34,7 +37,10 @@ def as_tokens(experiment: Experiment, prompter: Prompter, context: int, report: 
 
 
 def as_text(experiment: Experiment, report: Report) -> Requests:
-    """The tokenizer of `model_id` is loaded only where a setting needs one."""
+    """Returns the requests with their prompts as text.
+
+    The tokenizer of `model_id` is loaded only if a setting needs one.
+    """
     settings = experiment.settings
     texts = {name: list(map(str, group)) for name, group in experiment.prompts.items()}
     if settings.prompt_tokens or settings.chat_template or settings.dataset:
@@ -50,19 +56,27 @@ def as_text(experiment: Experiment, report: Report) -> Requests:
 
 
 def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
-    """In tokens. Without a tokenizer it is a bound, since no token is shorter than a byte."""
+    """Returns the length in tokens of the longest request, with its output.
+
+    Without a tokenizer it is an upper bound, since no token is shorter than a byte.
+    """
     settings = experiment.settings
     if prompter:
-        read = max(len(each.ids) for group in prompter.by_category().values() for each in group)
+        longest_prompt = max(
+            len(each.ids) for group in prompter.by_category().values() for each in group
+        )
+    elif settings.prompt_tokens:
+        longest_prompt = settings.prompt_tokens
     else:
         texts = (str(prompt) for group in experiment.prompts.values() for prompt in group)
-        read = settings.prompt_tokens or _TEMPLATE_TOKENS + max(len(t.encode()) for t in texts)
+        longest_prompt = _TEMPLATE_TOKENS + max(len(text.encode()) for text in texts)
     categories = ["", *settings.category_generation_params]
-    timed = read + max(_new_tokens(experiment, name) for name in categories)
-    return max(timed, *_with_answers(experiment, prompter), 0) + _SPARE_TOKENS
+    timed = longest_prompt + max(_new_tokens(experiment, name) for name in categories)
+    return max(timed, *_question_lengths(experiment, prompter), 0) + _SPARE_TOKENS
 
 
-def _with_answers(experiment: Experiment, prompter: Prompter | None) -> Iterable[int]:
+def _question_lengths(experiment: Experiment, prompter: Prompter | None) -> Iterable[int]:
+    """Returns the tokens that each scored question needs, with room for its answer."""
     if prompter:
         questions = questions_for(experiment, prompter, math.inf, lambda event: None)
         return (len(question.asked) + question.new_tokens for question in questions)
@@ -81,6 +95,8 @@ def _requests(
 ) -> list[Request]:
     new_tokens = _new_tokens(experiment, category)
     return [
-        Request(category, index, len(text), Completion(text, new_tokens), described)
+        Request(
+            category, index, size=len(text), payload=Completion(text, new_tokens), prompt=described
+        )
         for index, (text, described) in enumerate(prompts)
     ]

@@ -15,7 +15,8 @@ from adapterbench.worker.servers.interface import Adapter, Deployment, Server, T
 from adapterbench.worker.timing.loop import retry_while_busy
 from adapterbench.worker.timing.turns import in_turns
 
-_PROBES, _LONGEST_PROBE = 24, 8
+_PROBES = 24
+_LONGEST_PROBE = 8
 _LEAST_CHANGE = 1e-4
 _TIMES_THE_NOISE = 3
 # Other kernels move a log-probability by hundredths, and 8-bit weights by a tenth.
@@ -24,38 +25,52 @@ Predictions = Sequence[dict[Any, float]]
 
 
 def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report: Report) -> None:
-    """A candidate of `compare` that fails this leaves `deployment.arms`."""
-    server, probes = deployment.server, _probes(deployment)
+    """Checks that each trained adapter changes the server's log-probabilities.
+
+    A candidate of `compare` that fails is removed from `deployment.arms`, unless it is the last
+    one. Any other failure raises.
+    """
+    server = deployment.server
+    probes = _probes(deployment)
 
     def predict(adapter: Adapter) -> Predictions:
         report(Progress("quality"))
         return _predictions(server, adapter, probes, report)
 
     base = predict(None)
-    again = _difference(predict(None), base, 0)
-    least = max(_LEAST_CHANGE, _TIMES_THE_NOISE * (again.mean_logit_difference or 0))
+    # Asking the base twice shows how much the server's answers vary on their own.
+    noise = _difference(predict(None), base, tolerance=0).mean_logit_difference or 0
+    tolerance = max(_LEAST_CHANGE, _TIMES_THE_NOISE * noise)
     found = {BASE: Quality(tokens=len(probes))}
-    for arm in (arm for arm in experiment.arms[1:] if arm.name in deployment.arms):
+    for arm in experiment.arms[1:]:
+        if arm.name not in deployment.arms:
+            continue
         adapter = deployment.arms[arm.name]
-        found[arm.name] = _difference(predict(adapter), base, least)
+        found[arm.name] = _difference(predict(adapter), base, tolerance)
         if found[arm.name].unchanged and arm.name in deployment.must_differ:
             if not arm.optional or len(deployment.arms) == 2:
                 if arm.adapter and arm.adapter.config.get("lora_alpha") == 0:
                     raise arm.adapter.error("lora_alpha", "is 0, which switches the weights off.")
-                raise _not_on(arm.name)
-            report(Skipped(arm.name, str(_not_on(arm.name))))
+                raise _not_applied_error(arm.name)
+            report(Skipped(arm.name, str(_not_applied_error(arm.name))))
             del deployment.arms[arm.name], found[arm.name]
-    for adapter in deployment.mixed[1:] if experiment.settings.under_load else ():
-        if isinstance(adapter, str) and _difference(predict(adapter), base, least).unchanged:
-            raise _not_on(adapter)
+    if experiment.settings.under_load:
+        for adapter in deployment.mixed[1:]:
+            if (
+                isinstance(adapter, str)
+                and _difference(predict(adapter), base, tolerance).unchanged
+            ):
+                raise _not_applied_error(adapter)
     if experiment.settings.quality:
         report(Scored(found))
 
 
 def require_same_base(deployment: Deployment, other: Server, report: Report) -> None:
     probes = _probes(deployment)
-    ours, theirs = (_predictions(each, None, probes, report) for each in (deployment.server, other))
-    if (apart := _difference(theirs, ours, 0).mean_logit_difference or 0) > _ANOTHER_MODEL:
+    ours = _predictions(deployment.server, adapter=None, probes=probes, report=report)
+    theirs = _predictions(other, adapter=None, probes=probes, report=report)
+    apart = _difference(theirs, ours, tolerance=0).mean_logit_difference or 0
+    if apart > _ANOTHER_MODEL:
         raise other.client.error(
             f"has another base than the first: their log-probabilities are {apart:.2g} apart. "
             "Start both with the same model."
@@ -66,12 +81,13 @@ def _predictions(
     server: Server, adapter: Adapter, probes: Sequence[Text], report: Report
 ) -> Predictions:
     asks = (partial(server.log_probabilities, adapter, probe) for probe in probes)
-    if not any(found := [retry_while_busy(ask, report) for ask in asks]):
+    found = [retry_while_busy(ask, report) for ask in asks]
+    if not any(found):
         raise server.client.error("gives no log-probabilities to show that an adapter is on.")
     return found
 
 
-def _not_on(name: str) -> ServerError:
+def _not_applied_error(name: str) -> ServerError:
     return ServerError(
         f"The log-probabilities of {name} are the base's, so the server did not apply it, or it "
         "was never trained. Check its name, its weights and that its targets fit this base."
@@ -79,7 +95,7 @@ def _not_on(name: str) -> ServerError:
 
 
 def _probes(deployment: Deployment) -> list[Text]:
-    """The first few words or tokens of the prompts."""
+    """Returns short, distinct prompts, made of the first few words or tokens of the real ones."""
     prompts = [request.payload.prompt for request in in_turns(deployment.requests)]
     starts: dict[str, Text] = {}
     for length in range(_LONGEST_PROBE, 0, -1):
@@ -91,7 +107,8 @@ def _probes(deployment: Deployment) -> list[Text]:
     return list(starts.values())[:_PROBES]
 
 
-def _difference(ours: Predictions, base: Predictions, least: float) -> Quality:
+def _difference(ours: Predictions, base: Predictions, tolerance: float) -> Quality:
+    """Compares log-probabilities. They are unchanged if their mean gap is within `tolerance`."""
     pairs = [(one, other) for one, other in zip(ours, base, strict=True) if one and other]
     # A token that one side does not list is at most as likely as the last that it does.
     apart = [
@@ -106,5 +123,5 @@ def _difference(ours: Predictions, base: Predictions, least: float) -> Quality:
         ),
         mean_logit_difference=significant(fmean(apart)),
         max_logit_difference=significant(max(apart)),
-        unchanged=fmean(apart) <= least,
+        unchanged=fmean(apart) <= tolerance,
     )

@@ -26,9 +26,15 @@ def measure_rates(
     settings = experiment.settings
     with closing(Sender()) as sender:
         for rate in settings.request_rate or ():
-            skew = settings.popularity_skew
-            schedule = Schedule(rate, settings.traffic_s, prompts, skew, settings.seed)
-            if not (arms := _at_rate(experiment, arms, schedule, sender, device, report)):
+            schedule = Schedule(
+                rate=rate,
+                seconds=settings.traffic_s,
+                prompts=prompts,
+                skew=settings.popularity_skew,
+                seed=settings.seed,
+            )
+            arms = _at_rate(experiment, arms, schedule, sender, device, report)
+            if not arms:
                 break
 
 
@@ -40,21 +46,34 @@ def _at_rate(
     device: Device | None,
     report: Report,
 ) -> dict[str, Route]:
-    """Returns the arms that lasted. An arm's output is its `LoadBlock`, or None once it ended."""
-    going = {name: Traffic(schedule, route, sender) for name, route in arms.items()}
+    """Times the arms at one rate, and returns those that lasted to its end.
+
+    An arm's output for a block is its `LoadBlock`, or None once the arm has dropped out.
+    """
+    running = {name: Traffic(schedule, route, sender) for name, route in arms.items()}
 
     def block(name: str, request: Request) -> tuple[dict[str, float], LoadBlock | None]:
-        started, found = sender.now(), None
+        started = sender.now()
+        found = None
         try:
-            found = going[name].block(request.index) if name in going else None
+            if name in running:
+                found = running[name].block(request.index)
         except NoFigure as end:
-            del going[name]
-            count = arms[name].adapter_count
-            report(RateEnded(schedule.rate, name, count, str(end), end.capacity))
+            del running[name]
+            ended = RateEnded(
+                request_rate=schedule.rate,
+                arm=name,
+                adapters=arms[name].adapter_count,
+                cause=str(end),
+                capacity=end.capacity,
+            )
+            report(ended)
         return {"block": sender.now() - started}, found
 
     category = str(schedule.rate)
-    blocks = [Request(category, number, 1, None) for number in range(schedule.blocks)]
+    blocks = [
+        Request(category, index=number, size=1, payload=None) for number in range(schedule.blocks)
+    ]
     lineup = Lineup.in_blocks(experiment, list(map(ArmSpec, arms)), block, device)
     time_arms(lineup, {category: blocks}, StoppingRule(Runs(1)), report, TRAFFIC)
-    return {name: arms[name] for name in going}
+    return {name: arms[name] for name in running}
