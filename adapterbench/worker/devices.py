@@ -18,11 +18,13 @@ from adapterbench.schema.run import Hardware
 
 Usage = tuple[int, int]
 """Bytes allocated and reserved."""
-_AMPERE = 8
+_AMPERE = 8  # The major version of its compute capability.
+# The rest of each card is left for activations, caches and the merged arm's weights.
+_SHARE_FOR_WEIGHTS = 0.8
 
 
 class Device:
-    """The CPU, whose answers also serve wherever an accelerator has none of its own."""
+    """The CPU. An accelerator inherits from it, and overrides only what differs."""
 
     kind = "cpu"
     has_values = True
@@ -33,34 +35,34 @@ class Device:
         """Waits for queued work, so that it is billed to the arm that queued it."""
 
     def stamp(self, clock: Callable[[], float]) -> Any:
-        """The moment at which the work so far is done."""
+        """Returns a timestamp for the moment at which the work queued so far is done."""
         self.synchronize()
         return clock()
 
     def between(self, start: Any, end: Any) -> float:
-        """Seconds from one stamp to another. Synchronize first."""
+        """Returns the seconds from one stamp to another. Synchronize first."""
         return float(end - start)
 
     def usage(self) -> Usage | None:
         return None
 
     def peak(self) -> Usage | None:
-        """The high-water mark since `reset_peak`, where the device keeps one."""
+        """Returns the high-water mark since `reset_peak`, or None if the device keeps none."""
         return None
 
     def reset_peak(self) -> None:
-        """Also hands cached memory back."""
+        """Resets the high-water mark, and hands cached memory back."""
 
     def placement(self) -> dict[str, Any]:
-        """The arguments of `from_pretrained` that put a model here."""
+        """Returns the arguments of `from_pretrained` that put a model on this device."""
         return {"device_map": {"": self.kind}}
 
     def first(self) -> str:
-        """Where a model goes that is not spread over several."""
+        """Returns the name of the device for a model that is not spread over several."""
         return self.kind
 
     def make_current(self) -> None:
-        """Keeps a library that names no card from opening the first."""
+        """Makes this the default card, so that a library that names none does not open card 0."""
 
     def free_bytes(self) -> int:
         return psutil.virtual_memory().available
@@ -69,15 +71,15 @@ class Device:
         """Takes further cards into use, if the model needs them."""
 
     def is_before_ampere(self) -> bool:
-        """As a T4 and a V100 are, which lack bfloat16 and flash attention."""
+        """Returns True for cards such as the T4 and V100, without bfloat16 and flash attention."""
         return False
 
     def native(self, dtype: torch.dtype) -> torch.dtype:
-        """`dtype`, or the nearest that the hardware need not emulate."""
+        """Returns `dtype`, or the nearest one that the hardware need not emulate."""
         return torch.float16 if dtype == torch.bfloat16 and self.is_before_ampere() else dtype
 
     def restart_peak(self) -> None:
-        """Like `reset_peak`, in the middle of a run, so that cached memory stays."""
+        """Resets the high-water mark but keeps cached memory, for use in the middle of a run."""
 
     def uuids(self) -> list[str]:
         return []
@@ -86,6 +88,7 @@ class Device:
         """From now on, watches only the devices that the model landed on."""
 
     def other_processes(self) -> int:
+        """Returns the number of other processes that compute on the cards in use."""
         return 0
 
     def describe(self) -> Hardware:
@@ -107,17 +110,25 @@ class Gpus(Device):
     compiles_static_caches = True
 
     def __init__(self, kind: str, indices: list[int]) -> None:
-        self.kind, self.indices = kind, indices
+        self.kind = kind
+        self.indices = indices
         self._api = getattr(torch, kind)
         self._spare: list[int] = []
 
     def keep_freest(self) -> None:
-        """Asking torch for a card's free memory would take a context, and so memory, on each."""
+        """Uses only the card with the most free memory, and keeps the others as spares.
+
+        It asks nvidia-smi, since torch would create a context, and so take memory, on each card.
+        """
         query = ("nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits")
         free = dict(re.findall(r"GPU-(\S+), (\d+)", _output(*query)))
-        by_index = {i: int(free.get(u, 0)) for i, u in zip(self.indices, self.uuids(), strict=True)}
-        freest, *self._spare = sorted(self.indices, key=lambda index: -by_index[index])
+        free_by_index = {
+            index: int(free.get(uuid, 0))
+            for index, uuid in zip(self.indices, self.uuids(), strict=True)
+        }
+        freest, *others = sorted(self.indices, key=lambda index: -free_by_index[index])
         self.indices = [freest]
+        self._spare = others
 
     def make_current(self) -> None:
         self._api.set_device(self.indices[0])
@@ -180,11 +191,15 @@ class Gpus(Device):
         return {"device_map": "sequential", "max_memory": self._room()}
 
     def _room(self) -> dict[int, int]:
-        """The rest of each card is left for activations, caches and the merged arm's weights."""
-        return {index: int(0.8 * self._api.mem_get_info(index)[0]) for index in self.indices}
+        """Returns the bytes that the base's weights may take on each card."""
+        return {
+            index: int(_SHARE_FOR_WEIGHTS * self._api.mem_get_info(index)[0])
+            for index in self.indices
+        }
 
     def narrow_to(self, used: set[torch.device]) -> None:
-        self.indices = sorted(d.index for d in used if d.type == self.kind) or self.indices
+        if indices := sorted(device.index for device in used if device.type == self.kind):
+            self.indices = indices
 
     def other_processes(self) -> int:
         if self.kind != "cuda":
@@ -224,14 +239,14 @@ class Mps(Device):
 
 
 class Meta(Device):
-    """Tensors with shapes alone, on which a model of any size is built at once."""
+    """A device whose tensors have only shapes, so that a model of any size is built at once."""
 
     kind = "meta"
     has_values = False
 
 
 def select_device(name: str) -> Device:
-    """Raises LookupError, with what there is, for a device that this machine lacks."""
+    """Returns the named device, or raises a LookupError that says which ones this machine has."""
     present = [kind for kind in ("cuda", "xpu", "mps") if getattr(torch, kind).is_available()]
     kind, _, index = name.partition(":")
     if kind == "auto":
@@ -264,7 +279,7 @@ def processes_by_card() -> Counter[str]:
 
 
 def unseen_card() -> str | None:
-    """The name of a GPU that the driver lists, unless the user has hidden all from torch."""
+    """Returns the name of a GPU that the driver lists, unless the user hid all GPUs from torch."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
     listed = re.search(r"GPU \d+: ([^(\n]+)", _output("nvidia-smi", "-L"))
@@ -272,15 +287,18 @@ def unseen_card() -> str | None:
 
 
 def report_hardware(choice: tuple[str, int | None], report: Callable[[Hardware], None]) -> None:
-    report(open_device(*choice).describe())
+    name, num_threads = choice
+    report(open_device(name, num_threads).describe())
 
 
 def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def cpu_cache_bytes() -> int:
-    """The largest cache that a core can use, or 0 where the system does not say."""
+    """Returns the size of the largest cache of a core, or 0 if the system does not say."""
     with suppress(OSError, ValueError):
         sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
         return max(int(size.read_text().strip().removesuffix("K")) * 1024 for size in sizes)
@@ -296,6 +314,7 @@ def _cpu_model() -> str:
 
 
 def _output(*command: str) -> str:
+    """Returns what a command prints, or an empty string if it fails."""
     try:
         return subprocess.run(
             command, capture_output=True, text=True, timeout=10, check=True

@@ -32,16 +32,17 @@ def validate_all(
             report(ValidationResult(base_loaded=True))
             continue
         with noting(validation.errors), warnings.catch_warnings(action="ignore"):
-            if (key := _base_key(experiment)) not in bases:
+            key = _base_key(experiment)
+            if key not in bases:
                 bases[key] = load_workload(experiment, Meta())
             validation.base_loaded = True
             workload = copy.copy(bases[key])
             workload.experiment = experiment
-            _try_on(workload, validation)
+            _validate_adapter(workload, validation)
         report(validation)
 
 
-def _try_on(workload: Workload, validation: ValidationResult) -> None:
+def _validate_adapter(workload: Workload, validation: ValidationResult) -> None:
     def note(event: Event) -> None:
         if isinstance(event, Note):
             validation.warnings.append(event.text)
@@ -56,19 +57,25 @@ def _try_on(workload: Workload, validation: ValidationResult) -> None:
             if not needs_values(error.__cause__):
                 validation.errors += str(error).splitlines()
         else:
-            validation.built, validation.config = True, adapted.info.peft_config
+            validation.built = True
+            validation.config = adapted.info.peft_config
             models.append(adapted.model)
     workload.prepare(models, note)
 
 
 def needs_values(error: BaseException | None) -> bool:
-    """Some methods start from the base's weights, by an SVD or by their sizes."""
-    return bool(error and re.search(r"(?<![a-z])meta(?![a-z-])", first_line(error), re.IGNORECASE))
+    """Returns whether an error only means that tensors on the meta device have no values.
+
+    Some methods start from the base's weights, by an SVD or by their magnitudes.
+    """
+    if not error:
+        return False
+    return bool(re.search(r"(?<![a-z])meta(?![a-z-])", first_line(error), re.IGNORECASE))
 
 
 def _base_key(experiment: Experiment) -> str:
-    """Equal for experiments that differ only in a fresh adapter."""
-    weights = experiment.adapter and experiment.adapter.weights
+    """Returns a key that is equal for experiments that differ only in a fresh adapter."""
+    weights = experiment.adapter.weights if experiment.adapter else None
     sources = [layer.source for layer in experiment.layers]
     parts = [experiment.model, experiment.settings.to_dict(), experiment.prompts, weights, sources]
     return json.dumps(parts, default=str)

@@ -18,7 +18,7 @@ def hub_kernels_in_transformers(wanted: bool) -> AbstractContextManager[object]:
 
 
 def refuse_hub_kernels_in_bitsandbytes() -> None:
-    """Makes its downloads fail for the rest of this process. It then uses its own kernels."""
+    """Makes kernel downloads fail from now on, so that bitsandbytes uses its own kernels."""
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     if find_spec("kernels"):
         patch("kernels.get_kernel", side_effect=LookupError).start()

@@ -25,28 +25,57 @@ from adapterbench.worker.main import failure_of
 from adapterbench.worker.passes import measure
 from adapterbench.worker.workloads.in_memory import InMemory
 
-_OF_LOADING = (
-    *("model_id", "revision", "adapter_id", "adapter_revision", "adapter", "dtype", "device"),
-    *("use_4bit", "use_8bit", "bnb_4bit_quant_type", "bnb_4bit_use_double_quant"),
-    *("bnb_4bit_compute_dtype", "random_weights", "compose", "autocast_adapter_dtype"),
-    *("attn_implementation", "use_kernels", "engine", "gguf_type", "gguf_model", "gguf_adapter"),
-    *("concurrency", "request_rate", "traffic_s", "latency_target", "mixed_adapters"),
-    *("popularity_skew", "lora_off", "request_timeout_s"),
+# These say how a model is loaded or served, so they cannot apply to one that is in memory.
+_LOADING_SETTINGS = (
+    "model_id",
+    "revision",
+    "adapter_id",
+    "adapter_revision",
+    "adapter",
+    "dtype",
+    "device",
+    "use_4bit",
+    "use_8bit",
+    "bnb_4bit_quant_type",
+    "bnb_4bit_use_double_quant",
+    "bnb_4bit_compute_dtype",
+    "random_weights",
+    "compose",
+    "autocast_adapter_dtype",
+    "attn_implementation",
+    "use_kernels",
+    "engine",
+    "gguf_type",
+    "gguf_model",
+    "gguf_adapter",
+    "concurrency",
+    "request_rate",
+    "traffic_s",
+    "latency_target",
+    "mixed_adapters",
+    "popularity_skew",
+    "lora_off",
+    "request_timeout_s",
 )
 
 
 def experiment_of(
     model: Any, processor: Any, prompts: PromptSet | None, given: Layer
 ) -> Experiment:
-    raise_all(_unusable(given, prompts))
+    """Returns the experiment that measures a loaded PEFT model with the `given` settings."""
+    raise_all(_unusable_settings(given, prompts))
     adapted = active_adapter_of(model)
-    base, config = base_of(adapted), plain(adapted.active_peft_config.to_dict())
+    base = base_of(adapted)
+    config = plain(adapted.active_peft_config.to_dict())
     if not hasattr(base, "generation_config") and not hasattr(base, "main_input_name"):
         raise InputError(f"model: its base, a {type(base).__name__}, is no transformers model.")
-    adapter = AdapterSpec("the model's peft_config", config, None, in_memory=adapted)
-    layers, notes = [Layer("the model", _settings_of(base)), given], []
-    described = base.config.to_dict() | {"architectures": [type(base).__name__]}
-    found = infer_task(described, takes_images=bool(given.values.get("images")))
+    adapter = AdapterSpec(
+        source="the model's peft_config", config=config, weights=None, in_memory=adapted
+    )
+    layers = [Layer("the model", _settings_of(base)), given]
+    notes = []
+    model_config = base.config.to_dict() | {"architectures": [type(base).__name__]}
+    found = infer_task(model_config, takes_images=bool(given.values.get("images")))
     if found and "task" not in given.values:
         layers.insert(0, found.layer)
         notes.append(f"{found} Set task to choose.")
@@ -62,8 +91,9 @@ def experiment_of(
 
 
 def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
+    """Measures the experiment in this process, and returns the failure if there is one."""
     try:
-        with _undisturbed(experiment.settings.device):
+        with _restoring_rng_and_threads(experiment.settings.device):
             _say_that_the_peak_is_reset(experiment.settings.device, report)
             measure(experiment, report)
     except Exception as error:
@@ -74,7 +104,10 @@ def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | 
 
 
 def _say_that_the_peak_is_reset(device: str, report: Report) -> None:
-    """An arm's peak is read from the allocator's one high-water mark, which cannot be put back."""
+    """Warns that measuring resets the allocator's high-water mark.
+
+    An arm's peak is read from that mark. There is only one, and it cannot be put back.
+    """
     if peak := select_device(device).peak():
         allocated, _ = peak
         report(
@@ -85,9 +118,9 @@ def _say_that_the_peak_is_reset(device: str, report: Report) -> None:
         )
 
 
-def _unusable(given: Layer, prompts: PromptSet | None) -> Iterator[InputError]:
+def _unusable_settings(given: Layer, prompts: PromptSet | None) -> Iterator[InputError]:
     for key, value in given.values.items():
-        if key in _OF_LOADING or (key == "arms" and "unquantized" in str(value)):
+        if key in _LOADING_SETTINGS or (key == "arms" and "unquantized" in str(value)):
             yield InputError(f"{key}: the model is loaded already. Load it that way, or use run().")
         elif key == "timeout_s":
             yield InputError("timeout_s: your own process cannot be killed. Use time_budget_s.")
@@ -96,8 +129,10 @@ def _unusable(given: Layer, prompts: PromptSet | None) -> Iterator[InputError]:
 
 
 def _settings_of(base: Any) -> dict[str, Any]:
+    """Returns the settings that describe how this base was loaded."""
     devices = {parameter.device for parameter in base.parameters()}
-    kind, dtype = base.device.type, str(base.dtype).removeprefix("torch.")
+    kind = base.device.type
+    dtype = str(base.dtype).removeprefix("torch.")
     settings = {
         "model_id": base.name_or_path or type(base).__name__,
         "device": str(base.device) if len(devices) == 1 and kind != "mps" else kind,
@@ -107,15 +142,18 @@ def _settings_of(base: Any) -> dict[str, Any]:
         "use_kernels": getattr(base, "use_kernels", False) and kind != "cpu",
     }
     if settings["use_4bit"]:
-        packing = base.config.quantization_config.to_dict()
-        settings |= {key: packing[key] for key in _OF_LOADING if key.startswith("bnb_4bit")}
+        quantization = base.config.quantization_config.to_dict()
+        settings |= {
+            key: quantization[key] for key in _LOADING_SETTINGS if key.startswith("bnb_4bit")
+        }
     return settings
 
 
 @contextmanager
-def _undisturbed(device: str) -> Iterator[None]:
-    """Training must go on with the random numbers and the threads that it would have had."""
-    kind, threads = device.partition(":")[0], torch.get_num_threads()
+def _restoring_rng_and_threads(device: str) -> Iterator[None]:
+    """Lets training go on with the random numbers and the threads that it would have had."""
+    kind = device.partition(":")[0]
+    threads = torch.get_num_threads()
     cards = range(getattr(torch, kind).device_count()) if kind != "cpu" else ()
     try:
         with torch.random.fork_rng(cards, device_type=kind):

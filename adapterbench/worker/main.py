@@ -24,13 +24,16 @@ from adapterbench.worker.process import count_resumptions, yield_to_parent
 
 
 class _Parent:
+    """The worker's end of the pipes to its parent."""
+
     def __init__(self, incoming: BinaryIO, outgoing: BinaryIO) -> None:
-        self._incoming, self._outgoing = incoming, outgoing
+        self._incoming = incoming
+        self._outgoing = outgoing
         self._replies: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         threading.Thread(target=self._listen, daemon=True).start()
 
     def report(self, message: Event | Failure | None) -> None:
-        """Waits for the reply, so that the parent draws and writes while nothing is being timed."""
+        """Sends a message and waits for the reply, so that the parent never works during timing."""
         pickle.dump(message, self._outgoing)
         self._outgoing.flush()
         self._replies.get()
@@ -48,8 +51,9 @@ class _Parent:
 def main() -> None:
     yield_to_parent()
     count_resumptions()
-    # Libraries print; the channel must carry nothing but messages.
-    incoming, outgoing = os.fdopen(os.dup(0), "rb"), os.fdopen(os.dup(1), "wb")
+    # Libraries print, and the pipes must carry only messages. So they move off stdin and stdout.
+    incoming = os.fdopen(os.dup(0), "rb")
+    outgoing = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     job_name, order = pickle.load(incoming)

@@ -1,4 +1,4 @@
-"""Whether a generated answer is right. It knows only text and token ids, so any engine can ask."""
+"""Decides whether an answer is right. It needs only text and token ids, so it fits any engine."""
 
 import json
 import math
@@ -11,9 +11,10 @@ from adapterbench.schema.generation import Matches, WrongAnswer
 from adapterbench.storage.fingerprint import digest
 
 WRONG_ANSWERS_KEPT = 5
-# In tokens. Two right answers that are longer would differ in their wording.
-_LONGEST_TEXT, _LONGEST_JSON = 48, 512
-_KEPT_OF_A_TEXT = 400
+# Two right answers that are longer than this would differ in their wording.
+_LONGEST_TEXT_TOKENS = 48
+_LONGEST_JSON_TOKENS = 512
+_CHARACTERS_KEPT = 400
 
 
 @dataclass(frozen=True)
@@ -23,7 +24,8 @@ class Question:
     """The tokens of `text`, from which an answer is generated."""
     prompt: list[int]
     answer: list[int]
-    """These two split the tokens of both together, one of which may span the join."""
+    """The text and its answer are tokenized together, and then split into `prompt` and `answer`.
+    One token may span the join, so `prompt` can differ from `asked`."""
     expected: str = ""
     lead: str = ""
     """What a chat template writes before every answer."""
@@ -36,57 +38,68 @@ class Question:
 
     @property
     def new_tokens(self) -> int:
-        """Enough for the right answer in other tokens, and for JSON in another layout."""
-        return math.ceil((2 if self.is_json else 1.25) * len(self.answer)) + 3
+        """Enough tokens for the right answer tokenized otherwise, or for JSON in another layout."""
+        headroom = 2 if self.is_json else 1.25
+        return math.ceil(headroom * len(self.answer)) + 3
 
     def read(self, output: str) -> tuple[str, bool]:
-        """The answer in an output, and whether that has come to its end."""
+        """Returns the answer in an output, and whether that answer has come to its end."""
         text = output.lstrip().removeprefix(self.lead).lstrip()
         cuts = [text.index(end) for end in self.ends if end in text]
         lines = self.expected.count("\n") + 1
         if self.ends_with_its_line and text.count("\n") >= lines:
-            cuts.append(len(text) - len(text.split("\n", lines)[-1]))
-        return text[: min(cuts, default=None)].strip(), bool(cuts)
+            rest = text.split("\n", lines)[-1]
+            cuts.append(len(text) - len(rest))
+        if not cuts:
+            return text.strip(), False
+        return text[: min(cuts)].strip(), True
 
     def is_right(self, output: str) -> bool:
-        given = self.read(output)[0]
-        return (
-            _as_json(given) == _as_json(self.expected) if self.is_json else given == self.expected
-        )
+        given, _ = self.read(output)
+        if self.is_json:
+            return _as_json(given) == _as_json(self.expected)
+        return given == self.expected
 
     def is_settled_by(self, start: str) -> bool:
-        """Whether the rest of an output that starts so could change nothing."""
+        """Returns whether an output that begins with `start` can be marked without its rest."""
         given, has_ended = self.read(start)
         if has_ended or self.is_json:
             return has_ended
         # A token may end in the middle of a letter.
         given = given.rstrip("\ufffd")
-        hopeful = (self.expected, self.lead)
-        return not (given.startswith(self.expected) or any(t.startswith(given) for t in hopeful))
+        may_become_right = (
+            given.startswith(self.expected)
+            or self.expected.startswith(given)
+            or self.lead.startswith(given)
+        )
+        return not may_become_right
 
 
 def why_no_exact_match(questions: Sequence[Question]) -> str | None:
+    """Returns the reason if the answers are too long to score by exact match, or else None."""
     is_json = fmean(question.is_json for question in questions) > 0.5
     length = median(len(question.answer) for question in questions)
-    if length <= (_LONGEST_JSON if is_json else _LONGEST_TEXT):
+    if length <= (_LONGEST_JSON_TOKENS if is_json else _LONGEST_TEXT_TOKENS):
         return None
     return f"There is no exact match, which says nothing of answers of about {length:.0f} tokens."
 
 
 def marked(questions: Sequence[Question], outputs: Mapping[str, Sequence[str]]) -> Matches:
-    """`outputs` are by arm."""
+    """Marks each arm's answers. `outputs` holds the generated texts by arm."""
     found = Matches(examples=digest([(q.text, q.expected) for q in questions]), correct={})
     for arm, texts in outputs.items():
         pairs = list(zip(questions, texts, strict=True))
         found.correct[arm] = [int(question.is_right(text)) for question, text in pairs]
-        if valid := [_as_json(q.read(text)[0]) is not None for q, text in pairs if q.is_json]:
+        json_answers = [question.read(text)[0] for question, text in pairs if question.is_json]
+        if json_answers:
+            valid = [_as_json(answer) is not None for answer in json_answers]
             found.valid_json[arm] = round(fmean(valid), 6)
         wrong = [(question, text) for question, text in pairs if not question.is_right(text)]
         found.wrong[arm] = [
             WrongAnswer(
-                prompt=question.text[-_KEPT_OF_A_TEXT:],
-                expected=question.expected[:_KEPT_OF_A_TEXT],
-                given=question.read(text)[0][:_KEPT_OF_A_TEXT],
+                prompt=question.text[-_CHARACTERS_KEPT:],
+                expected=question.expected[:_CHARACTERS_KEPT],
+                given=question.read(text)[0][:_CHARACTERS_KEPT],
             )
             for question, text in wrong[:WRONG_ANSWERS_KEPT]
         ]
@@ -94,13 +107,18 @@ def marked(questions: Sequence[Question], outputs: Mapping[str, Sequence[str]]) 
 
 
 def _as_json(text: str) -> str | None:
-    """One spelling for each object or list. Python's own equality would take true for 1."""
+    """Returns one spelling for each JSON object or list, and None for any other text.
+
+    Answers are compared as text, since Python's own equality would take true for 1.
+    """
     try:
-        value = json.loads(text, parse_float=_number)
+        value = json.loads(text, parse_float=_parse_number)
     except (ValueError, RecursionError):
         return None
     return json.dumps(value, sort_keys=True) if isinstance(value, dict | list) else None
 
 
-def _number(text: str) -> Any:
-    return int(value) if (value := float(text)).is_integer() else value
+def _parse_number(text: str) -> Any:
+    """Parses a whole float as an int, so that 1.0 and 1 have the same spelling."""
+    value = float(text)
+    return int(value) if value.is_integer() else value

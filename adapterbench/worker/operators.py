@@ -27,18 +27,22 @@ class Operation(NamedTuple):
 
     @property
     def flops(self) -> int:
-        """Worked out only for a listener that asks, so that no formula can fail the others."""
+        """The FLOPs, computed only on request so that a failing formula hits no other listener."""
         return self.count_flops()
 
     @property
     def allocated(self) -> list[Tensor]:
-        # This operator hands on a tensor that was just made from Python's numbers.
-        fresh = self.operator is aten.lift_fresh.default
-        sources = {None, *(() if fresh else map(storage_of, self.read))}
-        return [tensor for tensor in self.written if storage_of(tensor) not in sources]
+        """The results that have new memory, as opposed to the memory of an argument."""
+        not_new: set[Address | None] = {None}
+        # `lift_fresh` hands on a tensor that was just made from Python's numbers, so that is new.
+        if self.operator is not aten.lift_fresh.default:
+            not_new.update(map(storage_of, self.read))
+        return [tensor for tensor in self.written if storage_of(tensor) not in not_new]
 
 
 class Watching(TorchDispatchMode):
+    """A context in which the listener is called after each operator that torch runs."""
+
     def __init__(self, listener: Callable[[Operation], None]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._listener = listener
@@ -48,15 +52,15 @@ class Watching(TorchDispatchMode):
             return args[0].fake_device
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        read = _flat([*args, *kwargs.values()])
-        self._listener(
-            Operation(func, read, _flat([result]), partial(_flops, func, args, kwargs, result))
-        )
+        read = _tensors_in([*args, *kwargs.values()])
+        written = _tensors_in([result])
+        count_flops = partial(_flops, func, args, kwargs, result)
+        self._listener(Operation(func, read, written, count_flops))
         return result
 
 
 class LiveTensors:
-    """The bytes in tensors that were allocated while it listened, and are not yet freed."""
+    """Counts the bytes in tensors that were allocated while it listened, and are not yet freed."""
 
     def __init__(self) -> None:
         self.storages: dict[Address | None, int] = {}
@@ -64,10 +68,11 @@ class LiveTensors:
 
     def note(self, operation: Operation) -> None:
         for tensor in operation.allocated:
-            storage, place = tensor.untyped_storage(), storage_of(tensor)
-            if place not in self.storages and (
-                isinstance(tensor, FakeTensor) or not tensor.is_meta
-            ):
+            storage = tensor.untyped_storage()
+            place = storage_of(tensor)
+            if place in self.storages:
+                continue
+            if isinstance(tensor, FakeTensor) or not tensor.is_meta:
                 self.storages[place] = storage.nbytes()
                 self.now += storage.nbytes()
                 weakref.finalize(storage, self._free, place)
@@ -79,7 +84,7 @@ class LiveTensors:
 
 def _flops(operator: Any, args: Any, kwargs: Any, result: Any) -> int:
     if operator.name() in _QUANTIZED_PRODUCTS:
-        return 2 * _flat([result])[0].numel() * int(args[0].shape[-1])
+        return 2 * _tensors_in([result])[0].numel() * int(args[0].shape[-1])
     formula = _FLOPS.get(operator.overloadpacket)
     return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
@@ -96,14 +101,14 @@ _ATTENTION = (
     aten._scaled_dot_product_cudnn_attention,
 )
 _FLOPS = flop_registry | dict.fromkeys(_ATTENTION, _attention_flops)
-# By name, since they exist only once bitsandbytes is imported.
+# These are listed by name, since they exist only once bitsandbytes is imported.
 _QUANTIZED_PRODUCTS = {
     f"bitsandbytes::{name}"
     for name in ("gemm_4bit", "gemv_4bit", "int8_scaled_mm", "int8_mixed_scaled_mm")
 }
 
 
-def _flat(values: Iterable[Any]) -> list[Tensor]:
-    """An operator's arguments and results are tensors or lists of them."""
+def _tensors_in(values: Iterable[Any]) -> list[Tensor]:
+    """Returns the tensors among an operator's arguments or results, also those inside lists."""
     nested = (value if type(value) in (list, tuple) else (value,) for value in values)
     return [item for items in nested for item in items if isinstance(item, Tensor)]

@@ -11,13 +11,14 @@ from pathlib import Path
 from adapterbench.files import MIB
 
 _PR_SET_PDEATHSIG = 1
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 resumptions: list[int] = []
 """One entry for each time that this process went on after being stopped."""
 
 
 def is_worker() -> bool:
-    """False where the passes run inside somebody else's program."""
+    """Returns True in a worker process, and False inside somebody else's program."""
     return getattr(sys.modules["__main__"].__spec__, "name", "") == "adapterbench.worker.main"
 
 
@@ -42,7 +43,10 @@ def settle_allocator() -> None:
 
 
 def yield_to_parent() -> None:
-    """On Linux: die with the parent even when stuck in native code, and before it in an OOM."""
+    """Has Linux kill this process with its parent, and before it when memory runs out.
+
+    That works even when this process is stuck in native code.
+    """
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):
             ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
@@ -50,13 +54,17 @@ def yield_to_parent() -> None:
 
 
 def graphs_compiled() -> int:
+    """Returns the number of graphs that torch has compiled in this process so far."""
     utils = sys.modules.get("torch._dynamo.utils")
     return int(utils.counters["stats"]["unique_graphs"]) if utils else 0
 
 
 @contextmanager
 def collector_paused() -> Iterator[None]:
-    """A collection walks the objects of all arms, and would be billed to the running one."""
+    """Turns the garbage collector off.
+
+    A collection walks the objects of all arms, and would be billed to the running one.
+    """
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -12,7 +12,7 @@ Address = tuple[str, int]
 
 
 def address(tensor: Tensor) -> Address:
-    """Equal for tensors that are one piece of memory, such as tied or shared weights."""
+    """Returns a key that is equal for tensors in the same memory, as tied or shared weights are."""
     if _has_no_memory(tensor):
         return "none", tensor.untyped_storage()._cdata + tensor.storage_offset()
     return str(tensor.device), tensor.data_ptr()
@@ -23,18 +23,18 @@ def _has_no_memory(tensor: Tensor) -> bool:
 
 
 def unwrapped(model: Any) -> Any:
-    """The model inside a PEFT model, or the model itself."""
+    """Returns the model inside a PEFT model, or else the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
 def text_config(model: Any) -> Any:
-    """That of the language model, in a model with other parts too."""
+    """Returns the config of the language model, also in a model that has other parts."""
     config = unwrapped(model).config
     return config.get_text_config() if hasattr(config, "get_text_config") else config
 
 
 def tensors_of(model: nn.Module) -> Iterator[Tensor]:
-    """Parameters and buffers, and the scales that bitsandbytes keeps beside them."""
+    """Yields parameters and buffers, and the scales that bitsandbytes keeps beside them."""
     for module in model.modules():
         yield from module.buffers(recurse=False)
         for parameter in module.parameters(recurse=False):
@@ -59,11 +59,13 @@ def size_in_bytes(tensors: Iterable[Tensor]) -> int:
 
 
 def count_parameters(parameters: Iterable[Tensor]) -> int:
-    """A packed 4-bit weight counts as the weights that it stands for."""
-    return sum(
-        (getattr(getattr(tensor, "quant_state", None), "shape", None) or tensor.shape).numel()
-        for tensor in unique(parameters).values()
-    )
+    """Counts each tensor once, and a packed 4-bit weight as the weights that it stands for."""
+    count = 0
+    for tensor in unique(parameters).values():
+        quant_state = getattr(tensor, "quant_state", None)
+        shape = getattr(quant_state, "shape", None) or tensor.shape
+        count += shape.numel()
+    return count
 
 
 def dtypes(tensors: Iterable[Tensor]) -> list[str]:
@@ -78,6 +80,7 @@ def _scales(state: Any) -> Iterator[Tensor]:
 
 
 def storage_of(tensor: Tensor) -> Address | None:
+    """Returns a key that is equal for all views of one storage, or None for a sparse tensor."""
     if tensor.layout != torch.strided:
         return None
     if _has_no_memory(tensor):

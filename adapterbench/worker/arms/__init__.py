@@ -29,9 +29,9 @@ class Arm:
     spec: ArmSpec
     model: nn.Module
     run: RunFunction
-    """Takes `model`, or a copy of it."""
+    """Runs a request on `model`, or on a copy of it."""
     adapted: Adapted | None = None
-    """For an arm that is an adapter as it was loaded."""
+    """It is set only for an arm that is an adapter as it was loaded, and not a variant of one."""
 
     @property
     def name(self) -> str:
@@ -56,14 +56,19 @@ class ArmBuilder:
     """Attaches each adapter once, however many arms are made of it."""
 
     def __init__(self, base: Base, run: RunFunction, report: Report) -> None:
-        self._base, self._run, self._report = base, run, report
+        self._base = base
+        self._run = run
+        self._report = report
         self._attached: dict[int, Adapted] = {}
 
     def attach(self, spec: ArmSpec) -> Adapted:
         def report(event: Event) -> None:
-            self._report(Note(event.text, spec.member) if isinstance(event, Note) else event)
+            if isinstance(event, Note):
+                event = Note(event.text, member=spec.member)
+            self._report(event)
 
-        if (key := id(spec.adapter)) not in self._attached:
+        key = id(spec.adapter)
+        if key not in self._attached:
             self._attached[key] = attach_adapter(self._base, spec, report)
             self._report(AdapterBuilt(spec.name, self._attached[key].info))
         return self._attached[key]
@@ -75,14 +80,18 @@ class ArmBuilder:
             return Arm(spec, shared_copy(model), self._run)
         adapted = self.attach(spec)
         if spec.transform:
-            return Arm(spec, TRANSFORMS[spec.transform](adapted, base, *spec.arguments), self._run)
+            transform = TRANSFORMS[spec.transform]
+            return Arm(spec, transform(adapted, base, *spec.arguments), self._run)
         if spec.variant_of:
             return Arm(spec, shared_copy(adapted.model), self._run)
         return Arm(spec, adapted.model, _blaming(spec.adapter, base, self._run), adapted)
 
 
 def _blaming(adapter: AdapterSpec, base: Base, run: RunFunction) -> RunFunction:
-    """The base runs first. If the adapter then fails at its first try, the method is at fault."""
+    """Wraps `run` so that a failure inside PEFT at the first try is reported as a refusal.
+
+    The base runs first. So if the adapter then fails at its first try, the method is at fault.
+    """
     has_run = False
 
     def blaming_run(model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:

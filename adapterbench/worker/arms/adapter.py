@@ -27,6 +27,8 @@ from adapterbench.worker.tensors import count_parameters, dtypes, size_in_bytes
 
 @dataclass(frozen=True)
 class Adapted:
+    """A model with an adapter on it, and what is known of that adapter."""
+
     model: nn.Module
     info: AdapterInfo
     tensors: list[Tensor]
@@ -46,14 +48,16 @@ def inject(
     """Puts a fresh adapter on a copy of the base. `around` encloses PEFT's own work alone."""
     from peft import get_peft_model
 
-    spec, autocast = arm.adapter, arm.autocast_adapter_dtype
+    spec = arm.adapter
     assert spec
     torch.manual_seed(base.experiment.settings.seed)
     try:
         with methods.supplied(spec, base, model) as extras:
             config = build_config(spec, extras, model, base, report)
             with around or nullcontext():
-                return get_peft_model(model, config, autocast_adapter_dtype=autocast)
+                return get_peft_model(
+                    model, config, autocast_adapter_dtype=arm.autocast_adapter_dtype
+                )
     except Exception as error:
         if not is_pefts_fault(error):
             raise
@@ -68,22 +72,26 @@ def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
     else:
         with tempfile.TemporaryDirectory() as scratch:
             spec = base.in_pefts_format(spec, Path(scratch), report)
-            model, inherited = _built(base, replace(arm, adapter=spec), report)
+            model, inherited = _build(base, replace(arm, adapter=spec), report)
     if caveat := methods.caveat(model):
         report(Note(caveat))
-    return _described(model, inherited, replace(arm, adapter=spec), base)
+    return _describe(model, inherited, replace(arm, adapter=spec), base)
 
 
-def _built(base: Base, arm: ArmSpec, report: Report) -> tuple[Any, list[Tensor]]:
-    """The model, and the tensors that it has from the base."""
-    spec, seed = arm.adapter, base.experiment.settings.seed
+def _build(base: Base, arm: ArmSpec, report: Report) -> tuple[Any, list[Tensor]]:
+    """Returns the adapted model, and the tensors that it has from the base."""
+    spec = arm.adapter
+    seed = base.experiment.settings.seed
     assert spec
-    saved, inherited = base.saved.of(spec), list[Tensor]()
+    saved = base.saved.of(spec)
+    inherited: list[Tensor] = []
 
     def attach(copy: Any) -> Any:
         # Where adapters differ in their vocabulary, the shared base keeps its own.
-        if base.has_vocabulary and (resized := fit_vocabulary(copy, [saved], seed)):
-            report(Note(f"{arm.name}: {resized}"))
+        if base.has_vocabulary:
+            resize_note = fit_vocabulary(copy, [saved], seed)
+            if resize_note:
+                report(Note(f"{arm.name}: {resize_note}"))
         inherited.extend([*copy.parameters(), *copy.buffers()])
         model = inject(copy, base, arm, report)
         if saved:
@@ -93,14 +101,16 @@ def _built(base: Base, arm: ArmSpec, report: Report) -> tuple[Any, list[Tensor]]
     return base.derive(base.model, attach), inherited
 
 
-def _described(model: Any, inherited: list[Tensor], arm: ArmSpec, base: Base) -> Adapted:
+def _describe(model: Any, inherited: list[Tensor], arm: ArmSpec, base: Base) -> Adapted:
+    """Works out which tensors the adapter added to the base, and counts and records them."""
     from peft.tuners.adaption_prompt import AdaptedAttention
     from peft.tuners.tuners_utils import BaseTunerLayer
     from peft.utils.other import AuxiliaryTrainingWrapper
 
-    spec, old = arm.adapter, {id(tensor) for tensor in inherited}
+    spec = arm.adapter
     assert spec
-    names = {
+    inherited_ids = {id(tensor) for tensor in inherited}
+    base_names = {
         name
         for name, _ in [
             *base.model.named_parameters(remove_duplicate=False),
@@ -109,12 +119,15 @@ def _described(model: Any, inherited: list[Tensor], arm: ArmSpec, base: Base) ->
     }
 
     def is_rewritten(name: str) -> bool:
-        """One adapter layer can be the `base_layer` of another, so that word alone says nothing."""
+        """Returns whether this is one of the base's own weights, inside an adapter layer.
+
+        One adapter layer can be the `base_layer` of another, so that word alone says nothing.
+        """
         plain = name.replace(".base_layer", "")
-        return plain != name and plain.removeprefix("base_model.model.") in names
+        return plain != name and plain.removeprefix("base_model.model.") in base_names
 
     def added(named: Any) -> list[Tensor]:
-        new = ((name, tensor) for name, tensor in named if id(tensor) not in old)
+        new = ((name, tensor) for name, tensor in named if id(tensor) not in inherited_ids)
         return [tensor for name, tensor in new if not is_rewritten(name)]
 
     parameters = added(model.named_parameters())
@@ -137,5 +150,5 @@ def _described(model: Any, inherited: list[Tensor], arm: ArmSpec, base: Base) ->
         ],
         peft_config=recorded(model.active_peft_config, spec, base.name),
     )
-    wanting = frozenset(name for name, p in model.named_parameters() if p.requires_grad)
-    return Adapted(model, info, tensors, wanting, arm)
+    trainable_names = frozenset(name for name, p in model.named_parameters() if p.requires_grad)
+    return Adapted(model=model, info=info, tensors=tensors, trainable=trainable_names, arm=arm)

@@ -19,15 +19,16 @@ from adapterbench.worker.tensors import Address
 
 class Base(ABC):
     peft_task_types: tuple[str | None, ...]
-    """The first is for a config that names none."""
+    """PEFT's task types that fit this base. The first is used for a config that names none."""
     model: nn.Module
-    """What takes the adapter."""
+    """The model that the adapter is put on."""
     has_vocabulary = False
     is_shared = True
     """False in a process that has one arm, which may then write to the weights."""
 
     def __init__(self, experiment: Experiment, device: Device) -> None:
-        self.experiment, self.device = experiment, device
+        self.experiment = experiment
+        self.device = device
         self.name = experiment.settings.model_id
         self.saved = SavedShapes()
         self.written: set[Address | None] = set()
@@ -38,23 +39,27 @@ class Base(ABC):
         """Loads the base once more, with weights of its own."""
 
     def derive(self, model: nn.Module, change: Callable[[Any], Module]) -> Module:
-        return derive(model, change, self.written) if self.is_shared else change(shared_copy(model))
+        """Applies `change` to a copy of `model`. If arms share weights, those stay unchanged."""
+        if self.is_shared:
+            return derive(model, change, self.written)
+        return change(shared_copy(model))
 
     def replaced_by(self, model: nn.Module, **settings: Any) -> Self:
-        """This base in another precision, which the settings describe."""
+        """Returns a copy of this base with `model` in the precision that `settings` describe."""
         other = copy.copy(self)
-        other.model, other.experiment = model, self.experiment.changed(**settings)
+        other.model = model
+        other.experiment = self.experiment.changed(**settings)
         return other
 
     def encode(self, text: str) -> list[int]:
-        """Token ids, for a method that is built from text."""
+        """Returns the token ids of `text`, for a method that is built from text."""
         raise self.experiment.error("task", "this method is built from text, and it takes none.")
 
     def peft_task_type(self, given: str | None) -> str | None:
         return given or self.peft_task_types[0]
 
     def in_pefts_format(self, spec: AdapterSpec, scratch: Path, report: Report) -> AdapterSpec:
-        """Weights that need converting are written to `scratch`."""
+        """Returns the adapter in a form that PEFT loads. Converted weights go to `scratch`."""
         if spec.single_file:
             raise self.experiment.error(
                 "task", f'{spec.source} is a diffusion LoRA. Use "text-to-image".'

@@ -22,33 +22,42 @@ from adapterbench.worker.arms.peft_config import recorded
 from adapterbench.worker.arms.sharing import derive
 
 OF_A_TEXT_ENCODER = re.compile(r"^(text_encoder|lora_te)")
-_NAME = "default"
+_NAME = "default"  # PEFT's name for a model's only adapter.
 
 
 def converted(
     spec: AdapterSpec, base: Base, pipeline: Any, denoiser: str, scratch: Path, report: Report
 ) -> AdapterSpec:
-    """For `base.model`, which is the denoiser with any adapted text encoders as its children."""
+    """Returns the single-file LoRA as a PEFT adapter for `base.model`.
+
+    That model is the denoiser, with any adapted text encoders as its children.
+    """
     from peft import get_peft_model_state_dict
     from peft.tuners.tuners_utils import BaseTunerLayer
 
     assert spec.weights
-    shapes, configs = base.saved.of(spec), []
-    layers, tensors = dict[str, Any](), dict[str, Tensor]()
+    shapes = base.saved.of(spec)
+    configs = []
+    layers: dict[str, Any] = {}
+    tensors: dict[str, Tensor] = {}
     for name, part in _loaded(spec.weights, pipeline).items():
-        start = "" if name == denoiser else f"{name}."
-        if found := {n: m for n, m in part.named_modules() if isinstance(m, BaseTunerLayer)}:
-            layers |= {start + key: layer for key, layer in found.items()}
+        prefix = "" if name == denoiser else f"{name}."
+        found = {
+            key: layer for key, layer in part.named_modules() if isinstance(layer, BaseTunerLayer)
+        }
+        if found:
+            layers |= {prefix + key: layer for key, layer in found.items()}
             configs.append(part.peft_config[_NAME])
             state = get_peft_model_state_dict(part, save_embedding_layers=False)
-            tensors |= {f"base_model.model.{start}{key}": value for key, value in state.items()}
+            tensors |= {f"base_model.model.{prefix}{key}": value for key, value in state.items()}
     if not layers:
         raise InputError(
             f"{label(spec.weights)}: diffusers finds no LoRA for this pipeline in it. Set model_id "
             "to the one that it was trained on."
         )
     held = sum(math.prod(shape) for shape in shapes.values() if len(shape) > 1)
-    if (used := sum(tensor.numel() for tensor in tensors.values())) < held:
+    used = sum(tensor.numel() for tensor in tensors.values())
+    if used < held:
         problem = f"diffusers uses only {used:,} of its {held:,} values on this pipeline"
         report(Note(f"{label(spec.weights)}: {problem}. Check that model_id is its base."))
     config = recorded(configs[0], spec, base.name) | _placement(layers, base.model)
@@ -65,7 +74,7 @@ def converted(
 
 
 def _loaded(file: Path, pipeline: Any) -> Any:
-    """Copies of the pipeline's models, with the LoRA on them."""
+    """Returns copies of the pipeline's models, with the LoRA on them."""
 
     def load(copies: nn.ModuleDict) -> nn.ModuleDict:
         borrowed = copy.copy(pipeline)
@@ -86,7 +95,10 @@ def _loaded(file: Path, pipeline: Any) -> Any:
 
 
 def _placement(layers: dict[str, Any], model: nn.Module) -> dict[str, Any]:
-    """Short names where those pick the same modules, and else a regex of the whole ones."""
+    """Returns the config fields that target exactly these layers.
+
+    They hold short names where those pick the same modules, and else a regex of the whole names.
+    """
     ends = sorted({re.sub(r".*\.(?!\d+$)", "", name) for name in layers})
     exact = set(matching(ends, dict(model.named_modules()))) == layers.keys()
     targets = ends if exact else "|".join(map(re.escape, layers))
@@ -94,12 +106,20 @@ def _placement(layers: dict[str, Any], model: nn.Module) -> dict[str, Any]:
 
 
 def _ranks_and_scales(layers: dict[str, Any]) -> dict[str, Any]:
-    """Read from the layers, since each model of the pipeline has a config of its own."""
+    """Returns the config fields that give each layer its rank and its alpha.
+
+    They are read from the layers, since each model of the pipeline has a config of its own.
+    """
     ranks = {name: layer.r[_NAME] for name, layer in layers.items()}
     alphas = {name: layer.scaling[_NAME] * ranks[name] for name, layer in layers.items()}
     config: dict[str, Any] = {"use_rslora": False}
-    for usual, pattern, values in (("r", "rank", ranks), ("lora_alpha", "alpha", alphas)):
-        config[usual] = mode(values.values())
-        others = {f"^{name}": value for name, value in values.items() if value != config[usual]}
-        config[f"{pattern}_pattern"] = others
+    for field, pattern_field, values in (
+        ("r", "rank_pattern", ranks),
+        ("lora_alpha", "alpha_pattern", alphas),
+    ):
+        usual = mode(values.values())
+        config[field] = usual
+        config[pattern_field] = {
+            f"^{name}": value for name, value in values.items() if value != usual
+        }
     return config

@@ -11,7 +11,7 @@ from adapterbench.worker.tensors import address, tensors_of, text_config, unique
 
 
 def active_adapter_of(model: Any) -> Any:
-    """A copy with the active adapters alone, switched on and unmerged."""
+    """Returns a copy of the model with only its active adapters, switched on and unmerged."""
     from peft import PeftModel
 
     # This takes off torch.compile's and DistributedDataParallel's wrappers.
@@ -23,10 +23,10 @@ def active_adapter_of(model: Any) -> Any:
         )
     if any(tensor.is_meta for tensor in model.parameters()):
         raise InputError("model: some of its weights are offloaded. Load it whole on its devices.")
-    return derive(model, _ready)
+    return derive(model, _prepare_for_inference)
 
 
-def _ready(copy: Any) -> Any:
+def _prepare_for_inference(copy: Any) -> Any:
     # A Trainer in mixed precision leaves its autocast around `forward`.
     copy = extract_model_from_parallel(copy, keep_fp32_wrapper=False)
     if any(vars(module).get("merged_adapters") for module in copy.modules()):
@@ -44,9 +44,10 @@ def _ready(copy: Any) -> Any:
 
 
 def _fold_prompt_encoder(copy: Any) -> None:
-    """What PEFT saves, and so what is deployed, is the table of the encoder's outputs."""
+    """Replaces a prompt encoder by the table of its outputs, which is what PEFT saves to deploy."""
     encoder = copy.prompt_encoder[copy.active_adapter]
-    if layers := [name for name, _ in encoder.named_children() if name != "embedding"]:
+    layers = [name for name, _ in encoder.named_children() if name != "embedding"]
+    if layers:
         table = copy.get_prompt_embedding_to_save(copy.active_adapter)
         encoder.embedding = nn.Embedding.from_pretrained(table.to(encoder.embedding.weight.device))
         for name in layers:
@@ -56,15 +57,18 @@ def _fold_prompt_encoder(copy: Any) -> None:
 def _delete_adapters(copy: Any, names: set[str]) -> None:
     from peft.tuners.tuners_utils import BaseTunerLayer
 
+    if not names:
+        return
     for name in names:
         copy.delete_adapter(name)
     # PEFT leaves their wrappers, which would be timed.
-    for path, layer in list(copy.named_modules()) if names else ():
+    for path, layer in list(copy.named_modules()):
         if isinstance(layer, BaseTunerLayer) and not layer._all_available_adapter_names():
             copy.set_submodule(path, layer.get_base_layer())
 
 
 def base_of(adapted: Any) -> Any:
+    """Returns a copy of the model without its adapter, over the same weights."""
     from peft.utils.other import AuxiliaryTrainingWrapper
 
     copy = shared_copy(adapted)
@@ -86,12 +90,12 @@ def base_of(adapted: Any) -> Any:
 
 
 def adopt(adapted: Any, base: Any) -> tuple[Any, list[Tensor]]:
-    """A copy that is set up as the base was, and the tensors that it has from the base."""
+    """Returns a copy of `adapted` that is set up like `base`, and the tensors that they share."""
     copy = shared_copy(adapted)
-    if wishes := getattr(base, "generation_config", None):
+    if generation_config := getattr(base, "generation_config", None):
         for holder in (copy, copy.base_model):
             vars(holder).pop("generation_config", None)
-        unwrapped(copy).generation_config = wishes
+        unwrapped(copy).generation_config = generation_config
     for key in ("use_cache", "pad_token_id"):
         if hasattr(text_config(base), key):
             setattr(text_config(copy), key, getattr(text_config(base), key))

@@ -16,16 +16,19 @@ from adapterbench.worker.arms.adapter import attach_adapter
 from adapterbench.worker.arms.base import Base
 from adapterbench.worker.arms.sharing import checksum
 
-_NAME = "default"
+_NAME = "default"  # PEFT's name for a model's only adapter.
 Pairs = dict[str, tuple[Tensor, Tensor]]
 Refusal = Callable[[AdapterSpec, str, str], InputError]
-"""The engine's error, given the field at fault and what it cannot run."""
+"""Returns the engine's error, given the field at fault and what the engine cannot run."""
 
 
 def lora_pairs(
     base: Base, arm: ArmSpec, refusal: Refusal, report: Report
 ) -> tuple[Pairs, AdapterInfo]:
-    """A and B by module. PEFT gives each layer's scale, and that is folded into B."""
+    """Returns the matrices A and B by module, and the adapter's description.
+
+    PEFT gives each layer's scale, and that is folded into B.
+    """
     from peft.tuners.lora import LoraLayer
     from peft.utils import load_peft_weights
 
@@ -48,17 +51,27 @@ def lora_pairs(
         if spec.weights:
             # PEFT saves the base's own head beside a LoRA on it.
             saved.pop(f"base_model.model.{name}.base_layer.weight", None)
-            a, b = (saved.pop(f"base_model.model.{name}.lora_{side}.weight") for side in "AB")
+            a = saved.pop(f"base_model.model.{name}.lora_A.weight")
+            b = saved.pop(f"base_model.model.{name}.lora_B.weight")
         else:
-            sides: Any = layer.lora_A, layer.lora_B
-            shapes = (side[_NAME].weight.shape for side in sides)
-            a, b = (torch.randn(shape, generator=random) / shape[1] ** 0.5 for shape in shapes)
-            b = b * (spec.config.get("init_lora_weights") is False)
+            a = _random_weight(layer.lora_A[_NAME], random)
+            b = _random_weight(layer.lora_B[_NAME], random)
+            # PEFT starts B at zero, unless its initialisation is turned off.
+            if spec.config.get("init_lora_weights") is not False:
+                b = b * 0
         pairs[name] = a.float(), b.float() * layer.scaling[_NAME]
-    if len(pairs) > sum(".layers." in name for name in pairs):
-        # And with the head, the embeddings.
+    adapts_head = any(".layers." not in name for name in pairs)
+    if adapts_head:
+        # With a LoRA on the head, PEFT also saves the base's embeddings.
         saved.pop("base_model.model.model.embed_tokens.weight", None)
     if saved:
         raise refusal(spec, "peft_type", f"an adapter that holds {next(iter(saved))}")
     summed = digest(checksum(tensor for pair in pairs.values() for tensor in pair))
     return pairs, adapted.info.model_copy(update={"checksum": summed, "dtypes": ["float16"]})
+
+
+def _random_weight(linear: Any, generator: torch.Generator) -> Tensor:
+    """Returns a random matrix in the shape of the layer's weight, scaled by its inputs."""
+    shape = linear.weight.shape
+    weight: Tensor = torch.randn(shape, generator=generator) / shape[1] ** 0.5
+    return weight

@@ -21,27 +21,35 @@ def cut_to_rank(adapted: Adapted, base: Base, rank: int) -> nn.Module:
     from peft.tuners.lora import LoraLayer
 
     model: Any = shared_copy(adapted.model)
-    config, name = model.active_peft_config, model.active_adapter
+    config = model.active_peft_config
+    name = model.active_adapter
     layers: list[Any] = [layer for layer in model.modules() if isinstance(layer, LoraLayer)]
     _require_trained(adapted)
     if adapted.info.peft_config["peft_type"] != "LORA" or not all(map(_is_plain, layers)):
         raise Unavailable("only a plain LoRA on linear layers can be cut")
     if str(config.init_lora_weights).startswith(INITS_THAT_SPLIT):
         raise Unavailable("its initialisation took a part of the base, which depends on the rank")
-    if rank >= (widest := max(layer.r[name] for layer in layers)):
+    widest = max(layer.r[name] for layer in layers)
+    if rank >= widest:
         raise Unavailable(f"its rank is only {widest}")
     for layer in layers:
         down, up = layer.lora_A[name], layer.lora_B[name]
         a, b = _truncated(down.weight.float(), up.weight.float() * layer.scaling[name], rank)
-        down.weight, up.weight = nn.Parameter(a.to(down.weight)), nn.Parameter(b.to(up.weight))
-        layer.r[name], layer.lora_alpha[name], layer.scaling[name] = rank, rank, 1.0
+        down.weight = nn.Parameter(a.to(down.weight))
+        up.weight = nn.Parameter(b.to(up.weight))
+        layer.r[name] = rank
+        layer.lora_alpha[name] = rank
+        layer.scaling[name] = 1.0
     config.r = config.lora_alpha = rank
-    config.rank_pattern, config.alpha_pattern, config.use_rslora = {}, {}, False
+    config.rank_pattern = {}
+    config.alpha_pattern = {}
+    config.use_rslora = False
     cut: nn.Module = model
     return cut
 
 
 def as_lora(adapted: Adapted, base: Base) -> nn.Module:
+    """Converts a trained adapter of another method to a LoRA that approximates it."""
     import peft
 
     _require_trained(adapted)
@@ -73,15 +81,22 @@ def _require_trained(adapted: Adapted) -> None:
 
 
 def _is_plain(layer: Any) -> bool:
+    """Returns whether this is a LoRA on a linear layer, without a bias or a variant like DoRA."""
     matrices = [*layer.lora_A.values(), *layer.lora_B.values()]
-    is_linear = matrices and all(type(m) is nn.Linear and m.bias is None for m in matrices)
-    return bool(is_linear) and not (layer.lora_variant or hasattr(layer, "parameter_name"))
+    is_linear = bool(matrices) and all(type(m) is nn.Linear and m.bias is None for m in matrices)
+    return is_linear and not (layer.lora_variant or hasattr(layer, "parameter_name"))
 
 
 def _truncated(a: Tensor, b: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """The SVD of a small core stands for that of the whole product. A lower rank gets zeros."""
-    (left, of_b), (right, of_a) = torch.linalg.qr(b), torch.linalg.qr(a.T)
-    u, values, v = torch.linalg.svd(of_b @ of_a.T, full_matrices=False)
-    a, b = v[:rank] @ right.T, left @ (u[:, :rank] * values[:rank])
+    """Returns the A and B of this rank whose product is nearest to `b @ a`.
+
+    The SVD of a small core stands for that of the whole product. If the matrices have a lower rank
+    already, they are padded with zeros.
+    """
+    q_b, r_b = torch.linalg.qr(b)
+    q_a, r_a = torch.linalg.qr(a.T)
+    u, values, v = torch.linalg.svd(r_b @ r_a.T, full_matrices=False)
+    a = v[:rank] @ q_a.T
+    b = q_b @ (u[:, :rank] * values[:rank])
     lacking = rank - len(a)
     return nn.functional.pad(a, (0, 0, 0, lacking)), nn.functional.pad(b, (0, lacking))

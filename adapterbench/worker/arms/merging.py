@@ -19,8 +19,13 @@ def merged(adapted: Adapted, base: Base) -> nn.Module:
 
 
 def merged_in_place(adapted: Adapted, base: Base) -> nn.Module:
-    """PEFT's wrappers stay, so that it can be unmerged."""
-    return _merge(adapted, base, lambda copy: copy.merge_adapter() or copy)
+    """Merges the adapter but keeps PEFT's wrappers, so that it can be unmerged."""
+
+    def merge(copy: Any) -> Any:
+        copy.merge_adapter()
+        return copy
+
+    return _merge(adapted, base, merge)
 
 
 def require_mergeable(adapted: Adapted) -> None:
@@ -46,7 +51,10 @@ def _merge(adapted: Adapted, base: Base, merge: Callable[[Any], nn.Module]) -> n
 
 @torch.no_grad()
 def _try_quantized_layers(model: Any) -> None:
-    """Some methods merge without complaint, into weights that no longer fit their scales."""
+    """Runs each quantized layer once, so that a broken one raises.
+
+    Some methods merge without complaint, into weights that no longer fit their scales.
+    """
     for layer in model.modules():
         if type(layer).__module__.startswith("bitsandbytes") and hasattr(layer, "in_features"):
             layer(torch.ones(1, layer.in_features, dtype=model.dtype, device=layer.weight.device))

@@ -26,10 +26,14 @@ CONTEXT = (
 
 
 def call_arguments(model: Any, input_ids: torch.Tensor, beams: int = 1) -> dict[str, Any]:
-    """Methods that serve several tasks are asked for their first."""
-    if not (kind := quirks_of(_method(model)).task_ids):
+    """Returns the extra arguments of a call. A method with several tasks is asked for its first."""
+    kind = quirks_of(_method(model)).task_ids
+    if not kind:
         return {}
-    return {"task_ids": input_ids.new_zeros(len(input_ids) * (beams if kind == "per beam" else 1))}
+    count = len(input_ids)
+    if kind == "per beam":
+        count *= beams
+    return {"task_ids": input_ids.new_zeros(count)}
 
 
 def virtual_tokens(model: Any) -> int:
@@ -41,7 +45,10 @@ def can_merge(model: Any) -> bool:
 
 
 def why_not_mix(model: Any) -> str | None:
-    """The other methods take `adapter_names` without a word, and run the active adapter."""
+    """Returns the reason if PEFT cannot mix such adapters in one batch, or else None.
+
+    Methods that cannot mix take `adapter_names` without a word, and run the active adapter.
+    """
     method = "DoRA" if _field(model, "use_dora") else _method(model)
     hooked = hasattr(model.base_model, "_enable_peft_forward_hooks")
     able = hooked and method != "DoRA" and not quirks_of(method).has_experts
@@ -54,13 +61,14 @@ def hot_swap(model: Any, folder: str, name: str, device: str) -> None:
     if _method(model) not in CONFIG_KEYS_TO_CHECK:
         able = " and ".join(kind.value for kind in CONFIG_KEYS_TO_CHECK)
         raise Unavailable(f"PEFT hot-swaps only {able}")
-    if barred := [field for field in FIELDS_THAT_BAR_HOT_SWAP if _field(model, field)]:
+    barred = [field for field in FIELDS_THAT_BAR_HOT_SWAP if _field(model, field)]
+    if barred:
         raise Unavailable(f"PEFT cannot hot-swap an adapter with {barred[0]}")
     hotswap_adapter(model, folder, name, device)
 
 
 def caveat(model: Any) -> str | None:
-    """Where PEFT does something other than what the config and the settings ask for."""
+    """Returns a warning if PEFT does something other than what the config and settings ask for."""
     if known := quirks_of(_method(model)).caveat:
         return known
     if any(map(_blind_to_quantization, model.modules())):
@@ -78,7 +86,10 @@ def caveat(model: Any) -> str | None:
 
 @contextmanager
 def supplied(spec: AdapterSpec, base: Base, model: Any) -> Iterator[dict[str, Any]]:
-    """Config fields that stand until the adapter is built on `model`."""
+    """Yields the config fields that we supply for CPT and X-LoRA: context tokens, or experts.
+
+    They stay valid within the context, in which the adapter must be built on `model`.
+    """
     config = spec.config
     with ExitStack() as stack:
         # BOFT leaves CXX=gcc behind when its CUDA kernel does not build, which breaks compiling.
@@ -102,15 +113,18 @@ def supplied(spec: AdapterSpec, base: Base, model: Any) -> Iterator[dict[str, An
 
 
 def _blind_to_quantization(layer: Any) -> bool:
+    """Returns whether this adapter layer wraps a quantized layer without supporting that."""
     inner = getattr(layer, "base_layer", None) if hasattr(layer, "adapter_layer_names") else None
     aware = type(layer).__module__.endswith(".bnb") or vars(layer).get("quantization_backend")
     return type(inner).__module__.startswith("bitsandbytes") and not aware
 
 
 def _trained_expert(expert: AdapterSpec, base: Base) -> Path:
+    """Returns the folder of a trained expert, after checking that it holds a plain LoRA."""
     assert expert.weights
     # PEFT would loop for ever over any other key.
-    if odd := [key for key in base.saved.of(expert) if not key.startswith("base_model.model.")]:
+    odd = [key for key in base.saved.of(expert) if not key.startswith("base_model.model.")]
+    if odd:
         raise InputError(
             f"{label(expert.weights)}: {odd[0]} is no tensor of a plain LoRA. Name the experts "
             "that the X-LoRA was built from."
@@ -119,6 +133,7 @@ def _trained_expert(expert: AdapterSpec, base: Base) -> Path:
 
 
 def _fresh_expert(base: Any, folder: Path) -> Path:
+    """Saves an untrained LoRA in `folder`, and returns the folder."""
     from peft import LoraConfig, get_peft_model
 
     get_peft_model(base, LoraConfig(r=8)).save_pretrained(str(folder), save_embedding_layers=False)
@@ -131,4 +146,5 @@ def _method(model: Any) -> str | None:
 
 
 def _field(model: Any, name: str) -> Any:
+    """Returns a field of the active adapter's config, or None if there is no such field."""
     return getattr(getattr(model, "active_peft_config", None), name, None)

@@ -12,6 +12,7 @@ from typing import Any
 
 SHARED = ("torch", "transformers", "accelerate", "diffusers", "bitsandbytes")
 _ABSENT = object()
+# Each kind of wrapper, and the attribute that holds the function inside it.
 _WRAPPERS = {
     **dict.fromkeys([partial, partialmethod], "func"),
     **dict.fromkeys([MethodType, classmethod, staticmethod], "__func__"),
@@ -46,8 +47,9 @@ class Patch:
             setattr(self.namespace, self.name, value)
 
     def import_again(self) -> None:
-        """Where a library imported one of PEFT's classes, gives it the active copy's."""
-        if _is_pefts(kind := self.original):
+        """Gives a library the active copy's class, where it had imported one of PEFT's classes."""
+        kind = self.original
+        if _is_pefts(kind):
             with suppress(ImportError, AttributeError, ValueError):
                 self.write(pkgutil.resolve_name(f"{kind.__module__}:{kind.__name__}"))
 
@@ -65,19 +67,21 @@ class PatchFinder:
             self._remember(vars(loaded), depth=2)
 
     def find(self) -> list[Patch]:
-        """Those that are new."""
+        """Returns the patches that were made since the last search."""
         known = len(self.patches)
         for namespace, before in self._seen.values():
             entries = _entries(namespace)
-            # Nearly all are as they were, which this sees several times faster than the loop.
+            # Nearly all namespaces are unchanged, which this sees several times faster than a loop.
             if len(entries) == len(before) and all(map(is_, entries.values(), before.values())):
                 continue
             for name, value in list(entries.items()):
-                if value is not (original := before.get(name, _ABSENT)):
-                    if _is_pefts(value):
-                        self._add(namespace, name, original)
-                    else:
-                        before[name] = value
+                original = before.get(name, _ABSENT)
+                if value is original:
+                    continue
+                if _is_pefts(value):
+                    self._add(namespace, name, original)
+                else:
+                    before[name] = value
         return list(self.patches.values())[known:]
 
     def _remember(self, namespace: Namespace, depth: int) -> None:
@@ -102,11 +106,13 @@ def _entries(namespace: Namespace) -> Any:
 
 
 def _is_pefts(value: Any) -> bool:
+    """Returns whether PEFT defined this function or class, or the class of this object."""
     if inner := _WRAPPERS.get(type(value)):
         return _is_pefts(getattr(value, inner))
     if type(value) is FunctionType:
         # `functools.wraps` copies the module's name, in either direction.
         homes = [value.__module__, value.__globals__.get("__name__")]
     else:
-        homes = [vars(value if issubclass(type(value), type) else type(value)).get("__module__")]
+        kind = value if issubclass(type(value), type) else type(value)
+        homes = [vars(kind).get("__module__")]
     return any(str(home).partition(".")[0] == "peft" for home in homes)

@@ -23,7 +23,7 @@ _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
 
-_NO_KIND = {"class", "typing", "Optional", "Union", "None", "NoneType"}
+_IGNORED_IN_HINTS = {"class", "typing", "Optional", "Union", "None", "NoneType"}
 Errors = Iterator[InputError]
 
 
@@ -59,30 +59,34 @@ def build_config(
 
 
 def plain(value: Any) -> Any:
+    """Returns a value as plain JSON data, with sets sorted so that it is repeatable."""
     if isinstance(value, dict):
         return {str(key): plain(item) for key, item in value.items()}
-    if isinstance(value, set | list | tuple):
-        return [plain(item) for item in (sorted(value) if isinstance(value, set) else value)]
+    if isinstance(value, set):
+        return [plain(item) for item in sorted(value)]
+    if isinstance(value, list | tuple):
+        return [plain(item) for item in value]
     if isinstance(value, Enum):
         return value.value
     return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def recorded(config: Any, spec: AdapterSpec, model_id: str) -> dict[str, Any]:
-    """The config as it was used, in plain and repeatable JSON."""
-
+    """Returns the config as it was used, in plain and repeatable JSON."""
     values = dict(plain(config.to_dict())) | {"base_model_name_or_path": model_id}
     if values.get("tokenizer_name_or_path"):
         values["tokenizer_name_or_path"] = model_id
     if values.get("adapters"):
-        values["adapters"] = spec.config.get("adapters") or dict.fromkeys(
-            values["adapters"], "fresh"
-        )
+        fresh_experts = dict.fromkeys(values["adapters"], "fresh")
+        values["adapters"] = spec.config.get("adapters") or fresh_experts
     return values
 
 
 def field_defaults(method: str) -> dict[str, Any] | None:
-    """Of the fields that an experiment can set. None if this PEFT lacks the method."""
+    """Returns the defaults of the fields that an experiment can set.
+
+    Returns None if this PEFT lacks the method.
+    """
     if not has_method(method):
         return None
     return {
@@ -93,6 +97,7 @@ def field_defaults(method: str) -> dict[str, Any] | None:
 
 
 def _known_values(spec: AdapterSpec, config_class: Any, report: Report) -> dict[str, Any]:
+    """Returns the values that this PEFT's config takes, and warns of unknown ones."""
     known = {field.name: field for field in dataclasses.fields(config_class)}
     for key, value in spec.config.items():
         if key not in {*known, *_REPLACED, *spec.overridden} and value not in _EMPTY:
@@ -103,7 +108,10 @@ def _known_values(spec: AdapterSpec, config_class: Any, report: Report) -> dict[
 
 
 def _unknown_overrides(spec: AdapterSpec, config_class: Any) -> Errors:
-    """A file may come from another PEFT. A field on the command line is meant for this one."""
+    """Yields an error for each field on the command line that the method lacks.
+
+    A file may come from another PEFT, but a field on the command line is meant for this one.
+    """
     known = [field.name for field in dataclasses.fields(config_class)]
     for key in spec.overridden.keys() - set(known):
         hint = suggest(
@@ -113,21 +121,24 @@ def _unknown_overrides(spec: AdapterSpec, config_class: Any) -> Errors:
 
 
 def _wrong_task(spec: AdapterSpec, fit: Sequence[str | None], config_class: Any) -> Errors:
+    given = spec.config.get("task_type")
     if is_prompt_learning(config_class) and fit[0] is None:
         yield spec.error("peft_type", "this method adds tokens, and this model takes none.")
-    elif (given := spec.config.get("task_type")) not in (None, *fit):
+    elif given not in (None, *fit):
         fitting = " or ".join(map(show, dict.fromkeys([*fit, None])))
         yield spec.error("task_type", f"{show(given)} does not fit the task. Use {fitting}.")
 
 
 def _wrong_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -> Errors:
-    """PEFT checks few types: "use_dora": "false" would switch DoRA on.
+    """Yields an error for each boolean or number field whose value has another type.
 
-    The hints are read as text, since one that does not resolve would hide all the others.
+    PEFT checks few types: "use_dora": "false" would switch DoRA on. The hints are read as text,
+    since one that does not resolve would hide all the others.
     """
     for field in dataclasses.fields(config_class):
-        kinds = set(re.findall(r"\w+", str(field.type))) - _NO_KIND
-        if (value := values.get(field.name)) is None:
+        kinds = set(re.findall(r"\w+", str(field.type))) - _IGNORED_IN_HINTS
+        value = values.get(field.name)
+        if value is None:
             continue
         if kinds == {"bool"} and not isinstance(value, bool):
             yield spec.error(field.name, f"{show(value)} is not valid: use true or false.")
@@ -137,7 +148,8 @@ def _wrong_types(spec: AdapterSpec, config_class: Any, values: dict[str, Any]) -
 
 def _unsupported(spec: AdapterSpec, values: dict[str, Any]) -> Errors:
     method = str(values.get("init_lora_weights"))
-    if method.lower() in INITS_THAT_NEED_DATA and not (spec.weights and method.lower() == "eva"):
+    is_trained_eva = spec.weights is not None and method.lower() == "eva"
+    if method.lower() in INITS_THAT_NEED_DATA and not is_trained_eva:
         yield spec.error(
             "init_lora_weights",
             f"{show(method)} needs a pass over training data first. Use true, which costs the "
@@ -152,7 +164,11 @@ def _unsupported(spec: AdapterSpec, values: dict[str, Any]) -> Errors:
 def _forget_other_base(
     spec: AdapterSpec, values: dict[str, Any], base: Any, report: Report
 ) -> None:
-    """A saved prompt-learning config carries the shape of the base that it was made for."""
+    """Removes the base's shape from a prompt-learning config, so that PEFT derives it again.
+
+    A saved config carries the shape of the base that it was made for. Trained weights keep that
+    shape, and are refused if it is not this base's.
+    """
     given = {key: values[key] for key in _DERIVED_FROM_BASE if key in values}
     try:
         # Before PEFT knew of grouped attention, it derived a prefix's shape as it does a prompt's.
@@ -179,7 +195,7 @@ def _forget_other_base(
 
 
 def _derived_shape(method: str, base: Any) -> dict[str, Any]:
-    """Raises ValueError for a base whose shape PEFT must be told."""
+    """Returns the shape that PEFT derives from a base. Raises ValueError if it must be told."""
     from peft.utils.other import _prepare_prompt_learning_config
 
     blank: Any = SimpleNamespace(peft_type=method, **dict.fromkeys(_DERIVED_FROM_BASE))

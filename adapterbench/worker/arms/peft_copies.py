@@ -16,6 +16,8 @@ from adapterbench.worker.arms.patches import SHARED, Patch, PatchFinder
 
 
 class PeftCopies:
+    """An import hook that keeps each copy's modules and patches apart."""
+
     def __init__(self) -> None:
         self._active: str | None = None
         self._names = {name for name in sys.modules if name.partition(".")[0] == "peft"}
@@ -32,14 +34,18 @@ class PeftCopies:
         sys.meta_path.remove(self)
 
     def activate(self, folder: str | None) -> None:
-        """Quick enough for every turn, since it looks for no new patches."""
+        """Makes this copy the active one.
+
+        It is quick enough for every turn, since it looks for no new patches.
+        """
         if folder == self._active:
             return
         patches = list(self._finder.patches.values())
         self._patched[self._active] = {patch: patch.read() for patch in patches}
         loaded = self._names & sys.modules.keys()
         self._modules[self._active] = {name: sys.modules.pop(name) for name in loaded}
-        self._active, values = folder, self._patched.get(folder, {})
+        self._active = folder
+        values = self._patched.get(folder, {})
         sys.modules.update(self._modules.get(folder, {}))
         for patch in patches:
             patch.write(values.get(patch, patch.original))
@@ -50,7 +56,10 @@ class PeftCopies:
 
     @contextmanager
     def using(self, folder: str | None) -> Iterator[None]:
-        """For a copy's first try at anything, which is when it may patch."""
+        """Activates a copy, and looks for new patches afterwards.
+
+        Use it for a copy's first try at anything, which is when it may patch.
+        """
         self.activate(folder)
         try:
             yield
@@ -58,7 +67,7 @@ class PeftCopies:
             self.find_patches()
 
     def find_patches(self) -> list[Patch]:
-        """New ones, which are taken for the active copy's."""
+        """Returns the new patches, which are taken to be the active copy's."""
         return self._finder.find()
 
     def find_spec(
@@ -81,7 +90,10 @@ class PeftCopies:
 
 
 class _Announcing(SourceFileLoader):
-    """A copy may be the first to import the module that it then patches."""
+    """A loader that announces each module as soon as it is imported, and so still unpatched.
+
+    A copy may be the first to import the module that it then patches.
+    """
 
     def __init__(self, loader: SourceFileLoader, announce: Callable[[str], None]) -> None:
         super().__init__(loader.name, loader.path)

@@ -36,6 +36,7 @@ def quantization_config(
 
 
 def admit_bitsandbytes(experiment: Experiment) -> None:
+    """Imports bitsandbytes in a worker that may need it, and blocks it in any other worker."""
     if not is_worker() or _NAME in sys.modules or not find_spec(_NAME):
         return
     if not _may_need_it(experiment):
@@ -47,7 +48,7 @@ def admit_bitsandbytes(experiment: Experiment) -> None:
 
 
 def import_what_peft_will() -> None:
-    """That is no memory of the adapter's."""
+    """Imports PEFT's bitsandbytes layers early, so that no adapter is billed for their memory."""
     from peft.import_utils import is_bnb_available
 
     if is_bnb_available():

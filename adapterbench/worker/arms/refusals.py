@@ -14,7 +14,7 @@ _PASS_THROUGH = ("__torch_dispatch__", "__torch_function__", "_then_split", "hoo
 
 
 def is_pefts_fault(error: Exception) -> bool:
-    """Whether PEFT, and not adapterbench, made the call that failed."""
+    """Returns whether PEFT, and not adapterbench, made the call that failed."""
     frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
     packages = [
         frame.f_globals.get("__name__", "").partition(".")[0]
@@ -22,22 +22,30 @@ def is_pefts_fault(error: Exception) -> bool:
         if frame.f_code.co_name not in _PASS_THROUGH
     ]
     callers = [package for package in packages if package in ("peft", "adapterbench")]
-    return callers[-1:] == ["peft"] and not is_out_of_memory(error)
+    if not callers:
+        return False
+    return callers[-1] == "peft" and not is_out_of_memory(error)
 
 
 def refusal(spec: AdapterSpec, base: Base, action: str, error: Exception) -> InputError:
-    """`action` is what PEFT failed to do: "build" or "generate with"."""
+    """Returns an error that traces PEFT's failure to a field of the config.
+
+    `action` is what PEFT failed to do: "build" or "generate with".
+    """
     said = first_line(error).rstrip(".")
     if isinstance(error, ImportError):
         fix = f" Install it with `pip install {error.name}`." if error.name else ""
         return spec.error("peft_type", f"this method needs a package: {said}.{fix}")
     if layer := re.match(r"Target module (\w+).* is not supported", str(error), re.DOTALL):
-        quantized = base.experiment.settings.quantized
-        fix = "Name other layers" + (", or turn quantization off." if quantized else ".")
+        if base.experiment.settings.quantized:
+            fix = "Name other layers, or turn quantization off."
+        else:
+            fix = "Name other layers."
         problem = f"PEFT's {spec.method} cannot adapt a {layer[1]}. {fix}"
         return spec.error("target_modules", problem)
     if cause := likely_cause(spec, base.model):
-        return spec.error(cause[0], f"{cause[1]} PEFT said: {said}.")
+        field, problem = cause
+        return spec.error(field, f"{problem} PEFT said: {said}.")
     experiment = base.experiment
     named = [key for key in spec.config if re.search(rf"\b{re.escape(key)}\b", str(error))]
     suspects = [
@@ -57,7 +65,10 @@ class Unavailable(Exception):
 
 
 def why_not(error: Exception) -> str:
-    """What PEFT or torch cannot do is skipped with this reason. A lack of memory is a failure."""
+    """Returns the reason to give for skipping what PEFT or torch could not do.
+
+    A lack of memory is a failure, so that error is raised again.
+    """
     if is_out_of_memory(error):
         raise error
     if isinstance(error, InputError):

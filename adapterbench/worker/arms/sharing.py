@@ -17,7 +17,7 @@ Module = TypeVar("Module", bound=nn.Module)
 
 
 def shared_copy(model: Module) -> Module:
-    """New modules and new tensor objects over the same memory."""
+    """Returns a copy with new modules and new tensor objects over the same memory."""
     copies: dict[int, Any] = {id(parameter): _alias(parameter) for parameter in model.parameters()}
     # Every module has a dozen tables of hooks. Most are empty, and deepcopy is slow at those.
     for module in model.modules():
@@ -62,25 +62,32 @@ def unshare(model: Module, storages: Container[Address | None]) -> Module:
 
 
 def checksum(tensors: Iterable[Tensor]) -> list[int]:
-    """Sums of the weights' bits, in pieces so that no large temporary is made."""
+    """Returns the sum of each tensor's bits, added in pieces to avoid a large temporary."""
     sums = []
     for tensor in unique(tensors).values():
         bits = tensor.data.reshape(-1).view(_SAME_WIDTH[tensor.element_size()])
-        sums.append(int(sum(piece.sum() for piece in bits.split(2**18))))
+        sums.append(int(sum(piece.sum() for piece in bits.split(_VALUES_PER_PIECE))))
     return sums
 
 
+_VALUES_PER_PIECE = 2**18
 _SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _AliasOnCopy(TorchFunctionMode):
-    """Reaches plain tensors wherever a module keeps them, such as in a quantizer's state."""
+    """Makes `deepcopy` share the memory of plain tensors.
+
+    It reaches them wherever a module keeps them, such as in a quantizer's state.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return args[0].detach() if func is Tensor.__deepcopy__ else func(*args, **(kwargs or {}))
+        if func is Tensor.__deepcopy__:
+            return args[0].detach()
+        return func(*args, **(kwargs or {}))
 
 
 def _alias(tensor: nn.Parameter) -> Tensor:
+    """Returns a new parameter of the same class over the same memory."""
     # The constructors of quantized parameters would quantize again.
     alias: Tensor = Tensor._make_subclass(type(tensor), tensor.data, tensor.requires_grad)
     vars(alias).update(vars(tensor))
@@ -91,7 +98,7 @@ def _alias(tensor: nn.Parameter) -> Tensor:
 
 
 class _CopyOnWrite(TorchDispatchMode):
-    """From the first write to a watched storage, every operation gets a clone of it instead."""
+    """Clones a watched storage at the first write, and gives later operations the clone."""
 
     def __init__(self, tensors: Iterable[Tensor]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -111,11 +118,14 @@ class _CopyOnWrite(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def redirected(self, tensor: Tensor) -> Tensor:
-        if (clone := self.clones.get(storage_of(tensor))) is None:
+        """Returns the same view on the clone of the tensor's storage, if that has been cloned."""
+        clone = self.clones.get(storage_of(tensor))
+        if clone is None:
             return tensor
         empty = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
         return empty.set_(clone, tensor.storage_offset(), tensor.shape, tensor.stride())
 
     def _clone(self, tensor: Tensor) -> None:
-        if (storage := storage_of(tensor)) in self._watched and storage not in self.clones:
+        storage = storage_of(tensor)
+        if storage in self._watched and storage not in self.clones:
             self.clones[storage] = tensor.untyped_storage().clone()

@@ -23,27 +23,29 @@ FORWARD, BACKWARD, OPTIMIZER = "forward", "backward", "optimizer"
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 
 
-def _of_bitsandbytes(name: str, *arguments: Any) -> Any:
+def _bitsandbytes_optimizer(name: str, *arguments: Any) -> Any:
     return getattr(import_module("bitsandbytes.optim"), name)(*arguments)
 
 
 OPTIMIZERS: dict[str, MakeOptimizer] = {
     "adamw": torch.optim.AdamW,
     "adamw_fused": partial(torch.optim.AdamW, fused=True),
-    "adamw_8bit": partial(_of_bitsandbytes, "AdamW8bit"),
-    "paged_adamw_8bit": partial(_of_bitsandbytes, "PagedAdamW8bit"),
-    "paged_adamw_32bit": partial(_of_bitsandbytes, "PagedAdamW32bit"),
+    "adamw_8bit": partial(_bitsandbytes_optimizer, "AdamW8bit"),
+    "paged_adamw_8bit": partial(_bitsandbytes_optimizer, "PagedAdamW8bit"),
+    "paged_adamw_32bit": partial(_bitsandbytes_optimizer, "PagedAdamW32bit"),
     "sgd": torch.optim.SGD,
     "adafactor": torch.optim.Adafactor,
 }
-# The usual ones. A loss that fell to zero would fill the gradients with slow, denormal numbers.
-_ADAPTER_RATE, _FULL_RATE = 1e-4, 1e-5
+# These are the usual learning rates. At higher ones the loss could fall to zero, which would fill
+# the gradients with slow, denormal numbers.
+_ADAPTER_RATE = 1e-4
+_FULL_RATE = 1e-5
 # The default scale overflows in the first steps, for which the optimizer is then skipped.
 _LOSS_SCALE = 128.0
 
 
 def trainable_copy(arm: Arm, settings: BenchmarkConfig) -> Any:
-    """It still shares all its memory with the arm."""
+    """Returns a copy that is set up for training. It still shares all its memory with the arm."""
     from peft import prepare_model_for_kbit_training
 
     model: Any = shared_copy(arm.model).train()
@@ -61,8 +63,12 @@ def trainable_copy(arm: Arm, settings: BenchmarkConfig) -> Any:
 
 
 def owning_what_it_trains(model: nn.Module) -> nn.Module:
-    """Buffers too, since a batch norm writes to its own."""
-    written = [*(p for p in model.parameters() if p.requires_grad), *model.buffers()]
+    """Gives a copy its own memory for the parameters that it trains, and for its buffers.
+
+    Buffers are included, since a batch norm writes to its own.
+    """
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    written = [*trained, *model.buffers()]
     return unshare(model, set(map(storage_of, written)))
 
 
@@ -74,14 +80,15 @@ class Trainee:
         scales_loss: bool = True,
         make_optimizer: MakeOptimizer | None = None,
     ) -> None:
-        self.model, self._steps = model, 0
+        self.model = model
+        self._steps = 0
         self.trainable = {n: p for n, p in model.named_parameters() if p.requires_grad}
         self._is_adapter = hasattr(model, "peft_config")
         rate = _ADAPTER_RATE if self._is_adapter else _FULL_RATE
         make_optimizer = make_optimizer or OPTIMIZERS[settings.optimizer]
         self.optimizer = make_optimizer(self.trainable.values(), rate)
         kind = next(model.parameters()).device.type
-        dtype = settings.autocast and getattr(torch, settings.autocast)
+        dtype = getattr(torch, settings.autocast) if settings.autocast else None
         self._autocast = partial(torch.autocast, kind, dtype, enabled=bool(dtype))
         scaled = scales_loss and dtype == torch.float16
         self._scaler = torch.GradScaler(kind, _LOSS_SCALE, enabled=scaled)
@@ -120,7 +127,7 @@ class Trainee:
         return size_in_bytes(value for value in values if isinstance(value, Tensor))
 
     def checkpoint_bytes(self) -> int:
-        """Of the tensors that `save_pretrained` would write."""
+        """Returns the size of the tensors that `save_pretrained` would write."""
         from peft import get_peft_model_state_dict
 
         if not self._is_adapter:

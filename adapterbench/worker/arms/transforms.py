@@ -23,6 +23,7 @@ from adapterbench.worker.tensors import address, tensors_of
 
 
 def base_dtype(adapted: Adapted, base: Base) -> nn.Module:
+    """Casts the adapter's tensors to the base's dtype."""
     dtype: Any = base.model.dtype
     wider = {address(t) for t in adapted.tensors if t.is_floating_point() and t.dtype != dtype}
     if not wider:
@@ -35,6 +36,7 @@ def base_dtype(adapted: Adapted, base: Base) -> nn.Module:
 
 
 def dora_cached(adapted: Adapted, base: Base) -> nn.Module:
+    """Turns PEFT's cache on for the DoRA layers of this arm alone."""
     from peft import helpers
     from peft.tuners.lora.dora import DoraLinearLayer
 
@@ -54,7 +56,16 @@ def dora_cached(adapted: Adapted, base: Base) -> nn.Module:
 
 
 _ALL: Sequence[Callable[..., nn.Module]] = (
-    *(merged, merged_in_place, base_dtype, dora_cached, cut_to_rank, as_lora),
-    *(merged_unquantized, merged_then_quantized, merged_into_4bit, merged_dequantized, on_4bit),
+    merged,
+    merged_in_place,
+    base_dtype,
+    dora_cached,
+    cut_to_rank,
+    as_lora,
+    merged_unquantized,
+    merged_then_quantized,
+    merged_into_4bit,
+    merged_dequantized,
+    on_4bit,
 )
 TRANSFORMS = {each.__name__: each for each in _ALL}

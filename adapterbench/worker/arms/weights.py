@@ -21,7 +21,7 @@ Shapes = dict[str, tuple[int, ...]]
 # 0.22 it loads the others, a prompt's tensors, and then lists them as unexpected.
 _HARMLESS = re.compile(r"\.modules_to_save\.|^(prompt_embeddings|prefix_task_(cols|rows))$")
 
-_OF_A_WRAPPER = re.compile(r"^module\.|\b_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
+_WRAPPER_PREFIX = re.compile(r"^module\.|\b_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
 
 
 class SavedShapes:
@@ -31,7 +31,7 @@ class SavedShapes:
         self._by_file: dict[Path, Shapes] = {}
 
     def of(self, spec: AdapterSpec) -> Shapes:
-        """Empty for a fresh adapter. Raises `InputError` for a damaged file."""
+        """Returns the shapes by key, none for a fresh adapter. Raises `InputError` if damaged."""
         if not (spec.weights and spec.weights_at_hand):
             return {}
         if spec.weights not in self._by_file:
@@ -39,7 +39,7 @@ class SavedShapes:
         return self._by_file[spec.weights]
 
     def of_sound(self, specs: Iterable[AdapterSpec]) -> Iterator[Shapes]:
-        """A damaged file is passed over here, and reported when its arm is built."""
+        """Yields each adapter's shapes. A damaged file is skipped until its arm is built."""
         for spec in specs:
             with suppress(InputError):
                 yield self.of(spec)
@@ -47,31 +47,32 @@ class SavedShapes:
 
 def _read_shapes(file: Path) -> Shapes:
     try:
-        weights = (
-            load_file(file)
-            if file.suffix == ".safetensors"
+        if file.suffix == ".safetensors":
+            weights = load_file(file)
+        else:
             # With weights_only, unpickling cannot run code.
-            else torch.load(file, "cpu", weights_only=True)
-        )
+            weights = torch.load(file, "cpu", weights_only=True)
         shapes = {key: tuple(tensor.shape) for key, tensor in weights.items()}
     except Exception as error:
         raise InputError(
             f"{label(file)}: not a file of plain tensors ({type(error).__name__}). Save the "
             "adapter again, or fetch it with `git lfs pull` if this is a pointer."
         ) from error
-    if empty := [key for key, shape in shapes.items() if shape == (0,)]:
+    empty = [key for key, shape in shapes.items() if shape == (0,)]
+    if empty:
         raise InputError(
             f"{label(file)}: {len(empty)} of its tensors are empty, as DeepSpeed's ZeRO-3 saves "
             "those that it has not gathered. Train with stage3_gather_16bit_weights_on_model_save, "
             "or recover them with the checkpoint's zero_to_fp32.py."
         )
-    if prefix := next(filter(None, map(_OF_A_WRAPPER.search, shapes)), None):
-        raise InputError(
-            f"{label(file)}: its keys hold {show(prefix[0])}, since the model was saved inside "
-            "the wrapper of torch.compile or of parallel training. Remove that from the keys, or "
-            "save the unwrapped model."
-        )
-    if not any(map(math.prod, shapes.values())):
+    for key in shapes:
+        if prefix := _WRAPPER_PREFIX.search(key):
+            raise InputError(
+                f"{label(file)}: its keys hold {show(prefix[0])}, since the model was saved inside "
+                "the wrapper of torch.compile or of parallel training. Remove that from the keys, "
+                "or save the unwrapped model."
+            )
+    if all(math.prod(shape) == 0 for shape in shapes.values()):
         raise InputError(
             f"{label(file)}: holds no tensors. Save the adapter again, or remove the file."
         )
@@ -79,8 +80,10 @@ def _read_shapes(file: Path) -> Shapes:
 
 
 def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
+    """Loads the trained weights, and raises `InputError` if any is left over or missing."""
     assert spec.weights
-    file, file_keys = label(spec.weights), tensor_names(spec.weights)
+    file = label(spec.weights)
+    file_keys = tensor_names(spec.weights)
     try:
         outcome = model.load_adapter(
             str(spec.weights.parent),
@@ -99,7 +102,8 @@ def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
         ) from error
     unexpected = [key for key in outcome.unexpected_keys if not _HARMLESS.search(key)]
     # PEFT before 0.22 lists a shared tensor as missing under each of its other names.
-    tensors, listed = dict(model.named_parameters(remove_duplicate=False)), outcome.missing_keys
+    tensors = dict(model.named_parameters(remove_duplicate=False))
+    listed = outcome.missing_keys
     loaded = {id(tensors[name]) for name in tensors.keys() - set(listed)}
     missing = [key for key in listed if id(tensors.get(key)) not in loaded]
     for keys, problem in (
@@ -114,12 +118,12 @@ def load_weights(model: Any, spec: AdapterSpec, autocast: bool) -> None:
 
 
 def _renamings(model: Any, keys: list[str]) -> dict[str, str] | None:
-    """Patterns for keys that were saved under transformers 4, or around a head that is gone."""
+    """Returns patterns to rename keys saved under transformers 4, or around a head that is gone."""
     base = unwrapped(model)
+    if model.active_peft_config.is_prompt_learning:
+        return None
     # PEFT refuses to rename any other key.
-    if model.active_peft_config.is_prompt_learning or not all(
-        key.startswith("base_model.") for key in keys
-    ):
+    if not all(key.startswith("base_model.") for key in keys):
         return None
     renamings = dict(getattr(base, "_checkpoint_conversion_mapping", None) or {})
     prefix = getattr(base, "base_model_prefix", None)

@@ -9,14 +9,21 @@ Tick = Callable[[], None]
 
 
 def countdown(runs: int) -> Iterator[float | None]:
-    """Before each run, from the mean of those so far."""
+    """Yields the seconds left before each run, from the mean so far. The first value is None."""
     started = time.monotonic()
     for done in range(runs):
-        yield (time.monotonic() - started) / done * (runs - done) if done else None
+        if done == 0:
+            yield None
+        else:
+            seconds_per_run = (time.monotonic() - started) / done
+            yield seconds_per_run * (runs - done)
 
 
 def ticking(stage: str, seconds_left: float | None, report: Report) -> Tick:
-    """For use within one run. Once that has outlasted the estimate, there is none."""
+    """Returns a function that reports the time left from within one run.
+
+    Once the run has outlasted the estimate, progress is reported without one.
+    """
     due = time.monotonic() + (seconds_left or 0)
 
     def tick() -> None:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 WITHOUT = "ADAPTERBENCH_NO_EVIDENCE"
 """Set in the tests, whose outcome must not depend on the machine's load."""
-# Each holds a file open. Whatever disturbs the others disturbs some of these too.
+# Each watched thread holds a file open. Whatever disturbs the others disturbs some of these too.
 _MOST_THREADS = 64
 
 
@@ -21,23 +21,25 @@ class _Reading(NamedTuple):
 
 
 class Evidence:
-    """The second field of a thread's schedstat is the time for which it has queued for a core.
+    """Measures how long other work kept a process's threads from running.
 
-    A hypervisor that takes the core away leaves no trace there. For our own thread that shows as
-    time in which it neither ran nor slept.
+    The second field of a thread's schedstat is the time for which it has queued for a core. A
+    hypervisor that takes the core away leaves no trace there. For our own thread that shows as time
+    in which it neither ran nor slept.
     """
 
     def __init__(self, pid: int) -> None:
-        self._is_ours, self._files = pid == os.getpid(), list[int]()
+        self._is_ours = pid == os.getpid()
+        self._files: list[int] = []
         weakref.finalize(self, _close, self._files)
-        for path in _busiest(pid):
+        for path in _schedstats_of_busiest_threads(pid):
             with suppress(OSError):
                 self._files.append(os.open(path, os.O_RDONLY))
         self.mark()
 
     @classmethod
     def of(cls, pid: int | None = None) -> "Evidence | None":
-        """On the threads that the process has now. None where the system keeps no such record."""
+        """Watches the threads that the process has now. Returns None if there is no record."""
         if sys.platform != "linux" or os.environ.get(WITHOUT):
             return None
         evidence = cls(pid or os.getpid())
@@ -47,12 +49,13 @@ class Evidence:
         self._marked = self._read()
 
     def waited(self) -> float:
-        """Seconds since the mark."""
-        then, now = self._marked, self._read()
+        """Returns the seconds for which the threads were kept from running since `mark`."""
+        then = self._marked
+        now = self._read()
         queued = sum(ns - then.queued_ns.get(file, ns) for file, ns in now.queued_ns.items()) / 1e9
-        stolen = (
-            now.off_core_s - then.off_core_s if self._is_ours and now.sleeps == then.sleeps else 0
-        )
+        stolen: float = 0
+        if self._is_ours and now.sleeps == then.sleeps:
+            stolen = now.off_core_s - then.off_core_s
         return round(max(queued, stolen), 6)
 
     def _read(self) -> _Reading:
@@ -64,16 +67,19 @@ class Evidence:
             with suppress(OSError):
                 queued[file] = int(os.pread(file, 128, 0).split()[1])
         sleeps = resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-        return _Reading(queued, time.perf_counter() - time.thread_time(), sleeps)
+        off_core_s = time.perf_counter() - time.thread_time()
+        return _Reading(queued, off_core_s, sleeps)
 
 
-def _busiest(pid: int) -> list[Path]:
-    """A kernel that keeps no statistics shows zeros."""
+def _schedstats_of_busiest_threads(pid: int) -> list[Path]:
+    """Returns the schedstat files of the threads that have run longest."""
     ran = {}
     for path in Path(f"/proc/{pid}/task").glob("*/schedstat"):
         with suppress(OSError):
             ran[path] = int(path.read_bytes().split()[0])
-    return sorted(filter(ran.__getitem__, ran), key=ran.__getitem__)[-_MOST_THREADS:]
+    # A kernel that keeps no statistics shows zeros.
+    recorded = [path for path, nanoseconds in ran.items() if nanoseconds]
+    return sorted(recorded, key=lambda path: ran[path])[-_MOST_THREADS:]
 
 
 def _close(files: list[int]) -> None:

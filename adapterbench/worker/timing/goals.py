@@ -1,4 +1,4 @@
-"""How many rounds are wanted, if the budget allows them. A round times one input a category."""
+"""How many rounds are wanted, if the budget allows them. A round times one input per category."""
 
 import math
 from collections import Counter
@@ -13,7 +13,7 @@ from adapterbench.stats.sequential import Question
 from adapterbench.stats.stopping import PILOT_ROUNDS, growth_needed
 
 Counts = Mapping[str, int]
-"""By category."""
+"""A number for each category."""
 _GROWTH_BETWEEN_LOOKS = 1.2
 
 
@@ -21,13 +21,16 @@ class Goal:
     reason: ClassVar[StopReason] = "num_inference_runs"
 
     def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
-        """In all. It is asked at the start, and again whenever those rounds are done."""
+        """Returns the number of rounds wanted for each category, including those that are done.
+
+        It is asked at the start, and again whenever those rounds are done.
+        """
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Runs(Goal):
-    """Each input this often."""
+    """Times each input `count` times."""
 
     count: int
 
@@ -37,7 +40,7 @@ class Runs(Goal):
 
 @dataclass(frozen=True)
 class Precision(Goal):
-    """Until every interval is this many points wide on either side."""
+    """Times until every interval is at most `aim` points wide on either side."""
 
     aim: float
     reason: ClassVar[StopReason] = "precision_pct"
@@ -54,12 +57,12 @@ class Precision(Goal):
 
 @dataclass(frozen=True)
 class UntilAnswered(Goal):
-    """Until a question on the second arm against the first is answered, or `most` is reached."""
+    """Times until a question on the second arm against the first is answered, or up to `most`."""
 
     question: Question
     most: Runs
     earlier: Sequence[Generation] = ()
-    """From another worker. They count towards the answer."""
+    """Generations from another worker, which count towards the answer."""
 
     def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
         generations = [*self.earlier, *(event.generation for event in timed)]
@@ -70,9 +73,8 @@ class UntilAnswered(Goal):
             if self.question.is_answered(overall(generations, arm, reference), early=True):
                 return done - before
         # Each look is a chance to be wrong, so they come ever more seldom.
-        next_look = max(
-            PILOT_ROUNDS, math.ceil(_GROWTH_BETWEEN_LOOKS * max(done.values(), default=0))
-        )
+        rounds_done = max(done.values(), default=0)
+        next_look = max(PILOT_ROUNDS, math.ceil(_GROWTH_BETWEEN_LOOKS * rounds_done))
         return {
             category: min(next_look, most) - before[category]
             for category, most in self.most.rounds(inputs, timed).items()

@@ -21,16 +21,18 @@ Job = Callable[[StepCallbacks], Any]
 
 @dataclass(frozen=True)
 class InProcess:
+    """Times jobs that run in this process."""
+
     device: Device = field(default_factory=Device)
     clock: Callable[[], float] = time.perf_counter
     evidence: Evidence | None = None
 
     def watching_threads(self) -> "InProcess":
-        """With evidence on the threads that there are now, since libraries start theirs late."""
+        """Returns a copy that watches the threads that exist now. Libraries start theirs late."""
         return replace(self, evidence=Evidence.of())
 
     def start(self, job: Job, before_turn: Callable[[], None] = lambda: None) -> Turns:
-        """`before_turn` runs outside the clock."""
+        """Returns the job as `Turns`, not yet begun. `before_turn` runs outside the clock."""
         return _GreenletTurns(job, self, before_turn)
 
     def stopwatch(self) -> Stopwatch:
@@ -40,7 +42,7 @@ class InProcess:
 
     @contextmanager
     def timing(self, phase: str, seconds: dict[str, float]) -> Iterator[None]:
-        """Notes what its body took, unless that fails."""
+        """Stores the time that its body took in `seconds[phase]`, unless the body fails."""
         self.device.synchronize()
         started = self.clock()
         yield
@@ -55,8 +57,11 @@ class _GreenletTurns(StepCallbacks):
         self.last_step: list[float] = []
         self.output: Any = None
         self.done = False
-        self._job, self._greenlet, self._home = job, greenlet(self._work), getcurrent()
-        self._timer, self._stopwatch = timer, timer.stopwatch()
+        self._job = job
+        self._greenlet = greenlet(self._work)
+        self._home = getcurrent()
+        self._timer = timer
+        self._stopwatch = timer.stopwatch()
         self._before_turn = before_turn
         self._laps: list[Lap] = []
         self._slices_done = Counter[str]()
@@ -78,7 +83,8 @@ class _GreenletTurns(StepCallbacks):
 
     def end_step(self, phase: str) -> None:
         self._laps.append(self._stopwatch.stop())
-        laps, self._laps = self._laps, []
+        laps = self._laps
+        self._laps = []
         self.last_step = [round(lap.seconds, 7) for lap in laps]
         self.steps.setdefault(phase, []).append(self.last_step)
         if self._timer.evidence:
@@ -90,6 +96,7 @@ class _GreenletTurns(StepCallbacks):
         self._go_on()
 
     def _go_on(self) -> None:
+        """Starts the next slice. If the turn is over, it first waits for the arm's next turn."""
         self._slices_left -= 1
         if self._slices_left <= 0:
             self._home.switch()
@@ -98,4 +105,5 @@ class _GreenletTurns(StepCallbacks):
     def _work(self) -> None:
         self._timer.device.synchronize()
         self._stopwatch.start()
-        self.output, self.done = self._job(self), True
+        self.output = self._job(self)
+        self.done = True

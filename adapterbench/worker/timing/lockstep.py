@@ -1,4 +1,4 @@
-"""Runs several arms on one input, taking turns. Knows nothing of models."""
+"""Runs several arms on one input, taking turns. It knows nothing of models."""
 
 import math
 import random
@@ -20,15 +20,16 @@ SHORTEST_TURN_S = 0.02
 class Scheduler:
     pairing: str
     rng: random.Random = field(default_factory=random.Random)
-    """Not seeded: repeating the order of turns would repeat its accidents in every run."""
+    """It is not seeded, since a fixed order of turns would repeat its accidents in every run."""
     shortest_turn: float = 0.0
 
     def run(self, runs: Mapping[str, Turns]) -> tuple[Times, dict[str, Any]]:
         """Returns the times by phase and arm, and each arm's output."""
-        waiting, stride = list(runs.values()), 1 if self.pairing == "step" else math.inf
+        waiting = list(runs.values())
+        stride = 1 if self.pairing == "step" else math.inf
         try:
             while waiting:
-                # A fresh order each round, so that no arm gains from its place or its neighbour.
+                # The order changes each round, so that no arm gains from its place or neighbour.
                 self.rng.shuffle(waiting)
                 for run in waiting:
                     run.advance(stride)
@@ -40,7 +41,8 @@ class Scheduler:
         return _by_phase(runs), {name: run.output for name, run in runs.items()}
 
     def _stride(self, runs: list[Turns]) -> int:
-        """How many steps every arm takes in its next turn. Sliced steps are long enough."""
+        """Returns how many steps every arm takes in its next turn."""
+        # A step that is cut into slices is long enough.
         if any(len(run.last_step) != 1 for run in runs):
             return 1
         quickest = min(run.last_step[0] for run in runs)
@@ -48,6 +50,7 @@ class Scheduler:
 
 
 def _by_phase(runs: Mapping[str, Turns]) -> Times:
+    """Returns the times by phase and arm, after checking that all arms took the same steps."""
     shapes = {
         name: {phase: [len(step) for step in steps] for phase, steps in run.steps.items()}
         for name, run in runs.items()

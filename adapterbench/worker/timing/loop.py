@@ -42,7 +42,9 @@ from adapterbench.worker.timing.turns import OneTurn, Request, Requests, Turns
 Outputs = dict[str, Any]
 BlockJob = Callable[[str, Request], tuple[Mapping[str, float], Any]]
 """Takes an arm's name and a request, and returns its seconds by phase and its output."""
-_COMPILING_TRIES, _BUSY_TRIES = 3, 5
+_COMPILING_TRIES = 3
+_BUSY_TRIES = 5
+# If the parent takes longer than this to reply, the run counts as paused.
 _PAUSE_S = 2.0
 _Result = TypeVar("_Result")
 
@@ -70,15 +72,15 @@ class Lineup:
     def in_blocks(
         cls, experiment: Experiment, arms: Sequence[ArmSpec], job: BlockJob, device: Device | None
     ) -> Self:
-        """For work that cannot pause, so that the arms take turns at whole jobs."""
+        """Returns a lineup for work that cannot pause, in which arms take turns at whole jobs."""
 
         def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
             return {name: OneTurn(partial(job, name, request)) for name in names}
 
-        return cls(experiment, arms, start, Scheduler("run"), device)
+        return cls(experiment, arms, start, scheduler=Scheduler(pairing="run"), device=device)
 
     def run(self, request: Request, names: Sequence[str] = ()) -> tuple[Generation, Outputs]:
-        """Once, by the arms named or else by all."""
+        """Runs the request once in each of the arms named, or in all if none is named."""
         runs = self.start(names or [arm.name for arm in self.arms], request)
         times, outputs = self.scheduler.run(runs)
         generation = Generation(
@@ -100,24 +102,28 @@ class Lineup:
 def time_arms(
     lineup: Lineup, requests: Requests, rule: StoppingRule, report: Report, purpose: str = TIMING
 ) -> list[Timed]:
-    """The `purpose` tags the events, and names the stage on the screen."""
+    """Times the arms until the rule says stop, and returns the events that it reported.
+
+    The `purpose` tags the events, and names the stage on the screen.
+    """
     plan = Plan(rule, lineup.arms, {category: len(group) for category, group in requests.items()})
     pauses = _Pauses(report)
     settle_allocator()
     watching = watching_neighbours(lineup.device, report) if lineup.device else nullcontext()
     with watching, collector_paused():
         for due in plan:
-            pauses.report(
-                Progress("making_up" if plan.is_making_up else purpose, plan.seconds_left())
-            )
-            request, started = requests[due.category][due.input], pauses.clock()
+            stage = "making_up" if plan.is_making_up else purpose
+            pauses.report(Progress(stage, plan.seconds_left()))
+            request = requests[due.category][due.input]
+            started = pauses.clock()
             rehearsed_before = lineup.seconds_rehearsed()
             generation, outputs = _run_in_steady_state(lineup, request, due.arms, pauses)
             timed = Timed(generation, lineup.digest(request, outputs), purpose)
             pauses.report(timed)
             gc.collect(0)
             rehearsing = lineup.seconds_rehearsed() - rehearsed_before
-            plan.record(timed, max(pauses.clock() - started - rehearsing, 0), rehearsing)
+            seconds = max(pauses.clock() - started - rehearsing, 0)
+            plan.record(timed, seconds, rehearsing)
     if pauses.seconds:
         report(
             Note(f"The run was paused for {pauses.seconds:.0f} s. That is in no time or budget.")
@@ -129,6 +135,7 @@ def time_arms(
 
 
 def _require_enough(generations: Sequence[Generation], purpose: str, report: Report) -> None:
+    """Discards the samples and raises `TooBusy` if too many of an arm's slices were disturbed."""
     reference = generations[0].arms[0]
     if any(is_too_disturbed(generations, arm, reference) for arm in generations[0].arms):
         disturbed = 1 - (undisturbed_share(generations) or 0)
@@ -142,42 +149,51 @@ def _require_enough(generations: Sequence[Generation], purpose: str, report: Rep
 
 
 def retry_while_busy(attempt: Callable[[], _Result], report: Report) -> _Result:
-    """While a server is busy, starts again from the beginning. So no retried request is timed."""
+    """Repeats the whole attempt while a server is busy, so that no retried request is timed."""
     tries = 0
     while True:
         try:
             return attempt()
         except Busy as busy:
-            if (tries := tries + 1) == _BUSY_TRIES:
+            tries += 1
+            if tries == _BUSY_TRIES:
                 raise ServerError(f"{busy} It did so {tries} times in a row.") from None
             report(Note("The server turned requests away. Their rounds were run again, whole."))
             time.sleep(busy.wait)
 
 
 class _Pauses:
-    """Time in which the run stood still, as after Ctrl-Z. It spends no budget."""
+    """Counts the time in which the run stood still, as after Ctrl-Z. That spends no budget."""
 
     def __init__(self, report: Report) -> None:
-        self._report, self.seconds = report, 0.0
+        self._report = report
+        self.seconds = 0.0
 
     def clock(self) -> float:
+        """Returns the time on a clock that stands still during pauses."""
         return time.perf_counter() - self.seconds
 
     def report(self, event: Event) -> None:
-        """Ctrl-Z stops only the parent, and the worker then waits here for its reply."""
+        """Reports an event, and counts a long wait for the reply as a pause.
+
+        Ctrl-Z stops only the parent, and the worker then waits here for its reply.
+        """
         started = time.perf_counter()
         self._report(event)
-        if (waited := time.perf_counter() - started) > _PAUSE_S:
+        waited = time.perf_counter() - started
+        if waited > _PAUSE_S:
             self.seconds += waited
 
 
 def _run_in_steady_state(
     lineup: Lineup, request: Request, names: Sequence[str], pauses: _Pauses
 ) -> tuple[Generation, Outputs]:
-    """Repeats a generation in which torch compiled something, or this process was stopped."""
+    """Runs a generation, and repeats it if torch compiled in it or this process was stopped."""
     tries = 0
     while tries < _COMPILING_TRIES:
-        graphs, resumed, started = graphs_compiled(), len(resumptions), time.perf_counter()
+        graphs = graphs_compiled()
+        resumed = len(resumptions)
+        started = time.perf_counter()
         found = retry_while_busy(partial(lineup.run, request, names), pauses.report)
         if len(resumptions) > resumed:
             pauses.seconds += time.perf_counter() - started

@@ -16,8 +16,10 @@ _BUSY_SHARE = 0.1
 
 @contextmanager
 def watching_neighbours(device: Device, report: Report) -> Iterator[None]:
+    """Reports a note at the end if other work used the CPU or the GPU in the meantime."""
     sharing = device.other_processes()
-    started, before = time.monotonic(), _cpu_seconds_of_others()
+    started = time.monotonic()
+    before = _cpu_seconds_of_others()
     yield
     elapsed = time.monotonic() - started
     cores = (_cpu_seconds_of_others() - before) / max(elapsed, 1e-9)
@@ -30,7 +32,10 @@ def watching_neighbours(device: Device, report: Report) -> Iterator[None]:
 
 
 def _cpu_seconds_of_others() -> float:
-    """On the cores that this process may use, and including what a hypervisor took away."""
+    """Returns the CPU time that other work has taken on the cores that this process may use.
+
+    That includes what a hypervisor took away.
+    """
     process = psutil.Process()
     cores = psutil.cpu_times(percpu=True)
     allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(cores))
@@ -42,5 +47,6 @@ def _cpu_seconds_of_others() -> float:
     )
     for ours in (process, *process.children()):
         with suppress(psutil.Error):
-            busy -= sum(ours.cpu_times()[:2])
+            times = ours.cpu_times()
+            busy -= times.user + times.system
     return float(busy)

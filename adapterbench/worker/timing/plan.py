@@ -18,11 +18,13 @@ ROUNDS_FOR_AN_INTERVAL = 3
 _SELDOM_EVERY = 5
 # Where under this share of the planned pairs was undisturbed, sampling goes on to make up for it:
 # for twice as long again at most, but long enough to outlast a burst of other work.
-_ENOUGH = 0.8
-_MAKE_UP_FACTOR, _LEAST_MAKE_UP_S = 2, 10
+_ENOUGH_UNDISTURBED = 0.8
+_MAKE_UP_FACTOR = 2
+_LEAST_MAKE_UP_S = 10
 
 
 def _with_making_up(seconds: float) -> float:
+    """Returns `seconds` plus the longest time allowed to make up for disturbed pairs."""
     return seconds + max(_MAKE_UP_FACTOR * seconds, _LEAST_MAKE_UP_S)
 
 
@@ -40,19 +42,24 @@ class StoppingRule:
 
     @classmethod
     def of(cls, experiment: Experiment, arms: int) -> Self:
-        """As the settings ask."""
-        aim, runs = experiment.settings.precision_pct, experiment.settings.num_inference_runs
-        budget = (experiment.settings.time_budget_s or math.inf) * experiment.budget_factor(arms)
-        return cls(Precision(aim) if aim else Runs(runs), budget)
+        """Returns the rule that the settings ask for, with a budget for this many arms."""
+        settings = experiment.settings
+        aim = settings.precision_pct
+        goal = Precision(aim) if aim else Runs(settings.num_inference_runs)
+        budget_s = settings.time_budget_s or math.inf
+        return cls(goal, budget_s=budget_s * experiment.budget_factor(arms))
 
     @classmethod
     def in_share_of(cls, experiment: Experiment, share: float) -> Self:
-        """For a side measurement."""
+        """Returns the rule for a side measurement, which gets this share of the time budget."""
         settings = experiment.settings
-        return cls(Runs(settings.num_inference_runs), share * (settings.time_budget_s or math.inf))
+        budget_s = settings.time_budget_s or math.inf
+        return cls(Runs(settings.num_inference_runs), budget_s=share * budget_s)
 
 
 class Due(NamedTuple):
+    """The next generation to time: which input of which category, and in which arms."""
+
     category: str
     input: int
     arms: list[str]
@@ -60,24 +67,26 @@ class Due(NamedTuple):
 
 @dataclass
 class _Account:
-    """A member pays for its own arms and for the reference, as it would alone."""
+    """The budget that a member has spent. It pays for its arms and the reference, as if alone."""
 
     arms: list[str]
     spent: float = 0.0
     spent_on_own_arms: float = 0.0
     first: dict[str, float] = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)
-    """The cost of a generation, by category."""
+    """`first` and `latest` hold the cost of the first and the latest generation, by category."""
     is_spent: bool = False
 
 
 class Plan:
-    """Categories take turns, so that drift hits all of them alike."""
+    """Yields the generations to time. Categories take turns, so that drift hits all alike."""
 
     def __init__(self, rule: StoppingRule, arms: Sequence[ArmSpec], inputs: Counts) -> None:
         self.timed: list[Timed] = []
-        self._rule, self._inputs = rule, inputs
-        self._reference, others = arms[0].name, arms[1:]
+        self._rule = rule
+        self._inputs = inputs
+        self._reference = arms[0].name
+        others = arms[1:]
         members = dict.fromkeys(arm.member for arm in others or arms)
         self._accounts = {
             member: _Account([arm.name for arm in others if arm.member == member])
@@ -91,14 +100,17 @@ class Plan:
         self._wanted = self._ask_the_goal()
 
     def __iter__(self) -> Iterator[Due]:
-        """Each must be recorded before the next is asked for."""
+        """Yields what is due. Each must be recorded before the next is asked for."""
         for due in chain(self._as_planned(), self._making_up()):
             if self._is_hopeless():
                 return
             yield due
 
     def _is_hopeless(self) -> bool:
-        """Beside steady load, torch's threads wait for each other, and a round takes minutes."""
+        """Returns whether the run is far over its budget with too few undisturbed pairs.
+
+        Beside steady load, torch's threads wait for each other, and a round takes minutes.
+        """
         if self._seconds < _with_making_up(self._rule.budget_s):
             return False
         share = undisturbed_share([event.generation for event in self.timed])
@@ -108,14 +120,19 @@ class Plan:
         while categories := self._next_round():
             for category in categories:
                 for account in self._accounts.values():
-                    account.is_spent |= not self._can_pay(account, category)
+                    if not self._can_pay(account, category):
+                        account.is_spent = True
                 if not self._paying():
                     return
                 yield self._due(category, self._arms_for(category))
 
     def _making_up(self) -> Iterator[Due]:
+        """Yields further generations to replace disturbed pairs, up to a time limit."""
         others = [arm for account in self._accounts.values() for arm in account.arms]
-        planned = {arm: self._pairs(arm)[1] for arm in others or [self._reference]}
+        planned: dict[str, Counter[Part]] = {}
+        for arm in others or [self._reference]:
+            _, all_pairs = self._pairs(arm)
+            planned[arm] = all_pairs
         self._limit_s = _with_making_up(self._seconds)
         while lacking := self._lacking(planned):
             for category, arms in lacking.items():
@@ -124,20 +141,25 @@ class Plan:
                 yield self._due(category, list(dict.fromkeys([self._reference, *arms])))
 
     def _lacking(self, planned: dict[str, Counter[Part]]) -> dict[str, list[str]]:
-        """By category, the arms that have too few undisturbed pairs in some phase of it."""
+        """Returns, by category, the arms that have too few undisturbed pairs in some phase."""
         lacking: dict[str, list[str]] = {}
         for arm, wanted in planned.items():
-            undisturbed = self._pairs(arm)[0]
-            short = (part for part, count in wanted.items() if undisturbed[part] < _ENOUGH * count)
+            undisturbed, _ = self._pairs(arm)
+            short = (
+                part
+                for part, count in wanted.items()
+                if undisturbed[part] < _ENOUGH_UNDISTURBED * count
+            )
             for category in dict.fromkeys(category for category, _ in short):
                 lacking.setdefault(category, []).append(arm)
         return lacking
 
     def _pairs(self, arm: str) -> tuple[Counter[Part], Counter[Part]]:
+        """Counts an arm's undisturbed pairs with the reference, and all of its pairs."""
         return count_pairs([event.generation for event in self.timed], arm, self._reference)
 
     def _due(self, category: str, arms: list[str]) -> Due:
-        return Due(category, self._done[category] % self._inputs[category], arms)
+        return Due(category, input=self._done[category] % self._inputs[category], arms=arms)
 
     @property
     def is_making_up(self) -> bool:
@@ -149,7 +171,8 @@ class Plan:
         `seconds` is all that it took, between the turns too. `rehearsing` is what untimed runs
         took before it, which lengthens the wait and spends no budget.
         """
-        generation, category = timed.generation, timed.generation.category
+        generation = timed.generation
+        category = generation.category
         self.timed.append(timed)
         self._done[category] += 1
         self._took[category] = seconds
@@ -165,7 +188,7 @@ class Plan:
             account.spent_on_own_arms += own
 
     def stopped_by(self) -> dict[str | None, StopReason]:
-        """By member."""
+        """Returns the reason for which each member stopped."""
         return {
             member: "time_budget_s" if account.is_spent else self._rule.goal.reason
             for member, account in self._accounts.items()
@@ -190,7 +213,10 @@ class Plan:
         )
 
     def _seconds_of_budget(self) -> float:
-        """The members' budgets overlap, since the reference runs only once for all."""
+        """Returns the seconds until every member's budget is spent.
+
+        The members' budgets overlap, since the reference runs only once for all.
+        """
         if math.isinf(self._rule.budget_s):
             return math.inf
         own = shared = 0.0
@@ -206,6 +232,7 @@ class Plan:
         return {name: max(wanted.get(name, 0), self._rule.least_rounds) for name in self._inputs}
 
     def _next_round(self) -> list[str]:
+        """Returns the categories that need another round."""
         if all(self._done[category] >= count for category, count in self._wanted.items()):
             self._wanted = self._ask_the_goal()
         return [category for category, n in self._wanted.items() if self._done[category] < n]
@@ -214,17 +241,22 @@ class Plan:
         return [account for account in self._accounts.values() if not account.is_spent]
 
     def _can_pay(self, account: _Account, category: str) -> bool:
-        rule, rounds = self._rule, self._done[category]
+        """Returns whether at least half of another generation fits in the member's budget."""
+        rule = self._rule
+        rounds = self._done[category]
         if rounds < rule.least_rounds:
             return True
-        limit = rule.budget_s + (rule.overrun_s if rounds < ROUNDS_FOR_AN_INTERVAL else 0)
+        limit = rule.budget_s
+        if rounds < ROUNDS_FOR_AN_INTERVAL:
+            limit += rule.overrun_s
         return account.spent + account.latest[category] / 2 <= limit
 
     def _arms_for(self, category: str) -> list[str]:
         names = [self._reference]
+        is_full_round = self._done[category] % _SELDOM_EVERY == 0
         for account in self._paying():
             resting: Collection[str] = ()
-            if self._done[category] % _SELDOM_EVERY and self._is_short_of_time(account):
+            if not is_full_round and self._is_short_of_time(account):
                 resting = self._rule.seldom
             names += [name for name in account.arms if name not in resting]
         return names

@@ -17,7 +17,8 @@ class Stopwatch:
     """A stopwatch for the CPU, where every wait for a core delays the work."""
 
     def __init__(self, clock: Callable[[], float], evidence: Evidence | None) -> None:
-        self._clock, self._evidence = clock, evidence
+        self._clock = clock
+        self._evidence = evidence
         self._started = 0.0
 
     def start(self) -> None:

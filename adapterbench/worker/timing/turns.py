@@ -15,13 +15,13 @@ class StopRun(BaseException):
 
 
 class StepCallbacks:
-    """A running model calls these, and may be paused inside them. These ones do nothing."""
+    """Callbacks that a running model calls, and may be paused in. By default they do nothing."""
 
     def end_step(self, phase: str) -> None:
-        """One unit of output is done, such as a token."""
+        """Signals that one unit of output is done, such as a token."""
 
     def end_slice(self) -> None:
-        """A part of a step is done. Every arm must split a step into equally many."""
+        """Signals that part of a step is done. All arms must cut a step into equally many."""
 
 
 @dataclass
@@ -43,9 +43,9 @@ class Request:
     size: int
     payload: Any
     prompt: Prompt = field(default_factory=Prompt)
-    load: Load = field(default_factory=lambda: Load(1, {}, {}))
+    load: Load = field(default_factory=lambda: Load(delivers=1, volumes={}, params={}))
     arguments: Mapping[str, Any] = field(default_factory=dict)
-    """Further ones for the model, in a task that has `by_sample`."""
+    """Extra keyword arguments for the model, in a task that has `by_sample`."""
 
 
 Requests = dict[str, list[Request]]
@@ -55,9 +55,9 @@ class Turns(Protocol):
     """One arm's run of one request, which advances when it is told to and times itself."""
 
     steps: dict[str, Steps]
-    """By phase."""
+    """The times of the steps so far, by phase."""
     waits: dict[str, Waits]
-    """By phase. Empty where there is no evidence."""
+    """The waits of the disturbed slices, by phase. It is empty where there is no evidence."""
     last_step: list[float]
     output: Any
     done: bool
@@ -86,7 +86,7 @@ class OneTurn:
         self.done = True
 
     def close(self) -> None:
-        """Nothing is under way between turns."""
+        """Does nothing, since no work is under way between turns."""
 
 
 def smallest(requests: Requests) -> Request:
@@ -94,5 +94,5 @@ def smallest(requests: Requests) -> Request:
 
 
 def in_turns(requests: Requests) -> list[Request]:
-    """One from each category, and round again."""
+    """Returns all the requests, taking one from each category in turn."""
     return [request for turn in zip_longest(*requests.values()) for request in turn if request]
