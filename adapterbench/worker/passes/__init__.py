@@ -21,7 +21,7 @@ from adapterbench.worker.timing.turns import in_turns
 
 
 def measure(experiment: Experiment, report: Report) -> None:
-    """The job of a run, a group and `compare`."""
+    """Runs every pass. This is the worker's job for a run, for a group and for `compare`."""
     if experiment.trains:
         measure_training(experiment, report)
         return
@@ -34,7 +34,8 @@ def measure(experiment: Experiment, report: Report) -> None:
 def run_passes(bench: Bench, apart: Sequence[Event], report: Report) -> None:
     settings = bench.experiment.settings
     memory_and_warm_up(bench, apart, report)
-    time_in_lockstep(bench, report, like_the_base=count_steps(bench, report))
+    like_the_base = count_steps(bench, report)
+    time_in_lockstep(bench, report, like_the_base=like_the_base)
     if settings.quality:
         measure_quality(bench, report)
         measure_answers(bench, report)
@@ -44,8 +45,13 @@ def run_passes(bench: Bench, apart: Sequence[Event], report: Report) -> None:
 
 
 def memory_and_warm_up(bench: Bench, apart: Sequence[Event], report: Report) -> None:
-    """Where the arms had no processes of their own, their peaks are found in this one."""
-    if {arm.name for arm in bench.arms} <= {peak.arm for peak in apart if isinstance(peak, Peak)}:
+    """Reports each arm's peak memory, and warms the arms up.
+
+    `apart` holds the events from the arms' own processes. Unless it has a peak for every arm, all
+    peaks are measured in this process.
+    """
+    weighed = {event.arm for event in apart if isinstance(event, Peak)}
+    if all(arm.name in weighed for arm in bench.arms):
         with HighWater(bench.device) as water:
             warm_up_briefly(bench, report)
         for event in apart:
@@ -53,13 +59,14 @@ def memory_and_warm_up(bench: Bench, apart: Sequence[Event], report: Report) -> 
                 event = replace(event, process_ram=water.peak.in_mib()[0], alone=True)
             report(event)
     else:
-        report(Forecast(measure_memory(bench.arms, bench.requests, bench.device, report)))
+        round_s = measure_memory(bench.arms, bench.requests, bench.device, report)
+        report(Forecast(round_s))
     # Either way, that was the first warm-up run.
     warm_up(bench, bench.experiment.settings.warmup_runs - 1, report)
 
 
 def _require_equal_work(bench: Bench) -> None:
-    """Where the arms come from several folders."""
+    """Checks that arms which come from several folders are given the same tokens."""
     if not bench.experiment.study_arms:
         return
     if len(bench.arms) == 1:

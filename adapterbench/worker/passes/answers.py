@@ -27,7 +27,8 @@ _GENERAL_TOKENS = 2048
 
 
 def measure_answers(bench: Bench, report: Report) -> None:
-    workload, experiment = bench.workload, bench.experiment
+    workload = bench.workload
+    experiment = bench.experiment
     if experiment.settings.untrained or not isinstance(workload, Answering):
         why = "random weights" if experiment.settings.untrained else experiment.settings.task
         if experiment.examples:
@@ -36,17 +37,18 @@ def measure_answers(bench: Bench, report: Report) -> None:
             report(Note(f"general_text is set, but there is no forgetting for {why}."))
         return
     virtual = max(virtual_tokens(arm.model) for arm in bench.arms)
-    with _costing_no_times("The answers could not be scored", report):
+    with _warn_on_failure("The answers could not be scored", report):
         if questions := questions_of(workload, virtual, report):
             _score(bench, workload, questions, report)
     is_trained = any(adapter.trained for adapter in experiment.adapters)
     if is_trained or experiment.examples or experiment.general_text:
-        with _costing_no_times("Forgetting could not be measured", report):
+        with _warn_on_failure("Forgetting could not be measured", report):
             _score_general_text(bench, workload, report)
 
 
 @contextmanager
-def _costing_no_times(problem: str, report: Report) -> Iterator[None]:
+def _warn_on_failure(problem: str, report: Report) -> Iterator[None]:
+    """Runs the body untimed, and reports its failure as a note, so that the times are kept."""
     try:
         with untimed():
             yield
@@ -55,19 +57,21 @@ def _costing_no_times(problem: str, report: Report) -> Iterator[None]:
 
 
 def questions_of(workload: Answering, virtual: int, report: Report) -> list[Question]:
-    """Those that leave room for this many virtual tokens."""
+    """Returns the data's questions that can be scored with room for `virtual` virtual tokens."""
     given = list(map(workload.question, workload.experiment.examples))
     usable = [q for q in given if q.prompt and q.answer and workload.has_room(q, virtual)]
-    if lacking := len(given) - len(usable):
+    if left_out := len(given) - len(usable):
         why = "they do not fit the model's context, or their answer has no token of its own"
-        report(Note(f"The answer loss leaves out {lacking} of {len(given)} examples: {why}."))
+        report(Note(f"The answer loss leaves out {left_out} of {len(given)} examples: {why}."))
     return usable
 
 
 def _score(bench: Bench, workload: Answering, questions: list[Question], report: Report) -> None:
+    """Reports each arm's answer loss, and its exact matches if the questions allow them."""
     if reason := why_no_exact_match(questions):
         report(Note(reason))
-    losses, outputs = {}, {}
+    losses = {}
+    outputs = {}
     for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
         tick = ticking("answer_loss", left, report)
         summed, starts = _read(workload, arm, questions, tick)
@@ -79,20 +83,24 @@ def _score(bench: Bench, workload: Answering, questions: list[Question], report:
         if reason:
             continue
         if _rounds_by_batch(arm):
-            outputs[arm.name] = _one_by_one(workload, arm, questions, tick)
+            outputs[arm.name] = _generate_one_by_one(workload, arm, questions, tick)
         else:
-            outputs[arm.name] = _completed(workload, arm, questions, starts, tick)
+            outputs[arm.name] = _complete_answers(workload, arm, questions, starts, tick)
     report(Answers(tokens=[len(question.answer) for question in questions], losses=losses))
     if outputs:
         report(marked(questions, outputs))
 
 
 def _rounds_by_batch(arm: Arm) -> bool:
-    """An 8-bit layer picks its outliers over all rows and places, so they affect each other."""
-    return any(getattr(getattr(m, "state", None), "threshold", 0) for m in arm.model.modules())
+    """Says whether the arm's output for one row depends on the rest of its batch.
+
+    An 8-bit layer picks its outliers over all rows and positions, so they affect each other.
+    """
+    states = (getattr(module, "state", None) for module in arm.model.modules())
+    return any(getattr(state, "threshold", 0) for state in states)
 
 
-def _one_by_one(
+def _generate_one_by_one(
     workload: Answering, arm: Arm, questions: Sequence[Question], tick: Tick
 ) -> list[str]:
     outputs = []
@@ -105,16 +113,20 @@ def _one_by_one(
 def _read(
     workload: Answering, arm: Arm, questions: Sequence[Question], tick: Tick
 ) -> tuple[list[float], list[str]]:
-    """Each answer's loss, and how the arm's own greedy answer starts.
+    """Returns each answer's summed loss, and how the arm's own greedy answer starts.
 
-    Up to the first token at which the two differ, reading the right answer is generating it.
+    Both come from one forward pass over the right answer. Up to the first token at which the two
+    answers differ, that pass predicts what generating would.
     """
-    losses, starts = [0.0] * len(questions), [""] * len(questions)
-    for batch in _batches([len(q.prompt) + len(q.answer) for q in questions], may_pad=True):
+    losses = [0.0] * len(questions)
+    starts = [""] * len(questions)
+    lengths = [len(question.prompt) + len(question.answer) for question in questions]
+    for batch in _batches(lengths, may_pad=True):
         tick()
         found = workload.answer_logits(arm.model, [questions[index] for index in batch])
         for index, logits in zip(batch, found, strict=True):
-            question, likeliest = questions[index], logits.argmax(-1).tolist()
+            question = questions[index]
+            likeliest = logits.argmax(-1).tolist()
             answer = torch.tensor(question.answer)
             losses[index] = round(summed_loss(logits[: len(answer)], answer), 5)
             if question.asked == question.prompt:
@@ -123,17 +135,31 @@ def _read(
     return losses, starts
 
 
-def _completed(
+def _complete_answers(
     workload: Answering, arm: Arm, questions: list[Question], starts: list[str], tick: Tick
 ) -> list[str]:
-    """Generates those that may yet be right, and the wrong ones that will be shown."""
-    pairs, outputs = list(enumerate(zip(questions, starts, strict=True))), list(starts)
-    undecided = {i for i, (question, start) in pairs if not question.is_settled_by(start)}
-    wrong = [i for i, (q, start) in pairs if i not in undecided and not q.is_right(start)]
-    shown = (i for i in wrong[:WRONG_ANSWERS_KEPT] if not questions[i].read(starts[i])[1])
-    due = sorted(undecided.union(shown))
+    """Returns the arm's answer to each question, or only its start where that is enough.
+
+    It generates the answers that may yet be right, and the wrong ones that will be shown.
+    """
+    undecided = []
+    wrong = []
+    for index, (question, start) in enumerate(zip(questions, starts, strict=True)):
+        if not question.is_settled_by(start):
+            undecided.append(index)
+        elif not question.is_right(start):
+            wrong.append(index)
+    unfinished = []
+    for index in wrong[:WRONG_ANSWERS_KEPT]:
+        _, has_ended = questions[index].read(starts[index])
+        if not has_ended:
+            unfinished.append(index)
+    due = sorted(undecided + unfinished)
+
+    outputs = list(starts)
+    lengths = [len(questions[index].asked) for index in due]
     # PEFT puts virtual tokens before the padding, which would change what is generated.
-    for batch in _batches([len(questions[i].asked) for i in due], not virtual_tokens(arm.model)):
+    for batch in _batches(lengths, may_pad=not virtual_tokens(arm.model)):
         tick()
         chosen = [due[place] for place in batch]
         texts = workload.generate_answers(arm.model, [questions[index] for index in chosen])
@@ -143,20 +169,24 @@ def _completed(
 
 
 def _score_general_text(bench: Bench, workload: Answering, report: Report) -> None:
-    own, limit = bench.experiment.general_text, bench.experiment.settings.quality_tokens
+    """Reports each arm's loss on general text, which shows how much it has forgotten."""
+    own = bench.experiment.general_text
     shipped = files("adapterbench.experiment").joinpath("general_text.txt").read_text()
-    if not (pieces := workload.general_questions(own or shipped)):
+    pieces = workload.general_questions(own or shipped)
+    if not pieces:
         if own:
             report(Note("general_text is set, but only a model that writes text has forgetting."))
         return
-    limit = limit or _GENERAL_TOKENS
+    limit = bench.experiment.settings.quality_tokens or _GENERAL_TOKENS
     totals = accumulate(len(piece.answer) for piece in pieces)
-    chosen = pieces[: max(sum(total <= limit for total in totals), 1)]
+    fitting = sum(total <= limit for total in totals)
+    chosen = pieces[: max(fitting, 1)]
     if own and len(chosen) < len(pieces):
         report(Note(f"Only {limit:,} tokens of general_text are read. Raise quality_tokens."))
-    tokens, found = [len(piece.answer) for piece in chosen], {}
+    tokens = [len(piece.answer) for piece in chosen]
+    found = {}
     for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
-        summed = _read(workload, arm, chosen, ticking("forgetting", left, report))[0]
+        summed, _ = _read(workload, arm, chosen, ticking("forgetting", left, report))
         loss = mean_loss(summed, tokens)
         if math.isfinite(loss):
             found[arm.name] = loss
@@ -164,13 +194,15 @@ def _score_general_text(bench: Bench, workload: Answering, report: Report) -> No
 
 
 def _batches(lengths: Sequence[int], may_pad: bool) -> Iterator[list[int]]:
-    """Of places, with like lengths together."""
+    """Yields batches of indices into `lengths`, with similar lengths together."""
     batch: list[int] = []
     for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        is_full = (len(batch) + 1) * lengths[index] > _TOKENS_OF_A_BATCH
-        if batch and (is_full or not (may_pad or lengths[index] == lengths[batch[0]])):
-            yield batch
-            batch = []
+        if batch:
+            is_full = (len(batch) + 1) * lengths[index] > _TOKENS_OF_A_BATCH
+            needs_padding = lengths[index] != lengths[batch[0]]
+            if is_full or (needs_padding and not may_pad):
+                yield batch
+                batch = []
         batch.append(index)
     if batch:
         yield batch

@@ -1,4 +1,4 @@
-"""Everything loaded and ready to be measured."""
+"""Loads the base and builds the arms, so that they are ready to be measured."""
 
 import logging
 import warnings
@@ -39,6 +39,8 @@ from adapterbench.worker.workloads.training_data import training_requests
 
 @dataclass(frozen=True)
 class Bench:
+    """Everything that a pass needs: the arms, their inputs, and the instruments."""
+
     workload: Workload
     arms: list[Arm]
     requests: Requests
@@ -70,6 +72,8 @@ class Bench:
 
 @dataclass(frozen=True)
 class Loaded:
+    """The loaded base, the energy meter, and what the meter saw during the loading."""
+
     workload: Workload
     meter: Meter
     window: Window
@@ -103,11 +107,16 @@ def set_up(
     only: ArmSpec | None = None,
     loaded: Loaded | None = None,
 ) -> Iterator[Bench]:
-    """With `only`, nothing stays in memory but what that one arm needs."""
+    """Builds the arms and their inputs, and checks afterwards that the base is unchanged.
+
+    With `only`, nothing stays in memory but what that one arm needs, and there is no such check.
+    """
     loaded = loaded or load_base(experiment, report)
-    settings, workload, device = experiment.settings, loaded.workload, loaded.workload.device
+    settings = experiment.settings
+    workload = loaded.workload
+    device = workload.device
     workload.is_shared = not only
-    original = None if only else checksum(workload.model.parameters())
+    base_checksum = None if only else checksum(workload.model.parameters())
 
     report(Progress("build_arms"))
     arms = _build_arms(workload, only, report)
@@ -130,13 +139,21 @@ def set_up(
                 ready.append(arm)
         timer = InProcess(device)
         yield Bench(
-            workload, ready, requests, scheduler, timer, loaded.meter, loaded.window, allowance
+            workload=workload,
+            arms=ready,
+            requests=requests,
+            scheduler=scheduler,
+            timer=timer,
+            meter=loaded.meter,
+            loading=loaded.window,
+            allowance=allowance,
         )
-    if original and checksum(workload.model.parameters()) != original:
+    if base_checksum and checksum(workload.model.parameters()) != base_checksum:
         raise RuntimeError("an arm wrote into the base's weights, so the comparison is void")
 
 
 def prepare(workload: Workload, arms: Sequence[Arm], report: Report) -> Requests:
+    """Returns the inputs by category, in a form that the base and every arm can take."""
     models = [workload.model, *(arm.model for arm in arms)]
     if workload.experiment.trains:
         return training_requests(workload, models)
@@ -144,12 +161,17 @@ def prepare(workload: Workload, arms: Sequence[Arm], report: Report) -> Requests
 
 
 def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> list[Arm]:
-    """An adapter that no arm keeps is freed on return, so that it is billed to none."""
-    experiment, builder, arms = workload.experiment, ArmBuilder(workload, workload.run, report), []
+    """Returns the arms that could be built.
+
+    An adapter that no arm keeps is freed on return, so that its memory is billed to none.
+    """
+    experiment = workload.experiment
+    builder = ArmBuilder(workload, workload.run, report)
+    arms = []
     with_the_base = read(workload.device)
 
     def attach_and_log(spec: ArmSpec) -> None:
-        """As if no other member's adapter were there."""
+        """Attaches an adapter, and logs memory as if no other member's adapter were there."""
         others = read(workload.device).less(with_the_base)
         builder.attach(spec)
         log = read(workload.device).less(others).as_log("peft_model_loaded")
@@ -157,17 +179,20 @@ def _build_arms(workload: Workload, only: ArmSpec | None, report: Report) -> lis
 
     if experiment.subject and not only:
         attach_and_log(experiment.preset(experiment.subject))
-    for spec in [only] if only else experiment.arms:
-        if not (spec.skipped or spec.deferred):
-            with skipping(spec, report, is_alone=bool(only)):
-                if spec.member and not (only or spec.variant_of):
-                    attach_and_log(spec)
-                arms.append(admit(builder.build(spec), workload, report))
+    specs = [only] if only else experiment.arms
+    for spec in specs:
+        if spec.skipped or spec.deferred:
+            continue
+        with skipping(spec, report, is_alone=bool(only)):
+            if spec.member and not only and not spec.variant_of:
+                attach_and_log(spec)
+            arms.append(admit(builder.build(spec), workload, report))
     return arms
 
 
 def describe_base(workload: Workload) -> ModelFacts:
-    model, size = workload.model, tensors.size_in_bytes(tensors.tensors_of(workload.model))
+    model = workload.model
+    size = tensors.size_in_bytes(tensors.tensors_of(model))
     return ModelFacts(
         engine=EngineInfo(name="transformers", version=transformers.__version__),
         model_id=workload.name,
@@ -186,7 +211,9 @@ def _open_device(experiment: Experiment, report: Report) -> Device:
         device = open_device(settings.device, settings.num_threads)
     except LookupError as error:
         raise experiment.error("device", str(error)) from None
-    if settings.device == "auto" and device.kind == "cpu" and (card := unseen_card()):
+    fell_back_to_cpu = settings.device == "auto" and device.kind == "cpu"
+    card = unseen_card() if fell_back_to_cpu else None
+    if card:
         report(
             Note(
                 f"This run uses the CPU: the machine has a {card}, but torch {torch.__version__} "
@@ -201,7 +228,10 @@ def _open_device(experiment: Experiment, report: Report) -> Device:
 
 @contextmanager
 def _quiet_bitsandbytes() -> Iterator[None]:
-    """Outside float16, each 8-bit layer logs that it casts, in every step."""
+    """Silences the warning about casting that each 8-bit layer gives outside float16.
+
+    It would otherwise be logged in every step.
+    """
     logger = logging.getLogger("bitsandbytes.autograd._functions")
     level = logger.level
     logger.setLevel(logging.ERROR)

@@ -20,6 +20,7 @@ from adapterbench.worker.timing.turns import Requests, StepCallbacks
 
 
 def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Report) -> None:
+    """Compiles an arm on each category's smallest and largest input, and reports the cost."""
     from torch._dynamo.exc import ShortenTraceback
     from torch._dynamo.utils import calculate_time_spent, counters
     from torch.fx.experimental import _config as shapes
@@ -32,12 +33,15 @@ def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Re
     model = unwrapped(arm.model)
     # Compiling the class's function keeps the arm compiled in its copies.
     model.forward = MethodType(_compiled_apart(type(model).forward), model)
-    seconds, graphs = calculate_time_spent()["total_wall_time"], graphs_compiled()
-    breaks, given_up = Counter(counters["graph_break"]), _limit_hits()
+    seconds_before = calculate_time_spent()["total_wall_time"]
+    graphs_before = graphs_compiled()
+    breaks_before = Counter(counters["graph_break"])
+    limit_hits_before = _recompile_limit_hits()
     try:
         for group in requests.values():
             by_size = sorted(group, key=lambda request: request.size)
-            for request in (by_size[0], by_size[-1])[: len(group)]:
+            extremes = [by_size[0], by_size[-1]] if len(group) > 1 else [by_size[0]]
+            for request in extremes:
                 arm.job(request)(StepCallbacks())
     except ShortenTraceback as error:
         # The backend failed, or lacks a tool such as Triton.
@@ -45,21 +49,24 @@ def compile_arm(arm: Arm, requests: Requests, experiment: Experiment, report: Re
             raise
         problem = f"torch cannot compile here: {first_line(error)} Mend that, or turn it off."
         raise experiment.error("torch_compile", problem) from error
-    breaks = Counter(counters["graph_break"]) - breaks
+    breaks = Counter(counters["graph_break"]) - breaks_before
     compilation = Compilation(
-        time=round(calculate_time_spent()["total_wall_time"] - seconds, 2),
-        graphs=graphs_compiled() - graphs,
+        time=round(calculate_time_spent()["total_wall_time"] - seconds_before, 2),
+        graphs=graphs_compiled() - graphs_before,
         graph_breaks=breaks.total(),
         graph_break_reasons=sorted({str(why).strip().partition("\n")[0] for why in breaks}),
     )
     report(Compiled(arm.name, compilation))
-    if _limit_hits() > given_up or not compilation.graphs:
+    if _recompile_limit_hits() > limit_hits_before or not compilation.graphs:
         problem = f"torch gave up compiling parts of {arm.name}, which were timed uncompiled."
         report(Note(f"{problem} Run with -v to see why."))
 
 
 def _compiled_apart(function: Callable[..., Any]) -> Callable[..., Any]:
-    """With graphs and a compile time of its own. Dynamic shapes serve every prompt length."""
+    """Compiles a function so that it shares no graphs, and so no compile time, with other arms.
+
+    Its shapes are dynamic, so that they serve every prompt length.
+    """
     options: dict[str, Any] = {"dynamic": True}
     if "isolate_recompiles" in inspect.signature(torch.compile).parameters:
         options["isolate_recompiles"] = True
@@ -74,7 +81,8 @@ def _compiled_apart(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(forward, **options)
 
 
-def _limit_hits() -> int:
+def _recompile_limit_hits() -> int:
+    """Returns how often torch has given up on a function that it had to recompile too often."""
     from torch._dynamo.utils import counters
 
     return sum(n for why, n in counters["unimplemented"].items() if "recompile" in str(why).lower())

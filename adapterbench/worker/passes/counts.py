@@ -17,9 +17,11 @@ from adapterbench.worker.timing.turns import smallest
 
 
 class StepCounter:
+    """Adds up the operators, FLOPs and allocated bytes of each step."""
+
     def __init__(self) -> None:
         self.by_phase: dict[str, StepCounts] = {}
-        """The latest step of each."""
+        """The counts of each phase's latest step."""
         self._totals = Counter[str]()
 
     def note(self, operation: Operation) -> None:
@@ -33,7 +35,7 @@ class StepCounter:
 
 
 def count_steps(bench: Bench, report: Report) -> set[str]:
-    """Returns the arms whose steps count the same as the first arm's."""
+    """Reports each arm's counts, and returns the arms whose counts equal the first arm's."""
     report(Progress("counting"))
     try:
         counted = {arm.name: _count(arm, bench) for arm in bench.arms}
@@ -50,7 +52,8 @@ def count_steps(bench: Bench, report: Report) -> set[str]:
 def _count(arm: Arm, bench: Bench) -> dict[str, StepCounts]:
     if getattr(text_config(arm.model), "_attn_implementation", None) == "flex_attention":
         raise Unavailable("flex_attention is compiled, and shows no operators.")
-    copy, counter = arm.copy(), StepCounter()
+    copy = arm.copy()
+    counter = StepCounter()
     with torch.compiler.set_stance("force_eager"), Watching(counter.note):
         run_briefly(copy, smallest(bench.requests), counter.end_step)
     return counter.by_phase

@@ -38,44 +38,49 @@ _IN_THE_NOISE = "It is too small a part of a run to tell from noise. Raise max_n
 
 
 @dataclass(frozen=True)
-class _WhileItCounts(Goal):
-    """A counter that stood still for a whole round gets no second one."""
+class _RoundsIfCounterWorks(Goal):
+    """Asks for `count` rounds, but for no second one if the counter stood still in the first."""
 
     count: int
     component: str
 
     def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
         windows = [window for event in timed for window in event.outputs.values()]
-        counts = any(window.sound(self.component) for window in windows)
-        return dict.fromkeys(inputs, self.count if counts else 1)
+        counter_works = any(window.sound(self.component) for window in windows)
+        return dict.fromkeys(inputs, self.count if counter_works else 1)
 
 
 def measure_energy(bench: Bench, report: Report) -> None:
-    meter, settings = bench.meter, bench.experiment.settings
+    meter = bench.meter
+    settings = bench.experiment.settings
     if meter.main in meter.lacking:
         _give_up(meter, report)
         return
     requests = [group[0] for group in bench.requests.values()]
 
     jobs = {arm.name: (arm, StepCallbacks()) for arm in bench.arms}
-    first, *later = bench.workload.stages
-    if later:
-        cut_short = AfterEachStep(lambda phase: phase == bench.workload.stages[first][-1])
+    first_stage, *later_stages = bench.workload.stages
+    if later_stages:
+        last_phase = bench.workload.stages[first_stage][-1]
+        cut_short = AfterEachStep(lambda phase: phase == last_phase)
         jobs[_FIRST_STAGE] = bench.subject, cut_short
 
     def run_block(name: str, _: Request) -> tuple[dict[str, float], Window]:
         arm, callbacks = jobs[name]
-        # New copies, as for each timed generation, so that no accident of layout lasts.
+        # Each block runs on a new copy, as in timing, so that no accident of memory layout lasts.
         job = partial(_run_all, arm.copy(), requests, callbacks)
-        window = _block(meter, job, settings.energy_block_s, len(requests))
+        window = _measure_block(meter, job, settings.energy_block_s, runs_in_job=len(requests))
         return {"run": window.seconds / window.runs}, window
 
     lineup = Lineup.in_blocks(bench.experiment, list(map(ArmSpec, jobs)), run_block, bench.device)
-    rule = StoppingRule(_WhileItCounts(settings.energy_rounds, meter.main))
-    timed = time_arms(lineup, {"all": [Request("all", 0, 1, None)]}, rule, report, "energy")
+    rule = StoppingRule(_RoundsIfCounterWorks(settings.energy_rounds, meter.main))
+    # A block runs every category itself, so the loop gets one request that stands for all.
+    placeholder = Request(category="all", index=0, size=1, payload=None)
+    timed = time_arms(lineup, {"all": [placeholder]}, rule, report, "energy")
     rounds: list[Round] = [event.outputs for event in timed]
     components, sound = sound_part(rounds)
-    for name in {name for one in rounds for w in one.values() for name in w.joules}:
+    windows = [window for by_arm in rounds for window in by_arm.values()]
+    for name in {name for window in windows for name in window.joules}:
         if name not in components:
             why = f"The {name} counter stood still or jumped. Check its driver."
             meter.lacking.setdefault(name, why)
@@ -92,21 +97,24 @@ def measure_energy(bench: Bench, report: Report) -> None:
         arms[arm.name] = ArmEnergy(**figures)
     left_out = [why for name, why in meter.lacking.items() if name not in components]
     reason = " ".join(["Some of the machine is left out.", *left_out]) if left_out else None
-    stages = _before_the_runs(bench, components, report)
-    stages |= _while_running(bench, sound, bench.subject.name, components, requests)
+    stages = _stages_of_setup(bench, components, report)
+    stages |= _stages_of_a_run(bench, sound, bench.subject.name, components, requests)
     energy = Energy(source=meter.source, reason=reason, rounds=len(sound), arms=arms)
     report(EnergyMeasured(energy, stages))
 
 
 def _give_up(meter: Meter, report: Report) -> None:
+    """Reports that there are no energy figures, and why."""
     why = meter.lacking.get(meter.main, f"No counter was found for the {meter.main}.")
     reason = f"{why} {ESTIMATE}" if meter.source == "measured" else why
     report(EnergyMeasured(Energy(reason=reason)))
     report(Note(f"Energy has no figures. {reason}"))
 
 
-def _block(meter: Meter, job: Callable[[], object], seconds: float, runs_in_job: int = 1) -> Window:
-    """Whole jobs, until the time is up."""
+def _measure_block(
+    meter: Meter, job: Callable[[], object], seconds: float, runs_in_job: int = 1
+) -> Window:
+    """Repeats a whole job until `seconds` have passed, and returns what the meter saw."""
     jobs = 0
     with meter.window() as window:
         until = meter.clock() + seconds
@@ -123,10 +131,13 @@ def _run_all(arm: Arm, requests: Sequence[Request], callbacks: StepCallbacks) ->
             arm.run(arm.model, request, callbacks)
 
 
-def _while_running(
+def _stages_of_a_run(
     bench: Bench, rounds: list[Round], arm: str, components: list[str], requests: list[Request]
 ) -> dict[str, Consumption]:
-    """A task has one stage, or two. The second is then a whole run less the first."""
+    """Returns the energy of each stage of a run, such as prefill and decode.
+
+    A task has one stage or two. The second is found as a whole run less the first.
+    """
     whole = mean_joules(rounds, arm, components)
     parts = [whole]
     if _FIRST_STAGE in rounds[0]:
@@ -136,16 +147,21 @@ def _while_running(
     for place, (stage, joules) in enumerate(zip(bench.workload.stages, parts, strict=True)):
         volume = fmean(request.load.volumes[stage] for request in requests)
         stages[stage] = _consumption(bench.meter, joules, volume)
-        if place:
+        if place > 0:
             bounds = energy_overhead(rounds, arm, _FIRST_STAGE, components).interval()
             if not bounds or bounds[0] <= 0 or min(joules.values()) <= 0:
                 stages[stage] = Consumption(reason=_IN_THE_NOISE)
     return stages
 
 
-def _before_the_runs(bench: Bench, components: list[str], report: Report) -> dict[str, Consumption]:
-    """The stages that can be repeated fill a block. Loading the model was watched as it ran."""
-    workload, meter, experiment = bench.workload, bench.meter, bench.experiment
+def _stages_of_setup(bench: Bench, components: list[str], report: Report) -> dict[str, Consumption]:
+    """Returns the energy of loading the data, preprocessing it, and loading the model.
+
+    The first two are repeated until they fill a block. Loading the model was measured as it ran.
+    """
+    workload = bench.workload
+    meter = bench.meter
+    experiment = bench.experiment
     sources = Sources(experiment.settings, experiment.layers, experiment.root)
     models = [arm.model for arm in bench.arms]
 
@@ -159,7 +175,7 @@ def _before_the_runs(bench: Bench, components: list[str], report: Report) -> dic
     def repeated(job: Callable[[], object], volume: float) -> Consumption:
         report(Progress("energy"))
         try:
-            return figures(_block(meter, job, experiment.settings.energy_block_s), volume)
+            return figures(_measure_block(meter, job, experiment.settings.energy_block_s), volume)
         except InputError:
             return Consumption(reason="Its files are not on the machine that measured.")
 

@@ -23,7 +23,10 @@ _EPSILONS = 8
 _EPSILONS_OF_LOGITS = 32
 # Two models that each round lie further apart than one does from float32, and merging rounds the
 # weights too. The furthest value scatters more than the mean.
-_MEAN_ROUNDINGS, _FURTHEST_ROUNDINGS = 2, 4
+_MEAN_ROUNDINGS = 2
+_FURTHEST_ROUNDINGS = 4
+# A divisor is raised to this, so that it is never zero.
+_TINY = 1e-30
 ROWS_AT_ONCE = 32
 PREDICTIONS = ("tokens", "labels")
 
@@ -32,39 +35,46 @@ class Gap:
     """How far one arm's rows lie from another's, summed over the inputs so far."""
 
     def __init__(self, workload: Workload, in_float32: bool = False) -> None:
-        self._predicts = workload.output in PREDICTIONS
+        self._compares_logits = workload.output in PREDICTIONS
         self._epsilon = (
             torch.finfo(torch.float32).eps if in_float32 else rounding_of(workload.model)
         )
         self._sums: dict[str, float] = defaultdict(float)
-        self._count, self._largest, self._scale = 0, 0.0, 0.0
+        self._count = 0
+        self._largest = 0.0
+        self._scale = 0.0
 
     def add(self, rows: Tensor, reference: Tensor) -> None:
         # An adapter with added tokens has more logits than a base without them.
         rows, reference = rows[:, : reference.shape[1]], reference[:, : rows.shape[1]]
-        for pair in zip(rows.split(ROWS_AT_ONCE), reference.split(ROWS_AT_ONCE), strict=True):
-            ours, other = (
-                t.to(reference.device).float() if self._predicts else t.cpu().double() for t in pair
-            )
+        metrics = _logit_metrics if self._compares_logits else _vector_metrics
+        pieces = zip(rows.split(ROWS_AT_ONCE), reference.split(ROWS_AT_ONCE), strict=True)
+        for ours, other in pieces:
+            if self._compares_logits:
+                ours = ours.to(reference.device).float()
+                other = other.float()
+            else:
+                ours = ours.cpu().double()
+                other = other.cpu().double()
             # Some models rule tokens out with minus infinity, in both arms alike.
-            apart = torch.where(ours == other, 0, ours - other).abs()
-            for key, by_row in (_of_logits if self._predicts else _of_vectors)(ours, other, apart):
+            distance = torch.where(ours == other, 0, ours - other).abs()
+            for key, by_row in metrics(ours, other, distance):
                 self._sums[key] += float(by_row.sum())
             self._count += len(ours)
-            self._largest = max(self._largest, float(apart.max()))
-            scale = other.amax(-1) if self._predicts else other
+            self._largest = max(self._largest, float(distance.max()))
+            scale = other.amax(-1) if self._compares_logits else other
             self._scale = max(self._scale, float(scale.abs().max()))
 
     @property
     def furthest(self) -> float:
         """The largest difference, as a share of the largest value."""
-        return self._largest / max(self._scale, 1e-30)
+        return self._largest / max(self._scale, _TINY)
 
     @property
     def mean(self) -> float:
-        """The mean difference: of logits as a share of the largest, of vectors as of their norm."""
-        if self._predicts:
-            return self._sums["mean_logit_difference"] / self._count / max(self._scale, 1e-30)
+        """The mean difference, as a share of the largest logit or of each vector's norm."""
+        if self._compares_logits:
+            return self._sums["mean_logit_difference"] / self._count / max(self._scale, _TINY)
         return self._sums["relative_difference"] / self._count
 
     @property
@@ -73,23 +83,23 @@ class Gap:
 
     @property
     def may_be_rounding(self) -> bool:
-        """Whether it is more than float32 would explain, and no more than its own dtype might."""
+        """Whether the gap is too large for float32's rounding, but not for its own dtype's."""
         if not self.is_finite or self._is_within_limits_of(torch.finfo(torch.float32).eps):
             return False
         return self._is_within_limits_of(self._epsilon)
 
     def difference(self) -> OutputDifference:
-        """Returns the figures, with `unchanged` by the most that the dtype's rounding might do."""
+        """Returns the figures, with `unchanged` judged by the worst rounding of the dtype."""
         if not self.is_finite:
             return OutputDifference()
         means: dict[str, Any] = {k: significant(v / self._count) for k, v in self._sums.items()}
-        if self._predicts:
+        if self._compares_logits:
             means["kl_divergence"] = max(means["kl_divergence"], 0)
             means["max_logit_difference"] = significant(self._largest)
         return OutputDifference(**means, unchanged=self._is_within_limits_of(self._epsilon))
 
     def difference_given(self, rounding: "Gap | None") -> OutputDifference:
-        """Returns the figures, with `unchanged` by the rounding that `measure_rounding` found.
+        """Returns the figures, with `unchanged` judged by what `measure_rounding` found.
 
         The limits of half precision are wide enough to hide a real change. So where the rounding
         is not known, a gap within them is neither changed nor unchanged.
@@ -107,17 +117,20 @@ class Gap:
         return found
 
     def _is_within_limits_of(self, epsilon: float) -> bool:
-        epsilons = _EPSILONS_OF_LOGITS if self._predicts else _EPSILONS
+        """Says whether rounding in a dtype with this epsilon could explain the gap."""
+        epsilons = _EPSILONS_OF_LOGITS if self._compares_logits else _EPSILONS
         if self.furthest > max(_FLOAT32_ROUNDING, epsilons * epsilon):
             return False
+        if not self._compares_logits:
+            return True
         # Rounding leaves most logits far closer than the furthest. A real change need not.
-        return not self._predicts or self.mean <= max(_FLOAT32_ROUNDING / _EPSILONS, epsilon)
+        return self.mean <= max(_FLOAT32_ROUNDING / _EPSILONS, epsilon)
 
 
 def measure_rounding(workload: Workload, model: nn.Module, examples: Sequence[Any]) -> Gap | None:
     """Returns the gap between a model and itself in float32, or None if it cannot run so.
 
-    An adapter that insists on its dtype, as a LoRA on fused experts does, gets its base's.
+    An adapter that insists on its dtype, as a LoRA on fused experts does, gets its base's gap.
     """
     # bitsandbytes recasts the biases of a model that it runs, so these are copies.
     own = _gap_to_float32(workload, shared_copy(model), examples)
@@ -156,18 +169,19 @@ def while_alike(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     Rounding can tip a near tie, after which the two go on with different texts.
     """
     same = [bool(a.argmax() == b.argmax()) for a, b in zip(one, other, strict=False)]
-    steps = [*same, False].index(False) + 1
+    alike = same.index(False) if False in same else len(same)
+    steps = alike + 1
     return one[:steps], other[:steps]
 
 
-def _of_logits(ours: Tensor, other: Tensor, apart: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _logit_metrics(ours: Tensor, other: Tensor, distance: Tensor) -> Iterator[tuple[str, Tensor]]:
     log_other = other.log_softmax(-1)
     terms = log_other.exp() * (log_other - ours.log_softmax(-1))
     yield "kl_divergence", torch.where(other == -math.inf, 0, terms)
     yield "top1_agreement", ours.argmax(-1) == other.argmax(-1)
-    yield "mean_logit_difference", apart.mean(-1)
+    yield "mean_logit_difference", distance.mean(-1)
 
 
-def _of_vectors(ours: Tensor, other: Tensor, apart: Tensor) -> Iterator[tuple[str, Tensor]]:
+def _vector_metrics(ours: Tensor, other: Tensor, distance: Tensor) -> Iterator[tuple[str, Tensor]]:
     yield "cosine_similarity", torch.cosine_similarity(ours, other)
-    yield "relative_difference", apart.norm(dim=1) / other.norm(dim=1).clamp(1e-30)
+    yield "relative_difference", distance.norm(dim=1) / other.norm(dim=1).clamp(_TINY)

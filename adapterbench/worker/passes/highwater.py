@@ -15,24 +15,39 @@ from adapterbench.files import MIB
 from adapterbench.schema.generation import MemoryLog
 from adapterbench.worker.devices import Device
 
+_POLL_INTERVAL_S = 0.001
+
 
 @dataclass(frozen=True)
 class Reading:
-    """Bytes."""
+    """Bytes of RAM, and of allocated and reserved memory if there is an accelerator."""
 
     ram: int
     allocated: int | None = None
     reserved: int | None = None
 
     def in_mib(self, less_ram: int = 0, less: int = 0) -> tuple[float, float | None, float | None]:
-        allocated, reserved = (
-            size and round((size - less) / MIB, 1) for size in (self.allocated, self.reserved)
-        )
+        """Returns RAM, allocated and reserved memory in MiB.
+
+        `less_ram` bytes are first taken off the RAM, and `less` bytes off the other two. An
+        accelerator's figure that is None or zero stays so.
+        """
+        allocated: float | None = self.allocated
+        if allocated:
+            allocated = round((allocated - less) / MIB, 1)
+        reserved: float | None = self.reserved
+        if reserved:
+            reserved = round((reserved - less) / MIB, 1)
         return round((self.ram - less_ram) / MIB, 1), allocated, reserved
 
     def less(self, other: "Reading") -> "Reading":
-        allocated = self.allocated and self.allocated - (other.allocated or 0)
-        reserved = self.reserved and self.reserved - (other.reserved or 0)
+        """Subtracts a reading. An accelerator's figure that is None or zero stays so."""
+        allocated = self.allocated
+        if allocated:
+            allocated -= other.allocated or 0
+        reserved = self.reserved
+        if reserved:
+            reserved -= other.reserved or 0
         return Reading(self.ram - other.ram, allocated, reserved)
 
     def as_log(self, stage: str) -> MemoryLog:
@@ -46,7 +61,9 @@ class Reading:
 
 
 def read(device: Device) -> Reading:
-    return Reading(psutil.Process().memory_info().rss, *(device.usage() or ()))
+    ram = psutil.Process().memory_info().rss
+    allocated, reserved = device.usage() or (None, None)
+    return Reading(ram, allocated, reserved)
 
 
 def read_at_rest(device: Device) -> Reading:
@@ -60,7 +77,10 @@ def read_at_rest(device: Device) -> Reading:
 
 
 class HighWater:
-    """Uses the kernel's and the allocator's high-water marks, and polls where there are none."""
+    """Finds the peak of memory while it is entered.
+
+    It uses the kernel's and the allocator's high-water marks, and polls where there are none.
+    """
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -88,9 +108,13 @@ class HighWater:
         """Notes the peak since the last lap, under its name if it has one."""
         device = self._device
         device.synchronize()
-        marks = Reading(_kernel_mark() if self._kernel_keeps_mark else 0, *(device.peak() or ()))
+        ram = _kernel_mark() if self._kernel_keeps_mark else 0
+        allocated, reserved = device.peak() or (None, None)
+        marks = Reading(ram, allocated, reserved)
         now = read(device)
-        highest, self._latest = higher(higher(self._latest, now), marks), now
+        # The poller also writes `_latest`, so it is read and replaced in one statement.
+        polled, self._latest = self._latest, now
+        highest = higher(higher(polled, now), marks)
         self.peak = higher(self.peak, highest)
         device.restart_peak()
         reset_mark()
@@ -98,11 +122,13 @@ class HighWater:
             self.by_lap[name] = higher(self.by_lap.get(name, highest), highest)
 
     def _poll(self) -> None:
-        while not self._done.wait(0.001):
+        while not self._done.wait(_POLL_INTERVAL_S):
             self._latest = higher(read(self._device), self._latest)
 
 
 def higher(one: Reading, other: Reading) -> Reading:
+    """Returns the larger of two readings, field by field."""
+
     def larger(a: int | None, b: int | None) -> int | None:
         return a if b is None else max(a or 0, b)
 
@@ -114,7 +140,7 @@ def higher(one: Reading, other: Reading) -> Reading:
 
 
 def reset_mark() -> bool:
-    """False where the system keeps no mark that can be reset."""
+    """Resets the kernel's high-water mark of RAM, and returns False if the system has none."""
     try:
         Path("/proc/self/clear_refs").write_text("5")
         return _kernel_mark() > 0

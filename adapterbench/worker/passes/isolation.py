@@ -28,13 +28,19 @@ from adapterbench.worker.passes.skipped_products import SkippedProducts
 from adapterbench.worker.process import is_worker, yield_to_parent
 from adapterbench.worker.timing.countdown import countdown
 
-_PRESENT = 63
-# The cache of this many tokens is far below what RAM can be read to.
+# /proc/self/pagemap has an entry for each page, one bit of which says that the page is in RAM.
+_PAGEMAP_ENTRY_BYTES = 8
+_PAGE_PRESENT_BIT = 63
+# The cache of this many tokens is far too small to show in a reading of RAM.
 _FEW_TOKENS = 64
 
 
 def load_and_weigh(experiment: Experiment, report: Report) -> tuple[Loaded, list[Event]]:
-    """Also peaks and memory logs. An arm that fails has none, and says why when built again."""
+    """Loads the base, and returns it with the peaks and memory logs from a fork for each arm.
+
+    There are no such events where forks cannot be used. An arm that fails has none either, and says
+    why when it is built again.
+    """
     admit_bitsandbytes(experiment)
     import_what_peft_will()
     specs = [spec for spec in experiment.arms if not spec.skipped]
@@ -43,21 +49,24 @@ def load_and_weigh(experiment: Experiment, report: Report) -> tuple[Loaded, list
     # OpenMP hangs in a fork of a thread that has used it.
     with ThreadPoolExecutor(1) as aside:
         loaded = aside.submit(load_base, experiment, report).result()
-    # That thread's count of threads was its own.
+    # The number of threads that was set during the loading held only for that thread.
     open_device("cpu", experiment.settings.num_threads)
-    context, pages, found = multiprocessing.get_context("fork"), _library_pages(), list[Event]()
+    context = multiprocessing.get_context("fork")
+    pages = _library_pages()
+    found: list[Event] = []
     forecast = None
     for spec, left in zip(specs, countdown(len(specs)), strict=True):
         report(Progress("memory", left))
         reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=_alone, args=(loaded, spec, pages, writer))
+        child = context.Process(target=_weigh_in_fork, args=(loaded, spec, pages, writer))
         child.start()
         writer.close()
         with reader, suppress(EOFError):
             events, seconds = reader.recv()
             found += events
             if not forecast:
-                report(forecast := Forecast(len(specs) * seconds))
+                forecast = Forecast(len(specs) * seconds)
+                report(forecast)
         child.join()
         if not found:
             break
@@ -65,14 +74,15 @@ def load_and_weigh(experiment: Experiment, report: Report) -> tuple[Loaded, list
 
 
 def _may_fork(experiment: Experiment) -> bool:
-    """A fork cannot use an accelerator."""
+    """Says whether this is a Linux worker on the CPU. A fork cannot use an accelerator."""
     with suppress(LookupError):
         on_cpu = select_device(experiment.settings.device).kind == "cpu"
         return on_cpu and sys.platform == "linux" and is_worker()
     return False
 
 
-def _alone(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) -> None:
+def _weigh_in_fork(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) -> None:
+    """Builds one arm, and sends the parent its memory events and the seconds of a full run."""
     yield_to_parent()
     for page in pages:
         ctypes.string_at(page, 1)
@@ -80,7 +90,7 @@ def _alone(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) 
     products = SkippedProducts()
     only = replace(spec, optional=False)
     workload = loaded.workload
-    with set_up(workload.experiment, lambda event: None, only, loaded) as bench:
+    with set_up(workload.experiment, lambda event: None, only=only, loaded=loaded) as bench:
         requests = {
             name: [workload.shortened(r) if r.load.delivers <= _FEW_TOKENS else r for r in group]
             for name, group in bench.requests.items()
@@ -92,15 +102,21 @@ def _alone(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) 
 
 
 def _library_pages() -> list[int]:
-    """Those that importing has touched. A fork starts without them, and would seem smaller."""
+    """Returns the addresses of the shared libraries' pages that importing has touched.
+
+    A fork starts without them, and would seem smaller unless it touched them too.
+    """
     pages: list[int] = []
     with suppress(OSError), open("/proc/self/pagemap", "rb", buffering=0) as pagemap:
         for line in Path("/proc/self/maps").read_bytes().splitlines():
             span, access, *_, name = line.split(maxsplit=5)
             if access.startswith(b"r") and b".so" in name:
-                first, last = (int(address, 16) // PAGESIZE for address in span.split(b"-"))
-                entries = np.frombuffer(
-                    os.pread(pagemap.fileno(), 8 * (last - first), 8 * first), "<u8"
-                )
-                pages += ((first + np.flatnonzero(entries >> _PRESENT)) * PAGESIZE).tolist()
+                start, end = span.split(b"-")
+                first = int(start, 16) // PAGESIZE
+                last = int(end, 16) // PAGESIZE
+                size = _PAGEMAP_ENTRY_BYTES * (last - first)
+                offset = _PAGEMAP_ENTRY_BYTES * first
+                entries = np.frombuffer(os.pread(pagemap.fileno(), size, offset), "<u8")
+                present = first + np.flatnonzero(entries >> _PAGE_PRESENT_BIT)
+                pages += (present * PAGESIZE).tolist()
     return pages

@@ -26,7 +26,10 @@ def log_memory(stage: str, device: Device, report: Report, member: str | None = 
 def measure_memory(
     arms: Sequence[Arm], requests: Requests, device: Device, report: Report
 ) -> float:
-    """Returns the seconds that these runs would take at their full length."""
+    """Reports each arm's peak on the largest input of each category.
+
+    Returns the seconds that these runs would take at their full length.
+    """
     largest = [max(group, key=lambda request: request.size) for group in requests.values()]
     # Libraries keep the scratch space of their largest call, so the small inputs go first.
     largest.sort(key=lambda request: request.size)
@@ -48,14 +51,25 @@ def measure_memory(
                 peak = water.peak
                 if request is largest[-1]:
                     log_memory(f"{arm.spec.own_name}_generation", device, report, arm.spec.member)
-                others = (
-                    foreign[arm.name][0] + _left_by_others(kept_ram, arm),
-                    foreign[arm.name][1] + _left_by_others(kept_device, arm),
+                others_ram, others_device = foreign[arm.name]
+                others_ram += _left_by_others(kept_ram, arm)
+                others_device += _left_by_others(kept_device, arm)
+                ram, allocated, reserved = peak.in_mib(others_ram, others_device)
+                by_phase = {
+                    phase: lap.in_mib(others_ram, others_device)[:2]
+                    for phase, lap in water.by_lap.items()
+                }
+                report(
+                    Peak(
+                        arm=arm.name,
+                        category=request.category,
+                        ram=ram,
+                        process_ram=peak.in_mib()[0],
+                        allocated=allocated,
+                        reserved=reserved,
+                        by_phase=by_phase,
+                    )
                 )
-                ram, allocated, reserved = peak.in_mib(*others)
-                phases = {phase: lap.in_mib(*others)[:2] for phase, lap in water.by_lap.items()}
-                whole = peak.in_mib()[0]
-                report(Peak(arm.name, request.category, ram, whole, allocated, reserved, phases))
                 after = read_at_rest(device)
                 kept_ram[arm.name] += after.ram - before.ram
                 kept_device[arm.name] += (after.allocated or 0) - (before.allocated or 0)
@@ -66,8 +80,12 @@ def measure_memory(
 
 
 def _run_in_laps(arm: Arm, request: Request, water: HighWater) -> float:
-    """Each token that a shortened request leaves out counts as its last step."""
-    ends, phases = [time.perf_counter()], list[str]()
+    """Runs a request with a lap for each step, and returns the seconds of a full-length run.
+
+    Each token that a shortened request leaves out is taken to last as long as its last step.
+    """
+    ends = [time.perf_counter()]
+    phases: list[str] = []
 
     def lap(phase: str) -> None:
         water.lap(phase)
@@ -80,7 +98,7 @@ def _run_in_laps(arm: Arm, request: Request, water: HighWater) -> float:
 
 
 def _held_by_others(arm: Arm, arms: Sequence[Arm]) -> tuple[int, int]:
-    """Bytes of RAM and of accelerator memory in weights that this arm does not use."""
+    """Returns the bytes of RAM and of accelerator memory in weights that only other arms use."""
     used = unique(tensors_of(arm.model))
     everything = unique(tensor for other in arms for tensor in tensors_of(other.model))
     foreign = [tensor for place, tensor in everything.items() if place not in used]
@@ -89,12 +107,16 @@ def _held_by_others(arm: Arm, arms: Sequence[Arm]) -> tuple[int, int]:
 
 
 def _left_by_others(kept: Counter[str], arm: Arm) -> int:
-    """The base runs first, so what it keeps is the libraries' set-up, which every arm needs."""
+    """Returns the bytes that the runs of other arms have left behind.
+
+    The base's do not count. It runs first, so what it keeps is the libraries' set-up, which every
+    arm needs.
+    """
     return sum(max(size, 0) for name, size in kept.items() if name not in (BASE, arm.name))
 
 
 def report_loading(experiment: Experiment, report: Report) -> None:
-    """The command read the inputs in its own process, before this one started."""
+    """Reports the stage of reading the inputs, which the parent did before the worker started."""
     if experiment.loading:
         seconds, peak = experiment.loading
         stage = Stage(time=significant(seconds), volume=experiment.input_count, unit="samples")
@@ -104,7 +126,7 @@ def report_loading(experiment: Experiment, report: Report) -> None:
 
 @contextmanager
 def staged(name: str, unit: str, device: Device, report: Report) -> Iterator[Stage]:
-    """The body sets the stage's `volume`."""
+    """Reports the time and peak memory of its body as a stage. The body sets the `volume`."""
     stage = Stage(unit=unit)
     with HighWater(device) as water:
         started = time.perf_counter()

@@ -23,12 +23,13 @@ _RAPL_ACCESS = "Run as root, or make the energy_uj files in /sys/class/powercap 
 
 
 class Meter:
-    """One that reads nothing, for the reason given."""
+    """The base class of energy meters. It reads no energy itself, and `lacking` can say why."""
 
     source: EnergySource | None = None
 
     def __init__(self, device: Device, clock: Callable[[], float] = time.perf_counter) -> None:
-        self.clock, self._device = clock, device
+        self.clock = clock
+        self._device = device
         self.main = "cpu" if device.kind == "cpu" else "gpu"
         """The component that does the work. A sum without it would mislead."""
         self.lacking: dict[str, str] = {}
@@ -36,6 +37,7 @@ class Meter:
 
     @contextmanager
     def window(self) -> Iterator[Window]:
+        """Yields a window, which holds the seconds and joules of the body once that has ended."""
         window = Window()
         self._device.synchronize()
         with self._reading(window.joules):
@@ -50,6 +52,8 @@ class Meter:
 
 
 class Counters(Meter):
+    """A meter that reads hardware counters."""
+
     source = "measured"
 
     def __init__(
@@ -65,9 +69,9 @@ class Counters(Meter):
     def _reading(self, joules: dict[str, float]) -> Iterator[None]:
         before = self._read()
         yield
-        joules.update(
-            {name: now - before[name] for name, now in self._read().items() if name in before}
-        )
+        for name, now in self._read().items():
+            if name in before:
+                joules[name] = now - before[name]
 
     def _read(self) -> dict[str, float]:
         readings = {}
@@ -80,6 +84,8 @@ class Counters(Meter):
 
 
 class Estimator(Meter):
+    """A meter that asks codecarbon for an estimate."""
+
     source = "estimated"
 
     def __init__(self, device: Device) -> None:
@@ -89,7 +95,8 @@ class Estimator(Meter):
     @contextmanager
     def _reading(self, joules: dict[str, float]) -> Iterator[None]:
         # Which cards are in use is known only once the model has loaded.
-        if (uuids := tuple(self._device.uuids())) not in self._trackers:
+        uuids = tuple(self._device.uuids())
+        if uuids not in self._trackers:
             self._trackers[uuids] = _tracker_of(uuids)
         self._trackers[uuids].start_task()
         try:
@@ -142,7 +149,8 @@ def _host_counters(device: Device) -> dict[str, JouleCounter]:
     if apple_silicon_is_available():
         chip = get_soc()
         fields = {"cpu": "cpu_total_mj", "dram": "dram_mj"}
-        fields |= {"gpu": "gpu_mj"} if device.kind == "mps" else {}
+        if device.kind == "mps":
+            fields["gpu"] = "gpu_mj"
         return {name: partial(_joules, [chip], field) for name, field in fields.items()}
     packages = list(get_cpus().cpus)
     counters: dict[str, JouleCounter] = {"cpu": partial(_joules, packages, "cpu_mj")}
@@ -157,10 +165,11 @@ def _gpu_counters(device: Device) -> dict[str, JouleCounter]:
     if device.kind != "cuda":
         raise LookupError(f"zeus has none for {device.kind}")
     card = cache(_card)
+    # Every card is opened now, so that one which cannot be opened fails here.
     for index, uuid in zip(device.indices, device.uuids(), strict=True):
         card(index, uuid)
     # Which cards are in use is known only once the model has loaded.
-    return {"gpu": lambda: _joules(list(map(card, device.indices, device.uuids())), None)}
+    return {"gpu": lambda: _joules(list(map(card, device.indices, device.uuids())), field=None)}
 
 
 def _card(index: int, uuid: str) -> Any:
@@ -177,11 +186,13 @@ def _card(index: int, uuid: str) -> Any:
 
 
 def _joules(parts: list[Any], field: str | None) -> float:
+    """Returns the sum of the parts' counters, or of one field of each. zeus gives millijoules."""
     readings = (part.get_total_energy_consumption() for part in parts)
     return float(sum(getattr(reading, field) if field else reading for reading in readings) / 1000)
 
 
 def _unreadable(component: str, error: Exception) -> str:
+    """Returns a message that says why a component's counter cannot be read, and what to do."""
     denied = "Permission" in type(error).__name__ and component != "gpu"
     if denied:
         return f"The {component} counter may not be read by this user. {_RAPL_ACCESS}"

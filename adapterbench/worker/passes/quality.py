@@ -16,6 +16,9 @@ from adapterbench.worker.passes.bench import Bench
 from adapterbench.worker.passes.gaps import PREDICTIONS, ROWS_AT_ONCE, Gap, measure_rounding
 from adapterbench.worker.passes.untimed import untimed
 
+# Past this mean loss, the exponential overflows.
+_LARGEST_LOSS = 700
+
 
 def measure_quality(bench: Bench, report: Report) -> None:
     # What random weights predict means nothing, but how far two arms' vectors lie apart does.
@@ -25,6 +28,7 @@ def measure_quality(bench: Bench, report: Report) -> None:
 
 
 def summed_loss(logits: Tensor, tokens: Tensor) -> float:
+    """Returns the summed cross-entropy, with only a few rows in float32 at a time."""
     targets = tokens.to(logits.device).split(ROWS_AT_ONCE)
     pieces = zip(logits.split(ROWS_AT_ONCE), targets, strict=True)
     return sum(float(cross_entropy(rows.float(), right, reduction="sum")) for rows, right in pieces)
@@ -45,7 +49,8 @@ def compare_outputs(bench: Bench, report: Report) -> None:
 def _score(bench: Bench, report: Report) -> dict[str, Quality]:
     losses: dict[str, _Loss] = defaultdict(_Loss)
 
-    output, rows = bench.workload.output, 0
+    output = bench.workload.output
+    rows = 0
     gaps: dict[tuple[str, str], Gap] = defaultdict(lambda: Gap(bench.workload))
 
     # An adapter goes before its other forms, which are compared with it.
@@ -57,13 +62,15 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
         kept: dict[str, Tensor] = {}
         for arm in arms:
             logits = bench.workload.predict(arm.model, example)
-            rows += len(logits) if arm.name == BASE else 0
-            if (following := bench.workload.next_tokens(example)) is not None:
+            if arm.name == BASE:
+                rows += len(logits)
+            following = bench.workload.next_tokens(example)
+            if following is not None:
                 losses[arm.name].add(logits, following)
             for other in (BASE, originals[arm.name]):
                 if other in kept:
                     gaps[arm.name, other].add(logits, kept[other])
-            if arm.name in (BASE, *originals.values()):
+            if arm.name == BASE or arm.name in originals.values():
                 kept[arm.name] = logits
 
     in_doubt = {other for (_, other), gap in gaps.items() if gap.may_be_rounding}
@@ -99,6 +106,6 @@ class _Loss:
         self.count += len(tokens)
 
     def perplexity(self) -> float | None:
-        # Past 700, the exponential overflows.
-        known = self.count and self.total / self.count < 700
-        return significant(math.exp(self.total / self.count)) if known else None
+        if self.count and self.total / self.count < _LARGEST_LOSS:
+            return significant(math.exp(self.total / self.count))
+        return None

@@ -13,14 +13,14 @@ BRIEF_S = 0.15
 @dataclass
 class Rehearsals:
     seconds: float = 0.0
-    """What they have taken so far. That spends no budget."""
+    """The time that rehearsals have taken so far, which does not count against the budget."""
     last_run: dict[str, dict[str, Steps]] = field(default_factory=dict)
     """The first arm's times by phase, in the latest generation of each category."""
     _seen: set[tuple[str, str, int]] = field(default_factory=set)
     """Each arm, category and prompt that has run in the lockstep."""
 
     def run_where_needed(self, jobs: Mapping[str, Job], request: Request, timer: InProcess) -> None:
-        """Runs the jobs, which are by arm, that need a rehearsal."""
+        """Runs each arm's job once, untimed, if it needs a rehearsal."""
         for arm, job in jobs.items():
             key = arm, request.category, request.index
             # An accelerator plans its kernels for each new shape. The first arm would pay for all.

@@ -10,8 +10,9 @@ import time
 import torch
 from torch import Tensor, nn
 
-# Smaller ones cost little, and may decide what runs next, as a router of experts does.
-_LEAST_WEIGHTS, _LEAST_ROWS = 2**16, 32
+# Smaller products cost little, and may decide what runs next, as a router of experts does.
+_LEAST_WEIGHTS = 2**16
+_LEAST_ROWS = 32
 
 
 class SkippedProducts:
@@ -27,7 +28,8 @@ class SkippedProducts:
         rows = math.prod(input.shape[:-1])
         if not is_plain or weight.numel() < _LEAST_WEIGHTS or rows < _LEAST_ROWS:
             return self._linear(input, weight, bias)
-        shape, started = (input.shape, weight.shape, weight.dtype), time.perf_counter()
+        shape = (input.shape, weight.shape, weight.dtype)
+        started = time.perf_counter()
         if shape not in self._took:
             output = self._linear(input, weight, bias)
             self._took[shape] = time.perf_counter() - started

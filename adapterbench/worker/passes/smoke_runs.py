@@ -16,19 +16,22 @@ from adapterbench.worker.tensors import size_in_bytes, tensors_of
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StopRun, smallest
 from adapterbench.worker.workloads.interface import Workload
 
-_STEPS = 2
+_STEPS_OF_ONE_PHASE = 2
 
 
 def run_briefly(
     arm: Arm, request: Request, after_step: Callable[[str], None] = lambda phase: None
 ) -> None:
-    """Until a phase has repeated. That leaves the model in mid-call, so give it a copy."""
+    """Runs a request until a phase has repeated.
+
+    That leaves the model in mid-call, so pass a copy of the arm.
+    """
     steps = Counter[str]()
 
     def count(phase: str) -> bool:
         after_step(phase)
         steps[phase] += 1
-        return steps[phase] == _STEPS
+        return steps[phase] == _STEPS_OF_ONE_PHASE
 
     with suppress(StopRun):
         arm.job(request)(AfterEachStep(count))
@@ -36,7 +39,7 @@ def run_briefly(
 
 @contextmanager
 def skipping(spec: ArmSpec, report: Report, is_alone: bool = False) -> Iterator[None]:
-    """Reports an arm that cannot be had, where that need not end the run."""
+    """Reports an arm that fails in the body as skipped, unless its failure must end the run."""
     try:
         yield
     except Exception as error:

@@ -10,22 +10,28 @@ from adapterbench.worker.tensors import size_in_bytes, tensors_of, text_config
 from adapterbench.worker.timing.turns import AfterEachStep
 
 Parts = dict[str, int]
-"""Bytes, which add up to the peak."""
+"""The bytes of each part, which add up to the peak."""
 
 
 class TensorPeak:
     def __init__(self, model: nn.Module) -> None:
-        self.live, self._logits = LiveTensors(), LiveTensors()
+        self.live = LiveTensors()
+        self._logits = LiveTensors()
         self._weights = size_in_bytes(tensors_of(model))
         self._vocabulary = (getattr(text_config(model), "vocab_size", None),)
 
     def note(self, operation: Operation) -> None:
         self.live.note(operation)
-        if wide := [t for t in operation.written if t.shape[-1:] == self._vocabulary]:
-            self._logits.note(operation._replace(written=wide))
+        # A tensor counts as logits if its last dimension is the size of the vocabulary.
+        logits = [tensor for tensor in operation.written if tensor.shape[-1:] == self._vocabulary]
+        if logits:
+            self._logits.note(operation._replace(written=logits))
 
     def parts(self, peak: int, **known: int) -> Parts:
-        """They do not all peak at once, so the activations are what the others leave."""
+        """Returns the weights, and `peak` split into the known parts, logits and activations.
+
+        The parts do not all peak at once, so the activations are what the others leave.
+        """
         parts = {"weights": self._weights}
         for name, size in {**known, "logits": self._logits.peak, "activations": peak}.items():
             parts[name] = min(size, peak)
@@ -34,8 +40,13 @@ class TensorPeak:
 
 
 def weigh_first_step(trainee: Trainee, batches: Sequence[dict[str, Tensor]]) -> Parts:
-    """Gives the peak of every later step, which begins with the state that this one leaves."""
-    watch, peaks, gradients = TensorPeak(trainee.model), dict[str, int](), 0
+    """Takes the first training step, and returns the parts of the peak of every later one.
+
+    A later step begins with the state that the first one leaves.
+    """
+    watch = TensorPeak(trainee.model)
+    peaks: dict[str, int] = {}
+    gradients = 0
 
     def after(phase: str) -> None:
         nonlocal gradients

@@ -17,9 +17,14 @@ from adapterbench.worker.timing.loop import Lineup, Outputs, time_arms
 from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns, in_turns, smallest
 
+_DEFAULT_RECOMPILE_LIMIT = 8
+
 
 def warm_up(bench: Bench, runs: int, report: Report) -> None:
-    """On the arms' own models: what a copy prepared on first use, every later copy would redo."""
+    """Runs every arm on the first input of each category, `runs` times.
+
+    This uses the arms' own models: what a copy prepared on first use, every later copy would redo.
+    """
     for _ in range(runs):
         for group in bench.requests.values():
             report(Progress("warm_up"))
@@ -28,7 +33,7 @@ def warm_up(bench: Bench, runs: int, report: Report) -> None:
 
 
 def warm_up_briefly(bench: Bench, report: Report) -> None:
-    """The first steps of the smallest input for each arm, and of the largest for the base."""
+    """Runs the first steps of the smallest input on each arm, and of the largest on the base."""
     report(Progress("warm_up"))
     for arm in bench.arms:
         arm.job(bench.workload.shortened(smallest(bench.requests)))(StepCallbacks())
@@ -40,8 +45,13 @@ def warm_up_briefly(bench: Bench, report: Report) -> None:
 
 
 def time_in_lockstep(bench: Bench, report: Report, like_the_base: Collection[str] = ()) -> None:
-    """Other forms of an adapter that were counted to do the base's work need few samples."""
-    rule, names = StoppingRule.of(bench.experiment, len(bench.arms)), {a.name for a in bench.arms}
+    """Times the arms until the stopping rule is met.
+
+    `like_the_base` names the arms that were counted to do the base's work. Those that are another
+    form of an adapter, such as the merged one, need few samples.
+    """
+    rule = StoppingRule.of(bench.experiment, len(bench.arms))
+    names = {arm.name for arm in bench.arms}
     if not bench.experiment.settings.precision_pct:
         variants = {arm.name for arm in bench.arms if arm.spec.variant_of in names}
         rule = replace(rule, seldom=variants.intersection(like_the_base))
@@ -52,17 +62,22 @@ def time_in_lockstep(bench: Bench, report: Report, like_the_base: Collection[str
 
 
 def _time_as_the_library_compiles(bench: Bench, rule: StoppingRule, report: Report) -> None:
-    """A CUDA graph is tied to one model and cache, so no arm is copied or runs beside another."""
+    """Times whole runs, for a task in which the library compiles the model unasked.
+
+    A CUDA graph is tied to one model and cache, so no arm is copied or runs beside another.
+    """
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
-        timer, compiled = bench.timer.watching_threads(), bench.workload.compiling_itself(request)
+        timer = bench.timer.watching_threads()
+        compiled = bench.workload.compiling_itself(request)
         arms = (arm for arm in bench.arms if arm.name in names)
         return {arm.name: timer.start(arm.job(compiled or request), arm.activate) for arm in arms}
 
     lineup = replace(lineup_of(bench), start=start, scheduler=Scheduler("run"))
     requests = in_turns(bench.requests)
     # All arms share the code that torch compiles, and past this limit it would run them uncompiled.
-    with torch._dynamo.config.patch(recompile_limit=8 + len(bench.arms) * len(requests)):
+    limit = _DEFAULT_RECOMPILE_LIMIT + len(bench.arms) * len(requests)
+    with torch._dynamo.config.patch(recompile_limit=limit):
         for request in requests:
             report(Progress("compile"))
             lineup.run(request)
@@ -92,6 +107,7 @@ def lineup_of(bench: Bench) -> Lineup:
 
 
 def _start(bench: Bench, names: Sequence[str], request: Request) -> dict[str, Turns]:
+    """Readies a run of the request on a new copy of each of the arms named."""
     arms = [arm for arm in bench.arms if arm.name in names]
     # Two copies of one model differ by up to a percent, by where their Python objects lie. New
     # copies each time, made in a new order, turn that bias into noise that the interval can see.

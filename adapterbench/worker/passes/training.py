@@ -30,35 +30,43 @@ from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns
 from adapterbench.worker.workloads.training_data import STEP
 
+_GIB = 2**30
+
 
 class Learner:
     """An arm, its trainee, and what its weights were before training."""
 
     def __init__(self, arm: Arm, bench: Bench) -> None:
-        self.arm, self._bench, settings = arm, bench, bench.experiment.settings
+        self.arm = arm
+        self._bench = bench
+        settings = bench.experiment.settings
         arm.activate()
         self.trainee = Trainee(owning_what_it_trains(trainable_copy(arm, settings)), settings)
-        self._before = self._checksums()
+        self._trainable_before, self._frozen_before = self._checksums()
 
     def step(self, request: Request, callbacks: StepCallbacks) -> float:
         self.arm.activate()
-        if not math.isfinite(loss := float(self.trainee.step(request.payload, callbacks))):
+        loss = float(self.trainee.step(request.payload, callbacks))
+        if not math.isfinite(loss):
             raise self._bench.experiment.error(
                 "dtype", f"the loss of {self.arm.name} is not finite. Use bfloat16 or float32."
             )
         return loss
 
     def weigh(self) -> TrainingMemory:
-        device, trainee = self._bench.device, self.trainee
+        """Takes two steps, and returns their peak memory and the size of a checkpoint."""
+        device = self._bench.device
+        trainee = self.trainee
         self.arm.activate()
         parts = weigh_first_step(trainee, self._bench.requests[STEP][0].payload)
         # A GPU's allocator also sees the scratch space inside kernels. What libraries keep from a
-        # first step, as cuBLAS does, is no need of the arm that happened to come first.
+        # first step, as cuBLAS does, must not be billed to the arm that happened to come first.
         device.reset_peak()
-        at_rest = (device.usage() or (0,))[0]
+        at_rest, _ = device.usage() or (0, 0)
         self.step(self._bench.requests[STEP][1], StepCallbacks())
         counted = parts["gradients"] + parts["logits"] + parts["activations"]
-        unseen = (device.peak() or (0,))[0] - at_rest - counted
+        peak, _ = device.peak() or (0, 0)
+        unseen = peak - at_rest - counted
         parts["activations"] += parts.pop("logits") + max(unseen, 0)
         saved = trainee.checkpoint_bytes()
         return TrainingMemory(
@@ -70,17 +78,20 @@ class Learner:
         )
 
     def require_training(self) -> None:
-        if self._checksums()[0] == self._before[0]:
+        trainable, _ = self._checksums()
+        if trainable == self._trainable_before:
             raise InputError(
                 f"No trainable weight of {self.arm.name} moved, so its steps train nothing. Check "
                 "that the loss depends on the modules that it adapts."
             )
 
     def require_frozen_weights(self) -> None:
-        if self._checksums()[1] != self._before[1]:
+        _, frozen = self._checksums()
+        if frozen != self._frozen_before:
             raise RuntimeError(f"frozen weights of {self.arm.name} changed, so the run is void")
 
     def _checksums(self) -> tuple[list[int], list[int]]:
+        """Returns the checksums of the trainable weights, and those of the frozen ones."""
         frozen = (p for p in self.trainee.model.parameters() if not p.requires_grad)
         # A method that parametrizes a weight while it runs leaves them in another order.
         return checksum(self.trainee.trainable.values()), sorted(checksum(frozen))
@@ -88,16 +99,19 @@ class Learner:
 
 def measure_training(experiment: Experiment, report: Report) -> None:
     with set_up(experiment, report) as bench, torch.enable_grad():
-        learners, peaks = list[Learner](), dict[str, float]()
+        learners: list[Learner] = []
+        peaks: dict[str, float] = {}
         for arm in bench.arms[1:]:
             report(Progress("memory"))
             report(MemorySuspect(arm.name))
-            if refusal := None if arm.adapted else _why_not_in_full(arm, bench):
+            refusal = None if arm.adapted else _why_no_full_fine_tuning(arm, bench)
+            if refusal:
                 report(refusal)
-            elif weighed := _admit(arm, bench, report):
-                learners.append(weighed[0])
-                peaks[arm.name] = weighed[1].peak_memory_mb or 0
-                report(TrainingWeighed(arm.name, weighed[1]))
+            elif admitted := _admit(arm, bench, report):
+                learner, memory = admitted
+                learners.append(learner)
+                peaks[arm.name] = memory.peak_memory_mb or 0
+                report(TrainingWeighed(arm.name, memory))
         if not learners:
             raise InputError("No arm could take a training step.")
         report(MemorySuspect(max(peaks, key=peaks.__getitem__)))
@@ -107,7 +121,7 @@ def measure_training(experiment: Experiment, report: Report) -> None:
 def time_steps(
     bench: Bench, learners: Sequence[Learner], rule: StoppingRule, report: Report
 ) -> None:
-    """The output of a step is its loss."""
+    """Times the learners' optimizer steps in lockstep. The output of a step is its loss."""
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
         timer = bench.timer.watching_threads()
@@ -118,7 +132,14 @@ def time_steps(
 
     _require_own_weights(learners)
     arms = [learner.arm.spec for learner in learners]
-    lineup = Lineup(bench.experiment, arms, start, bench.scheduler, bench.device, bench.allowance)
+    lineup = Lineup(
+        experiment=bench.experiment,
+        arms=arms,
+        start=start,
+        scheduler=bench.scheduler,
+        device=bench.device,
+        allowance=bench.allowance,
+    )
     for _ in range(bench.experiment.settings.warmup_runs):
         report(Progress("warm_up"))
         lineup.run(bench.requests[STEP][-1])
@@ -128,6 +149,7 @@ def time_steps(
 
 
 def _admit(arm: Arm, bench: Bench, report: Report) -> tuple[Learner, TrainingMemory] | None:
+    """Returns an arm's learner and its memory, or None for an optional arm that cannot train."""
     try:
         learner = Learner(arm, bench)
         memory = learner.weigh()
@@ -139,21 +161,25 @@ def _admit(arm: Arm, bench: Bench, report: Report) -> tuple[Learner, TrainingMem
         if bench.experiment.settings.gradient_checkpointing:
             problem += " Try it without gradient_checkpointing."
         if not arm.spec.optional:
-            raise error if isinstance(error, InputError) else InputError(problem) from error
+            if isinstance(error, InputError):
+                raise error from error
+            raise InputError(problem) from error
         report(Skipped(arm.name, problem))
         return None
     return learner, memory
 
 
-def _why_not_in_full(arm: Arm, bench: Bench) -> Skipped | None:
+def _why_no_full_fine_tuning(arm: Arm, bench: Bench) -> Skipped | None:
+    """Returns the event that says why all the arm's weights cannot be trained, or else None."""
     weights = list(arm.model.parameters())
     if any(not weight.is_floating_point() or hasattr(weight, "quant_state") for weight in weights):
         return Skipped(arm.name, "a quantized base cannot be trained")
     if any(weight.dtype == torch.float16 for weight in weights):
         return Skipped(arm.name, "float16 weights overflow in training. Use bfloat16 or float32")
-    # Its own weights and their gradients, and AdamW's two moments.
+    # It needs its own weights and their gradients, and AdamW adds two moments.
     copies = 4 if bench.experiment.settings.optimizer.startswith("adamw") else 2
-    needed, free = copies * size_in_bytes(weights) / 2**30, bench.device.free_bytes() / 2**30
+    needed = copies * size_in_bytes(weights) / _GIB
+    free = bench.device.free_bytes() / _GIB
     if needed > free:
         why = f"it needs over {needed:.1f} GiB beside the other arms, and {free:.1f} are free"
         return OutOfMemory(arm.name, why)
@@ -161,8 +187,11 @@ def _why_not_in_full(arm: Arm, bench: Bench) -> Skipped | None:
 
 
 def _require_own_weights(learners: Sequence[Learner]) -> None:
+    """Checks that no learner trains a weight which it shares with another."""
     for one in learners:
         trained = set(map(storage_of, one.trainee.trainable.values()))
-        for other in (other for other in learners if other is not one):
+        for other in learners:
+            if other is one:
+                continue
             if trained.intersection(map(storage_of, tensors_of(other.trainee.model))):
                 raise RuntimeError(f"{one.arm.name} would train weights of {other.arm.name}")

@@ -28,7 +28,10 @@ def load_workload(experiment: Experiment, device: Device) -> Workload:
 
 
 def idle_settings(workload: Workload) -> Iterator[str]:
-    """Warnings for another task's settings. A suite's defaults may well hold some."""
+    """Yields a warning for each setting that was chosen, but has no effect in this task.
+
+    A suite's defaults get no warning, since they may well hold another task's settings.
+    """
     experiment = workload.experiment
     of_some_task = {key for each in WORKLOADS.values() for key in each.task_settings}
     for key in sorted(of_some_task - set(workload.settings_in_use())):

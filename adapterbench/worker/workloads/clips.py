@@ -16,12 +16,14 @@ DEFAULT_CLIP = Path(__file__).with_name("default_clip.flac")
 def audio_batches(
     experiment: Experiment, extractor: Any, size: int, model: Any, report: Report
 ) -> Iterator[tuple[dict[str, Any], Prompt]]:
-    """The model's inputs for a batch led by each clip."""
+    """Yields, for each clip, the model's inputs for a batch that it leads, and its description."""
     from scipy.signal import resample_poly
 
-    files, rate = experiment.attachments.get("audio"), extractor.sampling_rate
-    clips = files or [read_audio(DEFAULT_CLIP)]
-    sounds = [resample_poly(samples, rate, own) for samples, own in map(decode_audio, clips)]
+    rate = extractor.sampling_rate
+    clips = experiment.attachments.get("audio") or [read_audio(DEFAULT_CLIP)]
+    sounds = [
+        resample_poly(samples, rate, own_rate) for samples, own_rate in map(decode_audio, clips)
+    ]
     # Whisper reads a window of fixed length, and pads or cuts each clip to that.
     window = getattr(extractor, "n_samples", None)
     for index, clip in enumerate(clips):

@@ -34,7 +34,10 @@ from adapterbench.worker.workloads.slices import Slicer, SplitPoints, may_split,
 
 FORWARD = "forward"
 _MOST_SAMPLES = 256
+_LONGEST_CONTEXT = 2**31
+# These turn the size of a clip or an image into a rough count of tokens.
 _VALUES_PER_FRAME = 320
+_VALUES_PER_PATCH = 3 * 16**2
 _AUDIO = ("input_values", "input_features")
 
 Tensors = dict[str, Tensor]
@@ -77,8 +80,10 @@ class Forward(Workload, Answering):
         return [sizes, *(of_text if self.prompter else [self._media])]
 
     def load_model(self, quantized: bool) -> Any:
-        checkpoint, adapters = self._checkpoint, self.experiment.adapters
-        config, saved = checkpoint.load(AutoConfig), list(self.saved.of_sound(adapters))
+        checkpoint = self._checkpoint
+        adapters = self.experiment.adapters
+        config = checkpoint.load(AutoConfig)
+        saved = list(self.saved.of_sound(adapters))
         head = choose_head(checkpoint, config, adapters, saved)
         self.auto_class = head.auto_class
         if head.fresh:
@@ -99,15 +104,21 @@ class Forward(Workload, Answering):
             self._notes.append(fit_vocabulary(model, saved, self.experiment.settings.seed))
             self.prompter = Prompter(checkpoint, len(model.get_input_embeddings().weight))
             # A decoder's classifier finds each row's last token by the config's padding token.
-            if getattr(text := text_config(model), "pad_token_id", None) in (None, -1):
+            text = text_config(model)
+            if getattr(text, "pad_token_id", None) in (None, -1):
                 text.pad_token_id = self.prompter.pad_id
             self.prompter.pad_id = text.pad_token_id
         return model
 
     def peft_task_type(self, given: str | None) -> str | None:
-        """With a type that it was not trained with, PEFT would expect a head in its weights."""
-        trained = any(s.weights and not s.config.get("task_type") for s in self.experiment.adapters)
-        return given if trained else super().peft_task_type(given)
+        """Returns the task type for PEFT, with no default if an adapter was trained without one.
+
+        With a type that the adapter was not trained with, PEFT would expect a head in its weights.
+        """
+        adapters = self.experiment.adapters
+        if any(spec.weights and not spec.config.get("task_type") for spec in adapters):
+            return given
+        return super().peft_task_type(given)
 
     def encode(self, text: str) -> list[int]:
         return self.prompter.encode(text) if self.prompter else super().encode(text)
@@ -118,27 +129,34 @@ class Forward(Workload, Answering):
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
         for note in filter(None, self._notes):
             report(Note(note))
-        settings, requests = self.experiment.settings, Requests()
+        settings = self.experiment.settings
+        requests = Requests()
         sizes = list(dict.fromkeys(settings.batch_sizes or [settings.batch_size]))
         for size in sizes:
             if self.prompter:
                 groups = self._texts(size, models, report)
+            elif self._media == "audio":
+                groups = self._clips(size, report)
             else:
-                groups = self._clips(size, report) if self._media == "audio" else self._images(size)
+                groups = self._images(size)
             for name, batches in groups.items():
                 category = f"{name}, batch {size}" if settings.batch_sizes else name
                 tokens = size * median_low(batch.length for batch in batches)
-                splits = (
-                    plan_splits(models, tokens)
-                    if may_split(settings, self.device)
-                    else SplitPoints()
-                )
-                load = Load(size, {FORWARD: size}, {"batch_size": size})
+                if may_split(settings, self.device):
+                    splits = plan_splits(models, tokens)
+                else:
+                    splits = SplitPoints()
+                load = Load(delivers=size, volumes={FORWARD: size}, params={"batch_size": size})
                 requests[category] = [
                     Request(
-                        category, index, size * b.length, _Call(b.inputs, splits), b.prompt, load
+                        category=category,
+                        index=index,
+                        size=size * batch.length,
+                        payload=_Call(batch.inputs, splits),
+                        prompt=batch.prompt,
+                        load=load,
                     )
-                    for index, b in enumerate(batches)
+                    for index, batch in enumerate(batches)
                 ]
         return requests
 
@@ -158,7 +176,7 @@ class Forward(Workload, Answering):
         return str(unwrapped(self.model).config.id2label.get(best, best))
 
     def evaluation_inputs(self, requests: Requests) -> list[Tensors]:
-        """Each input once, from the smallest batches."""
+        """Returns each input once, as the first row of one of the smallest batches."""
         smallest = min(group[0].load.delivers for group in requests.values())
         chosen = [r for r in in_turns(requests) if r.load.delivers == smallest][:_MOST_SAMPLES]
         return [{key: rows[:1] for key, rows in r.payload.inputs.items()} for r in chosen]
@@ -167,17 +185,22 @@ class Forward(Workload, Answering):
         return self._rows(example, self._call(model, example))
 
     def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
-        inputs, output = request.payload.inputs, self.run(model, request, StepCallbacks())
+        inputs = request.payload.inputs
+        output = self.run(model, request, StepCallbacks())
         rows = self._rows(inputs, output)
-        one_each = len(rows) == request.load.delivers
-        return list(rows.split(1 if one_each else inputs["attention_mask"].sum(1).tolist()))
+        if len(rows) == request.load.delivers:
+            return list(rows.split(1))
+        # A classifier of tokens has a row for each token that is not padding.
+        return list(rows.split(inputs["attention_mask"].sum(1).tolist()))
 
     def save_reader(self, folder: Path) -> None:
-        (self.prompter.tokenizer if self.prompter else self._processor).save_pretrained(folder)
+        reader = self.prompter.tokenizer if self.prompter else self._processor
+        reader.save_pretrained(folder)
 
     def question(self, example: Example) -> Question:
-        """The answer is a label, by its name or its number."""
-        base, answer = unwrapped(self.model), as_plain_text(example.answer).strip()
+        """Returns an example as a question. Its answer must be a label's name or number."""
+        base = unwrapped(self.model)
+        answer = as_plain_text(example.answer).strip()
         if not (self.prompter and type(base).__name__.endswith("ForSequenceClassification")):
             raise InputError("only a classifier of whole texts has one label for each.")
         numbers = {str(number): number for number in base.config.id2label}
@@ -187,9 +210,17 @@ class Forward(Workload, Answering):
                 f"{show(answer)} is none of the model's labels, {show(list(known), 200)}. "
                 "Give each row's label by its number."
             )
-        asked, label = self.prompter.encode_prompt(example.prompt), [known[answer]]
+        asked = self.prompter.encode_prompt(example.prompt)
+        label = [known[answer]]
         name = self.spoken(label).strip()
-        return Question(asked.text, asked.ids, asked.ids, label, name, ends_with_its_line=True)
+        return Question(
+            text=asked.text,
+            asked=asked.ids,
+            prompt=asked.ids,
+            answer=label,
+            expected=name,
+            ends_with_its_line=True,
+        )
 
     def has_room(self, question: Question, virtual: int) -> bool:
         return len(question.prompt) + virtual <= self._context
@@ -208,24 +239,31 @@ class Forward(Workload, Answering):
     @property
     def _context(self) -> int:
         assert self.prompter
-        longest, config = self.prompter.longest, unwrapped(self.model).config
-        return int(min(getattr(config, "max_position_embeddings", None) or longest, longest, 2**31))
+        longest = self.prompter.longest
+        positions = getattr(unwrapped(self.model).config, "max_position_embeddings", None)
+        return int(min(positions or longest, longest, _LONGEST_CONTEXT))
 
     def _call(self, model: nn.Module, inputs: Tensors) -> Any:
         return model(**inputs, **methods.call_arguments(model, next(iter(inputs.values()))))
 
     def _rows(self, inputs: Tensors, output: Any) -> Tensor:
-        """An embedding is the mean over a sample's tokens or patches."""
+        """Returns a row of logits for each sample or token, or an embedding for each sample.
+
+        An embedding is the mean over a sample's tokens or patches.
+        """
         values: Tensor
         if "start_logits" in output:
             values = torch.stack([output.start_logits, output.end_logits], dim=-1)
+        elif self.output == "labels":
+            values = output.logits
         else:
-            values = output.logits if self.output == "labels" else output.last_hidden_state
+            values = output.last_hidden_state
         if values.ndim == 2:
             return values
         if values.ndim == 4:
             return values.mean((2, 3))
-        if not self.prompter or (mask := inputs.get("attention_mask")) is None:
+        mask = inputs.get("attention_mask")
+        if not self.prompter or mask is None:
             return values.mean(1)
         # Virtual tokens come first.
         values = values[:, -mask.shape[1] :]
@@ -236,26 +274,30 @@ class Forward(Workload, Answering):
     def _texts(
         self, size: int, models: Sequence[nn.Module], report: Report
     ) -> dict[str, list[Batch]]:
-        prompter, base = self.prompter, unwrapped(self.model)
+        prompter = self.prompter
+        base = unwrapped(self.model)
         assert prompter
         room = self._context - max(map(methods.virtual_tokens, models))
-        return prompter.batches(size, lambda _: max(room, 1), True, base.device, report)
+        return prompter.batches(
+            size, room=lambda _: max(room, 1), has_encoder=True, device=base.device, report=report
+        )
 
     def _clips(self, size: int, report: Report) -> dict[str, list[Batch]]:
         clips = audio_batches(self.experiment, self._processor, size, unwrapped(self.model), report)
         batches = []
         for inputs, prompt in clips:
             frames = max(next(iter(inputs.values()))[0].numel() // _VALUES_PER_FRAME, 1)
-            batches.append(Batch(inputs, prompt, size * frames, frames))
+            batches.append(Batch(inputs, prompt, tokens=size * frames, length=frames))
         return {"audio": batches}
 
     def _images(self, size: int) -> dict[str, list[Batch]]:
-        pictures, base, batches = pictures_of(self.experiment), unwrapped(self.model), []
+        pictures = pictures_of(self.experiment)
+        base = unwrapped(self.model)
+        batches = []
         for index, picture in enumerate(pictures):
             images = [each.image for each in batch_led_by(pictures, index, size)]
             inputs = self._processor(images, return_tensors="pt").to(base.device, base.dtype)
-            patches = max(inputs["pixel_values"][0].numel() // (3 * 16**2), 1)
-            batches.append(
-                Batch(dict(inputs), Prompt(image=picture.label), size * patches, patches)
-            )
+            patches = max(inputs["pixel_values"][0].numel() // _VALUES_PER_PATCH, 1)
+            prompt = Prompt(image=picture.label)
+            batches.append(Batch(dict(inputs), prompt, tokens=size * patches, length=patches))
         return {"images": batches}

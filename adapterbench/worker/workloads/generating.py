@@ -34,17 +34,18 @@ _MOST_COMPARED_TOKENS = 16
 
 @dataclass(frozen=True)
 class Call:
+    """The arguments of one call of `generate`, which are the payload of a request."""
+
     inputs: dict[str, Any]
     params: dict[str, Any]
     splits: dict[str, SplitPoints]
-    """By phase."""
+    """The points at which the steps of each phase are cut."""
 
     @property
     def tokens(self) -> Tensor:
-        """Those that the model starts from."""
-        ids: Tensor = self.inputs[
-            "input_ids" if "input_ids" in self.inputs else "decoder_input_ids"
-        ]
+        """The token ids that the model generates from."""
+        key = "input_ids" if "input_ids" in self.inputs else "decoder_input_ids"
+        ids: Tensor = self.inputs[key]
         return ids
 
 
@@ -61,8 +62,15 @@ class Generating(Workload):
     unit = "tokens"
     output = "tokens"
     task_settings: ClassVar[tuple[str, ...]] = (
-        *("max_new_tokens", "num_beams", "category_generation_params", "cache_implementation"),
-        *("chat_template", "batch_size", "prompts_file", "dataset", "prompt_tokens"),
+        "max_new_tokens",
+        "num_beams",
+        "category_generation_params",
+        "cache_implementation",
+        "chat_template",
+        "batch_size",
+        "prompts_file",
+        "dataset",
+        "prompt_tokens",
     )
     auto_class: Any
     has_vocabulary = True
@@ -79,16 +87,18 @@ class Generating(Workload):
         )
 
     def load_config(self) -> Any:
-        """None for the checkpoint's own."""
+        """Returns the config to load the model with, or None for the checkpoint's own."""
 
     def load_model(self, quantized: bool) -> Any:
         config = self.load_config()
         model = self.checkpoint.load_model(self.auto_class, self.device, quantized, config)
-        # The checkpoint's own wishes (sampling, no cache, an end-of-text token) would let the arms
-        # do unequal work. And with a static cache, transformers would compile unasked.
+        # The checkpoint's generation config (sampling, no cache, an end-of-text token) would let
+        # the arms do unequal work, so it is set aside as `wishes`. And with a static cache,
+        # transformers would compile unasked.
         self.wishes = wishes = model.generation_config
         start = wishes.decoder_start_token_id
-        start = wishes.bos_token_id if start is None else start
+        if start is None:
+            start = wishes.bos_token_id
         model.generation_config = GenerationConfig(
             disable_compile=True,
             decoder_start_token_id=start if model.config.is_encoder_decoder else None,
@@ -102,18 +112,19 @@ class Generating(Workload):
         return self.prompter.encode(text)
 
     def batches(self, virtual: int, report: Report) -> dict[str, list[Batch]]:
-        """By category, with room for this many virtual tokens."""
-        device, size = next(self.model.parameters()).device, self.experiment.settings.batch_size
+        """Returns the batches by category, with room for `virtual` virtual tokens."""
+        device = next(self.model.parameters()).device
+        size = self.experiment.settings.batch_size
         has_encoder = unwrapped(self.model).config.is_encoder_decoder
         room = partial(self.room, virtual=virtual)
         return self.prompter.batches(size, room, has_encoder, device, report)
 
     def encoder(self, model: Any) -> nn.Module | None:
-        """The part that runs before the first token, as the first phase of prefill."""
+        """Returns the part that runs as the first phase of prefill, if the model has one."""
         return None
 
     def encoding(self, model: Any) -> tuple[Any, str]:
-        """The object and its method, at whose return that phase ends."""
+        """Returns the object and the name of its method whose return ends the encoder's phase."""
         return self.encoder(model), "forward"
 
     def encoder_tokens(self, batch: Batch) -> int:
@@ -160,7 +171,7 @@ class Generating(Workload):
         return replace(request, payload=replace(request.payload, params=fewer))
 
     def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
-        """The logits of the first tokens of a greedy generation."""
+        """Returns each sample's logits for the first tokens of a greedy generation."""
         call: Call = request.payload
         tokens = min(call.params["max_new_tokens"], _MOST_COMPARED_TOKENS)
         params = {"max_new_tokens": tokens, "num_beams": 1, "do_sample": False}
@@ -169,19 +180,25 @@ class Generating(Workload):
         return torch.stack(self.run(model, greedy, StepCallbacks()).logits, dim=1).unbind()
 
     def render(self, request: Request, output: Any) -> str:
-        return self.prompter.decode(output[0, -request.payload.params["max_new_tokens"] :].tolist())
+        new_tokens = request.payload.params["max_new_tokens"]
+        return self.prompter.decode(output[0, -new_tokens:].tolist())
 
     def evaluation_inputs(self, requests: Requests) -> Sequence[Any]:
-        """There is no right answer to go by, so the arms are compared along the base's."""
-        settings, chosen = self.experiment.settings, list[Answered]()
+        """Returns inputs together with the base's answers to them.
+
+        There is no right answer to go by, so the arms are compared along the base's.
+        """
+        settings = self.experiment.settings
+        chosen: list[Answered] = []
         users_inputs = settings.prompts_file or settings.dataset or self.experiment.attachments
         left: float | None = settings.quality_tokens
-        for request in in_turns(requests)[
-            : _MOST_ANSWERS if users_inputs or left else len(requests)
-        ]:
+        most = _MOST_ANSWERS if users_inputs or left else len(requests)
+        for request in in_turns(requests)[:most]:
             call: Call = request.payload
-            if left is not None and (left := left - request.load.delivers) < 0 and chosen:
-                break
+            if left is not None:
+                left -= request.load.delivers
+                if left < 0 and chosen:
+                    break
             # bitsandbytes recasts the biases of a model that it runs.
             answer = self.run(shared_copy(self.model), request, StepCallbacks())
             chosen.append(Answered(call.inputs, answer, call.params["max_new_tokens"]))
@@ -189,6 +206,7 @@ class Generating(Workload):
 
     @property
     def context(self) -> float:
+        """The number of positions that the model has, or infinity if it names no limit."""
         positions = getattr(text_config(self.model), "max_position_embeddings", None)
         return positions if positions and positions > 0 else math.inf
 
@@ -196,13 +214,17 @@ class Generating(Workload):
         return self.prompter.reads_alike(adapter)
 
     def room(self, category: str, virtual: int) -> int | None:
-        """How many prompt tokens fit, or None for a model with no limit."""
-        if (context := self.context) == math.inf:
+        """Returns how many prompt tokens fit, or None for a model with no limit."""
+        context = self.context
+        if context == math.inf:
             return None
         new_tokens = self.experiment.settings.generation_params(category)["max_new_tokens"]
         # An encoder has positions of its own.
-        apart = unwrapped(self.model).config.is_encoder_decoder and new_tokens < context
-        if (room := int(context - virtual - (0 if apart else new_tokens))) >= 1:
+        if unwrapped(self.model).config.is_encoder_decoder and new_tokens < context:
+            room = int(context - virtual)
+        else:
+            room = int(context - virtual - new_tokens)
+        if room >= 1:
             return room
         problem = (
             f"{new_tokens} new and {virtual} virtual tokens leave no room for a prompt in the "
@@ -219,7 +241,8 @@ class Generating(Workload):
     ) -> list[Request]:
         settings = self.experiment.settings
         params = settings.generation_params(category)
-        rows, new_tokens = settings.batch_size, params["max_new_tokens"]
+        rows = settings.batch_size
+        new_tokens = params["max_new_tokens"]
         lengths = [batch.length for batch in batches]
         splits = self._splits(models, batches)
         used = dict(params)
@@ -229,48 +252,64 @@ class Generating(Workload):
         decoded = rows * params["num_beams"] * (new_tokens - 1)
         return [
             Request(
-                *(category, index, lengths[index], Call(batch.inputs, used, splits), batch.prompt),
-                Load(rows * new_tokens, {PREFILL: batch.tokens, DECODE: decoded}, params),
+                category=category,
+                index=index,
+                size=lengths[index],
+                payload=Call(inputs=batch.inputs, params=used, splits=splits),
+                prompt=batch.prompt,
+                load=Load(
+                    delivers=rows * new_tokens,
+                    volumes={PREFILL: batch.tokens, DECODE: decoded},
+                    params=params,
+                ),
             )
             for index, batch in enumerate(batches)
         ]
 
     def _splits(self, models: Sequence[nn.Module], batches: list[Batch]) -> dict[str, SplitPoints]:
-        settings, first = self.experiment.settings, self.stages[PREFILL][0]
+        """Returns the points at which the steps of each phase are cut into slices."""
+        settings = self.experiment.settings
+        first_phase = self.stages[PREFILL][0]
         if not may_split(settings, self.device):
-            return dict.fromkeys([first, PREFILL, DECODE], SplitPoints())
+            return dict.fromkeys([first_phase, PREFILL, DECODE], SplitPoints())
         encoder = self.encoder(models[0])
-        early = set(encoder.modules()) if encoder else set()
-        rows, tokens = settings.batch_size, median_low(batch.tokens for batch in batches)
+        in_encoder = set(encoder.modules()) if encoder else set()
+        rows = settings.batch_size
+        tokens = median_low(batch.tokens for batch in batches)
         # The decoder of an encoder-decoder starts from a single token.
-        read = rows if unwrapped(self.model).config.is_encoder_decoder else tokens
+        prefilled = rows if unwrapped(self.model).config.is_encoder_decoder else tokens
         splits = {
-            phase: plan_splits(models, count, lambda module: module not in early)
-            for phase, count in ((PREFILL, read), (DECODE, rows))
+            phase: plan_splits(models, count, lambda module: module not in in_encoder)
+            for phase, count in ((PREFILL, prefilled), (DECODE, rows))
         }
         if encoder:
             count = median_low(map(self.encoder_tokens, batches))
-            splits[first] = plan_splits(models, count, early.__contains__)
+            splits[first_phase] = plan_splits(models, count, lambda module: module in in_encoder)
         return splits
 
     def _ending_the_encoder(
         self, model: Any, call: Call, callbacks: StepCallbacks, slicer: Slicer
     ) -> AbstractContextManager[None]:
-        if (phase := self.stages[PREFILL][0]) == PREFILL:
+        """Returns a context in which the encoder's return ends a step, if it has its own phase."""
+        phase = self.stages[PREFILL][0]
+        if phase == PREFILL:
             return nullcontext()
 
         def end_phase() -> None:
             slicer.begin_step(call.splits[PREFILL])
             callbacks.end_step(phase)
 
-        return at_first_call(*self.encoding(model), after=end_phase)
+        owner, method = self.encoding(model)
+        return at_first_call(owner, method, after=end_phase)
 
 
 class _EndOfToken(StoppingCriteria):
-    """Never stops anything: it is the hook that `generate` calls once after each token."""
+    """The hook that `generate` calls once after each token. It never stops the generation."""
 
     def __init__(self, call: Call, callbacks: StepCallbacks, slicer: Slicer) -> None:
-        self._call, self._callbacks, self._slicer = call, callbacks, slicer
+        self._call = call
+        self._callbacks = callbacks
+        self._slicer = slicer
         self._tokens = 0
         self._go_on = torch.zeros(1, dtype=torch.bool, device=call.tokens.device)
 

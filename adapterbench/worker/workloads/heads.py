@@ -12,7 +12,7 @@ from adapterbench.experiment.tasks import HEAD_WEIGHTS
 from adapterbench.worker.arms.weights import Shapes
 from adapterbench.worker.workloads.pretrained import Checkpoint
 
-# By how the name of a class ends, with PEFT's name for the task.
+# This maps the end of a model class's name to PEFT's name for the task.
 _HEADS = {
     "ForSequenceClassification": "SEQ_CLS",
     "ForTokenClassification": "TOKEN_CLS",
@@ -22,7 +22,7 @@ _HEADS = {
     "ForCTC": None,
     "ForMaskedLM": None,
 }
-# No layer of a real model has this size.
+# No layer of a real model has this size, so it marks the weights that have a row for each label.
 _MARKED_LABELS = 7919
 
 
@@ -30,7 +30,7 @@ _MARKED_LABELS = 7919
 class Head:
     auto_class: Any
     predicts: bool
-    """Labels, as opposed to giving embeddings."""
+    """Whether the model predicts labels, as opposed to giving embeddings."""
     peft_task_type: str | None
     fresh: Sequence[str] = ()
     """The modules that the base has no weights for."""
@@ -39,51 +39,57 @@ class Head:
 def choose_head(
     checkpoint: Checkpoint, config: Any, adapters: Sequence[AdapterSpec], saved: Sequence[Shapes]
 ) -> Head:
-    """Sets the number of labels in `config` to that of the trained weights."""
-    built_in = _head_of("".join(config.architectures or ()))
+    """Returns the head to load, and sets `config.num_labels` to that of the trained weights."""
+    architecture = "".join(config.architectures or ())
+    built_in = _head_of(architecture)
     head = _wanted_head(config, built_in, adapters, saved)
     if not head:
-        halved = config.is_encoder_decoder or "".join(config.architectures or ()).endswith(
-            "EncoderModel"
-        )
-        encodes = halved and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
+        wants_encoder = config.is_encoder_decoder or architecture.endswith("EncoderModel")
+        encodes = wants_encoder and type(config) in transformers.MODEL_FOR_TEXT_ENCODING_MAPPING
         auto_class = transformers.AutoModelForTextEncoding if encodes else transformers.AutoModel
-        return Head(auto_class, False, "FEATURE_EXTRACTION")
+        return Head(auto_class, predicts=False, peft_task_type="FEATURE_EXTRACTION")
     # The audio classifiers' names end as those for text do.
-    hears = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
-    name = "ForAudioClassification" if hears and head == "ForSequenceClassification" else head
-    auto_class, marked = getattr(transformers, f"AutoModel{name}"), copy.deepcopy(config)
+    takes_audio = type(config) in transformers.MODEL_FOR_AUDIO_CLASSIFICATION_MAPPING
+    name = "ForAudioClassification" if takes_audio and head == "ForSequenceClassification" else head
+    auto_class = getattr(transformers, f"AutoModel{name}")
+    marked = copy.deepcopy(config)
     marked.num_labels = _MARKED_LABELS
     model = checkpoint.skeleton(auto_class, marked)
-    last = [n for n, weight in model.named_parameters() if weight.shape[:1] == (_MARKED_LABELS,)]
-    sizes = (shapes.get(f"base_model.model.{name}") for shapes in saved for name in last)
+    label_weights = [
+        key for key, weight in model.named_parameters() if weight.shape[:1] == (_MARKED_LABELS,)
+    ]
+    sizes = (shapes.get(f"base_model.model.{key}") for shapes in saved for key in label_weights)
     labels = next((shape[0] for shape in sizes if shape), config.num_labels)
     fresh = []
     if head != built_in or labels != config.num_labels:
         config.num_labels = labels
         fresh = [name for name, child in model.named_children() if child is not model.base_model]
-    return Head(auto_class, True, _HEADS[name], fresh)
+    return Head(auto_class, predicts=True, peft_task_type=_HEADS[name], fresh=fresh)
 
 
 def _head_of(class_name: str) -> str:
+    """Returns the key of `_HEADS` that a class's name ends in, or "" if there is none."""
     return next((end for end in _HEADS if class_name.endswith(end)), "")
 
 
 def _wanted_head(
     config: Any, built_in: str, adapters: Sequence[AdapterSpec], saved: Sequence[Shapes]
 ) -> str:
+    """Returns the key of `_HEADS` that the adapters need, or "" for a model without a head."""
     for spec in adapters:
         if spec.in_memory is not None:
             return built_in
-        if (task_type := spec.config.get("task_type")) == "FEATURE_EXTRACTION":
+        task_type = spec.config.get("task_type")
+        if task_type == "FEATURE_EXTRACTION":
             return ""
-        if head := next((end for end, kind in _HEADS.items() if kind and kind == task_type), ""):
-            return head
+        for head, head_task_type in _HEADS.items():
+            if head_task_type and head_task_type == task_type:
+                return head
         if spec.trained_class:
             return _head_of(spec.trained_class)
     if built_in not in ("", "ForMaskedLM"):
         return built_in
     if any(HEAD_WEIGHTS.search(key) for shapes in saved for key in shapes):
-        sees = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
-        return "ForImageClassification" if sees else "ForSequenceClassification"
+        takes_images = type(config) in transformers.MODEL_FOR_IMAGE_CLASSIFICATION_MAPPING
+        return "ForImageClassification" if takes_images else "ForSequenceClassification"
     return ""

@@ -14,7 +14,9 @@ def at_first_call(
     before: Callable[[], None] = lambda: None,
     after: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
-    original, called = getattr(owner, method), False
+    """Patches a method so that `before` and `after` run around its first call only."""
+    original = getattr(owner, method)
+    called = False
 
     # transformers chooses the arguments by the signature.
     @wraps(original)

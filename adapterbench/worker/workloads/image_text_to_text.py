@@ -25,7 +25,9 @@ class ImageTextToText(Generating):
     stages: ClassVar = {PREFILL: ("vision", PREFILL), DECODE: (DECODE,)}
     task_settings = (
         *(key for key in Generating.task_settings if key != "prompt_tokens"),
-        *("images", "image_size", "image_splitting"),
+        "images",
+        "image_size",
+        "image_splitting",
     )
     peft_task_types = ("CAUSAL_LM",)
     auto_class = AutoModelForImageTextToText
@@ -34,11 +36,14 @@ class ImageTextToText(Generating):
         super().__init__(experiment, device)
         self._processor = None
         if compose := experiment.settings.compose:
-            parts = compose.vision_encoder, compose.language_model, compose.pixel_shuffle_factor
-            self.name = "{} + {}, shuffled by {}".format(*parts)
+            self.name = (
+                f"{compose.vision_encoder} + {compose.language_model}, "
+                f"shuffled by {compose.pixel_shuffle_factor}"
+            )
         else:
             self._processor = self.checkpoint.load(AutoProcessor)
-        if not hasattr(*self.encoding(self.model)):
+        owner, method = self.encoding(self.model)
+        if not hasattr(owner, method):
             raise self.checkpoint.error("has no vision tower that can be timed apart.")
 
     def load_config(self) -> Any:
@@ -52,10 +57,11 @@ class ImageTextToText(Generating):
 
     def encoder(self, model: Any) -> nn.Module | None:
         base = unwrapped(model)
-        return None if (tower := base.get_encoder(modality="image")) is base else tower
+        tower = base.get_encoder(modality="image")
+        return None if tower is base else tower
 
     def encoding(self, model: Any) -> tuple[Any, str]:
-        """That includes the projection into the language model."""
+        """Names the method that runs the tower and also the projection into the language model."""
         return unwrapped(model).base_model, "get_image_features"
 
     def encoder_tokens(self, batch: Batch) -> int:
@@ -63,8 +69,9 @@ class ImageTextToText(Generating):
         return int(batch.inputs["pixel_values"].numel() // (3 * patch**2))
 
     def batches(self, virtual: int, report: Report) -> dict[str, list[Batch]]:
-        """Prompts and images are paired in turn, until each has been used."""
-        pictures, size = pictures_of(self.experiment), self.experiment.settings.batch_size
+        """Returns the batches by category, pairing prompts and images until each has been used."""
+        pictures = pictures_of(self.experiment)
+        size = self.experiment.settings.batch_size
         found = {}
         for category, prompts in self.experiment.prompts.items():
             count = max(len(prompts), len(pictures))
@@ -77,18 +84,21 @@ class ImageTextToText(Generating):
         return found
 
     def predict(self, model: nn.Module, example: Answered) -> Tensor:
-        inputs, added = dict(example.inputs), example.new_tokens - 1
+        inputs = dict(example.inputs)
+        added = example.new_tokens - 1
         prompt = inputs["input_ids"]
         for key, value in inputs.items():
             if isinstance(value, Tensor) and value.shape == prompt.shape:
-                inputs[key] = nn.functional.pad(value, (0, added), value=key == "attention_mask")
+                is_mask = key == "attention_mask"
+                # The answer's tokens get a one in the mask, and a zero in any other such input.
+                inputs[key] = nn.functional.pad(value, (0, added), value=is_mask)
         answer = example.sequences[:, -example.new_tokens : -1]
         inputs["input_ids"] = torch.cat([prompt, answer], dim=1)
         logits: Tensor = model(**inputs).logits[:, -example.new_tokens :]
         return logits.flatten(0, 1)
 
     def _text(self, prompt: str | Conversation) -> str:
-        """With the model's own place for the image, in the first thing that the user says."""
+        """Returns a prompt's text, with the model's image placeholder in the first user turn."""
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if not getattr(self._processor, "chat_template", None):
             mark = str(getattr(self._processor, "image_token", ""))
@@ -103,7 +113,8 @@ class ImageTextToText(Generating):
         return str(self._processor.apply_chat_template(messages, add_generation_prompt=True))
 
     def _batch(self, pairs: Sequence[tuple[str, Picture]], room: int | None) -> Batch:
-        texts, pictures = [text for text, _ in pairs], [picture for _, picture in pairs]
+        texts = [text for text, _ in pairs]
+        pictures = [picture for _, picture in pairs]
         model = unwrapped(self.model)
         if self._processor is None:
             inputs = composed_inputs(model.config, self.prompter, texts, pictures)
@@ -123,7 +134,7 @@ class ImageTextToText(Generating):
             padded_tokens=max(lengths) if len(pairs) > 1 else None,
         )
         placed = BatchFeature(inputs).to(device=model.device, dtype=model.dtype)
-        return Batch(dict(placed), prompt, sum(lengths), max(lengths))
+        return Batch(dict(placed), prompt, tokens=sum(lengths), length=max(lengths))
 
     def _process(self, texts: list[str], pictures: list[Picture]) -> dict[str, Any]:
         assert self._processor
@@ -132,6 +143,7 @@ class ImageTextToText(Generating):
         if splitting is not None and not can_split:
             raise self.experiment.error("image_splitting", "this model lacks it. Use null.")
         start = self._processor.tokenizer.bos_token
+        options = {} if splitting is None else {"do_image_splitting": splitting}
         try:
             return dict(
                 self._processor(
@@ -141,7 +153,7 @@ class ImageTextToText(Generating):
                     padding_side="left",
                     add_special_tokens=not (start and texts[0].startswith(start)),
                     return_tensors="pt",
-                    **({} if splitting is None else {"do_image_splitting": splitting}),
+                    **options,
                 )
             )
         except ValueError as error:

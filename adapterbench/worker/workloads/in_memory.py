@@ -15,9 +15,11 @@ from adapterbench.worker.workloads.pretrained import Checkpoint
 
 class InMemory(Checkpoint):
     def __init__(self, experiment: Experiment, base: Any, processor: Any) -> None:
-        self.experiment, self.revision = experiment, getattr(base.config, "_commit_hash", None)
-        # A tokenizer keeps the padding and truncation of its last call.
-        self._base, self._processor = base, copy.deepcopy(processor)
+        self.experiment = experiment
+        self.revision = getattr(base.config, "_commit_hash", None)
+        self._base = base
+        # A tokenizer keeps the padding and truncation of its last call, so this uses a copy.
+        self._processor = copy.deepcopy(processor)
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:
         if auto_class is AutoConfig:
@@ -26,7 +28,9 @@ class InMemory(Checkpoint):
             return config
         part = _PARTS.get(auto_class.__name__, "")
         found = getattr(self._processor, part, self._processor)
-        if found is None or hasattr(found, "encode") != (auto_class is AutoTokenizer):
+        is_tokenizer = hasattr(found, "encode")
+        wants_tokenizer = auto_class is AutoTokenizer
+        if found is None or is_tokenizer != wants_tokenizer:
             raise InputError(
                 f"tokenizer: {self.experiment.settings.task} needs the model's "
                 f"{part.replace('_', ' ') or 'processor'}. Pass that, or a processor that holds it."

@@ -19,12 +19,14 @@ from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks
 
 
 class Workload(Base):
+    """A task: it loads the base, prepares the inputs, and runs a model on them."""
+
     unit: ClassVar[str]
-    """What it delivers: tokens, samples or images."""
+    """What the task delivers: tokens, samples or images."""
     stages: ClassVar[dict[str, tuple[str, ...]]]
-    """Each with the phases that `run` reports, in order."""
+    """The phases that `run` reports for each stage, in order."""
     task_settings: ClassVar[tuple[str, ...]]
-    """Those that not every task has a use for."""
+    """The settings that this task uses, among those that not every task has a use for."""
     output: Output
     revision: str | None
     prompter: Any = None
@@ -34,13 +36,16 @@ class Workload(Base):
         return self.task_settings
 
     def prepare(self, models: Sequence[nn.Module], report: Report) -> Requests:
+        """Returns the inputs by category, and reports their prompts and their amount of work."""
         requests = self.requests(models, report)
         report(Prompts({name: [r.prompt for r in group] for name, group in requests.items()}))
         loads = {
             name: Load(
-                group[0].load.delivers,
-                {stage: fmean(r.load.volumes[stage] for r in group) for stage in self.stages},
-                group[0].load.params,
+                delivers=group[0].load.delivers,
+                volumes={
+                    stage: fmean(r.load.volumes[stage] for r in group) for stage in self.stages
+                },
+                params=group[0].load.params,
             )
             for name, group in requests.items()
         }
@@ -49,7 +54,7 @@ class Workload(Base):
 
     @abstractmethod
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
-        """The inputs by category, in a form that every one of `models` can take."""
+        """Returns the inputs by category, in a form that every one of `models` can take."""
 
     @abstractmethod
     def run(self, model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:
@@ -57,26 +62,29 @@ class Workload(Base):
 
     @abstractmethod
     def render(self, request: Request, output: Any) -> str:
-        """What `run` returned, for people to read."""
+        """Turns what `run` returned into text for people to read."""
 
     @abstractmethod
     def evaluation_inputs(self, requests: Requests) -> Sequence[Any]:
-        """The inputs on which the arms' outputs are compared."""
+        """Returns the inputs on which the arms' outputs are compared."""
 
     @abstractmethod
     def predict(self, model: nn.Module, example: Any) -> Tensor:
-        """A row for each token or sample: its logits, embedding or latent."""
+        """Returns a row for each token or sample: its logits, embedding or latent."""
 
     def by_sample(self, model: nn.Module, request: Request) -> Sequence[Tensor]:
-        """For each sample of a batch, rows like those of `predict`."""
+        """Returns rows like those of `predict` for each sample of a batch."""
         raise NotImplementedError("this task passes no arguments on to the model")
 
     def compiling_itself(self, request: Request) -> Request | None:
-        """The request as a user's program runs it, where the library would then compile unasked."""
+        """Returns the request as a user's program runs it, if the library then compiles unasked.
+
+        Returns None if the library would not compile.
+        """
         return None
 
     def shortened(self, request: Request) -> Request:
-        """With only its first steps, where the task can end a run early."""
+        """Returns the request cut to its first steps, if the task can end a run early."""
         return request
 
     def save_reader(self, folder: Path) -> None:
@@ -88,11 +96,11 @@ class Workload(Base):
         self.model = model
 
     def reads_alike(self, adapter: AdapterSpec) -> bool:
-        """Whether this adapter's tokenizer gives the inputs the tokens that they have here."""
+        """Says whether this adapter's tokenizer gives the inputs the tokens that they have here."""
         return True
 
     def next_tokens(self, example: Any) -> Tensor | None:
-        """What the rows but the last should predict, where that is known."""
+        """Returns the token that each row but the last should predict, or None if it is unknown."""
         return None
 
 
@@ -105,22 +113,25 @@ class Answering(ABC):
     def question(self, example: Example) -> Question: ...
 
     @abstractmethod
-    def has_room(self, question: Question, virtual: int) -> bool: ...
+    def has_room(self, question: Question, virtual: int) -> bool:
+        """Says whether the question fits the context beside `virtual` virtual tokens."""
 
     @abstractmethod
     def answer_logits(self, model: nn.Module, questions: Sequence[Question]) -> list[Tensor]:
-        """For each, a row for each token of its answer, predicted from all that comes before it.
+        """Returns, for each question, a row of logits for each token of its answer.
 
-        One more row may follow, which says what would come after the answer.
+        Each row is predicted from all that comes before its token. One more row may follow, which
+        says what would come after the answer.
         """
 
     @abstractmethod
-    def spoken(self, tokens: Sequence[int]) -> str: ...
+    def spoken(self, tokens: Sequence[int]) -> str:
+        """Returns the text of an answer's tokens, or the name of its label."""
 
     @abstractmethod
     def generate_answers(self, model: nn.Module, questions: Sequence[Question]) -> list[str]:
-        """Greedily."""
+        """Returns the model's greedy answer to each question."""
 
     def general_questions(self, text: str) -> list[Question]:
-        """Text as the task can be scored on it, if it can."""
+        """Turns a text into questions to be scored on, or into none if the task cannot do that."""
         return []

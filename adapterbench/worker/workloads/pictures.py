@@ -11,21 +11,23 @@ from adapterbench.experiment.attachments import decode_image
 @dataclass(frozen=True)
 class Picture:
     label: str
-    """Says in a result whether two runs saw the same one."""
+    """Names the image in a result, which shows whether two runs saw the same one."""
     image: Image.Image
 
 
 def pictures_of(experiment: Experiment) -> list[Picture]:
-    side, files = experiment.settings.image_size, experiment.attachments.get("images", ())
+    files = experiment.attachments.get("images", ())
     pictures = [Picture(file.label, decode_image(file)) for file in files]
-    return [
-        Picture(picture.label, picture.image.resize((side, side)) if side else picture.image)
-        for picture in pictures or [Picture("the default drawing", draw_landscape())]
-    ]
+    if not pictures:
+        pictures = [Picture("the default drawing", draw_landscape())]
+    side = experiment.settings.image_size
+    if not side:
+        return pictures
+    return [Picture(picture.label, picture.image.resize((side, side))) for picture in pictures]
 
 
 def draw_landscape() -> Image.Image:
-    """A house with a red roof and a tree, under the sun."""
+    """Draws a house with a red roof and a tree, under the sun."""
     image = Image.new("RGB", (512, 512))
     pen = ImageDraw.Draw(image)
     for y in range(340):

@@ -25,7 +25,8 @@ def require_diffusers() -> None:
 def load_pipeline(checkpoint: Checkpoint, device: Device) -> Any:
     import diffusers
 
-    experiment, settings = checkpoint.experiment, checkpoint.experiment.settings
+    experiment = checkpoint.experiment
+    settings = experiment.settings
     with checkpoint.explained():
         file = index_file(experiment.model, checkpoint.revision)
     if file.name != PIPELINE_FILE:
@@ -37,9 +38,11 @@ def load_pipeline(checkpoint: Checkpoint, device: Device) -> Any:
     dtype = getattr(torch, settings.dtype.replace("auto", "float32"))
     building = settings.random_weights or not device.has_values
     if building or not experiment.trust_remote_code:
-        kind = _class(checkpoint, ["diffusers", index.get("_class_name")])
+        kind = _library_class(checkpoint, ["diffusers", index.get("_class_name")])
         kinds = {
-            name: _class(checkpoint, named) for name, named in parts.items() if name not in left_out
+            name: _library_class(checkpoint, named)
+            for name, named in parts.items()
+            if name not in left_out
         }
     if building:
         torch.manual_seed(settings.seed)
@@ -56,15 +59,20 @@ def load_pipeline(checkpoint: Checkpoint, device: Device) -> Any:
     return pipeline.to(device.first()) if device.has_values else pipeline
 
 
-def _class(checkpoint: Checkpoint, named: list[Any]) -> Any:
-    """diffusers would import whichever module the index names."""
+def _library_class(checkpoint: Checkpoint, named: list[Any]) -> Any:
+    """Returns the class that a pipeline's index names as [library, class].
+
+    It refuses a class from outside diffusers and transformers, since diffusers would import
+    whichever module the index names.
+    """
     if len(named) == 2 and isinstance(named[1], str):
         library: Any = importlib.import_module(
             "transformers" if named[0] == "transformers" else "diffusers"
         )
         if named[0] not in ("diffusers", "transformers"):
             library = getattr(library.pipelines, str(named[0]), None)
-        if isinstance(found := getattr(library, named[1], None), type):
+        found = getattr(library, named[1], None)
+        if isinstance(found, type):
             return found
     raise checkpoint.error(
         f"needs {show(named)}, which is no class of diffusers or transformers. If you trust its "
@@ -73,6 +81,7 @@ def _class(checkpoint: Checkpoint, named: list[Any]) -> Any:
 
 
 def _build(checkpoint: Checkpoint, name: str, kind: Any, device: Device) -> Any:
+    """Builds one part of a pipeline: a model with random weights, or else the part as saved."""
     model = checkpoint.experiment.model
     where = {"subfolder": name, "revision": checkpoint.revision}
     if not issubclass(kind, torch.nn.Module):

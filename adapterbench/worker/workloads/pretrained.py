@@ -21,6 +21,10 @@ from adapterbench.worker.arms.quantizer import quantization_config
 from adapterbench.worker.devices import Device
 from adapterbench.worker.hub_kernels import hub_kernels_in_transformers
 
+# These are rough sizes of a quantized model, for each of its parameters.
+_BYTES_IN_4BIT = 0.6
+_BYTES_IN_8BIT = 1.1
+
 
 def open_checkpoint(experiment: Experiment) -> "Checkpoint":
     return experiment.checkpoint or Checkpoint(experiment)
@@ -35,6 +39,7 @@ class Checkpoint:
             self.revision = resolve_revision(experiment.model, experiment.settings.revision)
 
     def load(self, auto_class: Any, **arguments: Any) -> Any:
+        """Calls `auto_class.from_pretrained` on these files, and explains a failure."""
         with self.explained(), _without_adapters(), self._hub_kernels():
             return auto_class.from_pretrained(
                 self.experiment.model,
@@ -51,7 +56,10 @@ class Checkpoint:
         config: Any = None,
         may_lack: Sequence[str] = (),
     ) -> Any:
-        """`may_lack` names modules that get random weights if the checkpoint has none that fit."""
+        """Loads the model onto the device, or builds it with random weights if it needs no others.
+
+        `may_lack` names modules that get random weights if the checkpoint has none that fit.
+        """
         settings = self.experiment.settings
         config = config or self.load(AutoConfig)
         dtype = self._dtype(auto_class, config, device)
@@ -66,14 +74,20 @@ class Checkpoint:
             )
         if settings.untrained or not device.has_values:
             return self._random_model(auto_class, config, arguments, device)
-        width = (0.6 if settings.use_4bit else 1.1) if quantized else dtype.itemsize
-        device.make_room(lambda: int(width * self.skeleton(auto_class, config).num_parameters()))
+        if quantized:
+            bytes_each = _BYTES_IN_4BIT if settings.use_4bit else _BYTES_IN_8BIT
+        else:
+            bytes_each = dtype.itemsize
+        device.make_room(
+            lambda: int(bytes_each * self.skeleton(auto_class, config).num_parameters())
+        )
         arguments |= {"output_loading_info": True, "ignore_mismatched_sizes": True}
         arguments |= {"use_kernels": settings.use_kernels, **device.placement()}
         torch.manual_seed(settings.seed)
         model, loading = self.load(auto_class, config=config, **arguments)
         unread = [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
-        if missing := sorted(k for k in unread if not any(f"{name}." in k for name in may_lack)):
+        missing = sorted(key for key in unread if not any(f"{name}." in key for name in may_lack))
+        if missing:
             raise self.error(
                 f"lacks {len(missing)} of the weights that {settings.task} needs, such as "
                 f"{missing[0]}. Choose a checkpoint for that task."
@@ -85,24 +99,25 @@ class Checkpoint:
         return model
 
     def skeleton(self, auto_class: Any, config: Any) -> Any:
-        """The model's modules and shapes, with no memory behind them."""
+        """Returns the model's modules and shapes, with no memory behind them."""
         trust = self.experiment.trust_remote_code
         with self.explained(), torch.device("meta"):
             return auto_class.from_config(copy.deepcopy(config), trust_remote_code=trust)
 
     def error(self, problem: str) -> InputError:
+        """Returns an error about the base, which names the setting that chose it."""
         key, name = base_setting(self.experiment.settings)
         return self.experiment.error(key, f"{show(name, 200)} {problem}")
 
     def wrong_task(self, problem: str | None = None) -> InputError:
         task = self.experiment.settings.task
         found = infer_task(model_config(self.experiment.model, self.revision))
-        other = (
-            f"set task to {show(found.task)}" if found and found.task != task else "another task"
-        )
-        return self.error(
-            f"{problem or f'is not a model for {task}'}. Choose one that is, or {other}."
-        )
+        if found and found.task != task:
+            other = f"set task to {show(found.task)}"
+        else:
+            other = "another task"
+        problem = problem or f"is not a model for {task}"
+        return self.error(f"{problem}. Choose one that is, or {other}.")
 
     def _dtype(self, auto_class: Any, config: Any, device: Device) -> Any:
         settings = self.experiment.settings
@@ -111,7 +126,8 @@ class Checkpoint:
         # Most CPUs emulate half precision, several times slower than float32.
         if device.kind == "cpu":
             return torch.float32
-        if not (dtype := config.dtype) and device.has_values and not settings.untrained:
+        dtype = config.dtype
+        if not dtype and device.has_values and not settings.untrained:
             dtype = self.load(auto_class, config=config, dtype="auto", device_map="meta").dtype
         return device.native(dtype or torch.float32)
 
@@ -139,7 +155,10 @@ class Checkpoint:
         return model
 
     def _attention(self, config: Any, device: Device) -> dict[str, Any]:
-        """transformers downloads and imports a kernel that it lacks, or one named as a repo."""
+        """Checks that the attention kernel may be used, and returns the arguments that choose it.
+
+        transformers downloads and imports a kernel that it lacks, or one that is named as a repo.
+        """
         wanted = self.experiment.settings.attn_implementation
         name = str(getattr(config, "_attn_implementation", None)) if wanted == "auto" else wanted
         if not device.has_values and "/" not in name:
@@ -160,12 +179,14 @@ class Checkpoint:
 
     @contextmanager
     def explained(self) -> Iterator[None]:
+        """Turns a failure to load into an error that says what the user can do about it."""
         try:
             yield
         except _LOADING_ERRORS as error:
             raise self._explain(error) from error
         except RuntimeError as error:
-            # What goes wrong while transformers quantizes a weight is kept from its exception.
+            # When transformers fails to quantize a weight, its exception leaves out the cause.
+            # That is still in a local variable of the frame that raised it.
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             causes = getattr(frame.f_locals.get("loading_info"), "conversion_errors", {})
             if any(is_out_of_memory(RuntimeError(cause)) for cause in causes.values()):
@@ -195,7 +216,10 @@ _LOADING_ERRORS: tuple[type[Exception], ...] = (
 
 @contextmanager
 def _without_adapters() -> Iterator[None]:
-    """transformers would attach an adapter that lies beside the model, and has no switch for it."""
+    """Stops transformers from attaching an adapter that lies beside the model.
+
+    transformers has no switch for that.
+    """
     with (
         patch("transformers.models.auto.auto_factory.find_adapter_config_file", return_value=None),
         patch("transformers.integrations.peft.find_adapter_config_file", return_value=None),

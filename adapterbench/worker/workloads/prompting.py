@@ -43,7 +43,10 @@ class Encoded:
 
 
 def batch_led_by(items: Sequence[Item], index: int, size: int) -> list[Item]:
-    """Each input leads one batch, which the inputs after it fill."""
+    """Returns `size` items from `index` on, and starts again from the first when they run out.
+
+    So each input leads one batch, which the inputs after it fill.
+    """
     return [items[(index + n) % len(items)] for n in range(size)]
 
 
@@ -52,20 +55,24 @@ class Batch:
     inputs: dict[str, Any]
     prompt: Prompt
     tokens: int
-    """Of all its prompts, without padding."""
+    """The number of tokens in all its prompts, without padding."""
     length: int
-    """With padding."""
+    """The length of a row, with padding."""
 
 
 class Prompter:
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
-        self._checkpoint, self._experiment = checkpoint, checkpoint.experiment
+        self._checkpoint = checkpoint
+        self._experiment = checkpoint.experiment
         self._vocabulary = vocabulary
         self.tokenizer = self._load_tokenizer(self._experiment.adapters)
 
     @property
     def stands_in(self) -> bool:
-        """Random weights may come with no tokenizer. Each word or mark is then one token."""
+        """Whether each word or mark stands in for a token, since there is no tokenizer.
+
+        Only random weights may come without one.
+        """
         return self.tokenizer is None
 
     @property
@@ -97,9 +104,10 @@ class Prompter:
         device: Any,
         report: Report,
     ) -> dict[str, list[Batch]]:
-        """By category. `room` says how many tokens a category's prompts may have."""
+        """Returns the batches by category. `room` gives the most tokens of a category's prompt."""
         # A decoder goes on from each row's last token, which must therefore be the row's own.
-        side, found = "right" if has_encoder else "left", dict[str, list[Batch]]()
+        side = "right" if has_encoder else "left"
+        found: dict[str, list[Batch]] = {}
         for category, prompts in self.by_category().items():
             rows = [self._cut(prompt.ids, room(category), has_encoder) for prompt in prompts]
             if self._experiment.settings.prompt_tokens and len(rows[0]) < len(prompts[0].ids):
@@ -116,23 +124,31 @@ class Prompter:
                 )
                 inputs = self.padded(batch, side, device)
                 found.setdefault(category, []).append(
-                    Batch(inputs, described, sum(lengths), max(lengths))
+                    Batch(inputs, described, tokens=sum(lengths), length=max(lengths))
                 )
-            if cut := sum(bool(batch.prompt.cut_from_tokens) for batch in found[category]):
+            cut = sum(1 for batch in found[category] if batch.prompt.cut_from_tokens)
+            if cut:
                 what = f'{cut} of {len(prompts)} "{category}" prompts were cut to {room(category)}'
                 why = "to fit the context with the output and any virtual tokens"
                 report(Note(f"{what} tokens, {why}."))
         return found
 
     def _cut(self, ids: list[int], room: int | None, has_encoder: bool) -> list[int]:
-        """An encoder expects its text to end in a special token, wherever it is cut."""
-        closed = has_encoder and ids[-1] in getattr(self.tokenizer, "all_special_ids", ())
-        return [*ids[:room][:-1], ids[-1]] if closed else ids[:room]
+        """Cuts a prompt to `room` tokens, and keeps a closing special token for an encoder.
+
+        An encoder expects its text to end in that token, wherever it is cut.
+        """
+        kept = ids[:room]
+        if has_encoder and ids[-1] in getattr(self.tokenizer, "all_special_ids", ()):
+            return [*kept[:-1], ids[-1]]
+        return kept
 
     def padded(self, rows: Sequence[list[int]], side: str, device: Any) -> dict[str, Tensor]:
         def pad(lists: Sequence[list[int]], value: int) -> Tensor:
             tensors = [torch.tensor(row) for row in lists]
-            return pad_sequence(tensors, True, value, padding_side=side).to(device)
+            return pad_sequence(
+                tensors, batch_first=True, padding_value=value, padding_side=side
+            ).to(device)
 
         masks = [[1] * len(row) for row in rows]
         return {"input_ids": pad(rows, self.pad_id), "attention_mask": pad(masks, 0)}
@@ -143,7 +159,7 @@ class Prompter:
         return str(self.tokenizer.decode(list(ids)))
 
     def target(self, text: str) -> list[int]:
-        """For the decoder of an encoder-decoder."""
+        """Encodes a text for the decoder of an encoder-decoder."""
         return list(self.tokenizer(text_target=text)["input_ids"])
 
     def continued(self, example: Example) -> tuple[list[int], list[int]]:
@@ -158,6 +174,7 @@ class Prompter:
         return whole[:shared], whole[shared:]
 
     def reads_alike(self, adapter: AdapterSpec) -> bool:
+        """Says whether the adapter's own tokenizer gives the data the same tokens as this one."""
         other = copy.copy(self)
         other.tokenizer = self._load_tokenizer([adapter])
         if other.stands_in:
@@ -173,10 +190,18 @@ class Prompter:
         return [prompts, *map(self.continued, self._experiment.examples)]
 
     def _of_length(self, length: int) -> list[Encoded]:
-        """The prompts' text, end to end and round again, between the tokens that frame a prompt."""
-        one, other = (self.encode_prompt(text).ids for text in "x7")
-        head, tail = common_start(one, other), common_start(one[::-1], other[::-1])[::-1]
-        if (room := length - len(head) - len(tail)) < 1:
+        """Returns a few prompts of exactly `length` tokens.
+
+        Each is a stretch of the prompts' text, joined end to end and repeated as needed, between
+        the tokens that frame every prompt.
+        """
+        # What two unlike prompts share at either end is special tokens and the chat template.
+        one = self.encode_prompt("x").ids
+        other = self.encode_prompt("7").ids
+        head = common_start(one, other)
+        tail = common_start(one[::-1], other[::-1])[::-1]
+        room = length - len(head) - len(tail)
+        if room < 1:
             problem = f"special tokens and any chat template take {length - room}. Use more."
             raise self._experiment.error("prompt_tokens", problem)
         texts = (
@@ -192,6 +217,7 @@ class Prompter:
         return [Encoded(self.decode(row), row) for row in rows]
 
     def by_category(self) -> dict[str, list[Encoded]]:
+        """Returns the encoded prompts by category. A data set without categories goes by length."""
         if length := self._experiment.settings.prompt_tokens:
             return {length_category(length): self._of_length(length)}
         groups = {
@@ -202,9 +228,10 @@ class Prompter:
         if not dataset or dataset.category_column:
             return groups
         by_length: dict[str, list[Encoded]] = {name: [] for name in LENGTH_CATEGORIES}
-        for prompt in (prompt for group in groups.values() for prompt in group):
-            rank = bisect_left(dataset.length_limits, len(prompt.ids))
-            by_length[LENGTH_CATEGORIES[rank]].append(prompt)
+        for group in groups.values():
+            for prompt in group:
+                rank = bisect_left(dataset.length_limits, len(prompt.ids))
+                by_length[LENGTH_CATEGORIES[rank]].append(prompt)
         return {name: group for name, group in by_length.items() if group}
 
     def is_chat(self, prompt: str | Conversation) -> bool:
@@ -216,12 +243,14 @@ class Prompter:
         return self._chat(prompt)
 
     def _chat(self, prompt: str | Conversation, answer: str | Turn | None = None) -> Encoded:
+        """Encodes a prompt, and its answer if one is given, through the chat template."""
         is_text = isinstance(prompt, str)
         key = "chat_template" if is_text else "dataset"
         messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if isinstance(answer, str):
             answer = {"role": "assistant", "content": answer}
-        messages = [*messages, answer] if answer else messages
+        if answer:
+            messages = [*messages, answer]
         if not getattr(self.tokenizer, "chat_template", None):
             if self._experiment.trains and not is_text:
                 # A step costs the same whatever its text, and trainers often add a template.
@@ -248,6 +277,10 @@ class Prompter:
         return Encoded(text, self.encode(text, add_special_tokens=False))
 
     def _load_tokenizer(self, adapters: Sequence[AdapterSpec]) -> Any:
+        """Returns the first working tokenizer that an adapter saved, or else the base's.
+
+        Returns None for random weights that come without a working one.
+        """
         for folder in filter(None, (spec.tokenizer_folder for spec in adapters)):
             try:
                 saved = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
@@ -268,4 +301,5 @@ class Prompter:
 
 
 def common_start(one: list[int], other: list[int]) -> list[int]:
+    """Returns the tokens that both lists start with."""
     return [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(one, other, strict=False))]

@@ -9,27 +9,36 @@ from adapterbench.experiment.prompts import Example
 from adapterbench.worker.marking import Question
 from adapterbench.worker.workloads.prompting import Prompter
 
+# This stands in for an answer, to show what a tokenizer or a chat template writes around one.
 _MARK = "x7q"
 
 
 class Questioner:
     def __init__(self, prompter: Prompter, end_ids: Iterable[int] = ()) -> None:
-        """`end_ids` are those at which the checkpoint's own generation config stops."""
+        """Takes as `end_ids` the tokens at which the checkpoint's own generation config stops."""
         self._prompter = prompter
         named = getattr(prompter.tokenizer, "eos_token", None)
         self._ends = tuple(filter(None, [named, *(prompter.decode([n]) for n in end_ids)]))
 
     def continuing(self, example: Example) -> Question:
-        """For a decoder that goes on from its prompt."""
-        asked, answer = self._prompter.encode_prompt(example.prompt), example.answer
+        """Returns the question for a decoder that goes on from its prompt."""
+        asked = self._prompter.encode_prompt(example.prompt)
+        answer = example.answer
         prompt, tokens = self._prompter.continued(example)
         expected = as_plain_text(answer).strip()
-        found = Question(asked.text, asked.ids, prompt, tokens, expected, ends=self._ends)
+        found = Question(
+            text=asked.text,
+            asked=asked.ids,
+            prompt=prompt,
+            answer=tokens,
+            expected=expected,
+            ends=self._ends,
+        )
         if not self._prompter.is_chat(example.prompt):
             return replace(found, ends_with_its_line=True)
-        lead, end = self._frame_of_its_turn(example)
+        lead, end = self._text_around_answer(example)
         ends = (*self._ends, *end.split()[:1])
-        tokens = self._up_to_its_end(tokens, end)
+        tokens = self._cut_after_end_of_turn(tokens, end)
         found = replace(
             found, answer=tokens, lead=lead, ends=ends, ends_with_its_line=end.isspace()
         )
@@ -38,21 +47,37 @@ class Questioner:
         return found
 
     def translating(self, example: Example) -> Question:
-        """For the decoder of an encoder-decoder."""
-        prompter, answer = self._prompter, as_plain_text(example.answer)
-        asked, tokens = prompter.encode_prompt(example.prompt), prompter.target(answer)
+        """Returns the question for the decoder of an encoder-decoder."""
+        prompter = self._prompter
+        answer = as_plain_text(example.answer)
+        asked = prompter.encode_prompt(example.prompt)
+        tokens = prompter.target(answer)
         lead = prompter.decode(prompter.target(_MARK)).partition(_MARK)[0].strip()
-        return Question(asked.text, asked.ids, asked.ids, tokens, answer.strip(), lead, self._ends)
+        return Question(
+            text=asked.text,
+            asked=asked.ids,
+            prompt=asked.ids,
+            answer=tokens,
+            expected=answer.strip(),
+            lead=lead,
+            ends=self._ends,
+        )
 
-    def _up_to_its_end(self, tokens: list[int], end: str) -> list[int]:
-        """No model writes what follows its end of turn, and many were never trained on it."""
+    def _cut_after_end_of_turn(self, tokens: list[int], end: str) -> list[int]:
+        """Drops the tokens that follow the end-of-turn mark, which is the first word of `end`.
+
+        No model writes what follows its end of turn, and many were never trained on it.
+        """
         after = re.sub(r"^\s*\S*", "", end)
-        while (last := self._prompter.decode(tokens[-1:])) and after.endswith(last):
-            tokens, after = tokens[:-1], after.removesuffix(last)
-        return tokens
+        while True:
+            last = self._prompter.decode(tokens[-1:])
+            if not last or not after.endswith(last):
+                return tokens
+            tokens = tokens[:-1]
+            after = after.removesuffix(last)
 
-    def _frame_of_its_turn(self, example: Example) -> tuple[str, str]:
-        """What the chat template writes before an answer, and after it."""
-        answer = self._prompter.continued(Example(example.prompt, _MARK))[1]
+    def _text_around_answer(self, example: Example) -> tuple[str, str]:
+        """Returns what the chat template writes before an answer, and what it writes after it."""
+        _, answer = self._prompter.continued(Example(example.prompt, _MARK))
         lead, _, end = self._prompter.decode(answer).partition(_MARK)
         return lead.strip(), end

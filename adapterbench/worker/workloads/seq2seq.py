@@ -47,11 +47,17 @@ class Seq2Seq(AnsweringInText):
             [[start, *q.answer] for q in questions], "right", base.device
         )
         longest = answers["input_ids"].shape[1] - 1
-        logits = self.predict(model, Answered(inputs, answers["input_ids"], longest))
+        logits = self.predict(
+            model, Answered(inputs, sequences=answers["input_ids"], new_tokens=longest)
+        )
         pairs = zip(questions, logits.split(longest), strict=True)
         return [rows[: len(question.answer)] for question, rows in pairs]
 
     def general_questions(self, text: str) -> list[Question]:
-        """The decoder is to go on where the encoder's half of a piece ends."""
-        halves = ((p[: len(p) // 2], p[len(p) // 2 :]) for p in self.pieces_of(text))
-        return [Question("", first, first, rest) for first, rest in halves]
+        """Returns questions in which the decoder goes on from the first half of a piece of text."""
+        questions = []
+        for piece in self.pieces_of(text):
+            middle = len(piece) // 2
+            first = piece[:middle]
+            questions.append(Question(text="", asked=first, prompt=first, answer=piece[middle:]))
+        return questions

@@ -22,13 +22,15 @@ from adapterbench.worker.tensors import size_in_bytes, tensors_of, unwrapped
 # From about this many tokens on, arithmetic outweighs reading the weights.
 _TOKENS_PER_READ = 32
 _ASSUMED_CACHE = 32 * MIB
+# A slice's weights are at least this many times the size of the cache.
+_CACHE_MARGIN = 1.25
 # These hold experts, and which of them run differs between the arms.
 _COLLECTIONS = (nn.ModuleList, nn.ModuleDict)
 
 
 @dataclass(frozen=True)
 class SplitPoints:
-    """Cut after these modules, which are named from within the list of blocks."""
+    """The modules after which a step is cut, named from within the list of blocks."""
 
     blocks: str = ""
     after: tuple[str, ...] = ()
@@ -42,7 +44,10 @@ def may_split(settings: BenchmarkConfig, device: Device) -> bool:
 def plan_splits(
     models: Sequence[nn.Module], tokens: int, runs: Callable[[nn.Module], bool] = lambda _: True
 ) -> SplitPoints:
-    """The first model is the base, and `runs` says which of its modules take part in the step."""
+    """Returns where to cut a step that reads `tokens` tokens, at points that all models have.
+
+    The first model is the base, and `runs` says which of its modules take part in the step.
+    """
     modules = {name: module for name, module in models[0].named_modules() if runs(module)}
     lists = {n: m for n, m in modules.items() if isinstance(m, nn.ModuleList) and len(m)}
     if not lists:
@@ -54,36 +59,41 @@ def plan_splits(
         return SplitPoints()
     # Arms share weights. A slice that fits the cache would be served from it for all arms but the
     # first, and so run faster than it does in a model on its own.
-    enough = 1.25 * max(_ASSUMED_CACHE, cpu_cache_bytes()) / max(1, tokens / _TOKENS_PER_READ)
+    cache = max(_ASSUMED_CACHE, cpu_cache_bytes())
+    slice_bytes = _CACHE_MARGIN * cache / max(1, tokens / _TOKENS_PER_READ)
     per_block = size_in_bytes(tensors_of(lists[name])) / count
     weights = (tensor for module in modules.values() for tensor in module.parameters(recurse=False))
     outside = max(size_in_bytes(weights) - per_block * count, 0)
-    stride = math.ceil(enough / max(per_block, 1))
+    stride = math.ceil(slice_bytes / max(per_block, 1))
     ends = range(stride, count + 1, stride)
-    after = [str(n - 1) for n in ends if (count - n) * per_block + outside >= enough]
+    # A cut is made only where the weights after it still fill a slice.
+    after = [str(n - 1) for n in ends if (count - n) * per_block + outside >= slice_bytes]
     for index, block in lists[name].named_children():
-        parts = (f"{index}.{part}" for part in _cuts_within(block, enough))
-        after += (p for p in parts if all(_find(model, name, p) is not None for model in models))
-    return SplitPoints(name, tuple(after))
+        for part in _cuts_within(block, slice_bytes):
+            path = f"{index}.{part}"
+            if all(_find(model, name, path) is not None for model in models):
+                after.append(path)
+    return SplitPoints(blocks=name, after=tuple(after))
 
 
-def _cuts_within(module: nn.Module, enough: float) -> Iterator[str]:
-    """Between its parts, such as attention and MLP, where each is worth a slice of its own."""
+def _cuts_within(module: nn.Module, slice_bytes: float) -> Iterator[str]:
+    """Yields the cuts between a module's parts, such as attention and MLP, that fill a slice."""
     large = {
         name: part
         for name, part in module.named_children()
-        if size_in_bytes(tensors_of(part)) >= enough and not isinstance(part, _COLLECTIONS)
+        if size_in_bytes(tensors_of(part)) >= slice_bytes and not isinstance(part, _COLLECTIONS)
     }
     yield from list(large)[:-1]
     for name, part in large.items():
-        yield from (f"{name}.{inner}" for inner in _cuts_within(part, enough))
+        yield from (f"{name}.{inner}" for inner in _cuts_within(part, slice_bytes))
 
 
 class Slicer:
     """Calls `end_slice` at each cut, at most once a step however often the model runs in it."""
 
     def __init__(self, model: nn.Module, end_slice: Callable[[], None]) -> None:
-        self._model, self._end_slice = model, end_slice
+        self._model = model
+        self._end_slice = end_slice
         self._splits = SplitPoints()
         self._wrapped: list[nn.Module] = []
         self._left = 0
@@ -100,6 +110,7 @@ class Slicer:
         self._left = len(splits.after)
 
     def close(self) -> None:
+        """Gives each wrapped module its own `forward` back."""
         while self._wrapped:
             attributes = vars(self._wrapped.pop())
             attributes["forward"] = attributes["forward"].args[0]

@@ -15,7 +15,7 @@ from adapterbench.worker.workloads.clips import audio_batches
 from adapterbench.worker.workloads.generating import Answered, Generating
 from adapterbench.worker.workloads.prompting import Batch
 
-# Of the encoder's output. Only the planning of slices goes by this.
+# This is the length of the encoder's output. Only the planning of slices goes by this.
 _FRAMES_PER_CLIP = 1500
 
 
@@ -32,7 +32,10 @@ class SpeechToText(Generating):
         return model
 
     def peft_task_type(self, given: str | None) -> None:
-        """PEFT's class for SEQ_2_SEQ_LM passes input_ids, which a speech model does not take."""
+        """Returns None, so that PEFT uses its generic class.
+
+        Its class for SEQ_2_SEQ_LM passes input_ids, which a speech model does not take.
+        """
 
     def encoder(self, model: Any) -> nn.Module:
         encoder: nn.Module = unwrapped(model).get_encoder()
@@ -42,12 +45,16 @@ class SpeechToText(Generating):
         return self.experiment.settings.batch_size * _FRAMES_PER_CLIP
 
     def batches(self, virtual: int, report: Report) -> dict[str, list[Batch]]:
-        settings, base, batches = self.experiment.settings, unwrapped(self.model), []
+        settings = self.experiment.settings
+        base = unwrapped(self.model)
+        batches = []
         clips = audio_batches(self.experiment, self._extractor(), settings.batch_size, base, report)
         for inputs, prompt in clips:
-            inputs["decoder_input_ids"] = start = self._start_tokens(inputs)
-            prompt.prompt_tokens = length = start.shape[1]
-            batches.append(Batch(inputs, prompt, start.numel(), length))
+            start = self._start_tokens(inputs)
+            length = start.shape[1]
+            inputs["decoder_input_ids"] = start
+            prompt.prompt_tokens = length
+            batches.append(Batch(inputs, prompt, tokens=start.numel(), length=length))
         room = getattr(base.config, "max_target_positions", self.context) - length
         if settings.max_new_tokens > room:
             raise self.experiment.error("max_new_tokens", f"the decoder has room for {room}.")
@@ -64,17 +71,24 @@ class SpeechToText(Generating):
             return self.checkpoint.load(AutoFeatureExtractor)
         except InputError:
             # A fine-tuned Whisper is often saved without it, and only its mel bins vary.
-            if (config := unwrapped(self.model).config).model_type != "whisper":
+            config = unwrapped(self.model).config
+            if config.model_type != "whisper":
                 raise
             return WhisperFeatureExtractor(config.num_mel_bins)
 
     def _start_tokens(self, inputs: dict[str, Tensor]) -> Tensor:
-        """They ask for a transcript in the language that the base hears, the same for all arms."""
-        base, wishes, features = unwrapped(self.model), self.wishes, next(iter(inputs.values()))
+        """Returns the decoder's first tokens, which are the same for all arms.
+
+        They ask for a transcript in the language that the base detects.
+        """
+        base = unwrapped(self.model)
+        wishes = self.wishes
+        features = next(iter(inputs.values()))
         tokens = [base.generation_config.decoder_start_token_id]
         if getattr(wishes, "lang_to_id", None) and self.device.has_values:
             language = shared_copy(base).eval().detect_language(features, None, wishes)
             tokens += [language, wishes.task_to_id["transcribe"]]
-        tokens += filter(None, [getattr(wishes, "no_timestamps_token_id", None)])
+        if no_timestamps := getattr(wishes, "no_timestamps_token_id", None):
+            tokens.append(no_timestamps)
         columns = [torch.as_tensor(token, device=base.device) for token in tokens]
         return torch.stack([column.expand(len(features)) for column in columns], dim=1)

@@ -35,6 +35,7 @@ class TextGeneration(AnsweringInText):
     auto_class: Any = AutoModelForCausalLM
 
     def load_config(self) -> Any:
+        """Returns the checkpoint's config, and chooses the class for a vision-language model."""
         config = self.checkpoint.load(AutoConfig)
         if config.is_encoder_decoder and hasattr(config, "num_mel_bins"):
             raise self.checkpoint.wrong_task()
@@ -51,7 +52,10 @@ class TextGeneration(AnsweringInText):
         return config
 
     def _trained_on(self, wrapper: str) -> bool:
-        """Inside a vision-language model, the language model's layers have other names."""
+        """Says whether an adapter was trained on the whole vision-language model, `wrapper`.
+
+        Inside such a model, the language model's layers have other names.
+        """
         adapters = self.experiment.adapters
         names = [key for shapes in self.saved.of_sound(adapters) for key in shapes]
         names += [str(spec.config.get("target_modules")) for spec in adapters]
@@ -61,11 +65,12 @@ class TextGeneration(AnsweringInText):
     def evaluation_inputs(self, requests: Requests) -> list[Tensor]:
         settings = self.experiment.settings
         users_prompts = settings.prompts_file or settings.dataset
-        left = settings.quality_tokens or (
-            QUALITY_TOKENS if users_prompts else QUALITY_TOKENS_BY_DEFAULT
-        )
-        longest, chosen = min(left, LONGEST_INPUT), []
-        for inputs in (request.payload.inputs for request in in_turns(requests)):
+        default = QUALITY_TOKENS if users_prompts else QUALITY_TOKENS_BY_DEFAULT
+        left = settings.quality_tokens or default
+        longest = min(left, LONGEST_INPUT)
+        chosen = []
+        for request in in_turns(requests):
+            inputs = request.payload.inputs
             ids = inputs["input_ids"][0][inputs["attention_mask"][0].bool()][:longest]
             if len(ids) <= left:
                 left -= len(ids)
@@ -94,16 +99,23 @@ class TextGeneration(AnsweringInText):
         rows = [question.prompt + question.answer for question in questions]
         # On the right, padding changes nothing for the tokens before it.
         inputs = self.prompter.padded(rows, "right", self.model.device)
-        arguments, width = methods.call_arguments(model, inputs["input_ids"]), max(map(len, rows))
+        arguments = methods.call_arguments(model, inputs["input_ids"])
+        width = max(map(len, rows))
         # The logits of a long prompt would take gigabytes.
         if "logits_to_keep" in inspect.signature(type(self.model).forward).parameters:
             arguments["logits_to_keep"] = width + 1 - min(len(q.prompt) for q in questions)
+        # Positions count from the end, since the logits may lack their start, or have virtual
+        # tokens before it.
         return [
             logits[len(question.prompt) - 1 - width :][: len(question.answer) + 1]
             for question, logits in zip(questions, model(**inputs, **arguments).logits, strict=True)
         ]
 
     def general_questions(self, text: str) -> list[Question]:
-        start = common_start(*map(self.prompter.encode, "x7"))
-        firsts = ((start + piece[:1], piece[1:]) for piece in self.pieces_of(text))
-        return [Question("", first, first, rest) for first, rest in firsts]
+        # What two unlike texts both start with is the tokenizer's leading special tokens.
+        special = common_start(self.prompter.encode("x"), self.prompter.encode("7"))
+        questions = []
+        for piece in self.pieces_of(text):
+            first = special + piece[:1]
+            questions.append(Question(text="", asked=first, prompt=first, answer=piece[1:]))
+        return questions

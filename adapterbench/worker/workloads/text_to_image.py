@@ -36,8 +36,13 @@ class TextToImage(Workload):
     unit = "images"
     stages: ClassVar = {CALL: ("text_encoding", "denoising", "decoding")}
     task_settings = (
-        *("num_inference_steps", "images_per_prompt", "guidance_scale", "image_size"),
-        *("batch_size", "prompts_file", "dataset"),
+        "num_inference_steps",
+        "images_per_prompt",
+        "guidance_scale",
+        "image_size",
+        "batch_size",
+        "prompts_file",
+        "dataset",
     )
     peft_task_types = (None,)
     output = "latents"
@@ -51,6 +56,7 @@ class TextToImage(Workload):
         self._checkpoint = Checkpoint(experiment)
         self.revision = self._checkpoint.revision
         self._pipeline = pipeline = load_pipeline(self._checkpoint, device)
+        # This is the name under which the pipeline holds its denoiser.
         self._slot = next((n for n in ("unet", "transformer") if getattr(pipeline, n, None)), "")
         takes = inspect.signature(type(pipeline).__call__).parameters
         if not self._slot or not {"prompt", "callback_on_step_end", "height"} <= takes.keys():
@@ -79,24 +85,30 @@ class TextToImage(Workload):
         vars(self._pipeline).update(self._parts_of(model))
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
-        settings, requests = self.experiment.settings, Requests()
+        settings = self.experiment.settings
+        requests = Requests()
         given = {
             "num_inference_steps": settings.num_inference_steps,
             "num_images_per_prompt": settings.images_per_prompt,
             "guidance_scale": settings.guidance_scale,
-            **dict.fromkeys(["height", "width"], settings.image_size),
+            "height": settings.image_size,
+            "width": settings.image_size,
         }
         params = {key: value for key, value in given.items() if value is not None}
         count = settings.batch_size * settings.images_per_prompt
-        load = Load(count, {CALL: count}, params)
+        load = Load(delivers=count, volumes={CALL: count}, params=params)
         for category, prompts in self.experiment.prompts.items():
             if not all(isinstance(prompt, str) for prompt in prompts):
                 raise self.experiment.error("dataset", "it holds conversations. Choose plain text.")
             # The pipeline pads every prompt to one length, so all are of one size.
             requests[category] = [
                 Request(
-                    *(category, index, 1, batch_led_by(prompts, index, settings.batch_size)),
-                    *(Prompt(prompt=str(prompt)), load),
+                    category=category,
+                    index=index,
+                    size=1,
+                    payload=batch_led_by(prompts, index, settings.batch_size),
+                    prompt=Prompt(prompt=str(prompt)),
+                    load=load,
                 )
                 for index, prompt in enumerate(prompts)
             ]
@@ -140,12 +152,14 @@ class TextToImage(Workload):
         return latents.flatten(1)
 
     def _model_of(self, pipeline: Any) -> nn.Module:
+        """Returns a copy of the denoiser, which holds any text encoders that an adapter reaches."""
         model: nn.Module = shared_copy(getattr(pipeline, self._slot))
         for name in self._encoders:
             model.add_module(name, shared_copy(getattr(pipeline, name)))
         return model
 
     def _parts_of(self, model: nn.Module) -> dict[str, nn.Module]:
+        """Returns an arm's denoiser and text encoders, by their names in the pipeline."""
         encoders = {name: getattr(unwrapped(model), name) for name in self._encoders}
         return {self._slot: model, **encoders}
 

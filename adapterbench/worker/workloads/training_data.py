@@ -23,22 +23,35 @@ class Untrainable(InputError):
 
 
 def training_requests(workload: Workload, models: Sequence[nn.Module]) -> Requests:
-    """A request is one optimizer step. Its payload is its batches, and its size their tokens."""
+    """Returns a request for each of a few different optimizer steps.
+
+    A request's payload is the step's batches, and its size is their tokens.
+    """
     settings = workload.experiment.settings
-    each = settings.gradient_accumulation_steps
-    inputs = (_texts if workload.prompter else _media)(workload, models, each * _DIFFERENT_STEPS)
+    per_step = settings.gradient_accumulation_steps
+    make_batches = _texts if workload.prompter else _media
+    inputs = make_batches(workload, models, per_step * _DIFFERENT_STEPS)
     batches = [batch | _labels(workload, batch) for batch in inputs]
-    tokens = each * batches[0]["input_ids"].numel() if workload.prompter else 0
-    steps = (batches[start : start + each] for start in range(0, len(batches), each))
-    return {STEP: [Request(STEP, index, tokens, step) for index, step in enumerate(steps)]}
+    tokens = per_step * batches[0]["input_ids"].numel() if workload.prompter else 0
+    steps = (batches[start : start + per_step] for start in range(0, len(batches), per_step))
+    requests = [
+        Request(category=STEP, index=index, size=tokens, payload=step)
+        for index, step in enumerate(steps)
+    ]
+    return {STEP: requests}
 
 
 def _texts(workload: Workload, models: Sequence[nn.Module], count: int) -> list[Batch]:
-    experiment, prompter = workload.experiment, workload.prompter
-    rows, length = experiment.settings.batch_size, experiment.settings.sequence_length
+    """Returns `count` batches of the data's tokens, end to end and repeated as needed."""
+    experiment = workload.experiment
+    prompter = workload.prompter
+    rows = experiment.settings.batch_size
+    length = experiment.settings.sequence_length
     context = getattr(text_config(workload.model), "max_position_embeddings", None) or 0
-    if context > 0 and length > (room := context - max(map(methods.virtual_tokens, models))):
-        raise experiment.error("sequence_length", f"the model's context has room for {room}.")
+    if context > 0:
+        room = context - max(map(methods.virtual_tokens, models))
+        if length > room:
+            raise experiment.error("sequence_length", f"the model's context has room for {room}.")
     if experiment.examples and isinstance(workload, AnsweringInText) and not prompter.stands_in:
         texts = [q.prompt + q.answer for q in map(workload.question, experiment.examples)]
     else:
@@ -50,14 +63,20 @@ def _texts(workload: Workload, models: Sequence[nn.Module], count: int) -> list[
 
 
 def _media(workload: Workload, models: Sequence[nn.Module], count: int) -> list[Batch]:
+    """Returns `count` batches of the task's images or audio, repeated as needed."""
     requests = in_turns(workload.requests(models, lambda event: None))
     return [requests[number % len(requests)].payload.inputs for number in range(count)]
 
 
 def _labels(workload: Workload, batch: Batch) -> Batch:
-    """A classifier's are made up, since a step costs the same whatever they are."""
-    first, base = next(iter(batch.values())), unwrapped(workload.model)
-    kind, config = type(base).__name__, base.config
+    """Returns the labels for a batch.
+
+    A classifier's are made up, since a step costs the same whatever they are.
+    """
+    first = next(iter(batch.values()))
+    base = unwrapped(workload.model)
+    kind = type(base).__name__
+    config = base.config
     if workload.output == "tokens" or kind.endswith("MaskedLM"):
         return {"labels": first}
     if not kind.endswith("Classification"):
