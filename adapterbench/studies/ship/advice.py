@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from adapterbench.analysis.answers import clearly_better, clearly_lower_loss, examples_in
 from adapterbench.experiment.arms import ADAPTER
+from adapterbench.files import MIB
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.shipping import ShippedForm, Shipping
-from adapterbench.stats.estimate import difference
+from adapterbench.stats.estimate import Estimate, difference
 from adapterbench.stats.samples import BASE
 from adapterbench.views.text import binary, counted, some
 
@@ -23,26 +24,33 @@ def advise(found: Shipping, info: GenerationInfo) -> None:
         what = "which" if choice.fits_only_alone else "the fastest form that"
         clauses = [f"Ship {choice.name}, {what} keeps the adapter's quality{within}"]
         smallest = min(sound, key=lambda form: (form.size_mb, form.name != found.choice))
-        found.smallest, size = smallest.name, binary((smallest.size_mb or 0) * 2**20)
-        which = (
-            "it is also the smallest"
-            if smallest.name == found.choice
-            else f"the smallest is {smallest.name}"
-        )
-        clauses.append(f"{which}, at {size}")
+        found.smallest = smallest.name
+        size_mb = smallest.size_mb or 0
+        size = binary(size_mb * MIB)
+        if smallest.name == found.choice:
+            clauses.append(f"it is also the smallest, at {size}")
+        else:
+            clauses.append(f"the smallest is {smallest.name}, at {size}")
     found.advice = "; ".join([*clauses, *_cautions(found.forms, info), *_gaps(found.forms)]) + "."
 
 
 def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
-    """Times in llama.cpp are set against each other alone, and only noise ranks equal work."""
+    """Returns the form to choose for speed.
+
+    Times in llama.cpp are comparable only with each other, so a GGUF form is chosen only if there
+    is no other. Only noise could rank forms that do equal work, so the least shift decides there.
+    """
     in_torch = [form for form in forms if form.against == BASE]
     timed = [form for form in in_torch if not form.fits_only_alone]
     fastest = min(timed or in_torch or forms, key=lambda form: form.overhead_pct or 0)
     merged = next((form for form in in_torch if form.name == "merged"), None)
-    # A form that rounds or cuts the weights must earn its place.
+    # A form that rounds or cuts the weights is chosen over "merged" only if it is clearly faster.
     if merged and not _is_clearly_faster(info.arms[fastest.name], info.arms[merged.name]):
         return merged
-    if not (in_torch and (counts := info.arms[fastest.name].counts)):
+    if not in_torch:
+        return fastest
+    counts = info.arms[fastest.name].counts
+    if not counts:
         return fastest
     alike = (form for form in in_torch if info.arms[form.name].counts == counts)
     return min(alike, key=lambda form: form.shift or 0)
@@ -51,21 +59,29 @@ def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
 def _is_clearly_faster(fastest: ArmResult, merged: ArmResult) -> bool:
     """Compares their overheads, since they may have run in different groups."""
     if merged.overhead_pct is None:
-        # It could not be timed, and does the work of the base.
+        # The merged form could not be timed. It does the base's work, so the base stands in.
         return fastest.verdict == "faster"
-    arms = fastest, merged
-    one, other = (a.interval_parts and a.interval_parts.around(a.overhead_pct or 0) for a in arms)
-    return bool(one and other and difference(other, one).verdict() == "faster")
+    of_fastest = _overhead_estimate(fastest)
+    of_merged = _overhead_estimate(merged)
+    if of_fastest is None or of_merged is None:
+        return False
+    return difference(of_merged, of_fastest).verdict() == "faster"
+
+
+def _overhead_estimate(arm: ArmResult) -> Estimate | None:
+    return arm.interval_parts.around(arm.overhead_pct or 0) if arm.interval_parts else None
 
 
 def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[str]:
+    """Yields the forms to avoid, worst first, and then what limits the evidence on quality."""
     measured = [form for form in forms if form.size_mb]
     lossy = [form for form in measured if form.keeps_quality is False]
     lossy.sort(key=lambda form: (form.exact_match or 0, -(form.shift or 0)))
     if lossy:
         yield f"avoid {', '.join(form.name for form in lossy)}"
     unsure = [form.name for form in measured if form.keeps_quality is None]
-    adapter, examples = info.arms[ADAPTER].adapter, examples_in(info)
+    adapter = info.arms[ADAPTER].adapter
+    examples = examples_in(info)
     if adapter and adapter.weights == "fresh":
         yield "the adapter is untrained, so only the times and sizes say something"
     elif examples and not (

@@ -32,6 +32,8 @@ class _Reference:
 
 
 def score_alone(experiment: Experiment, to_parent: Report) -> None:
+    """Weighs and scores the form named in the options, and compares it with the adapter."""
+
     def report(event: Event) -> None:
         """Leaves out the logs of the stages, which are those of the main worker."""
         if not isinstance(event, MemoryRead | Staged):
@@ -57,16 +59,20 @@ def _predictions_of_the_adapter(
 ) -> _Reference:
     report(Progress("quality"))
     workload = loaded.workload
-    workload.experiment = base_and_adapter = replace(experiment, study_arms=experiment.arms[:2])
+    base_and_adapter = replace(experiment, study_arms=experiment.arms[:2])
+    workload.experiment = base_and_adapter
     with set_up(base_and_adapter, lambda event: None, loaded=loaded) as bench, untimed():
         adapter = bench.subject.model
         examples = list(workload.evaluation_inputs(with_prompts_to_compare(bench).requests))
         rows = [workload.predict(adapter, example).cpu() for example in examples]
-        return _Reference(examples, rows, measure_rounding(workload, adapter, examples))
+        rounding = measure_rounding(workload, adapter, examples)
+        return _Reference(examples=examples, rows=rows, rounding=rounding)
 
 
 def _compare(bench: Bench, reference: _Reference, report: Report) -> None:
-    [arm], gap = bench.arms, Gap(bench.workload)
+    """Reports how far the form's predictions are from the adapter's."""
+    [arm] = bench.arms
+    gap = Gap(bench.workload)
     with untimed():
         for example, rows in zip(reference.examples, reference.rows, strict=True):
             report(Progress("quality"))

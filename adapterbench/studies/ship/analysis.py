@@ -22,14 +22,17 @@ from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.studies.ship.advice import advise
 from adapterbench.studies.ship.events import GGUF, FitsAlone, Served, Written
 
-# A form may cost this much exact match, and this share of what the adapter did to the loss or to
-# the predictions.
-_MATCH_MARGIN, _SHARE_OF_THE_GAIN = 0.05, 0.1
+# A form may lose this much exact match.
+_MATCH_MARGIN = 0.05
+# A form may undo this share of what the adapter did to the loss or to the predictions.
+_SHARE_OF_THE_GAIN = 0.1
+_MIB_PER_GIB = 1024
 
 
 def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     is_done = result.run_info.status is BenchmarkStatus.SUCCESS
-    result.shipping = found = shipping_of(experiment, measured, result.generation_info, is_done)
+    found = shipping_of(experiment, measured, result.generation_info, is_done)
+    result.shipping = found
     if written := measured.last(Written):
         found.write_error = without_local_paths(written.error, experiment.root)
         if not written.error:
@@ -39,6 +42,7 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
 def shipping_of(
     experiment: Experiment, measured: Measurements, info: GenerationInfo, is_done: bool
 ) -> Shipping:
+    """Returns the figures of every form, with the advice if the run is done."""
     found = Shipping(memory_gib=experiment.options.get("memory"))
     found.forms = [_in_torch(arm.name, measured, info) for arm in experiment.arms[1:]]
     found.forms += (_in_llama_cpp(name, measured, info) for name in experiment.options["gguf"])
@@ -50,29 +54,37 @@ def shipping_of(
             form.keeps_quality = _keeps_quality(form, info)
             needed_mb = _memory_needed(form, measured)
             if needed_mb is not None and found.memory_gib is not None:
-                form.fits = needed_mb <= 1024 * found.memory_gib
+                form.fits = needed_mb <= _MIB_PER_GIB * found.memory_gib
     if is_done:
         advise(found, info)
     return found
 
 
 def _in_torch(name: str, measured: Measurements, info: GenerationInfo) -> ShippedForm:
-    arm, quality = info.arms[name], _quality(info, name)
+    arm = info.arms[name]
+    quality = _quality(info, name)
     if arm.skipped:
         return ShippedForm(name=name, skipped=arm.skipped)
-    shared = ["overhead_pct", "overhead_ci_pct", "total_time", "size_mb"]
-    shared += ["peak_ram_memory_mb", "peak_accelerator_memory_mb"]
+    copied = [
+        "overhead_pct",
+        "overhead_ci_pct",
+        "total_time",
+        "size_mb",
+        "peak_ram_memory_mb",
+        "peak_accelerator_memory_mb",
+    ]
     return ShippedForm(
         name=name,
         against=BASE,
         fits_only_alone=measured.last(FitsAlone, name) is not None,
         shift=_shift(_distance(quality.against_adapter), info),
-        **{key: arm[key] for key in shared},
+        **{key: arm[key] for key in copied},
     )
 
 
 def _in_llama_cpp(name: str, measured: Measurements, info: GenerationInfo) -> ShippedForm:
-    if not (served := _served(name, measured)):
+    served = _served(name, measured)
+    if not served:
         skipped = measured.last(Skipped, name)
         return ShippedForm(name=name, skipped=skipped.skipped if skipped else None)
     form = ShippedForm(
@@ -88,7 +100,8 @@ def _in_llama_cpp(name: str, measured: Measurements, info: GenerationInfo) -> Sh
         form.total_time = significant(fmean(each.total_time for each in times))
         if name != first:
             extra = overhead(overall(generations, name, first))
-            form.overhead_pct, form.overhead_ci_pct = extra.overhead_pct, extra.overhead_ci_pct
+            form.overhead_pct = extra.overhead_pct
+            form.overhead_ci_pct = extra.overhead_ci_pct
             form.against = first
     return form
 
@@ -102,20 +115,29 @@ def _quality(info: GenerationInfo, name: str) -> Quality:
 
 
 def _distance(difference: OutputDifference | None) -> float | None:
-    """A divergence grows with the square of a small change, so that of vectors is squared."""
-    if difference is None or difference.relative_difference is None:
-        return difference.kl_divergence if difference else None
+    """Returns the KL divergence, or for vectors the square of their relative difference.
+
+    It is squared because a divergence also grows with the square of a small change.
+    """
+    if difference is None:
+        return None
+    if difference.relative_difference is None:
+        return difference.kl_divergence
     return difference.relative_difference**2
 
 
 def _shift(distance: float | None, info: GenerationInfo) -> float | None:
+    """Returns a form's distance from the adapter, over the adapter's distance from the base."""
     adapter = _quality(info, ADAPTER)
     moved = None if adapter.unchanged else _distance(adapter)
     return significant(distance / moved) if moved and distance is not None else None
 
 
 def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
-    """None where the evidence is too weak. One measure that it fails by is enough."""
+    """Returns whether the form keeps the adapter's quality, or None if the evidence is too weak.
+
+    Failing by one measure is enough to lose it.
+    """
     verdicts = _by_exact_match(form, info) + _by_what_training_gained(form, info)
     difference = _quality(info, form.name).against_adapter
     is_not_finite = difference is not None and not difference.is_finite
@@ -127,18 +149,31 @@ def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
 
 
 def _by_exact_match(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
-    if not (change := change_in_matches(info, form.name, info, ADAPTER)):
+    """Returns a list of one verdict, or an empty list if the adapter has no exact match."""
+    change = change_in_matches(info, form.name, info, ADAPTER)
+    if not change:
         return [None] if scores(info, ADAPTER).exact_match is not None else []
-    return [False if change.is_below(0) else change.is_above(-_MATCH_MARGIN) or None]
+    if change.is_below(0):
+        return [False]
+    if change.is_above(-_MATCH_MARGIN):
+        return [True]
+    return [None]
 
 
 def _by_what_training_gained(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
-    """An exact match that was low to begin with cannot show that the training is gone."""
+    """Returns a list of one verdict, by the loss or the shift, or an empty list if none is needed.
+
+    An exact match that was low to begin with cannot show that the training is gone.
+    """
     gain = change_in_loss(info, BASE, info, ADAPTER)
     rise = change_in_loss(info, form.name, info, ADAPTER)
     if gain and rise and gain.is_above(NEGLIGIBLE):
         margin = _SHARE_OF_THE_GAIN * gain.value
-        return [False if rise.is_above(margin) else rise.is_below(margin) or None]
+        if rise.is_above(margin):
+            return [False]
+        if rise.is_below(margin):
+            return [True]
+        return [None]
     matches = change_in_matches(info, ADAPTER, info, BASE)
     if form.name == ADAPTER or (matches and matches.is_above(2 * _MATCH_MARGIN)):
         return []
@@ -157,7 +192,7 @@ def _by_shift(form: ShippedForm, info: GenerationInfo) -> bool | None:
 
 
 def _memory_needed(form: ShippedForm, measured: Measurements) -> float | None:
-    """Returns the MiB that it needs on its card, or without one in RAM."""
+    """Returns the MiB that the form needs on its card, or in RAM if it runs without one."""
     if served := _served(form.name, measured):
         return served.on_card_mb if served.on_gpu else served.peak_ram_mb
     if tensors := form.peak_accelerator_memory_mb:

@@ -25,7 +25,8 @@ def card(
     form: ShippedForm,
     saved: Saved | None,
 ) -> str:
-    hardware, quality = measured.hardware, info.quality or {}
+    hardware = measured.hardware
+    quality = info.quality or {}
     machine = hardware.cpu_model if hardware.device == "cpu" else hardware.accelerator_type
     facts = [
         f"The adapter's quality: {KEEPS[form.keeps_quality]}",
@@ -49,6 +50,7 @@ def card(
 
 
 def _loading(saved: Saved | None) -> Iterator[str]:
+    """Yields the lines of code that load the form. `saved` is None for a GGUF form."""
     if saved is None:
         yield f"llama-server --model {GGUF_FILE}"
         return

@@ -10,27 +10,36 @@ from adapterbench.stats.samples import BASE
 from adapterbench.views.document import Figure
 from adapterbench.views.report.drawing import HEIGHT, WIDTH, colour, start, svg
 
+# Each measure has a title, and a direction that is better. The first that any form has is drawn.
 _QUALITY = {
     "exact_match": ("Exact match", "Higher"),
     "answer_loss": ("Answer loss", "Lower"),
     "shift": ("Shift of the predictions", "Lower"),
 }
 _COSTS = {"total_time": ("time", "Seconds for a request"), "size_mb": ("size", "Size, MiB")}
-# More forms than colours, so shapes tell them apart too.
+# There are more forms than colours, so shapes tell them apart too.
 _SHAPES = ["circle", "square", "diamond", "triangle-up", "cross"]
 
 
 def charts(result: Result) -> Iterator[Figure]:
     forms = (result.shipping or Shipping()).forms
-    if not (quality := next((k for k in _QUALITY if any(f[k] is not None for f in forms)), None)):
+    measures = [key for key in _QUALITY if any(form[key] is not None for form in forms)]
+    if not measures:
         return
+    quality = measures[0]
     title, better = _QUALITY[quality]
-    for cost, (noun, across) in _COSTS.items():
+    for cost, (noun, x_title) in _COSTS.items():
+        # Times in llama.cpp are not comparable with those in PyTorch, but sizes are.
+        comparable = [form for form in forms if cost == "size_mb" or form.against == BASE]
         rows = [
-            {"series": f.name, "x": f[cost], "y": f[quality]}
-            | {"about": f"{f.name}: {title} {f[quality]:.3g}; {across} {f[cost]:,.4g}"}
-            for f in forms
-            if f[cost] and f[quality] is not None and (cost == "size_mb" or f.against == BASE)
+            {
+                "series": form.name,
+                "x": form[cost],
+                "y": form[quality],
+                "about": f"{form.name}: {title} {form[quality]:.3g}; {x_title} {form[cost]:,.4g}",
+            }
+            for form in comparable
+            if form[cost] and form[quality] is not None
         ]
         if not rows:
             continue
@@ -43,7 +52,7 @@ def charts(result: Result) -> Iterator[Figure]:
             start()
             .mark_point(filled=True, size=90, opacity=0.85)
             .encode(
-                x=alt.X("x:Q", title=across, scale=alt.Scale(zero=True)),
+                x=alt.X("x:Q", title=x_title, scale=alt.Scale(zero=True)),
                 y=alt.Y("y:Q", title=title, scale=alt.Scale(zero=True)),
                 color=colour("series", names).legend(legend),
                 shape=alt.Shape("series:N", scale=shapes, legend=legend),

@@ -41,11 +41,10 @@ def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | 
             _score_alone(experiment, name, relay, verbose)
         if experiment.options.get("write"):
             try:
-                report(Written(_write(experiment, measured, report, verbose)))
+                report(Written(error=_write(experiment, measured, report, verbose)))
             except OSError as error:
-                report(
-                    Written(f"{error.filename or experiment.options['write']}: {error.strerror}.")
-                )
+                path = error.filename or experiment.options["write"]
+                report(Written(error=f"{path}: {error.strerror}."))
     return None
 
 
@@ -62,11 +61,16 @@ def _score_alone(experiment: Experiment, name: str, report: Report, verbose: boo
 def _write(
     experiment: Experiment, measured: Measurements, report: Report, verbose: bool
 ) -> str | None:
-    """Returns why not. The folder gets its name only once its files have been checked."""
-    info, target = generation_info(experiment, measured), experiment.options["write"]
+    """Writes the chosen form. Returns the reason if it cannot, and otherwise None.
+
+    The folder gets its name only once its files have been checked.
+    """
+    info = generation_info(experiment, measured)
+    target = experiment.options["write"]
     found = shipping_of(experiment, measured, info, is_done=True)
     name = experiment.options["form"] or found.choice
-    if not (form := next((each for each in found.forms if each.name == name), None)):
+    form = next((each for each in found.forms if each.name == name), None)
+    if not form:
         return "no form was chosen. Name one with --form."
     if form.skipped:
         return f"there is no {form.name}: {form.skipped.rstrip('.')}."
@@ -79,8 +83,9 @@ def _write(
 
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as beside:
-        (draft := Path(beside, "draft")).mkdir()
-        correct = info.matches and info.matches.correct.get(form.name)
+        draft = Path(beside, "draft")
+        draft.mkdir()
+        correct = info.matches.correct.get(form.name) if info.matches else None
         options = {**experiment.options, "form": form.name, "draft": draft, "correct": correct}
         job = "gguf:write" if form.name in GGUF_FORMS else "saving:save"
         order = replace(experiment, options=options)
@@ -88,7 +93,7 @@ def _write(
         saved = next((event for event in events if isinstance(event, Saved)), None)
         if saved and not failure:
             report(Progress("reloading"))
-            reload = Reload(draft, saved, order.trust_remote_code)
+            reload = Reload(folder=draft, saved=saved, trust_remote_code=order.trust_remote_code)
             timeout = order.settings.timeout_s
             failure = supervise(f"{__package__}.reloading:check", reload, relay, verbose, timeout)
         if failure:

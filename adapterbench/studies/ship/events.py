@@ -7,7 +7,7 @@ from typing import Any
 from adapterbench.schema.messages import ArmFact, Message
 
 GGUF = "llama.cpp"
-"""The purpose of the samples that are taken there."""
+"""The purpose that marks the `Timed` events from llama.cpp."""
 GGUF_FORMS = {"gguf-q8_0": "q8_0", "gguf-q4_k_m": "q4_k_m"}
 GGUF_FILE = "model.gguf"
 
@@ -20,9 +20,9 @@ class Served(Message):
     peak_ram_mb: float
     on_gpu: bool
     on_card_mb: float | None
-    """What the card had less free while the server ran, its CUDA context included."""
+    """How far the card's free memory fell while the server ran, its CUDA context included."""
     divergence: float | None
-    """KL, from the adapter's predictions."""
+    """The KL divergence of its predictions from the adapter's."""
 
 
 class FitsAlone(ArmFact):
@@ -32,6 +32,8 @@ class FitsAlone(ArmFact):
 
 
 class Written(Message):
+    """The attempt to write the form has ended, with an error if it failed."""
+
     error: str | None = None
 
 
@@ -46,11 +48,13 @@ class Saved(Message):
     device: str
     use_kernels: bool
     checks: bytes
-    """Pickled, since they hold tensors, and the parent has no torch."""
+    """The `Checks`, pickled, since they hold tensors and the parent has no torch."""
 
 
 @dataclass(frozen=True)
 class Reload:
+    """The order for the process that loads the written form again."""
+
     folder: Path
     saved: Saved
     trust_remote_code: bool

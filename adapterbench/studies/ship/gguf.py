@@ -40,17 +40,22 @@ from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request, Turns, smallest
 from adapterbench.worker.workloads.text_generation import TextGeneration
 
-_PLACES, _LIKELIEST = 24, 40
+# A form's predictions are compared with the adapter's at this many positions in the prompts, and
+# on this many of the likeliest tokens at each.
+_POSITIONS = 24
+_TOP_TOKENS = 40
+# This keeps the divergence finite where the server leaves no probability for a token.
+_MIN_PROBABILITY = 1e-7
 
 
 class _Prediction(NamedTuple):
     prompt: list[int]
     probabilities: torch.Tensor
-    """For each token, that it comes next."""
+    """For each token of the vocabulary, the probability that it comes next."""
 
 
 def measure_gguf_forms(bench: Bench, report: Report) -> None:
-    """Converts, scores and times them. Whatever goes wrong here costs only these forms.
+    """Converts, scores and times the GGUF forms. Whatever goes wrong here costs only these forms.
 
     The bench holds the adapter alone, and is used up: its weights are merged, and then freed.
     """
@@ -95,8 +100,12 @@ def measure_gguf_forms(bench: Bench, report: Report) -> None:
 
 
 def write(experiment: Experiment, report: Report) -> None:
-    """A worker's job. The file is the one that was measured, and a fresh server checks it."""
-    workload, options = TextGeneration(experiment, Meta()), experiment.options
+    """Copies the measured file to the draft folder, and checks it in a fresh server.
+
+    This is a worker's job.
+    """
+    workload = TextGeneration(experiment, Meta())
+    options = experiment.options
     report(Progress("writing"))
     file = shutil.copyfile(
         options["scratch"] / f"{options['form']}.gguf", options["draft"] / GGUF_FILE
@@ -118,20 +127,25 @@ def write(experiment: Experiment, report: Report) -> None:
 
 @contextmanager
 def _skipping(names: Iterable[str], report: Report) -> Iterator[None]:
+    """Reports these forms as skipped if the block raises, and swallows the error."""
     try:
         yield
     except Exception as error:
         if is_out_of_memory(error):
             why = "it does not fit in memory"
+        elif isinstance(error, OSError | ServerError):
+            why = first_line(error)
         else:
-            why = first_line(error) if isinstance(error, OSError | ServerError) else why_not(error)
+            why = why_not(error)
         for name in names:
             report(Skipped(name, why))
 
 
 def _converted(bench: Bench, program: str, report: Report) -> dict[str, Path]:
+    """Merges the adapter, and returns the GGUF file of each form that could be written."""
     workload: Any = bench.workload
-    config, scratch, files = workload.model.config, bench.experiment.options["scratch"], {}
+    config = workload.model.config
+    scratch = bench.experiment.options["scratch"]
     if problem := gguf_files.why_not_converted(config):
         raise Unavailable(f"the base {problem}")
     if getattr(config, "sliding_window", None):
@@ -139,29 +153,32 @@ def _converted(bench: Bench, program: str, report: Report) -> dict[str, Path]:
     assert bench.subject.adapted
     model = merged_unquantized(bench.subject.adapted, workload)
     tokenizer = workload.prompter.tokenizer
+    files = {}
     for name, kind in GGUF_FORMS.items():
         with _skipping([name], report):
             file = scratch / f"{name}.gguf"
             if kind == "q8_0":
                 gguf_files.write_model(file, model, kind, tokenizer)
             else:
-                gguf_files.write_model(whole := scratch / "f16.gguf", model, "f16", tokenizer)
-                _quantize(program, whole, file, kind)
-                whole.unlink()
+                unquantized = scratch / "f16.gguf"
+                gguf_files.write_model(unquantized, model, "f16", tokenizer)
+                _quantize(program, unquantized, file, kind)
+                unquantized.unlink()
             files[name] = file
     return files
 
 
 def _quantize(server: str, source: Path, target: Path, kind: str) -> None:
     beside = shutil.which("llama-quantize", path=Path(server).resolve().parent)
-    if not (program := beside or shutil.which("llama-quantize")):
+    program = beside or shutil.which("llama-quantize")
+    if not program:
         raise Unavailable("it needs llama-quantize, beside llama-server or on PATH")
     done = subprocess.run(
         [program, source, target, kind], capture_output=True, text=True, errors="replace"
     )
     if done.returncode:
-        said = [line for line in done.stderr.splitlines() if "failed" in line]
-        raise Unavailable(said[0] if said else f"llama-quantize ended with {done.returncode}")
+        errors = [line for line in done.stderr.splitlines() if "failed" in line]
+        raise Unavailable(errors[0] if errors else f"llama-quantize ended with {done.returncode}")
 
 
 def _free_the_weights(bench: Bench) -> None:
@@ -193,10 +210,14 @@ def _ask_for_answers(bench: Bench, name: str, server: LlamaServer, report: Repor
 
 
 def _predictions_of_the_adapter(bench: Bench) -> list[_Prediction]:
-    inputs, found = bench.workload.evaluation_inputs(bench.requests)[:_PLACES], []
+    """Returns the adapter's next-token probabilities at evenly spaced positions in the prompts."""
+    inputs = bench.workload.evaluation_inputs(bench.requests)[:_POSITIONS]
+    found = []
     for ids in inputs:
         logits = bench.workload.predict(bench.subject.model, ids)
-        for length in torch.linspace(len(ids), 1, _PLACES // len(inputs) + 1)[:-1].int().tolist():
+        per_prompt = _POSITIONS // len(inputs)
+        lengths = torch.linspace(len(ids), 1, per_prompt + 1)[:-1].int().tolist()
+        for length in lengths:
             probabilities = logits[length - 1].cpu().double().softmax(-1)
             found.append(_Prediction(ids[:length].tolist(), probabilities))
     return found
@@ -204,30 +225,45 @@ def _predictions_of_the_adapter(bench: Bench) -> list[_Prediction]:
 
 def _divergence(predictions: Sequence[_Prediction], server: LlamaServer) -> float | None:
     """Returns the mean KL divergence. The tokens that a server does not list count as one."""
-    found = []
+    divergences = []
     for prompt, probabilities in predictions:
-        theirs = server.log_probabilities(None, prompt, _LIKELIEST)
-        ours = probabilities[list(theirs)].tolist()
-        shares = list(map(math.exp, theirs.values()))
-        pairs = zip([*ours, 1 - sum(ours)], [*shares, 1 - sum(shares)], strict=True)
-        found.append(sum(p * math.log(p / max(q, 1e-7)) for p, q in pairs if p > 0))
-    return max(fmean(found), 0) if found and math.isfinite(sum(found)) else None
+        listed = server.log_probabilities(None, prompt, _TOP_TOKENS)
+        of_adapter = probabilities[list(listed)].tolist()
+        of_server = list(map(math.exp, listed.values()))
+        pairs = zip(
+            [*of_adapter, 1 - sum(of_adapter)], [*of_server, 1 - sum(of_server)], strict=True
+        )
+        terms = (p * math.log(p / max(q, _MIN_PROBABILITY)) for p, q in pairs if p > 0)
+        divergences.append(sum(terms))
+    if not divergences or not math.isfinite(sum(divergences)):
+        return None
+    return max(fmean(divergences), 0)
 
 
 def _time(
     bench: Bench, servers: Mapping[str, LlamaServer], device: ServerDevice, report: Report
 ) -> None:
-    experiment, first = bench.experiment, next(iter(servers.values()))
-    room = first.properties["default_generation_settings"]["n_ctx"]
-    requests = as_tokens(experiment, bench.workload.prompter, room, lambda event: None)
+    experiment = bench.experiment
+    first = next(iter(servers.values()))
+    context = first.properties["default_generation_settings"]["n_ctx"]
+    requests = as_tokens(experiment, bench.workload.prompter, context, lambda event: None)
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
-        return {name: servers[name].start(None, request.payload, 0) for name in names}
+        return {
+            name: servers[name].start(adapter=None, completion=request.payload, slot=0)
+            for name in names
+        }
 
     scheduler = Scheduler("step" if first.takes_turns else "run", shortest_turn=SHORTEST_TURN_S)
     arms = [ArmSpec(name) for name in servers]
     lineup = Lineup(
-        experiment, arms, start, scheduler, device, times_each_step=False, digest=lambda *_: {}
+        experiment=experiment,
+        arms=arms,
+        start=start,
+        scheduler=scheduler,
+        device=device,
+        times_each_step=False,
+        digest=lambda *_: {},
     )
     lineup.run(smallest(requests))
     time_arms(lineup, requests, StoppingRule.of(experiment, len(arms)), report, GGUF)

@@ -21,30 +21,38 @@ from adapterbench.worker.hub_kernels import (
 from adapterbench.worker.marking import Question
 from adapterbench.worker.process import is_worker
 
-_LEAST_ROUNDING, _EPSILONS = 1e-3, 8
+# A reloaded output may differ by this many epsilons of its dtype, and always by the minimum.
+_TOLERANCE_IN_EPSILONS = 8
+_MIN_TOLERANCE = 1e-3
 
 
 @dataclass(frozen=True)
 class Checks:
+    """What the reloaded form must reproduce."""
+
     probes: Sequence[tuple[dict[str, Tensor], Tensor]]
     """Inputs, each with what the form gave for it before it was saved."""
     rounding: float
+    """The epsilon of the coarsest dtype that the form computes in."""
     questions: Sequence[Question]
     correct: Sequence[int]
+    """For each question, whether the form answered it correctly when it was measured."""
 
 
 @torch.no_grad()
 def check(order: Reload, report: Report) -> None:
+    """Loads the written form, and raises `InputError` if it does not give what it gave before."""
     checks: Checks = pickle.loads(order.saved.checks)
     if is_worker() and not order.saved.use_kernels:
         refuse_hub_kernels_in_bitsandbytes()
     with hub_kernels_in_transformers(order.saved.use_kernels):
         model = _load(order)
-    allowed = max(_LEAST_ROUNDING, _EPSILONS * checks.rounding)
+    tolerance = max(_MIN_TOLERANCE, _TOLERANCE_IN_EPSILONS * checks.rounding)
     for inputs, before in checks.probes:
-        apart = float((last_output(model, inputs) - before).norm() / before.norm())
-        if not apart <= allowed:
-            raise InputError(f"loaded again, the files give an output that differs by {apart:.1%}.")
+        gap = float((last_output(model, inputs) - before).norm() / before.norm())
+        # The test is negated so that NaN fails it too.
+        if not gap <= tolerance:
+            raise InputError(f"loaded again, the files give an output that differs by {gap:.1%}.")
     if checks.questions:
         report(Progress("reloading"))
         tokenizer = transformers.AutoTokenizer.from_pretrained(order.folder)
@@ -53,13 +61,17 @@ def check(order: Reload, report: Report) -> None:
 
 
 def require_measured_answers(correct: Sequence[int], measured: Sequence[int]) -> None:
-    """Another size of batch rounds in another way, which may tip one near tie."""
-    if (differing := sum(a != b for a, b in zip(correct, measured, strict=True))) > 1:
+    """Checks that at most one answer is marked differently than when it was measured.
+
+    One may differ because another batch size rounds differently, which can tip a near tie.
+    """
+    differing = sum(now != before for now, before in zip(correct, measured, strict=True))
+    if differing > 1:
         raise InputError(f"loaded again, the files answer {differing} of {len(correct)} otherwise.")
 
 
 def last_output(model: Any, inputs: dict[str, Tensor]) -> Tensor:
-    """The logits or the vector at the last place of the first row."""
+    """Returns the logits or the vector at the last position of the first row."""
     if model.config.is_encoder_decoder and model.can_generate():
         inputs = inputs | {"decoder_input_ids": inputs["input_ids"][:, :1]}
     output = model(**inputs)[0][0]
@@ -68,7 +80,8 @@ def last_output(model: Any, inputs: dict[str, Tensor]) -> Tensor:
 
 
 def _load(order: Reload) -> Any:
-    saved, auto_class = order.saved, getattr(transformers, order.saved.auto_class)
+    saved = order.saved
+    auto_class = getattr(transformers, saved.auto_class)
     options = {"device_map": saved.device, "trust_remote_code": order.trust_remote_code}
     if saved.base is None:
         return auto_class.from_pretrained(order.folder, **options).eval()
@@ -91,6 +104,7 @@ def _is_right(model: Any, tokenizer: Any, question: Question) -> bool:
     if not model.can_generate():
         return [int(model(**inputs).logits.argmax())] == question.answer
     greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
-    made = model.generate(**inputs, **greedy, max_new_tokens=question.new_tokens)[0]
+    generated = model.generate(**inputs, **greedy, max_new_tokens=question.new_tokens)[0]
+    # The answer follows the decoder's start token, or else the prompt.
     start = 1 if model.config.is_encoder_decoder else len(question.asked)
-    return question.is_right(tokenizer.decode(made[start:]))
+    return question.is_right(tokenizer.decode(generated[start:]))

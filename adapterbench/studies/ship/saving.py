@@ -20,16 +20,20 @@ from adapterbench.worker.passes.gaps import rounding_of
 from adapterbench.worker.tensors import unwrapped
 from adapterbench.worker.timing.turns import in_turns
 
-_PROBES, _QUESTIONS = 4, 24
+# The written files are checked on this many inputs, and on this many questions.
+_PROBES = 4
+_QUESTIONS = 24
 
 
 def save(experiment: Experiment, report: Report) -> None:
+    """Saves the form in the draft folder, and reports how to load and check it."""
     options = experiment.options
     [spec] = (arm for arm in experiment.arms if arm.name == options["form"])
     with set_up(experiment, report, only=replace(spec, optional=False, compiled=False)) as bench:
         workload: Any = bench.workload
-        [arm], draft = bench.arms, options["draft"]
-        # First, since bitsandbytes may repack the weights of a model that it runs.
+        [arm] = bench.arms
+        draft = options["draft"]
+        # Saving comes first, since bitsandbytes may repack the weights of a model that it runs.
         _save_weights(arm.copy(), workload, draft)
         workload.save_reader(draft)
         probes = [request.payload.inputs for request in in_turns(bench.requests)[:_PROBES]]
@@ -44,7 +48,8 @@ def save(experiment: Experiment, report: Report) -> None:
             questions=questions[:_QUESTIONS],
             correct=(options["correct"] or [])[:_QUESTIONS],
         )
-        is_adapter, model = hasattr(arm.model, "peft_config"), unwrapped(arm.model)
+        is_adapter = hasattr(arm.model, "peft_config")
+        model = unwrapped(arm.model)
         was_resized = is_adapter and workload.has_vocabulary and _is_resized(workload, model)
         report(
             Saved(
@@ -64,12 +69,13 @@ def _save_weights(arm: Arm, workload: Any, folder: Path) -> None:
     assert adapter
     if not hasattr(model, "peft_config"):
         if model.can_generate():
-            # The timing had put the checkpoint's own aside.
+            # The workload replaced the checkpoint's own generation config for the timing.
             model.generation_config = workload.wishes
         model.save_pretrained(folder)
         return
     config = model.active_peft_config
-    config.base_model_name_or_path, config.revision = workload.experiment.model, workload.revision
+    config.base_model_name_or_path = workload.experiment.model
+    config.revision = workload.revision
     if adapter.weights and arm.spec.transform in (None, "on_4bit"):
         config.save_pretrained(folder)
         shutil.copyfile(adapter.weights, folder / adapter.weights.name)
@@ -78,22 +84,23 @@ def _save_weights(arm: Arm, workload: Any, folder: Path) -> None:
 
 
 def _is_resized(workload: Any, model: Any) -> bool:
+    """Returns whether the model's vocabulary has another size than the published base's."""
     published = model_config(workload.experiment.model, workload.revision)
     size = published.get("text_config", published).get("vocab_size")
     return size not in (None, len(model.get_input_embeddings().weight))
 
 
 def _base_arguments(workload: Any, model: Any) -> dict[str, Any]:
-    """As plain values, which the card can show."""
-    packing = getattr(model.config, "quantization_config", None)
+    """Returns the arguments that load the base, as plain values that the card can show."""
+    quantization = getattr(model.config, "quantization_config", None)
     published = model_config(workload.experiment.model, workload.revision)
     arguments = {
         "pretrained_model_name_or_path": workload.experiment.model,
         "revision": workload.revision,
         "dtype": str(model.dtype).removeprefix("torch."),
     }
-    if packing and not published.get("quantization_config"):
-        described = json.loads(packing.to_json_string(use_diff=False))
+    if quantization and not published.get("quantization_config"):
+        described = json.loads(quantization.to_json_string(use_diff=False))
         given = {key: value for key, value in described.items() if value and key[0] != "_"}
         arguments["quantization_config"] = given
     if workload.output == "labels":

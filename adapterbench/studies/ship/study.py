@@ -27,7 +27,8 @@ from adapterbench.studies.ship.view import conclusion, describe
 from adapterbench.views.studies import StudyView
 
 _TASKS = ("text-generation", "seq2seq", "forward")
-# For every three forms. They differ by far more than an adapter does from its base.
+# This is the time budget for every three forms. It can be short, since forms differ by far more
+# than an adapter does from its base.
 _BUDGET_S = 6.0
 
 
@@ -57,8 +58,9 @@ def plan(
         raise InputError(f"--memory {memory:g}: give the GiB that a form may take, such as 24.")
     if form and not write:
         raise InputError(f"--form {form}: names the form to write. Add --write FOLDER.")
-    target = write and Path(os.path.realpath(write.expanduser()))
-    if target:
+    target = None
+    if write:
+        target = Path(os.path.realpath(write.expanduser()))
         _require_free(target, str(write))
     experiment = of_experiment(load_one(path, overrides, trust_remote_code))
     if write and experiment.settings.untrained:
@@ -72,6 +74,7 @@ def plan(
 
 
 def of_experiment(given: Experiment) -> Experiment:
+    """Returns the experiment with the base, the adapter and the adapter's forms as its arms."""
     if given.engine.served:
         raise given.error("engine", 'ship needs "transformers", and starts llama.cpp itself.')
     if given.settings.task not in _TASKS:
@@ -85,6 +88,7 @@ def of_experiment(given: Experiment) -> Experiment:
 
 
 def _forms(experiment: Experiment) -> list[ArmSpec]:
+    """Returns the forms that run in PyTorch and apply to this adapter and base."""
     settings, adapter = experiment.settings, experiment.adapter
     assert adapter
     published = model_config(experiment.model, settings.revision).get("quantization_config") or {}
@@ -108,7 +112,8 @@ def _forms(experiment: Experiment) -> list[ArmSpec]:
 
 
 def _require_free(target: Path, given: str) -> None:
-    if target.exists() and not (target.is_dir() and not any(target.iterdir())):
+    """Checks that the target is new or an empty folder, in a place that can be written to."""
+    if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--write {given}: is there already, and is not empty. Name a new folder.")
     above = next(folder for folder in target.parents if folder.exists())
     if not (above.is_dir() and os.access(above, os.W_OK)):
@@ -117,7 +122,10 @@ def _require_free(target: Path, given: str) -> None:
 
 def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
     found = section_document("shipping", outcome)
-    return found | {"written": found["written"] and str(experiment.options["write"])}
+    if found["written"]:
+        # The saved result hides local paths, but `--json` prints the real one.
+        found["written"] = str(experiment.options["write"])
+    return found
 
 
 def _passed(result: Result) -> bool:
@@ -125,16 +133,21 @@ def _passed(result: Result) -> bool:
 
 
 STUDY = Study(
-    plan,
-    analyse,
-    StudyView("How to ship {}", describe, f"{__package__}.charts:charts", conclusion),
-    {
+    plan=plan,
+    analyse=analyse,
+    view=StudyView(
+        title="How to ship {}",
+        describe=describe,
+        charts=f"{__package__}.charts:charts",
+        conclusion=conclusion,
+    ),
+    stages={
         "gguf": "converting the merged model for llama.cpp",
         "llama.cpp": "timing in llama.cpp",
         "writing": "writing the form",
         "reloading": "loading the written files in a fresh process",
     },
-    of_experiment,
+    of_experiment=of_experiment,
     document=_document,
     passed=_passed,
     conduct=conduct,

@@ -21,7 +21,8 @@ def conclusion(result: Result) -> str | None:
 
 
 def describe(result: Result) -> list[Block]:
-    found, info = result.shipping or Shipping(), result.generation_info
+    found = result.shipping or Shipping()
+    info = result.generation_info
     measured = [form for form in found.forms if form.size_mb]
     in_torch = [form for form in measured if form.against == BASE]
     blocks: list[Block] = [
