@@ -23,15 +23,15 @@ from adapterbench.studies.compare.advice import advise
 
 
 def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
-    info, threshold = result.generation_info, experiment.options["threshold"]
+    info = result.generation_info
+    threshold = experiment.options["threshold"]
     candidates = [
         _against_the_base(arm, without_local_paths(source, experiment.root), info)
         for arm, source in zip(experiment.arms[1:], experiment.options["sources"], strict=True)
     ]
     reference = next((candidate.name for candidate in candidates if not candidate.error), None)
-    result.comparison = found = Comparison(
-        reference=reference, threshold=threshold, candidates=candidates
-    )
+    found = Comparison(reference=reference, threshold=threshold, candidates=candidates)
+    result.comparison = found
     generations = measured.generations
     if experiment.trains:
         result.training = training_figures(experiment, measured)
@@ -41,21 +41,30 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
     estimate = cache(partial(overall, generations))
 
     def equal_work(arm: str, other: str) -> bool:
-        """As checkpoints of one run do. Only noise could rank them."""
+        """Returns whether two arms do the same work, as checkpoints of one training run do.
+
+        Only noise could rank such arms.
+        """
         counts = info.arms[arm].counts
         return bool(counts) and counts == info.arms[other].counts
 
     def change(arm: str, other: str) -> Judgement:
-        """The advice may rest on any pair, so these intervals hold for all pairs together."""
+        """Judges the time of one arm against that of another.
+
+        The advice may rest on any pair, so these intervals hold for all pairs together.
+        """
         judged = judge(estimate(arm, other), among=math.comb(len(timed), 2))
         return judged._replace(verdict="same") if equal_work(arm, other) else judged
 
     for candidate in timed:
-        name, judged = candidate.name, Judgement(0, (0, 0), "same", regression=False)
-        if name != reference:
-            judged = judge(estimate(name, reference), len(timed) - 1, threshold)
+        name = candidate.name
+        if name == reference:
+            judged = Judgement(change=0, interval=(0, 0), verdict="same", regression=False)
+        else:
+            judged = judge(estimate(name, reference), among=len(timed) - 1, threshold=threshold)
             candidate.change_parts = IntervalParts.of(estimate(name, reference))
-        candidate.change_pct, candidate.change_ci_pct = judged.change, judged.interval
+        candidate.change_pct = judged.change
+        candidate.change_ci_pct = judged.interval
         for key, value in scores(info, name, reference):
             setattr(candidate, key, value)
         if result.run_info.status is BenchmarkStatus.SUCCESS:
@@ -77,12 +86,14 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
 def _failings(
     candidate: Candidate, experiment: Experiment, info: GenerationInfo, reference: str
 ) -> Iterator[str]:
+    """Yields each reason, other than its time, why the candidate is a regression."""
     limits: Limits = experiment.options["limits"]
     yield from limits.broken_by(candidate)
     yield from (f"it has no {key} to hold to the limit" for key in limits.unmeasured(candidate))
     if experiment.options["threshold"] is not None:
-        pair = info, candidate.name, info, reference
-        yield from worse_answers(change_in_loss(*pair), change_in_matches(*pair))
+        loss = change_in_loss(info, candidate.name, info, reference)
+        matches = change_in_matches(info, candidate.name, info, reference)
+        yield from worse_answers(loss, matches)
         if candidate.answer_loss is None and scores(info, reference).answer_loss is not None:
             yield "its answer loss is not finite"
 

@@ -24,9 +24,9 @@ def charts(result: Result) -> Iterator[Figure]:
         for c in timed
         if c.answer_loss is not None
     ]
-    base = (result.generation_info.quality or {}).get(BASE, Quality()).answer_loss
-    if losses and base is not None:
-        chart = loss_chart([*losses, loss_row(BASE, 0.0, None, base)])
+    base_loss = (result.generation_info.quality or {}).get(BASE, Quality()).answer_loss
+    if losses and base_loss is not None:
+        chart = loss_chart([*losses, loss_row(BASE, 0.0, None, base_loss)])
         yield "Answer loss against overhead", LOSS_CAPTION, chart
     rows = [
         interval_row(c.name, "overhead", c.overhead_pct or 0.0, c.overhead_ci_pct) for c in timed

@@ -16,12 +16,14 @@ _NAME_FILES = ("model_id", "gguf_model", "prompts_file", "dataset", *MEDIA)
 
 
 def require_equal_work(first: Experiment, other: Experiment) -> None:
+    """Raises `InputError` for the first setting by which two candidates do different work."""
     for key in _differing(first, other):
         problem = "have different bases" if key in ("model_id", "revision") else "do different work"
         values = [show(_value(side, key), 120) for side in (first, other)]
-        how = f"{key} is {values[0]} for the one and {values[1]} for the other"
         if values[0] == values[1]:
             how = f"{key} names files that differ"
+        else:
+            how = f"{key} is {values[0]} for the one and {values[1]} for the other"
         raise InputError(
             f"{first.name} and {other.name} {problem}: {how}. Compare them apart, or give all "
             f"one value with --set {key}=..."
@@ -29,9 +31,15 @@ def require_equal_work(first: Experiment, other: Experiment) -> None:
 
 
 def unused_settings(first: Experiment, other: Experiment) -> Iterator[str]:
-    """One lockstep is measured in one way, which is the first candidate's."""
+    """Yields a warning for each setting for measuring in which `other` differs from `first`.
+
+    One lockstep is measured in one way, which is the first candidate's.
+    """
     for key in BenchmarkConfig.with_role("measuring"):
-        if key != "arms" and (value := _value(first, key)) != _value(other, key):
+        if key == "arms":
+            continue
+        value = _value(first, key)
+        if value != _value(other, key):
             yield (
                 f"{key}: {show(_value(other, key))} of {other.name} is not used. All are measured "
                 f"with the {show(value)} of {first.name}."
@@ -39,11 +47,14 @@ def unused_settings(first: Experiment, other: Experiment) -> Iterator[str]:
 
 
 def _differing(first: Experiment, other: Experiment) -> Iterator[str]:
+    """Yields the settings that give the two a different base or different work."""
     if (base_digest(first) or first.model) != (base_digest(other) or other.model):
         yield "model_id"
-    apart = (*NOT_THE_WORK, *_NAME_FILES, *(() if first.trains else OF_TRAINING))
+    ignored = [*NOT_THE_WORK, *_NAME_FILES]
+    if not first.trains:
+        ignored += OF_TRAINING
     for key in BenchmarkConfig.model_fields:
-        if key not in apart and _value(first, key) != _value(other, key):
+        if key not in ignored and _value(first, key) != _value(other, key):
             yield key
     if _inputs(first) != _inputs(other):
         causes = ("dataset", "prompts_file", "seed", "answer_samples")
@@ -54,9 +65,12 @@ def _differing(first: Experiment, other: Experiment) -> Iterator[str]:
 
 def _inputs(experiment: Experiment) -> object:
     dataset = experiment.settings.dataset
-    return experiment.prompts, list(experiment.examples), dataset and dataset.length_limits
+    length_limits = dataset.length_limits if dataset else None
+    return experiment.prompts, list(experiment.examples), length_limits
 
 
 def _value(experiment: Experiment, key: str) -> Any:
     value = experiment.settings.to_dict()[key]
-    return value or "main" if key == "revision" else value
+    if key == "revision" and not value:
+        return "main"
+    return value

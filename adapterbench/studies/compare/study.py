@@ -27,6 +27,8 @@ from adapterbench.studies.flags import MaxForgetting, MinExactMatch
 from adapterbench.studies.interface import Study, Training, require_threshold, section_document
 from adapterbench.views.studies import StudyView
 
+_MOST_NAMES_IN_A_RESULT_NAME = 3
+
 
 def plan(
     overrides: list[Layer],
@@ -59,12 +61,17 @@ def plan(
     """
     require_threshold(threshold)
     limits = Limits(min_exact_match, max_forgetting)
-    if named := next((layer for layer in overrides if "adapter_id" in layer.values), None):
-        raise InputError(f"{named.source}: adapter_id: name each adapter as a PATH instead.")
+    for layer in overrides:
+        if "adapter_id" in layer.values:
+            raise InputError(f"{layer.source}: adapter_id: name each adapter as a PATH instead.")
     server = ServerOptions(llama_server)
     with reading_data_once():
         given = load_candidates(paths, [*overrides, *server.layers()], trust_remote_code)
-    loaded = {n: replace(g.experiment, name=n) for n, g in given.items() if g.experiment}
+    loaded = {
+        name: replace(candidate.experiment, name=name)
+        for name, candidate in given.items()
+        if candidate.experiment
+    }
     if training:
         loaded = {name: as_training(experiment) for name, experiment in loaded.items()}
     if not loaded:
@@ -94,7 +101,7 @@ def plan(
         warnings=warnings,
         study_arms=[first.preset(BASE), *arms],
         options={
-            "sources": [g.source for g in given.values()],
+            "sources": [candidate.source for candidate in given.values()],
             "threshold": threshold,
             "limits": limits,
         },
@@ -102,7 +109,7 @@ def plan(
 
 
 def _result_name(names: list[str]) -> str:
-    if len(names) <= 3:
+    if len(names) <= _MOST_NAMES_IN_A_RESULT_NAME:
         return safe_name("-vs-".join(names))
     return safe_name(f"{names[0]}-vs-{len(names) - 1}-others") + f"-{digest(names)[:6]}"
 
@@ -118,19 +125,20 @@ def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
 
 def _passed(result: Result) -> bool:
     found = result.comparison or Comparison()
-    # As a gate on a change, it must let through one that mends the first.
-    judged = found.candidates[found.threshold is not None :]
+    # A gate must let through a change that mends the first candidate, so that one may fail.
+    is_gate = found.threshold is not None
+    judged = found.candidates[1:] if is_gate else found.candidates
     return not any(candidate.error or candidate.regression for candidate in judged)
 
 
 STUDY = Study(
-    plan,
-    analyse,
-    StudyView(
-        "Which to choose: {}",
-        describe,
-        f"{__package__}.charts:charts",
-        conclusion,
+    plan=plan,
+    analyse=analyse,
+    view=StudyView(
+        title="Which to choose: {}",
+        describe=describe,
+        charts=f"{__package__}.charts:charts",
+        conclusion=conclusion,
         has_own_times=True,
     ),
     document=_document,

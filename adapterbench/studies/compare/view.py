@@ -13,14 +13,18 @@ from adapterbench.views.training import training_blocks
 
 
 def describe(result: Result) -> list[Block]:
-    found, info = result.comparison or Comparison(), result.generation_info
+    found = result.comparison or Comparison()
+    info = result.generation_info
     blocks = list(training_blocks(result))
-    if timed := [c for c in found.candidates if c.overhead_pct is not None]:
+    timed = [c for c in found.candidates if c.overhead_pct is not None]
+    if timed:
         about = f"Overhead is extra time over the base, and change over {found.reference}."
         widened = f", widened for the {len(timed) - 1} changes" if len(timed) > 2 else ""
-        blocks += [Paragraph(f"{about} Intervals are 95%{widened}."), _times(timed, found)]
-        blocks.append(_costs(timed, info))
-    if timed:
+        blocks += [
+            Paragraph(f"{about} Intervals are 95%{widened}."),
+            _times(timed, found),
+            _costs(timed, info),
+        ]
         rows = {BASE: (info.quality or {}).get(BASE, Quality())} | {c.name: c for c in timed}
         blocks += answer_blocks(info, rows, "Candidate", found.reference)
     notes = [f"{c.name} could not be built: {c.error}" for c in found.candidates if c.error]
@@ -46,8 +50,9 @@ def _times(timed: Sequence[Candidate], found: Comparison) -> Grid:
             "Change": with_interval(candidate.change_pct, candidate.change_ci_pct),
             "Verdict": "REGRESSION" if candidate.regression else candidate.verdict or MISSING,
         }
-        is_reference = candidate.name == found.reference
-        return cells | {"Change": MISSING, "Verdict": "reference"} if is_reference else cells
+        if candidate.name == found.reference:
+            cells |= {"Change": MISSING, "Verdict": "reference"}
+        return cells
 
     return Grid.of(map(row, timed), left=2)
 
