@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from statistics import fmean
+from typing import Literal
 
 from adapterbench.analysis.figures import overhead
 from adapterbench.analysis.raw import significant
@@ -27,14 +28,19 @@ from adapterbench.studies.explain import events, module_names
 from adapterbench.studies.explain.attribution import Attribution
 
 _MOST_OPERATORS = 8
+# Arithmetic or dispatch is named as the one cause if it has at least this share of the time.
 _MOSTLY = 2 / 3
 
 
 def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     modules = measured.last(events.InstrumentedModules)
-    figures, subject = result.generation_info, experiment.subject
-    result.explanation = found = Explanation(
-        modules=None if modules is None else "adapted" if modules.adapted else "base",
+    figures = result.generation_info
+    subject = experiment.subject
+    kind: Literal["adapted", "base"] | None = None
+    if modules:
+        kind = "adapted" if modules.adapted else "base"
+    found = Explanation(
+        modules=kind,
         remedies={
             name: _remedy(name, arm.variant_of, measured, figures)
             for name, arm in figures.arms.items()
@@ -42,24 +48,27 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
         },
         trace=next((trace.path for trace in measured.of_kind(events.Traced)), None),
     )
+    result.explanation = found
     if not (measured.generations and subject):
         return
     comparisons = compare(measured.generations, subject).values()
     phases = list(dict.fromkeys(phase for paired in comparisons for phase in paired.phases))
-    watched, names = measured.timed(events.ATTRIBUTION), modules.names if modules else []
+    watched = measured.timed(events.ATTRIBUTION)
+    names = modules.names if modules else []
     # A pass that was cut short before its last category cannot be set against the whole.
     if len({each.generation.category for each in watched}) < len(comparisons):
         watched = []
-    passes = events.whole_and_inside(watched)
+    whole, inside = events.whole_and_inside(watched)
     total = mean_of([paired.total for paired in comparisons])
-    found.total = _split(total, Attribution(*passes, phases, subject), names)
+    found.total = _split(total, Attribution(whole, inside, phases, subject), names)
     for phase in phases:
         lockstep = mean_of(
             [paired.phases[phase] for paired in comparisons if phase in paired.phases]
         )
-        attribution = Attribution(*passes, [phase], subject)
-        found.phases[phase] = split = PhaseSplit(**dict(_split(lockstep, attribution, names)))
-        steps = {g.category: len(g.times.get(phase, {}).get(BASE, ())) for g in passes[0]}
+        attribution = Attribution(whole, inside, [phase], subject)
+        split = PhaseSplit(**dict(_split(lockstep, attribution, names)))
+        found.phases[phase] = split
+        steps = {g.category: len(g.times.get(phase, {}).get(BASE, ())) for g in whole}
         counted = [count for count in measured.of_kind(events.Counted) if count.phase == phase]
         profiled = {
             event.category: event
@@ -71,12 +80,16 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
             _add_work(split, counted, profiled, steps)
             # torch's profiler sees only how long MPS took to queue an operator.
             if result.run_info.hardware.device != "mps":
-                _add_bound(split, profiled, step_times, found.modules == "adapted")
+                _add_bound(split, profiled, step_times, adapted=found.modules == "adapted")
 
 
 def _split(lockstep: Estimate, attribution: Attribution, names: Sequence[str]) -> Split:
+    """Splits the overhead that lockstep measured among the modules, by type and by layer."""
     split = Split(**dict(overhead(lockstep)))
-    if not names or (attributed := attribution.part(range(len(names)))) is None:
+    if not names:
+        return split
+    attributed = attribution.part(range(len(names)))
+    if attributed is None:
         return split
 
     def part(estimate: Estimate, modules: int | None = None) -> Part:
@@ -84,7 +97,7 @@ def _split(lockstep: Estimate, attribution: Attribution, names: Sequence[str]) -
         return Part(
             overhead_pct=figure.overhead_pct or 0.0,
             overhead_ci_pct=figure.overhead_ci_pct,
-            # A share of what may be nothing would mean nothing.
+            # A share means nothing unless the overhead is clearly above zero.
             share=round(estimate.value / lockstep.value, 4) if split.verdict == "slower" else None,
             modules=modules,
         )
@@ -110,6 +123,7 @@ def _add_work(
     profiled: Mapping[str, events.Profiled],
     steps: Mapping[str, int],
 ) -> None:
+    """Fills in the phase's counts and operators, as means over the categories."""
     base, extra, per_unit = [], [], []
     for count in counted:
         profile = profiled[count.category]
@@ -117,26 +131,29 @@ def _add_work(
         base.append({**count.base, "operator_calls": profile.base_calls})
         extra.append({**count.extra, "operator_calls": calls})
         per_unit.append({k: v * steps[count.category] / count.volume for k, v in extra[-1].items()})
-    split.base_per_step, split.extra_per_step, split.extra_per_unit = (
-        Counts(**{key: _mean(rows, key) for key in Counts.model_fields})
-        for rows in (base, extra, per_unit)
-    )
+    split.base_per_step = _mean_counts(base)
+    split.extra_per_step = _mean_counts(extra)
+    split.extra_per_unit = _mean_counts(per_unit)
     casts = [count.casts for count in counted]
     split.casts = {
         key: _mean(casts, key) for key in sorted({key for by_kind in casts for key in by_kind})
     }
     shapes = [count.largest_rebuilt for count in counted if count.largest_rebuilt is not None]
     split.largest_rebuilt = list(max(shapes, key=math.prod)) if shapes else None
-    operators = {
-        name: Operator(
-            calls=round(fmean(p.operators.get(name, (0, 0))[0] for p in profiled.values()), 2),
-            time=round(fmean(p.operators.get(name, (0, 0))[1] for p in profiled.values()), 6),
+    operators = {}
+    for name in sorted({name for each in profiled.values() for name in each.operators}):
+        by_category = [each.operators.get(name, (0, 0)) for each in profiled.values()]
+        operators[name] = Operator(
+            calls=round(fmean(calls for calls, _ in by_category), 2),
+            time=round(fmean(seconds for _, seconds in by_category), 6),
         )
-        for name in sorted({name for p in profiled.values() for name in p.operators})
-    }
     dearest = sorted(operators, key=lambda name: -operators[name].time)
     called_more = [name for name in dearest if operators[name].calls > 0]
     split.operators = {name: operators[name] for name in called_more[:_MOST_OPERATORS]}
+
+
+def _mean_counts(rows: Sequence[Mapping[str, float]]) -> Counts:
+    return Counts(**{key: _mean(rows, key) for key in Counts.model_fields})
 
 
 def _mean(rows: Sequence[Mapping[str, float]], key: str) -> float:
@@ -149,8 +166,12 @@ def _add_bound(
     step_times: Mapping[str, float],
     adapted: bool,
 ) -> None:
+    """Fills in whether the cost inside the modules is arithmetic or dispatch, if there is one."""
     inside = split.attributed
-    if not inside or (inside.overhead_ci_pct or [inside.overhead_pct])[0] <= 0:
+    if not inside:
+        return
+    lowest = inside.overhead_ci_pct[0] if inside.overhead_ci_pct else inside.overhead_pct
+    if lowest <= 0:
         return
     # Where no module is adapted, the same code runs on larger tensors. Each operator's time then
     # differs by less than its noise, and only the further calls can be told apart.
@@ -174,10 +195,12 @@ def _remedy(name: str, original: str, measured: Measurements, figures: Generatio
     if arm.overhead_pct is None:
         return Remedy(skipped=arm.skipped)
     change = overhead(overall(measured.generations, name, original))
-    quality, bounds = (figures.quality or {}).get(name), change.overhead_ci_pct
+    quality = (figures.quality or {}).get(name)
+    bounds = change.overhead_ci_pct
     return Remedy(
+        # Negating a change of zero would give -0.0, and subtracting it does not.
         gain_pct=significant(0.0 - (change.overhead_pct or 0.0)),
-        gain_ci_pct=bounds and (-bounds[1], -bounds[0]),
+        gain_ci_pct=(-bounds[1], -bounds[0]) if bounds else None,
         verdict=change.verdict,
         left=arm.overhead(),
         output=quality.against_adapter if quality else None,

@@ -10,6 +10,7 @@ from adapterbench.stats.estimate import Estimate, mean_of
 from adapterbench.stats.pairs import Array, Mask, Pairs
 from adapterbench.stats.samples import BASE, Generation, by_category
 
+# The least standard deviation between runs that a part is given, in percentage points.
 _LEAST_SD_POINTS = 0.005
 
 
@@ -17,12 +18,16 @@ _LEAST_SD_POINTS = 0.005
 class _Category:
     base_time: float
     values: Array
-    """Percent, by module."""
+    """The extra time in each module, in percent of the base's time."""
     influence: Array | None
+    """How each sample of the jackknife moves those values. It is None for one generation."""
 
 
 class Attribution:
-    """`inside` repeats the steps of `whole`, with the time in each module as a slice."""
+    """Estimates the overhead that an arm has inside any set of modules, in some phases.
+
+    `inside` repeats the steps of `whole`, with the time in each module as a slice.
+    """
 
     def __init__(
         self,
@@ -33,21 +38,24 @@ class Attribution:
     ) -> None:
         groups = by_category(inside)
         self._share = whole[0].allowance.share if whole else 0.0
-        self._categories = {
-            name: _category(group, groups[name], present, arm)
-            for name, group in by_category(whole).items()
-            if (present := [phase for phase in phases if phase in group[0].times])
-        }
+        self._categories: dict[str, _Category] = {}
+        for name, group in by_category(whole).items():
+            present = [phase for phase in phases if phase in group[0].times]
+            if present:
+                self._categories[name] = _category(group, groups[name], present, arm)
 
     def base_times(self) -> dict[str, float]:
         return {name: category.base_time for name, category in self._categories.items()}
 
     def part(self, modules: Sequence[int]) -> Estimate | None:
-        """The mean over categories, like an overhead. None if none of them has these phases."""
+        """Returns the overhead inside these modules, as a mean over categories like any overhead.
+
+        Returns None if no category has these phases.
+        """
         if not self._categories:
             return None
         mean = mean_of([_sum(category, list(modules)) for category in self._categories.values()])
-        # The usual allowance has a fixed part that stands for a whole model.
+        # The usual allowance's fixed part stands for a whole model, so only its share is used.
         return replace(mean, between_runs=max(self._share * abs(mean.value), _LEAST_SD_POINTS))
 
 
@@ -64,9 +72,8 @@ def _category(
         return np.asarray(100 * extra / base_time)
 
     values = percents(np.ones(len(inside), dtype=bool))
-    return _Category(
-        base_time, values, jackknife(percents, len(inside)) if len(inside) > 1 else None
-    )
+    influence = jackknife(percents, len(inside)) if len(inside) > 1 else None
+    return _Category(base_time=base_time, values=values, influence=influence)
 
 
 def _sum(category: _Category, modules: list[int]) -> Estimate:

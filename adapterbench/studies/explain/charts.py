@@ -15,7 +15,8 @@ _OF_THE_BASE = "Percent of the base's time"
 
 def charts(result: Result) -> Iterator[Figure]:
     found = result.explanation or Explanation()
-    types, layers = list[Datum](), list[Datum]()
+    types: list[Datum] = []
+    layers: list[Datum] = []
     for phase, split in found.phases.items():
         rest = {"not attributed": split.unattributed} if split.unattributed else {}
         types += _rows(split.by_module_type | rest, phase)
@@ -26,13 +27,15 @@ def charts(result: Result) -> Iterator[Figure]:
         yield "By module type", caption, bar_chart(types, _OF_THE_BASE)
     names = list(dict.fromkeys(row["name"] for row in layers))
     if len(names) > 1:
-        lists = {name.rpartition(".")[0] for name in names if name[-1:].isdigit()}
-        shared = f"{lists.pop()}." if len(lists) == 1 else ""
-        layers = [row | {"x": row["name"].removeprefix(shared)} for row in layers]
+        # If all layers are in one list, such as "model.layers", their numbers are enough as labels.
+        parents = {name.rpartition(".")[0] for name in names if name[-1:].isdigit()}
+        prefix = f"{parents.pop()}." if len(parents) == 1 else ""
+        layers = [row | {"x": row["name"].removeprefix(prefix)} for row in layers]
         numbered = all(len(row["x"]) < 4 for row in layers)
         angle = 0 if numbered else -45
         axis = alt.Axis(title="Layer", labelAngle=angle, labelOverlap=numbered, labelSeparation=6)
-        chart = curves(layers, alt.X("x:N", sort=None, axis=axis), {"title": _OF_THE_BASE}, True)
+        x_axis = alt.X("x:N", sort=None, axis=axis)
+        chart = curves(layers, x_axis, {"title": _OF_THE_BASE}, joined=True)
         yield "By layer", "In the model's order.", small_svg(chart, layers)
     gains = [
         interval_row(name, "time saved", remedy.gain_pct, remedy.gain_ci_pct)

@@ -35,22 +35,30 @@ class _Step:
     totals: Counter[str] = field(default_factory=Counter)
     casts: Counter[str] = field(default_factory=Counter)
     rebuilt: Counter[Shape] = field(default_factory=Counter)
+    """The shapes of the tensors that were computed from weights alone."""
 
 
 def count_work(bench: Bench, names: Sequence[str], report: Report) -> Outline:
-    """The arms are the base and the adapter."""
+    """Reports the work of a mean step in each phase, on each category's input of median size.
+
+    The bench's arms must be the base and the adapter. `names` are the modules to watch.
+    """
     outline: Outline = []
     stage_of = {phase: stage for stage, parts in bench.workload.stages.items() for phase in parts}
     for group in bench.requests.values():
         report(Progress("profile"))
         request = sorted(group, key=lambda request: request.size)[len(group) // 2]
         base, adapter = (_first_steps(arm, request, names) for arm in bench.arms)
-        outline.append((request, phases := [step.phase for step in base]))
+        phases = [step.phase for step in base]
+        outline.append((request, phases))
         for phase, steps in Counter(phases).items():
-            plain, adapted = _sum(base, phase), _sum(adapter, phase)
+            plain = _sum(base, phase)
+            adapted = _sum(adapter, phase)
             report(
                 Counted(
-                    *(request.category, phase, request.load.volumes[stage_of[phase]]),
+                    category=request.category,
+                    phase=phase,
+                    volume=request.load.volumes[stage_of[phase]],
                     base={key: count / steps for key, count in plain.totals.items()},
                     extra={
                         key: (adapted.totals[key] - plain.totals[key]) / steps
@@ -68,7 +76,8 @@ def count_work(bench: Bench, names: Sequence[str], report: Report) -> Outline:
 
 
 def _first_steps(arm: Arm, request: Request, names: Sequence[str]) -> list[_Step]:
-    arm, ledger = arm.copy(), _Ledger()
+    arm = arm.copy()
+    ledger = _Ledger()
     with watching(arm.model, names, ledger), Watching(ledger.note):
         run_briefly(arm, request, ledger.end_step)
     return ledger.steps
@@ -85,7 +94,11 @@ def _sum(steps: Iterable[_Step], phase: str) -> _Step:
 
 
 class _Ledger:
-    """Inside a module it follows the input. What does not depend on that is alike in each step."""
+    """Adds up the work of each step, one operator at a time.
+
+    Inside a watched module it tracks which tensors depend on the module's input. Any other is
+    the same in every step, and counts as rebuilt.
+    """
 
     def __init__(self) -> None:
         self._step = _Step()
@@ -105,12 +118,15 @@ class _Ledger:
     def note(self, operation: Operation) -> None:
         func, read, written, _ = operation
         flops = operation.flops
-        sources, targets = set(map(storage_of, read)), set(map(storage_of, written))
-        if not func._schema.is_mutable and targets <= sources and None not in targets:
+        sources = set(map(storage_of, read))
+        targets = set(map(storage_of, written))
+        is_view = not func._schema.is_mutable and targets <= sources and None not in targets
+        if is_view:
             return
-        step, kind = self._step, func.overloadpacket
-        works = kind not in _ALLOCATIONS
-        if works:
+        step = self._step
+        kind = func.overloadpacket
+        does_work = kind not in _ALLOCATIONS
+        if does_work:
             step.totals["flops"] += flops
             step.totals["bytes"] += _size(written if kind in _LOOKUPS else read) + _size(written)
         if kind in (aten._to_copy, aten.copy_) and read[-1].dtype != written[0].dtype:
@@ -122,7 +138,7 @@ class _Ledger:
             else:
                 # The allocator hands out the place of a freed tensor again.
                 self._from_input -= targets
-                if works:
+                if does_work:
                     step.totals.update(rebuilt_flops=flops, rebuilt_bytes=_size(written))
                     step.rebuilt.update(tuple(tensor.shape) for tensor in written)
 
@@ -139,6 +155,5 @@ def _elements(tensor: Tensor) -> int:
     if tensor.layout != torch.strided:
         return tensor._nnz()
     # A dimension that was only expanded takes no memory.
-    return math.prod(
-        n for n, step in zip(tensor.shape, tensor.stride(), strict=True) if step or not n
-    )
+    dimensions = zip(tensor.shape, tensor.stride(), strict=True)
+    return math.prod(size for size, stride in dimensions if stride != 0 or size == 0)

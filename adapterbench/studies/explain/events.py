@@ -21,12 +21,12 @@ class InstrumentedModules(Message):
 
 
 class Counted(Message):
-    """The mean step of one phase."""
+    """The counted work in the mean step of one phase."""
 
     category: str
     phase: str
     volume: float
-    """Of the phase's stage, in the input that was counted."""
+    """The units, such as tokens, that the phase's stage handles in the input that was counted."""
     base: Mapping[str, float]
     extra: Mapping[str, float]
     casts: Mapping[str, float]
@@ -34,17 +34,20 @@ class Counted(Message):
 
 
 class Profiled(Message):
-    """The mean step of one phase. All but `base_calls` is the adapter's less the base's."""
+    """The operators in the mean step of one phase.
+
+    Every figure but `base_calls` is the adapter's minus the base's.
+    """
 
     category: str
     phase: str
     base_calls: float
     operators: Mapping[str, tuple[float, float]]
-    """Calls and seconds."""
+    """The calls and the seconds of each operator."""
     arithmetic: float
     """Seconds on large tensors, inside the instrumented modules."""
     calling: float
-    """Seconds that the further calls inside them take at the least."""
+    """The least seconds that the extra calls inside those modules take."""
 
 
 class Traced(Message):
@@ -52,7 +55,7 @@ class Traced(Message):
 
 
 class ModuleTimes(NamedTuple):
-    """One arm in one phase, by step and then by module."""
+    """The times of one arm in one phase, by step and then by module."""
 
     seconds: Steps
     slices: list[list[int]]
@@ -60,7 +63,7 @@ class ModuleTimes(NamedTuple):
 
 
 def whole_and_inside(timed: Sequence[Timed]) -> tuple[list[Generation], list[Generation]]:
-    """The generations of the attribution pass, and the same with a slice for each module."""
+    """Returns the attribution pass's generations, and the same with a slice for each module."""
     inside = []
     for event in timed:
         whole = event.generation
@@ -71,9 +74,10 @@ def whole_and_inside(timed: Sequence[Timed]) -> tuple[list[Generation], list[Gen
 
 
 def _waits(event: Timed, phase: str, arm: str) -> Waits:
-    """A module was disturbed if its slice was."""
+    """Returns the waits by module. A module was disturbed if the slice in which it ran was."""
     lost = event.generation.waits_of(phase, arm)
-    firsts = accumulate(map(len, event.generation.times[phase][arm]), initial=0)
-    steps = zip(event.outputs[arm][phase].slices, firsts, strict=False)
-    places = (first + part for parts, first in steps for part in parts)
+    # Waits count slices through the whole phase, while a module's slice counts from its step.
+    step_starts = accumulate(map(len, event.generation.times[phase][arm]), initial=0)
+    steps = zip(event.outputs[arm][phase].slices, step_starts, strict=False)
+    places = (start + slice_index for slices, start in steps for slice_index in slices)
     return {module: lost[place] for module, place in enumerate(places) if place in lost}

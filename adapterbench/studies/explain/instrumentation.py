@@ -19,10 +19,11 @@ class Watcher(Protocol):
 
 
 def choose_modules(bench: Bench) -> InstrumentedModules:
+    """Returns the adapted modules, or else the parts of each of the base's layers, and its head."""
     assert bench.subject.adapted
     if adapted := bench.subject.adapted.info.modules:
         return InstrumentedModules(_outermost(adapted), adapted=True)
-    # Virtual tokens add no module, and lengthen what the base's own have to read.
+    # Virtual tokens add no module. They lengthen the input of the base's own modules.
     model = bench.arms[0].model
     head = getattr(model, "get_output_embeddings", lambda: None)()
     modules = dict(model.named_modules())
@@ -40,7 +41,7 @@ def choose_modules(bench: Bench) -> InstrumentedModules:
 
 
 def _outermost(names: Iterable[str]) -> list[str]:
-    """They come parents first."""
+    """Returns the modules that lie inside no other. `names` must list parents first."""
     kept: list[str] = []
     for name in names:
         if not (kept and name.startswith(f"{kept[-1]}.")):
@@ -50,7 +51,10 @@ def _outermost(names: Iterable[str]) -> list[str]:
 
 @contextmanager
 def watching(model: nn.Module, names: Sequence[str], watcher: Watcher) -> Iterator[None]:
-    """One module that calls another counts as the outer one."""
+    """Tells the watcher when each of the named modules is entered and left.
+
+    If one of them calls another, all of it counts as the outer one.
+    """
     busy = False
 
     def call(index: int, original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +74,7 @@ def watching(model: nn.Module, names: Sequence[str], watcher: Watcher) -> Iterat
             # An adapter that repeats layers has modules that the base lacks.
             with suppress(AttributeError):
                 module = unwrapped(model).get_submodule(name)
-                # Around the module's own hooks, and far cheaper than adding two more.
+                # This wraps the module's own hooks too, and is far cheaper than adding two more.
                 vars(module)["_call_impl"] = partial(call, index, module._call_impl)
                 stack.callback(vars(module).pop, "_call_impl", None)
         yield

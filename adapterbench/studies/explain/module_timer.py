@@ -27,7 +27,7 @@ Span = tuple[int, int, Any, Any]
 
 
 def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
-    """An arm's output is its `ModuleTimes` by phase."""
+    """Times the named modules in each arm. An arm's output is its `ModuleTimes` by phase."""
     stamp = partial(bench.device.stamp, bench.timer.clock)
 
     def run(arm: Arm, model: nn.Module, request: Request, callbacks: StepCallbacks) -> _ModuleTimer:
@@ -37,11 +37,13 @@ def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
         return timer
 
     def seconds(steps: list[list[Span]]) -> ModuleTimes:
-        found = ModuleTimes([[0.0] * len(names) for _ in steps], [[0] * len(names) for _ in steps])
+        found = ModuleTimes(
+            seconds=[[0.0] * len(names) for _ in steps], slices=[[0] * len(names) for _ in steps]
+        )
         for step, spans in enumerate(steps):
-            for index, part, start, end in spans:
+            for index, slice_index, start, end in spans:
                 found.seconds[step][index] += bench.device.between(start, end)
-                found.slices[step][index] = part
+                found.slices[step][index] = slice_index
         return found
 
     def by_module(request: Request, timers: Outputs) -> Outputs:
@@ -57,8 +59,11 @@ def time_modules(bench: Bench, names: Sequence[str], report: Report) -> None:
 
 
 class _ModuleTimer(StepCallbacks):
+    """Records a `Span` for each call of a watched module, and passes the step's callbacks on."""
+
     def __init__(self, callbacks: StepCallbacks, stamp: Callable[[], Any]) -> None:
-        self._callbacks, self._stamp = callbacks, stamp
+        self._callbacks = callbacks
+        self._stamp = stamp
         self._running: tuple[int, int, Any] | None = None
         self._slice = 0
         self._spans: list[Span] = []
@@ -79,13 +84,17 @@ class _ModuleTimer(StepCallbacks):
     def end_step(self, phase: str) -> None:
         def callback() -> None:
             self.steps.setdefault(phase, []).append(self._spans)
-            self._spans, self._slice = [], 0
+            self._spans = []
+            self._slice = 0
             self._callbacks.end_step(phase)
 
         self._stopped_during(callback)
 
     def _stopped_during(self, callback: Callable[[], None]) -> None:
-        """A step may end inside a module, and the other arm runs meanwhile."""
+        """Runs the callback with the current module's timer stopped.
+
+        A step may end inside a module, and the other arm runs meanwhile.
+        """
         running = self._running
         self.leave()
         callback()

@@ -23,7 +23,8 @@ def explain(experiment: Experiment, report: Report) -> None:
         compare_outputs(bench, report)
 
         pair = replace(bench, arms=[bench.arms[0], bench.subject])
-        report(modules := choose_modules(pair))
+        modules = choose_modules(pair)
+        report(modules)
         time_modules(pair, modules.names, report)
-        steps = count_work(pair, modules.names, report)
-        profile_operators(pair, modules.names, steps, report)
+        outline = count_work(pair, modules.names, report)
+        profile_operators(pair, modules.names, outline, report)

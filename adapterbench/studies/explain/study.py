@@ -36,9 +36,10 @@ def plan(
 
 
 def of_experiment(experiment: Experiment) -> Experiment:
+    """Returns the experiment with the base, the adapter and the remedies as its arms."""
     if "control" in experiment.settings.arms or "unquantized" in experiment.settings.arms:
-        idle = str(experiment.error("arms", "explain takes only forms of the adapter from it."))
-        experiment = replace(experiment, warnings=[*experiment.warnings, idle])
+        warning = str(experiment.error("arms", "explain takes only forms of the adapter from it."))
+        experiment = replace(experiment, warnings=[*experiment.warnings, warning])
     forms = list(filter(form_named, experiment.settings.arms))
     experiment = experiment.changed(arms=[ADAPTER, "merged", *forms], energy="off", quality=True)
     adapter = replace(adapter_arm(experiment, "explain"), compiled=False)
@@ -53,10 +54,12 @@ def of_experiment(experiment: Experiment) -> Experiment:
 
 
 STUDY = Study(
-    plan,
-    analyse,
-    StudyView("Why {} costs what it does", describe, f"{__package__}.charts:charts"),
-    {"attribution": "timing the modules", "profile": "counting and profiling the operators"},
-    of_experiment,
+    plan=plan,
+    analyse=analyse,
+    view=StudyView(
+        title="Why {} costs what it does", describe=describe, charts=f"{__package__}.charts:charts"
+    ),
+    stages={"attribution": "timing the modules", "profile": "counting and profiling the operators"},
+    of_experiment=of_experiment,
     idle=("adapter_counts", "energy", *ENERGY, "quality", "answer_samples", "general_text"),
 )

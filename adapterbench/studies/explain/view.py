@@ -29,7 +29,8 @@ _HOW = {
 _CAUSES = {"dispatch": "dispatch", "arithmetic": "arithmetic", "both": "dispatch and arithmetic"}
 _MOST_TYPES = 12
 _MOST_OPERATORS = 5
-_NOTABLE = 0.1
+# Rebuilding from weights is mentioned if it is over this share of the extra bytes.
+_NOTABLE_SHARE = 0.1
 
 
 def describe(result: Result) -> list[Block]:
@@ -38,7 +39,8 @@ def describe(result: Result) -> list[Block]:
         return []
     unit = result.generation_info.unit.removesuffix("s")
     blocks: list[Block] = [Paragraph(_headline(found), "bold")]
-    if causes := [text for name, split in found.phases.items() for text in _causes(name, split)]:
+    causes = [text for name, split in found.phases.items() for text in _causes(name, split)]
+    if causes:
         blocks.append(Items(causes))
     if found.total.attributed:
         blocks += [
@@ -52,8 +54,11 @@ def describe(result: Result) -> list[Block]:
             _work(found, unit),
             *_operators(found),
         ]
-    trace = [Paragraph(f"A trace for Perfetto: {found.trace}")] * bool(found.trace)
-    return [*blocks, Heading("Remedies"), *_remedies(result, found), *trace]
+    blocks.append(Heading("Remedies"))
+    blocks += _remedies(result, found)
+    if found.trace:
+        blocks.append(Paragraph(f"A trace for Perfetto: {found.trace}"))
+    return blocks
 
 
 def _headline(found: Explanation) -> str:
@@ -64,53 +69,65 @@ def _headline(found: Explanation) -> str:
     if not (total.attributed and total.unattributed):
         return text
     where = "adapted modules" if found.modules == "adapted" else "modules of the base"
+    attributed = _whole_percent(total.attributed.share)
+    unattributed = _whole_percent(total.unattributed.share)
     return (
-        f"{text} Of that, {_whole(total.attributed.share)} lies in {total.attributed.modules} "
-        f"{where}, and {_whole(total.unattributed.share)} could not be attributed."
+        f"{text} Of that, {attributed} lies in {total.attributed.modules} {where}, "
+        f"and {unattributed} could not be attributed."
     )
 
 
-def _whole(share: float | None) -> str:
+def _whole_percent(share: float | None) -> str:
     return MISSING if share is None else f"{share:z.0%}"
 
 
 def _causes(name: str, phase: PhaseSplit) -> Iterator[str]:
     if not phase.bound:
         return
-    step, base = phase.extra_per_step, phase.base_per_step
+    step = phase.extra_per_step
+    base = phase.base_per_step
     yield (
         f"{spoken(name)}: the cost is {_CAUSES[phase.bound]}. A step has "
         f"{number(step.operator_calls)} more operator calls"
-        f"{_beside(step.operator_calls, base.operator_calls)} and {metric(step.flops)} more FLOPs"
-        f"{_beside(step.flops, base.flops)}."
+        f"{_percent_of_base(step.operator_calls, base.operator_calls)} and "
+        f"{metric(step.flops)} more FLOPs{_percent_of_base(step.flops, base.flops)}."
     )
-    if phase.largest_rebuilt and (step.rebuilt_bytes or 0) > _NOTABLE * (step.bytes or 0):
-        of_flops = (step.rebuilt_flops or 0) / step.flops if step.flops else 0
-        yield (
+    rebuilt_bytes = step.rebuilt_bytes or 0
+    extra_bytes = step.bytes or 0
+    if phase.largest_rebuilt and rebuilt_bytes > _NOTABLE_SHARE * extra_bytes:
+        text = (
             f"{spoken(name)}: every step rebuilds {binary(step.rebuilt_bytes)} from weights alone, "
-            f"in tensors of up to {' x '.join(map(str, phase.largest_rebuilt))}"
-            + (f". That is {of_flops:.0%} of the extra FLOPs." if of_flops else ".")
+            f"in tensors of up to {' x '.join(map(str, phase.largest_rebuilt))}."
         )
+        if step.rebuilt_flops and step.flops:
+            text += f" That is {step.rebuilt_flops / step.flops:.0%} of the extra FLOPs."
+        yield text
 
 
-def _beside(extra: float | None, base: float | None) -> str:
+def _percent_of_base(extra: float | None, base: float | None) -> str:
     return f" ({percent(100 * extra / base)})" if extra and base else ""
 
 
 def _scopes(found: Explanation) -> dict[str, Split]:
-    phases: dict[str, Split] = {spoken(name): split for name, split in found.phases.items()}
-    return phases | {"Total": found.total} if len(phases) > 1 else {"Total": found.total}
+    """Returns the splits by column heading: each phase if there are several, and the total."""
+    scopes: dict[str, Split] = {spoken(name): split for name, split in found.phases.items()}
+    if len(scopes) <= 1:
+        return {"Total": found.total}
+    return scopes | {"Total": found.total}
 
 
 def _parts(found: Explanation) -> Grid:
-    types, scopes = found.total.by_module_type, _scopes(found)
+    """Returns the table of overhead by type of module, with the most costly types first."""
+    total = found.total
+    types = total.by_module_type
+    scopes = _scopes(found)
     dearest = sorted(types, key=lambda name: -types[name].overhead_pct)[:_MOST_TYPES]
 
     def row(label: str, parts: list[Part | Split | None], share: float | None) -> dict[str, str]:
         cells = zip(scopes, map(overhead_text, parts), strict=True)
-        return {"Part": label, **dict(cells), "Share": _whole(share)}
+        return {"Part": label, **dict(cells), "Share": _whole_percent(share)}
 
-    splits, total = list(scopes.values()), found.total
+    splits = list(scopes.values())
     rows = [
         row(
             f"{name} ({types[name].modules})",
@@ -131,7 +148,8 @@ def _parts(found: Explanation) -> Grid:
 def _layers(total: Split) -> Iterator[Block]:
     layers = sorted(total.by_layer.items(), key=lambda pair: pair[1].overhead_pct)
     if len(layers) > 1:
-        (cheapest, least), (dearest, most) = layers[0], layers[-1]
+        cheapest, least = layers[0]
+        dearest, most = layers[-1]
         yield Paragraph(
             f"The {len(layers)} layers take from {least.overhead_pct:+z.2f}% ({cheapest}) to "
             f"{most.overhead_pct:+z.2f}% ({dearest})."
@@ -139,19 +157,23 @@ def _layers(total: Split) -> Iterator[Block]:
 
 
 def _work(found: Explanation, unit: str) -> Grid:
+    """Returns the table of the work that the adapter adds, with a column for each phase."""
+
     def column(phase: PhaseSplit) -> dict[str, str]:
-        step, each = phase.extra_per_step, phase.extra_per_unit
+        step = phase.extra_per_step
+        per_unit = phase.extra_per_unit
+        arithmetic = MISSING
+        if phase.arithmetic_share is not None:
+            arithmetic = f"about {round(phase.arithmetic_share, 1):.0%}"
         return {
             "Operator calls per step": number(step.operator_calls),
-            f"Operator calls per {unit}": number(each.operator_calls, 1),
-            f"FLOPs per {unit}": metric(each.flops),
-            f"Bytes moved per {unit}": binary(each.bytes),
+            f"Operator calls per {unit}": number(per_unit.operator_calls, 1),
+            f"FLOPs per {unit}": metric(per_unit.flops),
+            f"Bytes moved per {unit}": binary(per_unit.bytes),
             "Casts per step": number(step.casts),
             **{f"  {kind}": number(count) for kind, count in phase.casts.items()},
             "Rebuilt from weights per step": binary(step.rebuilt_bytes),
-            "Time in arithmetic": MISSING
-            if phase.arithmetic_share is None
-            else f"about {round(phase.arithmetic_share, 1):.0%}",
+            "Time in arithmetic": arithmetic,
         }
 
     columns = {
@@ -166,9 +188,10 @@ def _work(found: Explanation, unit: str) -> Grid:
 
 
 def _operators(found: Explanation) -> Iterator[Block]:
-    """Of the phase that repeats, which is the last that has any."""
-    having = [(name, split) for name, split in found.phases.items() if split.operators]
-    for name, phase in having[-1:]:
+    """Lists the extra operators of the phase that repeats, which is the last that has any."""
+    phases = [(name, split) for name, split in found.phases.items() if split.operators]
+    if phases:
+        name, phase = phases[-1]
         listed = ", ".join(
             f"{operator} ({number(extra.calls)} calls, {milliseconds(max(extra.time, 0))} ms)"
             for operator, extra in list(phase.operators.items())[:_MOST_OPERATORS]
@@ -177,13 +200,15 @@ def _operators(found: Explanation) -> Iterator[Block]:
 
 
 def _remedies(result: Result, found: Explanation) -> Iterator[Block]:
-    arms, quality = result.generation_info.arms, result.generation_info.quality or {}
+    arms = result.generation_info.arms
+    quality = result.generation_info.quality or {}
     subject = result.generation_info.subject or ""
     tried = {name: r for name, r in found.remedies.items() if r.gain_pct is not None}
     tried = dict(sorted(tried.items(), key=lambda pair: -(pair[1].gain_pct or 0)))
 
-    def more(name: str, key: str) -> str:
-        mib, usual = (arms[arm][key] if arm in arms else None for arm in (name, subject))
+    def extra_memory(name: str, key: str) -> str:
+        mib = arms[name][key] if name in arms else None
+        usual = arms[subject][key] if subject in arms else None
         return MISSING if mib is None or usual is None else f"{mib - usual:+z,.0f}"
 
     if tried:
@@ -194,8 +219,8 @@ def _remedies(result: Result, found: Explanation) -> Iterator[Block]:
                     "Output": _output(remedy.output),
                     "Time saved": _gain(remedy),
                     "Overhead left": overhead_text(remedy.left),
-                    "Extra RAM MiB": more(name, "peak_ram_memory_mb"),
-                    "Extra GPU MiB": more(name, "peak_accelerator_memory_mb"),
+                    "Extra RAM MiB": extra_memory(name, "peak_ram_memory_mb"),
+                    "Extra GPU MiB": extra_memory(name, "peak_accelerator_memory_mb"),
                 }
                 for name, remedy in tried.items()
             ],
@@ -237,7 +262,8 @@ def _output(difference: OutputDifference | None) -> str:
     if difference.unchanged:
         return "unchanged"
     if difference.top1_agreement is None:
-        return f"differs by {rough(100 * (difference.relative_difference or 0))}%"
+        relative = difference.relative_difference or 0
+        return f"differs by {rough(100 * relative)}%"
     return (
         f"top-1 agreement {difference.top1_agreement:.1%}, KL {difference.kl_divergence or 0:.2g}"
     )
