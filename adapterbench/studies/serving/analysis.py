@@ -47,19 +47,24 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
 
 
 def break_even(costs: Sequence[Duration], merging: Merging) -> BreakEven | None:
-    """Its range sets each end of the costs against the opposite end of the saving."""
+    """Returns the volume from which merging saves more time than these operations cost.
+
+    Its range sets each end of the costs against the opposite end of the saving.
+    """
     if not all(cost.time for cost in costs) or not merging.saved_time or merging.saved_time < 0:
         return None
-    found = BreakEven(volume=_up(sum(cost.time or 0 for cost in costs) / merging.saved_time))
+    total_cost = sum(cost.time or 0 for cost in costs)
+    found = BreakEven(volume=_round_up(total_cost / merging.saved_time))
     bounds = [cost.time_ci for cost in costs if cost.time_ci]
     if merging.saved_time_ci and len(bounds) == len(costs):
         least, most = merging.saved_time_ci
-        found.low = _up(sum(low for low, _ in bounds) / most)
-        found.high = _up(sum(high for _, high in bounds) / least) if least > 0 else None
+        found.low = _round_up(sum(low for low, _ in bounds) / most)
+        found.high = _round_up(sum(high for _, high in bounds) / least) if least > 0 else None
     return found
 
 
-def _up(volume: float) -> int:
+def _round_up(volume: float) -> int:
+    """Rounds up to a whole number of at least 1, ignoring floating-point error."""
     return max(math.ceil(round(volume, 6)), 1)
 
 
@@ -75,13 +80,18 @@ def _figures_for(count: int, arm: ArmResult, measured: Measurements) -> AdapterC
 
 
 def _mib(size: float | None) -> float | None:
-    """Small adapters may fit in memory that the process held already, and then show nothing."""
+    """Returns the bytes as MiB, or None if memory did not grow.
+
+    Small adapters may fit in memory that the process held already, and then show nothing.
+    """
     return round(size / MIB, 3) if size and size > 0 else None
 
 
 def _duration(name: str, count: int, measured: Measurements, skipped: str | None) -> Duration:
+    """Returns the median time of one operation with `count` adapters loaded."""
     rounds = [event.generation for event in measured.timed("operations")]
     steps = (g.times[name][ADAPTER] for g in rounds if g.size == count and name in g.times)
+    # An operation is timed as one step of one slice.
     times = [significant(seconds) for [[seconds]] in steps]
     if not times:
         return Duration(skipped=skipped)
@@ -90,39 +100,48 @@ def _duration(name: str, count: int, measured: Measurements, skipped: str | None
 
 
 def _merging(measured: Measurements, arm: ArmResult) -> Merging:
-    """The seconds saved on each token after the first, or on each unit of another task."""
+    """Returns the seconds saved on each token after the first, or on each unit of another task."""
     if arm.overhead_pct is None or arm.variant_of is None:
         return Merging(skipped=arm.skipped)
-    generations, original = measured.generations, arm.variant_of
+    generations = measured.generations
+    original = arm.variant_of
     changes = compare(generations, events.MERGED_IN_PLACE, original)
     unmerged = compare(generations, original, original)
-    loads, tokens = measured.work.by_category, {g.category: g.tokens or 1 for g in generations}
-    if decoding := [name for name, paired in changes.items() if DECODE in paired.phases]:
+    loads = measured.work.by_category
+    tokens = {g.category: g.tokens or 1 for g in generations}
+    decoding = [name for name, paired in changes.items() if DECODE in paired.phases]
+    if decoding:
         change = mean_of([changes[name].phases[DECODE] for name in decoding])
-        paces = [
+        # The first token of each row comes from prefill, and so is left out.
+        seconds_per_unit = [
             unmerged[name].times[DECODE] / (loads[name].delivers * (1 - 1 / tokens[name]))
             for name in decoding
         ]
     else:
         change = mean_of([paired.total for paired in changes.values()])
-        paces = [paired.total_time / loads[name].delivers for name, paired in unmerged.items()]
+        seconds_per_unit = [
+            paired.total_time / loads[name].delivers for name, paired in unmerged.items()
+        ]
 
     def saved(percent: float) -> float:
-        return significant(-percent / 100 * fmean(paces))
+        return significant(-percent / 100 * fmean(seconds_per_unit))
 
     bounds = change.interval()
     return Merging(
         saved_time=saved(change.value),
-        saved_time_ci=bounds and (saved(bounds[1]), saved(bounds[0])),
+        saved_time_ci=(saved(bounds[1]), saved(bounds[0])) if bounds else None,
     )
 
 
 def _mixed_batch(measured: Measurements, skipped: str | None) -> MixedBatch:
-    if not (checked := measured.last(events.MixedChecked)):
+    checked = measured.last(events.MixedChecked)
+    if not checked:
         return MixedBatch(skipped=skipped)
     found = checked.batch
     if generations := [event.generation for event in measured.timed("mixed_batch")]:
-        (mixed,), (uniform,) = (compare(generations, arm).values() for arm in ("mixed", BASE))
+        # Only one category was timed.
+        [mixed] = compare(generations, "mixed").values()
+        [uniform] = compare(generations, BASE).values()
         found = found.model_copy(update=dict(overhead(mixed.total)))
         found.uniform_time = significant(uniform.total_time)
         found.mixed_time = significant(mixed.total_time)

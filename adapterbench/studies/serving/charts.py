@@ -15,7 +15,7 @@ from adapterbench.views.report.drawing import Datum, small_svg
 
 def charts(result: Result) -> Iterator[Figure]:
     found = result.serving or Serving()
-    across = alt.X("x:O", axis=alt.Axis(title="Adapters loaded", labelAngle=0))
+    x_axis = alt.X("x:O", axis=alt.Axis(title="Adapters loaded", labelAngle=0))
     overheads = [
         interval_row(f"{row.adapters} loaded", name, part.overhead_pct, part.overhead_ci_pct)
         | {"x": row.adapters}
@@ -24,7 +24,7 @@ def charts(result: Result) -> Iterator[Figure]:
         if part and part.overhead_pct is not None
     ]
     if overheads:
-        chart = curves(overheads, across, {"title": "Overhead, %"}, True)
+        chart = curves(overheads, x_axis, {"title": "Overhead, %"}, joined=True)
         yield "With one adapter active", "Against the base.", small_svg(chart, overheads)
     times = [
         _time_row(row.adapters, operation_name(name), duration.time, duration.time_ci)
@@ -33,12 +33,17 @@ def charts(result: Result) -> Iterator[Figure]:
         if duration.time
     ]
     if times:
-        up = {"scale": alt.Scale(type="log"), "axis": alt.Axis(title="Milliseconds", tickCount=4)}
+        y_axis = {
+            "scale": alt.Scale(type="log"),
+            "axis": alt.Axis(title="Milliseconds", tickCount=4),
+        }
+        chart = curves(times, x_axis, y_axis, joined=True)
         caption = "The median, and the range of six repeats."
-        yield "Between requests", caption, small_svg(curves(times, across, up, True), times)
+        yield "Between requests", caption, small_svg(chart, times)
 
 
 def _time_row(adapters: int, name: str, time: float, bounds: Interval | None) -> Datum:
-    value, low, high = (1000 * seconds for seconds in (time, *(bounds or (time, time))))
+    shortest, longest = bounds or (time, time)
+    value, low, high = 1000 * time, 1000 * shortest, 1000 * longest
     about = f"{name} with {adapters} loaded: {value:.3g} ms"
     return {"x": adapters, "series": name, "y": value, "low": low, "high": high, "about": about}

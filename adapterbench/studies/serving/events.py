@@ -13,12 +13,12 @@ REPEATS = 6
 
 
 def arm_with(adapters: int) -> str:
-    """The name of the arm that has this many adapters loaded."""
+    """Returns the name of the arm that has this many adapters loaded."""
     return ADAPTER if adapters == 1 else f"{adapters}_loaded"
 
 
 class Loaded(Message):
-    """Bytes for each adapter. The last two are known from the second adapter on."""
+    """The bytes that each adapter takes. `ram` and `accelerator` need two adapters or more."""
 
     adapters: int
     tensors: float

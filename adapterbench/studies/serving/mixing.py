@@ -37,7 +37,8 @@ def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None
     rows = size if size > 1 else _ROWS
     try:
         count = _adapters_for(rows, bench, pool)
-        model, names = pool.models[count], [adapter_name(row % count) for row in range(rows)]
+        model = pool.models[count]
+        names = [adapter_name(row % count) for row in range(rows)]
         bench = _in_batches(bench, rows, model)
         _check(bench, model, names, report)
     except Exception as error:
@@ -49,22 +50,26 @@ def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None
 
     arms = [Arm(ArmSpec(BASE), model, bench.workload.run), Arm(ArmSpec("mixed"), model, run_mixed)]
     bench = replace(bench, arms=arms)
-    warm_up(bench, 1, report)
+    warm_up(bench, runs=1, report=report)
     rule = StoppingRule.in_share_of(bench.experiment, _SHARE_OF_BUDGET)
     time_arms(lineup_of(bench), bench.requests, rule, report, "mixed_batch")
 
 
 def _adapters_for(rows: int, bench: Bench, pool: AdapterPool) -> int:
-    """The fewest that give each row its own, or else the most."""
+    """Returns the pool's fewest adapters that give each row its own, or else its most."""
     if reason := why_not_mix(bench.subject.model):
         raise Unavailable(reason)
-    if (most := max(pool.models, default=1)) == 1:
+    most = max(pool.models, default=1)
+    if most == 1:
         raise Unavailable("it takes two or more loaded adapters")
     return min((count for count in pool.models if count >= rows), default=most)
 
 
 def _in_batches(bench: Bench, rows: int, model: nn.Module) -> Bench:
-    """Of the category with the smallest input, since a batch multiplies the time of prefill."""
+    """Returns a bench whose requests are batches of this many rows.
+
+    It keeps only the category with the smallest input, since a batch multiplies prefill time.
+    """
     workload = copy.copy(bench.workload)
     workload.experiment = workload.experiment.changed(batch_size=rows, batch_sizes=None)
     requests = workload.requests([bench.arms[0].model, model], lambda event: None)
@@ -74,24 +79,32 @@ def _in_batches(bench: Bench, rows: int, model: nn.Module) -> Bench:
 
 
 def _by_row(request: Request, names: list[str]) -> Request:
+    """Returns the request with an adapter named for each row."""
     return replace(request, arguments={"adapter_names": names})
 
 
 def _check(bench: Bench, model: Any, names: list[str], report: Report) -> None:
-    workload, request = bench.workload, smallest(bench.requests)
+    """Compares a mixed batch's outputs with those of each adapter alone, and of a uniform batch."""
+    workload = bench.workload
+    request = smallest(bench.requests)
     mixed = workload.by_sample(shared_copy(model), _by_row(request, names))
-    switched, alone, uniform = shared_copy(model), list(mixed), mixed
+    switched = shared_copy(model)
+    # The loop replaces both: each row by its own adapter's output, and all rows by the first's.
+    alone = list(mixed)
+    uniform = mixed
     for name in dict.fromkeys(names):
         report(Progress("mixed_check"))
         switched.set_adapter(name)
         switched.requires_grad_(False)
         rows = workload.by_sample(switched, request)
         alone = [rows[row] if names[row] == name else kept for row, kept in enumerate(alone)]
-        uniform = rows if name == names[0] else uniform
+        if name == names[0]:
+            uniform = rows
     against_alone = _difference(workload, mixed, alone)
     against_uniform = _difference(workload, mixed, uniform)
     batch = MixedBatch(rows=len(names), adapters=len(set(names)), category=request.category)
-    batch.against_alone, batch.against_uniform = against_alone, against_uniform
+    batch.against_alone = against_alone
+    batch.against_uniform = against_uniform
     report(MixedChecked(batch))
     if not against_alone.unchanged:
         report(Note("A mixed batch's outputs differ from those of each adapter alone."))

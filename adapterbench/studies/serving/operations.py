@@ -19,11 +19,14 @@ from adapterbench.worker.timing.turns import Request
 
 class Operations:
     def __init__(self, bench: Bench, pool: AdapterPool, report: Report) -> None:
-        self._bench, self._pool, self._report = bench, pool, report
+        self._bench = bench
+        self._pool = pool
+        self._report = report
         self._skipped: set[str] = set()
         self._skip("load", pool.cannot_load)
         before = named_tensors(bench.subject.model)
         merged = [named_tensors(arm.model) for arm in bench.arms if arm.name == MERGED_IN_PLACE]
+        # These are the names of the tensors that merging writes to.
         self._merge_writes = [
             name
             for after in merged
@@ -34,16 +37,19 @@ class Operations:
             self._skipped |= {"merge", "unmerge"}
 
     def time(self, rounds: int) -> None:
-        """Each number of adapters is a category, and each operation a phase."""
+        """Times each operation as a phase, with a category for each number of adapters."""
         bench = self._bench
         requests = {
-            str(n): [Request(str(n), 0, n, model)] for n, model in self._pool.models.items()
+            str(count): [Request(category=str(count), index=0, size=count, payload=model)]
+            for count, model in self._pool.models.items()
         }
         lineup = Lineup.in_blocks(bench.experiment, [bench.subject.spec], self._run, bench.device)
         time_arms(lineup, requests, StoppingRule(Runs(rounds)), self._report, "operations")
 
     def _run(self, arm: str, request: Request) -> tuple[dict[str, float], None]:
-        pool, device, model = self._pool, self._bench.device.first(), self._private(request.payload)
+        pool = self._pool
+        device = self._bench.device.first()
+        model = self._private_copy(request.payload)
         operations: dict[str, Callable[[], object]] = {
             "hot_swap": lambda: hot_swap(model, pool.folder, FIRST, device),
             "switch": lambda: model.set_adapter(adapter_name(request.size - 1)),
@@ -70,8 +76,8 @@ class Operations:
             self._skipped.add(name)
             self._report(Unsupported(name, reason))
 
-    def _private(self, model: Any) -> Any:
-        """A copy that owns what merging writes to, since the other arms share those weights."""
+    def _private_copy(self, model: Any) -> Any:
+        """Returns a copy that owns the weights that merging writes to, which the arms share."""
         tensors = named_tensors(model)
         written = {storage_of(tensors[name]) for name in self._merge_writes if name in tensors}
         return unshare(shared_copy(model), written)

@@ -16,28 +16,35 @@ from adapterbench.worker.passes.smoke_runs import admit, skipping
 from adapterbench.worker.tensors import address, named_tensors, size_in_bytes, tensors_of
 
 FIRST = "default"
-_NOISE = 0.02
+_NOISE_SD = 0.02
 
 
 def adapter_name(index: int) -> str:
-    """PEFT finds an adapter's tensors by a part of their names, so no name is part of another."""
+    """Returns the name of the adapter with this index.
+
+    No name is part of another, since PEFT finds an adapter's tensors by a part of their names.
+    """
     return f"copy{index:04}" if index else FIRST
 
 
 class AdapterPool:
+    """Builds a model for each of `adapter_counts`, with that many adapters loaded."""
+
     def __init__(self, bench: Bench, folder: str, report: Report) -> None:
         adapted = bench.subject.adapted
         assert adapted
-        self._bench, self._report, self.folder = bench, report, folder
+        self._bench = bench
+        self._report = report
+        self.folder = folder
         self._first: Any = adapted.model
         self._method = adapted.info.peft_config["peft_type"]
         self.cannot_load = self._try_loading()
         self.models: dict[int, Any] = {}
-        """By the number of adapters."""
+        """The models, by the number of adapters that each has loaded."""
         counts = bench.experiment.settings.adapter_counts
         if 1 in counts:
             self.models[1] = self._first
-            report(Loaded(1, adapted.info.size_bytes))
+            report(Loaded(adapters=1, tensors=adapted.info.size_bytes))
         self.arms = list(self._grow([count for count in counts if count > 1]))
 
     def load(self, model: Any, name: str) -> Any:
@@ -50,7 +57,7 @@ class AdapterPool:
         return model
 
     def _try_loading(self) -> str | None:
-        """Why a second adapter cannot be loaded, if it cannot."""
+        """Saves the adapter and loads it as a second one. Returns the reason if that fails."""
         self._report(Progress("load_adapters"))
         try:
             shared_copy(self._first).save_pretrained(self.folder, save_embedding_layers=False)
@@ -67,9 +74,15 @@ class AdapterPool:
         return None
 
     def _grow(self, counts: list[int]) -> Iterator[Arm]:
-        model, loaded, ram, allocated = shared_copy(self._first), 1, 0, 0
-        device, alone = self._bench.device, size_in_bytes(tensors_of(self._first))
-        reason, workload = self.cannot_load, self._bench.workload
+        """Loads adapters up to each count in turn, reports their memory, and yields an arm."""
+        model = shared_copy(self._first)
+        loaded = 1
+        ram = 0
+        allocated = 0
+        device = self._bench.device
+        size_with_one = size_in_bytes(tensors_of(self._first))
+        reason = self.cannot_load
+        workload = self._bench.workload
         specs = {spec.name: spec for spec in workload.experiment.arms}
         for count in counts:
             before = read_at_rest(device)
@@ -86,19 +99,31 @@ class AdapterPool:
             after = read_at_rest(device)
             ram += after.ram - before.ram
             allocated += (after.allocated or 0) - (before.allocated or 0)
-            tensors = size_in_bytes(tensors_of(model)) - alone
-            self._report(Loaded(count, *(size / (count - 1) for size in (tensors, ram, allocated))))
-            with skipping(spec := specs[arm_with(count)], self._report):
+            tensors = size_in_bytes(tensors_of(model)) - size_with_one
+            added = count - 1
+            self._report(
+                Loaded(
+                    adapters=count,
+                    tensors=tensors / added,
+                    ram=ram / added,
+                    accelerator=allocated / added,
+                )
+            )
+            spec = specs[arm_with(count)]
+            with skipping(spec, self._report):
                 arm = admit(Arm(spec, shared_copy(model), workload.run), workload, self._report)
                 self.models[count] = arm.model
                 yield arm
 
     def _add(self, model: Any, index: int) -> None:
-        """Equal adapters would hide a batch that gave a row to the wrong one."""
+        """Loads one more copy of the adapter, and adds noise to its weights.
+
+        Equal adapters would hide a batch that gave a row to the wrong one.
+        """
         known = {address(parameter) for parameter in model.parameters()}
         self.load(model, adapter_name(index))
         noise = torch.Generator().manual_seed(index)
         for parameter in model.parameters():
             if address(parameter) not in known and parameter.is_floating_point():
-                change = _NOISE * torch.randn(parameter.shape, generator=noise)
+                change = _NOISE_SD * torch.randn(parameter.shape, generator=noise)
                 parameter.data += change.to(parameter)

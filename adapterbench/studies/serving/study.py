@@ -32,12 +32,14 @@ def plan(
     """
     if adapters is not None:
         words = adapters.strip("[]").replace(",", " ").split()
+        # Any other word stays text, so that the check of the settings refuses it.
         counts = [int(word) if word.isdecimal() and len(word) < 10 else word for word in words]
         overrides = [*overrides, Layer("--adapters", {"adapter_counts": counts})]
     return of_experiment(load_one(path, overrides, trust_remote_code))
 
 
 def of_experiment(given: Experiment) -> Experiment:
+    """Returns the experiment with the arms of `serving`, one for each number of adapters."""
     warnings = list(given.warnings)
     if given.settings.torch_compile:
         warnings.append("torch_compile has no effect on serving, which runs uncompiled.")
@@ -54,15 +56,17 @@ def of_experiment(given: Experiment) -> Experiment:
 
 
 STUDY = Study(
-    plan,
-    analyse,
-    StudyView("Serving many of {}", describe, f"{__package__}.charts:charts"),
-    {
+    plan=plan,
+    analyse=analyse,
+    view=StudyView(
+        title="Serving many of {}", describe=describe, charts=f"{__package__}.charts:charts"
+    ),
+    stages={
         "load_adapters": "loading the adapters",
         "operations": "timing loading, switching and merging",
         "mixed_check": "comparing a mixed batch with each adapter alone",
         "mixed_batch": "timing a mixed batch",
     },
-    of_experiment,
+    of_experiment=of_experiment,
     idle=("arms", "energy", *ENERGY, *QUALITY),
 )

@@ -17,10 +17,11 @@ from adapterbench.views.text import MISSING, counted, milliseconds, number, over
 
 
 def describe(result: Result) -> list[Block]:
-    found, unit = result.serving, result.generation_info.unit
-    loaded = [row for row in found.loaded if row.overhead_pct is not None] if found else []
+    found = result.serving
     if not found or not result.headline:
         return []
+    unit = result.generation_info.unit
+    loaded = [row for row in found.loaded if row.overhead_pct is not None]
     blocks: list[Block] = []
     if loaded:
         blocks += [Paragraph(_headline(loaded), "bold"), _table(loaded, unit)]
@@ -74,7 +75,13 @@ def _duration(took: Duration | None) -> str:
 
 
 def _ms(seconds: float) -> str:
-    return number(1000 * seconds, 0 if seconds >= 0.01 else 1 if seconds >= 0.001 else 3)
+    if seconds >= 0.01:
+        decimals = 0
+    elif seconds >= 0.001:
+        decimals = 1
+    else:
+        decimals = 3
+    return number(1000 * seconds, decimals)
 
 
 def _volume(pays: BreakEven | None) -> str:
@@ -90,7 +97,7 @@ def _merging(found: Serving, loaded: list[AdapterCountFigures], unit: str) -> It
     saved, bounds = found.merging.saved_time, found.merging.saved_time_ci
     if saved is None:
         return
-    pays = next((row.merge_pays_from for row in loaded), None)
+    pays = loaded[0].merge_pays_from if loaded else None
     range_ = f" ({rough(1000 * bounds[0])} to {rough(1000 * bounds[1])})" if bounds else ""
     text = f"Merging saves {rough(1000 * saved)} ms per {unit.removesuffix('s')}{range_}"
     if pays and pays.high:
@@ -105,26 +112,27 @@ def _mixed(batch: MixedBatch) -> Iterator[Block]:
     phases = ", ".join(f"{name} {overhead_text(phase)}" for name, phase in batch.phases.items())
     alone = batch.against_alone
     gap = alone.max_logit_difference
-    yield Paragraph(
+    text = (
         f"A batch of {batch.rows} that mixes {batch.adapters} adapters takes "
-        f"{milliseconds(batch.mixed_time)} ms, and a uniform one {milliseconds(batch.uniform_time)}"
-        f" ms: {overhead_text(batch)}. "
-        + (f"{spoken(phases)}. " if len(batch.phases) > 1 else "")
-        + f"Its outputs {'equal' if alone.unchanged else 'differ from'} those of each adapter alone"
-        + ("." if gap is None else f" (largest logit change {gap:.2g}).")
+        f"{milliseconds(batch.mixed_time)} ms, and a uniform one "
+        f"{milliseconds(batch.uniform_time)} ms: {overhead_text(batch)}. "
     )
+    if len(batch.phases) > 1:
+        text += f"{spoken(phases)}. "
+    relation = "equal" if alone.unchanged else "differ from"
+    text += f"Its outputs {relation} those of each adapter alone"
+    if gap is not None:
+        text += f" (largest logit change {gap:.2g})"
+    yield Paragraph(f"{text}.")
 
 
 def _skipped(found: Serving) -> Iterator[str]:
-    reasons = [
-        *((f"{row.adapters} adapters", row.skipped) for row in found.loaded),
-        *(
-            (operation_name(name), duration.skipped)
-            for row in found.loaded
-            for name, duration in row.operations.items()
-        ),
-        ("mixed batch", found.mixed_batch.skipped),
-    ]
+    """Yields a sentence for each reason, which names all that was skipped for it."""
+    reasons = [(f"{row.adapters} adapters", row.skipped) for row in found.loaded]
+    for row in found.loaded:
+        for name, duration in row.operations.items():
+            reasons.append((operation_name(name), duration.skipped))
+    reasons.append(("mixed batch", found.mixed_batch.skipped))
     by_reason: dict[str, list[str]] = {}
     for what, reason in dict.fromkeys(reasons):
         if reason:
