@@ -1,1 +1,1 @@
-"""Samples become estimates, intervals and verdicts. Pure functions, with no clock and no torch."""
+"""Pure functions, with no clock or torch, that turn samples into estimates and verdicts."""

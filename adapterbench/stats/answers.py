@@ -9,14 +9,15 @@ from scipy.special import ndtri, stdtrit
 
 from adapterbench.stats.estimate import Interval
 
-# Rounding alone moves a loss by far less, yet alike in every example, which would look certain.
+# A smaller change in loss is ignored. Rounding moves a loss by far less than this, but it moves
+# every example alike, so its interval would make the change look certain.
 NEGLIGIBLE = 1e-4
 
 
 class Change(NamedTuple):
     value: float
     interval: Interval | None
-    """95%."""
+    """The 95% confidence interval."""
 
     def is_above(self, limit: float) -> bool:
         return self.interval is not None and self.interval[0] > limit
@@ -25,20 +26,27 @@ class Change(NamedTuple):
         return self.interval is not None and self.interval[1] < limit
 
     def rounded(self) -> tuple[float, Interval | None]:
-        bounds = self.interval and (round(self.interval[0], 6), round(self.interval[1], 6))
-        return round(self.value, 6), bounds
+        if self.interval is None:
+            return round(self.value, 6), None
+        low, high = self.interval
+        return round(self.value, 6), (round(low, 6), round(high, 6))
 
 
 def mean_loss(losses: Sequence[float], tokens: Sequence[int]) -> float:
-    """`losses` holds each example's sum over its tokens."""
+    """Returns the loss per token. `losses` holds each example's sum over its tokens."""
     return math.fsum(losses) / sum(tokens)
 
 
 def loss_change(
     losses: Sequence[float], reference: Sequence[float], tokens: Sequence[int]
 ) -> Change:
-    """The interval is over examples, since the tokens of one answer are not independent."""
-    differences, counts, examples = np.subtract(losses, reference), np.array(tokens), len(tokens)
+    """Returns the change in loss per token from `reference` to `losses`.
+
+    The interval is over examples, since the tokens of one answer are not independent.
+    """
+    differences = np.subtract(losses, reference)
+    counts = np.array(tokens)
+    examples = len(tokens)
     change = float(differences.sum() / counts.sum())
     if examples < 2:
         return Change(change, None)
@@ -49,10 +57,19 @@ def loss_change(
 
 
 def match_change(correct: Sequence[int], reference: Sequence[int]) -> Change:
-    """By Agresti and Min's interval for paired shares, which stays wide where no pair differs."""
-    differences, padded = np.subtract(correct, reference), len(correct) + 2
-    net, differing = int(differences.sum()), int(np.abs(differences).sum())
+    """Returns the change in the share of correct answers from `reference` to `correct`.
+
+    The interval is Agresti and Min's for paired proportions, which stays wide even if no pair
+    differs.
+    """
+    differences = np.subtract(correct, reference)
+    net = int(differences.sum())
+    differing = int(np.abs(differences).sum())
+    # The method adds half an example to each of the four outcomes that a pair can have.
+    padded = len(correct) + 2
     half = float(ndtri(0.975)) * math.sqrt(differing + 1 - net**2 / padded) / padded
-    change, centre = net / len(correct), net / padded
-    low, high = min(centre - half, change), max(centre + half, change)
+    change = net / len(correct)
+    centre = net / padded
+    low = min(centre - half, change)
+    high = max(centre + half, change)
     return Change(change, (max(low, -1), min(high, 1)))

@@ -1,4 +1,4 @@
-"""Which pairs of slices count, by the system's evidence, and whether enough of them are left."""
+"""Decides which pairs of slices were disturbed, by the system's evidence, and if enough remain."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -7,13 +7,15 @@ from dataclasses import replace
 from adapterbench.stats.samples import Generation, with_arms
 
 # A shorter wait is lost in a slice's own scatter. An idle system takes a few percent of a long one.
-_LEAST_WAIT_S, _LEAST_WAIT_SHARE = 1e-4, 0.1
+_LEAST_WAIT_S = 1e-4
+_LEAST_WAIT_SHARE = 0.1
 # Other work falls on all arms at one rate. An arm's waits are its own doing if they come this many
 # times as often as the reference's, and in this much larger a share of its slices.
-_OWN_RATE, _OWN_SHARE = 3, 0.25
-_FEWEST_TO_TELL = 20
+_OWN_RATE = 3
+_OWN_SHARE = 0.25
+_MIN_EXTRA_WAITS = 20
 LEAST_UNDISTURBED = 0.2
-"""With a smaller share of pairs left, those are no fair sample of the work."""
+"""If a smaller share of the pairs is left, they are not a fair sample of the work."""
 Part = tuple[str, str]
 """A category and a phase."""
 
@@ -23,20 +25,23 @@ def is_disturbed(seconds: float, waited: float) -> bool:
 
 
 def waits_for_itself(generations: Sequence[Generation], arm: str, reference: str) -> bool:
-    """As when its own threads compete for the cores. That is a cost, and must not be dropped."""
+    """Returns whether an arm causes its own waits, as when its threads compete for the cores.
+
+    Such waits are a cost of the arm, and must not be dropped.
+    """
     both = with_arms(generations, arm, reference)
     slices = sum(len(g.slices(phase, arm)) for g in both for phase in g.times)
-    own, other = (
-        sum(len(g.waits_of(p, name)) for g in both for p in g.times) for name in (arm, reference)
-    )
-    if own - other <= max(_OWN_SHARE * slices, _FEWEST_TO_TELL):
+    arm_waits = sum(len(g.waits_of(phase, arm)) for g in both for phase in g.times)
+    reference_waits = sum(len(g.waits_of(phase, reference)) for g in both for phase in g.times)
+    if arm_waits - reference_waits <= max(_OWN_SHARE * slices, _MIN_EXTRA_WAITS):
         return False
-    own_time, other_time = (sum(g.total(name) for g in both) for name in (arm, reference))
-    return own / own_time > _OWN_RATE * other / other_time
+    arm_time = sum(g.total(arm) for g in both)
+    reference_time = sum(g.total(reference) for g in both)
+    return arm_waits / arm_time > _OWN_RATE * reference_waits / reference_time
 
 
 def paired(generations: Sequence[Generation], arm: str, reference: str) -> list[Generation]:
-    """Those in which both ran, without the waits that either brought on itself."""
+    """Returns the generations in which both arms ran, without waits that either caused itself."""
     both = with_arms(generations, arm, reference)
     for one, other in ((arm, reference), (reference, arm)):
         if one != other and waits_for_itself(both, one, other):
@@ -47,8 +52,9 @@ def paired(generations: Sequence[Generation], arm: str, reference: str) -> list[
 def count_pairs(
     generations: Sequence[Generation], arm: str, reference: str
 ) -> tuple[Counter[Part], Counter[Part]]:
-    """The undisturbed pairs, and all of them."""
-    undisturbed, everything = Counter[Part](), Counter[Part]()
+    """Returns the number of undisturbed pairs and of all pairs, by category and phase."""
+    undisturbed = Counter[Part]()
+    everything = Counter[Part]()
     for generation in paired(generations, arm, reference):
         for phase in generation.times:
             count = len(generation.slices(phase, arm))
@@ -59,7 +65,7 @@ def count_pairs(
 
 
 def undisturbed_share(generations: Sequence[Generation]) -> float | None:
-    """Of the pairs of all arms with the first. None without evidence."""
+    """Returns the undisturbed share of all arms' pairs with the first, or None without evidence."""
     if not any(generation.waits for generation in generations):
         return None
     reference, *others = generations[0].arms
@@ -68,6 +74,7 @@ def undisturbed_share(generations: Sequence[Generation]) -> float | None:
 
 
 def is_too_disturbed(generations: Sequence[Generation], arm: str, reference: str) -> bool:
+    """Returns whether some phase has no undisturbed pair, or too few are left in all."""
     undisturbed, everything = count_pairs(generations, arm, reference)
     has_gaps = not all(undisturbed[part] for part in everything)
     return has_gaps or undisturbed.total() < LEAST_UNDISTURBED * everything.total()

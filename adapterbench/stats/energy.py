@@ -1,4 +1,4 @@
-"""Readings of energy become figures. A counter may be frozen, or may have wrapped round."""
+"""Turns readings of energy into figures. A counter may be frozen, or may have wrapped round."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -17,10 +17,11 @@ _MOST_WATTS = 50_000
 class Window:
     seconds: float = 0.0
     joules: dict[str, float] = field(default_factory=dict)
-    """By component."""
+    """The energy that each component used."""
     runs: int = 1
 
     def sound(self, component: str) -> bool:
+        """Returns whether the component's reading is plausible: above zero, and not huge."""
         return 0 < self.joules.get(component, math.nan) < _MOST_WATTS * self.seconds
 
     def per_run(self, components: Sequence[str]) -> dict[str, float]:
@@ -28,36 +29,43 @@ class Window:
 
 
 Round = Mapping[str, Window]
-"""A block of each kind, one after another."""
+"""The window of each kind of block, measured one after another."""
 
 
 def sound_part(rounds: Sequence[Round]) -> tuple[list[str], list[Round]]:
-    """The components that counted in most rounds, and the rounds in which all of those did."""
+    """Returns the components that were sound in most rounds, and the rounds where all were."""
 
-    def counted(one: Round, component: str) -> bool:
-        return all(window.sound(component) for window in one.values())
+    def counted(round_: Round, component: str) -> bool:
+        return all(window.sound(component) for window in round_.values())
 
-    seen = dict.fromkeys(name for one in rounds for w in one.values() for name in w.joules)
-    kept = [name for name in seen if 2 * sum(counted(one, name) for one in rounds) > len(rounds)]
-    return kept, [one for one in rounds if all(counted(one, name) for name in kept)]
+    seen = dict.fromkeys(name for round_ in rounds for w in round_.values() for name in w.joules)
+    kept = [
+        name for name in seen if 2 * sum(counted(round_, name) for round_ in rounds) > len(rounds)
+    ]
+    return kept, [round_ for round_ in rounds if all(counted(round_, name) for name in kept)]
 
 
 def mean_joules(rounds: Sequence[Round], block: str, components: Sequence[str]) -> dict[str, float]:
-    runs = [one[block].per_run(components) for one in rounds]
+    runs = [round_[block].per_run(components) for round_ in rounds]
     return {name: fmean(run[name] for run in runs) for name in components}
 
 
 def energy_overhead(
     rounds: Sequence[Round], arm: str, base: str, components: Sequence[str]
 ) -> Estimate:
-    """The ratio of the sums. Its error comes from how the rounds scatter about that ratio."""
-    joules, other = (
-        [sum(one[block].per_run(components).values()) for one in rounds] for block in (arm, base)
-    )
-    ratio = sum(joules) / sum(other)
+    """Returns the overhead in energy, from the ratio of the sums over the rounds.
+
+    Its error comes from how the rounds scatter about that ratio.
+    """
+    arm_joules = [sum(round_[arm].per_run(components).values()) for round_ in rounds]
+    base_joules = [sum(round_[base].per_run(components).values()) for round_ in rounds]
+    ratio = sum(arm_joules) / sum(base_joules)
     if len(rounds) < 2:
         return Estimate(100 * (ratio - 1))
     scatter = variance(
-        100 * (a - ratio * b) / fmean(other) for a, b in zip(joules, other, strict=True)
+        100 * (a - ratio * b) / fmean(base_joules)
+        for a, b in zip(arm_joules, base_joules, strict=True)
     )
-    return Estimate(100 * (ratio - 1), scatter / len(rounds), len(rounds) - 1)
+    return Estimate(
+        100 * (ratio - 1), variance=scatter / len(rounds), degrees_of_freedom=len(rounds) - 1
+    )

@@ -18,21 +18,24 @@ class Allowance(NamedTuple):
     """The standard deviation between fresh runs: in points, and as a share of the overhead.
 
     It stands for what no sampling within one process can see: where its weights happen to lie,
-    and how the machine's state of the minute weighs dispatch against arithmetic.
+    and how the machine's current state changes the cost of dispatch relative to arithmetic.
     """
 
     points: float
     share: float
     processes: int | None = None
-    """How many it was measured over. None if it is assumed."""
+    """The number of processes that it was measured over, or None if it is assumed."""
 
 
-ASSUMED = Allowance(0.15, 0.03)
+ASSUMED = Allowance(points=0.15, share=0.03)
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """In percent. `variance` is that within the run, and None if the samples cannot give one."""
+    """An overhead in percent, with its uncertainty.
+
+    `variance` is the variance within the run, or None if the samples cannot give one.
+    """
 
     value: float
     variance: float | None = None
@@ -47,6 +50,7 @@ class Estimate:
 
     @property
     def between(self) -> float:
+        """The standard deviation between fresh runs, in points."""
         if self.between_runs is not None:
             return self.between_runs
         return math.hypot(self.allowance.points, self.allowance.share * self.value)
@@ -56,9 +60,9 @@ class Estimate:
             return None
         # Each part has its own quantile. Pooling their degrees of freedom would reward a variance
         # that is small by luck, which with few generations is common.
-        point = (1 + confidence) / 2
-        within = stdtrit(self.degrees_of_freedom, point) * math.sqrt(self.variance)
-        return math.hypot(within, ndtri(point) * self.between)
+        probability = (1 + confidence) / 2
+        within = stdtrit(self.degrees_of_freedom, probability) * math.sqrt(self.variance)
+        return math.hypot(within, ndtri(probability) * self.between)
 
     def interval(self, confidence: float = 0.95) -> Interval | None:
         if (half := self.half_width(confidence)) is None:
@@ -75,49 +79,68 @@ def verdict_on(interval: Interval | None) -> Verdict:
     low, high = interval
     if low >= -SAME_WITHIN_PCT and high <= SAME_WITHIN_PCT:
         return "same"
-    return "slower" if low > 0 else "faster" if high < 0 else "unsure"
+    if low > 0:
+        return "slower"
+    if high < 0:
+        return "faster"
+    return "unsure"
 
 
 def difference(old: Estimate, new: Estimate) -> Estimate:
-    """Of estimates from separate runs."""
-    value, between = new.value - old.value, math.hypot(old.between, new.between)
+    """Returns `new` minus `old`, for estimates from separate runs."""
+    value = new.value - old.value
     if old.variance is None or new.variance is None:
         return Estimate(value)
-    variance, freedom = old.variance + new.variance, pooled_freedom([old, new])
-    return Estimate(value, variance, freedom, between_runs=between, lowest=-math.inf)
+    return Estimate(
+        value,
+        variance=old.variance + new.variance,
+        degrees_of_freedom=pooled_freedom([old, new]),
+        between_runs=math.hypot(old.between, new.between),
+        lowest=-math.inf,
+    )
 
 
 def compounded(one: Estimate, other: Estimate) -> Estimate:
-    """Of one overhead on top of another, from separate samples."""
-    first, second = 1 + one.value / 100, 1 + other.value / 100
+    """Returns the total of one overhead on top of another, estimated from separate samples."""
+    first = 1 + one.value / 100
+    second = 1 + other.value / 100
     value = 100 * (first * second - 1)
     if one.variance is None or other.variance is None:
         return Estimate(value)
-    variance = second**2 * one.variance + first**2 * other.variance
-    between = math.hypot(second * one.between, first * other.between)
-    return Estimate(value, variance, pooled_freedom([one, other]), between_runs=between)
+    return Estimate(
+        value,
+        variance=second**2 * one.variance + first**2 * other.variance,
+        degrees_of_freedom=pooled_freedom([one, other]),
+        between_runs=math.hypot(second * one.between, first * other.between),
+    )
 
 
 def pooled_freedom(estimates: Sequence[Estimate]) -> float:
-    """Welch's degrees of freedom for a sum."""
+    """Returns Welch's degrees of freedom for the sum of the estimates."""
     variances = [(e.variance or 0.0, e.degrees_of_freedom) for e in estimates]
     spread = sum(variance**2 / freedom for variance, freedom in variances)
     return sum(variance for variance, _ in variances) ** 2 / spread if spread else 1.0
 
 
 def mean_of(estimates: Sequence[Estimate]) -> Estimate:
-    """Of estimates whose samples were taken in turns during one run."""
+    """Returns the mean of estimates whose samples were taken in turns during one run."""
     value = fmean(estimate.value for estimate in estimates)
     variances = [e.variance for e in estimates if e.variance is not None]
     if len(variances) < len(estimates):
         return Estimate(value)
-    variance, freedom = sum(variances), pooled_freedom(estimates)
+    variance = sum(variances)
+    freedom = pooled_freedom(estimates)
     # A slow change moves all of them at once, and does not average out between them.
     stretches = list(zip_longest(*(estimate.influence for estimate in estimates), fillvalue=0.0))
-    if (together := sum(sum(stretch) ** 2 for stretch in stretches)) > variance:
-        # The further it exceeds the rest, the more the interval rests on these few stretches.
-        share = variance / together
-        variance, freedom = together, 1 / (share / freedom + (1 - share) / (len(stretches) - 1))
+    joint_variance = sum(sum(stretch) ** 2 for stretch in stretches)
+    if joint_variance > variance:
+        # The further it exceeds the plain sum, the more the interval rests on these few stretches.
+        share = variance / joint_variance
+        variance = joint_variance
+        freedom = 1 / (share / freedom + (1 - share) / (len(stretches) - 1))
     return Estimate(
-        value, variance / len(estimates) ** 2, freedom, allowance=estimates[0].allowance
+        value,
+        variance=variance / len(estimates) ** 2,
+        degrees_of_freedom=freedom,
+        allowance=estimates[0].allowance,
     )

@@ -16,25 +16,28 @@ Array = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 Labels = NDArray[np.intp]
 
-_LIKE_SIZE = 1.2
-# A stall is time beyond this multiple of what nine slices in ten take beside their partners.
-_STALL, _USUAL = 1.5, 0.9
+_SIMILAR_SIZE_RATIO = 1.2
+# A stall is the time by which a slice exceeds this multiple of its usual time. The usual time is
+# what nine slices in ten stay within, relative to the same slice of the other arm.
+_STALL_FACTOR = 1.5
+_USUAL_QUANTILE = 0.9
 
 
 class Pairs:
-    """A dropped pair is made up for by the kept ones at the same place in a step.
+    """The slices of an arm and its reference in one phase, paired up.
 
-    A long slice is disturbed more often, so dropping alone would lose an arm's stalls. What a
-    slice's wait cannot explain of a stall therefore counts, whether its pair is kept or not.
+    A disturbed pair is dropped, and the kept ones at the same place in a step stand in for it.
+
+    A long slice is disturbed more often, so dropping alone would lose an arm's stalls. The part of
+    a stall that the slice's wait cannot explain therefore counts, whether its pair is kept or not.
     """
 
     def __init__(
         self, generations: Sequence[Generation], phase: str, arm: str, reference: str
     ) -> None:
         sides = arm, reference
-        times = np.array([[g.slices(phase, name) for g in generations] for name in sides]).clip(
-            1e-9
-        )
+        slices = [[g.slices(phase, name) for g in generations] for name in sides]
+        times = np.array(slices).clip(min=1e-9)
         waits = np.zeros_like(times)
         for side, name in enumerate(sides):
             for row, generation in enumerate(generations):
@@ -42,33 +45,37 @@ class Pairs:
                 waits[side, row, list(lost)] = list(lost.values())
         self._kept: Mask = np.asarray(~waits.any(axis=0))
         if not self._kept.any():
-            # No result shows such a figure: see `is_too_disturbed`.
+            # This only keeps the sums defined. `is_too_disturbed` keeps them out of any result.
             self._kept[:] = True
         partners = times[::-1]
-        usual = np.quantile((times / partners)[:, self._kept], _USUAL, axis=1, method="lower")
-        self._stalls = (times - waits - _STALL * usual[:, None, None] * partners).clip(0)
+        ratios = (times / partners)[:, self._kept]
+        usual = np.quantile(ratios, _USUAL_QUANTILE, axis=1, method="lower")
+        self._stalls = (times - waits - _STALL_FACTOR * usual[:, None, None] * partners).clip(min=0)
         self._times = times - self._stalls
-        self._groups = _of_like_size(generations)
+        self._groups = _size_groups(generations)
         self._prompts = np.array([generation.prompt for generation in generations])
         steps = generations[0].times[phase][arm]
         self._places: Labels = np.concatenate([np.arange(len(step)) for step in steps])
 
     def by_column(self, rows: Mask) -> Array:
-        """The seconds of the arm and of the reference, in a mean generation among these rows."""
+        """Returns the seconds of both arms for each slice, in a mean generation of these rows."""
         weights, row_weights = self._weights(rows)
         return np.asarray((weights * self._times + row_weights * self._stalls).sum(axis=1))
 
     def totals(self, rows: Mask) -> Array:
+        """Returns the seconds of the arm and the reference, in a mean generation of these rows."""
         return np.asarray(self.by_column(rows).sum(axis=1))
 
     def scatter(self) -> tuple[float, int]:
-        """The variance of their ratio by the scatter of its slices, and its degrees of freedom."""
+        """Returns the ratio's variance from the scatter of slices, and its degrees of freedom."""
         rows = np.ones(len(self._groups), dtype=bool)
-        (weights, row_weights), (arm, reference) = self._weights(rows), self.totals(rows)
-        times, stalls = (
-            both[0] - arm / reference * both[1] for both in (self._times, self._stalls)
-        )
-        # A cost that comes back at the same place is no noise.
+        weights, row_weights = self._weights(rows)
+        arm, reference = self.totals(rows)
+        ratio = arm / reference
+        # These are how far the arm's time in each pair lies from what the ratio predicts.
+        times = self._times[0] - ratio * self._times[1]
+        stalls = self._stalls[0] - ratio * self._stalls[1]
+        # A cost that recurs at the same place is not noise.
         columns = self._groups[:, None] * len(self._places) + np.arange(len(self._places))
         levels = [columns, self._strata(), np.zeros_like(columns)]
         errors = weights * _residuals(times, self._kept, levels)
@@ -76,16 +83,17 @@ class Pairs:
         # Slices that follow each other may share their noise, so stretches of them are the units.
         starts = np.arange(0, len(self._places), math.isqrt(len(self._places)))
         stretches = np.add.reduceat(errors, starts, axis=1)
-        # The ratio follows a pair that holds most of the time, which so hides its own noise.
+        # If one pair is over half the time, the ratio follows it and its noise cannot be estimated.
         is_one_pair = len(rows) == 1 and (weights * self._times[1]).max() > reference / 2
         freedom = 0 if is_one_pair else int(self._kept.sum()) - 1
         return float((stretches**2).sum() / reference**2), freedom
 
     def _strata(self) -> Labels:
+        """Labels each pair by its prompt's size group and its place in a step."""
         return np.asarray(self._groups[:, None] * len(self._places) + self._places)
 
     def _weights(self, rows: Mask) -> tuple[Array, Array]:
-        """For each kept pair, and for each row as a whole. Every prompt counts alike."""
+        """Returns a weight for each kept pair and for each whole row. All prompts count alike."""
         kept = self._kept & rows[:, None]
         if not kept.any():
             return self._weights(np.ones_like(rows))
@@ -94,32 +102,42 @@ class Pairs:
             members = rows & (self._groups == group)
             row_weights[members] = len(set(self._prompts[self._groups == group])) / members.sum()
         row_weights /= row_weights.sum()
-        due, strata = np.broadcast_to(row_weights, kept.shape), self._strata()
-        weights = kept * _summed(due, strata) / _summed(kept, strata).clip(1)
+        # The kept pairs of a stratum share the weight that all its pairs would have had.
+        full_weights = np.broadcast_to(row_weights, kept.shape)
+        strata = self._strata()
+        kept_counts = _sum_by_label(kept, strata).clip(min=1)
+        weights = kept * _sum_by_label(full_weights, strata) / kept_counts
         # Where a place has no pair left, the others of its group stand in.
         groups = np.broadcast_to(self._groups[:, None], kept.shape)
-        return weights * _summed(due, groups) / _summed(weights, groups).clip(1e-12), row_weights
+        kept_weights = _sum_by_label(weights, groups).clip(min=1e-12)
+        return weights * _sum_by_label(full_weights, groups) / kept_weights, row_weights
 
 
-def _of_like_size(generations: Sequence[Generation]) -> Labels:
-    """A short prompt must not stand in for a long one."""
+def _size_groups(generations: Sequence[Generation]) -> Labels:
+    """Groups generations by size, since a short prompt must not stand in for a long one."""
     sizes = np.array([generation.size for generation in generations])
     groups = np.full(len(sizes), -1)
-    while (left := groups < 0).any():
-        groups[left & (sizes <= _LIKE_SIZE * sizes[left].min())] = groups.max() + 1
+    while (ungrouped := groups < 0).any():
+        is_similar = sizes <= _SIMILAR_SIZE_RATIO * sizes[ungrouped].min()
+        groups[ungrouped & is_similar] = groups.max() + 1
     return groups
 
 
-def _summed(values: Array | Mask, labels: Labels) -> Array:
-    """For each cell, the sum over all cells with its label."""
+def _sum_by_label(values: Array | Mask, labels: Labels) -> Array:
+    """Returns, for each cell, the sum over all cells that have its label."""
     return np.asarray(np.bincount(labels.ravel(), values.ravel())[labels])
 
 
 def _residuals(values: Array, counted: Mask, levels: Sequence[Labels]) -> Array:
-    """Each value less the mean of its like, at the finest level where it has a like."""
+    """Returns each value minus the mean of the counted values that share its label.
+
+    `levels` runs from fine to coarse. Each value uses the finest level at which more than one
+    counted value has its label.
+    """
     residuals = np.zeros_like(values)
     for labels in reversed(levels):
-        count = _summed(counted, labels)
-        apart = values - _summed(values * counted, labels) / count.clip(1)
-        residuals = np.where(count > 1, apart * np.sqrt(count / (count - 1).clip(1)), residuals)
+        count = _sum_by_label(counted, labels)
+        deviations = values - _sum_by_label(values * counted, labels) / count.clip(min=1)
+        bessel_correction = np.sqrt(count / (count - 1).clip(min=1))
+        residuals = np.where(count > 1, deviations * bessel_correction, residuals)
     return residuals

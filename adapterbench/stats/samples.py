@@ -23,19 +23,19 @@ class Generation:
     category: str
     prompt: int
     size: int
-    """How large the input is. Only inputs of like size are repeats of each other."""
+    """How large the input is. Only inputs of similar size count as repeats of each other."""
     times: dict[str, dict[str, Steps]]
-    """By phase, then by arm."""
+    """The step times, by phase and then by arm."""
     lockstep: bool = True
     """Whether the arms took turns within it, and each slice was timed on its own."""
     allowance: Allowance = ASSUMED
-    """That of the machine that timed it."""
+    """The scatter between runs on the machine that timed it."""
     waits: dict[str, dict[str, Waits]] = field(default_factory=dict)
-    """By phase, then by arm. Empty where the system gives no evidence."""
+    """The waits, by phase and then by arm. It is empty where the system gives no evidence."""
 
     @property
     def arms(self) -> list[str]:
-        """The first is the reference."""
+        """The names of the arms that ran. The first is the reference."""
         return list(next(iter(self.times.values())))
 
     @property
@@ -44,7 +44,7 @@ class Generation:
 
     @property
     def tokens(self) -> int | None:
-        """Generated, in a task that generates any."""
+        """The number of tokens generated, or None in a task that generates none."""
         counts = [len(self.times[p][self.arms[0]]) for p in (PREFILL, DECODE) if p in self.times]
         return sum(counts) or None
 
@@ -59,7 +59,7 @@ class Generation:
 
 
 def with_arms(generations: Iterable[Generation], *arms: str) -> list[Generation]:
-    """An arm may sit some generations out."""
+    """Returns the generations in which all these arms ran, since an arm may sit some out."""
     return [generation for generation in generations if set(arms) <= set(generation.arms)]
 
 

@@ -14,9 +14,13 @@ _STRICTER = 10
 @dataclass(frozen=True)
 class Question:
     boundaries: Sequence[float]
-    """In percent."""
+    """The changes, in percent, that the interval must exclude."""
     comparisons: int = 1
 
     def is_answered(self, estimate: Estimate, early: bool = False) -> bool:
-        bounds = estimate.interval(confidence_among(self.comparisons * (_STRICTER if early else 1)))
-        return bounds is not None and not any(bounds[0] <= b <= bounds[1] for b in self.boundaries)
+        comparisons = self.comparisons * _STRICTER if early else self.comparisons
+        bounds = estimate.interval(confidence_among(comparisons))
+        if bounds is None:
+            return False
+        low, high = bounds
+        return not any(low <= boundary <= high for boundary in self.boundaries)

@@ -9,48 +9,61 @@ from adapterbench.stats.disturbance import is_too_disturbed
 from adapterbench.stats.samples import Generation, by_category, with_arms
 
 Groups = list[list[Generation]]
+_DRIFT_CONFIDENCE = 0.995
 
 
 def speed_drift(generations: Sequence[Generation], arm: str) -> float | None:
-    """An arm's time in the second half over that in the first."""
-    halves = [_halves(group) for group in _long_enough(generations, 4)]
-    ratios = [_pace(late, arm) / _pace(early, arm) for early, late in halves]
+    """Returns an arm's step time in the second half of the run, divided by that in the first."""
+    halves = [_halves(group) for group in _categories_with(generations, at_least=4)]
+    ratios = [
+        _median_step_time(late, arm) / _median_step_time(early, arm) for early, late in halves
+    ]
     return median(ratios) if ratios else None
 
 
 def overhead_drift(
     generations: Sequence[Generation], arm: str, reference: str
 ) -> tuple[float, float] | None:
-    """The overhead in each half, if they differ by far more than chance."""
-    halves = [_halves(group) for group in _long_enough(with_arms(generations, arm), 4)]
+    """Returns the overhead in each half of the run, if they differ by far more than chance."""
+    halves = [_halves(group) for group in _categories_with(with_arms(generations, arm), at_least=4)]
     if not halves:
         return None
-    parts = [[generation for pair in halves for generation in pair[i]] for i in (0, 1)]
-    if any(is_too_disturbed(part, arm, reference) for part in parts):
+    first_half = [generation for first, _ in halves for generation in first]
+    second_half = [generation for _, second in halves for generation in second]
+    if any(is_too_disturbed(half, arm, reference) for half in (first_half, second_half)):
         return None
-    early, late = (overall(part, arm, reference) for part in parts)
-    allowed = math.hypot(early.half_width(0.995) or math.inf, late.half_width(0.995) or math.inf)
-    return (early.value, late.value) if abs(late.value - early.value) > allowed else None
+    early = overall(first_half, arm, reference)
+    late = overall(second_half, arm, reference)
+    allowed = math.hypot(
+        early.half_width(_DRIFT_CONFIDENCE) or math.inf,
+        late.half_width(_DRIFT_CONFIDENCE) or math.inf,
+    )
+    if abs(late.value - early.value) > allowed:
+        return early.value, late.value
+    return None
 
 
 def first_round_excess(generations: Sequence[Generation], arm: str) -> float | None:
-    """An arm's first generation over its later ones, in the category where that is least.
+    """Returns the ratio of an arm's step time in its first generation to that in later ones.
 
-    A cold start shows in every category, where a burst of noise seldom does.
+    It takes the category where the ratio is lowest, since a cold start shows in every category and
+    a burst of noise seldom does.
     """
-    groups = _long_enough(with_arms(generations, arm), 3)
-    return min((_pace(g[:1], arm) / _pace(g[1:], arm) for g in groups), default=None)
+    groups = _categories_with(with_arms(generations, arm), at_least=3)
+    ratios = (_median_step_time(g[:1], arm) / _median_step_time(g[1:], arm) for g in groups)
+    return min(ratios, default=None)
 
 
-def _long_enough(generations: Sequence[Generation], count: int) -> Groups:
-    return [group for group in by_category(generations).values() if len(group) >= count]
+def _categories_with(generations: Sequence[Generation], at_least: int) -> Groups:
+    """Returns the generations of each category that has at least this many."""
+    return [group for group in by_category(generations).values() if len(group) >= at_least]
 
 
 def _halves(group: list[Generation]) -> tuple[list[Generation], list[Generation]]:
     return group[: len(group) // 2], group[len(group) // 2 :]
 
 
-def _pace(generations: Sequence[Generation], arm: str) -> float:
-    """The usual step, which unlike the total hardly depends on the length of the prompt."""
+def _median_step_time(generations: Sequence[Generation], arm: str) -> float:
+    """Returns the median step time. Unlike the total, it hardly depends on the prompt's length."""
     steps = [sum(s) for g in generations for by_arm in g.times.values() for s in by_arm[arm]]
     return max(median(steps), 1e-9)
