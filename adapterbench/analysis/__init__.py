@@ -1,1 +1,1 @@
-"""Measurements become figures and warnings."""
+"""Turns measurements into figures and warnings."""

@@ -1,4 +1,4 @@
-"""Warnings that the samples themselves give cause for, each with what to do next."""
+"""Warnings that follow from the samples themselves, each with what to do next."""
 
 from collections.abc import Iterator
 
@@ -9,19 +9,21 @@ from adapterbench.schema.messages import Measurements
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE
 
+_MAX_EQUAL_DIFFERENCE = 1e-4
+
 
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
     if not figures.sampling:
         return list(trend_warnings(measured))
     return [
-        *_outputs(experiment, figures),
-        *_idle_tokens(figures),
-        *_shortfalls(experiment, measured, figures),
+        *_output_warnings(experiment, figures),
+        *_unread_token_warnings(figures),
+        *_sampling_warnings(experiment, measured, figures),
         *trend_warnings(measured),
     ]
 
 
-def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
+def _output_warnings(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
     for arm in experiment.arms[1:]:
         if (quality := (figures.quality or {}).get(arm.name)) is None:
             continue
@@ -39,12 +41,13 @@ def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
             )
         drift = quality.against_adapter
         if arm.transform == "merged" and drift and drift.unchanged is False:
-            extent = (
-                f"the relative difference is {drift.relative_difference or 0:.2g}"
-                if drift.top1_agreement is None
-                else f"top-1 agreement is {drift.top1_agreement:.1%} and KL divergence "
-                f"{drift.kl_divergence:.2g}"
-            )
+            if drift.top1_agreement is None:
+                extent = f"the relative difference is {drift.relative_difference or 0:.2g}"
+            else:
+                extent = (
+                    f"top-1 agreement is {drift.top1_agreement:.1%} and KL divergence "
+                    f"{drift.kl_divergence:.2g}"
+                )
             yield (
                 f"Merging changes the output: against the unmerged adapter, {extent}. Deploy it "
                 "unmerged, or merge it into untied float32 weights and convert them afterwards."
@@ -52,13 +55,19 @@ def _outputs(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
 
 
 def _exactly_equal(quality: Quality) -> bool:
-    """In half precision, a small but real effect can lie within the rounding."""
-    apart = quality.mean_logit_difference or quality.relative_difference or 0.0
-    return bool(quality.unchanged) and apart < 1e-4
+    """Returns whether the output equals the base's, by a stricter test than `unchanged`.
+
+    In half precision, a small but real effect can lie within the rounding.
+    """
+    difference = quality.mean_logit_difference or quality.relative_difference or 0.0
+    return bool(quality.unchanged) and difference < _MAX_EQUAL_DIFFERENCE
 
 
-def _idle_tokens(figures: GenerationInfo) -> Iterator[str]:
-    """An older PEFT hands a prefix to transformers under a name that it no longer reads."""
+def _unread_token_warnings(figures: GenerationInfo) -> Iterator[str]:
+    """Warns of virtual tokens that the model never reads.
+
+    An older PEFT hands a prefix to transformers under a name that it no longer reads.
+    """
     base = figures.arms[BASE].counts or {}
     for name, arm in figures.arms.items():
         has_tokens = arm.adapter and arm.adapter.peft_config.get("num_virtual_tokens")
@@ -73,28 +82,35 @@ def _idle_tokens(figures: GenerationInfo) -> Iterator[str]:
             )
 
 
-def _shortfalls(
+def _sampling_warnings(
     experiment: Experiment, measured: Measurements, figures: GenerationInfo
 ) -> Iterator[str]:
-    aim, runs = experiment.settings.precision_pct, experiment.settings.num_inference_runs
+    aim = experiment.settings.precision_pct
+    runs = experiment.settings.num_inference_runs
     allowance = measured.generations[0].allowance
     for name, arm in figures.arms.items():
         if arm.overhead_pct is None:
             continue
         if arm.overhead_ci_pct is None:
             yield f"Too few samples for an interval on {name}. Raise num_inference_runs."
-        elif aim and (half := (arm.overhead_ci_pct[1] - arm.overhead_ci_pct[0]) / 2) > aim + 0.001:
-            floor = Estimate(arm.overhead_pct, 0.0, allowance=allowance).half_width() or 0.0
-            advice = (
-                f"Fresh runs differ by ±{floor:.2f} however long each is, so aim above that."
-                if floor >= aim
-                else "Raise time_budget_s."
-            )
+            continue
+        low, high = arm.overhead_ci_pct
+        half = (high - low) / 2
+        # The bounds are rounded to three decimals.
+        if aim and half > aim + 0.001:
+            noiseless = Estimate(arm.overhead_pct, variance=0.0, allowance=allowance)
+            floor = noiseless.half_width() or 0.0
+            if floor >= aim:
+                advice = (
+                    f"Fresh runs differ by ±{floor:.2f} however long each is, so aim above that."
+                )
+            else:
+                advice = "Raise time_budget_s."
             yield f"precision_pct={aim:g} was not reached: {name} is at ±{half:.2f}. {advice}"
     asked_for_runs = experiment.chose("num_inference_runs")
     timed = len({(generation.category, generation.prompt) for generation in measured.generations})
     prompts = sum(map(len, measured.prompts.values()))
-    # Within a category, the default prompts are equal work.
+    # The default prompts of a category are equal work, so only the user's own must all be timed.
     if timed < prompts and (experiment.settings.prompts_file or experiment.settings.dataset):
         yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
     elif measured.stopped_by == "time_budget_s" and not aim and asked_for_runs:

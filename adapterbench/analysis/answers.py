@@ -13,13 +13,17 @@ _ByArm = TypeVar("_ByArm", Answers, Matches)
 
 
 def add_quality(info: GenerationInfo, measured: Measurements) -> None:
-    """Arms that ran in several groups, or in several engines, were scored apart."""
-    info.answers, info.matches = _joined(Answers, measured), _joined(Matches, measured)
+    """Fills in each arm's quality figures.
+
+    Arms that ran in several groups or engines were scored separately, so their events are merged.
+    """
+    info.answers = _merged_events(Answers, measured)
+    info.matches = _merged_events(Matches, measured)
     compared = {a: q for event in measured.of_kind(Scored) for a, q in event.by_arm.items()}
     general = {a: x for event in measured.of_kind(GeneralLoss) for a, x in event.by_arm.items()}
-    answered = [*(info.answers.losses if info.answers else ()), *_correct(info)]
+    losses = info.answers.losses if info.answers else {}
     quality = {}
-    for arm in dict.fromkeys([*compared, *answered, *general]):
+    for arm in dict.fromkeys([*compared, *losses, *_correct(info), *general]):
         quality[arm] = compared.get(arm, Quality()).model_copy(update=dict(scores(info, arm)))
         if arm in general and BASE in general:
             quality[arm].forgetting = round(general[arm] - general[BASE], 6)
@@ -43,27 +47,35 @@ def scores(info: GenerationInfo, arm: str, reference: str = BASE) -> Scores:
 def change_in_loss(
     info: GenerationInfo, arm: str, other: GenerationInfo, reference: str
 ) -> Change | None:
+    """Returns the change in loss from `reference` in `other` to `arm` in `info`.
+
+    Returns None if either was not scored, or their answers differ in their token counts.
+    """
     ours, theirs = info.answers, other.answers
-    if ours and theirs and arm in ours.losses and reference in theirs.losses:
-        alike = ours.tokens == theirs.tokens
-        return (
-            loss_change(ours.losses[arm], theirs.losses[reference], ours.tokens) if alike else None
-        )
-    return None
+    if not (ours and theirs and arm in ours.losses and reference in theirs.losses):
+        return None
+    if ours.tokens != theirs.tokens:
+        return None
+    return loss_change(ours.losses[arm], theirs.losses[reference], ours.tokens)
 
 
 def change_in_matches(
     info: GenerationInfo, arm: str, other: GenerationInfo, reference: str
 ) -> Change | None:
+    """Returns the change in exact match from `reference` in `other` to `arm` in `info`.
+
+    Returns None if either was not scored, or they were scored on different examples.
+    """
     ours, theirs = info.matches, other.matches
-    if ours and theirs and arm in ours.correct and reference in theirs.correct:
-        alike = ours.examples == theirs.examples
-        return match_change(ours.correct[arm], theirs.correct[reference]) if alike else None
-    return None
+    if not (ours and theirs and arm in ours.correct and reference in theirs.correct):
+        return None
+    if ours.examples != theirs.examples:
+        return None
+    return match_change(ours.correct[arm], theirs.correct[reference])
 
 
 def clearly_better(info: GenerationInfo, arm: str, reference: str) -> bool:
-    """By exact match where there is one, and else by loss."""
+    """Returns whether `arm` clearly beats `reference` by exact match, or without one by loss."""
     if matches := change_in_matches(info, arm, info, reference):
         return matches.is_above(0)
     return clearly_lower_loss(info, arm, reference)
@@ -75,14 +87,17 @@ def clearly_lower_loss(info: GenerationInfo, arm: str, reference: str) -> bool:
 
 
 def examples_in(info: GenerationInfo) -> int:
-    return len(info.answers.tokens if info.answers else next(iter(_correct(info).values()), ()))
+    if info.answers:
+        return len(info.answers.tokens)
+    return len(next(iter(_correct(info).values()), ()))
 
 
 def _correct(info: GenerationInfo) -> dict[str, list[int]]:
     return info.matches.correct if info.matches else {}
 
 
-def _joined(kind: type[_ByArm], measured: Measurements) -> _ByArm | None:
+def _merged_events(kind: type[_ByArm], measured: Measurements) -> _ByArm | None:
+    """Returns the first event of a kind, with the arms of all such events merged into it."""
     if not (events := measured.of_kind(kind)):
         return None
     by_arm = {

@@ -1,4 +1,4 @@
-"""What a card needs beyond the tensors. These are allowances, and no counts."""
+"""What a GPU needs in memory beyond the tensors. These are allowances, not exact counts."""
 
 from adapterbench.files import MIB
 
@@ -9,5 +9,6 @@ CONTEXT_BYTES = 600 * MIB
 
 
 def on_a_card(parts: dict[str, int]) -> dict[str, int]:
+    """Returns the parts in bytes, with the allocator's reserve and the GPU's context added."""
     reserve = round(RESERVE_SHARE * sum(parts.values()))
     return parts | {"allocator_reserve": reserve, "context": CONTEXT_BYTES}

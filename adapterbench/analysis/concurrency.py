@@ -19,7 +19,7 @@ from adapterbench.stats.pairs import Array, Mask
 from adapterbench.stats.samples import BASE
 
 Blocks = Sequence[LoadBlock]
-"""Of one arm at one load, by round."""
+"""The blocks of one arm at one load, one for each round."""
 Statistic = Callable[[Blocks], float]
 _FEWEST_FOR_A_P99 = 100
 
@@ -30,21 +30,25 @@ def under_load(
     rows: list[UnderLoad] = []
     between = between_processes(measured)
     for clients, by_arm in _blocks(measured, LOAD).items():
-        rows += (row.model_copy(update={"clients": int(clients)}) for row in _rows(by_arm, between))
+        for row in _rows(by_arm, between):
+            rows.append(row.model_copy(update={"clients": int(clients)}))
     for rate, by_arm in blocks_by_rate(measured).items():
-        for row in _rows(by_arm, between * _amplification(by_arm, measured)):
+        for row in _rows(by_arm, between * _queue_amplification(by_arm, measured)):
             row.request_rate = rate
             if target:
                 row.within_target = significant(fmean(strains(by_arm[row.arm], target) <= 1))
             rows.append(row)
     for end in measured.of_kind(RateEnded):
-        rate, adapters = end.request_rate, end.adapters
-        rows.append(UnderLoad(request_rate=rate, arm=end.arm, adapters=adapters, ended=end.cause))
+        rows.append(
+            UnderLoad(
+                request_rate=end.request_rate, arm=end.arm, adapters=end.adapters, ended=end.cause
+            )
+        )
     return sorted(rows, key=lambda row: row.request_rate or 0) or None
 
 
 def blocks_by_rate(measured: Measurements) -> dict[float, dict[str, list[LoadBlock]]]:
-    """Without the arms that did not last through a rate."""
+    """Returns the blocks by rate and arm, without arms that did not last through a rate."""
     found = _blocks(measured, TRAFFIC)
     for end in measured.of_kind(RateEnded):
         found.get(end.request_rate, {}).pop(end.arm, None)
@@ -52,16 +56,20 @@ def blocks_by_rate(measured: Measurements) -> dict[float, dict[str, list[LoadBlo
 
 
 def strains(blocks: Blocks, target: LatencyTarget) -> Array:
-    """For each request, its latency as a share of the target, by the limit that it is nearer to."""
-    first, between = (
-        (limit or np.inf) / 1000 for limit in (target.first_token_ms, target.between_tokens_ms)
-    )
+    """Returns each request's latency as a share of the target, so that over 1 is a miss.
+
+    The target has two limits, and the larger of the two shares counts.
+    """
+    first_limit_s = (target.first_token_ms or np.inf) / 1000
+    gap_limit_s = (target.between_tokens_ms or np.inf) / 1000
     requests = (times for block in blocks for times in block.requests)
-    return np.array([max(t[0] / first, fmean(t[1:] or [0]) / between) for t in requests])
+    return np.array(
+        [max(times[0] / first_limit_s, fmean(times[1:] or [0]) / gap_limit_s) for times in requests]
+    )
 
 
 def with_interval(blocks: Blocks, statistic: Statistic) -> tuple[float, Interval | None]:
-    return _of_rounds(lambda kept: statistic(list(compress(blocks, kept))), len(blocks))
+    return _jackknife_over_rounds(lambda kept: statistic(list(compress(blocks, kept))), len(blocks))
 
 
 def _blocks(measured: Measurements, purpose: str) -> dict[float, dict[str, list[LoadBlock]]]:
@@ -74,8 +82,11 @@ def _blocks(measured: Measurements, purpose: str) -> dict[float, dict[str, list[
     return found
 
 
-def _amplification(by_arm: dict[str, list[LoadBlock]], measured: Measurements) -> float:
-    """A queue magnifies a difference in speed, about as much as it stretches a request."""
+def _queue_amplification(by_arm: dict[str, list[LoadBlock]], measured: Measurements) -> float:
+    """Returns the factor by which a queue magnifies a difference in speed.
+
+    It does so about as much as it lengthens a request.
+    """
     if LORA_OFF not in by_arm:
         return 1.0
     loaded = fmean(sum(times) for block in by_arm[LORA_OFF] for times in block.requests)
@@ -94,8 +105,8 @@ def _rows(by_arm: dict[str, list[LoadBlock]], between: float) -> Iterator[UnderL
             requests=count,
             time_to_first_token=figure(_mean(_first_tokens)),
             time_to_first_token_p90=figure(_percentile(_first_tokens, 90)),
-            tokens_per_second=figure(partial(_a_second, len)),
-            requests_per_second=figure(partial(_a_second, lambda times: 1)),
+            tokens_per_second=figure(partial(_count_per_second, len)),
+            requests_per_second=figure(partial(_count_per_second, lambda times: 1)),
         )
         if count >= _FEWEST_FOR_A_P99:
             row.time_to_first_token_p99 = figure(_percentile(_first_tokens, 99))
@@ -121,7 +132,7 @@ def _percentile(values: Callable[[Blocks], list[float]], which: int) -> Statisti
     return lambda blocks: float(np.percentile(values(blocks), which))
 
 
-def _a_second(count: Callable[[list[float]], int], blocks: Blocks) -> float:
+def _count_per_second(count: Callable[[list[float]], int], blocks: Blocks) -> float:
     done = sum(count(times) for block in blocks for times in block.requests)
     return done / max(sum(block.seconds for block in blocks), 1e-9)
 
@@ -132,33 +143,42 @@ def _figure(own: Blocks, base: Blocks | None, between: float, statistic: Statist
     if base:
 
         def ratio_among(kept: Mask) -> float:
-            ours, theirs = (statistic(list(compress(blocks, kept))) for blocks in (own, base))
+            ours = statistic(list(compress(own, kept)))
+            theirs = statistic(list(compress(base, kept)))
             return ours / max(theirs, 1e-9)
 
-        ratio, bounds = _of_rounds(ratio_among, len(own), between)
+        ratio, bounds = _jackknife_over_rounds(ratio_among, len(own), between)
         figure.change_pct = _percent(ratio)
-        figure.change_ci_pct = bounds and (_percent(bounds[0]), _percent(bounds[1]))
+        figure.change_ci_pct = (_percent(bounds[0]), _percent(bounds[1])) if bounds else None
     return figure
 
 
-def _of_rounds(
+def _jackknife_over_rounds(
     among: Callable[[Mask], float], rounds: int, between: float = 0.0
 ) -> tuple[float, Interval | None]:
-    """A value above zero, with an interval that is even in its logarithm."""
+    """Returns a positive statistic, with an interval that is symmetric in its logarithm.
+
+    `among` computes the statistic from the rounds that a mask keeps.
+    """
 
     def logarithm(kept: Mask) -> Array:
         return 100 * np.log([max(among(kept), 1e-9)])
 
-    def plain(value: float) -> float:
+    def from_logarithm(value: float) -> float:
         return significant(float(np.exp(min(value / 100, 50))))
 
     [whole] = logarithm(np.ones(rounds, dtype=bool))
     if rounds == 1:
-        return plain(whole), None
-    [moves] = jackknife(logarithm, rounds).T
-    estimate = Estimate(0.0, float(moves @ moves), len(moves) - 1, between_runs=between or None)
+        return from_logarithm(whole), None
+    [influence] = jackknife(logarithm, rounds).T
+    estimate = Estimate(
+        0.0,
+        variance=float(influence @ influence),
+        degrees_of_freedom=len(influence) - 1,
+        between_runs=between or None,
+    )
     half = estimate.half_width() or 0.0
-    return plain(whole), (plain(whole - half), plain(whole + half))
+    return from_logarithm(whole), (from_logarithm(whole - half), from_logarithm(whole + half))
 
 
 def _percent(ratio: float) -> float:

@@ -1,4 +1,4 @@
-"""The cost of LoRA in a server, parted into enabling it and using it."""
+"""The cost of LoRA in a server, split into enabling it and using it."""
 
 import math
 from dataclasses import replace
@@ -11,8 +11,8 @@ from adapterbench.stats.compare import overall
 from adapterbench.stats.estimate import Estimate, compounded
 from adapterbench.stats.samples import BASE, with_arms
 
-# How far two processes of one server differ by themselves, as an SD in points. Sampling inside
-# them cannot see that. `benchmarks.traffic control` holds it against real ones.
+# This is how far two processes of one server differ by chance, as a standard deviation in points.
+# Sampling inside them cannot see that. `benchmarks.traffic control` checks it against real ones.
 _BETWEEN_PROCESSES = 2.0
 
 
@@ -26,12 +26,16 @@ def cost_of_enabling(measured: Measurements, subject: str | None) -> Enabling | 
         found.control = overhead(replace(control, between_runs=_BETWEEN_PROCESSES))
     if subject and with_arms(measured.generations, subject):
         using = overall(measured.generations, subject)
-        found.using, found.total = overhead(using), overhead(compounded(enabling, using))
+        found.using = overhead(using)
+        found.total = overhead(compounded(enabling, using))
     return found
 
 
 def between_processes(measured: Measurements) -> float:
-    """What is assumed, or more if this run's control differs by more than its noise explains."""
+    """Returns the standard deviation between two processes of a server, in points.
+
+    It is the assumed one, or more if this run's control differs by more than its noise explains.
+    """
     control = _against_lora_off(measured, LORA_OFF_AGAIN) or Estimate(0.0)
     return math.sqrt(max(control.value**2 - (control.variance or 0), _BETWEEN_PROCESSES**2))
 

@@ -47,12 +47,15 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
     if experiment.trains:
         # Training steps have a section of their own.
         measured = measured.without_samples()
-    settings, subject = experiment.settings, experiment.subject
+    settings = experiment.settings
+    subject = experiment.subject
     groups = by_category(measured.generations)
     arms = {arm.name: _arm(arm, groups, measured, settings.batch_size) for arm in experiment.arms}
-    base, adapter = arms[BASE], arms.get(subject or "", ArmResult())
+    base = arms[BASE]
+    adapter = arms.get(subject or "", ArmResult())
     energy = measured.last(EnergyMeasured)
-    samples, loads = samples_of(measured, subject), measured.work.by_category
+    samples = samples_of(measured, subject)
+    loads = measured.work.by_category
     categories = {
         name: Category(
             metrics=_metrics(
@@ -65,17 +68,16 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
         )
         for name in measured.prompts
     }
-    overall = _metrics(
-        base, adapter, _mean(c.metrics.generated_tokens for c in categories.values())
-    )
-    overall.time_per_token = _mean(c.metrics.time_per_token for c in categories.values())
+    metrics = [category.metrics for category in categories.values()]
+    overall = _metrics(base, adapter, _mean(each.generated_tokens for each in metrics))
+    overall.time_per_token = _mean(each.time_per_token for each in metrics)
     info = GenerationInfo(
         overall=overall,
         subject=subject,
         unit=measured.work.unit,
         sampling=_sampling(settings, measured, arms),
         arms=arms,
-        energy=energy.energy if energy else Energy(reason=_no_energy(settings)),
+        energy=energy.energy if energy else Energy(reason=_why_no_energy(settings)),
         stages=stages_of(measured, arms, subject if subject and adapter.phases else BASE),
         memory=_memory(adapter, measured, settings),
         by_category=categories,
@@ -87,10 +89,12 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
 def _arm(
     spec: ArmSpec, groups: dict[str, list[Generation]], measured: Measurements, batch: int
 ) -> ArmResult:
-    name, facts = spec.name, {"skipped": spec.skipped, "variant_of": spec.variant_of}
+    name = spec.name
+    facts = {"skipped": spec.skipped, "variant_of": spec.variant_of}
     for fact in measured.of_kind(ArmFact, name):
         facts |= {key: value for key, value in vars(fact).items() if key != "arm"}
-    if (arm := ArmResult.model_validate(facts)).skipped:
+    arm = ArmResult.model_validate(facts)
+    if arm.skipped:
         return arm
     peaks = measured.of_kind(Peak, name)
     # A run that was cut short may not have made up for what was disturbed.
@@ -109,7 +113,7 @@ def _arm(
         for category in measured.prompts
     }
     figures = _figures(name, list(timed.values()), peaks, measured.work, batch)
-    arm.size_mb = arm.size_bytes and round(arm.size_bytes / MIB, 4)
+    arm.size_mb = round(arm.size_bytes / MIB, 4) if arm.size_bytes else arm.size_bytes
     return arm.model_copy(update=dict(figures) | {"by_category": by_category})
 
 
@@ -120,7 +124,7 @@ def _figures(
     work: Work,
     batch: int,
 ) -> ArmFigures:
-    """For one category, or as the mean over several."""
+    """Returns an arm's figures for one category, or their mean over several."""
     figures = ArmFigures(
         peak_ram_memory_mb=_highest(peak.ram for peak in peaks),
         peak_accelerator_memory_mb=_highest(peak.allocated for peak in peaks),
@@ -128,41 +132,52 @@ def _figures(
     )
     if not timed:
         return figures
-    figures.total_time = _mean(c.total_time for c, _ in timed)
-    rate = _mean(_delivered(group[0], work, batch) / c.total_time for c, group in timed)
+    figures.total_time = _mean(paired.total_time for paired, _ in timed)
+    rate = _mean(_delivered(group[0], work, batch) / paired.total_time for paired, group in timed)
     setattr(figures, f"{work.unit}_per_second", rate)
-    for name in dict.fromkeys(phase for c, _ in timed for phase in c.times):
-        having = [(c, group) for c, group in timed if name in c.times]
-        phase = with_parts(mean_of([c.phases[name] for c, _ in having])) if arm != BASE else None
+    for name in dict.fromkeys(phase for paired, _ in timed for phase in paired.times):
+        having = [(paired, group) for paired, group in timed if name in paired.times]
+        phase = None
+        if arm != BASE:
+            phase = with_parts(mean_of([paired.phases[name] for paired, _ in having]))
         if name in (PREFILL, DECODE):
-            setattr(figures, name, phase and phase.overhead())
+            setattr(figures, name, phase.overhead() if phase else None)
         counts = {len(group[0].times[name][arm]) for _, group in having}
         figures.phases[name] = Phase(
             **dict(phase or {}),
-            time=_mean(c.times[name] for c, _ in having),
+            time=_mean(paired.times[name] for paired, _ in having),
             steps=counts.pop() if len(counts) == 1 else None,
         )
     if PREFILL in figures.phases:
         _add_token_figures(figures, arm, timed, batch)
     if arm != BASE:
-        figures = figures.model_copy(update=dict(with_parts(mean_of([c.total for c, _ in timed]))))
+        total = with_parts(mean_of([paired.total for paired, _ in timed]))
+        figures = figures.model_copy(update=dict(total))
     return figures
 
 
 def _delivered(generation: Generation, work: Work, batch: int) -> float:
+    """Returns how many units of work, such as tokens or images, one generation delivers."""
     load = work.by_category.get(generation.category)
-    return load.delivers if load else batch * (generation.tokens or 1)
+    if load:
+        return load.delivers
+    tokens = generation.tokens or 1
+    return batch * tokens
 
 
 def _add_token_figures(
     figures: ArmFigures, arm: str, timed: Sequence[TimedCategory], batch: int
 ) -> None:
-    figures.time_to_first_token = _mean(c.total_time - c.times.get(DECODE, 0) for c, _ in timed)
+    figures.time_to_first_token = _mean(
+        paired.total_time - paired.times.get(DECODE, 0) for paired, _ in timed
+    )
     if figures.phases.keys() - {PREFILL, DECODE}:
-        times = (c.times[PREFILL] + c.times.get(DECODE, 0) for c, _ in timed)
+        times = (paired.times[PREFILL] + paired.times.get(DECODE, 0) for paired, _ in timed)
         figures.language_model_time = _mean(times)
-    if decoding := [(c, group) for c, group in timed if DECODE in c.times]:
-        paces = [c.times[DECODE] / len(group[0].times[DECODE][arm]) for c, group in decoding]
+    if decoding := [(paired, group) for paired, group in timed if DECODE in paired.times]:
+        paces = [
+            paired.times[DECODE] / len(group[0].times[DECODE][arm]) for paired, group in decoding
+        ]
         figures.time_per_output_token = _mean(paces)
         figures.decode_tokens_per_second = _mean(batch / pace for pace in paces)
         tokens = [sum(s) for _, group in decoding for g in group for s in g.times[DECODE][arm]]
@@ -178,6 +193,7 @@ def overhead(estimate: Estimate) -> Overhead:
 
 
 def with_parts(estimate: Estimate) -> EstimatedOverhead:
+    """Returns the overhead together with the parts that its interval is made of."""
     return EstimatedOverhead(**dict(overhead(estimate)), interval_parts=IntervalParts.of(estimate))
 
 
@@ -213,9 +229,11 @@ def _sampling(
 ) -> Sampling | None:
     if not measured.generations:
         return None
-    reached, share = None, undisturbed_share(measured.generations)
+    share = undisturbed_share(measured.generations)
+    reached = None
     if aim := settings.precision_pct:
         intervals = [arm.overhead_ci_pct for arm in arms.values() if arm.overhead_pct is not None]
+        # The bounds are rounded to three decimals.
         reached = all(ci and (ci[1] - ci[0]) / 2 <= aim + 0.001 for ci in intervals)
     return Sampling(
         generations=len(measured.generations),
@@ -228,7 +246,7 @@ def _sampling(
     )
 
 
-def _no_energy(settings: BenchmarkConfig) -> str:
+def _why_no_energy(settings: BenchmarkConfig) -> str:
     if settings.energy == "off":
         return 'energy is "off". Set it to "measure" or "estimate".'
     return "The run ended before the energy pass."

@@ -1,4 +1,4 @@
-"""A member's view of its group's measurements: its own arms and the base, as it would name them."""
+"""A member's view of its group's measurements: the base and its own arms, by its own names."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -34,6 +34,7 @@ def seen_by(member: str, group: Experiment, measured: Measurements) -> Measureme
 
 
 def _own_part(event: Event, member: str, names: Mapping[str, str]) -> Event | None:
+    """Returns the part of an event that concerns a member, or None if no part does."""
     match event:
         case Note() | MemoryRead() | Stopped():
             return event if event.member in (None, member) else None
@@ -53,4 +54,5 @@ def _own_part(event: Event, member: str, names: Mapping[str, str]) -> Event | No
 
 
 def _own(by_arm: Mapping[str, _Value], names: Mapping[str, str]) -> dict[str, _Value]:
+    """Keeps only the arms in `names`, and renames them as it says."""
     return {names[arm]: value for arm, value in by_arm.items() if arm in names}

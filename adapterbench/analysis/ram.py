@@ -4,27 +4,35 @@ from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 
-_OF_THE_PEAK = {"own process": 0.03, "subtraction": 0.1, None: 0.1}
+_SHARE_OF_PEAK = {"own process": 0.03, "subtraction": 0.1, None: 0.1}
 # Quantizing leaves the heap full of holes, and each call unpacks a layer into one of them.
-_OF_A_QUANTIZED_PEAK = 0.12
+_SHARE_OF_QUANTIZED_PEAK = 0.12
 # Freed activations leave holes too, which differ from one process to the next.
-_OF_THE_WORK = 0.5
+_SHARE_OF_WORKING_MEMORY = 0.5
 
 
 def least_resolution(method: str | None, peak: float, quantized: bool) -> int:
-    return round(peak * max(_OF_THE_PEAK[method], _OF_A_QUANTIZED_PEAK if quantized else 0))
+    """Returns the MiB by which a peak may be off, given the method that measured it."""
+    share = _SHARE_OF_PEAK[method]
+    if quantized:
+        share = max(share, _SHARE_OF_QUANTIZED_PEAK)
+    return round(peak * share)
 
 
 def ram_resolution(result: Result, *names: str) -> float:
-    """MiB by which the peak RAM of these arms, and of the base, may be off by chance."""
-    info, weights = result.generation_info, result.meta_info.model_size.base_model_size_mb or 0
+    """Returns the MiB by which the peak RAM of these arms and the base may be off by chance."""
+    info = result.generation_info
+    weights = result.meta_info.model_size.base_model_size_mb or 0
     arms = [info.arms.get(name, ArmResult()) for name in (BASE, *names)]
     peak = max((arm.peak_ram_memory_mb or 0) - _own_weights(arm) for arm in arms)
     logs = {log.stage: log.ram_mb for log in info.memory.memory_logs}
     # Weights that are mapped from their file count in the log only once they have been read.
-    work = peak - max(logs.get("base_model_loaded", peak), logs.get("start", 0) + weights)
-    least = info.memory.ram_resolution_mb or least_resolution(None, peak, quantized=False)
-    return round(max(least, _OF_THE_WORK * work))
+    loaded = max(logs.get("base_model_loaded", peak), logs.get("start", 0) + weights)
+    working_memory = peak - loaded
+    least = info.memory.ram_resolution_mb or least_resolution(
+        method=None, peak=peak, quantized=False
+    )
+    return round(max(least, _SHARE_OF_WORKING_MEMORY * working_memory))
 
 
 def _own_weights(arm: ArmResult) -> float:

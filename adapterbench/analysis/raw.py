@@ -8,11 +8,12 @@ from adapterbench.stats.samples import BASE, Generation
 
 
 def significant(value: float) -> float:
+    """Rounds to six significant digits."""
     return float(f"{value:.6g}")
 
 
 def samples_of(measured: Measurements, subject: str | None) -> dict[str, list[Sample]]:
-    """One sample for each prompt that was timed."""
+    """Returns one sample for each prompt that was timed, by category."""
     runs: dict[tuple[str, int], list[RunTimes]] = {}
     outputs: dict[tuple[str, int], dict[str, str]] = {}
     arms = measured.generations[0].arms if measured.generations else []
@@ -45,8 +46,12 @@ def _run(generation: Generation, order: int, subject: str | None, arms: list[str
     steps = [step for by_arm in generation.times.values() for step in by_arm[BASE]]
     total = generation.total(subject) if subject and subject in generation.arms else None
     tokens = generation.tokens
+    waits = {
+        phase: {arm: list(lost.items()) for arm, lost in by_arm.items()}
+        for phase, by_arm in generation.waits.items()
+    }
     return RunTimes(
-        inference_time=total and significant(total),
+        inference_time=significant(total) if total else total,
         generated_tokens=tokens,
         time_per_token=significant(total / tokens) if total and tokens else None,
         order=order,
@@ -55,9 +60,5 @@ def _run(generation: Generation, order: int, subject: str | None, arms: list[str
             for phase, by_arm in slices.items()
         },
         slice_times=slices if any(len(step) > 1 for step in steps) else None,
-        waits={
-            phase: {arm: list(lost.items()) for arm, lost in by_arm.items()}
-            for phase, by_arm in generation.waits.items()
-        }
-        or None,
+        waits=waits or None,
     )

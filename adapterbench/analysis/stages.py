@@ -16,7 +16,8 @@ def stages_of(measured: Measurements, arms: dict[str, ArmResult], subject: str) 
     for name in measured.work.stages:
         if stage := _running(name, subject, arms[subject], measured):
             stages[name] = stage
-    energies = event.by_stage if (event := measured.last(EnergyMeasured)) else {}
+    energy = measured.last(EnergyMeasured)
+    energies = energy.by_stage if energy else {}
     return {
         name: stage.model_copy(update={"energy": energies.get(name), "throughput": _rate(stage)})
         for name, stage in stages.items()
@@ -24,8 +25,12 @@ def stages_of(measured: Measurements, arms: dict[str, ArmResult], subject: str) 
 
 
 def _running(name: str, subject: str, arm: ArmResult, measured: Measurements) -> Stage | None:
-    """The mean over the categories. One that lacks the stage counts as doing none of it."""
-    work, phases = measured.work, measured.work.stages[name]
+    """Returns a stage's figures as the mean over the categories.
+
+    A category that lacks the stage counts as doing none of it.
+    """
+    work = measured.work
+    phases = work.stages[name]
     times = {
         category: sum(
             figures.phases[phase].time or 0 for phase in phases if phase in figures.phases

@@ -7,8 +7,8 @@ from adapterbench.stats import trends
 from adapterbench.stats.disturbance import waits_for_itself
 from adapterbench.stats.samples import BASE, Generation
 
-_DRIFT = 1.25
-_COLD = 1.3
+_DRIFT_RATIO = 1.25
+_COLD_START_RATIO = 1.3
 
 
 def trend_warnings(measured: Measurements) -> Iterator[str]:
@@ -16,16 +16,17 @@ def trend_warnings(measured: Measurements) -> Iterator[str]:
         generations = [event.generation for event in measured.timed(purpose)]
         if purpose == TIMING:
             yield from _warnings(generations)
-        # The time of a block of traffic follows its schedule.
+        # A block of traffic takes as long as its schedule says, so its time shows no trend.
         elif len(generations[0].arms) > 1 and purpose != TRAFFIC:
             where = purpose.replace("_", " ")
             yield from (f"In the {where} pass: {text}" for text in _warnings(generations))
 
 
 def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
-    arms = reference, *others = generations[0].arms
+    arms = generations[0].arms
+    reference, *others = arms
     drift = trends.speed_drift(generations, reference)
-    if drift and not 1 / _DRIFT < drift < _DRIFT:
+    if drift and not 1 / _DRIFT_RATIO < drift < _DRIFT_RATIO:
         subject = "The base's step time" if reference == BASE else f"The step time of {reference}"
         yield (
             f"{subject} drifted by {drift - 1:+.0%} during the run. Pairing cancels "
@@ -43,7 +44,12 @@ def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
                 f"The overhead of {arm} drifted from {halves[0]:+.1f}% to {halves[1]:+.1f}% during "
                 "the run. Run it again on a quiet machine, with more warmup_runs."
             )
-    if cold := [arm for arm in arms if (trends.first_round_excess(generations, arm) or 0) > _COLD]:
+    cold = [
+        arm
+        for arm in arms
+        if (trends.first_round_excess(generations, arm) or 0) > _COLD_START_RATIO
+    ]
+    if cold:
         yield (
             f"The first timed round of {', '.join(cold)} was much slower than the rest, so warm-up "
             "may not have finished. Raise warmup_runs."
