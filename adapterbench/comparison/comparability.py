@@ -31,45 +31,59 @@ class Mismatch(Section):
 
 @dataclass(frozen=True)
 class Conditions:
+    """What two results must have in common to be comparable."""
+
     hardware: dict[str, Any]
     model: dict[str, Any]
     work: dict[str, Any]
     prompts: dict[str, tuple[list[str | None], bool]]
-    """By category: those that were timed, and whether they are known to be all."""
+    """For each category, the prompts that were timed, and whether they are known to be all."""
     lengths: dict[str, int | None]
     """The tokens of each category's first prompt, which another tokenizer would change."""
 
     @classmethod
     def of(cls, result: Result) -> Self:
-        run, meta, info = result.run_info, result.meta_info, result.generation_info
-        apart = (*_NOT_COMPARED, *(() if result.training or result.fit else OF_TRAINING))
+        run = result.run_info
+        meta = result.meta_info
+        info = result.generation_info
+        ignored = list(_NOT_COMPARED)
+        if not (result.training or result.fit):
+            ignored.extend(OF_TRAINING)
         cut_short = info.sampling and info.sampling.stopped_by == "time_budget_s"
+        prompts = {}
+        for name, category in info.by_category.items():
+            # A prompt is repeated only once all have been timed.
+            has_repeats = any(len(sample.individual_runs) > 1 for sample in category.samples)
+            texts = [_prompt_label(sample) for sample in category.samples]
+            prompts[name] = (texts, not cut_short or has_repeats)
         return cls(
-            {key: getattr(run.hardware, key) for key in (*_HARDWARE, "num_threads")},
-            {
+            hardware={key: getattr(run.hardware, key) for key in (*_HARDWARE, "num_threads")},
+            model={
                 "model_id": meta.model_id,
                 "model_revision": meta.model_revision,
                 "base_dtypes": meta.base_dtypes,
                 "attn_implementation": meta.attn_implementation,
             },
-            {k: v for k, v in settings_of(result).items() if k not in apart},
-            {
-                name: (
-                    [_input(sample) for sample in category.samples],
-                    not cut_short or any(len(s.individual_runs) > 1 for s in category.samples),
-                )
+            work={key: value for key, value in settings_of(result).items() if key not in ignored},
+            prompts=prompts,
+            lengths={
+                name: category.samples[0].prompt_tokens
                 for name, category in info.by_category.items()
+                if category.samples
             },
-            {name: c.samples[0].prompt_tokens for name, c in info.by_category.items() if c.samples},
         )
 
     @property
     def key(self) -> str:
-        """Like conditions have equal keys. Later prompts can still tell two such apart."""
+        """A key that comparable conditions share.
+
+        It covers only each category's first prompt, so later prompts can still tell two apart.
+        """
         firsts = {name: texts[:1] for name, (texts, _) in self.prompts.items()}
         return json.dumps([self.hardware, self.model, self.work, firsts], sort_keys=True)
 
     def unlike(self, new: Self) -> list[Mismatch]:
+        """Returns the differences that make `new` not comparable with these conditions."""
         found = [
             *_differences("hardware", self.hardware, new.hardware),
             *_differences("model", self.model, new.model),
@@ -87,28 +101,33 @@ class Conditions:
 
 
 def settings_of(result: Result) -> Mapping[str, Any]:
-    """A script that fills a result in by hand may record none."""
+    """Returns the settings, or the defaults for a result that a script filled in without any."""
     return result.run_info.benchmark_config or default_settings()
 
 
 def other_differences(old: Result, new: Result) -> list[Mismatch]:
-    """What may explain a change, without making the two unlike."""
+    """Returns the differences that may explain a change, but leave two results comparable."""
     found: list[Mismatch] = []
-    sides = _explaining(old), _explaining(new)
-    for kind, before in sides[0].items():
-        after = sides[1][kind]
+    old_facts = _explanatory_facts(old)
+    new_facts = _explanatory_facts(new)
+    for kind, before in old_facts.items():
+        after = new_facts[kind]
         if kind == "adapter" and before.get("peft_type") != after.get("peft_type"):
-            before, after = ({"peft_type": side.get("peft_type")} for side in (before, after))
+            before = {"peft_type": before.get("peft_type")}
+            after = {"peft_type": after.get("peft_type")}
         if kind == "packages":
             # Where one side did not record a package, nothing is known to differ.
             both = [key for key in before if key in after]
-            before, after = ({key: side[key] for key in both} for side in (before, after))
+            before = {key: before[key] for key in both}
+            after = {key: after[key] for key in both}
         found += _differences(kind, before, after)
     return found
 
 
-def _explaining(result: Result) -> dict[str, dict[str, Any]]:
-    run, meta, settings = result.run_info, result.meta_info, settings_of(result)
+def _explanatory_facts(result: Result) -> dict[str, dict[str, Any]]:
+    run = result.run_info
+    meta = result.meta_info
+    settings = settings_of(result)
     adapter = {k: v for k, v in (run.peft_config or {}).items() if k not in NOT_OF_THE_ADAPTER}
     packages = {key.removesuffix("-version"): value for key, value in meta.package_info.items()}
     for key in ("adapterbench-commit-hash", "adapterbench-content-hash"):
@@ -126,16 +145,17 @@ def _explaining(result: Result) -> dict[str, dict[str, Any]]:
 def _differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[Mismatch]:
     for key in dict.fromkeys([*old, *new]):
         before, after = old.get(key), new.get(key)
-        # Another PEFT has other fields, most of them empty.
+        # Versions of PEFT differ in their fields, most of which are empty.
         if before != after and (before or after):
             yield Mismatch(kind=kind, key=key, old=before, new=after)
 
 
-def _input(sample: Prompt) -> str | None:
+def _prompt_label(sample: Prompt) -> str | None:
     file = sample.image or sample.audio
     return f"[{file}] {sample.prompt or ''}".strip() if file else sample.prompt
 
 
 def _same_prompts(*sides: tuple[list[str | None], bool]) -> bool:
+    """Returns whether two runs had the same prompts. One that was cut short may lack the last."""
     (fewer, complete), (more, _) = sorted(sides, key=lambda side: len(side[0]))
     return fewer == (more if complete else more[: len(fewer)])

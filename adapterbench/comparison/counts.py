@@ -9,7 +9,7 @@ from adapterbench.schema.sections import Section
 from adapterbench.stats.samples import BASE
 
 COUNTS = {"operators": "operators", "flops": "FLOPs", "allocated_bytes": "bytes allocated"}
-# What "auto" comes to differs between machines. It changes the casts and kernels, but no FLOPs.
+# "auto" resolves differently between machines. That changes the casts and kernels, but no FLOPs.
 _RESOLVED = ("base_dtypes", "attn_implementation")
 
 
@@ -29,29 +29,41 @@ class CountChange(Section):
 def count_changes(
     old: Result, new: Result, arm: str, unlike: Sequence[Mismatch]
 ) -> list[CountChange]:
-    """Empty where the two did different work, or one has no counts."""
-    others = {mismatch.key for mismatch in unlike if mismatch.kind != "hardware"}
-    if not others <= set(_RESOLVED):
+    """Returns how an arm's counts changed. It is empty if the work differed or one has none."""
+    differing = {mismatch.key for mismatch in unlike if mismatch.kind != "hardware"}
+    if not differing <= set(_RESOLVED):
         return []
-    bases = [_counts(side, BASE) for side in (old, new)]
-    before, after = _counts(old, arm), _counts(new, arm)
-    # Both are set against one base, since another device runs the base in other operators.
-    return [
-        CountChange(
-            phase=phase,
-            count=count,
-            old_pct=round(100 * (before[phase][count] - bases[0][phase][count]) / whole, 3),
-            new_pct=round(100 * (after[phase][count] - bases[1][phase][count]) / whole, 3),
-        )
-        for phase in before
-        if all(phase in counts for counts in (after, *bases))
-        for count in (["flops"] if others else COUNTS)
-        if (whole := bases[0][phase][count])
-    ]
+    old_base = _counts(old, BASE)
+    new_base = _counts(new, BASE)
+    before = _counts(old, arm)
+    after = _counts(new, arm)
+    comparable_counts = ["flops"] if differing else list(COUNTS)
+    changes = []
+    for phase in before:
+        if not all(phase in counts for counts in (after, old_base, new_base)):
+            continue
+        for count in comparable_counts:
+            # Both are divided by the old base, since another device runs a base in other operators.
+            whole = old_base[phase][count]
+            if not whole:
+                continue
+            changes.append(
+                CountChange(
+                    phase=phase,
+                    count=count,
+                    old_pct=round(100 * (before[phase][count] - old_base[phase][count]) / whole, 3),
+                    new_pct=round(100 * (after[phase][count] - new_base[phase][count]) / whole, 3),
+                )
+            )
+    return changes
 
 
 def more_work(changes: Sequence[CountChange], threshold: float) -> list[str]:
-    """Where another count fell, as when more operators do less arithmetic, only a time can tell."""
+    """Returns a phrase for each count that rose by more than `threshold`.
+
+    It returns none if another count fell, as when more operators do less arithmetic, since only a
+    time can then tell which is worse.
+    """
     if any(change.points < -threshold for change in changes):
         return []
     return [
@@ -64,4 +76,6 @@ def more_work(changes: Sequence[CountChange], threshold: float) -> list[str]:
 
 def _counts(result: Result, name: str) -> dict[str, StepCounts]:
     arm = result.generation_info.arms.get(name)
-    return (arm.counts if arm else None) or {}
+    if arm and arm.counts:
+        return arm.counts
+    return {}

@@ -49,7 +49,7 @@ class ArmChange(Section):
     reasons: list[str] = Field(default_factory=list)
     """Why it is a regression, other than by its overhead."""
     figures: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
-    """Memory, size and quality: old and new."""
+    """The old and the new value of each figure of memory, size and quality."""
     counts: list[CountChange] = Field(default_factory=list)
 
 
@@ -64,7 +64,7 @@ class Change(Section):
     old_file: str | None = None
     new_file: str | None = None
     compare_command: str | None = None
-    """Where separate runs leave the question open."""
+    """The command that would settle the question, if separate runs leave it open."""
 
 
 class Diff(Section):
@@ -73,14 +73,14 @@ class Diff(Section):
     threshold: float
     regressions: int
     comparisons: int
-    """How many intervals hold together, 19 times in 20."""
+    """The number of intervals. They are widened so that all of them hold 19 times in 20."""
     experiments: list[Change]
     skipped: list[str]
     """The files that cannot be read, each with the reason."""
 
     @property
     def is_complete(self) -> bool:
-        """Whether something was compared, and nothing could not be."""
+        """Whether something was compared, and nothing was skipped or left unjudged."""
         lacking = any(change.status in _NOT_JUDGED for change in self.experiments)
         return bool(self.comparisons) and not (lacking or self.skipped)
 
@@ -94,28 +94,34 @@ def diff(
     settle: Callable[[Entry, Entry], str] | None = None,
     limits: Limits | None = None,
 ) -> Diff:
-    """`pairs` says what `folders` and `only_newer` do."""
+    """Compares two sets of results, experiment by experiment.
+
+    `pairs` says what `folders` and `only_newer` do. `settle` returns the command that would decide
+    a pair which these results leave open.
+    """
     paired = list(pairs(old, new, folders, only_newer))
     damaged = old.damaged | new.damaged
     unreadable = {Path(place.rpartition(":")[2]).stem for place in damaged}
     changes = [_change(pair, unreadable, threshold) for pair in paired]
     if limits:
-        _hold_to(limits, changes, paired)
-    tested = [
-        (arm, difference(*estimates))
-        for change, (_, before, after, _) in zip(changes, paired, strict=True)
-        if change.status == "compared" and before and after
-        for name, arm in change.arms.items()
-        if len(estimates := [e for s in (before, after) if (e := estimate_of(s.result, name))]) == 2
-    ]
+        _apply_limits(limits, changes, paired)
+    tested = []
+    for change, (_, before, after, _) in zip(changes, paired, strict=True):
+        if change.status == "compared" and before and after:
+            for name, arm in change.arms.items():
+                old_estimate = estimate_of(before.result, name)
+                new_estimate = estimate_of(after.result, name)
+                if old_estimate and new_estimate:
+                    tested.append((arm, difference(old_estimate, new_estimate)))
     for arm, estimate in tested:
-        found = judge(estimate, len(tested), threshold)
-        arm.change_ci_points, arm.verdict = found.interval, found.verdict
+        found = judge(estimate, among=len(tested), threshold=threshold)
+        arm.change_ci_points = found.interval
+        arm.verdict = found.verdict
         arm.regression |= found.regression
     for change, (_, before, after, _) in zip(changes, paired, strict=True):
         change.regression |= any(arm.regression for arm in change.arms.values())
         is_open = change.status in ("not comparable", "too noisy")
-        if settle and before and after and (is_open or _is_close(change, threshold)):
+        if settle and before and after and (is_open or _is_near_threshold(change, threshold)):
             change.compare_command = settle(before, after)
     return Diff(
         old=old.title,
@@ -128,8 +134,12 @@ def diff(
     )
 
 
-def _hold_to(limits: Limits, changes: Sequence[Change], paired: Sequence[Pair]) -> None:
-    """A suite may have experiments with no answers, but a limit that none meets would pass all."""
+def _apply_limits(limits: Limits, changes: Sequence[Change], paired: Sequence[Pair]) -> None:
+    """Marks each new result that breaks a limit as a regression.
+
+    Some experiments of a suite may have no answers. But if no result has the figure that a limit is
+    for, everything would pass, so that is an error.
+    """
     unmeasured = set(limits.unmeasured(Quality()))
     for change, (_, _, new, stale) in zip(changes, paired, strict=True):
         if new and not stale:
@@ -138,7 +148,8 @@ def _hold_to(limits: Limits, changes: Sequence[Change], paired: Sequence[Pair]) 
             unmeasured &= set(limits.unmeasured(scores))
             if reasons := list(limits.broken_by(scores)):
                 arm = change.arms.setdefault(name, ArmChange())
-                arm.reasons, arm.regression = [*arm.reasons, *reasons], True
+                arm.reasons = [*arm.reasons, *reasons]
+                arm.regression = True
     if unmeasured:
         raise InputError(
             f"No new result has the figure {min(unmeasured)}, which a limit was set for. Run a "
@@ -146,14 +157,14 @@ def _hold_to(limits: Limits, changes: Sequence[Change], paired: Sequence[Pair]) 
         )
 
 
-def _is_close(change: Change, threshold: float) -> bool:
-    """A rise of at least half the threshold, whose interval has the threshold inside it."""
-    return any(
-        (arm.change_points or 0) > threshold / 2 and low <= threshold <= high
-        for arm in change.arms.values()
-        if arm.change_ci_points
-        for low, high in [arm.change_ci_points]
-    )
+def _is_near_threshold(change: Change, threshold: float) -> bool:
+    """Returns whether an arm rose by over half the threshold, which lies in its interval."""
+    for arm in change.arms.values():
+        if arm.change_ci_points:
+            low, high = arm.change_ci_points
+            if (arm.change_points or 0) > threshold / 2 and low <= threshold <= high:
+                return True
+    return False
 
 
 def _change(pair: Pair, unreadable: set[str], threshold: float) -> Change:
@@ -171,37 +182,51 @@ def _change(pair: Pair, unreadable: set[str], threshold: float) -> Change:
     if len(runs) == 2 and runs[0] == runs[1]:
         change.status = "unchanged"
         return change
-    old_ran, new_ran = (
-        side.result if side and side.status is BenchmarkStatus.SUCCESS else None
-        for side in (old, new)
-    )
+    old_ran = _successful_result(old)
+    new_ran = _successful_result(new)
     if new and not new_ran:
-        change.status, change.error = "failed", new.result.run_info.error
+        change.status = "failed"
+        change.error = new.result.run_info.error
         change.regression = bool(old_ran)
         return change
     change.arms = _arms(old_ran, new_ran)
     if old and new_ran and not old_ran:
         change.status = "mended"
     if old_ran and new_ran:
-        both = [a for a in change.arms.values() if a.old_pct is not None and a.new_pct is not None]
-        if old_ran.generation_info.arms and new_ran.generation_info.arms:
-            change.unlike = Conditions.of(old_ran).unlike(Conditions.of(new_ran))
-            change.differs = other_differences(old_ran, new_ran)
-        noisy = both and not any(arm.old_ci_pct and arm.new_ci_pct for arm in both)
-        change.status = "not comparable" if change.unlike else "too noisy" if noisy else "compared"
-        for arm_name, arm in change.arms.items():
-            arm.reasons = regressions_of(old_ran, new_ran, arm_name, change.unlike)
-            arm.counts = count_changes(old_ran, new_ran, arm_name, change.unlike)
-            if change.status != "compared":
-                arm.reasons += more_work(arm.counts, threshold)
-            arm.regression = bool(arm.reasons)
-        for arm in both if not change.unlike else ():
-            arm.change_points = round((arm.new_pct or 0.0) - (arm.old_pct or 0.0), 3)
+        _compare_results(change, old_ran, new_ran, threshold)
     return change
 
 
+def _successful_result(entry: Entry | None) -> Result | None:
+    return entry.result if entry and entry.status is BenchmarkStatus.SUCCESS else None
+
+
+def _compare_results(change: Change, old: Result, new: Result, threshold: float) -> None:
+    """Fills in the status of `change` and what changed in each arm, for two successful runs."""
+    both = [a for a in change.arms.values() if a.old_pct is not None and a.new_pct is not None]
+    if old.generation_info.arms and new.generation_info.arms:
+        change.unlike = Conditions.of(old).unlike(Conditions.of(new))
+        change.differs = other_differences(old, new)
+    if change.unlike:
+        change.status = "not comparable"
+    elif both and not any(arm.old_ci_pct and arm.new_ci_pct for arm in both):
+        change.status = "too noisy"
+    else:
+        change.status = "compared"
+    for name, arm in change.arms.items():
+        arm.reasons = regressions_of(old, new, name, change.unlike)
+        arm.counts = count_changes(old, new, name, change.unlike)
+        if change.status != "compared":
+            arm.reasons += more_work(arm.counts, threshold)
+        arm.regression = bool(arm.reasons)
+    if not change.unlike:
+        for arm in both:
+            arm.change_points = round((arm.new_pct or 0.0) - (arm.old_pct or 0.0), 3)
+
+
 def _arms(old: Result | None, new: Result | None) -> dict[str, ArmChange]:
-    before, after = (overheads(side) if side else {} for side in (old, new))
+    before = overheads(old) if old else {}
+    after = overheads(new) if new else {}
     arms = {}
     for name in after | before:
         old_pct, old_ci = before.get(name, (None, None))

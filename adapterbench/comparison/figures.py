@@ -7,7 +7,10 @@ from adapterbench.stats.samples import BASE
 
 
 def overheads(result: Result) -> dict[str, tuple[float, Interval | None]]:
-    """By arm. PEFT's benchmark has one figure, with no interval."""
+    """Returns each arm's overhead and its interval.
+
+    A result of PEFT's benchmark has one figure, with no interval.
+    """
     info = result.generation_info
     if not info.arms and info.overall.inference_overhead_pct is not None:
         return {info.subject or "": (info.overall.inference_overhead_pct, None)}
@@ -19,17 +22,22 @@ def overheads(result: Result) -> dict[str, tuple[float, Interval | None]]:
 
 
 def leading_arm(result: Result) -> tuple[str, ArmResult]:
-    """The arm that a row is about: the adapter, or else the first that was compared."""
-    compared, name = overheads(result), result.generation_info.subject or ""
-    name = name if name in compared else next(iter(compared), name)
+    """Returns the arm that a row is about: the adapter, or else the first that was compared."""
+    compared = overheads(result)
+    name = result.generation_info.subject or ""
+    if name not in compared:
+        name = next(iter(compared), name)
     return name, result.generation_info.arms.get(name, ArmResult())
 
 
 def figures_of(result: Result, arm: str) -> dict[str, float | None]:
-    info, meta = result.generation_info, result.meta_info
-    figures, quality = info.arms.get(arm), (info.quality or {}).get(arm)
+    info = result.generation_info
+    meta = result.meta_info
+    figures = info.arms.get(arm)
+    quality = (info.quality or {}).get(arm)
     energy = info.energy.arms.get(arm) if info.energy else None
-    memory, is_adapter = figures or info.memory, arm == info.subject
+    memory = figures or info.memory
+    is_adapter = arm == info.subject
     return {
         "peak_ram_memory_mb": memory.peak_ram_memory_mb,
         # PEFT's benchmark writes 0 where there is no accelerator.

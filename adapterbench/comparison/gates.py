@@ -1,4 +1,4 @@
-"""When the quality of answers is a regression. `diff` and `compare` share these rules."""
+"""The rules for when the quality of answers is a regression, which `diff` and `compare` share."""
 
 import math
 from collections.abc import Iterator
@@ -15,21 +15,26 @@ class Limits:
     max_forgetting: float | None = None
 
     def __post_init__(self) -> None:
-        if (least := self.min_exact_match) is not None and not 0 <= least <= 1:
+        least = self.min_exact_match
+        if least is not None and not 0 <= least <= 1:
             raise InputError(f"--min-exact-match {least:g}: give a share from 0 to 1, such as 0.9.")
-        if (most := self.max_forgetting) is not None and not 0 <= most < math.inf:
+        most = self.max_forgetting
+        if most is not None and not 0 <= most < math.inf:
             raise InputError(f"--max-forgetting {most:g}: give nats a token, such as 0.1.")
 
     def unmeasured(self, scores: Scores) -> list[str]:
-        """The figures that a limit was set for, and that these scores lack."""
+        """Returns the figures that a limit was set for, and that these scores lack."""
         limits = {"exact_match": self.min_exact_match, "forgetting": self.max_forgetting}
         return [key for key, limit in limits.items() if limit is not None and scores[key] is None]
 
     def broken_by(self, scores: Scores) -> Iterator[str]:
-        least, match = self.min_exact_match, scores.exact_match
+        """Yields a phrase for each limit that these scores break."""
+        least = self.min_exact_match
+        match = scores.exact_match
         if least is not None and match is not None and match < least:
             yield f"its exact match of {match:.1%} is below the least allowed, {least:.1%}"
-        most, forgetting = self.max_forgetting, scores.forgetting
+        most = self.max_forgetting
+        forgetting = scores.forgetting
         if most is not None and forgetting is not None and forgetting > most:
             yield f"its forgetting of {forgetting:.3f} is above the most allowed, {most:g}"
 

@@ -25,6 +25,8 @@ class Group:
 
 @dataclass(frozen=True)
 class Curve:
+    """The results of one sweep, with the settings that it varied as `keys`."""
+
     experiment: str
     keys: list[str]
     entries: list[Entry]
@@ -33,17 +35,17 @@ class Curve:
 @dataclass(frozen=True)
 class Leaderboards:
     groups: list[Group]
-    """The largest first, and in each the cheapest adapter first."""
+    """The largest group comes first, and in each group the cheapest adapter."""
     sweeps: list[Curve]
     histories: dict[str, list[Group]]
     studies: list[Entry]
 
     unranked: list[Entry]
-    """These have no interval."""
+    """The results that have no interval."""
     failed: list[Entry]
     skipped: list[str]
     published: list[Joined] = field(default_factory=list)
-    """In PEFT's comparison of methods: its results, with those of the largest group."""
+    """The results of PEFT's comparison of methods, if inside it, joined with the largest group."""
 
     @property
     def entries(self) -> list[Entry]:
@@ -57,11 +59,17 @@ def gather(paths: Sequence[str]) -> Leaderboards:
     entries = [entry for result_set in result_sets for entry in result_set.entries]
     skipped = [message for result_set in result_sets for message in result_set.damaged.values()]
     done = [entry for entry in entries if entry.status is BenchmarkStatus.SUCCESS]
-    sound, unranked = list[Entry](), list[Entry]()
-    studies = [entry for entry in done if entry.is_study]
-    for entry in (entry for entry in done if not entry.is_study):
-        (sound if any(ci for _, ci in overheads(entry.result).values()) else unranked).append(entry)
-    plain = [entry for entry in sound if not entry.result.run_info.sweep]
+    studies: list[Entry] = []
+    with_interval: list[Entry] = []
+    unranked: list[Entry] = []
+    for entry in done:
+        if entry.is_study:
+            studies.append(entry)
+        elif any(interval for _, interval in overheads(entry.result).values()):
+            with_interval.append(entry)
+        else:
+            unranked.append(entry)
+    plain = [entry for entry in with_interval if not entry.result.run_info.sweep]
     groups = _by_conditions(plain)
     for group in groups:
         group.entries = sorted(newest(group.entries, _name), key=_cost)
@@ -69,7 +77,7 @@ def gather(paths: Sequence[str]) -> Leaderboards:
     leaderboards = Leaderboards(
         published=_published(paths, groups, skipped),
         groups=groups,
-        sweeps=_sweeps(entry for entry in sound if entry.result.run_info.sweep),
+        sweeps=_sweeps(entry for entry in with_interval if entry.result.run_info.sweep),
         histories=_histories([*(e for path in paths for e in history(path)), *plain], plain),
         studies=[e for alike in _by_conditions(studies) for e in newest(alike.entries, _name)],
         unranked=newest(unranked, _name),
@@ -99,26 +107,35 @@ def _name(entry: Entry) -> str:
 
 
 def _cost(entry: Entry) -> float:
-    return overheads(entry.result)[leading_arm(entry.result)[0]][0]
+    """Returns the overhead of a result's leading arm, in percent."""
+    name, _ = leading_arm(entry.result)
+    overhead, _ = overheads(entry.result)[name]
+    return overhead
 
 
 def _by_conditions(entries: Iterable[Entry]) -> list[Group]:
+    """Sorts entries into groups of results that are comparable."""
     buckets: dict[str, list[Group]] = {}
     for entry in entries:
         conditions = Conditions.of(entry.result)
         bucket = buckets.setdefault(conditions.key, [])
         group = next((group for group in bucket if not group.conditions.unlike(conditions)), None)
         if group is None:
-            bucket.append(group := Group(conditions))
+            group = Group(conditions)
+            bucket.append(group)
         group.entries.append(entry)
         # The run that timed the most prompts says most about who else belongs.
-        if _known(conditions) > _known(group.conditions):
+        if _prompt_coverage(conditions) > _prompt_coverage(group.conditions):
             group.conditions = conditions
     return [group for bucket in buckets.values() for group in bucket]
 
 
-def _known(conditions: Conditions) -> int:
-    return sum(len(texts) + complete for texts, complete in conditions.prompts.values())
+def _prompt_coverage(conditions: Conditions) -> int:
+    """Counts the prompts that were timed, plus one for each category known to be complete."""
+    return sum(
+        len(texts) + 1 if complete else len(texts)
+        for texts, complete in conditions.prompts.values()
+    )
 
 
 def _sweeps(entries: Iterable[Entry]) -> list[Curve]:
@@ -130,22 +147,26 @@ def _sweeps(entries: Iterable[Entry]) -> list[Curve]:
         varied = {*NOT_THE_WORK, *(key.partition(".")[0] for key in keys)}
         rest = {k: v for k, v in settings_of(entry.result).items() if k not in varied}
         machine = [run.hardware.cpu_model, run.hardware.cpu_count]
-        machine += [] if "device" in keys else [run.hardware.accelerator_type]
+        if "device" not in keys:
+            machine.append(run.hardware.accelerator_type)
         key = json.dumps([run.sweep.experiment, keys, rest, machine], sort_keys=True)
         curves.setdefault(key, Curve(run.sweep.experiment, keys, [])).entries.append(entry)
     return [
-        Curve(curve.experiment, curve.keys, sorted(newest(curve.entries, _name), key=_position))
+        Curve(curve.experiment, curve.keys, sorted(newest(curve.entries, _name), key=_sweep_order))
         for _, curve in sorted(curves.items())
     ]
 
 
-def _position(entry: Entry) -> list[tuple[float, str]]:
+def _sweep_order(entry: Entry) -> list[tuple[float, str]]:
     values = (value for _, value in sorted(point_of(entry).items()))
     return [(value, "") if isinstance(value, int | float) else (0, str(value)) for value in values]
 
 
 def _histories(entries: Iterable[Entry], current: Sequence[Entry]) -> dict[str, list[Group]]:
-    """Of the experiments that were measured more than once. A run's first commit stands for it."""
+    """Returns the runs of each current experiment that was measured more than once.
+
+    A run that is stored several times is represented by its first commit.
+    """
     runs: dict[str, dict[Any, Entry]] = {entry.name: {} for entry in current}
     for entry in entries:
         if entry.name in runs and entry.status is BenchmarkStatus.SUCCESS and entry.result.headline:

@@ -9,7 +9,7 @@ from adapterbench.stats.samples import BASE
 
 
 class ExtraMemory(NamedTuple):
-    """In MiB."""
+    """An arm's peak, its excess over the base's, and how much may be chance, all in MiB."""
 
     kind: str
     peak: float
@@ -18,16 +18,26 @@ class ExtraMemory(NamedTuple):
 
     @property
     def is_clear(self) -> bool:
-        """Whether `extra` is more than chance, and more than rounds to nothing."""
+        """Whether `extra` is more than chance, and does not round to zero."""
         return abs(self.extra) > max(self.resolution, 0.5)
 
 
 def memory_over_base(result: Result, name: str) -> ExtraMemory | None:
-    """Against the same run's base, whose own peak differs from run to run."""
-    arm, base = (result.generation_info.arms.get(key, ArmResult()) for key in (name, BASE))
-    if (peak := arm.peak_accelerator_memory_mb) and base.peak_accelerator_memory_mb:
-        return ExtraMemory("GPU memory", peak, peak - base.peak_accelerator_memory_mb, 0)
-    if (peak := arm.peak_ram_memory_mb) and base.peak_ram_memory_mb:
-        resolution = ram_resolution(result, name)
-        return ExtraMemory("RAM", peak, peak - base.peak_ram_memory_mb, resolution)
+    """Returns an arm's peak against the base of the same run, since that varies between runs."""
+    arm = result.generation_info.arms.get(name, ArmResult())
+    base = result.generation_info.arms.get(BASE, ArmResult())
+    if arm.peak_accelerator_memory_mb and base.peak_accelerator_memory_mb:
+        return ExtraMemory(
+            kind="GPU memory",
+            peak=arm.peak_accelerator_memory_mb,
+            extra=arm.peak_accelerator_memory_mb - base.peak_accelerator_memory_mb,
+            resolution=0,
+        )
+    if arm.peak_ram_memory_mb and base.peak_ram_memory_mb:
+        return ExtraMemory(
+            kind="RAM",
+            peak=arm.peak_ram_memory_mb,
+            extra=arm.peak_ram_memory_mb - base.peak_ram_memory_mb,
+            resolution=ram_resolution(result, name),
+        )
     return None

@@ -15,40 +15,55 @@ class Pair(NamedTuple):
     old: Entry | None
     new: Entry | None
     stale: bool = False
-    """There are new results, but none of the folder as it now is."""
+    """Whether there are new results, but none that matches the folder as it is now."""
 
 
 def pairs(
     old: ResultSet, new: ResultSet, folders: Folders | None, only_newer: bool
 ) -> Iterator[Pair]:
-    """With `folders`, a new result counts only if it matches its folder.
+    """Yields the old and the new result of each experiment.
 
-    With `only_newer`, a result that the old side has since replaced counts as unchanged.
+    With `folders`, a new result counts only if it matches its folder. With `only_newer`, a result
+    that the old side has since replaced counts as unchanged.
     """
     before, after = _by_name(old), _by_name(new)
     if not before and not after:
         problem = f"Neither {old.title} nor {new.title} holds a finished result."
         raise InputError("\n".join([*old.damaged.values(), *new.damaged.values(), problem]))
     if old.is_one_file and new.is_one_file:
-        [first], [second] = before.values(), after.values()
+        [first] = before.values()
+        [second] = after.values()
         yield Pair(" to ".join(before | after), first, second)
         return
     # One file against many asks about that experiment alone.
-    asked = before if old.is_one_file else after if new.is_one_file else before | after
+    if old.is_one_file:
+        asked = before
+    elif new.is_one_file:
+        asked = after
+    else:
+        asked = before | after
     for name in sorted(asked):
-        one, other = before.get(name), after.get(name)
-        one_is_current, stale = True, False
-        if folders and other and folders.matches(other.result) is not None:
+        old_entry = before.get(name)
+        new_entry = after.get(name)
+        old_is_current = True
+        stale = False
+        if folders and new_entry and folders.matches(new_entry.result) is not None:
             current = (e for e in new.entries if e.name == name and folders.matches(e.result))
-            other = next(iter(newest(current, lambda entry: entry.name)), None)
-            one_is_current, stale = bool(one and folders.matches(one.result)), other is None
-        if only_newer and one and (stale or (other and other.started < one.started)):
-            if one_is_current:
-                other, stale = one, False
-            elif other and Path(other.place).parent.name == TRACKED:
+            new_entry = next(iter(newest(current, lambda entry: entry.name)), None)
+            old_is_current = bool(old_entry and folders.matches(old_entry.result))
+            stale = new_entry is None
+        if (
+            only_newer
+            and old_entry
+            and (stale or (new_entry and new_entry.started < old_entry.started))
+        ):
+            if old_is_current:
+                new_entry = old_entry
+                stale = False
+            elif new_entry and Path(new_entry.place).parent.name == TRACKED:
                 # This branch has only fallen behind main, and has changed nothing.
-                one = other
-        yield Pair(name, one, other, stale)
+                old_entry = new_entry
+        yield Pair(name=name, old=old_entry, new=new_entry, stale=stale)
 
 
 def _by_name(result_set: ResultSet) -> dict[str, Entry]:

@@ -18,6 +18,7 @@ from adapterbench.experiment.suite import EXPERIMENTS, at_or_below, experiment_n
 
 
 def _at(section: str, *path: str | int, default: Any = ...) -> Any:
+    """Returns a field that is read from a nested path in PEFT's result file."""
     return Field(default, validation_alias=AliasPath(section, *path))
 
 
@@ -32,7 +33,7 @@ class Published(BaseModel):
 
     @property
     def name(self) -> str:
-        """As we name the same folder."""
+        """The name that adapterbench gives to the same folder."""
         return self.experiment_name.replace("/", "--")
 
 
@@ -41,7 +42,7 @@ class Joined:
     theirs: Published
     ours: Entry | None
     is_best: bool = False
-    """No other is at least as accurate and as fast, and better in one of the two."""
+    """Whether no other row is at least as accurate and as fast, and better in one of the two."""
 
     @property
     def overhead(self) -> float | None:
@@ -49,11 +50,16 @@ class Joined:
 
 
 def join(root: Path, alike: Sequence[Entry], skipped: list[str]) -> list[Joined]:
-    """The most accurate first. `alike` are results of one leaderboard."""
+    """Returns PEFT's results joined with ours, the most accurate first.
+
+    `alike` holds the results of one leaderboard.
+    """
     ours = {entry.name: entry for entry in alike if ADAPTER in overheads(entry.result)}
     for group in twins(at_or_below(root / EXPERIMENTS)):
         names = list(map(experiment_name, group))
-        if measured := next((ours[name] for name in names if name in ours), None):
+        # Twins differ only in how they are trained, so one result stands for those that have none.
+        measured = next((ours[name] for name in names if name in ours), None)
+        if measured:
             ours = dict.fromkeys(names, measured) | ours
     rows = []
     for file in json_files(root / TRACKED):
@@ -74,8 +80,12 @@ def _read(file: Path) -> Published:
 
 
 def _is_unbeaten(row: Joined, points: Sequence[tuple[float, float]]) -> bool:
-    accuracy, overhead = row.theirs.test_accuracy, row.overhead
+    accuracy = row.theirs.test_accuracy
+    overhead = row.overhead
     if overhead is None:
         return False
     rivals = set(points) - {(accuracy, overhead)}
-    return not any(right >= accuracy and cost <= overhead for right, cost in rivals)
+    return not any(
+        rival_accuracy >= accuracy and rival_overhead <= overhead
+        for rival_accuracy, rival_overhead in rivals
+    )

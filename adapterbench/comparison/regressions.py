@@ -13,15 +13,20 @@ from adapterbench.schema.generation import Quality
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import OutputDifference
 
-# Well beyond the tenth by which the least exact way to find a peak moves between runs.
+# The least exact way to find a peak moves by a tenth between runs, and this is well beyond that.
 _MEMORY_RISE = 1.25
 _PEAKS = {"peak_ram_memory_mb": "RAM", "peak_accelerator_memory_mb": "accelerator memory"}
 _OUTPUTS = ("perplexity", "answer_loss", "kl_divergence", "top1_agreement", "relative_difference")
+# Other kernels round differently, which shows in half precision and in quantized weights.
+_FLOAT32_TOLERANCE = 0.002
+_LOW_PRECISION_TOLERANCE = 0.05
+_MAX_AGREEMENT_FALL = 0.5
 
 
 def regressions_of(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) -> list[str]:
-    """Of one arm, each as a phrase."""
-    before, after = (side.generation_info.arms.get(name) for side in (old, new))
+    """Returns a phrase for each way in which one arm got worse."""
+    before = old.generation_info.arms.get(name)
+    after = new.generation_info.arms.get(name)
     if before is None or after is None or before.skipped:
         return []
     if after.skipped:
@@ -30,12 +35,18 @@ def regressions_of(old: Result, new: Result, name: str, unlike: Sequence[Mismatc
     found = [] if unlike else list(_memory(old, new, name))
     # Outputs do not depend on the machine.
     if all(mismatch.kind == "hardware" for mismatch in unlike):
-        found += _outputs(old, new, name)
-    return [*found, *_answers(old, new, name, unlike)]
+        found += _output_regressions(old, new, name)
+    return [*found, *_answer_regressions(old, new, name, unlike)]
 
 
-def _answers(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) -> Iterator[str]:
-    """Rounding moves every example's loss alike, so equal weights are left to `_outputs`."""
+def _answer_regressions(
+    old: Result, new: Result, name: str, unlike: Sequence[Mismatch]
+) -> Iterator[str]:
+    """Yields a phrase for each score of the answers that got worse.
+
+    Rounding moves every example's loss alike, so the loss of equal weights is left to
+    `_output_regressions`.
+    """
     before, after = old.generation_info, new.generation_info
     is_untrained = {old.meta_info.adapter_weights, new.meta_info.adapter_weights} == {"fresh"}
     is_rerun = _same_weights(old, new) and all(each.kind == "hardware" for each in unlike)
@@ -46,7 +57,9 @@ def _answers(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) ->
 
 
 def _memory(old: Result, new: Result, name: str) -> Iterator[str]:
-    before, after = (side.generation_info.arms[name] for side in (old, new))
+    """Yields a phrase for each peak of memory that rose by clearly more than chance."""
+    before = old.generation_info.arms[name]
+    after = new.generation_info.arms[name]
     chance = {"RAM": max(ram_resolution(side, name) for side in (old, new))}
     for key, kind in _PEAKS.items():
         if not (before[key] and after[key]):
@@ -55,16 +68,17 @@ def _memory(old: Result, new: Result, name: str) -> Iterator[str]:
             yield f"its peak {kind} rose from {before[key]:,.0f} to {after[key]:,.0f} MiB"
 
 
-def _outputs(old: Result, new: Result, name: str) -> Iterator[str]:
-    before, after = ((side.generation_info.quality or {}).get(name) for side in (old, new))
+def _output_regressions(old: Result, new: Result, name: str) -> Iterator[str]:
+    before = (old.generation_info.quality or {}).get(name)
+    after = (new.generation_info.quality or {}).get(name)
     if before is None or after is None:
         return
-    # Other kernels round differently, which shows in half precision and in quantized weights.
-    tolerance = 0.002 if new.meta_info.base_dtypes == ["float32"] else 0.05
+    is_float32 = new.meta_info.base_dtypes == ["float32"]
+    tolerance = _FLOAT32_TOLERANCE if is_float32 else _LOW_PRECISION_TOLERANCE
     same_weights = _same_weights(old, new)
     if before.is_finite and not after.is_finite and (after.tokens or after.samples):
         yield "its outputs are no longer finite"
-    elif _drifted(before.against_adapter, after.against_adapter, same_weights):
+    elif _drifted_from_adapter(before.against_adapter, after.against_adapter, same_weights):
         yield "it no longer gives the output of the unmerged adapter"
     elif same_weights and _inputs(old, before) == _inputs(new, after):
         for key in _OUTPUTS:
@@ -74,17 +88,23 @@ def _outputs(old: Result, new: Result, name: str) -> Iterator[str]:
                 return
 
 
-def _drifted(
+def _drifted_from_adapter(
     was: OutputDifference | None, now: OutputDifference | None, same_weights: bool
 ) -> bool:
-    """Merging into a quantized base always drifts a little, and more for larger weights."""
+    """Returns whether an arm has stopped giving the output of the unmerged adapter.
+
+    Merging into a quantized base always drifts a little, and more for larger weights.
+    """
     if was is None or now is None:
         return False
     fall = (was.top1_agreement or 0) - (now.top1_agreement or 0)
-    return fall > 0.5 or (same_weights and bool(was.unchanged) and now.unchanged is False)
+    if fall > _MAX_AGREEMENT_FALL:
+        return True
+    return same_weights and bool(was.unchanged) and now.unchanged is False
 
 
 def _apart(key: str, before: Quality, after: Quality, tolerance: float) -> bool:
+    """Returns whether one quality figure differs by more than the tolerance."""
     if key == "top1_agreement":
         # One near tie may tip either way.
         tolerance += 1.5 / (after.tokens or after.samples or 1)
@@ -92,24 +112,33 @@ def _apart(key: str, before: Quality, after: Quality, tolerance: float) -> bool:
 
 
 def _inputs(result: Result, quality: Quality) -> object:
-    settings, answers = settings_of(result), result.generation_info.answers
-    return quality.tokens, quality.samples, settings["seed"], answers and answers.tokens
+    """Returns what must be equal for two quality figures to be of the same inputs."""
+    answers = result.generation_info.answers
+    answer_tokens = answers.tokens if answers else None
+    return quality.tokens, quality.samples, settings_of(result)["seed"], answer_tokens
 
 
 def _same_weights(old: Result, new: Result) -> bool:
-    """A fresh adapter's weights are random, so another PEFT may well draw others."""
-    # Another PEFT has other fields, so only one with two values is a change of config.
+    """Returns whether the two results' adapters should give the same output.
+
+    A fresh adapter's weights are random, so another version of PEFT may well draw others.
+    """
+    # Versions of PEFT differ in their fields, so only a field that both sides set is a change.
     fields = (found for found in other_differences(old, new) if found.kind == "adapter")
     if any(None not in (field.old, field.new) for field in fields):
         return False
-    built = [leading_arm(side)[1].adapter for side in (old, new)]
-    if built[0] and built[1] and built[0].checksum and built[0].checksum == built[1].checksum:
+    _, old_arm = leading_arm(old)
+    _, new_arm = leading_arm(new)
+    old_checksum = old_arm.adapter.checksum if old_arm.adapter else None
+    new_checksum = new_arm.adapter.checksum if new_arm.adapter else None
+    if old_checksum and old_checksum == new_checksum:
         return True
     if new.meta_info.adapter_weights == "trained":
-        files = [(side.run_info.identity or {}).get("weights") for side in (old, new)]
+        old_digest = (old.run_info.identity or {}).get("weights")
+        new_digest = (new.run_info.identity or {}).get("weights")
         return (
-            files[0] is not None
-            and files[0] == files[1]
+            old_digest is not None
+            and old_digest == new_digest
             and old.meta_info.adapter_revision == new.meta_info.adapter_revision
         )
     # Whatever was drawn, an adapter that starts as the base must go on doing so.

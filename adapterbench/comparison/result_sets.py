@@ -25,11 +25,11 @@ HISTORY_DEPTH = 30
 @dataclass(frozen=True)
 class Entry:
     result: Result
-    """Without its step times."""
+    """The result, without its step times."""
     place: str
     modified: float = 0.0
     commit: str | None = None
-    """The one that stored it, for a result from git."""
+    """The commit that stored it, for a result from git."""
 
     @property
     def name(self) -> str:
@@ -74,6 +74,7 @@ class ResultSet:
 
     @contextmanager
     def _noting(self, place: str) -> Iterator[None]:
+        """Records the file at `place` as damaged if reading it raises an `InputError`."""
         try:
             yield
         except InputError as error:
@@ -81,7 +82,7 @@ class ResultSet:
 
 
 def newest(entries: Iterable[Entry], key: Callable[[Entry], Hashable]) -> list[Entry]:
-    """The latest finished run for each key, in the order of their names."""
+    """Returns the latest finished run for each key, in the order of their names."""
     finished = (e for e in entries if e.status in (BenchmarkStatus.SUCCESS, BenchmarkStatus.FAILED))
     latest = {key(e): e for e in sorted(finished, key=lambda e: (e.started, e.modified))}
     return sorted(latest.values(), key=lambda entry: entry.name)
@@ -92,7 +93,7 @@ def json_files(folder: Path) -> list[Path]:
 
 
 def results_in(path: Path) -> Path:
-    """A suite stands for its tracked results."""
+    """Returns the folder of tracked results if `path` is a suite, and otherwise `path`."""
     tracked = result_folder(path, TRACKED)
     return tracked if tracked.is_dir() else path
 
@@ -107,7 +108,7 @@ def from_path(given: str) -> ResultSet:
 
 
 def from_anywhere(given: str, root: Path) -> ResultSet:
-    """A path, a git ref for the suite's tracked results there, or REF:PATH."""
+    """Reads results from a path, from REF:PATH, or from the suite's tracked ones at a git ref."""
     if os.path.exists(absolute(given)) or (given.endswith(".json") and ":" not in given):
         return from_path(given)
     try:
@@ -118,8 +119,9 @@ def from_anywhere(given: str, root: Path) -> ResultSet:
 
 def on_main(root: Path) -> ResultSet:
     with suppress(NoRepository), repository(root) as repo:
-        if ref := next((ref for ref in ("main", "origin/main") if repo.commit(ref)), None):
-            return _from_git(ref, root)
+        for ref in ("main", "origin/main"):
+            if repo.commit(ref):
+                return _from_git(ref, root)
     raise InputError("There is no git branch main here. Name both sides: diff OLD NEW.")
 
 
@@ -143,8 +145,10 @@ def local(root: Path) -> ResultSet:
 
 
 def history(given: str) -> Iterator[Entry]:
-    """What git holds of the results at a path, as far as it can still be read."""
-    path, result_set, seen = results_in(absolute(given)), ResultSet(given), Counter[str]()
+    """Yields the results that git holds at a path, as far as they can still be read."""
+    path = results_in(absolute(given))
+    result_set = ResultSet(given)
+    seen = Counter[str]()
     with suppress(InputError), repository(path if path.is_dir() else path.parent) as repo:
         for file in repo.versions(str(path)):
             seen[file.name] += 1

@@ -37,29 +37,30 @@ _PARTS = {
 
 
 def folder_change(result: Result, experiment: Experiment, identity: Identity) -> str | None:
-    """How the folder differs from the one that was measured, if it does."""
+    """Returns how the folder differs from the one that was measured, or None if it does not."""
     run = result.run_info
     if changes := list(_changed_settings(settings_of(result), experiment)):
         return ", ".join(changes[:3])
     if run.identity is None:
         return None if _same_adapter(run.peft_config or {}, experiment) else _PARTS["adapter"]
-    known = (part for part in _PARTS if identity.get(part))
-    return next((_PARTS[p] for p in known if identity[p] != run.identity.get(p)), None)
+    for part, message in _PARTS.items():
+        if identity.get(part) and identity[part] != run.identity.get(part):
+            return message
+    return None
 
 
 def code_change(result: Result, packages: Mapping[str, str | None]) -> str | None:
-    """How the code that would be imported differs from that which measured, if it does."""
+    """Returns how the code that would be imported differs from that which measured, or None."""
     then, now = code_of(result.meta_info.package_info), code_of(packages)
     for key in sorted(now, key=lambda key: (not key.endswith("-version"), key)):
         name = key.partition("-")[0]
         if then.get(key) and key.endswith("-version") and then[key] != now[key]:
             return f"{name} was {then[key]} and is {now[key]}"
-    if names := {key.partition("-")[0] for key in now if then.get(key) != now[key]}:
-        return (
-            "adapterbench measures differently now"
-            if "adapterbench" in names
-            else f"the code of {min(names)} has changed"
-        )
+    changed = {key.partition("-")[0] for key in now if then.get(key) != now[key]}
+    if "adapterbench" in changed:
+        return "adapterbench measures differently now"
+    if changed:
+        return f"the code of {min(changed)} has changed"
     return None
 
 
@@ -71,14 +72,20 @@ class Folders:
         self._read = cache(self._read_folder)
 
     def of(self, result: Result) -> Path | None:
-        """A script that fills a result in by hand names only its experiment."""
+        """Returns the folder that a result was made from.
+
+        A result that a script filled in by hand names only its experiment, so it is found by name.
+        """
         run = result.run_info
         if run.folder:
             return absolute(self._root / os.path.expanduser(run.folder))
         return self._by_name.get(run.unswept_name or "")
 
     def matches(self, result: Result) -> bool | None:
-        """Whichever PEFT made it. None where no folder stands for it, as for a point of a sweep."""
+        """Returns whether a result matches its folder as it is now, whichever PEFT made it.
+
+        Returns None if no folder stands for the result, as for a point of a sweep.
+        """
         folder = self.of(result)
         if folder is None or not folder.is_dir() or result.run_info.sweep:
             return None
@@ -97,16 +104,18 @@ class Folders:
 
 
 def _changed_settings(recorded: Mapping[str, Any], experiment: Experiment) -> Iterator[str]:
-    idle = (*INCIDENTAL, *(() if experiment.trains else OF_TRAINING))
+    ignored = list(INCIDENTAL)
+    if not experiment.trains:
+        ignored.extend(OF_TRAINING)
     for key, value in without_local_paths(experiment.settings.to_dict(), experiment.root).items():
         old = recorded.get(key)
         was_longer = key == "time_budget_s" and (old or math.inf) > (value or math.inf)
-        if old != value and key not in idle and not was_longer:
+        if old != value and key not in ignored and not was_longer:
             yield f"{key} was {show(old, 40)} and is {show(value, 40)}"
 
 
 def _same_adapter(recorded: Mapping[str, Any], experiment: Experiment) -> bool:
-    """For a result with no identity, by the fields that the folder gives."""
+    """Compares the adapter's fields that the folder gives, for a result with no identity."""
     given = experiment.adapter.config if experiment.adapter else {}
 
     def plain(value: Any) -> Any:
