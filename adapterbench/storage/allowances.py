@@ -9,12 +9,11 @@ from adapterbench.schema.run import Hardware
 from adapterbench.schema.sections import BetweenRuns
 from adapterbench.stats.estimate import ASSUMED, Allowance
 
-_MACHINE = {"device", "accelerator_type", "cpu_model", "cpu_count", "num_threads"}
+_MACHINE_FIELDS = {"device", "accelerator_type", "cpu_model", "cpu_count", "num_threads"}
 
 
 def allowance_file(hardware: Hardware) -> Path:
-
-    machine = "-".join(map(str, hardware.model_dump(include=_MACHINE).values()))
+    machine = "-".join(map(str, hardware.model_dump(include=_MACHINE_FIELDS).values()))
     return cache_folder() / "between-runs" / f"{safe_name(machine)}.json"
 
 
@@ -23,7 +22,8 @@ def save_allowance(hardware: Hardware, allowance: Allowance) -> None:
 
 
 def load_allowance(hardware: Hardware) -> Allowance:
-    if not (file := allowance_file(hardware)).exists():
+    file = allowance_file(hardware)
+    if not file.exists():
         return ASSUMED
     try:
         stored = BetweenRuns.model_validate_json(file.read_bytes())

@@ -1,4 +1,4 @@
-"""Hashes of all that a run measured, by which a result can be told to be current."""
+"""Hashes of everything that a run measured, which tell whether a result is current."""
 
 import hashlib
 import json
@@ -26,11 +26,15 @@ METHOD = "adapterbench-method"
 METHOD_VERSION = "2"
 """Raise it with a change that would move a figure. That makes every stored result stale."""
 Identity = dict[str, str | None]
-_SAMPLES, _SAMPLE_BYTES = 256, 2**16
+_SAMPLES = 256
+_SAMPLE_BYTES = 2**16
 
 
 def identity_of(experiment: Experiment) -> Identity:
-    """None stands for a part that was not fetched, and so cannot be compared."""
+    """Returns a hash of each part of an experiment.
+
+    None stands for a part that was not fetched, and so cannot be compared.
+    """
     adapters = [part for whole in experiment.adapters for part in (whole, *whole.experts)]
     # A commit on the hub vouches for all its files.
     local = [spec.weights for spec in adapters if spec.weights and not spec.revision]
@@ -49,24 +53,28 @@ def identity_of(experiment: Experiment) -> Identity:
 
 
 def fingerprint(result: Result) -> str:
-    """Equal for two runs that measured the same thing, with the same code, on like machines."""
-    run, meta = result.run_info, result.meta_info
+    """Returns a hash that is equal for runs of the same work and code on like machines."""
+    run = result.run_info
+    meta = result.meta_info
     settings = {k: v for k, v in (run.benchmark_config or {}).items() if k not in INCIDENTAL}
     machine = [code_of(meta.package_info), run.hardware.model_dump(exclude={"ram_mb"})]
     return digest([settings, run.identity, meta.model_revision, machine])
 
 
 def code_of(packages: Mapping[str, str | None]) -> dict[str, str | None]:
-    """Where a package's content is known, a commit that left it as it was changes nothing.
+    """Returns the entries of `packages` that identify the code which measures.
 
-    Of adapterbench itself, only the version of its method counts.
+    A package's commit is left out if its content is known, since a commit that leaves the content
+    as it was changes nothing. Of adapterbench itself, only the version of its method counts.
     """
-    return {
-        key: value
-        for key, value in packages.items()
-        if key == METHOD or not key.startswith("adapterbench-")
-        if not (key.endswith("-commit-hash") and packages.get(key.replace("-commit-", "-content-")))
-    }
+    code = {}
+    for key, value in packages.items():
+        if key.startswith("adapterbench-") and key != METHOD:
+            continue
+        if key.endswith("-commit-hash") and packages.get(key.replace("-commit-", "-content-")):
+            continue
+        code[key] = value
+    return code
 
 
 def digest(value: Any) -> str:
@@ -84,7 +92,7 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def base_digest(experiment: Experiment) -> str:
-    """Empty for a base from the hub."""
+    """Returns a hash of a local base's files, or an empty string for a base from the hub."""
     if experiment.gguf_model:
         return _sampled_digest(experiment.gguf_model)
     files = (f for f in model_files(experiment) if not f.name.startswith("adapter_"))
@@ -93,16 +101,21 @@ def base_digest(experiment: Experiment) -> str:
 
 
 def model_files(experiment: Experiment) -> list[Path]:
-    """Those of a base in a folder."""
+    """Returns the files of a base in a local folder, and none for a base from the hub."""
     if not os.path.isabs(experiment.model):
         return []
     folder = Path(experiment.model)
-    files = [*folder.glob("*"), *(folder.glob("*/*") if (folder / PIPELINE_FILE).exists() else ())]
+    files = list(folder.glob("*"))
+    if (folder / PIPELINE_FILE).exists():
+        files += folder.glob("*/*")
     return sorted(file for file in files if file.suffix in _MODEL_FILES and file.is_file())
 
 
 def _sampled_digest(path: Path) -> str:
-    """A base may be many gigabytes, and training changes it throughout."""
+    """Hashes a file's size and evenly spaced samples of it.
+
+    A base may be many gigabytes, and samples are enough because training changes it throughout.
+    """
     digest = hashlib.sha256()
     with suppress(OSError), path.open("rb") as file:
         size = path.stat().st_size
@@ -114,13 +127,17 @@ def _sampled_digest(path: Path) -> str:
 
 
 def without_local_paths(value: Any, root: Path) -> Any:
-    """Results are shared, and the paths of the suite and of home would name the user."""
+    """Replaces the suite's path with "." and the home folder with "~", throughout `value`.
+
+    Results are shared, and those paths would name the user.
+    """
     if isinstance(value, dict):
         return {key: without_local_paths(item, root) for key, item in value.items()}
     if isinstance(value, list):
         return [without_local_paths(item, root) for item in value]
     if isinstance(value, str):
         for folder, stand_in in ((str(root), "."), (os.path.expanduser("~"), "~")):
-            if Path(folder).parent != Path(folder):
+            is_filesystem_root = Path(folder).parent == Path(folder)
+            if not is_filesystem_root:
                 value = re.sub(rf"(?<![\w.~]){re.escape(folder)}(?![\w.-])", stand_in, value)
     return value

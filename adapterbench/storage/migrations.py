@@ -22,7 +22,10 @@ from adapterbench.storage.fingerprint import METHOD
 
 
 def _from_unversioned(document: dict[str, Any], path: Path) -> None:
-    """PEFT's text generation benchmark writes a subset of version 1, named only by its file."""
+    """Lifts a file of PEFT's text generation benchmark to version 1.
+
+    That benchmark writes a subset of version 1, and only the file's name names the experiment.
+    """
     document["run_info"].setdefault("experiment_name", path.stem)
     # Nothing says where it was measured, so saving it must never route it to results/.
     document["run_info"].setdefault("overridden", True)
@@ -34,7 +37,8 @@ MIGRATIONS: dict[int, Callable[[dict[str, Any], Path], None]] = {0: _from_unvers
 
 def complete(result: Result) -> None:
     """Fills in the keys that the format has gained within its version."""
-    run, packages = result.run_info, result.meta_info.package_info
+    run = result.run_info
+    packages = result.meta_info.package_info
     if run.benchmark_config is not None:
         _add_newer_settings(run.benchmark_config)
     if run.overridden_settings is None:
@@ -52,17 +56,21 @@ def complete(result: Result) -> None:
 
 
 def _add_newer_settings(settings: dict[str, Any]) -> None:
-    """A setting that is newer than the result had its default."""
+    """Gives each setting that is newer than the result its default, which is what it ran with."""
     for key, default in default_settings().items():
         settings.setdefault(key, deepcopy(default))
-    if isinstance(dataset := settings["dataset"], dict):
+    dataset = settings["dataset"]
+    if isinstance(dataset, dict):
         for key, field in DatasetSettings.model_fields.items():
             if not field.is_required():
                 dataset.setdefault(key, deepcopy(field.default))
 
 
 def _parts_from_intervals(arm: ArmResult, info: GenerationInfo) -> IntervalParts | None:
-    """The categories' intervals give the degrees of freedom of the whole."""
+    """Recovers the parts of an arm's interval, for a result that stored only the intervals.
+
+    The categories' intervals give the degrees of freedom of the whole.
+    """
     if arm.overhead_pct is None or arm.overhead_ci_pct is None:
         return None
     parts = []
@@ -70,7 +78,7 @@ def _parts_from_intervals(arm: ArmResult, info: GenerationInfo) -> IntervalParts
         figures = arm.by_category.get(name)
         if figures and figures.overhead_pct is not None and figures.overhead_ci_pct:
             generations = sum(len(sample.individual_runs) for sample in category.samples)
-            # As the method of that time counted them.
+            # This is how the method that made these results counted degrees of freedom.
             freedom = min(generations, 20) - 1 if generations > 1 else 4
             parts.append(_from_interval(figures.overhead_pct, figures.overhead_ci_pct[1], freedom))
     whole = _from_interval(arm.overhead_pct, arm.overhead_ci_pct[1], pooled_freedom(parts))
@@ -78,7 +86,15 @@ def _parts_from_intervals(arm: ArmResult, info: GenerationInfo) -> IntervalParts
 
 
 def _from_interval(value: float, high: float, freedom: float) -> Estimate:
-    """By the allowance that it was made with, whatever is assumed today."""
-    certain = Estimate(value, 0.0, freedom, allowance=Allowance(0.15, 0.03))
-    within = max((high - value) ** 2 - (certain.half_width() or 0.0) ** 2, 0.0)
-    return replace(certain, variance=float(within / stdtrit(freedom, 0.975) ** 2))
+    """Returns the estimate whose 95% interval ends at `high`.
+
+    It uses the allowance that such intervals were made with, whatever is assumed today.
+    """
+    noiseless = Estimate(
+        value,
+        variance=0.0,
+        degrees_of_freedom=freedom,
+        allowance=Allowance(points=0.15, share=0.03),
+    )
+    within = max((high - value) ** 2 - (noiseless.half_width() or 0.0) ** 2, 0.0)
+    return replace(noiseless, variance=float(within / stdtrit(freedom, 0.975) ** 2))

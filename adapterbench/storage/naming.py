@@ -16,7 +16,11 @@ from adapterbench.storage.reading import parse, read_bytes
 
 
 def result_names(folders: Sequence[Path]) -> dict[Path, str]:
-    """runA/checkpoint-500 is checkpoint-500, or runA--checkpoint-500 where that is another's."""
+    """Returns the name of each folder's result.
+
+    For example, runA/checkpoint-500 is named checkpoint-500, or runA--checkpoint-500 if another
+    folder has that name.
+    """
     return {folder: _name(folder, folders) for folder in folders}
 
 
@@ -27,25 +31,30 @@ def with_result_name(experiment: Experiment) -> Experiment:
 
 
 def _name(folder: Path, others: Sequence[Path]) -> str:
+    """Returns the name that a folder's results already have, or else the shortest free one."""
     if in_a_suite(folder):
         return experiment_name(folder)
-    root, choices = suite_root(folder), _choices(folder)
+    root = suite_root(folder)
+    choices = _candidate_names(folder)
     this = without_local_paths(str(folder), root)
     owners = {name: set(_owners(name, root)) for name in choices}
-    rivals = {name.casefold() for other in others if other != folder for name in _choices(other)}
+    rivals = {
+        name.casefold() for other in others if other != folder for name in _candidate_names(other)
+    }
     used = (name for name in choices if owners[name] == {this})
     free = (name for name in choices if not owners[name] and name.casefold() not in rivals)
     return next(chain(used, free), choices[-1])
 
 
-def _choices(folder: Path) -> list[str]:
+def _candidate_names(folder: Path) -> list[str]:
+    """Returns the names that a folder's result could have, the shortest first."""
     if in_a_suite(folder):
         return [experiment_name(folder)]
     return ["--".join(folder.parts[-count:]) for count in range(1, len(folder.parts))] or ["root"]
 
 
 def _owners(name: str, root: Path) -> Iterator[str]:
-    """The folders whose results have this name. The oldest results do not say."""
+    """Yields the folders whose results have this name. The oldest results record no folder."""
     for kind in RESULT_FOLDERS:
         for file in result_folder(root, kind).glob(f"{glob.escape(name)}[.+]*"):
             with suppress(InputError):

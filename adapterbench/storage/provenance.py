@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib import metadata, util
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from urllib.parse import urlparse
 from urllib.request import url2pathname
 
@@ -36,7 +36,10 @@ PACKAGES = (
 
 @dataclass(frozen=True)
 class Provenance:
-    """Read once, at the start, so that switching branch during a run changes nothing."""
+    """A record of where a result came from.
+
+    It is read once, at the start, so that switching branch during a run changes nothing.
+    """
 
     timestamp: str
     git: Git
@@ -59,7 +62,7 @@ def describe_packages() -> dict[str, str | None]:
     packages = {}
     for name in PACKAGES:
         packages[f"{name}-version"], packages[f"{name}-commit-hash"] = package_version(name)
-        packages[f"{name}-content-hash"] = _content(name)
+        packages[f"{name}-content-hash"] = _content_hash(name)
     return packages | {METHOD: METHOD_VERSION}
 
 
@@ -69,7 +72,11 @@ def describe_system() -> dict[str, str | None]:
 
 
 def git_state(folder: Path) -> Git:
-    """All None outside a repository; no branch on a detached HEAD; no commit before the first."""
+    """Returns the branch, the commit and whether anything but results has changed.
+
+    All are None outside a repository. A detached HEAD has no branch, and a new repository has no
+    commit.
+    """
     state = Git()
     with suppress(InputError), repository(folder) as repo:
         ours = (result_folder(folder.resolve(), kind) for kind in RESULT_FOLDERS)
@@ -81,14 +88,14 @@ def git_state(folder: Path) -> Git:
 
 
 def package_version(name: str) -> tuple[str | None, str | None]:
-    """Of the copy that would be imported: its version and any commit. Imports none of it."""
-    checkout, version, source = _outside_site_packages(name), None, {}
+    """Returns the version and any commit of the copy that would be imported, without importing."""
+    checkout = _outside_site_packages(name)
+    version = None
+    source: dict[str, Any] = {}
     with suppress(metadata.PackageNotFoundError):
         distribution = metadata.distribution(name)
-        version, source = (
-            distribution.version,
-            json.loads(distribution.read_text("direct_url.json") or "{}"),
-        )
+        version = distribution.version
+        source = json.loads(distribution.read_text("direct_url.json") or "{}")
     commit = source.get("vcs_info", {}).get("commit_id")
     if checkout:
         # The metadata may be of another copy, or from before the last pull.
@@ -100,7 +107,7 @@ def package_version(name: str) -> tuple[str | None, str | None]:
 
 
 def stated_version(package: Path) -> str | None:
-    text = (package / "__init__.py").read_text("utf-8", "replace")
+    text = (package / "__init__.py").read_text(encoding="utf-8", errors="replace")
     stated = re.search(r"^__version__ = .(.+).$", text, re.MULTILINE)
     return stated[1] if stated else None
 
@@ -120,14 +127,20 @@ def _outside_site_packages(name: str) -> Path | None:
     return file if file and not {"site-packages", "dist-packages"} & set(file.parts) else None
 
 
-def _content(name: str) -> str | None:
-    """Of a checkout, and always of the two packages that people edit where they are installed."""
+def _content_hash(name: str) -> str | None:
+    """Returns a hash of a package's source if it is a checkout, and otherwise None.
+
+    peft and adapterbench are always hashed, since people edit them where they are installed.
+    """
     file = _origin(name) if name in ("peft", "adapterbench") else _outside_site_packages(name)
     return content_of([file.parent]) if file else None
 
 
 def commit_tracking(folder: Path) -> str | None:
-    """A folder that merely lies inside some repository is not a checkout of it."""
+    """Returns HEAD of the repository that tracks files in a folder, or None if none does.
+
+    A folder that merely lies inside some repository is not a checkout of it.
+    """
     with suppress(InputError), repository(folder) as repo:
         if repo.git.ls_files("--", str(folder.resolve())):
             return repo.commit("HEAD")

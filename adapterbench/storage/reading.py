@@ -13,7 +13,7 @@ from adapterbench.storage.migrations import MIGRATIONS, complete
 
 
 class AnotherToolsFile(InputError):
-    """Sound JSON that is no result, and must never be replaced by one."""
+    """The file is valid JSON but not a result, and must never be replaced by one."""
 
 
 def read_result(path: str | os.PathLike[str]) -> Result:
@@ -28,7 +28,11 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 
 def parse(data: bytes, path: str | os.PathLike[str], step_times: bool = True) -> Result:
-    """The step times are most of a file, and no view needs them."""
+    """Returns the result that `data` holds, brought up to the current format.
+
+    With `step_times=False` the step times are dropped. They are most of a file, and no view needs
+    them.
+    """
     try:
         document = json.loads(data, object_hook=None if step_times else _without_step_times)
     except (ValueError, RecursionError) as error:
@@ -64,6 +68,12 @@ def _without_step_times(section: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_another_tools(document: Any) -> bool:
-    """PEFT's comparison of methods also writes a `run_info`, beside a `train_info`."""
-    sections = set(document) - {"run_info", "meta_info"} if isinstance(document, dict) else set()
+    """Returns whether a document's sections show that another tool wrote it.
+
+    A `run_info` proves nothing, since PEFT's comparison of methods writes one beside its
+    `train_info`.
+    """
+    if not isinstance(document, dict):
+        return False
+    sections = set(document) - {"run_info", "meta_info"}
     return bool(sections) and sections.isdisjoint(Result.model_fields)

@@ -20,10 +20,11 @@ class Stored:
 
 
 class Repository:
-    """Paths are absolute, or relative to the folder that it was opened in."""
+    """An open git repository. Paths are absolute, or relative to the folder it was opened in."""
 
     def __init__(self, repo: Any, folder: Path) -> None:
-        self.git_folder, self._folder = Path(repo.common_dir).resolve(), folder
+        self.git_folder = Path(repo.common_dir).resolve()
+        self._folder = folder
         # GitPython takes a bare repository with no config file for part of its parent folder.
         is_bare = folder.resolve() == self.git_folder
         self._top = self.git_folder if is_bare else Path(repo.working_dir).resolve()
@@ -48,26 +49,28 @@ class Repository:
         raise InputError(f"{show(ref, 200)} {problem}. {hint}")
 
     def changed_since(self, commit: str) -> list[Path]:
-        """Files that differ from the commit's: committed since, edited, removed or untracked."""
+        """Returns the files that were committed, edited or removed since, or are untracked."""
         tracked = self.git.diff("--name-only", "--no-renames", "-z", commit, "--")
         untracked = self.git.ls_files("--others", "--exclude-standard", "-z")
         return [self._top / name for name in f"{tracked}\0{untracked}".split("\0") if name]
 
     def files_at(self, commit: str, path: str) -> list[Stored]:
-        """The file at `path`, or those directly inside the folder there."""
-        for spec in (self._spec(path) + "/", self._spec(path)):
+        """Returns the file at `path` in a commit, or the files directly inside the folder there."""
+        for spec in (self._pathspec(path) + "/", self._pathspec(path)):
             listing = self.git.ls_tree("-z", commit, "--", spec)
             entries = (entry.split(maxsplit=3) for entry in listing.split("\0") if entry)
-            if files := [Stored(e[3], e[2], commit) for e in entries if e[1] == "blob"]:
+            files = [
+                Stored(name, blob, commit) for _, kind, blob, name in entries if kind == "blob"
+            ]
+            if files:
                 return files
         return []
 
     def export(self, commit: str, path: str, target: Path) -> None:
         """Writes out what the commit holds below a folder."""
-        spec = self._spec(path)
-        for entry in filter(
-            None, self.git.ls_tree("-r", "-z", commit, "--", f"{spec}/").split("\0")
-        ):
+        spec = self._pathspec(path)
+        listing = self.git.ls_tree("-r", "-z", commit, "--", f"{spec}/")
+        for entry in filter(None, listing.split("\0")):
             _, kind, blob, name = entry.split(maxsplit=3)
             file = target / os.path.relpath(name, spec.removeprefix(":(literal)"))
             if kind == "blob" and ".." not in file.parts:
@@ -75,27 +78,32 @@ class Repository:
                 file.write_bytes(self.read(Stored(name, blob, commit)))
 
     def versions(self, path: str) -> Iterator[Stored]:
-        """Of the files below `path`, along the current branch, newest first."""
+        """Yields the versions of the files below `path` on the current branch, newest first."""
         options = ("--first-parent", "-m", "--root", "--raw", "--no-abbrev", "--no-renames", "-z")
-        log = self.git.log(*options, "--format=%H", "--diff-filter=AM", "--", self._spec(path))
-        words, commit = iter(log.split("\0")), ""
+        log = self.git.log(*options, "--format=%H", "--diff-filter=AM", "--", self._pathspec(path))
+        words = iter(log.split("\0"))
+        commit = ""
         for word in words:
             if word.strip().startswith(":"):
-                yield Stored(next(words), word.split()[3], commit)
+                # A change reads ":old_mode new_mode old_blob new_blob status", and then its path.
+                yield Stored(name=next(words), blob=word.split()[3], commit=commit)
             else:
                 commit = word.strip()
 
     def read(self, file: Stored) -> bytes:
         return bytes(self.git.get_object_data(file.blob)[3])
 
-    def _spec(self, path: str) -> str:
+    def _pathspec(self, path: str) -> str:
         inside = os.path.relpath((self._folder / path).resolve(), self._top)
         return f":(literal){Path(inside).as_posix()}"
 
 
 @contextmanager
 def repository(folder: Path) -> Iterator[Repository]:
-    """Raises `InputError` outside a repository, without git, and whenever git fails."""
+    """Opens the repository that holds a folder.
+
+    Raises `InputError` outside a repository, without git, and whenever git fails.
+    """
     # Without this, the import fails on a machine that has no git.
     os.environ.setdefault("GIT_PYTHON_REFRESH", "quiet")
     import git

@@ -1,4 +1,4 @@
-"""Where a result goes, and how it gets there without costing an earlier one."""
+"""Decides where a result goes, and writes it there without losing an earlier one."""
 
 import errno
 import itertools
@@ -22,12 +22,19 @@ from adapterbench.storage.reading import AnotherToolsFile, parse, read_bytes
 
 
 def file_stem(experiment: str, command: str) -> str:
-    """A study stands beside the experiment's own result."""
+    """Returns a result's file name without its suffix.
+
+    A study's name includes its command, so that it stands beside the experiment's own result.
+    """
     return experiment if command == "run" else f"{experiment}.{command}"
 
 
 def is_official(branch: str | None, overridden: bool | None, root: Path) -> bool:
-    """PEFT's comparison tracks no results of ours, and its gated base often needs --set."""
+    """Returns whether a run belongs with the tracked results: on main, with nothing overridden.
+
+    Every run inside PEFT's comparison of methods does, since it tracks no results of ours and its
+    gated base often needs --set.
+    """
     return (branch == "main" and not overridden) or is_method_comparison(root)
 
 
@@ -42,7 +49,8 @@ def _kind_of_folder(status: str, official: bool) -> str:
 def destination(run: RunInfo, root: Path) -> Path:
     kind = _kind_of_folder(run.status, is_official(run.git.branch, run.overridden, root))
     stem = file_stem(Path(run.experiment_name or "result").name, run.command)
-    return result_folder(root, kind) / f"{stem}{'.running' * (run.status == 'running')}.json"
+    suffix = ".running.json" if run.status == "running" else ".json"
+    return result_folder(root, kind) / f"{stem}{suffix}"
 
 
 def store(run: RunInfo, text: str, root: Path) -> Path:
@@ -62,6 +70,7 @@ def store(run: RunInfo, text: str, root: Path) -> Path:
 
 
 def _require_ours(path: Path) -> None:
+    """Raises `FileExistsError` if the file at `path` is another tool's."""
     try:
         parse(read_bytes(path), path, step_times=False)
     except AnotherToolsFile:
@@ -76,7 +85,8 @@ def keep_earlier(path: Path, folder: Path | None = None) -> None:
         return
     stamp = datetime.fromtimestamp(path.stat().st_mtime, UTC).strftime("%Y%m%dT%H%M%SZ")
     stamps = itertools.chain([stamp], (f"{stamp}-{n}" for n in itertools.count(2)))
-    (folder := folder or path.parent).mkdir(exist_ok=True)
+    folder = folder or path.parent
+    folder.mkdir(exist_ok=True)
     names = (folder / f"{path.stem}.{each}.json" for each in stamps)
     kept = next(name for name in names if not os.path.lexists(name))
     try:
@@ -89,9 +99,12 @@ def keep_earlier(path: Path, folder: Path | None = None) -> None:
 
 def rescue(name: str, text: str, root: Path) -> Path | None:
     """Writes a result that its own folder refused to the first place that takes it."""
+    # None stands for the system's temporary folder.
     for parent in (result_folder(root, TEMPORARY), None, Path.cwd(), os.path.expanduser("~")):
         try:
-            handle, path = tempfile.mkstemp(".json", f"{name[:150]}.rescued-", parent)
+            handle, path = tempfile.mkstemp(
+                suffix=".json", prefix=f"{name[:150]}.rescued-", dir=parent
+            )
             os.close(handle)
         except OSError:
             continue
