@@ -260,7 +260,7 @@ def _bad_values(spec: AdapterSpec) -> Iterator[InputError]:
         if spec.config.get(key) is not None:
             value = spec.config[key] = whole(spec.config[key])
             if type(value) is not int or not lowest <= value <= _MAX_SIZE:
-                fix = f"use a whole number from 1 to {_MAX_SIZE:,}"
+                fix = f"use a whole number from {lowest} to {_MAX_SIZE:,}"
                 yield spec.error(key, f"{show(value)} is not valid: {fix}.")
     for key, example in spec.quirks.required.items():
         given = spec.config.get(key)

@@ -92,7 +92,8 @@ def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:
                 if _UNDECODED.search(line):
                     raise UnicodeError(f"line {number}: ")
                 if len(line) > longest and not line.lstrip().startswith("["):
-                    raise InputError(f"{label(path)}: line {number}: over the limit of 4 MiB.")
+                    limit = f"the limit of {longest // MIB} MiB"
+                    raise InputError(f"{label(path)}: line {number}: over {limit}.")
                 yield line.lstrip("\ufeff")
     except OSError as error:
         raise InputError(f"{label(path)}: cannot be read: {error.strerror}.") from None

@@ -19,6 +19,8 @@ from typing import IO, Any
 from adapterbench.schema.messages import Failure, Report
 
 _CLOSED = object()
+# Windows has no such name.
+_SIGKILL = 9
 """The message that stands for the end of the worker's output."""
 _EXIT_WAIT_S = 5
 _POLL_S = 1.0
@@ -55,7 +57,7 @@ def supervise(
         if ending is _CLOSED:
             oom_killer_ran = _oom_kills() > kills_before
             cause = _cause_of_death(worker.returncode, oom_killer_ran, log)
-            return Failure(cause, out_of_memory="(SIGKILL)" in cause)
+            return Failure(cause, out_of_memory=worker.returncode == -_SIGKILL)
         return ending if isinstance(ending, Failure) else None
 
 

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import pytest
 
-from adapterbench.engines.llama_cpp.placement import ServerDevice, gpus_wanted
+from adapterbench.engines.llama_cpp.placement import Gpu, ServerDevice, gpus_wanted
 from adapterbench.engines.llama_cpp.server import LlamaServer
 from adapterbench.experiment import load_one
 
@@ -79,6 +79,16 @@ def test_it_gets_the_fewest_cards_and_all_layers(experiment, two_cards, gib, car
     hardware, options = device.describe(), device.options()
     assert [options[key] for key in ("device", "gpu-layers", "fit")] == [cards, "all", "off"]
     assert (hardware.device, hardware.num_accelerators) == ("cuda", cards.count("CUDA"))
+
+
+@pytest.mark.parametrize(
+    ("device", "chosen"), [("cuda:1", ["CUDA1"]), ("cuda", ["CUDA10", "CUDA1"])]
+)
+def test_a_card_is_chosen_by_its_whole_number(experiment, monkeypatch, device, chosen):
+    listed = [Gpu("CUDA1", "Card", 10), Gpu("CUDA10", "Card", 20), Gpu("Vulkan1", "Card", 30)]
+    monkeypatch.setattr("adapterbench.engines.llama_cpp.placement.gpus_of", lambda program: listed)
+    loaded = load_one(experiment(engine="llama.cpp", device=device))
+    assert [gpu.id for gpu in gpus_wanted(loaded, "llama-server")] == chosen
 
 
 @pytest.mark.parametrize("on_gpu", [False, True])

@@ -22,7 +22,7 @@ from adapterbench.worker.passes import training
 from adapterbench.worker.passes.bench import set_up
 from adapterbench.worker.timing.in_process import InProcess
 from adapterbench.worker.timing.turns import StepCallbacks
-from benchmarks.planted_peft import LORA_LAYER, copy_peft
+from benchmarks.planted_peft import LORA_LAYER, copy_peft, in_forward
 from benchmarks.small_model import DORA, LORA, PREFIX
 from benchmarks.training import plain_peak_mb
 
@@ -237,6 +237,17 @@ def test_versions_compares_the_gradients(brief, cli, tmp_path):
     assert list(prefix["phases"]) == ["forward", "backward", "optimizer"]
 
 
+def test_gradients_that_are_no_longer_numbers_are_a_regression(brief, cli, tmp_path):
+    spoiling = in_forward(
+        "if result.requires_grad: result.register_hook(lambda gradient: gradient * torch.nan)"
+    )
+    sides = ["--old", Path(peft.__file__).parent, "--new"]
+    new = copy_peft(tmp_path / "new", {LORA_LAYER: spoiling})
+    ran = cli("versions", brief(), *sides, new, "--training", "--json")
+    [lora] = ran.json()["experiments"]
+    assert (ran.code, lora["gradients_equal"], lora["regression"]) == (1, False, True), lora
+
+
 def test_a_drift_is_warned_of_as_in_a_run(brief, monkeypatch):
     readings = itertools.count()
     slowing = InProcess(clock=lambda: next(readings) ** 2 / 1000)
@@ -257,7 +268,7 @@ def test_a_four_bit_base_is_prepared_as_pefts_recipe_does(brief):
 @pytest.mark.parametrize("coarse", [{"dtype": "bfloat16"}, {"autocast": "bfloat16"}])
 def test_half_precision_hides_no_change_to_the_gradients(brief, cli, tmp_path, coarse):
     new = copy_peft(tmp_path / "new", {LORA_LAYER: STEEPER.replace("0.5", "0.005")})
-    sides = ("--old", copy_peft(tmp_path / "old"), "--new", new)
+    sides = ("--old", Path(peft.__file__).parent, "--new", new)
     [lora] = cli("versions", brief(**coarse), *sides, "--training", "--json").json()["experiments"]
     assert (lora["gradients_equal"], lora["outputs"]["loss"]["unchanged"]) == (False, True)
 

@@ -35,8 +35,10 @@ def gpus_wanted(experiment: Experiment, program: str) -> list[Gpu]:
     """Returns the cards that the `device` setting allows, the freest first."""
     wanted = experiment.settings.device
     listed = [] if wanted == "cpu" else gpus_of(program)
-    id_prefix = {"auto": "", "mps": "MTL"}.get(wanted, wanted.upper().replace(":", ""))
-    gpus = [gpu for gpu in listed if gpu.id.upper().startswith(id_prefix)]
+    kind, _, index = wanted.partition(":")
+    backend = {"auto": r"\D+", "mps": "MTL"}.get(kind, kind)
+    pattern = backend + (index or r"\d+")
+    gpus = [gpu for gpu in listed if re.fullmatch(pattern, gpu.id, re.IGNORECASE)]
     if not gpus and wanted not in ("auto", "cpu"):
         raise experiment.error("device", f"this llama-server has no {wanted}. Use auto or cpu.")
     return sorted(gpus, key=lambda gpu: -gpu.free_mb)

@@ -53,4 +53,4 @@ class History:
             )
         if not status:
             return None
-        return (error or output).strip().partition("\n")[0]
+        return str(error or output).strip().partition("\n")[0]

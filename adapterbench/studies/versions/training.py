@@ -92,6 +92,10 @@ def _apart(
         return OutputDifference(unchanged=False)
     before = torch.cat([tensor.cpu().double().flatten() for tensor in old.values()])
     after = torch.cat([tensor.cpu().double().flatten() for tensor in new.values()])
+    if not before.isfinite().all():
+        return OutputDifference()
+    if not after.isfinite().all():
+        return OutputDifference(unchanged=False)
     distance = float((after - before).norm() / before.norm().clamp(1e-30))
     return OutputDifference(
         relative_difference=significant(distance), unchanged=distance <= rounding

@@ -162,7 +162,7 @@ def _admit(arm: Arm, bench: Bench, report: Report) -> tuple[Learner, TrainingMem
             problem += " Try it without gradient_checkpointing."
         if not arm.spec.optional:
             if isinstance(error, InputError):
-                raise error from error
+                raise
             raise InputError(problem) from error
         report(Skipped(arm.name, problem))
         return None
