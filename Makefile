@@ -19,9 +19,10 @@ run: $(READY)
 test: lint
 	$(BIN)/python -m pytest -n 2 -m 'not slow'
 
-# The main tests run beside the other parts, and each part prints when it is done.
+# The main tests run beside the other parts. Each part prints when it is done, where make can do so.
 test-all: $(READY)
-	@$(MAKE) --jobs=2 $(filter --output-sync,$(addprefix --,$(.FEATURES))) test-main lint test-gpu test-oldest
+	@$(MAKE) --jobs=2 $(if $(filter output-sync,$(.FEATURES)),--output-sync) \
+	  --no-print-directory test-main lint test-gpu test-oldest
 
 # The quick tests, and the slow ones: every method, compiling, the browser and llama.cpp.
 test-main: $(READY)

@@ -34,6 +34,8 @@ os.environ["OMP_NUM_THREADS"] = "1"
 os.environ["OMP_WAIT_POLICY"] = "PASSIVE"
 # They also disturb each other. Those that need evidence of that make up their own.
 os.environ[WITHOUT] = "1"
+# Importing the libraries and copying models make millions of objects, and little garbage.
+gc.set_threshold(200_000)
 
 STARTERS_OF_WORKERS = ("check", "runner", "runner.cache", "studies.ship.conduct")
 REPLAYED_JOBS = (":measure", ":ship", ":explain", ":serving")
@@ -68,10 +70,13 @@ def isolated(tmp_path, monkeypatch):
 
 
 @pytest.fixture(autouse=True)
-def without_care_for_precision(monkeypatch):
-    """Leaves out what only the precision of a real model's times needs."""
+def without_care_for_precision(request, monkeypatch):
+    """Leaves out what only the precision of a real model's figures needs."""
     # It readies 124 MiB for each timing.
     monkeypatch.setattr("adapterbench.worker.timing.loop.settle_allocator", lambda: None)
+    # Before each reading of RAM, it would hand back memory that the next step takes again.
+    if not request.node.get_closest_marker("weighs_ram"):
+        monkeypatch.setattr("adapterbench.worker.passes.highwater.release_freed_ram", lambda: None)
     # Every generation of a tiny model is brief, and would run twice.
     monkeypatch.setattr("adapterbench.worker.passes.rehearsals.BRIEF_S", 0)
     # As a worker does. Each collection would otherwise walk the million objects of the libraries.

@@ -12,8 +12,17 @@ import psutil
 from support import git, synthetic
 
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import MemorySuspect, Note, Progress, Prompts, Skipped, Timed
+from adapterbench.schema.messages import (
+    MemorySuspect,
+    Note,
+    Progress,
+    Prompts,
+    Skipped,
+    Timed,
+    ValidationResult,
+)
 from adapterbench.schema.run import Hardware
+from adapterbench.stats.samples import Generation
 from adapterbench.worker.process import is_worker
 
 HARDWARE = Hardware(device="cpu", accelerator_type="cpu", cpu_model="Test CPU", num_threads=2)
@@ -44,6 +53,23 @@ def replay(experiment, report):
             is_first = False
             time.sleep(0.01)
         report(event)
+
+
+def dora_takes_twice_as_long(experiment, report):
+    report(HARDWARE)
+    report(Prompts({"short": [Prompt(prompt="Hi", prompt_tokens=2)]}))
+    rng = np.random.default_rng(0)
+    for _ in range(4):
+        times = {}
+        for arm in experiment.arms:
+            seconds = 2 if arm.adapter and arm.adapter.config.get("use_dora") else 1
+            times[arm.name] = rng.normal(seconds, 0.01, (9, 1)).tolist()
+        report(Timed(Generation("short", 0, 2, {"decode": times})))
+
+
+def find_no_fault(experiments, report):
+    for _ in experiments:
+        report(ValidationResult(base_loaded=True))
 
 
 def fail(experiment, report):

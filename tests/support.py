@@ -100,16 +100,18 @@ def tick_in():
 
 
 def logits_by_arm(folder):
-    """Each arm's predictions after the tokens `IDS`."""
-    import torch
-
     from adapterbench.worker.passes.bench import set_up
 
     with set_up(load_one(folder), ignore) as bench:
-        assert not any(module.training for arm in bench.arms for module in arm.model.modules())
-        return {
-            arm.name: bench.workload.predict(arm.model, torch.tensor(IDS)) for arm in bench.arms
-        }
+        return logits_on(bench)
+
+
+def logits_on(bench):
+    """Each arm's predictions after the tokens `IDS`."""
+    import torch
+
+    assert not any(module.training for arm in bench.arms for module in arm.model.modules())
+    return {arm.name: bench.workload.predict(arm.model, torch.tensor(IDS)) for arm in bench.arms}
 
 
 def synthetic(rng, rounds=6, cost=None, noise=None, categories=(2.0, 20.0), steps=16):

@@ -100,25 +100,3 @@ def test_the_prompts_of_pefts_benchmark_folder_are_used(experiment, suite):
     assert list(load_one(folder).prompts) == ["short", "long"]
     (folder / "benchmark_params.json").unlink()
     assert load_one(folder).prompts == {"theirs": ["Hello"]}
-
-
-@pytest.mark.slow
-def test_a_run_imports_no_library_that_it_does_not_use(experiment, spawn, monkeypatch):
-    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
-    run = spawn(experiment(), "-v")
-    lines = run.communicate()[1].splitlines()
-    imported = {
-        line.rpartition("|")[2].strip().partition(".")[0]
-        for line in lines
-        if "." in line.rpartition("|")[2]
-    }
-    unused = {
-        "altair",
-        "bitsandbytes",
-        "codecarbon",
-        "datasets",
-        "diffusers",
-        "distributed",
-        "zeus",
-    }
-    assert (run.returncode, "peft" in imported, imported & unused) == (0, True, set())

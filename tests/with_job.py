@@ -1,12 +1,16 @@
-"""The command line, with a job of jobs.py in place of the engine's: `with_job.py JOB ARGUMENTS`."""
+"""The command line, with a job of jobs.py in place of the engine's: `with_job.py JOB ARGUMENTS`.
+
+No worker then loads a model, so `check` finds no fault either.
+"""
 
 import sys
 
-from adapterbench import runner
+from adapterbench import check, runner
 from adapterbench.cli import main
 
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
     supervise = runner.supervise
     runner.supervise = lambda _, *rest: supervise(f"jobs:{job}", *rest)
+    check.supervise = lambda _, *rest: supervise("jobs:find_no_fault", *rest)
     main(arguments)

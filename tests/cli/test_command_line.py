@@ -18,6 +18,16 @@ from adapterbench.views.terminal import show
 from adapterbench.views.text import console
 from benchmarks.small_model import LORA
 
+UNUSED_BY_A_RUN = {
+    "altair",
+    "bitsandbytes",
+    "codecarbon",
+    "datasets",
+    "diffusers",
+    "distributed",
+    "zeus",
+}
+
 
 @pytest.mark.slow
 @pytest.mark.real_workers
@@ -114,7 +124,9 @@ def test_progress_is_one_line_on_a_terminal_and_sparse_in_a_pipe(monkeypatch, te
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_installed_outside_the_checkout(experiment, suite, tmp_path, source):
+def test_installed_elsewhere_it_runs_and_imports_only_what_it_uses(
+    experiment, suite, tmp_path, source
+):
     copy, site = tmp_path / "copy", tmp_path / "site"
     shutil.copytree(ROOT / "adapterbench", copy / "adapterbench", ignore=lambda *_: ["__pycache__"])
     for name in ("pyproject.toml", "README.md", "LICENSE", "default_benchmark_params.json"):
@@ -135,9 +147,13 @@ def test_installed_outside_the_checkout(experiment, suite, tmp_path, source):
     shutil.rmtree(suite / "experiments")
     command = [site / "bin" / "adapterbench", folder]
     # Both install the same files. So the second is stopped at once, and still saves a result.
-    flags, status = ([], 0) if source == "wheel" else (["--set=timeout_s=0.01"], 1)
-    done = subprocess.run([*command, *flags], env=os.environ | {"PYTHONPATH": str(site)})
+    flags, status = (["-v"], 0) if source == "wheel" else (["--set=timeout_s=0.01"], 1)
+    environment = os.environ | {"PYTHONPATH": str(site), "PYTHONPROFILEIMPORTTIME": "1"}
+    done = subprocess.run([*command, *flags], env=environment, capture_output=True, text=True)
     assert done.returncode == status
+    modules = (line.rpartition("|")[2].strip() for line in done.stderr.splitlines())
+    imported = {module.partition(".")[0] for module in modules if "." in module}
+    assert ("peft" in imported, imported & UNUSED_BY_A_RUN) == (source == "wheel", set())
     commit = load(suite / "temporary_results" / "mine.json").meta_info.package_info
     expected = git(copy, "rev-parse", "HEAD") if source == "git" else None
     assert commit["adapterbench-commit-hash"] == expected

@@ -1,4 +1,7 @@
-"""Every command that runs a model runs on a card, and so does `measure()`."""
+"""Every command that runs a model runs on a card, and so does `measure()`.
+
+`make gpu-check-pretend` runs them by the command line, with workers of their own.
+"""
 
 from pathlib import Path
 
@@ -11,7 +14,7 @@ from tiny_models import TASKS
 
 import adapterbench
 from benchmarks.planted_peft import LORA_LAYER, commit_each, copy_peft, scaling_the_update
-from benchmarks.small_labeller import plain_matches
+from benchmarks.small_labeller import LABEL_ROWS, plain_matches, write_rows
 from benchmarks.small_model import LORA
 
 ACTIVE = LORA | {"init_lora_weights": False}
@@ -22,8 +25,7 @@ def on_the_card(result):
     return (result.run_info.error, result.run_info.hardware.device) == (None, "cuda")
 
 
-@pytest.mark.real_workers
-def test_a_run_by_a_real_worker(experiment, cli):
+def test_a_run(experiment, cli):
     [printed] = cli(experiment(ACTIVE, **ONE_PROMPT), "--json").json()["results"]
     result = adapterbench.load(printed["path"])
     info = result.generation_info
@@ -106,9 +108,14 @@ def test_measure_says_that_it_resets_the_callers_peak(labellers, tiny_model):
     tokenizer = hf.AutoTokenizer.from_pretrained(tiny_model)
     torch.empty(2**28, dtype=torch.uint8, device="cuda")
     peak, random_state = torch.cuda.max_memory_allocated() / 2**20, torch.cuda.get_rng_state()
-    data = {"name": labellers / "eval.jsonl", "num_samples": 1}
-    result = adapterbench.measure(model, tokenizer, dataset=data, num_inference_runs=1)
+    rows = LABEL_ROWS[:6]
+    data = {"name": write_rows("six.jsonl", rows), "num_samples": 1}
+    result = adapterbench.measure(
+        model, tokenizer, dataset=data, num_inference_runs=1, max_new_tokens=2
+    )
     assert on_the_card(result) and torch.equal(torch.cuda.get_rng_state(), random_state)
-    assert result.generation_info.matches.correct["adapter"] == plain_matches(model, tokenizer)
+    assert result.generation_info.matches.correct["adapter"] == plain_matches(
+        model, tokenizer, rows
+    )
     said = f"statistics on cuda:0. Until then, max_memory_allocated() was {peak:,.1f} MiB."
     assert said in " ".join(str(result).split())

@@ -24,7 +24,15 @@ IN_TORCH = "--llama-server=none"
 @pytest.fixture
 def ship(cli, scoring):
     def run(folder, *flags):
-        found = cli("ship", folder, *scoring, "--set=answer_samples=6", "--json", *flags).json()
+        found = cli(
+            "ship",
+            folder,
+            *scoring,
+            "--set=answer_samples=3",
+            "--set=quality_tokens=12",
+            "--json",
+            *flags,
+        ).json()
         assert load(found["path"]).run_info.hardware.device == "cuda"
         return found | {"forms": {form["name"]: form for form in found["forms"]}}
 
@@ -105,14 +113,12 @@ def test_a_form_that_fits_only_alone_is_scored_and_the_advice_names_the_rest(
     ship, leave_free, large
 ):
     folder, size = large
-    flags = [IN_TORCH, "--set=answer_samples=3", "--set=quality_tokens=12"]
-    with_room = ship(folder, *flags)["forms"]["merged"]
     leave_free(int(1.7 * size))
-    found = ship(folder, *flags, "--set=device=cuda:0", "--write=out")
+    found = ship(folder, IN_TORCH, "--set=device=cuda:0", "--write=out")
     merged = found["forms"]["merged"]
     assert (merged["fits_only_alone"], merged["overhead_pct"]) == (True, None)
-    assert (merged["keeps_quality"], merged["size_mb"]) == (True, with_room["size_mb"])
-    assert merged["answer_loss"] == pytest.approx(with_room["answer_loss"], abs=1e-4)
+    assert (merged["keeps_quality"], merged["size_mb"]) == (True, pytest.approx(size / 2**20, 0.01))
+    assert merged["answer_loss"] == pytest.approx(found["forms"]["adapter"]["answer_loss"], 1e-4)
     assert (found["choice"], found["write_error"]) == ("merged", None)
     assert found["advice"].startswith("Ship merged, which keeps the adapter's quality;")
     assert "could be scored but not timed, for lack of memory" in found["advice"]

@@ -64,7 +64,9 @@ def test_a_busy_host_does_not_disturb_a_card_that_has_work(experiment, cards, mo
             return (time.perf_counter() - self._marked) / 2
 
     monkeypatch.setattr(Evidence, "of", HalfOfEverySecond)
-    folder = experiment(prompts={"a": ["Hi"]}, arms=["adapter"], max_new_tokens=2)
+    folder = experiment(
+        prompts={"a": ["Hi"]}, arms=["adapter"], max_new_tokens=2, num_inference_runs=1
+    )
     measured = Measurements()
     with set_up(load_one(folder), ignore) as bench:
         idle_card = time_once(bench, bench.requests["a"][0])[0]

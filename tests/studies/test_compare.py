@@ -28,6 +28,11 @@ from benchmarks.small_model import DORA, LORA, PREFIX
 CAUSAL = {"task_type": "CAUSAL_LM"}
 BRIEFLY = ["--set", "num_inference_runs=1", "--set", "max_new_tokens=2", "--set", "device=cpu"]
 IA3 = {"peft_type": "IA3"}
+PYTHON_WITH_MADE_UP_TIMES = f"""#!/bin/sh
+if [ "$1" = -c ]; then exec "{sys.executable}" "$@"; fi
+test -f "$1" && shift &&
+  exec "{sys.executable}" "{ROOT}/tests/with_job.py" dora_takes_twice_as_long "$@"
+"""
 
 
 def names(run):
@@ -286,19 +291,21 @@ def test_the_report_plots_loss_against_overhead(judged, cli, suite):
 
 
 @pytest.mark.slow
-def test_the_pull_request_script(experiment, repository, suite):
+def test_the_pull_request_script(experiment, repository, suite, tmp_path):
     experiment(name="lora/edited")
     commit = repository()
     git(suite, "switch", "-c", "work")
     experiment(DORA | {"target_modules": "all-linear"}, name="lora/edited")
     experiment(IA3, name="ia3/new")
-    environment = os.environ | {"PYTHON": sys.executable}
+    (python := tmp_path / "python").write_text(PYTHON_WITH_MADE_UP_TIMES)
+    python.chmod(0o755)
+    environment = os.environ | {"PYTHON": str(python)}
     done = subprocess.run(
         [ROOT / ".github/compare.sh", "main"], env=environment, capture_output=True, text=True
     )
     assert f"lora--edited@{commit[:7]}" in done.stdout, done.stderr
     assert "| ia3--new | adapter |" in done.stdout
-    assert done.returncode == ("REGRESSION" in done.stdout)
+    assert (done.returncode, "REGRESSION" in done.stdout) == (1, True)
 
 
 def test_a_trainers_folder_gives_all_its_checkpoints_and_the_data_is_read_once(

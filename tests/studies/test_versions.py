@@ -221,7 +221,7 @@ def test_a_bad_spec_is_named_before_a_model_loads(
 @pytest.mark.slow
 def test_a_four_bit_base_is_left_as_it_was(experiment, cli):
     same = Path(peft.__file__).parent
-    ran = cli("versions", experiment(use_4bit=True), "--old", same, "--json")
+    ran = cli("versions", experiment(use_4bit=True, **BRIEF), "--old", same, "--json")
     [change] = ran.json()["experiments"]
     assert (change["error"], change["outputs_equal"]) == (None, True)
 
@@ -229,7 +229,7 @@ def test_a_four_bit_base_is_left_as_it_was(experiment, cli):
 @pytest.mark.slow
 @pytest.mark.parametrize(("factor", "equal"), [(1, True), (1.02, False), (0, False)])
 def test_half_precision_hides_no_change(experiment, checkout, cli, factor, equal):
-    old, new = checkout("old"), checkout("new", {LORA_LAYER: scaling_the_update(factor)})
-    folder = experiment(**BRIEF, dtype="bfloat16")
+    old, new = Path(peft.__file__).parent, checkout("new", {LORA_LAYER: scaling_the_update(factor)})
+    folder = experiment(**BRIEF, dtype="bfloat16", num_inference_runs=1)
     change = by_name(cli("versions", folder, "--old", old, "--new", new, "--json"))["lora"]
     assert (change["outputs_equal"], change["outputs"]["merged"]["unchanged"]) == (equal, True)

@@ -71,9 +71,14 @@ def read_at_rest(device: Device) -> Reading:
     gc.collect()
     device.synchronize()
     device.reset_peak()
+    release_freed_ram()
+    return read(device)
+
+
+def release_freed_ram() -> None:
+    """Has glibc hand its unused memory back to the system. Elsewhere it does nothing."""
     with suppress(OSError, AttributeError, TypeError):
         ctypes.CDLL(None).malloc_trim(0)
-    return read(device)
 
 
 class HighWater:

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import pytest
 import torch
 from peft import PeftModel, PeftType
-from support import IDS, ROOT, ignore, logits_by_arm, run_here
+from support import IDS, ROOT, ignore, logits_by_arm, logits_on, run_here
 from transformers import AutoModelForCausalLM
 
 from adapterbench.errors import InputError
@@ -63,7 +63,10 @@ def test_saved_weights_give_pefts_own_output_and_leave_the_base_alone(
     experiment, tiny_model, folder
 ):
     save_changed(own := experiment(config_of(folder)))
-    ids, logits = torch.tensor([IDS]), logits_by_arm(own)
+    ids, question = torch.tensor([IDS]), Question("", IDS[:5], IDS[:5], IDS[5:])
+    with set_up(load_one(own), ignore) as bench:
+        logits = logits_on(bench)
+        [answer] = bench.workload.answer_logits(bench.subject.model, [question])
     base = AutoModelForCausalLM.from_pretrained(tiny_model)
     assert torch.equal(logits["base"], base(ids).logits[0])
     # BOFT would leave CXX=gcc behind.
@@ -73,9 +76,6 @@ def test_saved_weights_give_pefts_own_output_and_leave_the_base_alone(
     assert not torch.allclose(expected, logits["base"], atol=1e-4)
     assert torch.allclose(logits["adapter"], expected, atol=1e-4)
     assert torch.allclose(logits.get("merged", expected), expected, atol=1e-3)
-    with set_up(load_one(own), ignore) as bench:
-        question = Question("", IDS[:5], IDS[:5], IDS[5:])
-        [answer] = bench.workload.answer_logits(bench.subject.model, [question])
     assert torch.allclose(answer, expected[4:], atol=1e-4)
 
 

@@ -43,10 +43,11 @@ def test_a_compiled_run_is_quiet_and_reports_compiling_apart(experiment, cli, su
 @pytest.mark.parametrize("cache", ["dynamic", "static"])
 def test_all_arms_are_compiled_before_timing(experiment, traced_only, monkeypatch, cache):
     adapter, calls = LORA | {"init_lora_weights": False}, []
-    plain = run_here(experiment(adapter)).generation_info
+    brief = {"prompts": {"short": ["Hi there"], "long": ["Go on. " * 9]}, "max_new_tokens": 3}
+    plain = run_here(experiment(adapter, **brief)).generation_info
     real = loop.Lineup.run
     monkeypatch.setattr(loop.Lineup, "run", lambda *args: calls.append(1) or real(*args))
-    folder = experiment(adapter, torch_compile=True, cache_implementation=cache)
+    folder = experiment(adapter, torch_compile=True, cache_implementation=cache, **brief)
     info = run_here(folder).generation_info
     assert len({arm.compile.graphs for arm in info.arms.values()}) == 1
     assert info.arms["adapter"].compile.graphs > 0

@@ -16,6 +16,8 @@ from adapterbench.worker.passes.memory import measure_memory
 from adapterbench.worker.passes.skipped_products import SkippedProducts
 from benchmarks.small_model import LORA, save_small_model
 
+pytestmark = pytest.mark.weighs_ram
+
 
 def peaks(folder, prepare=ignore):
     measured = Measurements()
