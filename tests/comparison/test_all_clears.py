@@ -70,6 +70,20 @@ def test_other_outputs_are_a_regression_only_for_the_same_weights(experiment, cl
     assert "output changed for the same weights" in reason
 
 
+@pytest.mark.parametrize(
+    ("dtype", "factor", "count"),
+    [("float32", 1.001, 0), ("float32", 1.01, 1), ("bfloat16", 1.04, 0), ("bfloat16", 1.07, 1)],
+)
+def test_an_output_may_move_by_what_other_kernels_would_do(
+    experiment, cli, recorded, dtype, factor, count
+):
+    folder = experiment(ACTIVE)
+    old, new = recorded(folder), recorded(folder)
+    old.meta_info.base_dtypes = new.meta_info.base_dtypes = [dtype]
+    new.generation_info.quality["adapter"].perplexity *= factor
+    assert ["output changed" in why for why in reasons(cli, old, new)] == [True] * count
+
+
 def test_a_method_that_cannot_merge_has_not_broken(experiment, cli, recorded):
     assert reasons(cli, recorded(experiment()), recorded(experiment(PREFIX))) == []
 

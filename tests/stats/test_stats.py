@@ -110,6 +110,12 @@ def test_the_interval_holds_where_one_slice_takes_nearly_all_the_time():
     assert held >= 180
 
 
+def test_a_phase_of_one_slice_is_as_noisy_as_one_slice_of_another():
+    generations = synthetic(np.random.default_rng(0), rounds=1, categories=(2.0,), steps=10)
+    [paired] = compare(generations, "adapter").values()
+    assert paired.phases["prefill"].variance == pytest.approx(9 * paired.phases["decode"].variance)
+
+
 def test_there_is_no_interval_without_scatter_to_judge_by():
     rng = np.random.default_rng(0)
     assert overall(synthetic(rng, rounds=1, steps=1), "adapter").interval() is None

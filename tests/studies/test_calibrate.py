@@ -92,3 +92,13 @@ def test_the_measured_scatter_is_rarely_too_small():
         found.append(measured_allowance(controls, adapters)[:2])
     enough = np.mean(np.array(found) >= [0.5, 0.05], axis=0)
     assert all(0.7 < share < 0.9 for share in enough)
+
+
+def test_scatter_that_the_runs_own_noise_explains_is_not_added_to_it():
+    def allowance(variance):
+        controls = [Estimate(pct, variance, 10) for pct in (-1, 1, -1, 1)]
+        return measured_allowance(controls, [Estimate(60, 1, 10)] * 4).points
+
+    # At its upper 80% limit, the variance of these four is 4 / 1.649.
+    assert allowance(variance=1) == pytest.approx((4 / 1.649 - 1) ** 0.5, abs=0.001)
+    assert allowance(variance=4) == 0.05

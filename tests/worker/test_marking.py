@@ -52,6 +52,16 @@ def test_valid_json_and_the_wrong_answers_are_kept():
     assert [row.given for row in found.wrong["x"]] == ['{"a": 2}', '{"a":', "No."]
 
 
+def test_the_share_of_valid_json_is_stored_to_six_places():
+    assert marked([asking("[1]")] * 3, {"x": ["[1]", "[", "["]}).valid_json == {"x": 0.333333}
+
+
+@pytest.mark.parametrize(("expected", "longest"), [("Well", 48), ("[1]", 512)])
+def test_the_longest_answer_that_is_matched(expected, longest):
+    assert why_no_exact_match([asking(expected, tokens=longest)]) is None
+    assert why_no_exact_match([asking(expected, tokens=longest + 1)])
+
+
 def test_long_answers_are_matched_only_as_json():
     assert why_no_exact_match([asking("[1]", tokens=200)]) is None
     assert "about 200 tokens" in why_no_exact_match([asking("Well", tokens=200)])
