@@ -289,6 +289,33 @@ def stopped_clock(monkeypatch):
 
 
 @pytest.fixture
+def step_costs(monkeypatch):
+    """Injects a clock on which a step takes a second and `extra(arm)` more, asked once a run."""
+    from adapterbench.worker.passes import bench
+    from adapterbench.worker.timing.in_process import InProcess
+
+    now, build = [0.0], bench._build_arms
+
+    def clock():
+        now[0] += 1e-4
+        return now[0]
+
+    def set_costs(extra):
+        def with_costs(*arguments):
+            for arm in (arms := build(*arguments)):
+                seconds = 1 + extra(arm.name)
+                arm.model.get_output_embeddings().register_forward_hook(
+                    lambda *_, seconds=seconds: now.__setitem__(0, now[0] + seconds)
+                )
+            return arms
+
+        monkeypatch.setattr(bench, "_build_arms", with_costs)
+
+    monkeypatch.setattr(bench, "InProcess", lambda _: InProcess(clock=clock))
+    return set_costs
+
+
+@pytest.fixture
 def finely_sliced(monkeypatch):
     """Every part of a tiny model outgrows the cache, as in a large one."""
     from adapterbench.worker.workloads import slices

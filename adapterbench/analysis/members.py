@@ -7,12 +7,12 @@ from typing import TypeVar
 from adapterbench.experiment import Experiment
 from adapterbench.schema.messages import (
     ArmFact,
+    ByArm,
     Event,
     Measurements,
     MemoryRead,
     Note,
     Peak,
-    Scored,
     Stopped,
     Timed,
 )
@@ -40,8 +40,8 @@ def _own_part(event: Event, member: str, names: Mapping[str, str]) -> Event | No
             return event if event.member in (None, member) else None
         case ArmFact() | Peak():
             return replace(event, arm=names[event.arm]) if event.arm in names else None
-        case Scored():
-            return Scored(_own(event.by_arm, names))
+        case ByArm():
+            return replace(event, by_arm=_own(event.by_arm, names))
         case Timed():
             times = {phase: _own(arms, names) for phase, arms in event.generation.times.items()}
             waits = {phase: _own(arms, names) for phase, arms in event.generation.waits.items()}

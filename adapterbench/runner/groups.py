@@ -63,7 +63,8 @@ def _work(experiment: Experiment) -> str | None:
     ):
         return None
     shared = settings.model_dump(exclude=set(BenchmarkConfig.with_role("of the adapter")))
-    return digest([shared, experiment.model, str(experiment.root), experiment.prompts])
+    texts = [experiment.prompts, experiment.general_text]
+    return digest([shared, experiment.model, str(experiment.root), texts])
 
 
 @cache

@@ -173,11 +173,17 @@ class WorkCounted(ArmFact):
     counts: dict[str, StepCounts]
 
 
-class Scored(Message):
+class ByArm(Message):
+    """An event with a value for each arm. In a group, each member sees only those of its own."""
+
+    by_arm: dict[str, Any]
+
+
+class Scored(ByArm):
     by_arm: dict[str, Quality]
 
 
-class GeneralLoss(Message):
+class GeneralLoss(ByArm):
     by_arm: dict[str, float]
 
 

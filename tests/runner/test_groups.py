@@ -46,6 +46,22 @@ def test_each_gets_the_result_that_it_would_alone(experiment, cli):
         assert len(about[0]) == 2 * (name == "m--a")
 
 
+def test_each_gets_the_forgetting_on_its_own_general_text(experiment, cli):
+    folders = {}
+    for name, rank, text in [("a", 2, "The tide."), ("b", 4, "The tide."), ("c", 2, "The moon.")]:
+        adapter = LORA | {"r": rank, "init_lora_weights": False}
+        brief = {"prompts": {"short": ["Hi"]}, "num_inference_runs": 1}
+        folders[name] = experiment(adapter, name=name, general_text="text.txt", **brief)
+        (folders[name] / "text.txt").write_text(text)
+    found = {
+        name: run.generation_info for name, run in results(cli("experiments", "--json")).items()
+    }
+    assert [info.sampling.shared_with for info in found.values()] == [["b"], ["a"], []]
+    for name, info in found.items():
+        assert info.quality == run_here(folders[name]).generation_info.quality
+        assert info.quality["adapter"].forgetting
+
+
 @pytest.mark.parametrize("fault", ["crash", "write", "typo"])
 def test_a_fault_costs_only_its_own_experiment(experiment, cli, monkeypatch, fault):
     attach = arms.attach_adapter

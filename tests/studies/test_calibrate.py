@@ -6,39 +6,13 @@ import torch
 
 from adapterbench.stats.between_runs import measured_allowance
 from adapterbench.stats.estimate import Estimate
-from adapterbench.worker.passes import bench
-from adapterbench.worker.timing.in_process import InProcess
-
-
-@pytest.fixture
-def machine(monkeypatch):
-    """A step takes a second, and `extra(arm)` more, asked once for each process."""
-    now, build = [0.0], bench._build_arms
-
-    def clock():
-        now[0] += 1e-4
-        return now[0]
-
-    def set_costs(extra):
-        def with_costs(*arguments):
-            for arm in (arms := build(*arguments)):
-                seconds = 1 + extra(arm.name)
-                arm.model.get_output_embeddings().register_forward_hook(
-                    lambda *_, seconds=seconds: now.__setitem__(0, now[0] + seconds)
-                )
-            return arms
-
-        monkeypatch.setattr(bench, "_build_arms", with_costs)
-
-    monkeypatch.setattr(bench, "InProcess", lambda _: InProcess(clock=clock))
-    return set_costs
 
 
 @pytest.mark.parametrize(("bias", "code"), [(0, 0), (0.03, 1)])
 def test_it_passes_a_fair_machine_and_fails_one_with_a_false_cost(
-    experiment, cli, suite, machine, bias, code
+    experiment, cli, suite, step_costs, bias, code
 ):
-    machine(lambda arm: bias * (arm == "control"))
+    step_costs(lambda arm: bias * (arm == "control"))
     run = cli("calibrate", experiment(), "--json")
     checks = run.json()["checks"]
     assert (run.code, [check["passed"] for check in checks]) == (code, [not bias] + [True] * 6)
@@ -54,7 +28,7 @@ def test_without_an_interval_it_cannot_tell(experiment, cli):
     assert (run.code, "Cannot tell" in run.out, "Passed" in run.out) == (1, True, False)
 
 
-def test_later_runs_use_the_scatter_between_fresh_runs(experiment, cli, machine):
+def test_later_runs_use_the_scatter_between_fresh_runs(experiment, cli, step_costs):
     folder, wobble = (
         experiment(prompts={"a": ["Hi"]}, quality=False),
         itertools.cycle([0.2, 0.3, 0.4]),
@@ -64,16 +38,16 @@ def test_later_runs_use_the_scatter_between_fresh_runs(experiment, cli, machine)
         info = run.json()["results"][0]["generation_info"]
         return info["arms"]["adapter"], info["sampling"]["between_runs"]
 
-    machine(lambda arm: 0.3 * (arm == "adapter"))
+    step_costs(lambda arm: 0.3 * (arm == "adapter"))
     before, assumed = adapter_of(cli(folder, "--json"))
-    machine(lambda arm: next(wobble) if arm == "adapter" else 0)
+    step_costs(lambda arm: next(wobble) if arm == "adapter" else 0)
     measured = cli("calibrate", folder, "--processes", "3", "--json").json()["between_runs"]
     assert (assumed["processes"], measured["processes"], measured["share"] > 1 / 3) == (
         None,
         3,
         True,
     )
-    machine(lambda arm: 0.3 * (arm == "adapter"))
+    step_costs(lambda arm: 0.3 * (arm == "adapter"))
     after, used = adapter_of(cli(folder, "--json"))
     assert (used, before["verdict"], after["verdict"]) == (measured, "slower", "unsure")
     assert after["interval_parts"]["between_sd"] == pytest.approx(30 * used["share"], rel=0.01)

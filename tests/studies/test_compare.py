@@ -272,6 +272,20 @@ def test_the_advice(judged, overheads, losses, choice, words):
     assert (found.choice, words in found.advice) == (choice, True), found.advice
 
 
+@pytest.mark.parametrize(
+    ("pairing", "advice", "code"),
+    [("step", "For speed, choose a", 1), ("run", "a and b are the fastest, and cost", 0)],
+)
+def test_equal_operators_settle_only_what_the_times_leave_open(
+    experiment, cli, step_costs, pairing, advice, code
+):
+    """One round of whole generations gives no interval."""
+    step_costs(lambda arm: 0.3 if arm == "b" else 0)
+    folders = [experiment(name=name, pairing=pairing, num_inference_runs=1) for name in "ab"]
+    run = cli("compare", *folders, "--threshold=5", "--json")
+    assert (run.code, run.json()["advice"][: len(advice)]) == (code, advice)
+
+
 def test_noise_gives_no_choice(judged):
     found = judged({"a": 5, "b": 5}, noise=lambda rng, n: rng.lognormal(0, 0.3, (n, 2))).comparison
     assert (found.choice, found.advice[:17]) == (None, "Too noisy to tell")
@@ -309,8 +323,9 @@ def test_the_pull_request_script(experiment, repository, suite, tmp_path):
 
 
 def test_a_trainers_folder_gives_all_its_checkpoints_and_the_data_is_read_once(
-    suite, tiny_model, cli, monkeypatch
+    suite, tiny_model, cli, monkeypatch, step_costs
 ):
+    step_costs(lambda arm: 0)
     for name in ("out", "out/checkpoint-1000", "out/checkpoint-500"):
         (suite / name).mkdir()
         save_adapter(suite / name, tiny_model, LoraConfig())

@@ -48,3 +48,15 @@ def test_of_the_forms_without_a_time_only_merged_counts_as_fast(adapter_pct, mer
         "; merged, merged-8bit could be scored but not timed, for lack of memory"
         "; merged-4bit could not be tried."
     )
+
+
+@pytest.mark.parametrize(("other_pct", "choice"), [(11, "adapter"), (40, "rank-4")])
+def test_equal_work_goes_by_the_least_shift_unless_the_times_differ(other_pct, choice):
+    counts = {"decode": {"operators": 9, "flops": 9, "allocated_bytes": 9}}
+    arms, forms = {}, []
+    for name, pct, shift in [("adapter", other_pct, 0), ("rank-4", 10, 0.05)]:
+        arms[name] = ArmResult(overhead_pct=pct, interval_parts=PARTS, counts=counts)
+        sound = {"against": "base", "size_mb": 1, "keeps_quality": True}
+        forms.append(ShippedForm(name=name, overhead_pct=pct, shift=shift, **sound))
+    advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
+    assert found.choice == choice

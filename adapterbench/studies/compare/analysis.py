@@ -41,10 +41,7 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
     estimate = cache(partial(overall, generations))
 
     def equal_work(arm: str, other: str) -> bool:
-        """Returns whether two arms do the same work, as checkpoints of one training run do.
-
-        Only noise could rank such arms.
-        """
+        """Returns whether two arms do the same work, as checkpoints of one training run do."""
         counts = info.arms[arm].counts
         return bool(counts) and counts == info.arms[other].counts
 
@@ -54,7 +51,10 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
         The advice may rest on any pair, so these intervals hold for all pairs together.
         """
         judged = judge(estimate(arm, other), among=math.comb(len(timed), 2))
-        return judged._replace(verdict="same") if equal_work(arm, other) else judged
+        # Equal counts settle what the times leave open. They overrule no clear difference.
+        if judged.verdict == "unsure" and equal_work(arm, other):
+            return judged._replace(verdict="same")
+        return judged
 
     for candidate in timed:
         name = candidate.name

@@ -38,7 +38,7 @@ def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
     """Returns the form to choose for speed.
 
     Times in llama.cpp are comparable only with each other, so a GGUF form is chosen only if there
-    is no other. Only noise could rank forms that do equal work, so the least shift decides there.
+    is no other. Among forms of equal work and no clearly different time, the least shift decides.
     """
     in_torch = [form for form in forms if form.against == BASE]
     timed = [form for form in in_torch if not form.fits_only_alone]
@@ -52,20 +52,27 @@ def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
     counts = info.arms[fastest.name].counts
     if not counts:
         return fastest
-    alike = (form for form in in_torch if info.arms[form.name].counts == counts)
+    alike = [
+        form
+        for form in timed or in_torch
+        if info.arms[form.name].counts == counts
+        and (
+            form is fastest or not _is_clearly_faster(info.arms[fastest.name], info.arms[form.name])
+        )
+    ]
     return min(alike, key=lambda form: form.shift or 0)
 
 
-def _is_clearly_faster(fastest: ArmResult, merged: ArmResult) -> bool:
+def _is_clearly_faster(fastest: ArmResult, other: ArmResult) -> bool:
     """Compares their overheads, since they may have run in different groups."""
-    if merged.overhead_pct is None:
-        # The merged form could not be timed. It does the base's work, so the base stands in.
+    if other.overhead_pct is None:
+        # A merged form that could not be timed does the base's work, so the base stands in.
         return fastest.verdict == "faster"
     of_fastest = _overhead_estimate(fastest)
-    of_merged = _overhead_estimate(merged)
-    if of_fastest is None or of_merged is None:
+    of_other = _overhead_estimate(other)
+    if of_fastest is None or of_other is None:
         return False
-    return difference(of_merged, of_fastest).verdict() == "faster"
+    return difference(of_other, of_fastest).verdict() == "faster"
 
 
 def _overhead_estimate(arm: ArmResult) -> Estimate | None:
