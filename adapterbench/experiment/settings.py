@@ -158,7 +158,7 @@ class Composition(_Strict):
 
 
 class LatencyTarget(_Strict):
-    """It holds if `share` of the requests meet both limits."""
+    """A target for latency, which is met if `share` of the requests keep both limits."""
 
     first_token_ms: Annotated[float, Field(gt=0)] | None = None
     between_tokens_ms: Annotated[float, Field(gt=0)] | None = None

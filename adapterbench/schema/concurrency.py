@@ -14,7 +14,7 @@ class LoadFigure(Section):
 
 
 class UnderLoad(Section):
-    """It has either `clients` or `request_rate`."""
+    """One arm's figures under one load, which is either `clients` or a `request_rate`."""
 
     clients: int | None = None
     request_rate: float | None = None
@@ -36,7 +36,10 @@ class UnderLoad(Section):
 
 
 class HighestRate(Section):
-    """In requests a second. The limit of its range is None where no rate tried was high enough."""
+    """The most requests a second at which an arm meets the latency target.
+
+    The limit of its range is None where no rate that was tried was high enough.
+    """
 
     arm: str
     adapters: int

@@ -9,7 +9,7 @@ Bound = Literal["dispatch", "arithmetic", "both"]
 
 
 class Part(Section):
-    """Of an overhead, in percent of the base's time."""
+    """A part of an overhead, in percent of the base's time."""
 
     overhead_pct: float
     overhead_ci_pct: Interval | None = None

@@ -85,7 +85,7 @@ class ArmResult(ArmFigures):
 
 
 class Answers(Section):
-    """By example: the length of its answer, and each arm's loss summed over that."""
+    """The tokens in each example's answer, and each arm's loss summed over those tokens."""
 
     tokens: list[int]
     losses: dict[str, list[float]]
@@ -98,7 +98,7 @@ class WrongAnswer(Section):
 
 
 class Matches(Section):
-    """By arm. `correct` has a 1 or a 0 for each example, and `wrong` the first few with a 0."""
+    """Each arm's marks: `correct` has a 1 or a 0 for each example, and `wrong` the first few 0s."""
 
     examples: str
     """A hash, by which two results are known to have been asked the same."""
@@ -189,7 +189,7 @@ class Amount(Section):
 
 
 class Consumption(Amount):
-    """Of one run. The figures are None where there is a reason."""
+    """The energy of one run. Where it is not known, the figures are None and `reason` says why."""
 
     source: EnergySource | None = None
     reason: str | None = None

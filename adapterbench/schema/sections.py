@@ -40,7 +40,7 @@ class Overhead(Section):
 
 
 class IntervalParts(Section):
-    """In points. `docs/method.md` says how they make the interval."""
+    """The parts of an interval, in percentage points. `docs/method.md` says how they add up."""
 
     within_sd: float
     degrees_of_freedom: float

@@ -12,7 +12,7 @@ class Duration(Section):
 
 
 class BreakEven(Section):
-    """In the task's unit. `high` is None where merging may save nothing."""
+    """The work from which merging pays, in the task's unit. `high` is None if it may never pay."""
 
     volume: float
     low: float | None = None
@@ -20,7 +20,7 @@ class BreakEven(Section):
 
 
 class AdapterCountFigures(Overhead):
-    """With this many adapters loaded, and one active."""
+    """The figures of a model that has this many adapters loaded, and one of them active."""
 
     adapters: int
     skipped: str | None = None

@@ -18,7 +18,7 @@ class PeftVersion(Section):
 
 
 class TimeChange(Section):
-    """Of the new PEFT against the old one."""
+    """The change in time from the old PEFT to the new one."""
 
     change_pct: float | None = None
     change_ci_pct: Interval | None = None

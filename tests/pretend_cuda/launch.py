@@ -1,6 +1,6 @@
 """Runs Python with a pretend GPU, as in `python tests/pretend_cuda/launch.py run.py calibrate`.
 
-The device is built on first use, into build/. $PRETEND_MIB sets the size of a card,
+The device is built on first use, into build/. $PRETEND_MIB sets the free memory of a card,
 $PRETEND_CARDS their number, and $PRETEND_KERNEL_US the time for which each kernel keeps one busy.
 
 Where it cannot be built, Python runs without it and finds the reason in $NO_PRETEND_CUDA. With
