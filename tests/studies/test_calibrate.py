@@ -23,6 +23,17 @@ def test_it_passes_a_fair_machine_and_fails_one_with_a_false_cost(
     assert not list(suite.glob("*results"))
 
 
+@pytest.mark.parametrize(
+    ("bias", "start", "control"),
+    [(0, "Passed. These settings", "ok"), (0.03, "Failed", "false cost")],
+)
+def test_the_screen_opens_with_its_verdict(experiment, cli, step_costs, bias, start, control):
+    step_costs(lambda arm: bias * (arm == "control"))
+    lines = cli("calibrate", experiment(prompts={"a": ["Hi"]})).out.splitlines()
+    first_row = next(place for place, line in enumerate(lines) if "Recovered" in line) + 1
+    assert (lines[2][: len(start)], lines[first_row].endswith(control)) == (start, True)
+
+
 def test_without_an_interval_it_cannot_tell(experiment, cli):
     run = cli("calibrate", experiment(num_inference_runs=1, pairing="run"))
     assert (run.code, "Cannot tell" in run.out, "Passed" in run.out) == (1, True, False)
