@@ -1,7 +1,7 @@
 """The checks. Each runs the product in the suite, and holds its figures against what is known."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -55,9 +55,10 @@ def planted_costs(suite: Suite) -> Finding:
 @check
 def step_against_run_pairing(suite: Suite) -> Finding:
     step, run = _arms(suite.first)["adapter"], _arms(suite.run(pairing="run"))["adapter"]
-    lows, highs = zip(step["overhead_ci_pct"], run["overhead_ci_pct"], strict=True)
     figures = f"by step {_overhead(step)}, by run {_overhead(run)}"
-    return Finding(figures, times_are_right=max(lows) <= min(highs))
+    return Finding(
+        figures, times_are_right=_overlap(step["overhead_ci_pct"], run["overhead_ci_pct"])
+    )
 
 
 @check
@@ -297,5 +298,11 @@ def _overhead(arm: Any) -> str:
 
 
 def _holds_zero(arm: Any) -> bool:
-    low, high = arm["overhead_ci_pct"]
-    return bool(low <= 0 <= high)
+    return _overlap(arm["overhead_ci_pct"], [0, 0])
+
+
+def _overlap(one: Sequence[float] | None, other: Sequence[float] | None) -> bool:
+    """A run that was too short for an interval shows nothing, and so does not pass."""
+    if one is None or other is None:
+        return False
+    return max(one[0], other[0]) <= min(one[1], other[1])
