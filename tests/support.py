@@ -29,6 +29,13 @@ def wait_for(condition, seconds=180):
     return value
 
 
+def slow(*values):
+    """A case of a parametrized test that only `make test-all` runs."""
+    import pytest
+
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 def ignore(event):
     pass
 

@@ -77,6 +77,7 @@ def test_even_a_stuck_worker_dies_with_its_parent(timing, suite):
     assert load(suite / "temporary_results" / "lora--tiny.running.json").generation_info.sampling
 
 
+@pytest.mark.slow
 def test_a_second_run_waits_for_the_device(timing, experiment, spawn, suite):
     first, _ = timing
     second = spawn(experiment(name="lora/second"), job="replay")

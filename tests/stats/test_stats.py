@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.signal import lfilter
-from support import silent, synthetic, white
+from support import silent, slow, synthetic, white
 
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.messages import Timed
@@ -63,7 +63,7 @@ def coverage(estimates, truth):
     return np.mean([e.interval()[0] <= truth <= e.interval()[1] for e in estimates])
 
 
-@pytest.mark.parametrize("noise", [white, drift, bursts, heavy_tails, correlated])
+@pytest.mark.parametrize("noise", [white, bursts, slow(drift), slow(heavy_tails), slow(correlated)])
 @pytest.mark.parametrize("cost", COSTS)
 def test_bias_and_coverage(noise, cost):
     estimates, truth = trials(120, noise=noise, cost=COSTS[cost]), 0 if cost == "none" else 10

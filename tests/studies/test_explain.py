@@ -309,6 +309,7 @@ def test_it_is_saved_beside_the_run_with_a_trace(experiment, repository, suite, 
     assert "Run explain experiments/lora/tiny on main" in cli("check").out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["explain", "serving"])
 def test_a_study_that_is_cut_short_at_any_point_has_a_result(experiment, command):
     study = as_study(

@@ -9,7 +9,7 @@ import torch
 import transformers as hf
 from hypothesis import given
 from hypothesis import strategies as st
-from support import run_here, screen_of
+from support import run_here, screen_of, slow
 
 from adapterbench import load
 from adapterbench.studies.fit.search import LARGEST_BATCH, largest_batch
@@ -24,14 +24,19 @@ SHAPE = {"batch_size": 4, "sequence_length": 40, "num_inference_runs": 1}
     ("model", "adapter", "settings", "within"),
     [
         (None, LORA, {"gradient_accumulation_steps": 3}, 0.02),
-        (None, DORA, {"gradient_checkpointing": True, "autocast": "bfloat16"}, 0.02),
-        (None, PREFIX, {"optimizer": "sgd"}, 0.02),
+        slow(None, DORA, {"gradient_checkpointing": True, "autocast": "bfloat16"}, 0.02),
+        slow(None, PREFIX, {"optimizer": "sgd"}, 0.02),
         (None, LORA, {"use_4bit": True}, 0.1),
-        (None, WIDE, {"use_4bit": True, "dtype": "bfloat16", "optimizer": "paged_adamw_8bit"}, 0.1),
+        slow(
+            None,
+            WIDE,
+            {"use_4bit": True, "dtype": "bfloat16", "optimizer": "paged_adamw_8bit"},
+            0.1,
+        ),
         (None, LORA, {"optimizer": "paged_adamw_32bit"}, 0.05),
-        ("t5", LORA | {"target_modules": ["q", "v"]}, {}, 0.02),
-        ("classifier", LORA | {"target_modules": ["query"]}, {}, 0.02),
-        ("vit", LORA | {"target_modules": "all-linear"}, {}, 0.02),
+        slow("t5", LORA | {"target_modules": ["q", "v"]}, {}, 0.02),
+        slow("classifier", LORA | {"target_modules": ["query"]}, {}, 0.02),
+        slow("vit", LORA | {"target_modules": "all-linear"}, {}, 0.02),
     ],
 )
 def test_training_is_as_measured(experiment, models, tiny_model, model, adapter, settings, within):

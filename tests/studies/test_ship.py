@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers as hf
 from checkpoints import edit_config, nudged, write_rows
-from support import logits_by_arm, screen_of
+from support import logits_by_arm, screen_of, slow
 
 from adapterbench import load
 from adapterbench.studies.ship import saving
@@ -68,7 +68,7 @@ def test_every_form_of_a_lora(ship, labellers, cli, suite):
 
 
 @pytest.mark.replayed
-@pytest.mark.parametrize("form", ["merged-4bit", "rank-2", "adapter-on-4bit"])
+@pytest.mark.parametrize("form", ["merged-4bit", slow("rank-2"), slow("adapter-on-4bit")])
 def test_a_written_form_gives_the_measured_answers(ship, labellers, tiny_model, form):
     found = ship(labellers / "good", IN_TORCH, "--write=new/out", f"--form={form}")
     assert (found["code"], found["written"]) == (0, str(Path("new/out").resolve()))

@@ -237,6 +237,7 @@ def test_versions_compares_the_gradients(brief, cli, tmp_path):
     assert list(prefix["phases"]) == ["forward", "backward", "optimizer"]
 
 
+@pytest.mark.slow
 def test_gradients_that_are_no_longer_numbers_are_a_regression(brief, cli, tmp_path):
     spoiling = in_forward(
         "if result.requires_grad: result.register_hook(lambda gradient: gradient * torch.nan)"

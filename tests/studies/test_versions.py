@@ -70,6 +70,7 @@ def files_of(folder):
     return {file: file.stat().st_mtime_ns for file in folder.rglob("*") if file.is_file()}
 
 
+@pytest.mark.slow
 def test_each_side_runs_only_its_own_code(experiment, checkout, cli, tmp_path, monkeypatch):
     monkeypatch.setattr("adapterbench.worker.passes.bench.SHORTEST_TURN_S", 0)
     log, loads, load = tmp_path / "log", [], Checkpoint.load_model
