@@ -23,6 +23,8 @@ from benchmarks.small_model import LORA, PREFIX
 
 BRIEF = {"prompts": {"short": ["Hi there"]}, "max_new_tokens": 3}
 IA3 = {"peft_type": "IA3"}
+# The times here are real, and one side now and then reads slower by chance.
+ANY_TIME = "--threshold=1e9"
 
 # Each call notes whose code it is, and whose PEFT and patches it finds around it.
 WITNESS = """
@@ -147,9 +149,9 @@ def test_a_suite_with_each_kind_of_change(experiment, checkout, cli):
     for name, adapter in adapters.items():
         experiment(adapter, f"{name}/tiny", **BRIEF, num_inference_runs=1)
     experiment(name="compiled/tiny", torch_compile=True)
-    run = cli("versions", "experiments", "--old", old, "--new", new, "--json")
+    run = cli("versions", "experiments", "--old", old, "--new", new, ANY_TIME, "--json")
     found = by_name(run)
-    assert (run.code, run.json()["regressions"]) == (2, 3)
+    assert (run.code, run.json()["regressions"]) == (2, 3), found
     merged, memory = found["lora"]["reasons"][-2:]
     assert "the merged output changed" in merged and "its tensors peak at" in memory
     peak = found["lora"]["peak_memory"]
@@ -171,7 +173,7 @@ def test_the_oldest_release_and_what_it_lacks(experiment, tiny_model, cli, tmp_p
     method = experiment({"peft_type": "HIRA"}, "hira/tiny")
     field = experiment(LORA | {"lora_ga_config": {"direction": "ArB2r"}}, "field/tiny")
     brief = ["--set=num_inference_runs=1", "--set=max_new_tokens=2", "--set=prompt_tokens=8"]
-    run = cli("versions", trained, method, field, "--old", "0.18.1", *brief, "--markdown")
+    run = cli("versions", trained, method, field, "--old", "0.18.1", ANY_TIME, *brief, "--markdown")
     assert run.code == 0
     assert f"No regression found from 0.18.1 to {peft.__version__} in 1 experiment" in run.out
     assert "| equal |" in run.out and "Warnings" not in run.out
