@@ -41,7 +41,7 @@ test-oldest: $(READY) .venv/peft-$(OLDEST)
 test-floors:
 	$(PYTHON) -m venv .venv/floors
 	.venv/floors/bin/python -m pip install --quiet --constraint floors.txt '.[diffusion]' pytest hypothesis torchvision
-	.venv/floors/bin/python -m pytest tests/oldest_peft tests/worker/workloads/test_tasks.py tests/test_measure.py
+	.venv/floors/bin/python -m pytest tests/oldest_peft tests/engines/transformers/tasks/test_tasks.py tests/test_measure.py
 
 gpu-check: $(READY)
 	$(BIN)/python -m benchmarks.gpu_check

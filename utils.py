@@ -7,16 +7,17 @@ from pathlib import Path
 from statistics import fmean
 from typing import TYPE_CHECKING, Any
 
-from adapterbench.experiment import load_one, settings
+from adapterbench.commands import view_of
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.sources import Sources
 from adapterbench.files import MIB
 from adapterbench.result import BenchmarkResult as AnyResult
 from adapterbench.schema.generation import Category, MemoryLog
-from adapterbench.schema.run import BenchmarkStatus, MetaInfo, RunInfo
+from adapterbench.schema.result import BenchmarkStatus, MetaInfo, RunInfo
 from adapterbench.schema.sections import Section
+from adapterbench.settings import config
 from adapterbench.storage.provenance import describe_packages, describe_system, git_state
 from adapterbench.storage.routing import destination
-from adapterbench.studies import view_of
 from adapterbench.views.summary import summary_text
 
 if TYPE_CHECKING:
@@ -39,12 +40,12 @@ _suites: dict[str, Path] = {}
 """By the name of each experiment that was validated."""
 
 
-class _GenerationParams(settings.GenerationParams):
+class _GenerationParams(config.GenerationParams):
     def get(self, key: str, default: Any = None) -> Any:
         return self.model_dump(exclude_none=True).get(key, default)
 
 
-class BenchmarkConfig(settings.BenchmarkConfig):
+class BenchmarkConfig(config.BenchmarkConfig):
     category_generation_params: dict[str, _GenerationParams]  # type: ignore[assignment]
 
 
@@ -178,15 +179,15 @@ def get_peft_branch() -> str | None:
 
 def get_model_size_mb(model: "nn.Module") -> float:
     """MiB in the model's tensors. Tied weights count once, and packed ones as they are stored."""
-    from adapterbench.worker.tensors import size_in_bytes, tensors_of
+    from adapterbench.engines.transformers.tensors import size_in_bytes, tensors_of
 
     return size_in_bytes(tensors_of(model)) / MIB
 
 
 def get_memory_usage() -> tuple[float, float, float]:
     """MiB of RAM, and of accelerator memory allocated and reserved (0.0 with no accelerator)."""
+    from adapterbench.engines.transformers.passes.highwater import read
     from adapterbench.worker.devices import select_device
-    from adapterbench.worker.passes.highwater import read
 
     now = read(select_device("auto"))
     return now.ram / MIB, (now.allocated or 0) / MIB, (now.reserved or 0) / MIB

@@ -5,15 +5,16 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from adapterbench.commands.compare.command import STUDY as COMPARE
+from adapterbench.data.prompts import PromptSet, checked_prompts
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment, load_one
-from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.prompts import PromptSet, checked_prompts
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.loading import load_one
 from adapterbench.result import BenchmarkResult
 from adapterbench.runner import run_experiment
 from adapterbench.runner.saving import Outcome
+from adapterbench.settings.layers import Layer
 from adapterbench.storage.naming import with_result_name
-from adapterbench.studies.compare.study import STUDY as COMPARE
 from adapterbench.views.progress import ProgressView
 
 PathLike = str | os.PathLike[str]
@@ -56,7 +57,7 @@ def measure(
 
     >>> print(measure(model, tokenizer, prompts=["How do tides work?"], time_budget_s=20))
     """
-    from adapterbench.worker.in_memory import conduct, experiment_of
+    from adapterbench.engines.transformers.in_memory import conduct, experiment_of
 
     given = Layer("settings", _as_json(settings))
     experiment = experiment_of(model, tokenizer, _by_category(prompts), given)

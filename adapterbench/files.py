@@ -1,4 +1,4 @@
-"""Atomic writes and safe names, which settings and results both need."""
+"""Atomic writes, safe names and short hashes, which settings and results both need."""
 
 import hashlib
 import json
@@ -6,6 +6,7 @@ import os
 import re
 import secrets
 from pathlib import Path
+from typing import Any
 
 MIB = 2**20
 _LONGEST_NAME = 120
@@ -41,3 +42,15 @@ def safe_name(exact: str) -> str:
 
 def cache_folder() -> Path:
     return Path(os.environ.get("ADAPTERBENCH_CACHE") or "~/.cache/adapterbench").expanduser()
+
+
+def label(path: Path) -> str:
+    """Returns a path as the user would type it."""
+    try:
+        return str(path.absolute().relative_to(Path.cwd()))
+    except (ValueError, OSError):
+        return str(path)
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

@@ -6,13 +6,13 @@ from typing import Self
 
 from pydantic import PrivateAttr
 
+from adapterbench.commands import view_of
 from adapterbench.experiment.paths import INFERENCE_RESULTS, RESULT_FOLDERS
 from adapterbench.files import write_atomically
-from adapterbench.schema.encode import encode
+from adapterbench.jsonfile import encode
 from adapterbench.schema.result import Result
 from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import store
-from adapterbench.studies import view_of
 from adapterbench.views.html import as_html
 from adapterbench.views.summary import summary, summary_text
 

@@ -15,15 +15,15 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.experiment import load_one
-from adapterbench.experiment.layers import Layer
-from adapterbench.stats.compare import overall
+from adapterbench.engines.transformers.arms.sharing import shared_copy
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.engines.transformers.passes.timing import time_once, warm_up
+from adapterbench.engines.transformers.tasks.steps import SplitPoints
+from adapterbench.experiment.loading import load_one
+from adapterbench.settings.layers import Layer
+from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation
-from adapterbench.worker.arms.sharing import shared_copy
-from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import time_once, warm_up
 from adapterbench.worker.process import collector_paused
-from adapterbench.worker.workloads.slices import SplitPoints
 from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate, print_table
 from benchmarks.neighbour import add_condition, condition
 from benchmarks.small_model import DORA, LORA, PREFIX, PROMPTS, save_small_model, write_experiment

@@ -6,8 +6,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from adapterbench.comparison.diff import Diff, diff
-from adapterbench.comparison.result_sets import from_path
+from adapterbench.commands.diff.analysis import Diff, diff
+from adapterbench.storage.result_sets import from_path
 from benchmarks.common import OUTPUT, fresh_process, print_table
 from benchmarks.small_model import DORA, LORA, PREFIX, save_small_model, write_experiment
 

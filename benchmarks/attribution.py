@@ -5,17 +5,16 @@ import time
 from dataclasses import replace
 from statistics import fmean
 
-from adapterbench.experiment import load_one
-from adapterbench.experiment.layers import Layer
-from adapterbench.schema.messages import Measurements
+from adapterbench.commands.explain.attribution import Attribution, by_type
+from adapterbench.commands.explain.events import ATTRIBUTION, whole_and_inside
+from adapterbench.commands.explain.instrumentation import choose_modules
+from adapterbench.commands.explain.passes import time_modules
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.engines.transformers.passes.timing import warm_up
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.events import Measurements
+from adapterbench.settings.layers import Layer
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
-from adapterbench.studies.explain.attribution import Attribution
-from adapterbench.studies.explain.events import ATTRIBUTION, whole_and_inside
-from adapterbench.studies.explain.instrumentation import choose_modules
-from adapterbench.studies.explain.module_names import by_type
-from adapterbench.studies.explain.module_timer import time_modules
-from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import warm_up
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
 
 TARGET = "v_proj"

@@ -10,11 +10,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean, median, stdev
 
-from adapterbench.experiment import Experiment, load_one
-from adapterbench.experiment.layers import Layer
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
-from adapterbench.schema.messages import Event, Note, Report, Timed
-from adapterbench.stats.compare import compare, overall
+from adapterbench.schema.events import Event, Note, Report, Timed
+from adapterbench.settings.layers import Layer
+from adapterbench.stats.overhead import overall, paired_times
 from adapterbench.stats.samples import BASE, Generation, by_category, with_arms
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
 from benchmarks.estimators import generations_of, ratio_of_sums
@@ -36,9 +37,9 @@ class Run:
 
 def timing_alone(experiment: Experiment, report: Report) -> None:
     """The worker's job. Memory and quality say nothing here, and are left out."""
-    from adapterbench.worker.passes.bench import set_up
-    from adapterbench.worker.passes.counts import count_steps
-    from adapterbench.worker.passes.timing import time_in_lockstep, warm_up_briefly
+    from adapterbench.engines.transformers.passes.bench import set_up
+    from adapterbench.engines.transformers.passes.counts import count_steps
+    from adapterbench.engines.transformers.passes.timing import time_in_lockstep, warm_up_briefly
 
     stalls = [0]  # by generation
 
@@ -56,11 +57,11 @@ def timing_alone(experiment: Experiment, report: Report) -> None:
 
     with set_up(experiment, report) as bench:
         warm_up_briefly(bench, report)
-        like_the_base = count_steps(bench, report)
-        if experiment.options["stalls"]:
+        count_steps(bench, report)
+        if experiment.options_as(bool):
             layers = (m for name, m in bench.subject.model.named_modules() if "lora_A." in name)
             next(layers).register_forward_hook(stall)
-        time_in_lockstep(bench, counting, like_the_base)
+        time_in_lockstep(bench, counting)
     report(Note(" ".join(map(str, stalls[:-1]))))
 
 
@@ -68,7 +69,7 @@ def one_run(name: str) -> Run | None:
     """None if the run gave no figure."""
     # An override, even an empty one, keeps the result out of the tracked folder.
     experiment = load_one(DEFAULT_EXPERIMENT, [Layer("benchmark", {})])
-    experiment = replace(experiment, name="busy", options={"stalls": name.endswith(STALLED)})
+    experiment = replace(experiment, name="busy", options=name.endswith(STALLED))
     with condition(name.removesuffix(STALLED)):
         result = run_experiment(experiment, job="benchmarks.busy:timing_alone").result
     if not (sampling := result.generation_info.sampling):
@@ -92,7 +93,7 @@ def one_run(name: str) -> Run | None:
 def _planted(generations: Sequence[Generation], stalls: Sequence[int]) -> float:
     """The points that this run's stalls came to."""
     points = []
-    for category, base in compare(generations, BASE).items():
+    for category, base in paired_times(generations, BASE).items():
         counted = zip(generations, stalls, strict=True)
         own = (n for g, n in counted if g.category == category and "adapter" in g.arms)
         points.append(100 * STALL_S * fmean(own) / base.total_time)

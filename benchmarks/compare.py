@@ -3,12 +3,12 @@
 import argparse
 from dataclasses import replace
 
-from adapterbench.experiment import Experiment
-from adapterbench.experiment.layers import Layer
+from adapterbench.commands.compare.command import STUDY
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.runner import run_experiment
-from adapterbench.schema.messages import Report
+from adapterbench.schema.events import Report
+from adapterbench.settings.layers import Layer
 from adapterbench.stats.samples import BASE
-from adapterbench.studies.compare.study import STUDY
 from adapterbench.views.text import interval
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table, watched_run
 
@@ -19,11 +19,11 @@ CHECKS = ("copy", "planted", "memory")
 
 def planting(experiment: Experiment, report: Report) -> None:
     """The worker's job: the usual one, with a last candidate that spins on every token."""
-    from adapterbench.studies.calibrate.planted import plant
-    from adapterbench.studies.calibrate.recovery import spread_cost
-    from adapterbench.worker.passes import run_passes
-    from adapterbench.worker.passes.bench import set_up
-    from adapterbench.worker.passes.timing import time_once, warm_up
+    from adapterbench.commands.calibrate.analysis import spread_cost
+    from adapterbench.commands.calibrate.passes import plant
+    from adapterbench.engines.transformers.passes import passes_of_a_run, run_passes
+    from adapterbench.engines.transformers.passes.bench import set_up
+    from adapterbench.engines.transformers.passes.timing import time_once, warm_up
 
     with set_up(experiment, report) as bench:
         alone, costs = replace(bench, arms=bench.arms[:1]), {}
@@ -34,7 +34,7 @@ def planting(experiment: Experiment, report: Report) -> None:
                 "every token", POINTS / 100 * once.total(BASE), once.steps
             )
         bench.arms[-1] = plant(bench.arms[-1], costs, bench.timer)
-        run_passes(bench, [], report)
+        run_passes(bench, passes_of_a_run(bench), report)
 
 
 def against_itself(check: str) -> list[object]:

@@ -13,14 +13,14 @@ from statistics import fmean, median, stdev
 
 import transformers
 
+from adapterbench.engines.transformers.arms.quantizer import import_what_peft_will
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.engines.transformers.passes.timing import time_in_lockstep, warm_up
 from adapterbench.errors import TooBusy
-from adapterbench.experiment import load_one
-from adapterbench.schema.messages import Measurements
-from adapterbench.stats.compare import overall
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.events import Measurements
 from adapterbench.stats.estimate import Estimate
-from adapterbench.worker.arms.quantizer import import_what_peft_will
-from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import time_in_lockstep, warm_up
+from adapterbench.stats.overhead import overall
 from benchmarks.common import print_table
 from benchmarks.neighbour import CONDITIONS, condition
 from benchmarks.small_model import save_small_model, write_experiment

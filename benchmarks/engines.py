@@ -10,9 +10,11 @@ from typing import Any
 import torch
 
 from adapterbench.engines.llama_cpp.deployment import in_llama_cpp
-from adapterbench.experiment import Experiment, load_one
-from adapterbench.experiment.layers import Layer
-from adapterbench.views.text import percent, with_interval
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.loading import load_one
+from adapterbench.settings.layers import Layer
+from adapterbench.stats.change import Change
+from adapterbench.views.text import change_text, percent
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
@@ -101,7 +103,7 @@ def repeats(runs: int, budget: float, baseline: bool) -> None:
         if baseline:
             apart.append(one_after_the_other(2 * budget / 3))
         shown = (arms["adapter"], arms["adapter"]["decode"], arms["control"])
-        cells = (with_interval(arm["overhead_pct"], arm["overhead_ci_pct"]) for arm in shown)
+        cells = (change_text(Change(arm["overhead_pct"], arm["overhead_ci_pct"])) for arm in shown)
         print(f"| {' | '.join(cells)} | {percent(apart[-1] if apart else None)} |", flush=True)
     for name, values in (("Paired", paired), ("One after the other", apart)):
         if values:

@@ -5,7 +5,7 @@ from statistics import fmean, median
 
 from adapterbench import load
 from adapterbench.schema.result import Result
-from adapterbench.stats.compare import overall
+from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation, by_category
 
 

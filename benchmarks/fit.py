@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from adapterbench.experiment import load_one
-from adapterbench.studies.fit.events import Predicted
-from adapterbench.studies.fit.passes import fit
-from adapterbench.studies.fit.study import of_experiment
+from adapterbench.commands.fit.command import of_experiment
+from adapterbench.commands.fit.events import Predicted
+from adapterbench.commands.fit.passes import fit
+from adapterbench.experiment.loading import load_one
 from benchmarks.common import print_table, watched_run
 from benchmarks.small_model import DORA, LORA, PREFIX, write_experiment
 from benchmarks.training import plain_peak_mb, tensor_peak_mb

@@ -9,9 +9,9 @@ from collections.abc import Callable
 from statistics import median
 from typing import Any
 
-from adapterbench.experiment import load_one
-from adapterbench.experiment.layers import parse_assignments
-from adapterbench.worker.passes.bench import set_up
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.experiment.loading import load_one
+from adapterbench.settings.layers import parse_assignments
 from benchmarks.common import DEFAULT_EXPERIMENT, plain_generate
 
 REPEATS = 12

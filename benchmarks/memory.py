@@ -22,15 +22,16 @@ from typing import Any
 import torch
 
 from adapterbench.analysis.figures import generation_info
-from adapterbench.comparison.memory import memory_over_base
-from adapterbench.experiment import Experiment, load_one
-from adapterbench.experiment.layers import Layer
-from adapterbench.experiment.prompts import DEFAULT_PROMPTS
+from adapterbench.analysis.memory import memory_over_base
+from adapterbench.data.prompts import DEFAULT_PROMPTS
+from adapterbench.engines.transformers.passes.highwater import reset_mark
+from adapterbench.engines.transformers.passes.isolation import load_and_weigh
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.messages import Measurements, Report
-from adapterbench.worker.passes.highwater import reset_mark
-from adapterbench.worker.passes.isolation import load_and_weigh
+from adapterbench.schema.events import Measurements, Report
+from adapterbench.settings.layers import Layer
 from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, fresh_process, print_table
 
 ARMS = ("base", "adapter", "merged")
@@ -41,7 +42,7 @@ OTHERS = ("ia3/llama-default", "lora/llama-r8-all-linear", "prefix_tuning/llama-
 
 def plain(arm: str, quantized: bool, prompts_file: Path) -> float:
     """MiB at the peak of generating. It imports what a worker does, and uses none of it."""
-    import_module("adapterbench.worker.passes")
+    import_module("adapterbench.engines.transformers.passes")
     if not quantized:
         sys.modules["bitsandbytes"] = None  # type: ignore[assignment]
     torch.set_num_threads(1)
@@ -70,7 +71,7 @@ def plain(arm: str, quantized: bool, prompts_file: Path) -> float:
 
 def peaks_only(experiment: Experiment, report: Report) -> None:
     """The worker's job: the memory pass of a run, without the rest."""
-    for event in load_and_weigh(experiment, report)[1]:
+    for event in load_and_weigh(experiment, report).weighed_apart:
         report(event)
 
 

@@ -16,12 +16,12 @@ from typing import Any
 
 import torch
 
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.engines.transformers.passes.timing import time_once
+from adapterbench.engines.transformers.tensors import address, unique
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import ADAPTER_FILE, find_experiments
-from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import time_once
-from adapterbench.worker.tensors import address, unique
 from benchmarks.common import ROOT, print_table, shipped_text_generation
 from benchmarks.small_model import save_small_model, write_experiment
 

@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 from unittest.mock import patch
 
-from adapterbench.comparison.diff import diff
-from adapterbench.comparison.result_sets import Entry, ResultSet, from_path
-from adapterbench.experiment import Experiment, load_one
-from adapterbench.experiment.layers import Layer
+from adapterbench.commands.diff.analysis import diff
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
-from adapterbench.schema.messages import Report
+from adapterbench.schema.events import Report
+from adapterbench.settings.layers import Layer
+from adapterbench.storage.result_sets import Entry, ResultSet, from_path
 from benchmarks.common import DEFAULT_EXPERIMENT, print_table
 
 POINTS = 3.0
@@ -61,8 +62,8 @@ def _among_others(clean: Entry, planted: Entry) -> tuple[ResultSet, ResultSet]:
 
 def measure(experiment: Experiment, report: Report) -> None:
     """The worker's job: the usual one, with an adapter that spins for a share of each turn."""
-    import adapterbench.worker.passes
-    from adapterbench.worker import arms
+    import adapterbench.engines.transformers.passes
+    from adapterbench.engines.transformers import arms
     from adapterbench.worker.timing.turns import StepCallbacks
 
     share = float(os.environ[_SHARE])
@@ -88,7 +89,7 @@ def measure(experiment: Experiment, report: Report) -> None:
         return lambda model, request, callbacks: run(model, request, Slowed(callbacks))
 
     with patch.object(arms, "_blaming", slowed_run):
-        adapterbench.worker.passes.measure(experiment, report)
+        adapterbench.engines.transformers.passes.measure(experiment, report)
 
 
 if __name__ == "__main__":

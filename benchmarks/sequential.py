@@ -13,9 +13,9 @@ import numpy as np
 import psutil
 from scipy.special import stdtrit
 
-from adapterbench.experiment import load_one
-from adapterbench.experiment.layers import parse_assignments
-from adapterbench.worker.passes.bench import Bench, set_up
+from adapterbench.engines.transformers.passes.bench import Bench, set_up
+from adapterbench.experiment.loading import load_one
+from adapterbench.settings.layers import parse_assignments
 from benchmarks.common import plain_generate
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from statistics import fmean, median, stdev
 from typing import Any
 
-from adapterbench.views.text import with_interval
+from adapterbench.stats.change import Change
+from adapterbench.views.text import change_text
 from benchmarks.common import (
     DEFAULT_EXPERIMENT,
     ROOT,
@@ -88,7 +89,7 @@ def together_and_alone(checkout: Path) -> None:
 
 
 def _text(figure: dict[str, Any]) -> str:
-    return with_interval(figure["overhead_pct"], figure["overhead_ci_pct"])
+    return change_text(Change(figure["overhead_pct"], figure["overhead_ci_pct"]))
 
 
 def export(ref: str, folder: Path) -> Path:

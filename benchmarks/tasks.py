@@ -7,15 +7,15 @@ from dataclasses import replace
 from typing import Any
 
 from adapterbench.analysis.figures import generation_info
-from adapterbench.experiment import load_one
+from adapterbench.engines.transformers.arms import Arm
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.engines.transformers.passes.timing import time_in_lockstep, time_once
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.layers import Layer
-from adapterbench.schema.messages import Measurements
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.events import Measurements
+from adapterbench.settings.layers import Layer
 from adapterbench.stats.samples import BASE
-from adapterbench.views.text import with_interval
-from adapterbench.worker.arms import Arm
-from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import time_in_lockstep, time_once
+from adapterbench.views.text import change_text
 from adapterbench.worker.timing.turns import Request, StepCallbacks
 from benchmarks.common import ROOT, print_table
 
@@ -63,13 +63,13 @@ def measure(name: str, budget: float) -> list[list[str]]:
         category: figures.phases[phase] for category, figures in arms[BASE].by_category.items()
     }
     planted = [100 * costs[c] * (base.steps or 0) / (base.time or 1) for c, base in bases.items()]
-    control = with_interval(arms["control"].overhead_pct, arms["control"].overhead_ci_pct)
+    control = change_text(arms["control"].overhead)
     return [
         [
             *((experiment.settings.task, control) if not index else ("", "")),
             part,
             f"{sum(planted) / len(planted):+.1f}%" if part == phase else "0",
-            with_interval(found.overhead_pct, found.overhead_ci_pct),
+            change_text(found.overhead),
         ]
         for index, (part, found) in enumerate(arms["planted"].phases.items())
     ]

@@ -10,7 +10,8 @@ from typing import Any
 
 from scipy.optimize import brentq
 
-from adapterbench.views.text import with_interval
+from adapterbench.stats.change import Change
+from adapterbench.views.text import change_text
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 from benchmarks.queue_server import queue_server
 
@@ -105,7 +106,7 @@ def planted(runs: int = 5) -> None:
         for seed in range(runs):
             result = against(url, request_rate=10, traffic_s=5, seed=seed)
             found = result["concurrency"][1]["time_to_first_token"]
-            print(with_interval(found["change_pct"], found["change_ci_pct"]), flush=True)
+            print(change_text(Change(found["change_pct"], found["change_ci_pct"])), flush=True)
 
 
 def client() -> None:
@@ -149,7 +150,9 @@ def control(runs: int = 10) -> None:
         found = measured(**SHORT, time_budget_s=6)[0]["enabling_lora"]
         controls.append(found["control"])
         parts = (found["control"], found["enabling"])
-        cells = (with_interval(part["overhead_pct"], part["overhead_ci_pct"]) for part in parts)
+        cells = (
+            change_text(Change(part["overhead_pct"], part["overhead_ci_pct"])) for part in parts
+        )
         print(f"| {' | '.join(cells)} |", flush=True)
     held = sum(low <= 0 <= high for low, high in (each["overhead_ci_pct"] for each in controls))
     scatter = stdev(each["overhead_pct"] for each in controls)

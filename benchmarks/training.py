@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch.profiler import profile
 
-from adapterbench.views.text import with_interval
+from adapterbench.stats.change import Change
+from adapterbench.views.text import change_text
 from adapterbench.worker.process import settle_allocator
 from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
 from benchmarks.small_model import LORA
@@ -101,10 +102,11 @@ def main() -> None:
     )
     print(
         "The adapter:",
-        with_interval(arms["adapter"]["change_pct"], arms["adapter"]["change_ci_pct"]),
+        change_text(Change(arms["adapter"]["change_pct"], arms["adapter"]["change_ci_pct"])),
     )
     print(
-        "Control:", with_interval(arms["control"]["change_pct"], arms["control"]["change_ci_pct"])
+        "Control:",
+        change_text(Change(arms["control"]["change_pct"], arms["control"]["change_ci_pct"])),
     )
 
 

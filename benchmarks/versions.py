@@ -12,7 +12,8 @@ from pathlib import Path
 from statistics import harmonic_mean
 from typing import Any
 
-from adapterbench.views.text import with_interval
+from adapterbench.stats.change import Change
+from adapterbench.views.text import change_text
 from benchmarks.common import DEFAULT_EXPERIMENT, ROOT, print_table
 from benchmarks.planted_peft import LORA_LAYER, commit_each, copy_peft, scaling_the_update, spinning
 from benchmarks.small_model import DORA, LORA, PREFIX, save_small_model, write_experiment
@@ -38,7 +39,7 @@ def command(*arguments: object, cwd: Path = ROOT, seed: int = 42) -> Any:
 
 
 def change_of(found: Any) -> str:
-    return with_interval(found["change_pct"], found["change_ci_pct"])
+    return change_text(Change(found["change_pct"], found["change_ci_pct"]))
 
 
 def same(scratch: Path, runs: int) -> Rows:

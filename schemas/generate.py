@@ -5,9 +5,9 @@ import re
 from pathlib import Path
 from typing import Any
 
-from adapterbench.experiment.layers import packaged_defaults
-from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.schema.result import Result
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.settings.layers import packaged_defaults
 
 HERE = Path(__file__).parent
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

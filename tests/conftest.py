@@ -20,9 +20,9 @@ from recordings import Recordings
 from support import QUICK, ROOT, git, job_of, planned, result_from, without_ram
 
 from adapterbench.cli import main
+from adapterbench.engines.transformers.hub_kernels import refuse_hub_kernels_in_bitsandbytes
 from adapterbench.runner import supervisor
 from adapterbench.storage import provenance
-from adapterbench.worker.hub_kernels import refuse_hub_kernels_in_bitsandbytes
 from adapterbench.worker.main import failure_of
 from adapterbench.worker.timing.evidence import WITHOUT
 from benchmarks.small_model import LORA, save_small_model, write_experiment
@@ -37,7 +37,7 @@ os.environ[WITHOUT] = "1"
 # Importing the libraries and copying models make millions of objects, and little garbage.
 gc.set_threshold(200_000)
 
-STARTERS_OF_WORKERS = ("check", "runner", "runner.cache", "studies.ship.conduct")
+STARTERS_OF_WORKERS = ("commands.check.checker", "runner", "runner.suite", "commands.ship.conduct")
 REPLAYED_JOBS = (":measure", ":ship", ":explain", ":serving")
 
 
@@ -76,9 +76,11 @@ def without_care_for_precision(request, monkeypatch):
     monkeypatch.setattr("adapterbench.worker.timing.loop.settle_allocator", lambda: None)
     # Before each reading of RAM, it would hand back memory that the next step takes again.
     if not request.node.get_closest_marker("weighs_ram"):
-        monkeypatch.setattr("adapterbench.worker.passes.highwater.release_freed_ram", lambda: None)
+        monkeypatch.setattr(
+            "adapterbench.engines.transformers.passes.highwater.release_freed_ram", lambda: None
+        )
     # Every generation of a tiny model is brief, and would run twice.
-    monkeypatch.setattr("adapterbench.worker.passes.rehearsals.BRIEF_S", 0)
+    monkeypatch.setattr("adapterbench.engines.transformers.passes.untimed.BRIEF_S", 0)
     # As a worker does. Each collection would otherwise walk the million objects of the libraries.
     gc.collect()
     gc.freeze()
@@ -291,7 +293,7 @@ def stopped_clock(monkeypatch):
 @pytest.fixture
 def step_costs(monkeypatch):
     """Injects a clock on which a step takes a second and `extra(arm)` more, asked once a run."""
-    from adapterbench.worker.passes import bench
+    from adapterbench.engines.transformers.passes import bench
     from adapterbench.worker.timing.in_process import InProcess
 
     now, build = [0.0], bench._build_arms
@@ -318,7 +320,7 @@ def step_costs(monkeypatch):
 @pytest.fixture
 def finely_sliced(monkeypatch):
     """Every part of a tiny model outgrows the cache, as in a large one."""
-    from adapterbench.worker.workloads import slices
+    from adapterbench.engines.transformers.tasks import steps
 
-    monkeypatch.setattr(slices, "_ASSUMED_CACHE", 1)
-    monkeypatch.setattr(slices, "cpu_cache_bytes", lambda: 2_000)
+    monkeypatch.setattr(steps, "_ASSUMED_CACHE", 1)
+    monkeypatch.setattr(steps, "cpu_cache_bytes", lambda: 2_000)

@@ -11,8 +11,7 @@ import numpy as np
 import psutil
 from support import git, synthetic
 
-from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import (
+from adapterbench.schema.events import (
     MemorySuspect,
     Note,
     Progress,
@@ -21,7 +20,8 @@ from adapterbench.schema.messages import (
     Timed,
     ValidationResult,
 )
-from adapterbench.schema.run import Hardware
+from adapterbench.schema.generation import Prompt
+from adapterbench.schema.sections import Hardware
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.process import is_worker
 
@@ -111,8 +111,8 @@ def tell_the_environment(experiment, report):
 
 def measure_with_a_hoarding_adapter(experiment, report):
     """Attaching it leaves 200 MiB behind, in no tensor."""
-    from adapterbench.worker import arms
-    from adapterbench.worker.passes import measure
+    from adapterbench.engines.transformers import arms
+    from adapterbench.engines.transformers.passes import measure
 
     attach = arms.attach_adapter
     arms.attach_adapter = lambda *args: HOARD.append(b"x" * 200 * 2**20) or attach(*args)

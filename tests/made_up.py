@@ -6,12 +6,13 @@ from functools import cache
 import numpy as np
 from support import ROOT, synthetic
 
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.result import BenchmarkResult
 from adapterbench.runner.assemble import assemble
+from adapterbench.schema.events import AdapterBuilt, Failure, Measurements, Peak, Timed
 from adapterbench.schema.generation import AdapterInfo, MemoryLog, Prompt
-from adapterbench.schema.messages import AdapterBuilt, Failure, Measurements, Peak, Timed
-from adapterbench.schema.run import Git, Hardware
+from adapterbench.schema.result import Git
+from adapterbench.schema.sections import Hardware
 from adapterbench.storage.provenance import Provenance
 
 _template = cache(lambda: load_one(ROOT / "experiments/lora/llama-r8"))

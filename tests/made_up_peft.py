@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.schema.messages import Stopped, Timed
+from adapterbench.commands.versions.events import Order, OutputsCompared, SideWeighed, Unimportable
+from adapterbench.commands.versions.timing import stopping_rule
+from adapterbench.schema.events import Stopped, Timed
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import Generation
-from adapterbench.studies.versions.events import OutputsCompared, SideWeighed, Unimportable
-from adapterbench.studies.versions.stopping import stopping_rule
 from adapterbench.worker.timing.plan import Plan
 
 STEP_S, STEPS = 0.1, 10
@@ -25,7 +25,7 @@ def stub(checkout, code=""):
 
 class Worker:
     def __init__(self, monkeypatch):
-        monkeypatch.setattr("adapterbench.studies.versions.pairing.run_worker", self)
+        monkeypatch.setattr("adapterbench.commands.versions.pairing.run_worker", self)
         self.rng, self.noise = np.random.default_rng(0), {}
         self.calls, self.interrupt_at = [], None
 
@@ -33,7 +33,7 @@ class Worker:
         if len(self.calls) == self.interrupt_at:
             raise KeyboardInterrupt
         self.calls.append(experiment)
-        order, sides = experiment.options["order"], {}
+        order, sides = experiment.options_as(Order), {}
         for arm in experiment.arms:
             try:
                 sides[arm.name] = runpy.run_path(str(Path(arm.peft, "peft/__init__.py")))

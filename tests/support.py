@@ -5,13 +5,14 @@ from pathlib import Path
 
 import numpy as np
 
-from adapterbench.experiment import load_one
+from adapterbench.commands import study_named, view_of
+from adapterbench.experiment.engine import engine_of
+from adapterbench.experiment.loading import load_one
 from adapterbench.result import BenchmarkResult
 from adapterbench.runner.assemble import assemble
-from adapterbench.schema.messages import Measurements, Note
+from adapterbench.schema.events import Measurements, Note
 from adapterbench.stats.samples import Generation
 from adapterbench.storage.provenance import Provenance
-from adapterbench.studies import study_named, view_of
 from adapterbench.views.summary import summary_text
 from benchmarks.planted_peft import git as git
 
@@ -61,7 +62,7 @@ def planned(folder, command="run"):
 
 def job_of(experiment):
     study = study_named(experiment.command)
-    return study.job(experiment) if study else experiment.engine.job
+    return study.job(experiment) if study else engine_of(experiment).job
 
 
 def events_of(experiment):
@@ -107,7 +108,7 @@ def tick_in():
 
 
 def logits_by_arm(folder):
-    from adapterbench.worker.passes.bench import set_up
+    from adapterbench.engines.transformers.passes.bench import set_up
 
     with set_up(load_one(folder), ignore) as bench:
         return logits_on(bench)

@@ -6,7 +6,7 @@ import torch
 
 import adapterbench
 import utils
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from utils import BenchmarkConfig, BenchmarkStatus
 
 

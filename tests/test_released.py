@@ -8,12 +8,12 @@ from support import ROOT, holds, screen_of
 
 import adapterbench
 import utils
-from adapterbench.comparison.figures import estimate_of
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
-from adapterbench.experiment.jsonfile import read_object
-from adapterbench.experiment.layers import merge
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import find_experiments
+from adapterbench.jsonfile import read_object
+from adapterbench.schema.generation import ArmResult
+from adapterbench.settings.layers import merge
 
 RESULT = {
     "path",
@@ -50,12 +50,14 @@ def test_every_released_result_and_experiment_opens_whole(
         assert result.meta_info.package_info["adapterbench-method"] == method
         for arm, figure in result.headline.items():
             if figure.overhead_ci_pct is None:
-                assert estimate_of(result, arm) is None, file
+                assert result.generation_info.arms.get(arm, ArmResult()).estimate is None, file
                 continue
             # The first two releases widened one side for stalls.
             low, high = figure.overhead_ci_pct
             half = min(figure.overhead_pct - low, high - figure.overhead_pct)
-            assert estimate_of(result, arm).half_width() == pytest.approx(half, abs=0.1)
+            assert result.generation_info.arms.get(
+                arm, ArmResult()
+            ).estimate.half_width() == pytest.approx(half, abs=0.1)
     for folder in folders:
         experiment = load_one(folder)
         assert holds(experiment.adapter.config, read_object(folder / "adapter_config.json"))

@@ -5,12 +5,13 @@ No worker then loads a model, so `check` finds no fault either.
 
 import sys
 
-from adapterbench import check, runner
+from adapterbench import runner
 from adapterbench.cli import main
+from adapterbench.commands.check import checker
 
 if __name__ == "__main__":
     job, *arguments = sys.argv[1:]
     supervise = runner.supervise
     runner.supervise = lambda _, *rest: supervise(f"jobs:{job}", *rest)
-    check.supervise = lambda _, *rest: supervise("jobs:find_no_fault", *rest)
+    checker.supervise = lambda _, *rest: supervise("jobs:find_no_fault", *rest)
     main(arguments)

@@ -5,14 +5,14 @@ from statistics import fmean
 
 import numpy as np
 
-from adapterbench.analysis.answers import add_quality
-from adapterbench.analysis.ram import least_resolution
-from adapterbench.analysis.raw import samples_of, significant
+from adapterbench.analysis.memory import least_resolution
+from adapterbench.analysis.raw import samples_of
 from adapterbench.analysis.stages import stages_of
-from adapterbench.experiment import Experiment
+from adapterbench.answers.scores import add_quality
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
+from adapterbench.schema.events import ArmFact, EnergyMeasured, Measurements, MemoryRead, Peak, Work
 from adapterbench.schema.generation import (
     ArmFigures,
     ArmResult,
@@ -25,20 +25,12 @@ from adapterbench.schema.generation import (
     Phase,
     Sampling,
 )
-from adapterbench.schema.messages import (
-    ArmFact,
-    EnergyMeasured,
-    Measurements,
-    MemoryRead,
-    Peak,
-    Work,
-)
-from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, IntervalParts, Overhead
-from adapterbench.stats.compare import PairedTimes, compare
+from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, Overhead
+from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.stats.disturbance import is_too_disturbed, undisturbed_share
-from adapterbench.stats.estimate import Estimate, mean_of
+from adapterbench.stats.estimate import mean_of, significant
+from adapterbench.stats.overhead import PairedTimes, paired_times
 from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category, with_arms
-from adapterbench.stats.verdicts import judge
 
 TimedCategory = tuple[PairedTimes, list[Generation]]
 
@@ -90,7 +82,7 @@ def _arm(
     spec: ArmSpec, groups: dict[str, list[Generation]], measured: Measurements, batch: int
 ) -> ArmResult:
     name = spec.name
-    facts = {"skipped": spec.skipped, "variant_of": spec.variant_of}
+    facts = {"skipped": spec.skipped, "variant_of": spec.form_of}
     for fact in measured.of_kind(ArmFact, name):
         facts |= {key: value for key, value in vars(fact).items() if key != "arm"}
     arm = ArmResult.model_validate(facts)
@@ -99,7 +91,7 @@ def _arm(
     peaks = measured.of_kind(Peak, name)
     # A run that was cut short may not have made up for what was disturbed.
     is_sound = not is_too_disturbed(measured.generations, name, BASE)
-    comparisons = compare(measured.generations, name) if is_sound else {}
+    comparisons = paired_times(measured.generations, name) if is_sound else {}
     timed = {key: (paired, with_arms(groups[key], name)) for key, paired in comparisons.items()}
     arm.generations = sum(len(group) for _, group in timed.values()) or None
     by_category = {
@@ -139,9 +131,11 @@ def _figures(
         having = [(paired, group) for paired, group in timed if name in paired.times]
         phase = None
         if arm != BASE:
-            phase = with_parts(mean_of([paired.phases[name] for paired, _ in having]))
+            phase = EstimatedOverhead.from_estimate(
+                mean_of([paired.phases[name] for paired, _ in having])
+            )
         if name in (PREFILL, DECODE):
-            setattr(figures, name, phase.overhead() if phase else None)
+            setattr(figures, name, Overhead.of(phase.overhead) if phase else None)
         counts = {len(group[0].times[name][arm]) for _, group in having}
         figures.phases[name] = Phase(
             **dict(phase or {}),
@@ -151,7 +145,7 @@ def _figures(
     if PREFILL in figures.phases:
         _add_token_figures(figures, arm, timed, batch)
     if arm != BASE:
-        total = with_parts(mean_of([paired.total for paired, _ in timed]))
+        total = EstimatedOverhead.from_estimate(mean_of([paired.total for paired, _ in timed]))
         figures = figures.model_copy(update=dict(total))
     return figures
 
@@ -183,18 +177,6 @@ def _add_token_figures(
         tokens = [sum(s) for _, group in decoding for g in group for s in g.times[DECODE][arm]]
         p50, p90, p99 = map(significant, np.percentile(tokens, [50, 90, 99]))
         figures.time_per_output_token_percentiles = Percentiles(p50=p50, p90=p90, p99=p99)
-
-
-def overhead(estimate: Estimate) -> Overhead:
-    found = judge(estimate)
-    return Overhead(
-        overhead_pct=found.change, overhead_ci_pct=found.interval, verdict=found.verdict
-    )
-
-
-def with_parts(estimate: Estimate) -> EstimatedOverhead:
-    """Returns the overhead together with the parts that its interval is made of."""
-    return EstimatedOverhead(**dict(overhead(estimate)), interval_parts=IntervalParts.of(estimate))
 
 
 def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Metrics:

@@ -11,10 +11,10 @@ from itertools import pairwise
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
-from adapterbench.analysis.concurrency import Blocks, blocks_by_rate, strains, with_interval
-from adapterbench.experiment.settings import LatencyTarget
+from adapterbench.analysis.load import Blocks, blocks_by_rate, strains, with_interval
 from adapterbench.schema.concurrency import HighestRate
-from adapterbench.schema.messages import Measurements, RateEnded
+from adapterbench.schema.events import Measurements, RateEnded
+from adapterbench.settings.config import LatencyTarget
 
 Point = tuple[float, float]
 """A rate and its headroom."""

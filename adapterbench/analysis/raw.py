@@ -2,14 +2,10 @@
 
 from statistics import fmean
 
+from adapterbench.schema.events import Measurements
 from adapterbench.schema.generation import RunTimes, Sample
-from adapterbench.schema.messages import Measurements
+from adapterbench.stats.estimate import significant
 from adapterbench.stats.samples import BASE, Generation
-
-
-def significant(value: float) -> float:
-    """Rounds to six significant digits."""
-    return float(f"{value:.6g}")
 
 
 def samples_of(measured: Measurements, subject: str | None) -> dict[str, list[Sample]]:

@@ -2,9 +2,9 @@
 
 from statistics import fmean
 
-from adapterbench.analysis.raw import significant
+from adapterbench.schema.events import EnergyMeasured, Measurements, Peak, Staged
 from adapterbench.schema.generation import ArmResult, Stage
-from adapterbench.schema.messages import EnergyMeasured, Measurements, Peak, Staged
+from adapterbench.stats.estimate import significant
 
 BEFORE_THE_RUNS = ("load_dataset", "preprocess_dataset", "load_model")
 

@@ -3,19 +3,17 @@
 import math
 from collections.abc import Sequence
 from statistics import stdev
-from typing import Any
 
 from scipy.special import stdtrit
 
-from adapterbench.analysis.raw import significant
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import Measurements, OutOfMemory, Skipped, TrainingWeighed
-from adapterbench.schema.training import Training, TrainingArm, TrainingPhase
-from adapterbench.stats.compare import compare
-from adapterbench.stats.estimate import Estimate, Interval
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.commands import Training, TrainingArm, TrainingPhase
+from adapterbench.schema.events import Measurements, OutOfMemory, Skipped, TrainingWeighed
+from adapterbench.stats.change import Interval
+from adapterbench.stats.estimate import significant
+from adapterbench.stats.overhead import paired_times
 from adapterbench.stats.samples import Generation
-from adapterbench.stats.verdicts import judge
 
 
 def training_figures(experiment: Experiment, measured: Measurements) -> Training:
@@ -51,29 +49,19 @@ def _untimed(spec: ArmSpec, measured: Measurements) -> TrainingArm:
 
 
 def _add_times(arm: TrainingArm, steps: Sequence[Generation], name: str, reference: str) -> None:
-    [paired] = compare(steps, name, reference).values()
-
-    def change(estimate: Estimate) -> dict[str, Any]:
-        if name == reference:
-            return {}
-        found = judge(estimate)
-        return {
-            "change_pct": found.change,
-            "change_ci_pct": found.interval,
-            "verdict": found.verdict,
-        }
+    [paired] = paired_times(steps, name, reference).values()
 
     for phase, time in paired.times.items():
         raw = [round(sum(map(sum, step.times[phase][name])), 7) for step in steps]
         arm.step_times[phase] = raw
         arm.phases[phase] = TrainingPhase(
-            time=significant(time),
-            time_ci=_interval_around(time, raw),
-            **change(paired.phases[phase]),
+            time=significant(time), time_ci=_interval_around(time, raw)
         )
-    for key, value in change(paired.total).items():
-        setattr(arm, key, value)
-    arm.against = reference if name != reference else None
+    if name != reference:
+        arm.against = reference
+        arm.set_change(paired.total.as_change())
+        for phase, estimate in paired.phases.items():
+            arm.phases[phase].set_change(estimate.as_change())
     arm.step_time = significant(paired.total_time)
     arm.step_time_ci = _interval_around(paired.total_time, [step.total(name) for step in steps])
 

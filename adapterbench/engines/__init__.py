@@ -1,1 +1,1 @@
-"""An engine runs the arms. Each is one folder here, and one line in `experiment/engines.py`."""
+"""An engine runs the models. Each is a folder here, and `servers/` is what two of them share."""

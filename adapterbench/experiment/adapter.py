@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from adapterbench.errors import InputError, raise_all, show, suggest
-from adapterbench.experiment.jsonfile import label, read_object, whole
-from adapterbench.experiment.layers import Layer, merge
 from adapterbench.experiment.methods import FURTHER_METHODS, Quirks, known_methods, quirks_of
 from adapterbench.experiment.paths import require_files_inside, require_inside
 from adapterbench.experiment.suite import ADAPTER_FILE
@@ -19,6 +17,9 @@ from adapterbench.experiment.weight_files import (
     diffusion_loras,
     weight_files,
 )
+from adapterbench.files import label
+from adapterbench.jsonfile import read_object, whole
+from adapterbench.settings.layers import Layer, merge
 
 NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 TOKENIZER_CONFIG = "tokenizer_config.json"

@@ -4,9 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.engines import engine_named
-from adapterbench.experiment.forms import Transform, form_named
-from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.settings.forms import Transform, form_named
 
 ADAPTER = "adapter"
 FULL = "full"
@@ -26,7 +25,7 @@ class ArmSpec:
     compiled: bool = False
     peft: str | None = None
     """The folder that holds the copy of PEFT that builds and runs it, if not the installed one."""
-    variant_of: str | None = None
+    form_of: str | None = None
     """The arm that this is another form of, and whose output it should keep."""
     optional: bool = False
     """If it cannot be built or run, it is skipped and the other arms go on."""
@@ -42,15 +41,18 @@ class ArmSpec:
         """The arm's name within its own experiment, without the member's prefix."""
         return self.name.removeprefix(f"{self.member}/") if self.member else self.name
 
-    def variant(self, name: str, **changes: Any) -> Self:
-        return replace(self, name=name, variant_of=self.name, **changes)
+    def in_form(self, name: str, **changes: Any) -> Self:
+        """Returns an arm that is this one in another form, such as merged."""
+        return replace(self, name=name, form_of=self.name, **changes)
 
 
 def needs_an_adapter(name: str) -> bool:
     return name in NEED_AN_ADAPTER or form_named(name) is not None
 
 
-def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) -> ArmSpec:
+def preset(
+    name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None, why_no_forms: str | None
+) -> ArmSpec:
     """Returns the arm that a name in the setting `arms` stands for."""
     plain = ArmSpec(
         name,
@@ -64,8 +66,7 @@ def preset(name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None) ->
     adapted = replace(plain, name=ADAPTER, adapter=adapter, skipped=skipped)
     if name == ADAPTER:
         return adapted
-    if engine_named(settings.engine).served:
-        skipped = "it would need a second server, and each process has a speed of its own"
+    skipped = why_no_forms or skipped
     if form := form_named(name):
-        return adapted.variant(name, **form._asdict(), optional=True, skipped=skipped)
-    return adapted.variant(name, transform="merged", skipped=skipped)
+        return adapted.in_form(name, **form._asdict(), optional=True, skipped=skipped)
+    return adapted.in_form(name, transform="merged", skipped=skipped)

@@ -4,9 +4,9 @@ from pathlib import Path
 
 from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import TOKENIZER_CONFIG
-from adapterbench.experiment.hub import HUB_ID, explain_refusal
 from adapterbench.experiment.suite import ADAPTER_FILE
 from adapterbench.experiment.weight_files import DIFFUSERS_FILES, SAFETENSORS, WEIGHT_FILES
+from adapterbench.hub import HUB_ID, explain_refusal
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "chat_template.jinja")
 

@@ -3,20 +3,20 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+from adapterbench.data.attachments import Attachment
+from adapterbench.data.prompts import Example, PromptSet
 from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.arms import ADAPTER, ArmSpec, preset
-from adapterbench.experiment.attachments import Attachment
-from adapterbench.experiment.engines import Engine, engine_named
-from adapterbench.experiment.layers import Layer, origin
-from adapterbench.experiment.prompts import Example, PromptSet
-from adapterbench.experiment.servers import ServerOptions
-from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.schema.run import Git
+from adapterbench.schema.result import Git
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.settings.layers import Layer, origin
+from adapterbench.settings.servers import ServerOptions
 from adapterbench.stats.samples import BASE
 
+_Options = TypeVar("_Options")
 _ARMS_OF_A_RUN = 3
 _LONG_BUDGET_S = 95.0
 
@@ -48,11 +48,13 @@ class Experiment:
     command: str = "run"
     study_arms: Sequence[ArmSpec] = ()
     """A study's arms, which replace those that the settings name."""
-    options: Mapping[str, Any] = field(default_factory=dict)
-    """What a study's analysis needs of its command line."""
+    options: object = None
+    """What a study's command line gave, in a class of that study. Read it with `options_as`."""
     checkpoint: Any = field(default=None, compare=False)
     """Stands in for the base's files, where the model is in memory."""
     gguf_model: Path | None = None
+    why_no_forms: str | None = None
+    """Why the engine cannot run the adapter in another form, such as merged, if it cannot."""
     server: ServerOptions = field(default_factory=ServerOptions)
     trains: bool = False
     """Whether the arms take training steps. One with no adapter then trains all its weights."""
@@ -61,10 +63,6 @@ class Experiment:
     def arms(self) -> Sequence[ArmSpec]:
         """The models under comparison. The base comes first."""
         return self.study_arms or [self.preset(name) for name in (BASE, *self.settings.arms)]
-
-    @property
-    def engine(self) -> Engine:
-        return engine_named(self.settings.engine)
 
     @property
     def members(self) -> list[str]:
@@ -95,8 +93,12 @@ class Experiment:
     def input_count(self) -> int:
         return sum(map(len, [*self.prompts.values(), *self.attachments.values()]))
 
+    def options_as(self, kind: type[_Options]) -> _Options:
+        assert isinstance(self.options, kind), f"{self.command} has no {kind.__name__}"
+        return self.options
+
     def preset(self, name: str) -> ArmSpec:
-        return preset(name, self.settings, self.adapter)
+        return preset(name, self.settings, self.adapter, self.why_no_forms)
 
     def changed(self, **settings: Any) -> "Experiment":
         """Returns a copy with other settings. They are not validated, and count as no override."""

@@ -5,6 +5,7 @@ A folder may hold settings for several commands, so only the command line's are 
 
 from collections.abc import Iterator, Sequence
 
+from adapterbench.experiment.engine import engine_of
 from adapterbench.experiment.experiment import Experiment
 
 ENERGY = ("energy_rounds", "energy_block_s")
@@ -39,7 +40,9 @@ def idle_on_the_command_line(
         if key in by_the_command:
             yield f"{layer.source}: {key}: has no effect on {command}."
         elif (
-            key in _NEEDS and key not in experiment.engine.idle and _is_off(experiment, _NEEDS[key])
+            key in _NEEDS
+            and key not in engine_of(experiment).idle
+            and _is_off(experiment, _NEEDS[key])
         ):
             yield f"{layer.source}: {key}: has no effect without {_NEEDS[key]}."
 

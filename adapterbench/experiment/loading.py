@@ -11,24 +11,15 @@ from pathlib import Path
 
 import psutil
 
+from adapterbench.data.prompts import LENGTH_CATEGORIES, Example, PromptSet, length_category
 from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter, unread_weights
 from adapterbench.experiment.arms import needs_an_adapter
-from adapterbench.experiment.checkpoints import implied_task, trained_base
-from adapterbench.experiment.engine_checks import check_engine
+from adapterbench.experiment.engine import check_engine, engine_named
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.experiment.jsonfile import label, read_object
-from adapterbench.experiment.layers import (
-    DEFAULTS_FILE,
-    Layer,
-    origin,
-    packaged_defaults,
-    split_overrides,
-)
+from adapterbench.experiment.implied import trained_base
 from adapterbench.experiment.method_comparison import training_layers
 from adapterbench.experiment.paths import require_inside, require_results_inside
-from adapterbench.experiment.prompts import LENGTH_CATEGORIES, Example, PromptSet, length_category
-from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.sources import Sources
 from adapterbench.experiment.suite import (
     ADAPTER_FILE,
@@ -39,7 +30,16 @@ from adapterbench.experiment.suite import (
     find_experiments,
     suite_root,
 )
-from adapterbench.files import MIB
+from adapterbench.files import MIB, label
+from adapterbench.jsonfile import read_object
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.settings.layers import (
+    DEFAULTS_FILE,
+    Layer,
+    origin,
+    packaged_defaults,
+    split_overrides,
+)
 
 
 def load_experiment(
@@ -88,7 +88,8 @@ def inspect_folder(
     if not problems or holds_adapter(folder):
         with noting(problems):
             adapter, warnings = _choose_adapter(folder, sources, to_adapter)
-    for imply in (trained_base, implied_task):
+    engine = engine_named(sources.settings.engine)
+    for imply in (trained_base, engine.implied_task):
         with noting(problems):
             implied, notes = imply(adapter, local, sources)
             suite = [*suite, *implied]
@@ -99,18 +100,14 @@ def inspect_folder(
     experiment = _assemble(experiment_name(folder), sources, problems)
     if unreadable or not experiment:
         return None, problems
-    with noting(problems):
-        experiment = replace(experiment, gguf_model=sources.gguf_file("gguf_model"))
     experiment = replace(experiment, adapter=adapter, folder=folder)
+    with noting(problems):
+        experiment = engine.prepare(experiment, sources)
     if adapter:
         with noting(problems):
             warnings += unread_weights(adapter, experiment.model, experiment.gguf_model)
     with noting(problems):
         warnings += check_engine(experiment)
-    in_whole_turns = experiment.engine.served or experiment.settings.pairing == "run"
-    # With request rates, the time is spent on those instead.
-    if in_whole_turns and not experiment.settings.request_rate:
-        experiment = experiment.with_long_budget()
     experiment = replace(experiment, warnings=[*warnings, *experiment.warnings])
     return replace(experiment, trust_remote_code=trust_remote_code), problems
 
@@ -226,27 +223,11 @@ def _choose_adapter(
     folder: Path, sources: Sources, overrides: Sequence[Layer]
 ) -> tuple[AdapterSpec | None, list[str]]:
     """Returns the experiment's adapter, if any, and a warning for each source that it replaces."""
-    file = folder / ADAPTER_FILE
-    has_file = os.path.lexists(file)
-    if sources.engine.remote:
-        settings = sources.settings
-        needs_tokenizer = settings.prompt_tokens or settings.chat_template or settings.dataset
-        if needs_tokenizer and has_file:
-            own = read_adapter(folder, [sources.root, folder])
-            if own.weights:
-                # A checkpoint says whose tokenizer must shape the prompts.
-                return own, []
-        return AdapterSpec(source="--adapter-name", config={"peft_type": "LORA"}, weights=None), []
-    replaced: list[str] = []
-    if gguf := sources.gguf_file("gguf_adapter"):
-        if has_file:
-            replaced.append(f"gguf_adapter replaces {label(file)}.")
-        if sources.settings.adapter_id:
-            replaced.append("gguf_adapter replaces adapter_id.")
-        return AdapterSpec(source=label(gguf), config={"peft_type": "LORA"}, weights=gguf), replaced
+    if chosen := engine_named(sources.settings.engine).choose_adapter(folder, sources):
+        return chosen
     if adapter_id := sources.settings.adapter_id:
-        if has_file:
-            replaced.append(f"adapter_id replaces {label(file)}.")
+        file = folder / ADAPTER_FILE
+        replaced = [f"adapter_id replaces {label(file)}."] if os.path.lexists(file) else []
         return sources.adapter(adapter_id, overrides), replaced
     if holds_adapter(folder):
         return read_adapter(folder, [sources.root, folder], overrides), []

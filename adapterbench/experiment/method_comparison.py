@@ -7,11 +7,12 @@ from pathlib import Path
 
 from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import NOT_OF_THE_ADAPTER
-from adapterbench.experiment.jsonfile import label, read_object
-from adapterbench.experiment.layers import Layer, merge_layers
 from adapterbench.experiment.paths import TRAINING_DEFAULTS, is_method_comparison, require_inside
 from adapterbench.experiment.suite import ADAPTER_FILE, PARAMS_FILE, suite_root
 from adapterbench.experiment.weight_files import weight_files
+from adapterbench.files import label
+from adapterbench.jsonfile import read_object
+from adapterbench.settings.layers import Layer, merge_layers
 
 TRAINING_FILE = "training_params.json"
 _SHARED_KEYS = ("model_id", "dtype", "attn_implementation", "autocast_adapter_dtype")

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.jsonfile import label
+from adapterbench.files import label
 
 TRACKED = "results"
 TEMPORARY = "temporary_results"

@@ -3,32 +3,24 @@
 import json
 import os
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from adapterbench.data.attachments import MAX_FILES, MEDIA, Attachment
+from adapterbench.data.dataset import sample_prompts
+from adapterbench.data.prompts import Inputs, PromptSet, default_prompts, read_prompts
+from adapterbench.data.rows import FORMATS
 from adapterbench.errors import InputError, noting, raise_all, show
 from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter
-from adapterbench.experiment.attachments import MAX_FILES, MEDIA, Attachment
-from adapterbench.experiment.dataset import sample_prompts
 from adapterbench.experiment.download import download_adapter
-from adapterbench.experiment.engines import Engine, engine_named
-from adapterbench.experiment.hub import (
-    HUB_ID,
-    INDEX_FILES,
-    PIPELINE_FILE,
-    explain_refusal,
-    index_file,
-)
-from adapterbench.experiment.jsonfile import read_lines, read_object
-from adapterbench.experiment.layers import Layer, origin
 from adapterbench.experiment.paths import is_inside, require_files_inside, require_inside
-from adapterbench.experiment.prompts import Inputs, PromptSet, default_prompts, read_prompts
-from adapterbench.experiment.rows import FORMATS
-from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import ADAPTER_FILE, absolute
 from adapterbench.experiment.weight_files import WEIGHT_FILES
+from adapterbench.hub import HUB_ID, INDEX_FILES, PIPELINE_FILE, explain_refusal, index_file
+from adapterbench.jsonfile import read_lines, read_object
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.settings.layers import Layer, origin
 
 # These limits on the general text leave more than the tokens that are scored.
 _MAX_GENERAL_LINES = 20_000
@@ -36,7 +28,7 @@ _MAX_GENERAL_CHARACTERS = 200_000
 
 
 @dataclass(frozen=True)
-class _NamedPath:
+class NamedPath:
     """A setting's value, taken as a path."""
 
     path: Path
@@ -66,10 +58,6 @@ class Sources:
     loaded: bool = False
     """Whether the model is in memory, so that `model_id` is only its name."""
     given_prompts: PromptSet | None = None
-
-    @property
-    def engine(self) -> Engine:
-        return engine_named(self.settings.engine)
 
     def model(self) -> str:
         """Returns the base model's hub id, or the absolute path of its folder."""
@@ -157,17 +145,12 @@ class Sources:
         source = adapter_id if folder.is_file() else f"{adapter_id}/{ADAPTER_FILE}"
         return replace(spec, source=source, weights=weights, revision=commit, unread=())
 
-    def gguf_file(self, key: str) -> Path | None:
-        name = getattr(self.settings, key)
-        if name is None or not self.engine.reads_gguf:
-            return None
-        named = self._locate(key, name)
+    def existing_file(self, key: str) -> NamedPath:
+        """Returns the file that a setting names, or raises if there is none."""
+        named = self._locate(key, getattr(self.settings, key))
         if not os.path.isfile(named.confined()):
             raise _no_such_file(named)
-        with suppress(OSError), named.path.open("rb") as file:
-            if file.read(4) == b"GGUF" and named.path.suffix == ".gguf":
-                return named.path
-        raise InputError(f"{named.place} is no .gguf file that can be read. Download it again.")
+        return named
 
     def prompts(self) -> Inputs:
         if self.given_prompts:
@@ -189,9 +172,7 @@ class Sources:
     def general_text(self) -> str | None:
         if self.settings.general_text is None:
             return None
-        named = self._locate("general_text", self.settings.general_text)
-        if not os.path.isfile(named.confined()):
-            raise _no_such_file(named)
+        named = self.existing_file("general_text")
         if named.path.suffix.lower() not in (".txt", ".md"):
             raise InputError(f"{named.place} is not a .txt or .md file. Give plain text.")
         lines = islice(filter(None, map(str.strip, read_lines(named.path))), _MAX_GENERAL_LINES)
@@ -216,7 +197,7 @@ class Sources:
             raise InputError(f"{named.place} is not a {', '.join(FORMATS)} file. Convert it.")
         return sample_prompts(self.settings, named.path, named.place)
 
-    def _locate(self, key: str, value: str) -> _NamedPath:
+    def _locate(self, key: str, value: str) -> NamedPath:
         """Resolves a setting's value as a path.
 
         A relative path starts at the file that gives it, or else at the suite root.
@@ -225,7 +206,7 @@ class Sources:
         text = os.path.expanduser(value.replace("\\", "/"))
         starts = [layer.folder, self.home, self.root] if layer.folder else [Path.cwd(), self.root]
         places = [absolute(start / text) for start in starts if start]
-        return _NamedPath(
+        return NamedPath(
             path=next((place for place in places if os.path.exists(place)), places[0]),
             place=f"{layer.source}: {key}: {show(value, 200)}",
             roots=[self.root, layer.folder] if layer.folder else [],
@@ -239,7 +220,7 @@ def base_setting(settings: BenchmarkConfig) -> tuple[str, str]:
     return "model_id", settings.model_id
 
 
-def _no_such_file(named: _NamedPath, other_way: str = "") -> InputError:
+def _no_such_file(named: NamedPath, other_way: str = "") -> InputError:
     return InputError(
         f"{named.place}: no such file. Give a path from that folder or the suite root{other_way}."
     )

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from adapterbench.errors import InputError, raise_all, suggest
-from adapterbench.experiment.jsonfile import label
 from adapterbench.experiment.weight_files import WEIGHT_FILES, diffusion_loras, weight_files
+from adapterbench.files import label
 
 EXPERIMENTS = "experiments"
 ADAPTER_FILE = "adapter_config.json"

@@ -10,8 +10,8 @@ from typing import Any
 
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.experiment.layers import Layer, parse_assignments
 from adapterbench.files import safe_name
+from adapterbench.settings.layers import Layer, parse_assignments
 
 MAX_POINTS = 1000
 _TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|[\[\]{},]')

@@ -5,9 +5,10 @@ from dataclasses import replace
 
 from adapterbench.errors import show
 from adapterbench.experiment.adapter import AdapterSpec
+from adapterbench.experiment.engine import engine_of
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.experiment.layers import origin
-from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.settings.layers import origin
 
 TASKS = ("text-generation", "seq2seq", "forward")
 OF_TRAINING = BenchmarkConfig.with_role("of training")
@@ -25,7 +26,7 @@ _INFERENCE_SETTINGS = (
 
 def as_training(given: Experiment) -> Experiment:
     settings = given.settings
-    if given.engine.served:
+    if not engine_of(given).supports("training"):
         raise given.error("engine", 'training needs "transformers".')
     if settings.task not in TASKS:
         raise given.error("task", f"training takes {show(list(TASKS))}, and no other.")

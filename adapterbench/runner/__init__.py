@@ -7,7 +7,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.engine import engine_of
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.idle import idle_on_the_command_line
 from adapterbench.experiment.training import idle_in_inference
 from adapterbench.runner.groups import joined, needs_a_run_alone
@@ -16,16 +17,18 @@ from adapterbench.runner.record import Analyse, Record
 from adapterbench.runner.saving import Outcome, save_result
 from adapterbench.runner.signals import Cancellation
 from adapterbench.runner.supervisor import supervise
-from adapterbench.runner.training import dropping_what_does_not_fit
-from adapterbench.schema.messages import (
+from adapterbench.schema.events import (
     Event,
     Failure,
     Finished,
+    MemorySuspect,
     Note,
+    OutOfMemory,
     Progress,
     Report,
+    SamplesDiscarded,
 )
-from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.schema.result import BenchmarkStatus
 
 Conduct = Callable[[Experiment, Report, bool], Failure | None]
 """A function that replaces the job: it runs several workers, under one lock and for one result."""
@@ -115,14 +118,49 @@ def conduct(
     report(Progress("start"))
     if callable(job):
         return job(whole, report, verbose)
-    worker = partial(run_worker, job or whole.engine.job)
+    worker = partial(run_worker, job or engine_of(whole).job)
     if whole.trains:
         return dropping_what_does_not_fit(worker, whole, report, verbose)
     return worker(whole, report, verbose)
 
 
 def run_worker(job: str, experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
+    return supervise(job, experiment, report, verbose, timeout_of(experiment))
+
+
+def timeout_of(experiment: Experiment) -> float | None:
+    """Returns the seconds that a worker may take, which grow with the arms of a study."""
     timeout = experiment.settings.timeout_s
-    if timeout:
-        timeout *= experiment.budget_factor(len(experiment.arms))
-    return supervise(job, experiment, report, verbose, timeout)
+    return timeout * experiment.budget_factor(len(experiment.arms)) if timeout else None
+
+
+def dropping_what_does_not_fit(
+    run: Callable[[Experiment, Report, bool], Failure | None],
+    experiment: Experiment,
+    report: Report,
+    verbose: bool,
+) -> Failure | None:
+    """Calls `run`, and calls it again without any arm that ran out of memory.
+
+    The worker cannot do this itself, since the system may kill it when memory runs out.
+    """
+    suspects: list[str] = []
+
+    def relay(event: Event) -> None:
+        if isinstance(event, MemorySuspect):
+            suspects.append(event.arm)
+        report(event)
+
+    while True:
+        failure = run(experiment, relay, verbose)
+        if not (failure and failure.out_of_memory and suspects):
+            return failure
+        name = suspects[-1]
+        suspects.clear()
+        report(SamplesDiscarded())
+        why = "it ran out of memory"
+        report(OutOfMemory(name, why))
+        arms = [replace(arm, skipped=why) if arm.name == name else arm for arm in experiment.arms]
+        experiment = replace(experiment, study_arms=arms)
+        if all(arm.skipped for arm in arms[1:]):
+            return replace(failure, cause=f"{name}: {failure.cause}")

@@ -1,16 +1,15 @@
 """Builds a result from a run's measurements."""
 
-from adapterbench.analysis.advice import advise
-from adapterbench.analysis.concurrency import under_load
-from adapterbench.analysis.enabling import cost_of_enabling
 from adapterbench.analysis.figures import generation_info
 from adapterbench.analysis.highest_rates import highest_rates
-from adapterbench.analysis.raw import significant
-from adapterbench.experiment import Experiment
+from adapterbench.analysis.load import cost_of_enabling, under_load
+from adapterbench.analysis.warnings import advise
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import AdapterBuilt, Failure, Measurements
 from adapterbench.schema.generation import AdapterInfo, GenerationInfo
-from adapterbench.schema.messages import AdapterBuilt, Failure, Measurements
-from adapterbench.schema.result import Result
-from adapterbench.schema.run import BenchmarkStatus, MetaInfo, RunInfo, Sweep
+from adapterbench.schema.result import BenchmarkStatus, MetaInfo, Result, RunInfo, Sweep
+from adapterbench.schema.sections import Overhead
+from adapterbench.stats.estimate import significant
 from adapterbench.storage.fingerprint import fingerprint, without_local_paths
 from adapterbench.storage.provenance import Provenance
 
@@ -46,7 +45,7 @@ def assemble(
         warnings += advise(experiment, measured, figures)
     result = Result(
         headline={
-            name: arm.overhead()
+            name: Overhead.of(arm.overhead)
             for name, arm in figures.arms.items()
             if arm.overhead_pct is not None
         },

@@ -12,14 +12,14 @@ from urllib.parse import urlsplit
 from distributed import Client, KilledWorker, wait
 
 from adapterbench.errors import InputError, first_line, show
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.runner import remote
 from adapterbench.runner.assemble import assemble
-from adapterbench.runner.bundle import JobBundle
-from adapterbench.runner.cache import Choice, Machine
+from adapterbench.runner.remote import JobBundle
 from adapterbench.runner.saving import Outcome, save_result
 from adapterbench.runner.signals import Cancellation
-from adapterbench.schema.messages import Failure
+from adapterbench.runner.suite import Choice, Machine
+from adapterbench.schema.events import Failure
 from adapterbench.storage.provenance import Provenance
 
 CONNECT_TIMEOUT_S = 15

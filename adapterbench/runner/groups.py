@@ -1,24 +1,31 @@
 """Lets experiments that differ only in their adapter share a worker, a base and its timing."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache
+from typing import TypeVar
 
-from adapterbench.experiment import Experiment
-from adapterbench.experiment.arms import ADAPTER, NEED_AN_ADAPTER
-from adapterbench.experiment.hub import model_config
-from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.schema.messages import (
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.experiment.engine import engine_of
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import (
+    ArmFact,
+    ByArm,
+    Event,
     Measurements,
+    MemoryRead,
+    Note,
     OutOfMemory,
+    Peak,
     Skipped,
+    Stopped,
+    Timed,
 )
 from adapterbench.stats.samples import BASE
-from adapterbench.storage.fingerprint import digest
 
 LARGEST_GROUP = 8
-_LARGE_PARAMETERS = 10**9
+
+_Value = TypeVar("_Value")
 
 
 def groups_of(experiments: Sequence[Experiment], largest: int) -> list[list[Experiment]]:
@@ -29,7 +36,8 @@ def groups_of(experiments: Sequence[Experiment], largest: int) -> list[list[Expe
     alike: dict[object, list[Experiment]] = {}
     for place, experiment in enumerate(experiments):
         # One that must run alone gets its place as a key, which no other has.
-        alike.setdefault(_work(experiment) or place, []).append(experiment)
+        key = engine_of(experiment).group_key(experiment) or place
+        alike.setdefault(key, []).append(experiment)
     groups = []
     for members in alike.values():
         group_count = math.ceil(len(members) / largest)
@@ -37,49 +45,6 @@ def groups_of(experiments: Sequence[Experiment], largest: int) -> list[list[Expe
         groups += [members[start : start + size] for start in range(0, len(members), size)]
     places = {id(experiment): place for place, experiment in enumerate(experiments)}
     return sorted(groups, key=lambda group: places[id(group[0])])
-
-
-def _work(experiment: Experiment) -> str | None:
-    """Returns a key that is equal for experiments that may be timed together.
-
-    Returns None for an experiment that must run alone.
-    """
-    settings = experiment.settings
-    adapter = experiment.adapter
-    # Trained weights may bring a tokenizer or a vocabulary, and other tasks a head.
-    if not adapter or adapter.trained or settings.task not in ("text-generation", "seq2seq"):
-        return None
-    config = adapter.config
-    changes_the_base = config.get("layer_replication") or "language_model" in str(config)
-    needs_own_worker = experiment.engine.served or settings.torch_compile or settings.precision_pct
-    has_usual_arms = ADAPTER in settings.arms and set(settings.arms) <= set(NEED_AN_ADAPTER)
-    if (
-        changes_the_base
-        or needs_own_worker
-        or not has_usual_arms
-        or experiment.examples
-        or settings.energy != "off"
-        or _is_large(experiment.model, settings.revision)
-    ):
-        return None
-    shared = settings.model_dump(exclude=set(BenchmarkConfig.with_role("of the adapter")))
-    texts = [experiment.prompts, experiment.general_text]
-    return digest([shared, experiment.model, str(experiment.root), texts])
-
-
-@cache
-def _is_large(model: str, revision: str | None) -> bool:
-    """Returns whether the base is too large for a group, by an estimate of its parameters.
-
-    Each merged arm may copy the whole base, and a group's copies would then outgrow the memory.
-    """
-    config = model_config(model, revision)
-    width = config.get("hidden_size")
-    depth = config.get("num_hidden_layers")
-    if not (isinstance(width, int) and isinstance(depth, int)):
-        return False
-    # A transformer layer has about 12 * width**2 parameters.
-    return 12 * width**2 * depth > _LARGE_PARAMETERS
 
 
 def joined(members: Sequence[Experiment]) -> Experiment:
@@ -91,7 +56,7 @@ def joined(members: Sequence[Experiment]) -> Experiment:
         replace(
             arm,
             name=f"{member.name}/{arm.name}",
-            variant_of=arm.variant_of and f"{member.name}/{arm.variant_of}",
+            form_of=f"{member.name}/{arm.form_of}" if arm.form_of else None,
             member=member.name,
             optional=True,
         )
@@ -108,3 +73,41 @@ def needs_a_run_alone(view: Measurements) -> bool:
     Run alone, the member gets its own error, or the memory that the others took in the group.
     """
     return bool(view.last(Skipped, ADAPTER) or view.last(OutOfMemory) or not view.generations)
+
+
+def seen_by(member: str, group: Experiment, measured: Measurements) -> Measurements:
+    """Returns a member's view of its group's events: the base and its own arms, by its names."""
+    if not group.members:
+        return measured
+    names = {arm.name: arm.own_name for arm in group.arms if arm.member in (None, member)}
+    others = [name for name in group.members if name != member]
+    view = Measurements(stage=measured.stage, shared_with=others)
+    for event in measured.events:
+        if own := _own_part(event, member, names):
+            view.add(own)
+    return view
+
+
+def _own_part(event: Event, member: str, names: Mapping[str, str]) -> Event | None:
+    """Returns the part of an event that concerns a member, or None if no part does."""
+    match event:
+        case Note() | MemoryRead() | Stopped():
+            return event if event.member in (None, member) else None
+        case ArmFact() | Peak():
+            return replace(event, arm=names[event.arm]) if event.arm in names else None
+        case ByArm():
+            return replace(event, by_arm=_own(event.by_arm, names))
+        case Timed():
+            times = {phase: _own(arms, names) for phase, arms in event.generation.times.items()}
+            waits = {phase: _own(arms, names) for phase, arms in event.generation.waits.items()}
+            generation = replace(event.generation, times=times, waits=waits)
+            if generation.arms == [BASE]:
+                # The others went on after this member's budget was spent.
+                return None
+            return Timed(generation, _own(event.outputs, names), event.purpose)
+    return event
+
+
+def _own(by_arm: Mapping[str, _Value], names: Mapping[str, str]) -> dict[str, _Value]:
+    """Keeps only the arms in `names`, and renames them as it says."""
+    return {names[arm]: value for arm, value in by_arm.items() if arm in names}

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from adapterbench.schema.messages import Note, Progress, Report
+from adapterbench.schema.events import Note, Progress, Report
 
 _ANY_GPU = [str(index) for index in range(16)]
 

@@ -5,16 +5,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from adapterbench.analysis.members import seen_by
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.paths import TEMPORARY, result_folder
 from adapterbench.files import write_atomically
+from adapterbench.jsonfile import encode
 from adapterbench.runner.assemble import assemble
-from adapterbench.runner.groups import joined
-from adapterbench.schema.encode import encode
-from adapterbench.schema.messages import Event, Failure, Finished, Measurements
-from adapterbench.schema.result import Result
-from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.runner.groups import joined, seen_by
+from adapterbench.schema.events import Event, Failure, Finished, Measurements
+from adapterbench.schema.result import BenchmarkStatus, Result
 from adapterbench.storage.provenance import Provenance
 from adapterbench.storage.routing import file_stem, keep_earlier
 

@@ -4,15 +4,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from adapterbench.comparison.comparability import Conditions
-from adapterbench.comparison.staleness import folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.paths import TRACKED, result_folder
-from adapterbench.schema.encode import encode
+from adapterbench.jsonfile import encode
 from adapterbench.schema.result import Result
+from adapterbench.storage.comparability import Conditions
 from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import destination, file_stem, rescue, store
+from adapterbench.storage.staleness import folder_change
 
 
 @dataclass(frozen=True)

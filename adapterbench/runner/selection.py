@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment, load_experiment, suite
-from adapterbench.experiment.jsonfile import label
-from adapterbench.experiment.layers import Layer
+from adapterbench.experiment import suite
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.loading import load_experiment
 from adapterbench.experiment.method_comparison import twins
 from adapterbench.experiment.sweep import Point
+from adapterbench.files import label
+from adapterbench.settings.layers import Layer
 from adapterbench.storage.naming import result_names
 from adapterbench.storage.provenance import git_state
 from adapterbench.storage.repository import repository

@@ -16,7 +16,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any
 
-from adapterbench.schema.messages import Failure, Report
+from adapterbench.schema.events import Failure, Report
 
 _CLOSED = object()
 # Windows has no such name.
@@ -139,7 +139,7 @@ def _cause_of_death(status: int, oom_killer_ran: bool, log: IO[bytes]) -> str:
     if name != "SIGKILL":
         return f"the worker was ended by {name}. Run with -v to see where."
     why = "for lack of memory" if oom_killer_ran else "as the system does when out of memory"
-    return f"the worker was killed (SIGKILL) {why}. Use a smaller model or dtype, or fewer arms."
+    return f"the worker was killed (SIGKILL) {why}. Use a smaller model or dtype, or compare fewer."
 
 
 def _oom_kills() -> int:

@@ -1,16 +1,14 @@
 """The sections that a server adds to a result: under load, and the cost of enabling LoRA."""
 
-from adapterbench.schema.sections import Overhead, Section
-from adapterbench.stats.estimate import Interval
+from adapterbench.schema.sections import HasChange, Overhead, Section
+from adapterbench.stats.change import Interval
 
 
-class LoadFigure(Section):
+class LoadFigure(HasChange):
     """The change is against the base under the same load."""
 
     value: float
     value_ci: Interval | None = None
-    change_pct: float | None = None
-    change_ci_pct: Interval | None = None
 
 
 class UnderLoad(Section):

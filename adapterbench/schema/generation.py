@@ -10,7 +10,7 @@ from adapterbench.schema.sections import (
     Scores,
     Section,
 )
-from adapterbench.stats.estimate import Interval
+from adapterbench.stats.change import Interval
 
 Output = Literal["tokens", "labels", "embeddings", "latents"]
 
@@ -82,6 +82,10 @@ class ArmResult(ArmFigures):
     adapter: AdapterInfo | None = None
     counts: dict[str, StepCounts] | None = None
     by_category: dict[str, ArmFigures] = {}
+
+    def does_the_work_of(self, other: "ArmResult") -> bool:
+        """Returns whether both were counted to run the same operators, FLOPs and allocations."""
+        return bool(self.counts) and self.counts == other.counts
 
 
 class Answers(Section):
@@ -233,3 +237,7 @@ class GenerationInfo(Section):
     stages: dict[str, Stage] = {}
     memory: Memory = Memory()
     by_category: dict[str, Category] = {}
+
+    def quality_of(self, arm: str) -> Quality:
+        """Returns an arm's quality figures, which are all None if it has none."""
+        return (self.quality or {}).get(arm, Quality())

@@ -3,23 +3,109 @@
 Fields stand in the order of the file. `docs/results.md` says what each one means.
 """
 
-from typing import Any
+from enum import StrEnum
+from typing import Any, Literal
 
 from pydantic import Field
 
-from adapterbench.schema.calibration import Calibration
-from adapterbench.schema.comparison import Comparison
+from adapterbench.schema.commands import (
+    Bisection,
+    Calibration,
+    Comparison,
+    Explanation,
+    Fit,
+    Serving,
+    Shipping,
+    Training,
+    Versions,
+)
 from adapterbench.schema.concurrency import Enabling, HighestRate, UnderLoad
-from adapterbench.schema.explanation import Explanation
 from adapterbench.schema.generation import GenerationInfo
-from adapterbench.schema.run import MetaInfo, RunInfo
-from adapterbench.schema.sections import Overhead, Section
-from adapterbench.schema.serving import Serving
-from adapterbench.schema.shipping import Shipping
-from adapterbench.schema.training import Fit, Training
-from adapterbench.schema.versions import Bisection, Versions
+from adapterbench.schema.sections import Hardware, Overhead, Section
 
 SCHEMA_VERSION = 1
+
+
+class BenchmarkStatus(StrEnum):
+    SUCCESS = "success"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+    RUNNING = "running"
+
+
+class Git(Section):
+    branch: str | None = None
+    commit: str | None = None
+    dirty: bool | None = None
+
+
+class Sweep(Section):
+    experiment: str
+    point: dict[str, Any]
+
+
+class RunInfo(Section):
+    experiment_name: str | None = None
+    command: str = Field("run", pattern="^[a-z]+$")
+    folder: str | None = None
+    status: BenchmarkStatus
+    error: str | None = None
+    stage: str | None = None
+    warnings: list[str] = []
+    timestamp: str | None = None
+    duration: float | None = None
+    git: Git = Git()
+    overridden: bool | None = None
+    overridden_settings: list[str] | None = None
+    sweep: Sweep | None = None
+    fingerprint: str | None = None
+    identity: dict[str, str | None] | None = None
+    hardware: Hardware = Hardware()
+    peft_config: dict[str, Any] | None = None
+    benchmark_config: dict[str, Any] | None = None
+
+    @property
+    def unswept_name(self) -> str | None:
+        return self.sweep.experiment if self.sweep else self.experiment_name
+
+
+class Parameters(Section):
+    base_params: int | None = None
+    trainable_params: int | None = None
+    total_params: int | None = None
+    param_ratio: float | None = None
+
+
+class ModelSize(Section):
+    base_model_size_mb: float | None = None
+    adapter_size_mb: float | None = None
+    base_model_bytes: int | None = None
+    adapter_bytes: int | None = None
+
+
+class EngineInfo(Section):
+    name: str
+    version: str | None = None
+
+
+class ModelFacts(Section):
+    engine: EngineInfo | None = None
+    model_id: str | None = None
+    model_revision: str | None = None
+    base_weights: Literal["pretrained", "random"] | None = None
+    adapter_weights: Literal["trained", "fresh"] | None = None
+    adapter_revision: str | None = None
+    attn_implementation: str | None = None
+    parameters: Parameters = Parameters()
+    model_size: ModelSize = ModelSize()
+    base_dtypes: list[str] | None = None
+    adapter_dtypes: list[str] | None = None
+    adapted_modules: list[str] | None = None
+
+
+class MetaInfo(ModelFacts):
+    package_info: dict[str, str | None] = {}
+    system_info: dict[str, str | None] = {}
 
 
 class Result(Section):

@@ -5,7 +5,8 @@ from typing import Any, Self
 
 from pydantic import BaseModel, ConfigDict
 
-from adapterbench.stats.estimate import Estimate, Interval, Verdict
+from adapterbench.stats.change import Change, Interval, Verdict, judge
+from adapterbench.stats.estimate import Estimate
 
 
 class Section(BaseModel):
@@ -29,14 +30,63 @@ class Section(BaseModel):
         return key in dict(self.items())
 
 
-class Overhead(Section):
+class Hardware(Section):
+    num_accelerators: int | None = None
+    accelerator_type: str | None = None
+    cuda_version: str | None = None
+    pytorch_version: str | None = None
+    device: str | None = None
+    accelerator_memory_mb: float | None = None
+    cpu_model: str | None = None
+    cpu_count: int | None = None
+    num_threads: int | None = None
+    ram_mb: float | None = None
+
+
+class HasOverhead(Section):
+    """The extra time over the base, in percent, with its 95% interval."""
+
     overhead_pct: float | None = None
     overhead_ci_pct: Interval | None = None
+
+    @property
+    def overhead(self) -> Change | None:
+        if self.overhead_pct is None:
+            return None
+        return Change(self.overhead_pct, self.overhead_ci_pct)
+
+
+class Overhead(HasOverhead):
     verdict: Verdict | None = None
 
-    def overhead(self) -> "Overhead":
-        """These three keys, without those that a subclass adds."""
-        return Overhead(**{key: self[key] for key in Overhead.model_fields})
+    @classmethod
+    def of(cls, change: Change | None) -> Self:
+        if change is None:
+            return cls()
+        return cls(
+            overhead_pct=change.value, overhead_ci_pct=change.interval, verdict=judge(change)
+        )
+
+
+class HasChange(Section):
+    """The change against a reference, in percent, with its 95% interval."""
+
+    change_pct: float | None = None
+    change_ci_pct: Interval | None = None
+
+    @property
+    def change(self) -> Change | None:
+        if self.change_pct is None:
+            return None
+        return Change(self.change_pct, self.change_ci_pct)
+
+
+class TimeChange(HasChange):
+    verdict: Verdict | None = None
+
+    def set_change(self, change: Change) -> None:
+        self.change_pct, self.change_ci_pct = change
+        self.verdict = judge(change)
 
 
 class IntervalParts(Section):
@@ -64,6 +114,19 @@ class IntervalParts(Section):
 
 class EstimatedOverhead(Overhead):
     interval_parts: IntervalParts | None = None
+
+    @classmethod
+    def from_estimate(cls, estimate: Estimate) -> Self:
+        found = cls.of(estimate.as_change())
+        found.interval_parts = IntervalParts.of(estimate)
+        return found
+
+    @property
+    def estimate(self) -> Estimate | None:
+        """The overhead with the parts of its interval, for setting it against another."""
+        if self.overhead_pct is None or self.interval_parts is None:
+            return None
+        return self.interval_parts.around(self.overhead_pct)
 
 
 class BetweenRuns(Section):

@@ -2,34 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
 
-from adapterbench.stats.estimate import Interval
+from adapterbench.stats.change import Change
 
 # A smaller change in loss is ignored. Rounding moves a loss by far less than this, but it moves
 # every example alike, so its interval would make the change look certain.
 NEGLIGIBLE = 1e-4
-
-
-class Change(NamedTuple):
-    value: float
-    interval: Interval | None
-    """The 95% confidence interval."""
-
-    def is_above(self, limit: float) -> bool:
-        return self.interval is not None and self.interval[0] > limit
-
-    def is_below(self, limit: float) -> bool:
-        return self.interval is not None and self.interval[1] < limit
-
-    def rounded(self) -> tuple[float, Interval | None]:
-        if self.interval is None:
-            return round(self.value, 6), None
-        low, high = self.interval
-        return round(self.value, 6), (round(low, 6), round(high, 6))
 
 
 def mean_loss(losses: Sequence[float], tokens: Sequence[int]) -> float:

@@ -1,17 +1,17 @@
-"""An overhead with its uncertainty, and the verdict that follows."""
+"""An overhead with its uncertainty, and how such estimates combine."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import zip_longest
 from statistics import fmean
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from scipy.special import ndtri, stdtrit
+from scipy.special import chdtri, ndtri, stdtrit
 
-Verdict = Literal["slower", "faster", "same", "unsure"]
-Interval = tuple[float, float]
-SAME_WITHIN_PCT = 1.0
+from adapterbench.stats.change import Change, Interval
+
+FALSE_ALARMS = 0.05
 
 
 class Allowance(NamedTuple):
@@ -69,21 +69,17 @@ class Estimate:
             return None
         return max(self.value - half, self.lowest), self.value + half
 
-    def verdict(self) -> Verdict:
-        return verdict_on(self.interval())
+    def as_change(self, among: int = 1) -> Change:
+        """Returns the value and its interval, rounded as a result holds them.
+
+        The interval is widened, so that those of `among` estimates all hold 19 times in 20.
+        """
+        return Change(self.value, self.interval(confidence_among(among))).rounded(3)
 
 
-def verdict_on(interval: Interval | None) -> Verdict:
-    if interval is None:
-        return "unsure"
-    low, high = interval
-    if low >= -SAME_WITHIN_PCT and high <= SAME_WITHIN_PCT:
-        return "same"
-    if low > 0:
-        return "slower"
-    if high < 0:
-        return "faster"
-    return "unsure"
+def confidence_among(comparisons: int) -> float:
+    """Returns each interval's confidence when they share the false alarms equally (Bonferroni)."""
+    return 1 - FALSE_ALARMS / max(comparisons, 1)
 
 
 def difference(old: Estimate, new: Estimate) -> Estimate:
@@ -144,3 +140,45 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
         degrees_of_freedom=freedom,
         allowance=estimates[0].allowance,
     )
+
+
+# A few runs can agree by luck, so the total variance is taken at its upper 80% limit, and neither
+# part goes below a third of what is otherwise assumed.
+_CONFIDENCE = 0.8
+_MIN_ALLOWANCE = Allowance(ASSUMED.points / 3, ASSUMED.share / 3)
+# A smaller overhead says nothing about the share.
+_LARGE_ENOUGH_PCT = 5.0
+
+
+def measured_allowance(controls: Sequence[Estimate], adapters: Sequence[Estimate]) -> Allowance:
+    """Returns the scatter between runs, given the estimates of several fresh runs.
+
+    The control, whose true overhead is zero, gives the fixed part (`points`). The adapter gives the
+    part that grows with the overhead (`share`).
+    """
+    points = max(_excess(controls, 0.0, len(controls)), _MIN_ALLOWANCE.points)
+    overhead = fmean(estimate.value for estimate in adapters)
+    excess = _excess(adapters, overhead, len(adapters) - 1)
+    if abs(overhead) < _LARGE_ENOUGH_PCT:
+        return Allowance(
+            points=round(max(points, excess), 3), share=ASSUMED.share, processes=len(controls)
+        )
+    share = math.sqrt(max(excess**2 - points**2, 0)) / abs(overhead)
+    return Allowance(
+        points=round(points, 3),
+        share=round(max(share, _MIN_ALLOWANCE.share), 4),
+        processes=len(controls),
+    )
+
+
+def _excess(estimates: Sequence[Estimate], centre: float, freedom: int) -> float:
+    """Returns the standard deviation about `centre` that noise within the runs does not explain."""
+    squares = sum((estimate.value - centre) ** 2 for estimate in estimates)
+    total_variance = squares / chdtri(freedom, _CONFIDENCE)
+    within_variance = fmean(estimate.variance or 0.0 for estimate in estimates)
+    return math.sqrt(max(total_variance - within_variance, 0))
+
+
+def significant(value: float) -> float:
+    """Rounds to six significant digits."""
+    return float(f"{value:.6g}")

@@ -1,16 +1,20 @@
-"""How much more to sample for an interval of a given width."""
+"""When to stop sampling: at an interval of a given width, or once a change is clear."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
-from adapterbench.stats.compare import overall
-from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.estimate import Estimate, confidence_among
+from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation
 
 PILOT_ROUNDS = 3
 _GROWTHS = (1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
 _MIN_GROWTH_AFTER_PILOT = 2
 _MARGIN = 0.8
+
+# Each look is another chance to be wrong. An early one must be this much surer, which leaves the
+# error rate of the last look nearly as it was (the rule of Haybittle and Peto).
+_STRICTER = 10
 
 
 def growth_needed(generations: Sequence[Generation], aim: float, pilot: bool) -> float:
@@ -41,3 +45,18 @@ def _reaches(estimate: Estimate, growth: float, aim: float) -> bool:
         degrees_of_freedom=estimate.degrees_of_freedom * growth,
     )
     return (expected.half_width() or 0) <= aim
+
+
+@dataclass(frozen=True)
+class Question:
+    boundaries: Sequence[float]
+    """The changes, in percent, that the interval must exclude."""
+    comparisons: int = 1
+
+    def is_answered(self, estimate: Estimate, early: bool = False) -> bool:
+        comparisons = self.comparisons * _STRICTER if early else self.comparisons
+        bounds = estimate.interval(confidence_among(comparisons))
+        if bounds is None:
+            return False
+        low, high = bounds
+        return not any(low <= boundary <= high for boundary in self.boundaries)

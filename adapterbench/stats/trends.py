@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from statistics import median
 
-from adapterbench.stats.compare import overall
 from adapterbench.stats.disturbance import is_too_disturbed
+from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation, by_category, with_arms
 
 Groups = list[list[Generation]]

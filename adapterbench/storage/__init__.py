@@ -1,1 +1,1 @@
-"""Where results are kept, and what says where they came from."""
+"""Where results are kept, where they came from, and whether they are current and comparable."""

@@ -5,8 +5,7 @@ from pathlib import Path
 
 from adapterbench.errors import InputError
 from adapterbench.files import cache_folder, safe_name, write_atomically
-from adapterbench.schema.run import Hardware
-from adapterbench.schema.sections import BetweenRuns
+from adapterbench.schema.sections import BetweenRuns, Hardware
 from adapterbench.stats.estimate import ASSUMED, Allowance
 
 _MACHINE_FIELDS = {"device", "accelerator_type", "cpu_model", "cpu_count", "num_threads"}

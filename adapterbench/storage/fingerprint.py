@@ -1,7 +1,6 @@
 """Hashes of everything that a run measured, which tell whether a result is current."""
 
 import hashlib
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -9,10 +8,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from adapterbench.experiment import Experiment
-from adapterbench.experiment.hub import PIPELINE_FILE
-from adapterbench.experiment.settings import BenchmarkConfig
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.files import digest
+from adapterbench.hub import PIPELINE_FILE
 from adapterbench.schema.result import Result
+from adapterbench.settings.config import BenchmarkConfig
 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 # Notes, logs and a trainer's state beside these change no measurement.
@@ -75,10 +75,6 @@ def code_of(packages: Mapping[str, str | None]) -> dict[str, str | None]:
             continue
         code[key] = value
     return code
-
-
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
 def _file_digest(path: Path) -> str | None:

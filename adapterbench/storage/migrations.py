@@ -11,11 +11,11 @@ from typing import Any
 
 from scipy.special import stdtrit
 
-from adapterbench.experiment.layers import default_settings
-from adapterbench.experiment.settings import DatasetSettings
 from adapterbench.schema.generation import ArmResult, GenerationInfo, Phase
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import IntervalParts
+from adapterbench.settings.config import DatasetSettings
+from adapterbench.settings.layers import default_settings
 from adapterbench.stats.estimate import Allowance, Estimate, pooled_freedom
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.storage.fingerprint import METHOD

@@ -8,7 +8,7 @@ from itertools import chain
 from pathlib import Path
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.paths import RESULT_FOLDERS, result_folder
 from adapterbench.experiment.suite import experiment_name, in_a_suite, suite_root
 from adapterbench.storage.fingerprint import without_local_paths

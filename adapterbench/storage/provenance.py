@@ -15,10 +15,11 @@ from urllib.parse import urlparse
 from urllib.request import url2pathname
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.paths import RESULT_FOLDERS, result_folder
-from adapterbench.schema.run import Git
-from adapterbench.storage.fingerprint import METHOD, METHOD_VERSION, Identity, digest, identity_of
+from adapterbench.files import digest
+from adapterbench.schema.result import Git
+from adapterbench.storage.fingerprint import METHOD, METHOD_VERSION, Identity, identity_of
 from adapterbench.storage.repository import repository
 
 PACKAGES = (

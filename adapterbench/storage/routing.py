@@ -17,7 +17,7 @@ from adapterbench.experiment.paths import (
     result_folder,
 )
 from adapterbench.files import write_atomically
-from adapterbench.schema.run import RunInfo
+from adapterbench.schema.result import RunInfo
 from adapterbench.storage.reading import AnotherToolsFile, parse, read_bytes
 
 

@@ -1,7 +1,7 @@
 """What every view is made of. `terminal.py`, `markdown.py` and `html.py` draw these blocks."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -60,6 +60,8 @@ class Grid:
     left: int = 1
     """How many columns hold words, and so are set flush left."""
     sortable: bool = False
+    details: Collection[str] = ()
+    """The headings of the columns that the screen shows only with -v."""
 
     @classmethod
     def of(cls, given: Iterable[Mapping[str, str | Cell]], left: int = 1) -> "Grid":
@@ -74,11 +76,20 @@ class Grid:
 
     def trimmed(self) -> "Grid":
         """Returns the table without its empty columns. The first `left` columns always stay."""
-        kept = [
-            index
-            for index in range(len(self.headings))
-            if index < self.left or any(str(row[index]) not in ("", MISSING) for row in self.rows)
-        ]
+        return self._with_columns(
+            [
+                index
+                for index in range(len(self.headings))
+                if index < self.left
+                or any(str(row[index]) not in ("", MISSING) for row in self.rows)
+            ]
+        )
+
+    def without_details(self) -> "Grid":
+        headings = enumerate(self.headings)
+        return self._with_columns([index for index, name in headings if name not in self.details])
+
+    def _with_columns(self, kept: Sequence[int]) -> "Grid":
         rows = [[row[index] for index in kept] for row in self.rows]
         return replace(self, headings=[self.headings[index] for index in kept], rows=rows)
 
@@ -104,13 +115,13 @@ Block = Heading | Paragraph | Items | Grid | Charts | Fold
 
 
 def without_detail(blocks: Iterable[Block]) -> Iterator[Block]:
-    """Leaves out each section whose heading is marked `is_detail`."""
+    """Leaves out each section whose heading is marked `is_detail`, and the tables' details."""
     hidden = False
     for block in blocks:
         if isinstance(block, Heading):
             hidden = block.is_detail
         if not hidden:
-            yield block
+            yield block.without_details() if isinstance(block, Grid) else block
 
 
 def one_line(text: str | Cell) -> str:

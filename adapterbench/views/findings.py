@@ -3,17 +3,19 @@
 import shlex
 from collections.abc import Iterator
 
-from adapterbench.analysis.answers import examples_in
-from adapterbench.comparison.comparability import settings_of
-from adapterbench.comparison.figures import leading_arm
-from adapterbench.comparison.memory import memory_over_base
-from adapterbench.experiment.engines import ENGINES, engine_named
+from adapterbench.analysis.headline import leading_arm
+from adapterbench.analysis.memory import memory_over_base
+from adapterbench.answers.scores import examples_in
+from adapterbench.experiment.engine import engine_named
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import Scores
+from adapterbench.settings.config import ENGINES
+from adapterbench.stats.change import Verdict, judge
 from adapterbench.stats.samples import BASE
+from adapterbench.storage.comparability import settings_of
 from adapterbench.views import grids
-from adapterbench.views.answers import match_change_text
+from adapterbench.views.models import match_change_text
 from adapterbench.views.text import (
     counted,
     interval,
@@ -40,7 +42,7 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
     info = result.generation_info
     arm = info.arms[name]
     if arm.skipped:
-        yield f"No {name} arm: {arm.skipped.rstrip('.')}."
+        yield f"No {name} model: {arm.skipped.rstrip('.')}."
     if arm.overhead_pct is None:
         return
     quality = (info.quality or {}).get(name)
@@ -49,7 +51,7 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
     if is_damaged:
         yield f"{grids.spoken(name)}, its output changes. {_output(name, info)}"
     yield _time(name, arm, info)
-    if arm.verdict in ("slower", "faster") and _does_the_bases_work(arm, info):
+    if arm.verdict in ("slower", "faster") and _verdict_given_its_work(arm, info) == "same":
         yield "It runs the same operators as the base, so that is probably chance."
     if name == leading_arm(result)[0]:
         if len(arm.phases) > 1:
@@ -87,15 +89,14 @@ def next_step(result: Result) -> str | None:
         return "Next: for a tighter interval, raise time_budget_s."
     if arm.verdict != "slower":
         return None
-    for name, variant in info.arms.items():
-        if not (variant.variant_of and _costs_nothing(variant, info)):
+    for name, form in info.arms.items():
+        if not form.variant_of or _verdict_given_its_work(form, info) not in ("same", "faster"):
             continue
-        quality = (info.quality or {}).get(name)
-        drift = quality.against_adapter if quality else None
+        drift = info.quality_of(name).against_adapter
         if not (drift and drift.unchanged is False):
             return "Next: to lose the overhead, deploy it merged: model.merge_and_unload()."
     engine = settings_of(result)["engine"]
-    if folder and engine in ENGINES and not engine_named(engine).served:
+    if folder and engine in ENGINES and engine_named(engine).supports("explain"):
         return (
             f"Next: to see why it is slower, run explain {shlex.quote(folder.removeprefix('./'))}"
         )
@@ -103,12 +104,14 @@ def next_step(result: Result) -> str | None:
 
 
 def _does_the_bases_work(arm: ArmResult, info: GenerationInfo) -> bool:
-    """Checks whether a variant, such as a merged adapter, runs the same operators as the base."""
-    return bool(arm.variant_of and arm.counts and arm.counts == info.arms[BASE].counts)
+    """Checks whether a form of the adapter, such as the merged one, runs as the base does."""
+    return bool(arm.variant_of) and arm.does_the_work_of(info.arms[BASE])
 
 
-def _costs_nothing(arm: ArmResult, info: GenerationInfo) -> bool:
-    return arm.verdict in ("same", "faster") or _does_the_bases_work(arm, info)
+def _verdict_given_its_work(arm: ArmResult, info: GenerationInfo) -> Verdict:
+    if arm.overhead is None:
+        return "unsure"
+    return judge(arm.overhead, equal_work=_does_the_bases_work(arm, info))
 
 
 def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
@@ -116,7 +119,7 @@ def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
     value = arm.overhead_pct or 0.0
     if arm.overhead_ci_pct is None:
         return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
-    if arm.verdict == "unsure" and not _does_the_bases_work(arm, info):
+    if _verdict_given_its_work(arm, info) == "unsure":
         low, high = arm.overhead_ci_pct
         extent = f"between {-low:.1f}% faster and {high:.1f}% slower than the base"
         return f"{subject} is {extent}: too noisy to tell."

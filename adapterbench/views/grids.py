@@ -48,9 +48,9 @@ def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
         rows += (
             {
                 "Category": category,
-                **({} if only else {"Arm": name}),
+                **({} if only else {"Model": name}),
                 "Base ms": milliseconds(base.total_time),
-                f"{spoken(only or 'arm')} ms": milliseconds(arm.total_time),
+                f"{spoken(only or 'model')} ms": milliseconds(arm.total_time),
                 "Samples/s": rough(arm.samples_per_second),
                 "Overhead": percent(arm.overhead_pct),
                 "95% interval": interval(arm.overhead_ci_pct),
@@ -66,29 +66,11 @@ def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
     return Grid.of(rows, left=1 if only else 2)
 
 
-def by_arm(info: GenerationInfo) -> Grid:
+def by_output(info: GenerationInfo) -> Grid:
     return Grid.of(
         [
             {
-                "Arm": name,
-                **speeds(arm),
-                "Size MiB": number(arm.size_mb, 1),
-                "Peak RAM MiB": number(arm.peak_ram_memory_mb),
-                "Peak GPU MiB": number(arm.peak_accelerator_memory_mb),
-            }
-            for name, arm in info.arms.items()
-            if arm.total_time is not None
-        ]
-    )
-
-
-def by_quality(info: GenerationInfo) -> Grid:
-    return Grid.of(
-        [
-            {
-                "Arm": name,
-                "Exact match": share(quality.exact_match),
-                "Answer loss": number(quality.answer_loss, 4),
+                "Model": name,
                 "Perplexity": number(quality.perplexity, 2),
                 "KL to base": rough(quality.kl_divergence),
                 "Top-1 agreement": share(quality.top1_agreement),
@@ -123,7 +105,7 @@ def by_energy(info: GenerationInfo) -> Grid:
     return Grid.of(
         [
             {
-                "Arm": name,
+                "Model": name,
                 _energy_heading("Joules a run", info): _large(energy.joules),
                 **_components(energy),
                 f"{spoken(info.unit)} per kWh": _large(energy.per_kwh),

@@ -2,21 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 
-from adapterbench.comparison.comparability import settings_of
 from adapterbench.experiment.arms import ADAPTER, LORA_OFF
-from adapterbench.experiment.settings import LatencyTarget
 from adapterbench.schema.concurrency import Enabling, HighestRate, LoadFigure, UnderLoad
 from adapterbench.schema.result import Result
+from adapterbench.settings.config import LatencyTarget
 from adapterbench.stats.samples import BASE
+from adapterbench.storage.comparability import settings_of
 from adapterbench.views.document import Block, Grid, Paragraph
-from adapterbench.views.text import (
-    MISSING,
-    milliseconds,
-    number,
-    overhead_text,
-    rough,
-    with_interval,
-)
+from adapterbench.views.text import MISSING, change_text, milliseconds, number, overhead_text, rough
 
 FIGURES = {
     "time_to_first_token": "First token",
@@ -63,7 +56,7 @@ def answers(result: Result) -> Iterator[Paragraph]:
 
 def tables(rows: Sequence[UnderLoad], detailed: bool) -> Iterator[Block]:
     if with_clients := [row for row in rows if row.clients]:
-        about = "Under load: the base's figures, and each arm's change with its 95% interval."
+        about = "Under load: the base's figures, and each model's change with its 95% interval."
         yield Paragraph(about)
         yield _by_clients(with_clients)
     at_a_rate = [row for row in rows if row.request_rate and not row.ended]
@@ -72,7 +65,7 @@ def tables(rows: Sequence[UnderLoad], detailed: bool) -> Iterator[Block]:
         yield _by_rate(at_a_rate, detailed)
     changes = _changes(at_a_rate, tuple(FIGURES) if detailed else _MEANS)
     if changes.rows:
-        yield Paragraph("Each arm's change against the base, with its 95% interval.")
+        yield Paragraph("Each model's change against the base, with its 95% interval.")
         yield changes
     for place, row in enumerate(row for row in rows if row.ended):
         text = f"No figure for {row.arm} from {row.request_rate:g} a second up. {row.ended}"
@@ -122,7 +115,7 @@ def _by_clients(rows: Sequence[UnderLoad]) -> Grid:
 
     def cells(row: UnderLoad) -> dict[str, str]:
         figures = {FIGURES[key]: cell(row, key) for key in WITH_CLIENTS}
-        return {"Clients": str(row.clients) if row.arm == BASE else "", "Arm": row.arm} | figures
+        return {"Clients": str(row.clients) if row.arm == BASE else "", "Model": row.arm} | figures
 
     return Grid.of(map(cells, rows), left=2)
 
@@ -150,7 +143,7 @@ def _changes(rows: Sequence[UnderLoad], keys: Sequence[str]) -> Grid:
 
 def _named(row: UnderLoad) -> dict[str, str]:
     """Returns the cells that name a row: its rate and its arm."""
-    return {"Rate": f"{row.request_rate:g}", "Arm": row.arm}
+    return {"Rate": f"{row.request_rate:g}", "Model": row.arm}
 
 
 def _value(row: UnderLoad, key: str) -> str:
@@ -162,4 +155,4 @@ def _value(row: UnderLoad, key: str) -> str:
 
 
 def _change(figure: LoadFigure | None) -> str:
-    return with_interval(figure.change_pct, figure.change_ci_pct) if figure else MISSING
+    return change_text(figure.change) if figure else MISSING

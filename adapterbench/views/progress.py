@@ -11,8 +11,8 @@ from rich.progress_bar import ProgressBar
 from rich.table import Table
 from rich.text import Text
 
-from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Event, Finished, Forecast, Note, Progress
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import Event, Finished, Forecast, Note, Progress
 from adapterbench.views.text import console, printable
 
 _STAGES = {
@@ -21,8 +21,8 @@ _STAGES = {
     "import_peft": "importing both copies of PEFT",
     "operations": "timing inject, load and merge",
     "load_model": "loading or downloading the model",
-    "build_arms": "building the arms",
-    "compile": "compiling, which can take minutes for each arm",
+    "build_arms": "building the models",
+    "compile": "compiling, which can take minutes for each model",
     "memory": "measuring memory",
     "warm_up": "warming up",
     "timing": "timing",

@@ -1,30 +1,21 @@
 """A result on one screen."""
 
 import io
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
 
-from adapterbench.analysis.ram import ram_resolution
-from adapterbench.comparison.figures import leading_arm
-from adapterbench.experiment.engines import engine_label
+from adapterbench.analysis.headline import leading_arm
+from adapterbench.analysis.memory import ram_resolution
+from adapterbench.experiment.engine import engine_label
 from adapterbench.schema.generation import GenerationInfo
-from adapterbench.schema.result import Result
-from adapterbench.schema.run import BenchmarkStatus
+from adapterbench.schema.result import BenchmarkStatus, Result
+from adapterbench.stats.samples import BASE
 from adapterbench.views import grids, load
-from adapterbench.views.answers import wrong_answers
-from adapterbench.views.document import Block, Grid, Paragraph, without_detail
+from adapterbench.views.document import Block, Figure, Grid, Paragraph, without_detail
 from adapterbench.views.findings import about_arm, next_step
-from adapterbench.views.studies import StudyView
-from adapterbench.views.terminal import show
-from adapterbench.views.text import (
-    WIDTH,
-    console,
-    counted,
-    number,
-    percent,
-    printable,
-    some,
-)
+from adapterbench.views.models import model_table, rows_of, score_table, wrong_answers
+from adapterbench.views.terminal import print_blocks
+from adapterbench.views.text import WIDTH, console, counted, number, percent, printable, some
 
 _STOP_REASONS = {
     "time_budget_s": "until time_budget_s was spent",
@@ -33,13 +24,36 @@ _STOP_REASONS = {
 }
 
 
+@dataclass(frozen=True)
+class StudyView:
+    title: str = "{}"
+    """A format string, which is filled with the experiment's name."""
+    describe: Callable[[Result], list[Block]] = lambda result: []
+    charts: Callable[[Result], Iterable[Figure]] = lambda result: ()
+    """It imports `views.charts` only when it is called, since the chart libraries load slowly."""
+    conclusion: Callable[[Result], str | None] = lambda result: None
+    """Returns the study's advice, which comes first on the screen and in its report section."""
+
+    has_own_times: bool = False
+    """Whether all the study's figures are in its own section, and none in `generation_info`."""
+
+    def blocks(self, result: Result) -> list[Block]:
+        blocks: list[Block] = []
+        if conclusion := self.conclusion(result):
+            blocks.append(Paragraph(conclusion, "bold"))
+        return blocks + self.describe(result)
+
+    def heading(self, result: Result) -> str:
+        return self.title.format(result.run_info.experiment_name)
+
+
 def summary_text(
     name: str, result: Result, study: StudyView, detailed: bool = False, width: int = WIDTH
 ) -> str:
     buffer = io.StringIO()
     screen = console(buffer)
     screen.width = width
-    show(screen, summary(name, result, study, detailed))
+    print_blocks(screen, summary(name, result, study, detailed))
     return buffer.getvalue()
 
 
@@ -58,7 +72,8 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
     if run.command == "run":
         yield from _without_gaps(_findings(result))
         if timed:
-            yield from (grid for grid in _tables(result, detailed) if grid.rows)
+            tables = _tables(result, detailed)
+            yield from (each for each in tables if not isinstance(each, Grid) or each.rows)
         if detailed:
             yield from wrong_answers(info)
     elif timed or study.has_own_times:
@@ -89,13 +104,14 @@ def _findings(result: Result) -> Iterator[Paragraph]:
         yield Paragraph(f"Overhead {percent(overhead)}, with no interval.")
 
 
-def _tables(result: Result, detailed: bool) -> Iterator[Grid]:
+def _tables(result: Result, detailed: bool) -> Iterator[Block]:
     info = result.generation_info
     yield grids.by_category(info, None if detailed else leading_arm(result)[0])
     if detailed:
-        yield grids.by_arm(info)
+        yield model_table(rows_of(info))
+        yield from score_table(rows_of(info), info, reference=BASE)
         if any(quality.unchanged is False for quality in (info.quality or {}).values()):
-            yield grids.by_quality(info)
+            yield grids.by_output(info)
         yield grids.by_stage(info)
     yield grids.by_energy(info)
 
@@ -163,5 +179,5 @@ def _footer(result: Result) -> Iterator[str]:
         )
     if info.memory.method:
         resolution = ram_resolution(result, leading_arm(result)[0])
-        how = "a process for each arm" if info.memory.method == "own process" else "subtraction"
+        how = "a process for each model" if info.memory.method == "own process" else "subtraction"
         yield f"Peaks are from {how}. RAM is good to about {resolution:.0f} MiB."

@@ -25,7 +25,7 @@ _COLUMN_GAP = 2
 _UNLIMITED_WIDTH = 1000
 
 
-def show(screen: Console, blocks: Iterable[Block]) -> None:
+def print_blocks(screen: Console, blocks: Iterable[Block]) -> None:
     previous: Block | None = None
     for block in blocks:
         if isinstance(block, Charts) or (isinstance(block, Grid) and not block.headings):
@@ -41,7 +41,7 @@ def show(screen: Console, blocks: Iterable[Block]) -> None:
                 text = printable(text) if style == "error" else wrapped(text, screen.width)
                 screen.print(Text(text, _STYLES.get(style, "")), soft_wrap=True)
             case Fold(summary, inner):
-                show(screen, [Heading(summary), *inner])
+                print_blocks(screen, [Heading(summary), *inner])
             case Items(items, may_wrap):
                 lines = "\n".join(f"  {one_line(item)}" for item in items)
                 screen.print(

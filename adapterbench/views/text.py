@@ -8,9 +8,8 @@ from typing import IO, Any
 
 from rich.console import Console
 
-from adapterbench.schema.explanation import Part
-from adapterbench.schema.sections import Overhead, Scores
-from adapterbench.stats.estimate import Interval
+from adapterbench.schema.sections import HasOverhead, Scores
+from adapterbench.stats.change import Change, Interval
 
 MISSING = "-"
 WIDTH = 80
@@ -77,12 +76,16 @@ def interval(bounds: Interval | None) -> str:
     return MISSING if bounds is None else f"{bounds[0]:+z.1f} to {bounds[1]:+z.1f}"
 
 
-def with_interval(value: float | None, bounds: Interval | None) -> str:
-    return percent(value) + (f" ({interval(bounds)})" if bounds else "")
+def change_text(change: Change | None) -> str:
+    """Formats a change in percent with its interval, as in "+2.5% (+1.0 to +4.0)"."""
+    if change is None:
+        return MISSING
+    bounds = f" ({interval(change.interval)})" if change.interval else ""
+    return percent(change.value) + bounds
 
 
-def overhead_text(figure: Overhead | Part | None) -> str:
-    return with_interval(figure.overhead_pct, figure.overhead_ci_pct) if figure else MISSING
+def overhead_text(figure: HasOverhead | None) -> str:
+    return change_text(figure.overhead) if figure else MISSING
 
 
 def loss_change_text(figures: Scores) -> str:

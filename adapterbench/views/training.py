@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator
 
-from adapterbench.comparison.comparability import settings_of
+from adapterbench.schema.commands import TrainingArm
 from adapterbench.schema.result import Result
-from adapterbench.schema.training import TrainingArm
+from adapterbench.storage.comparability import settings_of
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.grids import spoken
 from adapterbench.views.text import MISSING, counted, interval, milliseconds, number, percent
@@ -41,7 +41,7 @@ def _times(name: str, arm: TrainingArm) -> dict[str, str]:
     bounds = " to ".join(map(milliseconds, arm.step_time_ci)) if arm.step_time_ci else MISSING
     rate = "Tokens/s" if arm.tokens_per_second else "Samples/s"
     return {
-        "Arm": name,
+        "Model": name,
         "Step": milliseconds(arm.step_time),
         "95% interval": bounds,
         **{spoken(phase): milliseconds(figures.time) for phase, figures in arm.phases.items()},
@@ -51,7 +51,7 @@ def _times(name: str, arm: TrainingArm) -> dict[str, str]:
 
 def _change(name: str, arm: TrainingArm) -> dict[str, str]:
     return {
-        "Arm": name,
+        "Model": name,
         "Against": arm.against or MISSING,
         "Change in time": percent(arm.change_pct),
         "95% interval": interval(arm.change_ci_pct),
@@ -62,4 +62,4 @@ def _change(name: str, arm: TrainingArm) -> dict[str, str]:
 def _memory(name: str, arm: TrainingArm) -> dict[str, str]:
     parts = {spoken(part.removesuffix("_state")): mib for part, mib in arm.memory.items()}
     sizes = {"Peak": arm.peak_memory_mb, **parts, "Checkpoint": arm.checkpoint_mb}
-    return {"Arm": name} | {heading: number(mib, 1) for heading, mib in sizes.items()}
+    return {"Model": name} | {heading: number(mib, 1) for heading, mib in sizes.items()}

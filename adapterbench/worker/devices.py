@@ -14,7 +14,7 @@ import psutil
 import torch
 
 from adapterbench.files import MIB
-from adapterbench.schema.run import Hardware
+from adapterbench.schema.sections import Hardware
 
 Usage = tuple[int, int]
 """Bytes allocated and reserved."""

@@ -19,7 +19,7 @@ from adapterbench.errors import (
     first_line,
     is_out_of_memory,
 )
-from adapterbench.schema.messages import Event, Failure
+from adapterbench.schema.events import Event, Failure
 from adapterbench.worker.process import count_resumptions, yield_to_parent
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from transformers.utils import logging
 
-from adapterbench.worker.hub_kernels import (
+from adapterbench.engines.transformers.hub_kernels import (
     hub_kernels_in_transformers,
     refuse_hub_kernels_in_bitsandbytes,
 )

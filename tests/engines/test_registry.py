@@ -11,14 +11,20 @@ from support import ROOT
 from benchmarks.small_model import LORA
 
 STATEMENT = """
-from adapterbench.experiment.engines import Engine
+from adapterbench.engines.servers import ServerEngine
 
-ENGINE = Engine(job=f"{__name__}.job:measure", served=True, label="a toy", idle=["dtype"])
+
+class Toy(ServerEngine):
+    job = f"{__name__}.job:measure"
+    label = "a toy"
+
+
+ENGINE = Toy()
 """
 # A request takes 100 s, and a second more for each rank of the adapter.
 JOB = """
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import Prompts
+from adapterbench.schema.events import Prompts
 from adapterbench.worker.timing.loop import Lineup, time_arms
 from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request
@@ -45,8 +51,8 @@ def test_a_toy_engine_serves_a_run_and_compare(experiment, tmp_path):
     (package / "engines/toy").mkdir()
     (package / "engines/toy/__init__.py").write_text(STATEMENT)
     (package / "engines/toy/job.py").write_text(JOB)
-    registry = package / "experiment/engines.py"
-    registry.write_text(registry.read_text().replace("ENGINES = {", 'ENGINES = {"toy": "toy",'))
+    registry = package / "settings/config.py"
+    registry.write_text(registry.read_text().replace("ENGINES = (", 'ENGINES = ("toy", '))
 
     def run(*arguments):
         command = [sys.executable, package.parent / "run.py", *arguments]

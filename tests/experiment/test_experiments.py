@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from support import DEFAULT_MODEL, ROOT
 
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
-from adapterbench.experiment.jsonfile import parse_json, read_json
-from adapterbench.experiment.layers import Layer, merge, packaged_defaults, parse_assignments
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.methods import known_methods
-from adapterbench.experiment.settings import BenchmarkConfig
 from adapterbench.experiment.suite import experiment_name, find_experiments, suite_root
+from adapterbench.jsonfile import parse_json, read_json
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.settings.layers import Layer, merge, packaged_defaults, parse_assignments
 
 keys = st.sampled_from("abc")
 objects = st.dictionaries(keys, st.recursive(st.integers(), lambda v: st.dictionaries(keys, v)))

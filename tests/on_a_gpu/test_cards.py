@@ -9,14 +9,14 @@ from fake_gpus import driver_says
 from support import ignore, run_here
 
 import utils
-from adapterbench.experiment import load_one
-from adapterbench.schema.messages import Measurements
+from adapterbench.engines.transformers.passes import meters
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.engines.transformers.passes.highwater import HighWater
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.events import Measurements
 from adapterbench.worker.devices import open_device, select_device
 from adapterbench.worker.main import failure_of
-from adapterbench.worker.passes import meters
-from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.highwater import HighWater
-from adapterbench.worker.timing.neighbours import watching_neighbours
+from adapterbench.worker.timing.evidence import watching_neighbours
 from benchmarks.small_model import LORA, save_small_model
 
 MIB = 2**20

@@ -70,7 +70,7 @@ def test_a_written_form_loads_and_nothing_is_downloaded(
 ):
     if form == "merged-4bit":
         # bitsandbytes looks for a kernel as it is imported, which only a fresh process shows.
-        monkeypatch.setattr("adapterbench.studies.ship.conduct.supervise", supervisor.supervise)
+        monkeypatch.setattr("adapterbench.commands.ship.conduct.supervise", supervisor.supervise)
     found = ship(labellers / "good", IN_TORCH, "--write=out", f"--form={form}")
     assert (found["write_error"], found["forms"][form]["exact_match"]) == (None, 1)
     assert marks_by_its_readme("out") == [1] * 6

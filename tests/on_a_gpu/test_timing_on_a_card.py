@@ -9,11 +9,11 @@ import transformers as hf
 from greenlet import getcurrent
 from support import ignore
 
-from adapterbench.experiment import load_one
-from adapterbench.schema.messages import Measurements, Progress, Timed
+from adapterbench.engines.transformers.passes.bench import set_up
+from adapterbench.engines.transformers.passes.timing import time_in_lockstep, time_once
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.events import Measurements, Progress, Timed
 from adapterbench.stats.disturbance import undisturbed_share
-from adapterbench.worker.passes.bench import set_up
-from adapterbench.worker.passes.timing import time_in_lockstep, time_once
 from adapterbench.worker.timing import loop
 from adapterbench.worker.timing.evidence import Evidence
 

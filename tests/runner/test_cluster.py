@@ -15,7 +15,7 @@ import pytest
 from support import ROOT, wait_for
 
 from adapterbench import load
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner.cluster import connect
 from adapterbench.runner.suite import run_suite
 
@@ -117,7 +117,7 @@ def test_a_trained_adapter_and_its_base_travel_and_are_cached(
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    from adapterbench.runner.bundle import JobBundle
+    from adapterbench.runner.remote import JobBundle
 
     folder = experiment(model=shutil.copytree(tiny_model, suite / "model"))
     base = AutoModelForCausalLM.from_pretrained(tiny_model)
@@ -150,7 +150,7 @@ def test_no_scheduler_and_no_dask(experiment, cli, monkeypatch):
         unused.bind(("127.0.0.1", 0))
         run = cli(experiment(), "--cluster", f"127.0.0.1:{unused.getsockname()[1]}")
     assert (run.code, "no Dask scheduler answers" in run.err) == (2, True)
-    monkeypatch.setattr("adapterbench.cli.run.find_spec", lambda name: None)
+    monkeypatch.setattr("adapterbench.commands.run.find_spec", lambda name: None)
     assert "pip install '.[cluster]'" in cli("experiments", "--cluster", "127.0.0.1:1").err
 
 

@@ -6,10 +6,10 @@ import pytest
 from support import wait_for
 
 from adapterbench import load
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.runner.lock import lock_names
-from adapterbench.schema.messages import Note
+from adapterbench.schema.events import Note
 
 pytestmark = pytest.mark.real_workers
 ENDLESS = {"num_inference_runs": 1_000_000, "time_budget_s": None}

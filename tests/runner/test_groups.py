@@ -7,9 +7,9 @@ import pytest
 from support import run_here
 
 from adapterbench import load
-from adapterbench.experiment import load_one
+from adapterbench.engines.transformers import arms, passes
+from adapterbench.experiment.loading import load_one
 from adapterbench.runner.groups import groups_of
-from adapterbench.worker import arms, passes
 from benchmarks.small_model import DORA, LORA, PREFIX
 
 
@@ -90,7 +90,7 @@ def test_a_fault_costs_only_its_own_experiment(experiment, cli, monkeypatch, fau
 
 
 def test_ctrl_c_keeps_the_samples_of_every_member(experiment, cli, monkeypatch, suite):
-    monkeypatch.setattr(passes, "measure_quality", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    monkeypatch.setitem(passes.PASSES, "outputs", lambda *_: os.kill(os.getpid(), signal.SIGINT))
     for name in "abc":
         experiment(name=f"m/{name}")
     experiment(name="m/later", max_new_tokens=9)

@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 from support import git, result_of, wait_for
 
 from adapterbench import load
-from adapterbench.comparison.staleness import folder_change
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.sweep import Point, parse_sweeps
-from adapterbench.runner.cache import Machine
-from adapterbench.schema.messages import Measurements
+from adapterbench.runner.suite import Machine
+from adapterbench.schema.events import Measurements
 from adapterbench.storage.provenance import describe_packages
+from adapterbench.storage.staleness import folder_change
 from benchmarks.small_model import LORA
 
 

@@ -9,11 +9,11 @@ from hypothesis import strategies as st
 from support import ROOT, holds, result_of, run_here, screen_of, silent, synthetic, white
 
 from adapterbench import InputError, load
-from adapterbench.experiment import load_one
-from adapterbench.schema.encode import encode
+from adapterbench.experiment.loading import load_one
+from adapterbench.jsonfile import encode
+from adapterbench.schema.events import Measurements, Stopped, Timed
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import Measurements, Stopped, Timed
-from adapterbench.stats.compare import overall
+from adapterbench.stats.overhead import overall
 from benchmarks.estimators import generations_of
 
 FIXTURES = ROOT / "tests" / "fixtures"

@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 from support import result_of, silent, synthetic, with_waits
 
-from adapterbench.experiment import load_one
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.events import Measurements, Prompts, Timed
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import Measurements, Prompts, Timed
-from adapterbench.stats.compare import compare, overall
+from adapterbench.stats.change import judge
+from adapterbench.stats.overhead import overall, paired_times
 from adapterbench.stats.samples import Generation
 from benchmarks.estimators import generations_of
 
@@ -53,7 +54,7 @@ def test_the_figure_and_its_interval_hold_a_rare_cost(rounds):
     found = [overall(stalling(rng, rounds), "adapter") for rng in rngs]
     assert np.mean([estimate.value for estimate in found]) == pytest.approx(truth, rel=0.15)
     assert sum(low <= truth <= high for low, high in (e.interval() for e in found)) >= 87
-    assert sum(estimate.verdict() == "same" for estimate in found) <= 15
+    assert sum(judge(estimate.as_change()) == "same" for estimate in found) <= 15
 
 
 def test_bursts_hurt_far_less_than_in_plain_sums_and_the_interval_holds():
@@ -82,7 +83,7 @@ def test_a_dropped_slice_is_made_up_for_by_its_like():
     times = {"base": [[1.0, 3.0]] * 10, "adapter": [[2.0, 3.0]] * 5 + [[2.0, 4.0]] * 5}
     waits = {"base": {}, "adapter": dict.fromkeys(range(11, 20, 2), 1.0)}
     generation = Generation("c", 0, 1, {"decode": times}, waits={"decode": waits})
-    [found] = compare([generation], "adapter").values()
+    [found] = paired_times([generation], "adapter").values()
     assert (found.total.value, found.total_time) == pytest.approx((25, 50))
 
 

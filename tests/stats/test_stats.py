@@ -7,12 +7,13 @@ from hypothesis import strategies as st
 from scipy.signal import lfilter
 from support import silent, slow, synthetic, white
 
+from adapterbench.commands.calibrate.analysis import SHAPES, check_recovery, spread_cost
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import Timed
-from adapterbench.stats.compare import compare, jackknife, overall
+from adapterbench.schema.events import Timed
+from adapterbench.stats.change import judge
 from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.overhead import jackknife, overall, paired_times
 from adapterbench.stats.samples import Generation
-from adapterbench.studies.calibrate.recovery import SHAPES, judge, spread_cost
 from adapterbench.worker.timing.goals import Precision
 from adapterbench.worker.timing.plan import Plan, StoppingRule
 
@@ -112,7 +113,7 @@ def test_the_interval_holds_where_one_slice_takes_nearly_all_the_time():
 
 def test_a_phase_of_one_slice_is_as_noisy_as_one_slice_of_another():
     generations = synthetic(np.random.default_rng(0), rounds=1, categories=(2.0,), steps=10)
-    [paired] = compare(generations, "adapter").values()
+    [paired] = paired_times(generations, "adapter").values()
     assert paired.phases["prefill"].variance == pytest.approx(9 * paired.phases["decode"].variance)
 
 
@@ -126,7 +127,9 @@ def test_there_is_no_interval_without_scatter_to_judge_by():
 def test_long_prompts_count_in_full_beside_short_ones():
     generations = synthetic(np.random.default_rng(0), noise=silent, cost=COSTS["prefill"])
     mixed = [replace(g, category="mixed", prompt=g.size) for g in generations]
-    assert compare(mixed, "base")["mixed"].times == pytest.approx({"prefill": 11, "decode": 15})
+    assert paired_times(mixed, "base")["mixed"].times == pytest.approx(
+        {"prefill": 11, "decode": 15}
+    )
     assert overall(mixed, "adapter").value == pytest.approx(10)
 
 
@@ -142,8 +145,8 @@ def test_scaling_an_arm_scales_its_estimate(seed, factor):
 @given(seeds, st.integers(1, 5), st.integers(1, 5))
 def test_the_overhead_agrees_with_the_two_times(seed, rounds, steps):
     generations = synthetic(np.random.default_rng(seed), rounds, noise=heavy_tails, steps=steps)
-    base = compare(generations, "base")
-    for category, arm in compare(generations, "adapter").items():
+    base = paired_times(generations, "base")
+    for category, arm in paired_times(generations, "adapter").items():
         assert arm.total_time / base[category].total_time == pytest.approx(
             1 + arm.total.value / 100
         )
@@ -160,7 +163,7 @@ def test_the_overhead_agrees_with_the_two_times(seed, rounds, steps):
     ],
 )
 def test_verdict(value, variance, verdict):
-    assert Estimate(value, variance, 20).verdict() == verdict
+    assert judge(Estimate(value, variance, 20).as_change()) == verdict
 
 
 @pytest.mark.slow
@@ -200,14 +203,16 @@ def test_a_planted_cost_adds_up_to_its_size(shape, steps):
 def test_calibration_fails_on_a_missed_cost_and_on_a_false_one(claimed, real, passed):
     cost = COSTS["prefill"] if real else None
     generations = synthetic(np.random.default_rng(0), cost=cost, categories=(5.0,))
-    [check], _ = judge(generations, {"adapter": {"prefill 5": {0: 2.0}}} if claimed else {})
+    [check], _ = check_recovery(
+        generations, {"adapter": {"prefill 5": {0: 2.0}}} if claimed else {}
+    )
     assert check.passed is passed
     assert check.planted_pct == pytest.approx(10 * claimed, abs=0.2)
 
 
 def test_the_smallest_detectable_effect_is_detected_four_times_in_five():
     rngs = map(np.random.default_rng, range(20))
-    smallest = np.mean([judge(synthetic(rng), {})[1] for rng in rngs])
+    smallest = np.mean([check_recovery(synthetic(rng), {})[1] for rng in rngs])
     estimates = trials(150, cost=lambda index, times: times * (1 + smallest / 100))
     assert 0.7 < np.mean([estimate.interval()[0] > 0 for estimate in estimates]) < 0.92
 

@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 from support import ROOT
 
-from adapterbench.stats.compare import overall
+from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation
 from adapterbench.storage.fingerprint import METHOD_VERSION
 

@@ -7,10 +7,10 @@ from support import git
 
 from adapterbench import load
 from adapterbench.errors import InputError
-from adapterbench.experiment import load_one
-from adapterbench.experiment.layers import parse_assignments
+from adapterbench.experiment.loading import load_one
 from adapterbench.files import write_atomically
 from adapterbench.runner import run_experiment
+from adapterbench.settings.layers import parse_assignments
 from adapterbench.storage.provenance import git_state, package_version
 from adapterbench.storage.reading import read_result
 

@@ -3,7 +3,7 @@ from made_up import made_up
 
 from adapterbench.schema.generation import ArmResult, Quality, StepCounts
 from adapterbench.schema.sections import OutputDifference
-from adapterbench.stats.estimate import verdict_on
+from adapterbench.stats.change import Change, judge
 from adapterbench.views.findings import about_arm, next_step
 
 CHANCE = "It runs the same operators as the base, so that is probably chance."
@@ -20,7 +20,7 @@ def with_merged(low, high, operators):
         counts={"decode": StepCounts(operators=operators)},
         overhead_pct=(low + high) / 2,
         overhead_ci_pct=(low, high),
-        verdict=verdict_on((low, high)),
+        verdict=judge(Change((low + high) / 2, (low, high))),
     )
     return result
 
@@ -32,6 +32,7 @@ def with_merged(low, high, operators):
         (-4, 4, 100, "does the same work as the base", False, "merge_and_unload"),
         (-3.5, -0.1, 100, "1.8% less time", True, "merge_and_unload"),
         (0.1, 3.5, 100, "1.8% longer", True, "merge_and_unload"),
+        (25, 35, 100, "30.0% longer", False, "run explain experiments/lora/a"),
         (-9, -5, 90, "7.0% less time", False, "merge_and_unload"),
         (-4, 4, 120, "too noisy to tell", False, "run explain experiments/lora/a"),
         (5, 9, 120, "7.0% longer", False, "run explain experiments/lora/a"),

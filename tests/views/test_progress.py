@@ -2,7 +2,7 @@ import io
 
 import pytest
 
-from adapterbench.schema.messages import Forecast, Progress
+from adapterbench.schema.events import Forecast, Progress
 from adapterbench.views.progress import ProgressView
 from adapterbench.views.text import console
 

@@ -5,10 +5,10 @@ import pytest
 import torch
 from fake_gpus import only, two_xpus
 
-from adapterbench.schema.messages import Measurements
+from adapterbench.engines.transformers.passes.highwater import HighWater
+from adapterbench.schema.events import Measurements
 from adapterbench.worker.devices import Device, select_device
-from adapterbench.worker.passes.highwater import HighWater
-from adapterbench.worker.timing import neighbours
+from adapterbench.worker.timing import evidence
 
 
 def peak_during(work, device):
@@ -46,14 +46,14 @@ def test_mps_has_no_high_water_mark_and_is_polled(monkeypatch):
 
 def warnings_while_timing(device):
     measured = Measurements()
-    with neighbours.watching_neighbours(device, measured.add):
+    with evidence.watching_neighbours(device, measured.add):
         pass
     return measured.warnings
 
 
 @pytest.mark.parametrize(("cpu_seconds", "warned"), [(0.1, False), (9.0, True)])
 def test_a_busy_machine_is_reported(monkeypatch, cpu_seconds, warned):
-    monkeypatch.setattr(neighbours, "time", SimpleNamespace(monotonic=iter([0, 10]).__next__))
-    monkeypatch.setattr(neighbours, "_cpu_seconds_of_others", iter([0, cpu_seconds]).__next__)
-    monkeypatch.setattr(neighbours, "usable_cores", lambda: 2)
+    monkeypatch.setattr(evidence, "time", SimpleNamespace(monotonic=iter([0, 10]).__next__))
+    monkeypatch.setattr(evidence, "_cpu_seconds_of_others", iter([0, cpu_seconds]).__next__)
+    monkeypatch.setattr(evidence, "usable_cores", lambda: 2)
     assert any("0.9 of 2 cores" in text for text in warnings_while_timing(Device())) is warned

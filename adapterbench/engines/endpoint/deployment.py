@@ -7,17 +7,18 @@ from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 
 from adapterbench.engines.endpoint.server import Endpoint
-from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Note, Report
-from adapterbench.schema.run import Hardware, ModelFacts
-from adapterbench.worker.servers.answers import questions_for
-from adapterbench.worker.servers.client import Client
-from adapterbench.worker.servers.interface import Deployment
-from adapterbench.worker.servers.passes import measure_in_server
-from adapterbench.worker.servers.prompts import as_text
-from adapterbench.worker.servers.proof import require_same_base
-from adapterbench.worker.workloads.pretrained import Checkpoint
-from adapterbench.worker.workloads.prompting import Prompter
+from adapterbench.engines.servers.answers import questions_for
+from adapterbench.engines.servers.client import Client
+from adapterbench.engines.servers.interface import Deployment
+from adapterbench.engines.servers.passes import measure_in_server
+from adapterbench.engines.servers.prompts import as_text
+from adapterbench.engines.servers.proof import require_same_base
+from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
+from adapterbench.engines.transformers.tasks.prompting import Prompter
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import Note, Report
+from adapterbench.schema.result import ModelFacts
+from adapterbench.schema.sections import Hardware
 
 
 def measure(experiment: Experiment, report: Report) -> None:
@@ -62,7 +63,9 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
             if other.has_adapters:
                 problem = f"The server at {second.address} has adapters too, so LoRA is on in both."
                 report(Note(f"{problem} The cost of enabling it is then only a control."))
-            deployment = replace(deployment, without_lora=lambda: nullcontext([other]))
+            deployment = replace(
+                deployment, without_lora=lambda: nullcontext([other]), lora_off_was_named=True
+            )
         yield deployment
 
 

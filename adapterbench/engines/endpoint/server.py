@@ -6,12 +6,10 @@ from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
+from adapterbench.answers.marking import Question
 from adapterbench.engines.llama_cpp.server import ANY_TEXT, lora_scales
-from adapterbench.errors import InputError, ServerError, show, suggest
-from adapterbench.schema.run import EngineInfo
-from adapterbench.worker.marking import Question
-from adapterbench.worker.servers.client import Client
-from adapterbench.worker.servers.interface import (
+from adapterbench.engines.servers.client import Client
+from adapterbench.engines.servers.interface import (
     TOP_TOKENS,
     Adapter,
     Completion,
@@ -20,6 +18,8 @@ from adapterbench.worker.servers.interface import (
     Text,
     times_between,
 )
+from adapterbench.errors import InputError, ServerError, show, suggest
+from adapterbench.schema.result import EngineInfo
 
 # The key is what a server gives as its models' owner. The value is the server's name, and the
 # path and the JSON key at which it gives its version.

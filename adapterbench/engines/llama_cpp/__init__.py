@@ -1,11 +1,19 @@
 """A llama-server that the run starts itself, with the base and its LoRAs as GGUF files."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
 
+from adapterbench.engines.servers import ServerEngine
 from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import AdapterSpec
-from adapterbench.experiment.engines import IDLE_IN_A_SERVER, REFUSED_BY_A_SERVER, Engine
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.methods import INITS_THAT_SPLIT
+from adapterbench.experiment.sources import Sources
+from adapterbench.experiment.suite import ADAPTER_FILE
+from adapterbench.files import label
 
 # With any of these fields, a LoRA is more than the product of two matrices added to a layer.
 _BEYOND_LORA = (
@@ -41,12 +49,48 @@ def _check_adapter(spec: AdapterSpec) -> Iterator[InputError]:
         yield beyond_llama_cpp(spec, "init_lora_weights", "a LoRA that changes its base")
 
 
-ENGINE = Engine(
-    job=f"{__name__}.deployment:measure",
-    served=True,
-    reads_gguf=True,
-    label="llama.cpp",
-    idle=IDLE_IN_A_SERVER,
-    refused=REFUSED_BY_A_SERVER,
-    check_adapter=_check_adapter,
-)
+def _gguf_file(sources: Sources, key: str) -> Path:
+    """Returns the GGUF file that a setting names."""
+    named = sources.existing_file(key)
+    with suppress(OSError), named.path.open("rb") as file:
+        if file.read(4) == b"GGUF" and named.path.suffix == ".gguf":
+            return named.path
+    raise InputError(f"{named.place} is no .gguf file that can be read. Download it again.")
+
+
+class LlamaCppEngine(ServerEngine):
+    job = f"{__name__}.deployment:measure"
+    label = "llama.cpp"
+
+    def choose_adapter(
+        self, folder: Path, sources: Sources
+    ) -> tuple[AdapterSpec, list[str]] | None:
+        if sources.settings.gguf_adapter is None:
+            return None
+        file = _gguf_file(sources, "gguf_adapter")
+        warnings = []
+        if os.path.lexists(folder / ADAPTER_FILE):
+            warnings.append(f"gguf_adapter replaces {label(folder / ADAPTER_FILE)}.")
+        if sources.settings.adapter_id:
+            warnings.append("gguf_adapter replaces adapter_id.")
+        return AdapterSpec(source=label(file), config={"peft_type": "LORA"}, weights=file), warnings
+
+    def prepare(self, experiment: Experiment, sources: Sources) -> Experiment:
+        if sources.settings.gguf_model:
+            experiment = replace(experiment, gguf_model=_gguf_file(sources, "gguf_model"))
+        return super().prepare(experiment, sources)
+
+    def errors(self, experiment: Experiment) -> Iterator[InputError]:
+        yield from super().errors(experiment)
+        if experiment.adapter:
+            yield from _check_adapter(experiment.adapter)
+
+    def idle_settings(self, experiment: Experiment) -> Sequence[str]:
+        return [*self.idle, "gguf_type"] if experiment.gguf_model else self.idle
+
+    def allows_a_dry_run(self, experiment: Experiment) -> bool:
+        # Only the server can tell whether a GGUF adapter fits.
+        return not experiment.settings.gguf_adapter
+
+
+ENGINE = LlamaCppEngine()

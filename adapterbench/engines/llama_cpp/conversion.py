@@ -8,20 +8,20 @@ import torch
 from transformers import AutoConfig
 
 from adapterbench.engines.llama_cpp import beyond_llama_cpp, gguf_files
+from adapterbench.engines.servers.prompts import longest_request
+from adapterbench.engines.transformers.arms.lora_pairs import lora_pairs
+from adapterbench.engines.transformers.arms.refusals import why_not
+from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
+from adapterbench.engines.transformers.tasks.prompting import Prompter
+from adapterbench.engines.transformers.tasks.text_generation import TextGeneration
 from adapterbench.errors import InputError, NothingToCompare
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
-from adapterbench.schema.messages import AdapterBuilt, Report, SizeMeasured, Skipped
-from adapterbench.schema.run import ModelFacts, ModelSize, Parameters
+from adapterbench.schema.events import AdapterBuilt, Report, SizeMeasured, Skipped
+from adapterbench.schema.result import ModelFacts, ModelSize, Parameters
 from adapterbench.storage.fingerprint import base_digest
-from adapterbench.worker.arms.lora_pairs import lora_pairs
-from adapterbench.worker.arms.refusals import why_not
 from adapterbench.worker.devices import Device, Meta
-from adapterbench.worker.servers.prompts import longest_request
-from adapterbench.worker.workloads.pretrained import Checkpoint
-from adapterbench.worker.workloads.prompting import Prompter
-from adapterbench.worker.workloads.text_generation import TextGeneration
 
 _CONVERT_IT_YOURSELF = (
     "Convert it with llama.cpp's scripts, and name the files in gguf_model and gguf_adapter."
@@ -72,7 +72,7 @@ class Conversion:
                     raise
                 self._report(Skipped(arm.name, why_not(error)))
         if len(self._files) == 1:
-            raise NothingToCompare("No arm but the base can run in llama.cpp.")
+            raise NothingToCompare("No model but the base can run in llama.cpp.")
         return self._files
 
     def base_file(self) -> Path:

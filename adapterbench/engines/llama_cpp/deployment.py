@@ -11,16 +11,16 @@ from typing import Any
 from adapterbench.engines.llama_cpp.conversion import Conversion
 from adapterbench.engines.llama_cpp.placement import ROOM_FOR_WEIGHTS, ServerDevice, gpus_wanted
 from adapterbench.engines.llama_cpp.server import LlamaServer, find_program
+from adapterbench.engines.servers.answers import questions_for
+from adapterbench.engines.servers.interface import Adapter, Deployment
+from adapterbench.engines.servers.passes import measure_in_server
+from adapterbench.engines.servers.prompts import as_tokens, longest_request
+from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
+from adapterbench.engines.transformers.tasks.prompting import Prompter
 from adapterbench.errors import ServerError
-from adapterbench.experiment import Experiment
-from adapterbench.schema.messages import Note, Progress, Report
-from adapterbench.schema.run import EngineInfo
-from adapterbench.worker.servers.answers import questions_for
-from adapterbench.worker.servers.interface import Adapter, Deployment
-from adapterbench.worker.servers.passes import measure_in_server
-from adapterbench.worker.servers.prompts import as_tokens, longest_request
-from adapterbench.worker.workloads.pretrained import Checkpoint
-from adapterbench.worker.workloads.prompting import Prompter
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import Note, Progress, Report
+from adapterbench.schema.result import EngineInfo
 
 # Requests at a rate get as many slots as llama-server has by default.
 _SLOTS_AT_A_RATE = 4

@@ -15,8 +15,7 @@ from torch import Tensor
 
 from adapterbench.engines.llama_cpp.gguf_vocabulary import add_vocabulary
 from adapterbench.errors import InputError, first_line
-from adapterbench.experiment.jsonfile import label
-from adapterbench.files import cache_folder
+from adapterbench.files import cache_folder, label
 
 ARCHITECTURES = {
     "llama": gguf.MODEL_ARCH.LLAMA,

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from adapterbench.engines.llama_cpp.server import LlamaServer, llama_server
-from adapterbench.experiment import Experiment
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
-from adapterbench.schema.run import Hardware
+from adapterbench.schema.sections import Hardware
 from adapterbench.worker.devices import Device, open_device, processes_by_card
 
 ROOM_FOR_WEIGHTS = 0.8

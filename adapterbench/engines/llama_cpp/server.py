@@ -14,12 +14,9 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from adapterbench.errors import InputError, ServerError
-from adapterbench.stats.disturbance import is_disturbed
-from adapterbench.worker.marking import Question
-from adapterbench.worker.process import yield_to_parent
-from adapterbench.worker.servers.client import Client
-from adapterbench.worker.servers.interface import (
+from adapterbench.answers.marking import Question
+from adapterbench.engines.servers.client import Client
+from adapterbench.engines.servers.interface import (
     TOP_TOKENS,
     Adapter,
     Completion,
@@ -29,6 +26,9 @@ from adapterbench.worker.servers.interface import (
     WholeRequest,
     times_between,
 )
+from adapterbench.errors import InputError, ServerError
+from adapterbench.stats.disturbance import is_disturbed
+from adapterbench.worker.process import yield_to_parent
 from adapterbench.worker.timing.evidence import Evidence
 from adapterbench.worker.timing.turns import Turns
 

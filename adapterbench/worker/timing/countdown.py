@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterator
 
-from adapterbench.schema.messages import Progress, Report
+from adapterbench.schema.events import Progress, Report
 
 Tick = Callable[[], None]
 

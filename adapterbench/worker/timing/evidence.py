@@ -1,17 +1,27 @@
-"""Asks Linux how long a process's threads were kept from running. It is read outside the clock."""
+"""Notices other work on the machine, and how long it kept a process's threads from running."""
 
 import os
 import sys
 import time
 import weakref
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
+
+import psutil
+
+from adapterbench.schema.events import Note, Report
+from adapterbench.worker.devices import Device, usable_cores
 
 WITHOUT = "ADAPTERBENCH_NO_EVIDENCE"
 """Set in the tests, whose outcome must not depend on the machine's load."""
 # Each watched thread holds a file open. Whatever disturbs the others disturbs some of these too.
 _MOST_THREADS = 64
+
+# The kernel counts in ticks, too coarsely to judge a shorter stretch.
+_SHORTEST_S = 2.0
+_BUSY_SHARE = 0.1
 
 
 class _Reading(NamedTuple):
@@ -85,3 +95,41 @@ def _schedstats_of_busiest_threads(pid: int) -> list[Path]:
 def _close(files: list[int]) -> None:
     for file in files:
         os.close(file)
+
+
+@contextmanager
+def watching_neighbours(device: Device, report: Report) -> Iterator[None]:
+    """Reports a note at the end if other work used the CPU or the GPU in the meantime."""
+    sharing = device.other_processes()
+    started = time.monotonic()
+    before = _cpu_seconds_of_others()
+    yield
+    elapsed = time.monotonic() - started
+    cores = (_cpu_seconds_of_others() - before) / max(elapsed, 1e-9)
+    if elapsed >= _SHORTEST_S and cores > _BUSY_SHARE * usable_cores():
+        busy = f"The machine was busy: other work took {cores:.1f} of {usable_cores()} cores."
+        report(Note(f"{busy} Stop it for true times and tight intervals.", topic="busy"))
+    if count := max(sharing, device.other_processes()):
+        advice = "Stop them, or choose a free one with --set device=cuda:N."
+        report(Note(f"{count} other process(es) used the same GPU. {advice}"))
+
+
+def _cpu_seconds_of_others() -> float:
+    """Returns the CPU time that other work has taken on the cores that this process may use.
+
+    That includes what a hypervisor took away.
+    """
+    process = psutil.Process()
+    cores = psutil.cpu_times(percpu=True)
+    allowed = process.cpu_affinity() if hasattr(process, "cpu_affinity") else range(len(cores))
+    busy = sum(
+        getattr(core, kind, 0.0)
+        for index, core in enumerate(cores)
+        if index in allowed
+        for kind in ("user", "nice", "system", "steal")
+    )
+    for ours in (process, *process.children()):
+        with suppress(psutil.Error):
+            times = ours.cpu_times()
+            busy -= times.user + times.system
+    return float(busy)

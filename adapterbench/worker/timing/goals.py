@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from adapterbench.schema.messages import StopReason, Timed
-from adapterbench.stats.compare import overall
+from adapterbench.schema.events import StopReason, Timed
+from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation
-from adapterbench.stats.sequential import Question
-from adapterbench.stats.stopping import PILOT_ROUNDS, growth_needed
+from adapterbench.stats.stopping import PILOT_ROUNDS, Question, growth_needed
 
 Counts = Mapping[str, int]
 """A number for each category."""

@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from adapterbench.errors import Busy, ServerError, TooBusy
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import (
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import (
     TIMING,
     Event,
     Note,
@@ -34,8 +34,8 @@ from adapterbench.worker.process import (
     resumptions,
     settle_allocator,
 )
+from adapterbench.worker.timing.evidence import watching_neighbours
 from adapterbench.worker.timing.lockstep import Scheduler
-from adapterbench.worker.timing.neighbours import watching_neighbours
 from adapterbench.worker.timing.plan import Plan, StoppingRule
 from adapterbench.worker.timing.turns import OneTurn, Request, Requests, Turns
 

@@ -8,9 +8,9 @@ from itertools import chain
 from statistics import fmean
 from typing import NamedTuple, Self
 
-from adapterbench.experiment import Experiment
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.messages import StopReason, Timed
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import StopReason, Timed
 from adapterbench.stats.disturbance import LEAST_UNDISTURBED, Part, count_pairs, undisturbed_share
 from adapterbench.worker.timing.goals import Counts, Goal, Precision, Runs
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Protocol
 
+from adapterbench.schema.events import Load
 from adapterbench.schema.generation import Prompt
-from adapterbench.schema.messages import Load
 from adapterbench.stats.samples import Steps, Waits
 
 

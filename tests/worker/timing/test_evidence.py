@@ -18,7 +18,7 @@ from adapterbench.worker.timing.in_process import InProcess
 @pytest.fixture
 def machine(monkeypatch):
     """A step takes a second. `waits` gives what each slice in turn loses to other work."""
-    from adapterbench.worker.passes import bench
+    from adapterbench.engines.transformers.passes import bench
 
     state = SimpleNamespace(now=0.0, waits=itertools.repeat(0))
     build = bench._build_arms

@@ -3,9 +3,9 @@ import random
 import numpy as np
 import pytest
 
+from adapterbench.commands.calibrate.passes import plant
+from adapterbench.engines.transformers.arms import Arm
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.studies.calibrate.planted import plant
-from adapterbench.worker.arms import Arm
 from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.in_process import InProcess
 from adapterbench.worker.timing.lockstep import Scheduler

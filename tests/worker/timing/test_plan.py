@@ -6,17 +6,17 @@ import numpy as np
 import pytest
 from support import run_here, silent, synthetic
 
-from adapterbench.experiment import load_one
+from adapterbench.engines.transformers.passes import timing
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.settings import BenchmarkConfig
-from adapterbench.schema.messages import Timed
-from adapterbench.stats.compare import compare
+from adapterbench.experiment.loading import load_one
+from adapterbench.schema.events import Timed
+from adapterbench.settings.config import BenchmarkConfig
+from adapterbench.stats.overhead import paired_times
 from adapterbench.stats.samples import Generation
-from adapterbench.worker.passes import timing
 from adapterbench.worker.timing.goals import Precision, Runs
 from adapterbench.worker.timing.plan import Plan, StoppingRule
 
-ALONE = [ArmSpec("base"), ArmSpec("adapter"), ArmSpec("merged", variant_of="adapter")]
+ALONE = [ArmSpec("base"), ArmSpec("adapter"), ArmSpec("merged", form_of="adapter")]
 
 
 GROUP = [ArmSpec("base"), ArmSpec("quick", member="a"), ArmSpec("slow", member="b")]
@@ -113,7 +113,7 @@ def test_an_arm_that_sat_out_is_timed_against_the_whole_runs_base():
     both = synthetic(np.random.default_rng(0), 1, lambda _, t: 1.1 * t, silent, categories=[2.0])
     slower = {p: {"base": (1.2 * np.array(t["base"])).tolist()} for p, t in both[0].times.items()}
     generations = [*both, *[Generation(both[0].category, 0, 2, slower)] * 3]
-    [base], [adapter] = (compare(generations, arm).values() for arm in ("base", "adapter"))
+    [base], [adapter] = (paired_times(generations, arm).values() for arm in ("base", "adapter"))
     assert base.total_time > 1.1 * both[0].total("base")
     assert adapter.total_time / base.total_time == pytest.approx(1.1)
 

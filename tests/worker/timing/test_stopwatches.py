@@ -1,7 +1,7 @@
 import pytest
 
 from adapterbench.worker.devices import Device
-from adapterbench.worker.timing.stopwatches import CardStopwatch, Stopwatch
+from adapterbench.worker.timing.in_process import CardStopwatch, Stopwatch
 
 
 class Machine(Device):

@@ -1,0 +1,167 @@
+"""Warnings that follow from the samples themselves, each with what to do next."""
+
+from collections.abc import Iterator, Sequence
+
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import TIMING, TRAFFIC, Measurements, Timed
+from adapterbench.schema.generation import GenerationInfo, Quality
+from adapterbench.stats import trends
+from adapterbench.stats.disturbance import waits_for_itself
+from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.samples import BASE, Generation
+
+_MAX_EQUAL_DIFFERENCE = 1e-4
+
+_DRIFT_RATIO = 1.25
+_COLD_START_RATIO = 1.3
+
+
+def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
+    if not figures.sampling:
+        return list(trend_warnings(measured))
+    return [
+        *_output_warnings(experiment, figures),
+        *_unread_token_warnings(figures),
+        *_sampling_warnings(experiment, measured, figures),
+        *trend_warnings(measured),
+    ]
+
+
+def _output_warnings(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
+    for arm in experiment.arms[1:]:
+        if (quality := (figures.quality or {}).get(arm.name)) is None:
+            continue
+        saved = arm.adapter if arm.adapter and arm.adapter.weights and not arm.form_of else None
+        # An activated LoRA does nothing until its tokens come, and has a warning of its own.
+        if saved and _exactly_equal(quality) and not saved.config.get("alora_invocation_tokens"):
+            cause = "Were they saved before training?"
+            if saved.config.get("lora_alpha") == 0:
+                cause = "Its lora_alpha is 0, which switches them off. Set the one of its training."
+            yield f"The saved weights of {arm.name} leave the output unchanged. {cause}"
+        if not quality.is_finite and (quality.tokens or quality.samples):
+            yield (
+                f"The outputs of {arm.name} or the base are not finite, so it has no quality "
+                "figures. Check the weights, or use a wider dtype."
+            )
+        drift = quality.against_adapter
+        if arm.transform == "merged" and drift and drift.unchanged is False:
+            if drift.top1_agreement is None:
+                extent = f"the relative difference is {drift.relative_difference or 0:.2g}"
+            else:
+                extent = (
+                    f"top-1 agreement is {drift.top1_agreement:.1%} and KL divergence "
+                    f"{drift.kl_divergence:.2g}"
+                )
+            yield (
+                f"Merging changes the output: against the unmerged adapter, {extent}. Deploy it "
+                "unmerged, or merge it into untied float32 weights and convert them afterwards."
+            )
+
+
+def _exactly_equal(quality: Quality) -> bool:
+    """Returns whether the output equals the base's, by a stricter test than `unchanged`.
+
+    In half precision, a small but real effect can lie within the rounding.
+    """
+    difference = quality.mean_logit_difference or quality.relative_difference or 0.0
+    return bool(quality.unchanged) and difference < _MAX_EQUAL_DIFFERENCE
+
+
+def _unread_token_warnings(figures: GenerationInfo) -> Iterator[str]:
+    """Warns of virtual tokens that the model never reads.
+
+    An older PEFT hands a prefix to transformers under a name that it no longer reads.
+    """
+    base = figures.arms[BASE].counts or {}
+    for name, arm in figures.arms.items():
+        has_tokens = arm.adapter and arm.adapter.peft_config.get("num_virtual_tokens")
+        if (
+            has_tokens
+            and arm.counts
+            and all(c.flops == base[p].flops for p, c in arm.counts.items())
+        ):
+            yield (
+                f"The virtual tokens of {name} add no arithmetic, so the model never reads them "
+                "and their overhead means nothing. This PEFT may be too old for this transformers."
+            )
+
+
+def _sampling_warnings(
+    experiment: Experiment, measured: Measurements, figures: GenerationInfo
+) -> Iterator[str]:
+    aim = experiment.settings.precision_pct
+    runs = experiment.settings.num_inference_runs
+    allowance = measured.generations[0].allowance
+    for name, arm in figures.arms.items():
+        if arm.overhead_pct is None:
+            continue
+        if arm.overhead_ci_pct is None:
+            yield f"Too few samples for an interval on {name}. Raise num_inference_runs."
+            continue
+        low, high = arm.overhead_ci_pct
+        half = (high - low) / 2
+        # The bounds are rounded to three decimals.
+        if aim and half > aim + 0.001:
+            noiseless = Estimate(arm.overhead_pct, variance=0.0, allowance=allowance)
+            floor = noiseless.half_width() or 0.0
+            if floor >= aim:
+                advice = (
+                    f"Fresh runs differ by ±{floor:.2f} however long each is, so aim above that."
+                )
+            else:
+                advice = "Raise time_budget_s."
+            yield f"precision_pct={aim:g} was not reached: {name} is at ±{half:.2f}. {advice}"
+    asked_for_runs = experiment.chose("num_inference_runs")
+    timed = len({(generation.category, generation.prompt) for generation in measured.generations})
+    prompts = sum(map(len, measured.prompts.values()))
+    # The default prompts of a category are equal work, so only the user's own must all be timed.
+    if timed < prompts and (experiment.settings.prompts_file or experiment.settings.dataset):
+        yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
+    elif measured.stopped_by == "time_budget_s" and not aim and asked_for_runs:
+        done = len(measured.generations) / prompts
+        yield f"time_budget_s ran out after {done:.1f} of {runs} runs. Raise it to do them all."
+
+
+def trend_warnings(measured: Measurements) -> Iterator[str]:
+    for purpose in dict.fromkeys(event.purpose for event in measured.of_kind(Timed)):
+        generations = [event.generation for event in measured.timed(purpose)]
+        if purpose == TIMING:
+            yield from _warnings(generations)
+        # A block of traffic takes as long as its schedule says, so its time shows no trend.
+        elif len(generations[0].arms) > 1 and purpose != TRAFFIC:
+            where = purpose.replace("_", " ")
+            yield from (f"In the {where} pass: {text}" for text in _warnings(generations))
+
+
+def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
+    arms = generations[0].arms
+    reference, *others = arms
+    drift = trends.speed_drift(generations, reference)
+    if drift and not 1 / _DRIFT_RATIO < drift < _DRIFT_RATIO:
+        subject = "The base's step time" if reference == BASE else f"The step time of {reference}"
+        yield (
+            f"{subject} drifted by {drift - 1:+.0%} during the run. Pairing cancels "
+            "that in the overheads, but not in the times. Look for throttling or other load."
+        )
+    for arm in others:
+        for one, other in ((arm, reference), (reference, arm)):
+            if waits_for_itself(generations, one, other):
+                yield (
+                    f"The threads of {one} waited for a core far more often than those of {other}, "
+                    "so they compete. That counts as its cost. Try a lower num_threads."
+                )
+        if halves := trends.overhead_drift(generations, arm, reference):
+            yield (
+                f"The overhead of {arm} drifted from {halves[0]:+.1f}% to {halves[1]:+.1f}% during "
+                "the run. Run it again on a quiet machine, with more warmup_runs."
+            )
+    cold = [
+        arm
+        for arm in arms
+        if (trends.first_round_excess(generations, arm) or 0) > _COLD_START_RATIO
+    ]
+    if cold:
+        yield (
+            f"The first timed round of {', '.join(cold)} was much slower than the rest, so warm-up "
+            "may not have finished. Raise warmup_runs."
+        )

@@ -1,0 +1,1 @@
+"""Marks the answers of models, scores them, and holds the scores to the user's limits."""

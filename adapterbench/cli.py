@@ -1,0 +1,109 @@
+"""The entry point of the command line. It finds the command, and turns errors into a status."""
+
+import json
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from itertools import pairwise
+from typing import Any, NoReturn, TextIO, cast
+
+import typer
+
+from adapterbench.commands import COMMANDS, command_named, options, run
+from adapterbench.errors import InputError
+
+
+class _Output:
+    """Standard output that a reader such as `head` may close, without changing the exit status."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self._stream = stream
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def write(self, text: str) -> int:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+        return len(text)
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    with redirect_stdout(cast(TextIO, _Output(sys.stdout))):
+        _main(arguments)
+
+
+def _main(arguments: list[str] | None) -> NoReturn:
+    words = list(sys.argv[1:] if arguments is None else arguments)
+    program = options.program()
+    for stream in (sys.stdout, sys.stderr):
+        if reconfigure := getattr(stream, "reconfigure", None):
+            reconfigure(errors="backslashreplace")
+    if name := _take_command(words):
+        app = _parser(command_named(name))
+        program = f"{program} {name}"
+    else:
+        app = _parser(run.command, no_args_is_help=True, help=_overview())
+    try:
+        app(args=words, prog_name=program)
+    except InputError as error:
+        from adapterbench.views.text import printable
+
+        if {"-v", "--verbose"} & set(words):
+            traceback.print_exc()
+        print(printable(f"Error: {error}"), file=sys.stderr)
+        if "--json" in words:
+            print(json.dumps({"error": str(error)}))
+        sys.exit(options.BAD_INPUT)
+    except KeyboardInterrupt:
+        sys.exit(options.INTERRUPTED)
+    sys.exit(0)
+
+
+def _parser(function: Callable[..., None], **options: Any) -> Any:
+    app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+    app.command(context_settings={"help_option_names": ["-h", "--help"]}, **options)(function)
+    return typer.main.get_command(app)
+
+
+def _overview() -> str:
+    """Returns the main help text, with a line for each command."""
+    lines = []
+    for name, (usage, summary) in COMMANDS.items():
+        call = f"{name} {usage}"
+        lines.append(f"{call:<22} {summary}")
+    return str(run.command.__doc__).replace("{commands}", "\n      ".join(lines))
+
+
+def _take_command(words: list[str]) -> str | None:
+    """Removes the command's name from `words` and returns it, or returns None if there is none.
+
+    Running experiments needs no command, so the first positional word may be a command or a path.
+    """
+    for position, word in enumerate(words):
+        if word in COMMANDS:
+            parsers = [_parser(command_named(word)), _parser(run.command)]
+            options_with_value = {
+                option
+                for parser in parsers
+                for parameter in parser.params
+                for option in parameter.opts
+                if _takes_a_value(parameter)
+            }
+            positional = [
+                current
+                for previous, current in pairwise(["", *words[: position + 1]])
+                if not current.startswith("-") and previous not in options_with_value
+            ]
+            if positional == [word]:
+                return words.pop(position)
+    return None
+
+
+def _takes_a_value(parameter: Any) -> bool:
+    return parameter.param_type_name == "option" and not parameter.is_flag

@@ -1,0 +1,59 @@
+"""The commands. Each is a folder here, whose `command.py` reads its arguments.
+
+A plain run needs no command's name, and is `run.py` here. A command is imported only when it is
+used, so that `--help` need not wait for numpy and pydantic.
+"""
+
+import pkgutil
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from adapterbench.commands.study import Study
+    from adapterbench.schema.result import Result
+    from adapterbench.views.summary import StudyView
+
+STUDIES = {
+    "compare": ("PATH PATH...", "Time several adapters together, and say which to choose."),
+    "ship": ("PATH", "Measure each form to deploy an adapter in, and write the best."),
+    "versions": ("PATH...", "Say what a change to PEFT did to time, memory and output."),
+    "bisect": ("PATH", "Find the commit of PEFT that made such a change."),
+    "training": ("PATH", "Measure a training step against full fine-tuning."),
+    "fit": ("PATH", "Predict peak memory, with no weights and no GPU."),
+    "explain": ("PATH", "Say why an adapter is slow, and measure the remedies."),
+    "serving": ("PATH", "Measure the cost of keeping many adapters loaded."),
+    "calibrate": ("[PATH]", "Show how small an overhead this machine can resolve."),
+}
+"""The commands that measure arms of their own, each with its arguments and its summary."""
+
+COMMANDS = {
+    "new": ("METHOD/NAME", "Write an experiment folder."),
+    "check": ("[PATH...]", "List every problem of experiments, without running them."),
+    "diff": ("[OLD [NEW]]", "Compare two sets of results."),
+    "report": ("[PATH...]", "Write a leaderboard with charts."),
+    **STUDIES,
+}
+
+
+def command_named(name: str) -> Callable[..., None]:
+    """Returns the function that runs a command. typer reads its options from the signature."""
+    if study := study_named(name):
+        return study.as_command()
+    command: Callable[..., None] = pkgutil.resolve_name(f"{__name__}.{name}.command:command")
+    return command
+
+
+def study_named(name: str) -> "Study | None":
+    """Returns the study behind a command, or None if the command is not a study."""
+    if name not in STUDIES:
+        return None
+    study: Study = pkgutil.resolve_name(f"{__name__}.{name}.command:STUDY")
+    return study
+
+
+def view_of(result: "Result") -> "StudyView":
+    """Returns how the command that made a result shows it."""
+    from adapterbench.views.summary import StudyView
+
+    study = study_named(result.run_info.command)
+    return study.view if study else StudyView()

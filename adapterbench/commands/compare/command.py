@@ -1,0 +1,149 @@
+"""`compare PATH PATH...`: its arms are the candidates."""
+
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+
+from adapterbench.answers.gates import Limits
+from adapterbench.commands.compare.adapters import (
+    load_adapters,
+    require_equal_work,
+    unused_settings,
+)
+from adapterbench.commands.compare.analysis import CompareOptions, analyse
+from adapterbench.commands.compare.view import charts, conclusion, describe
+from adapterbench.commands.options import MaxForgetting, MinExactMatch
+from adapterbench.commands.study import Study, Training, require_threshold, section_document
+from adapterbench.data.dataset import reading_data_once
+from adapterbench.errors import InputError, raise_all
+from adapterbench.experiment.arms import ADAPTER, ArmSpec
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.training import as_training
+from adapterbench.files import digest, safe_name
+from adapterbench.runner.saving import Outcome
+from adapterbench.schema.commands import Comparison
+from adapterbench.schema.result import Result
+from adapterbench.settings.layers import Layer
+from adapterbench.settings.servers import ServerOptions
+from adapterbench.stats.samples import BASE
+from adapterbench.views.summary import StudyView
+
+_MOST_NAMES_IN_A_RESULT_NAME = 3
+
+
+def plan(
+    overrides: list[Layer],
+    trust_remote_code: bool,
+    paths: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="PATH PATH...",
+            help="Experiment or checkpoint folders, hub adapters (owner/name) or REF:PATH in git.",
+        ),
+    ],
+    threshold: Annotated[
+        float | None,
+        typer.Option(
+            metavar="PERCENT",
+            help="Exit 1 if one is this much slower than the first, or its answers are worse.",
+        ),
+    ] = None,
+    llama_server: Annotated[
+        str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
+    ] = None,
+    training: Training = False,
+    min_exact_match: MinExactMatch = None,
+    max_forgetting: MaxForgetting = None,
+) -> Experiment:
+    """Time several adapters of one base in one lockstep, and say which to choose.
+
+    Each is set against the base and against the first. With answers in the data set, as in
+    --set dataset=eval.jsonl, each is also scored on them. Exits 1 if one cannot be built.
+    """
+    require_threshold(threshold)
+    limits = Limits(min_exact_match, max_forgetting)
+    for layer in overrides:
+        if "adapter_id" in layer.values:
+            raise InputError(f"{layer.source}: adapter_id: name each adapter as a PATH instead.")
+    server = ServerOptions(llama_server)
+    with reading_data_once():
+        given = load_adapters(paths, [*overrides, *server.layers()], trust_remote_code)
+    loaded = {
+        name: replace(candidate.experiment, name=name)
+        for name, candidate in given.items()
+        if candidate.experiment
+    }
+    if training:
+        loaded = {name: as_training(experiment) for name, experiment in loaded.items()}
+    if not loaded:
+        raise_all(InputError(candidate.error) for candidate in given.values())
+    if len(given) < 2:
+        raise InputError("compare needs two adapters or more, such as: compare out/lora out/dora")
+    first, *others = loaded.values()
+    warnings = [warning for experiment in loaded.values() for warning in experiment.warnings]
+    if any(experiment.chose("arms") for experiment in loaded.values()):
+        warnings.append("arms has no effect on compare, which times each adapter unmerged.")
+    for other in others:
+        require_equal_work(first, other)
+        warnings += unused_settings(first, other)
+    arms = [
+        replace(loaded[name].preset(ADAPTER), name=name, optional=True)
+        if name in loaded
+        else ArmSpec(name, skipped=candidate.error)
+        for name, candidate in given.items()
+    ]
+    return replace(
+        first.changed(adapter_id=None, adapter_revision=None, gguf_adapter=None),
+        name=_result_name(list(given)) + ("+training" if training else ""),
+        command="compare",
+        adapter=None,
+        folder=None,
+        server=server,
+        warnings=warnings,
+        study_arms=[first.preset(BASE), *arms],
+        options=CompareOptions(
+            sources=[each.source for each in given.values()], threshold=threshold, limits=limits
+        ),
+    )
+
+
+def _result_name(names: list[str]) -> str:
+    if len(names) <= _MOST_NAMES_IN_A_RESULT_NAME:
+        return safe_name("-vs-".join(names))
+    return safe_name(f"{names[0]}-vs-{len(names) - 1}-others") + f"-{digest(names)[:6]}"
+
+
+def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
+    found = section_document("comparison", outcome)
+    if training := outcome.result.training:
+        found["training"] = training.model_dump(mode="json")
+    for candidate, source in zip(
+        found["candidates"], experiment.options_as(CompareOptions).sources, strict=True
+    ):
+        candidate["source"] = source
+    return found
+
+
+def _passed(result: Result) -> bool:
+    found = result.comparison or Comparison()
+    # A gate must let through a change that mends the first candidate, so that one may fail.
+    is_gate = found.threshold is not None
+    judged = found.candidates[1:] if is_gate else found.candidates
+    return not any(candidate.error or candidate.regression for candidate in judged)
+
+
+STUDY = Study(
+    plan=plan,
+    analyse=analyse,
+    view=StudyView(
+        title="Which to choose: {}",
+        describe=describe,
+        charts=charts,
+        conclusion=conclusion,
+        has_own_times=True,
+    ),
+    document=_document,
+    passed=_passed,
+    runs_the_engines_job=True,
+)

@@ -1,0 +1,68 @@
+"""What `compare` found, for the terminal, Markdown and the page."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from adapterbench.schema.commands import Comparison
+from adapterbench.schema.result import Result
+from adapterbench.stats.samples import BASE
+from adapterbench.views.document import Block, Figure, Paragraph
+from adapterbench.views.models import ModelRow, model_table, row_of, score_table, wrong_answers
+from adapterbench.views.text import MISSING, some
+from adapterbench.views.training import training_blocks
+
+
+def describe(result: Result) -> list[Block]:
+    found = result.comparison or Comparison()
+    info = result.generation_info
+    blocks = list(training_blocks(result))
+    timed = [c for c in found.candidates if c.overhead_pct is not None]
+    if timed:
+        about = f"Overhead is extra time over the base, and change over {found.reference}."
+        widened = f", widened for the {len(timed) - 1} changes" if len(timed) > 2 else ""
+        rows = _rows(result)
+        blocks += [
+            Paragraph(f"{about} Intervals are 95%{widened}."),
+            model_table(rows, without={"Size MiB"}),
+            *score_table(rows, info, found.reference),
+        ]
+    notes = [f"{c.name} could not be built: {c.error}" for c in found.candidates if c.error]
+    notes += [f"{c.name} is a regression: {reason}." for c in timed for reason in c.reasons]
+    notes += [
+        f"{c.name} is beaten on both time and quality by {some(c.beaten_by)}."
+        for c in timed
+        if c.beaten_by
+    ]
+    return [*blocks, *map(Paragraph, notes), *wrong_answers(info)]
+
+
+def conclusion(result: Result) -> str | None:
+    return result.comparison.advice if result.comparison else None
+
+
+def charts(result: Result) -> Iterator[Figure]:
+    from adapterbench.views.charts import model_charts
+
+    return model_charts(_rows(result))
+
+
+def _rows(result: Result) -> list[ModelRow]:
+    """Returns the row of the base, and one for each adapter that was timed."""
+    found = result.comparison or Comparison()
+    info = result.generation_info
+    rows = [row_of(info, BASE)]
+    for candidate in found.candidates:
+        if candidate.overhead is None:
+            continue
+        row = ModelRow(
+            candidate.name,
+            info.arms[candidate.name],
+            scores=candidate,
+            change=candidate.change,
+            verdict="REGRESSION" if candidate.regression else candidate.verdict,
+            words={"Method": (candidate.method or MISSING).lower()},
+        )
+        if candidate.name == found.reference:
+            row = replace(row, change=None, verdict="reference")
+        rows.append(row)
+    return rows

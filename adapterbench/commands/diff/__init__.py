@@ -1,0 +1,1 @@
+"""`diff`: what changed between two sets of stored results."""

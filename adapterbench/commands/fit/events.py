@@ -1,0 +1,21 @@
+"""What the worker of `fit` is asked, and what it reports."""
+
+from dataclasses import dataclass
+
+from adapterbench.schema.commands import Prediction
+from adapterbench.schema.events import Message
+
+LARGEST_BATCH = 4096
+
+
+@dataclass(frozen=True)
+class FitOptions:
+    memory_gib: float | None = None
+    old_card: bool = False
+    adapters: int | None = None
+    """How many loaded adapters to count in inference."""
+
+
+class Predicted(Message):
+    job: str
+    prediction: Prediction

@@ -1,0 +1,1 @@
+"""`new`: writes an experiment folder."""

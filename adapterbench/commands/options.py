@@ -1,0 +1,52 @@
+"""The options that several commands share, and the exit statuses."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from adapterbench.errors import InputError
+
+SUCCESS = 0
+FAILED = 1
+BAD_INPUT = 2
+INTERRUPTED = 130
+
+Assignments = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Override a setting. Keys may be dotted; the value is JSON, else text.",
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]
+AsMarkdown = Annotated[bool, typer.Option("--markdown", help="Print Markdown, for a pull request.")]
+Verbose = Annotated[
+    bool, typer.Option("--verbose", "-v", help="Show all figures, library logs and tracebacks.")
+]
+TrustRemoteCode = Annotated[
+    bool, typer.Option("--trust-remote-code", help="Let the base model run code of its own.")
+]
+Changed = Annotated[
+    str | None,
+    typer.Option("--changed", metavar="REF", help="Only the folders that differ from a git ref."),
+]
+
+MinExactMatch = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="Exit 1 below this exact match, from 0 to 1.")
+]
+MaxForgetting = Annotated[
+    float | None,
+    typer.Option(metavar="NATS", help="Exit 1 if the loss on general text rose by more."),
+]
+
+
+def program() -> str:
+    """Returns the command that started this program, for use in help and hints."""
+    return "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"
+
+
+def require_one_format(as_json: bool, as_markdown: bool) -> None:
+    if as_json and as_markdown:
+        raise InputError("--json and --markdown are both set. Keep one.")

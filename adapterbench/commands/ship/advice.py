@@ -1,0 +1,104 @@
+"""Which form to ship, in a sentence. It names as sound only what the evidence supports."""
+
+from collections.abc import Iterator, Sequence
+
+from adapterbench.answers.scores import clearly_better, clearly_lower_loss, examples_in
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.files import MIB
+from adapterbench.schema.commands import ShippedForm, Shipping
+from adapterbench.schema.generation import ArmResult, GenerationInfo
+from adapterbench.stats.change import Change, Verdict, judge
+from adapterbench.stats.estimate import difference
+from adapterbench.stats.samples import BASE
+from adapterbench.views.text import binary, counted, some
+
+
+def advise(found: Shipping, info: GenerationInfo) -> None:
+    """Fills in the choice, the smallest form and the sentence."""
+    limit = found.memory_gib
+    sound = [f for f in found.forms if f.keeps_quality and (f.fits or limit is None)]
+    within = f" and fits in {limit:g} GiB" if limit else ""
+    clauses = [f"No form keeps the adapter's quality{within}"]
+    if sound:
+        choice = _fastest(sound, info)
+        found.choice = choice.name
+        what = "which" if choice.fits_only_alone else "the fastest form that"
+        clauses = [f"Ship {choice.name}, {what} keeps the adapter's quality{within}"]
+        smallest = min(sound, key=lambda form: (form.size_mb, form.name != found.choice))
+        found.smallest = smallest.name
+        size_mb = smallest.size_mb or 0
+        size = binary(size_mb * MIB)
+        if smallest.name == found.choice:
+            clauses.append(f"it is also the smallest, at {size}")
+        else:
+            clauses.append(f"the smallest is {smallest.name}, at {size}")
+    found.advice = "; ".join([*clauses, *_cautions(found.forms, info), *_gaps(found.forms)]) + "."
+
+
+def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
+    """Returns the form to choose for speed.
+
+    Times in llama.cpp are comparable only with each other, so a GGUF form is chosen only if there
+    is no other. Among forms that are judged to take the same time, the least shift decides.
+    """
+    in_torch = [form for form in forms if form.against == BASE]
+    timed = [form for form in in_torch if not form.fits_only_alone]
+    fastest = min(timed or in_torch or forms, key=lambda form: form.overhead_pct or 0)
+    if not in_torch:
+        return fastest
+
+    def verdict_against(other: ShippedForm) -> Verdict | None:
+        if other.name == "merged" and other.overhead is None:
+            # Merged, it does the base's work. So if it could not be timed, the base stands in.
+            return info.arms[fastest.name].verdict
+        return _verdict(info.arms[fastest.name], info.arms[other.name])
+
+    merged = next((form for form in in_torch if form.name == "merged"), None)
+    # A form that rounds or cuts the weights is chosen over "merged" only if it is clearly faster.
+    if merged and verdict_against(merged) != "faster":
+        return merged
+    alike = [
+        form for form in timed or in_torch if form is fastest or verdict_against(form) == "same"
+    ]
+    return min(alike, key=lambda form: form.shift or 0)
+
+
+def _verdict(arm: ArmResult, other: ArmResult) -> Verdict:
+    """Judges the time of `arm` against that of `other`.
+
+    It goes by their overheads, since the two may have run in different groups.
+    """
+    change = Change(0, interval=None)
+    if arm.estimate and other.estimate:
+        change = difference(other.estimate, arm.estimate).as_change()
+    return judge(change, equal_work=arm.does_the_work_of(other))
+
+
+def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[str]:
+    """Yields the forms to avoid, worst first, and then what limits the evidence on quality."""
+    measured = [form for form in forms if form.size_mb]
+    lossy = [form for form in measured if form.keeps_quality is False]
+    lossy.sort(key=lambda form: (form.exact_match or 0, -(form.shift or 0)))
+    if lossy:
+        yield f"avoid {', '.join(form.name for form in lossy)}"
+    unsure = [form.name for form in measured if form.keeps_quality is None]
+    adapter = info.arms[ADAPTER].adapter
+    examples = examples_in(info)
+    if adapter and adapter.weights == "fresh":
+        yield "the adapter is untrained, so only the times and sizes say something"
+    elif examples and not (
+        clearly_better(info, ADAPTER, BASE) or clearly_lower_loss(info, ADAPTER, BASE)
+    ):
+        yield f"{counted(examples, 'example')} do not show that the adapter beats its base"
+    elif unsure and examples:
+        yield f"there are too few examples ({examples}) to tell for {some(unsure)}"
+    elif unsure:
+        yield f"there is nothing to judge {some(unsure)} by"
+
+
+def _gaps(forms: Sequence[ShippedForm]) -> Iterator[str]:
+    """Names what "fastest" and "smallest" leave out."""
+    if untimed := [form.name for form in forms if form.fits_only_alone]:
+        yield f"{some(untimed)} could be scored but not timed, for lack of memory"
+    if untried := [form.name for form in forms if form.skipped]:
+        yield f"{some(untried)} could not be tried"

@@ -1,0 +1,198 @@
+"""The figures of each form, and whether it keeps the adapter's quality."""
+
+from statistics import fmean
+
+from adapterbench.analysis.memory import on_a_card
+from adapterbench.answers.scores import change_in_loss, change_in_matches, scores
+from adapterbench.commands.ship.advice import advise
+from adapterbench.commands.ship.events import GGUF, FitsAlone, Served, ShipOptions, Written
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.files import MIB
+from adapterbench.schema.commands import ShippedForm, Shipping
+from adapterbench.schema.events import Measurements, Skipped
+from adapterbench.schema.generation import GenerationInfo
+from adapterbench.schema.result import BenchmarkStatus, Result
+from adapterbench.schema.sections import OutputDifference
+from adapterbench.stats.answers import NEGLIGIBLE
+from adapterbench.stats.estimate import significant
+from adapterbench.stats.overhead import overall, paired_times
+from adapterbench.stats.samples import BASE
+from adapterbench.storage.fingerprint import without_local_paths
+
+# A form may lose this much exact match.
+_MATCH_MARGIN = 0.05
+# A form may undo this share of what the adapter did to the loss or to the predictions.
+_SHARE_OF_THE_GAIN = 0.1
+_MIB_PER_GIB = 1024
+SHARED_WITH_AN_ARM = [
+    "overhead_pct",
+    "overhead_ci_pct",
+    "total_time",
+    "size_mb",
+    "peak_ram_memory_mb",
+    "peak_accelerator_memory_mb",
+]
+"""The keys that a form has in common with an arm of a run."""
+
+
+def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
+    is_done = result.run_info.status is BenchmarkStatus.SUCCESS
+    found = shipping_of(experiment, measured, result.generation_info, is_done)
+    result.shipping = found
+    if written := measured.last(Written):
+        found.write_error = without_local_paths(written.error, experiment.root)
+        if not written.error:
+            found.written = without_local_paths(
+                str(experiment.options_as(ShipOptions).target), experiment.root
+            )
+
+
+def shipping_of(
+    experiment: Experiment, measured: Measurements, info: GenerationInfo, is_done: bool
+) -> Shipping:
+    """Returns the figures of every form, with the advice if the run is done."""
+    found = Shipping(memory_gib=experiment.options_as(ShipOptions).memory_gib)
+    found.forms = [_in_torch(arm.name, measured, info) for arm in experiment.arms[1:]]
+    found.forms += (
+        _in_llama_cpp(name, measured, info)
+        for name in experiment.options_as(ShipOptions).gguf_forms
+    )
+    for form in found.forms:
+        form.skipped = without_local_paths(form.skipped, experiment.root)
+        if form.size_mb and not form.skipped:
+            for key, value in scores(info, form.name, ADAPTER):
+                setattr(form, key, value)
+            form.keeps_quality = _keeps_quality(form, info)
+            needed_mb = _memory_needed(form, measured)
+            if needed_mb is not None and found.memory_gib is not None:
+                form.fits = needed_mb <= _MIB_PER_GIB * found.memory_gib
+    if is_done:
+        advise(found, info)
+    return found
+
+
+def _in_torch(name: str, measured: Measurements, info: GenerationInfo) -> ShippedForm:
+    arm = info.arms[name]
+    quality = info.quality_of(name)
+    if arm.skipped:
+        return ShippedForm(name=name, skipped=arm.skipped)
+    return ShippedForm(
+        name=name,
+        against=BASE,
+        fits_only_alone=measured.last(FitsAlone, name) is not None,
+        shift=_shift(_distance(quality.against_adapter), info),
+        **{key: arm[key] for key in SHARED_WITH_AN_ARM},
+    )
+
+
+def _in_llama_cpp(name: str, measured: Measurements, info: GenerationInfo) -> ShippedForm:
+    served = _served(name, measured)
+    if not served:
+        skipped = measured.last(Skipped, name)
+        return ShippedForm(name=name, skipped=skipped.skipped if skipped else None)
+    form = ShippedForm(
+        name=name,
+        size_mb=round(served.size_bytes / MIB, 4),
+        peak_ram_memory_mb=served.peak_ram_mb,
+        peak_accelerator_memory_mb=served.on_card_mb,
+        shift=_shift(served.divergence, info),
+    )
+    if generations := [event.generation for event in measured.timed(GGUF)]:
+        first = generations[0].arms[0]
+        times = paired_times(generations, name, first).values()
+        form.total_time = significant(fmean(each.total_time for each in times))
+        if name != first:
+            form.overhead_pct, form.overhead_ci_pct = overall(generations, name, first).as_change()
+            form.against = first
+    return form
+
+
+def _served(name: str, measured: Measurements) -> Served | None:
+    return next((event for event in measured.of_kind(Served) if event.form == name), None)
+
+
+def _distance(difference: OutputDifference | None) -> float | None:
+    """Returns the KL divergence, or for vectors the square of their relative difference.
+
+    It is squared because a divergence also grows with the square of a small change.
+    """
+    if difference is None:
+        return None
+    if difference.relative_difference is None:
+        return difference.kl_divergence
+    return difference.relative_difference**2
+
+
+def _shift(distance: float | None, info: GenerationInfo) -> float | None:
+    """Returns a form's distance from the adapter, over the adapter's distance from the base."""
+    adapter = info.quality_of(ADAPTER)
+    moved = None if adapter.unchanged else _distance(adapter)
+    return significant(distance / moved) if moved and distance is not None else None
+
+
+def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
+    """Returns whether the form keeps the adapter's quality, or None if the evidence is too weak.
+
+    Failing by one measure is enough to lose it.
+    """
+    verdicts = _by_exact_match(form, info) + _by_what_training_gained(form, info)
+    difference = info.quality_of(form.name).against_adapter
+    is_not_finite = difference is not None and not difference.is_finite
+    if False in verdicts or is_not_finite:
+        return False
+    if form.name == ADAPTER or (difference and difference.unchanged):
+        return True
+    return True if verdicts and all(verdicts) else None
+
+
+def _by_exact_match(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
+    """Returns a list of one verdict, or an empty list if the adapter has no exact match."""
+    change = change_in_matches(info, form.name, info, ADAPTER)
+    if not change:
+        return [None] if scores(info, ADAPTER).exact_match is not None else []
+    if change.is_below(0):
+        return [False]
+    if change.is_above(-_MATCH_MARGIN):
+        return [True]
+    return [None]
+
+
+def _by_what_training_gained(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
+    """Returns a list of one verdict, by the loss or the shift, or an empty list if none is needed.
+
+    An exact match that was low to begin with cannot show that the training is gone.
+    """
+    gain = change_in_loss(info, BASE, info, ADAPTER)
+    rise = change_in_loss(info, form.name, info, ADAPTER)
+    if gain and rise and gain.is_above(NEGLIGIBLE):
+        margin = _SHARE_OF_THE_GAIN * gain.value
+        if rise.is_above(margin):
+            return [False]
+        if rise.is_below(margin):
+            return [True]
+        return [None]
+    matches = change_in_matches(info, ADAPTER, info, BASE)
+    if form.name == ADAPTER or (matches and matches.is_above(2 * _MATCH_MARGIN)):
+        return []
+    return [_by_shift(form, info)]
+
+
+def _by_shift(form: ShippedForm, info: GenerationInfo) -> bool | None:
+    if form.shift is None:
+        return None
+    if form.shift <= _SHARE_OF_THE_GAIN:
+        return True
+    # Beside a weak adapter, rounding alone is a large shift.
+    difference = info.quality_of(form.name).against_adapter
+    may_be_rounding = difference is not None and difference.unchanged is not False
+    return None if may_be_rounding else False
+
+
+def _memory_needed(form: ShippedForm, measured: Measurements) -> float | None:
+    """Returns the MiB that the form needs on its card, or in RAM if it runs without one."""
+    if served := _served(form.name, measured):
+        return served.on_card_mb if served.on_gpu else served.peak_ram_mb
+    if tensors := form.peak_accelerator_memory_mb:
+        return sum(on_a_card({"tensors": round(tensors * MIB)}).values()) / MIB
+    return form.peak_ram_memory_mb

@@ -1,1 +1,0 @@
-"""Stored results side by side: diffs and leaderboards."""

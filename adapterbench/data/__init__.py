@@ -1,0 +1,1 @@
+"""Reads what the models are given: prompts, data sets, images and audio."""

@@ -1,0 +1,54 @@
+"""What all engines share that run the models in a server."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from adapterbench.errors import InputError, show
+from adapterbench.experiment.engine import Engine
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.sources import Sources
+
+_REFUSED = {
+    "task": "A server only generates text.",
+    "batch_size": "Use concurrency.",
+    "num_beams": "Remove it.",
+    "torch_compile": "Remove it.",
+    "use_4bit": "Name a quantized file in gguf_model.",
+    "use_8bit": 'Use gguf_type "q8_0".',
+}
+"""The settings that no server can obey, each with what to do instead."""
+
+
+class ServerEngine(Engine):
+    """An engine whose models are in a server, where they cannot be merged, trained or inspected."""
+
+    idle: Sequence[str] = (
+        "dtype",
+        "autocast_adapter_dtype",
+        "attn_implementation",
+        "cache_implementation",
+        "use_kernels",
+        "energy",
+        "images",
+        "audio",
+        "batch_sizes",
+        "general_text",
+    )
+
+    def prepare(self, experiment: Experiment, sources: Sources) -> Experiment:
+        why = "it would need a second server, and each process has a speed of its own"
+        experiment = replace(experiment, why_no_forms=why)
+        if experiment.settings.request_rate:
+            # The time is then spent on those rates.
+            return experiment
+        return experiment.with_long_budget()
+
+    def errors(self, experiment: Experiment) -> Iterator[InputError]:
+        settings = experiment.settings
+        cannot = f"the engine {show(settings.engine)} does not take this."
+        for key in filter(experiment.chose, _REFUSED):
+            yield experiment.error(key, f"{cannot} {_REFUSED[key]}")
+        for category, params in settings.category_generation_params.items():
+            for key in params.model_dump(exclude_none=True).keys() - {"max_new_tokens"}:
+                where = f"category_generation_params.{category}.{key}"
+                yield experiment.error(where, f"{cannot} It decodes greedily.")

@@ -1,0 +1,102 @@
+"""An experiment's prompts, as requests to a server."""
+
+import math
+import sys
+from collections.abc import Iterable
+
+from adapterbench.engines.servers.answers import questions_for
+from adapterbench.engines.servers.interface import Completion, Text
+from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
+from adapterbench.engines.transformers.tasks.prompting import Prompter
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import Note, Report
+from adapterbench.schema.generation import Prompt
+from adapterbench.worker.timing.turns import Request, Requests
+
+_TEMPLATE_TOKENS = 256
+_SPARE_TOKENS = 2
+
+
+def as_tokens(experiment: Experiment, prompter: Prompter, context: int, report: Report) -> Requests:
+    """Returns the requests with their prompts as token ids, to fit the model's `context`."""
+
+    def room(category: str) -> int:
+        left = context - _new_tokens(experiment, category) - _SPARE_TOKENS
+        if left < 1:
+            problem = f"leaves no room for a prompt in the model's context of {context}."
+            raise experiment.error("max_new_tokens", problem)
+        return left
+
+    batches = prompter.batches(size=1, room=room, has_encoder=False, device="cpu", report=report)
+    return {
+        name: _requests(
+            experiment, name, ((b.inputs["input_ids"][0].tolist(), b.prompt) for b in group)
+        )
+        for name, group in batches.items()
+    }
+
+
+def as_text(experiment: Experiment, report: Report) -> Requests:
+    """Returns the requests with their prompts as text.
+
+    The tokenizer of `model_id` is loaded only if a setting needs one.
+    """
+    settings = experiment.settings
+    texts = {name: list(map(str, group)) for name, group in experiment.prompts.items()}
+    if settings.prompt_tokens or settings.chat_template or settings.dataset:
+        encoded = Prompter(Checkpoint(experiment), sys.maxsize).by_category()
+        texts = {name: [prompt.text for prompt in group] for name, group in encoded.items()}
+        report(
+            Note(f"The prompts were shaped with the tokenizer of model_id, {settings.model_id}.")
+        )
+    return {
+        name: _requests(experiment, name, ((text, Prompt(prompt=text)) for text in group))
+        for name, group in texts.items()
+    }
+
+
+def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
+    """Returns the length in tokens of the longest request, with its output.
+
+    Without a tokenizer it is an upper bound, since no token is shorter than a byte.
+    """
+    settings = experiment.settings
+    if prompter:
+        longest_prompt = max(
+            len(each.ids) for group in prompter.by_category().values() for each in group
+        )
+    elif settings.prompt_tokens:
+        longest_prompt = settings.prompt_tokens
+    else:
+        texts = (str(prompt) for group in experiment.prompts.values() for prompt in group)
+        longest_prompt = _TEMPLATE_TOKENS + max(len(text.encode()) for text in texts)
+    categories = ["", *settings.category_generation_params]
+    timed = longest_prompt + max(_new_tokens(experiment, name) for name in categories)
+    return max(timed, *_question_lengths(experiment, prompter), 0) + _SPARE_TOKENS
+
+
+def _question_lengths(experiment: Experiment, prompter: Prompter | None) -> Iterable[int]:
+    """Returns the tokens that each scored question needs, with room for its answer."""
+    if prompter:
+        questions = questions_for(experiment, prompter, math.inf, lambda event: None)
+        return (len(question.asked) + question.new_tokens for question in questions)
+    examples = experiment.examples if experiment.settings.quality else ()
+    return (
+        _TEMPLATE_TOKENS + len(f"{prompt}{answer}{answer}".encode()) for prompt, answer in examples
+    )
+
+
+def _new_tokens(experiment: Experiment, category: str) -> int:
+    return int(experiment.settings.generation_params(category)["max_new_tokens"])
+
+
+def _requests(
+    experiment: Experiment, category: str, prompts: Iterable[tuple[Text, Prompt]]
+) -> list[Request]:
+    new_tokens = _new_tokens(experiment, category)
+    return [
+        Request(
+            category, index, size=len(text), payload=Completion(text, new_tokens), prompt=described
+        )
+        for index, (text, described) in enumerate(prompts)
+    ]

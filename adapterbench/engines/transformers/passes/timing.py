@@ -1,0 +1,125 @@
+"""The timing pass: warm up, then run the arms in lockstep until the stopping rule says stop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import torch
+
+from adapterbench.engines.transformers.passes.bench import Bench
+from adapterbench.engines.transformers.passes.untimed import SkippedProducts, run_briefly
+from adapterbench.schema.events import Progress, Report
+from adapterbench.stats.samples import Generation
+from adapterbench.worker.timing.lockstep import Scheduler
+from adapterbench.worker.timing.loop import Lineup, Outputs, time_arms
+from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
+from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns, in_turns, smallest
+
+_DEFAULT_RECOMPILE_LIMIT = 8
+
+
+def finish_warm_up(bench: Bench, report: Report) -> None:
+    """Does the warm-up runs that are still due. The memory pass counts as one."""
+    due = max(bench.experiment.settings.warmup_runs, 1) - bench.history.warm_up_runs
+    warm_up(bench, due, report)
+
+
+def warm_up(bench: Bench, runs: int, report: Report) -> None:
+    """Runs every arm on the first input of each category, `runs` times.
+
+    This uses the arms' own models: what a copy prepared on first use, every later copy would redo.
+    """
+    for _ in range(runs):
+        for group in bench.requests.values():
+            report(Progress("warm_up"))
+            for arm in bench.arms:
+                arm.job(group[0])(StepCallbacks())
+
+
+def warm_up_briefly(bench: Bench, report: Report) -> None:
+    """Runs the first steps of the smallest input on each arm, and of the largest on the base."""
+    report(Progress("warm_up"))
+    for arm in bench.arms:
+        arm.job(bench.workload.shortened(smallest(bench.requests)))(StepCallbacks())
+    requests = (request for group in bench.requests.values() for request in group)
+    largest = max(requests, key=lambda request: request.size)
+    # Each shape is still computed once, which is what readies a library for it.
+    with patch("torch.nn.functional.linear", SkippedProducts()):
+        run_briefly(bench.arms[0].copy(), largest)
+
+
+def time_in_lockstep(bench: Bench, report: Report) -> None:
+    """Times the arms until the stopping rule is met.
+
+    A form of the adapter that was counted to do the base's work, as a merged one does, needs few
+    samples.
+    """
+    rule = StoppingRule.of(bench.experiment, len(bench.arms))
+    names = {arm.name for arm in bench.arms}
+    if not bench.experiment.settings.precision_pct:
+        forms = {arm.name for arm in bench.arms if arm.spec.form_of in names}
+        rule = replace(rule, seldom=forms.intersection(bench.history.like_the_base))
+    if bench.workload.compiling_itself(smallest(bench.requests)):
+        _time_as_the_library_compiles(bench, rule, report)
+    else:
+        time_arms(lineup_of(bench), bench.requests, rule, report)
+
+
+def _time_as_the_library_compiles(bench: Bench, rule: StoppingRule, report: Report) -> None:
+    """Times whole runs, for a task in which the library compiles the model unasked.
+
+    A CUDA graph is tied to one model and cache, so no arm is copied or runs beside another.
+    """
+
+    def start(names: Sequence[str], request: Request) -> dict[str, Turns]:
+        timer = bench.timer.watching_threads()
+        compiled = bench.workload.compiling_itself(request)
+        arms = (arm for arm in bench.arms if arm.name in names)
+        return {arm.name: timer.start(arm.job(compiled or request), arm.activate) for arm in arms}
+
+    lineup = replace(lineup_of(bench), start=start, scheduler=Scheduler("run"))
+    requests = in_turns(bench.requests)
+    # All arms share the code that torch compiles, and past this limit it would run them uncompiled.
+    limit = _DEFAULT_RECOMPILE_LIMIT + len(bench.arms) * len(requests)
+    with torch._dynamo.config.patch(recompile_limit=limit):
+        for request in requests:
+            report(Progress("compile"))
+            lineup.run(request)
+        time_arms(
+            lineup, bench.requests, replace(rule, least_rounds=ROUNDS_FOR_AN_INTERVAL), report
+        )
+
+
+def time_once(bench: Bench, request: Request) -> tuple[Generation, Outputs]:
+    return lineup_of(bench).run(request)
+
+
+def lineup_of(bench: Bench) -> Lineup:
+    def rendered(request: Request, outputs: Outputs) -> Outputs:
+        return {arm: bench.workload.render(request, output) for arm, output in outputs.items()}
+
+    return Lineup(
+        experiment=bench.experiment,
+        arms=[arm.spec for arm in bench.arms],
+        start=partial(_start, bench),
+        scheduler=bench.scheduler,
+        device=bench.device,
+        allowance=bench.allowance,
+        digest=rendered,
+        seconds_rehearsed=lambda: bench.rehearsals.seconds,
+    )
+
+
+def _start(bench: Bench, names: Sequence[str], request: Request) -> dict[str, Turns]:
+    """Readies a run of the request on a new copy of each of the arms named."""
+    arms = [arm for arm in bench.arms if arm.name in names]
+    # Two copies of one model differ by up to a percent, by where their Python objects lie. New
+    # copies each time, made in a new order, turn that bias into noise that the interval can see.
+    shuffled = bench.scheduler.rng.sample(arms, len(arms))
+    jobs = {arm.name: arm.copy().job(request) for arm in shuffled}
+    bench.rehearsals.run_where_needed(jobs, request, bench.timer)
+    timer = bench.timer.watching_threads()
+    runs = {arm.name: timer.start(jobs[arm.name], arm.activate) for arm in arms}
+    bench.rehearsals.last_run[request.category] = runs[arms[0].name].steps
+    return runs

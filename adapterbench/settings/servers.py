@@ -1,0 +1,61 @@
+"""The command line's options for a server. A folder may be a stranger's, so it can name none."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from adapterbench.errors import InputError
+from adapterbench.settings.layers import Layer
+
+
+@dataclass(frozen=True)
+class ServerOptions:
+    program: str | None = None
+    url: str | None = None
+    base_name: str | None = None
+    adapter_names: Sequence[str] = ()
+    key_variable: str | None = None
+    """The environment variable that holds the endpoint's key. No other key is ever sent."""
+    base_url: str | None = None
+    """A second server, with LoRA off. It gets the same key."""
+
+    def layers(self) -> list[Layer]:
+        """Returns the layer that sets the engine which these options imply, if they imply one.
+
+        Raises `InputError` for options that do not fit together.
+        """
+        if self.url is None:
+            if self.base_name or self.adapter_names or self.key_variable or self.base_url:
+                raise InputError(
+                    "--base-name, --adapter-name, --api-key-env and --base-endpoint need "
+                    "--endpoint URL."
+                )
+            return [Layer("--llama-server", {"engine": "llama.cpp"})] if self.program else []
+        if self.program:
+            raise InputError("--endpoint and --llama-server are both set. Keep one.")
+        if not (self.base_name and self.adapter_names):
+            raise InputError("--endpoint needs --base-name and --adapter-name, as served.")
+        _check_address("--endpoint", self.url)
+        if self.base_url is not None:
+            _check_address("--base-endpoint", self.base_url)
+        if self.key_variable is not None and not self.key():
+            # The name is not repeated, since it may be the key itself.
+            raise InputError("--api-key-env: no such variable is set. Give its name, without a $.")
+        return [Layer("--endpoint", {"engine": "endpoint"})]
+
+    def key(self) -> str:
+        return os.environ.get(self.key_variable or "", "").strip()
+
+
+def _check_address(option: str, url: str) -> None:
+    """Checks a server's URL. The errors do not repeat it, since it may hold a password."""
+    try:
+        parts = urlsplit(url)
+        is_valid = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise InputError(f"{option}: give an address such as http://localhost:8000.")
+    if "@" in parts.netloc or parts.query:
+        raise InputError(f"{option}: give no password or query. For a key, use --api-key-env.")

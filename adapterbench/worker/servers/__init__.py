@@ -1,1 +1,0 @@
-"""What all engines that run the arms in a server share."""

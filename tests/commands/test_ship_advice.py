@@ -1,0 +1,62 @@
+import pytest
+
+from adapterbench.commands.ship.advice import advise
+from adapterbench.schema.commands import ShippedForm, Shipping
+from adapterbench.schema.generation import ArmResult, GenerationInfo
+
+PARTS = {"within_sd": 2, "degrees_of_freedom": 30, "between_sd": 0}
+
+
+@pytest.mark.parametrize(
+    ("quantized", "merged_keeps", "choice"),
+    [(-2, True, "merged"), (-9, True, "merged-4bit"), (-2, False, "merged-4bit")],
+)
+def test_only_a_clear_gain_in_time_beats_merging(quantized, merged_keeps, choice):
+    overheads = {"adapter": 10, "merged": 0, "merged-4bit": quantized}
+    arms = {name: ArmResult(overhead_pct=p, interval_parts=PARTS) for name, p in overheads.items()}
+    forms = [
+        ShippedForm(name=name, overhead_pct=pct, against="base", size_mb=1, keeps_quality=True)
+        for name, pct in overheads.items()
+    ]
+    forms[1].keeps_quality = merged_keeps
+    advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
+    assert found.choice == choice
+
+
+@pytest.mark.parametrize(
+    ("adapter_pct", "merged_keeps", "start"),
+    [
+        (10, True, "Ship merged, which keeps"),
+        (-10, True, "Ship adapter, the fastest form"),
+        (10, False, "Ship adapter, the fastest form"),
+    ],
+)
+def test_of_the_forms_without_a_time_only_merged_counts_as_fast(adapter_pct, merged_keeps, start):
+    verdict = "slower" if adapter_pct > 0 else "faster"
+    timed = ArmResult(overhead_pct=adapter_pct, interval_parts=PARTS, verdict=verdict)
+    arms = {"adapter": timed, "merged": ArmResult(), "merged-8bit": ArmResult()}
+    shared = {"against": "base", "size_mb": 1}
+    forms = [
+        ShippedForm(name="adapter", overhead_pct=adapter_pct, keeps_quality=True, **shared),
+        ShippedForm(name="merged", fits_only_alone=True, keeps_quality=merged_keeps, **shared),
+        ShippedForm(name="merged-8bit", fits_only_alone=True, keeps_quality=True, **shared),
+        ShippedForm(name="merged-4bit", skipped="it does not fit in memory, even alone"),
+    ]
+    advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
+    assert found.advice.startswith(start)
+    assert found.advice.endswith(
+        "; merged, merged-8bit could be scored but not timed, for lack of memory"
+        "; merged-4bit could not be tried."
+    )
+
+
+@pytest.mark.parametrize(("other_pct", "choice"), [(11, "adapter"), (40, "rank-4")])
+def test_equal_work_goes_by_the_least_shift_unless_the_times_differ(other_pct, choice):
+    counts = {"decode": {"operators": 9, "flops": 9, "allocated_bytes": 9}}
+    arms, forms = {}, []
+    for name, pct, shift in [("adapter", other_pct, 0), ("rank-4", 10, 0.05)]:
+        arms[name] = ArmResult(overhead_pct=pct, interval_parts=PARTS, counts=counts)
+        sound = {"against": "base", "size_mb": 1, "keeps_quality": True}
+        forms.append(ShippedForm(name=name, overhead_pct=pct, shift=shift, **sound))
+    advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
+    assert found.choice == choice

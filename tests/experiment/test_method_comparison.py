@@ -1,0 +1,87 @@
+"""A folder laid out as PEFT's comparison of methods is, with made-up figures."""
+
+import csv
+import json
+
+import pytest
+from support import git
+
+from adapterbench.experiment.loading import load_one
+from adapterbench.runner.groups import groups_of
+from benchmarks.small_model import DORA, LORA
+
+BRIEF = ["--set=num_inference_runs=2", "--set=prompt_tokens=8", "--set=max_new_tokens=3"]
+ACCURACIES = {"lora/a": 0.4, "lora/fast-lr": 0.5, "dora/a": 0.45, "full/a": 0.6}
+
+
+def write(file, content):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(content))
+
+
+@pytest.fixture
+def theirs(suite, tiny_model, repository):
+    base = {"model_id": str(tiny_model), "dtype": "bfloat16", "attn_implementation": None}
+    write(suite / "default_training_params.json", base | {"batch_size": 4, "max_steps": 9})
+    configs = {"lora/a": LORA, "lora/fast-lr": LORA | {"lora_dropout": 0.1}, "dora/a": DORA}
+    for name, config in configs.items():
+        write(suite / "experiments" / name / "adapter_config.json", config)
+    for name in ("lora/fast-lr", "full/a"):
+        write(
+            suite / "experiments" / name / "training_params.json", {"optimizer_kwargs": {"lr": 1}}
+        )
+    for name, accuracy in ACCURACIES.items():
+        metrics = [{"step": 1}, {"test accuracy": accuracy, "forgetting": accuracy / 10}]
+        result = {
+            "run_info": {"experiment_name": name, "train_config": {"model_id": "big/base"}},
+            "train_info": {"accelerator_memory_max": 2**31, "metrics": metrics},
+        }
+        write(suite / "results" / f"{name.replace('/', '--')}.json", result)
+    repository()
+
+
+def test_it_runs_as_it_is_and_the_report_joins_the_two(theirs, cli, suite, tmp_path):
+    ran = cli("experiments", *BRIEF, "--set=device=cpu", "--json")
+    ours = {each["run_info"]["experiment_name"]: each for each in ran.json()["results"]}
+    assert (ran.code, list(ours)) == (0, ["dora--a", "lora--a"])
+    assert "fast-lr differs from experiments/lora/a only in its training" in ran.err
+    assert ours["lora--a"]["meta_info"]["base_dtypes"] == ["bfloat16"]
+    assert ours["lora--a"]["run_info"]["benchmark_config"]["batch_size"] == 1
+    assert git(suite, "status", "--porcelain").split() == ["??", "inference_results/"]
+
+    reported = cli("report", "-o", tmp_path / "joined.csv")
+    assert "not from their big/base; from a CPU" in reported.err
+    with (tmp_path / "joined.csv").open() as file:
+        rows = {row["experiment_name"]: row for row in csv.DictReader(file)}
+    assert {name: float(row["test_accuracy"]) for name, row in rows.items()} == ACCURACIES
+    overhead = str(ours["lora--a"]["headline"]["adapter"]["overhead_pct"])
+    found = [rows[name]["inference_overhead_pct"] for name in ("lora/a", "lora/fast-lr", "full/a")]
+    assert found == [overhead, overhead, ""]
+    assert [rows[name]["best_trade_off"] for name in ("lora/a", "lora/fast-lr")] == [
+        "False",
+        "True",
+    ]
+    cli("report", "-o", tmp_path / "joined.html")
+    first_screen = (tmp_path / "joined.html").read_text().partition("<main>")[0]
+    assert "lora--fast-lr (50.0% right" in first_screen and "from a CPU" in first_screen
+
+
+def test_check_finds_no_fault_in_their_files(theirs, cli):
+    found = cli("check", "--json").json()
+    assert (found["errors"], len(found["checked"])) == ([], 3)
+    assert [text for text in found["warnings"] if "prompts were cut" not in text] == []
+
+
+def test_a_folders_own_training_parameters_win(theirs, suite):
+    write(suite / "experiments/dora/a/training_params.json", {"dtype": "int4"})
+    write(suite / "experiments/lora/a/training_params.json", {"attn_implementation": "eager"})
+    assert load_one("experiments/dora/a").settings.use_4bit
+    assert load_one("experiments/lora/a").settings.attn_implementation == "eager"
+
+
+def test_experiments_on_a_large_base_share_no_worker(theirs, suite):
+    shape = {"model_type": "llama", "hidden_size": 3072, "num_hidden_layers": 28}
+    write(suite / "shape/config.json", shape)
+    write(suite / "default_benchmark_params.json", {"model_id": "shape", "random_weights": True})
+    experiments = [load_one(f"experiments/{method}/a") for method in ("lora", "dora")]
+    assert list(map(len, groups_of(experiments, 8))) == [1, 1]
