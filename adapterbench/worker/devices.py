@@ -18,6 +18,7 @@ from adapterbench.schema.sections import Hardware
 
 Usage = tuple[int, int]
 """Bytes allocated and reserved."""
+
 _AMPERE = 8  # The major version of its compute capability.
 # The rest of each card is left for activations, caches and the merged arm's weights.
 _SHARE_FOR_WEIGHTS = 0.8
@@ -28,6 +29,7 @@ class Device:
 
     kind = "cpu"
     has_values = True
+    """Whether its tensors hold data, and not only shapes."""
     compiles_static_caches = False
     """Whether transformers compiles the decode step here, once its cache is static."""
 
@@ -264,6 +266,7 @@ def select_device(name: str) -> Device:
 
 
 def open_device(name: str, num_threads: int | None) -> Device:
+    """Sets torch's threads and returns the named device. Of several cards it takes the freest."""
     if num_threads:
         torch.set_num_threads(num_threads)
     device = select_device(name)
@@ -287,6 +290,7 @@ def unseen_card() -> str | None:
 
 
 def report_hardware(choice: tuple[str, int | None], report: Callable[[Hardware], None]) -> None:
+    """A worker's job: describes the hardware for a parent, which does not import torch."""
     name, num_threads = choice
     report(open_device(name, num_threads).describe())
 

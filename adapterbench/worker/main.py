@@ -33,7 +33,10 @@ class _Parent:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def report(self, message: Event | Failure | None) -> None:
-        """Sends a message and waits for the reply, so that the parent never works during timing."""
+        """Sends a message and waits for the reply, so that the parent never works during timing.
+
+        None says that the job is done.
+        """
         pickle.dump(message, self._outgoing)
         self._outgoing.flush()
         self._replies.get()
@@ -73,6 +76,7 @@ def main() -> None:
 
 
 def failure_of(error: Exception) -> Failure:
+    """Returns the message that tells the parent why the job failed."""
     if isinstance(error, InputError):
         return Failure(str(error), bad_input=True, all_skipped=isinstance(error, NothingToCompare))
     if isinstance(error, TooBusy):

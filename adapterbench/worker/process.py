@@ -1,4 +1,4 @@
-"""What a worker knows of its own process."""
+"""Controls and watches the worker's own process: its life, pauses, memory and compilations."""
 
 import ctypes
 import gc
@@ -10,9 +10,11 @@ from pathlib import Path
 
 from adapterbench.files import MIB
 
+# The numbers of options of Linux's prctl and of glibc's mallopt.
 _PR_SET_PDEATHSIG = 1
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_THRESHOLD = -3
+
 resumptions: list[int] = []
 """One entry for each time that this process went on after being stopped."""
 
@@ -38,6 +40,7 @@ def settle_allocator() -> None:
         with suppress(OSError, AttributeError, TypeError):
             ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
             ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+    # Each block is just under the threshold, so it comes from the heap and stays there once freed.
     blocks = [b"." * (31 * MIB) for _ in range(4)]
     blocks.clear()
 

@@ -1,4 +1,8 @@
-"""A running OpenAI-compatible server that the user names, such as vLLM or SGLang."""
+"""A running OpenAI-compatible server that the user names, such as vLLM or SGLang.
+
+The worker starts at `deployment.py`, which finds the arms in the server. `server.py` speaks the
+API, and knows how the kinds of server differ.
+"""
 
 import os
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""A running OpenAI-compatible server, such as vLLM, SGLang or llama-server."""
+"""Talks to a running OpenAI-compatible server, such as vLLM, SGLang or llama-server."""
 
 import itertools
 import secrets
@@ -131,7 +131,7 @@ class Endpoint(Server):
         return body
 
     def _unseen_start(self) -> str:
-        """Returns `_WORDS` in a new order. An order comes again only after all 362,880."""
+        """Returns "A" and `_WORDS` in a new order. An order recurs only after all 362,880."""
         permutation = next(self._starts) * _STRIDE
         unused = list(_WORDS)
         order = ["A"]

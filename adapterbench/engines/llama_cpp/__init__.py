@@ -1,4 +1,9 @@
-"""A llama-server that the run starts itself, with the base and its LoRAs as GGUF files."""
+"""A llama-server that the run starts itself, with the base and its LoRAs as GGUF files.
+
+This file checks the settings and the adapter. The worker starts at `deployment.py`, which gets the
+files from `conversion.py`, the cards from `placement.py` and the server from `server.py`.
+`gguf_files.py` and `gguf_vocabulary.py` write the format.
+"""
 
 import os
 from collections.abc import Iterator, Sequence

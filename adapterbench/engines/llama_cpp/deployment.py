@@ -48,6 +48,7 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
     arms_with_lora = [name for name, file in files.items() if file]
     arms |= {name: index for index, name in enumerate(arms_with_lora)}
     if settings.under_load and len(loras) == 1:
+        # Copies of the one adapter make up the mixed load.
         loras *= settings.mixed_adapters
     most_clients = max(settings.concurrency or [1])
     slots_for_rates = _SLOTS_AT_A_RATE if settings.request_rate else 1

@@ -26,6 +26,7 @@ class Gpu(NamedTuple):
 
 
 def gpus_of(program: str) -> list[Gpu]:
+    """Returns the cards that this llama-server can use."""
     done = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=60)
     listed = re.findall(r"^\s+([A-Za-z]+\d+): (.+?) \(.*?(\d+) MiB free", done.stdout, re.MULTILINE)
     return [Gpu(key, name, int(free)) for key, name, free in listed]

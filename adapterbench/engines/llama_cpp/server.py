@@ -40,8 +40,8 @@ _PREFILLS = 3
 _BRIEF_SPIN = {"KMP_BLOCKTIME": "1"}
 _NO_POLLING = {"poll": 0}
 _MAX_QUOTED_CHARS = 400
-# llama-server fails a request whose output is not valid text, as when a turn begins in the middle
-# of a character.
+# This grammar allows only valid text. llama-server fails a request whose output is not, as when a
+# turn begins in the middle of a character.
 ANY_TEXT = {"grammar": r"root ::= [\x01-\uD7FF\uE000-\U0010FFFF]+"}
 
 
@@ -135,6 +135,8 @@ def _last_words(process: subprocess.Popen[bytes], log: IO[bytes]) -> str | None:
 
 
 class LlamaServer(Server):
+    """Talks to a llama-server that `llama_server` has started, through its native API."""
+
     def __init__(
         self,
         client: Client,
@@ -226,6 +228,7 @@ class LlamaServer(Server):
 class _SlotTurns(WholeRequest):
     """One arm's generation in its own slot, where each turn is a request to the server.
 
+    A slot is the server's cache for one sequence, so the generation can go on where it paused.
     A turn begins with an untimed step, which pays for changing adapters.
     """
 

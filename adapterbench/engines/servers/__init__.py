@@ -1,4 +1,10 @@
-"""What all engines share that run the models in a server."""
+"""What all engines share that run the models in a server.
+
+Such an engine makes a `Deployment` (`interface.py`) and hands it to `measure_in_server`
+(`passes.py`), which is the place to start. That runs `proof.py`, times the arms, and then runs
+`answers.py`, `load.py` (a number of clients) and `rates.py` (a rate of arrivals, with `schedule.py`
+and `traffic.py`). `prompts.py` makes the requests, and `client.py` sends them.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

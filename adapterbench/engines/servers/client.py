@@ -14,6 +14,7 @@ import httpx
 from adapterbench.errors import Busy, ServerError, first_line
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# A busy server's Retry-After is obeyed up to this.
 _LONGEST_WAIT_S = 30
 _LONGEST_MESSAGE = 300
 

@@ -24,6 +24,7 @@ Text = str | list[int]
 Adapter = str | int | None
 """An adapter's name or id in the server. None is the base."""
 TOP_TOKENS = 5
+"""How many of the likeliest next tokens a server is asked for."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,8 @@
-"""The passes of a run in a server: prove that each adapter is on, time the arms, then load them."""
+"""The passes of a run in a server, in their order.
+
+They prove that each adapter is on, time the arms, score their answers, time what enabling LoRA
+costs the base, and then time the arms under load.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -33,6 +37,7 @@ from adapterbench.worker.timing.turns import Request, Turns, in_turns, smallest
 
 # Each turn begins with an untimed step, and a GPU reaches its pace only after a few like steps.
 SHORTEST_TURN_S = 0.04
+# The share of the time budget for timing the base with LoRA on and off.
 _ENABLING_SHARE = 0.5
 
 
@@ -127,6 +132,7 @@ def _lineup(
 
 
 def _report_work(deployment: Deployment, report: Report) -> None:
+    """Reports the prompts, and the tokens that a request of each category reads and makes."""
     requests = deployment.requests
     loads = {}
     report(Prompts({name: [r.prompt for r in group] for name, group in requests.items()}))

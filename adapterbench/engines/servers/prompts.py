@@ -13,6 +13,7 @@ from adapterbench.schema.events import Note, Report
 from adapterbench.schema.generation import Prompt
 from adapterbench.worker.timing.turns import Request, Requests
 
+# The room allowed for a chat template, where there is no tokenizer to count it.
 _TEMPLATE_TOKENS = 256
 _SPARE_TOKENS = 2
 
@@ -70,6 +71,7 @@ def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
     else:
         texts = (str(prompt) for group in experiment.prompts.values() for prompt in group)
         longest_prompt = _TEMPLATE_TOKENS + max(len(text.encode()) for text in texts)
+    # The empty name stands for a category that has no parameters of its own.
     categories = ["", *settings.category_generation_params]
     timed = longest_prompt + max(_new_tokens(experiment, name) for name in categories)
     return max(timed, *_question_lengths(experiment, prompter), 0) + _SPARE_TOKENS

@@ -15,20 +15,25 @@ from adapterbench.stats.samples import BASE
 from adapterbench.worker.timing.loop import retry_while_busy
 from adapterbench.worker.timing.turns import in_turns
 
+# A probe is the start of a prompt. These are their number, and their length in words or tokens.
 _PROBES = 24
 _LONGEST_PROBE = 8
+# An adapter is on if it moves the log-probabilities by over this, and this many times the noise.
 _LEAST_CHANGE = 1e-4
 _TIMES_THE_NOISE = 3
-# Other kernels move a log-probability by hundredths, and 8-bit weights by a tenth.
+# Two servers that are further apart than this have different bases. Other kernels move a
+# log-probability by hundredths, and 8-bit weights by a tenth.
 _ANOTHER_MODEL = 0.25
+
 Predictions = Sequence[dict[Any, float]]
+"""For each probe, the log-probabilities of the likeliest next tokens."""
 
 
 def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report: Report) -> None:
     """Checks that each trained adapter changes the server's log-probabilities.
 
-    A candidate of `compare` that fails is removed from `deployment.arms`, unless it is the last
-    one. Any other failure raises.
+    An optional arm that fails, as in `compare`, is removed from `deployment.arms`, unless it is the
+    last beside the base. Any other failure raises.
     """
     server = deployment.server
     probes = _probes(deployment)
@@ -66,6 +71,7 @@ def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report
 
 
 def require_same_base(deployment: Deployment, other: Server, report: Report) -> None:
+    """Raises if the other server's base predicts unlike the deployment's."""
     probes = _probes(deployment)
     ours = _predictions(deployment.server, adapter=None, probes=probes, report=report)
     theirs = _predictions(other, adapter=None, probes=probes, report=report)

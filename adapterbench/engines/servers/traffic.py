@@ -104,6 +104,7 @@ class Traffic:
         if indexes.stop == schedule.count and self._queue_grew():
             raise self._fell_behind(dict(enumerate(self._served)))
         served = self._served[indexes.start : indexes.stop]
+        # The block lasts as long as its arrivals, plus what the wait grew by in the meantime.
         backlog = served[-1].times[0] - self._served[max(indexes.start - 1, 0)].times[0]
         seconds = len(served) / schedule.rate + backlog
         return LoadBlock(
@@ -113,6 +114,7 @@ class Traffic:
         )
 
     def _take_turn(self, until: int) -> None:
+        """Serves the requests before index `until`, and goes on until the arm may pause."""
         turn = _Turn()
         try:
             end = self._send(until, turn)
@@ -206,6 +208,7 @@ class _Turn:
         It never may while the waits grow, since a cut would clear the queue.
         """
         is_long = overrun >= max(_LONGEST_OVERRUN, _TIMES_UNDER_WAY * len(self.under_way))
+        # The latest wait must be at most the mean wait, with a thousandth to spare.
         return is_long and self._latest_wait * len(self.served) <= 1.001 * self._total_wait
 
 

@@ -15,17 +15,19 @@ from adapterbench.schema.events import Note, Report
 from adapterbench.worker.devices import Device, usable_cores
 
 WITHOUT = "ADAPTERBENCH_NO_EVIDENCE"
-"""Set in the tests, whose outcome must not depend on the machine's load."""
+"""The variable that turns `Evidence` off. Tests set it, so as not to depend on other load."""
 # Each watched thread holds a file open. Whatever disturbs the others disturbs some of these too.
 _MOST_THREADS = 64
 
 # The kernel counts in ticks, too coarsely to judge a shorter stretch.
 _SHORTEST_S = 2.0
+# The machine is busy if other work takes over this share of its usable cores.
 _BUSY_SHARE = 0.1
 
 
 class _Reading(NamedTuple):
     queued_ns: dict[int, int]
+    """How long each thread has queued for a core, by the descriptor of its schedstat file."""
     off_core_s: float
     sleeps: int
 

@@ -13,10 +13,13 @@ from adapterbench.stats.stopping import PILOT_ROUNDS, Question, growth_needed
 
 Counts = Mapping[str, int]
 """A number for each category."""
+# A look checks whether the question is answered. The rounds grow by this factor between two.
 _GROWTH_BETWEEN_LOOKS = 1.2
 
 
 class Goal:
+    """Says how many rounds to time. Its `reason` is reported if the run stops at the goal."""
+
     reason: ClassVar[StopReason] = "num_inference_runs"
 
     def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:

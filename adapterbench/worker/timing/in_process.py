@@ -106,6 +106,8 @@ class InProcess:
 
 
 class _GreenletTurns(StepCallbacks):
+    """The `Turns` of a job, and also its callbacks, in which it pauses when its turn is over."""
+
     def __init__(self, job: Job, timer: InProcess, before_turn: Callable[[], None]) -> None:
         self.steps: dict[str, Steps] = {}
         self.waits: dict[str, Waits] = {}

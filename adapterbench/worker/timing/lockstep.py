@@ -10,6 +10,7 @@ from adapterbench.stats.samples import Steps
 from adapterbench.worker.timing.turns import Turns
 
 Times = dict[str, dict[str, Steps]]
+"""The step times, by phase and then by arm."""
 
 # An arm starts its turn on caches that the others have used, which costs about 0.1 ms. On a step
 # of a few milliseconds, that would make every overhead look smaller.
@@ -19,9 +20,11 @@ SHORTEST_TURN_S = 0.02
 @dataclass(frozen=True)
 class Scheduler:
     pairing: str
+    """With "step" the arms take turns within a run, and with "run" each runs to its end."""
     rng: random.Random = field(default_factory=random.Random)
     """It is not seeded, since a fixed order of turns would repeat its accidents in every run."""
     shortest_turn: float = 0.0
+    """In seconds. Quicker steps are taken several to a turn."""
 
     def run(self, runs: Mapping[str, Turns]) -> tuple[Times, dict[str, Any]]:
         """Returns the times by phase and arm, and each arm's output."""

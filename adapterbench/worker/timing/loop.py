@@ -42,11 +42,12 @@ from adapterbench.worker.timing.turns import OneTurn, Request, Requests, Turns
 Outputs = dict[str, Any]
 BlockJob = Callable[[str, Request], tuple[Mapping[str, float], Any]]
 """Takes an arm's name and a request, and returns its seconds by phase and its output."""
+_Result = TypeVar("_Result")
+
 _COMPILING_TRIES = 3
 _BUSY_TRIES = 5
 # If the parent takes longer than this to reply, the run counts as paused.
 _PAUSE_S = 2.0
-_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Lineup:
     device: Device | None = None
     """Where the work is done, if that is this machine."""
     allowance: Allowance = ASSUMED
+    """The scatter between runs on this machine."""
     times_each_step: bool = True
     """False where the steps of a turn share one time, and so say little about the noise."""
     digest: Callable[[Request, Outputs], Outputs] = lambda request, outputs: outputs

@@ -15,6 +15,7 @@ from adapterbench.stats.disturbance import LEAST_UNDISTURBED, Part, count_pairs,
 from adapterbench.worker.timing.goals import Counts, Goal, Precision, Runs
 
 ROUNDS_FOR_AN_INTERVAL = 3
+# The arms in `StoppingRule.seldom` still run in one round of this many.
 _SELDOM_EVERY = 5
 # Where under this share of the planned pairs was undisturbed, sampling goes on to make up for it:
 # for twice as long again at most, but long enough to outlast a burst of other work.
@@ -32,7 +33,7 @@ def _with_making_up(seconds: float) -> float:
 class StoppingRule:
     goal: Goal
     budget_s: float = math.inf
-    """In a group, each member has this much."""
+    """Where several experiments are timed together, each of these members has this much."""
     least_rounds: int = 1
     """These run whatever the budget."""
     overrun_s: float = 0.0
@@ -94,9 +95,12 @@ class Plan:
         }
         self._done = Counter[str]()
         self._took: dict[str, float] = {}
+        """The seconds of the latest generation, by category."""
         self._seconds = 0.0
         self._wait_per_second = 1.0
+        """The seconds that pass for each one billed, since rehearsals are not billed."""
         self._limit_s: float | None = None
+        """The billed seconds at which making up must end, or None until it begins."""
         self._wanted = self._ask_the_goal()
 
     def __iter__(self) -> Iterator[Due]:

@@ -1,4 +1,4 @@
-"""What passes, tasks and engines say to each other about a running request."""
+"""The interface between the loop and an engine: a `Request`, and an arm's run of it, `Turns`."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -26,6 +26,8 @@ class StepCallbacks:
 
 @dataclass
 class AfterEachStep(StepCallbacks):
+    """Calls `act` at the end of each step."""
+
     act: Callable[[str], object]
     """Takes the phase, and ends the run by returning True."""
 
@@ -49,6 +51,7 @@ class Request:
 
 
 Requests = dict[str, list[Request]]
+"""The requests of each category."""
 
 
 class Turns(Protocol):
