@@ -1,7 +1,11 @@
 """Runs the models with transformers and PEFT, in the worker's own process.
 
-`tasks/` loads a base and runs it, `arms/` builds the other models from it, and `passes/` measures
-them. The studies build on those.
+`tasks/` loads a base and runs it, `arms/` builds the arms (the models under comparison) from it,
+and `passes/` measures them. Start at `passes.measure`, which is the job of a run.
+
+`dry_run.py` serves `check`, and `in_memory.py` serves `adapterbench.measure`. The other files are
+helpers of the three folders. This one holds what the parent process asks of the engine.
+The studies (the commands beyond a plain run) build on all three folders.
 """
 
 from collections.abc import Iterator, Sequence
@@ -57,6 +61,7 @@ class TransformersEngine(Engine):
 
 
 def _may_share_a_worker(experiment: Experiment) -> bool:
+    """Says whether the experiment may join a group, whose adapters share one loaded base."""
     settings = experiment.settings
     adapter = experiment.adapter
     # Trained weights may bring a tokenizer or a vocabulary, and other tasks a head.

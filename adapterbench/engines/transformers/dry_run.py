@@ -23,6 +23,7 @@ from adapterbench.worker.process import is_worker
 def validate_all(
     experiments: Sequence[Experiment], report: Callable[[ValidationResult], None]
 ) -> None:
+    """Reports one result for each experiment, in order. Equal bases are built only once."""
     if is_worker():
         refuse_hub_kernels_in_bitsandbytes()
     bases: dict[str, Workload] = {}
@@ -43,6 +44,8 @@ def validate_all(
 
 
 def _validate_adapter(workload: Workload, validation: ValidationResult) -> None:
+    """Attaches the adapter and prepares the inputs, and adds what that finds to `validation`."""
+
     def note(event: Event) -> None:
         if isinstance(event, Note):
             validation.warnings.append(event.text)

@@ -15,11 +15,18 @@ from torch.utils.flop_counter import flop_registry
 from adapterbench.engines.transformers.tensors import Address, storage_of
 
 aten = torch.ops.aten
-# Two calls in three on fake tensors are this one.
+# Two calls in three on fake tensors only ask for the device, so `Watching` answers those itself.
 _DEVICE_OF_A_FAKE = torch.ops.prim.device.default
+# These are listed by name, since they exist only once bitsandbytes is imported.
+_QUANTIZED_PRODUCTS = {
+    f"bitsandbytes::{name}"
+    for name in ("gemm_4bit", "gemv_4bit", "int8_scaled_mm", "int8_mixed_scaled_mm")
+}
 
 
 class Operation(NamedTuple):
+    """One call of an operator, with the tensors among its arguments and among its results."""
+
     operator: Any
     read: list[Tensor]
     written: list[Tensor]
@@ -101,11 +108,6 @@ _ATTENTION = (
     aten._scaled_dot_product_cudnn_attention,
 )
 _FLOPS = flop_registry | dict.fromkeys(_ATTENTION, _attention_flops)
-# These are listed by name, since they exist only once bitsandbytes is imported.
-_QUANTIZED_PRODUCTS = {
-    f"bitsandbytes::{name}"
-    for name in ("gemm_4bit", "gemv_4bit", "int8_scaled_mm", "int8_mixed_scaled_mm")
-}
 
 
 def _tensors_in(values: Iterable[Any]) -> list[Tensor]:

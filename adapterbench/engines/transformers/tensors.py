@@ -1,4 +1,4 @@
-"""Counts what a model's tensors really hold."""
+"""Looks inside a model: its config, its tensors, and the memory that those really hold."""
 
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch._subclasses import FakeTensor
 
 Address = tuple[str, int]
+"""A device, and a place in its memory."""
 
 
 def address(tensor: Tensor) -> Address:
@@ -16,6 +17,15 @@ def address(tensor: Tensor) -> Address:
     if _has_no_memory(tensor):
         return "none", tensor.untyped_storage()._cdata + tensor.storage_offset()
     return str(tensor.device), tensor.data_ptr()
+
+
+def storage_of(tensor: Tensor) -> Address | None:
+    """Returns a key that is equal for all views of one storage, or None for a sparse tensor."""
+    if tensor.layout != torch.strided:
+        return None
+    if _has_no_memory(tensor):
+        return "none", tensor.untyped_storage()._cdata
+    return str(tensor.device), tensor.untyped_storage().data_ptr()
 
 
 def _has_no_memory(tensor: Tensor) -> bool:
@@ -74,15 +84,7 @@ def dtypes(tensors: Iterable[Tensor]) -> list[str]:
 
 
 def _scales(state: Any) -> Iterator[Tensor]:
+    """Yields the tensors of a 4-bit weight's state, with those of a double quantization."""
     if state is not None:
         yield from (value for value in vars(state).values() if isinstance(value, Tensor))
         yield from _scales(getattr(state, "state2", None))
-
-
-def storage_of(tensor: Tensor) -> Address | None:
-    """Returns a key that is equal for all views of one storage, or None for a sparse tensor."""
-    if tensor.layout != torch.strided:
-        return None
-    if _has_no_memory(tensor):
-        return "none", tensor.untyped_storage()._cdata
-    return str(tensor.device), tensor.untyped_storage().data_ptr()

@@ -1,6 +1,11 @@
-"""Builds the models under comparison from one loaded base.
+"""Builds the arms, which are the models under comparison, from one loaded base.
 
-Nothing else imports PEFT. These files do so inside their functions, to get the active copy.
+Start at `ArmBuilder.build`. `adapter.py` puts an adapter on the base, and `transforms.py` lists the
+functions that make its other forms (ways to deploy it, such as merged or in 4 bits). All arms share
+the base's weights, through `sharing.py`.
+
+No other folder imports PEFT. These files do so inside their functions, since several versions of it
+may be loaded, and an import gives the one that is active at that time (see `peft_copies.py`).
 """
 
 from collections.abc import Callable
@@ -26,6 +31,8 @@ RunFunction = Callable[[nn.Module, Request, StepCallbacks], Any]
 
 @dataclass(frozen=True)
 class Arm:
+    """A model under comparison, and the function that runs it."""
+
     spec: ArmSpec
     model: nn.Module
     run: RunFunction
@@ -38,9 +45,11 @@ class Arm:
         return self.spec.name
 
     def activate(self) -> None:
+        """Switches to the copy of PEFT that this arm was built with."""
         activate_peft(self.spec.peft)
 
     def copy(self) -> "Arm":
+        """Returns the arm with new modules over the same weights."""
         self.activate()
         return replace(self, model=shared_copy(self.model))
 
@@ -53,7 +62,7 @@ class Arm:
 
 
 class ArmBuilder:
-    """Attaches each adapter once, however many arms are made of it."""
+    """Builds arms, and attaches each adapter once, however many arms are made of it."""
 
     def __init__(self, base: Base, run: RunFunction, report: Report) -> None:
         self._base = base

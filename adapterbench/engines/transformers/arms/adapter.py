@@ -64,6 +64,7 @@ def inject(
 
 
 def attach_adapter(base: Base, arm: ArmSpec, report: Report) -> Adapted:
+    """Returns a copy of the base with the arm's adapter on it, be it fresh, saved or in memory."""
     assert arm.adapter
     spec = arm.adapter
     if spec.in_memory is not None:

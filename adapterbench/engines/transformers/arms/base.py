@@ -18,6 +18,8 @@ from adapterbench.worker.devices import Device
 
 
 class Base(ABC):
+    """The loaded base model, with the experiment and the device that it was loaded for."""
+
     peft_task_types: tuple[str | None, ...]
     """PEFT's task types that fit this base. The first is used for a config that names none."""
     model: nn.Module
@@ -59,7 +61,7 @@ class Base(ABC):
         return given or self.peft_task_types[0]
 
     def in_pefts_format(self, spec: AdapterSpec, scratch: Path, report: Report) -> AdapterSpec:
-        """Returns the adapter in a form that PEFT loads. Converted weights go to `scratch`."""
+        """Returns the adapter in a format that PEFT loads. Converted weights go to `scratch`."""
         if spec.single_file:
             raise self.experiment.error(
                 "task", f'{spec.source} is a diffusion LoRA. Use "text-to-image".'

@@ -1,4 +1,4 @@
-"""Finds the fields of an adapter's config that the base is too small for."""
+"""Finds the fields of an adapter's config whose values do not fit the base, or are null."""
 
 import math
 import re
@@ -136,7 +136,7 @@ def _size(spec: AdapterSpec, field: str) -> int:
 
 
 def _target_shapes(spec: AdapterSpec, model: Any) -> dict[str, tuple[int, int]]:
-    """Returns the outputs and inputs of each kind of linear layer that the adapter sits on."""
+    """Returns (out_features, in_features) for each kind of linear layer that is adapted."""
     tuner = tuner_class_of(spec.method)
     usual = getattr(tuner, "target_module_mapping", {}).get(getattr(model.config, "model_type", ""))
     targets = spec.config.get("target_modules") or usual or []

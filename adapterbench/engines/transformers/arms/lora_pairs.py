@@ -18,6 +18,7 @@ from adapterbench.schema.generation import AdapterInfo
 
 _NAME = "default"  # PEFT's name for a model's only adapter.
 Pairs = dict[str, tuple[Tensor, Tensor]]
+"""The matrices A and B, by the name of their module."""
 Refusal = Callable[[AdapterSpec, str, str], InputError]
 """Returns the engine's error, given the field at fault and what the engine cannot run."""
 

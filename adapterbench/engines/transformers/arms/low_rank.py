@@ -81,7 +81,7 @@ def _require_trained(adapted: Adapted) -> None:
 
 
 def _is_plain(layer: Any) -> bool:
-    """Returns whether this is a LoRA on a linear layer, without a bias or a variant like DoRA."""
+    """Says whether this is a LoRA on a linear layer, with no bias and no extension like DoRA."""
     matrices = [*layer.lora_A.values(), *layer.lora_B.values()]
     is_linear = bool(matrices) and all(type(m) is nn.Linear and m.bias is None for m in matrices)
     return is_linear and not (layer.lora_variant or hasattr(layer, "parameter_name"))

@@ -1,4 +1,7 @@
-"""What the quirks of some PEFT methods call for: task ids, experts and context tokens."""
+"""What differs between PEFT methods: what one needs to be built or called, and what it can do.
+
+Some need task ids, experts or context tokens. Not all can be merged, mixed or hot-swapped.
+"""
 
 import os
 import tempfile
@@ -18,7 +21,9 @@ from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.methods import FIELDS_THAT_BAR_HOT_SWAP, quirks_of
 from adapterbench.files import label
 
+# An X-LoRA that names no experts gets this many untrained ones.
 FRESH_EXPERTS = 2
+# A CPT adapter that names no context tokens gets those of this text.
 CONTEXT = (
     "Question: What is the capital of Peru?\nAnswer: Lima\n\n"
     "Question: How many legs has a spider?\nAnswer: Eight\n\n"

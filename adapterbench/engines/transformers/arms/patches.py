@@ -55,6 +55,8 @@ class Patch:
 
 
 class PatchFinder:
+    """Remembers the namespaces of the shared libraries, to find what PEFT changes in them."""
+
     def __init__(self) -> None:
         self.patches: dict[tuple[int, Any], Patch] = {}
         self._seen: dict[int, tuple[Namespace, dict[Any, Any]]] = {}

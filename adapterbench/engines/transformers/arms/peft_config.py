@@ -26,14 +26,15 @@ _DERIVED_FROM_BASE = ("token_dim", "num_layers", "num_attention_heads")
 _EMPTY: tuple[Any, ...] = (None, False, "", [], {})
 # These would point PEFT at another model, or at files, on the word of the config alone.
 _REPLACED = ("base_model_name_or_path", "revision", "auto_mapping", "runtime_config")
-
 _IGNORED_IN_HINTS = {"class", "typing", "Optional", "Union", "None", "NoneType"}
+
 Errors = Iterator[InputError]
 
 
 def build_config(
     spec: AdapterSpec, extras: dict[str, Any], model: Any, base: Base, report: Report
 ) -> Any:
+    """Checks the adapter's fields against `model`. Returns PEFT's config, with `extras` added."""
     config_class = config_class_of(spec.method)
     values = _known_values(spec, config_class, report) | extras
     raise_all(

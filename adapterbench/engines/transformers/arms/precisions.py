@@ -17,6 +17,7 @@ _UNQUANTIZED = {"use_4bit": False, "use_8bit": False}
 
 
 def merged_unquantized(adapted: Adapted, base: Base) -> nn.Module:
+    """Merges into the base's original weights, which are loaded anew if it is quantized."""
     require_mergeable(adapted)
     return _merged_into(adapted, base, _unquantized(base))
 
@@ -36,6 +37,7 @@ def merged_into_4bit(adapted: Adapted, base: Base) -> nn.Module:
 
 
 def merged_dequantized(adapted: Adapted, base: Base) -> nn.Module:
+    """Merges into the quantized base's own weights, once those are unpacked again."""
     require_mergeable(adapted)
     if not _is_quantized(base.model):
         raise Unavailable("its base is not quantized. If it was in training, set use_4bit")

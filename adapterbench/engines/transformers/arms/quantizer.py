@@ -1,6 +1,7 @@
-"""Sets bitsandbytes up, and decides whether a worker imports it. PEFT would, for any adapter.
+"""Configures bitsandbytes, and decides whether a worker may import it.
 
-The import takes over a second, and on some CPUs it downloads a kernel and runs it.
+PEFT would import it for any adapter. That takes over a second, and on some CPUs it downloads a
+kernel and runs it.
 """
 
 import sys

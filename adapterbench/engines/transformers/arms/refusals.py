@@ -1,4 +1,8 @@
-"""Says why PEFT cannot do something, and traces it to a field of the adapter's config."""
+"""Explains what PEFT cannot do.
+
+A refusal is an error that names the field of the adapter's config at fault. `Unavailable` and
+`why_not` give the reason for skipping an arm or an operation.
+"""
 
 import re
 import traceback
@@ -8,9 +12,14 @@ from adapterbench.engines.transformers.arms.limits import likely_cause
 from adapterbench.errors import InputError, first_line, is_out_of_memory, show
 from adapterbench.experiment.adapter import AdapterSpec
 
+# Settings that some methods do not support, and which a refusal therefore names as suspects.
 _NOT_FOR_EVERY_METHOD = ("use_4bit", "use_8bit", "cache_implementation", "torch_compile", "dtype")
-# Our functions that only stand between a call and its target.
+# Our functions that only stand between a call and its target. The last two are in tasks/steps.py.
 _PASS_THROUGH = ("__torch_dispatch__", "__torch_function__", "_then_split", "hooked")
+
+
+class Unavailable(Exception):
+    """This experiment cannot have this arm or operation, for the reason given."""
 
 
 def is_pefts_fault(error: Exception) -> bool:
@@ -58,10 +67,6 @@ def refusal(spec: AdapterSpec, base: Base, action: str, error: Exception) -> Inp
         ", ".join(named) or "peft_type",
         f"PEFT cannot {action} this {spec.method} adapter: {said}.{fix}",
     )
-
-
-class Unavailable(Exception):
-    """This experiment cannot have this arm or operation, for the reason given."""
 
 
 def why_not(error: Exception) -> str:

@@ -21,6 +21,10 @@ from adapterbench.engines.transformers.tensors import (
 
 Module = TypeVar("Module", bound=nn.Module)
 
+# `checksum` adds this many values at a time, read as integers of the same number of bytes.
+_VALUES_PER_PIECE = 2**18
+_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def shared_copy(model: Module) -> Module:
     """Returns a copy with new modules and new tensor objects over the same memory."""
@@ -74,10 +78,6 @@ def checksum(tensors: Iterable[Tensor]) -> list[int]:
         bits = tensor.data.reshape(-1).view(_SAME_WIDTH[tensor.element_size()])
         sums.append(int(sum(piece.sum() for piece in bits.split(_VALUES_PER_PIECE))))
     return sums
-
-
-_VALUES_PER_PIECE = 2**18
-_SAME_WIDTH = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class _AliasOnCopy(TorchFunctionMode):

@@ -73,6 +73,8 @@ def owning_what_it_trains(model: nn.Module) -> nn.Module:
 
 
 class Trainee:
+    """A model with its optimizer, which takes training steps and marks the end of each phase."""
+
     def __init__(
         self,
         model: Any,

@@ -1,4 +1,8 @@
-"""What can be done to an arm's model. Each leaves the model that it is given as it was."""
+"""Lists the transforms, each of which makes another form of an adapter. Two are defined here.
+
+An `ArmSpec` names its transform by the function's name. Each leaves the model that it is given as
+it was.
+"""
 
 from collections.abc import Callable, Sequence
 from types import MethodType

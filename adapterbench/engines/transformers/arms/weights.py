@@ -17,10 +17,12 @@ from adapterbench.experiment.weight_files import tensor_names
 from adapterbench.files import label
 
 Shapes = dict[str, tuple[int, ...]]
-# With a resized vocabulary, PEFT saves a second copy of the first kind that it never reads. Before
-# 0.22 it loads the others, a prompt's tensors, and then lists them as unexpected.
-_HARMLESS = re.compile(r"\.modules_to_save\.|^(prompt_embeddings|prefix_task_(cols|rows))$")
 
+# Keys that PEFT may list as unexpected, though nothing is wrong. With a resized vocabulary, it
+# saves a second copy under `modules_to_save` that it never reads. Before 0.22 it loads a prompt's
+# tensors, and then lists them all the same.
+_HARMLESS = re.compile(r"\.modules_to_save\.|^(prompt_embeddings|prefix_task_(cols|rows))$")
+# What the wrappers of torch.compile and of parallel training add to a key.
 _WRAPPER_PREFIX = re.compile(r"^module\.|\b_(orig_mod|(fsdp|checkpoint)_wrapped_module)\.")
 
 
@@ -133,6 +135,7 @@ def _renamings(model: Any, keys: list[str]) -> dict[str, str] | None:
 
 
 def with_adapter(base: Any, folder: Path) -> Any:
+    """Loads the adapter in `folder` onto `base` as a user's program would, with no checks."""
     from peft import PeftModel
 
     return PeftModel.from_pretrained(base, str(folder))

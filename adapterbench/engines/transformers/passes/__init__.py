@@ -1,4 +1,12 @@
-"""The passes that measure the arms. Each runs on its own, so that none disturbs another."""
+"""The passes that measure the arms. Each runs on its own, so that none disturbs another.
+
+Start at `measure`. It has `bench.py` build a `Bench` (the arms, their inputs and the instruments),
+and hands that to each pass in `PASSES`. `training.py` takes their place where training is measured.
+
+To "weigh" an arm is to measure its peak memory. Arms in "lockstep" take turns within one request,
+so that a change in the machine's speed hits all alike. A "member" is one of the experiments of a
+group, which share a base and a lockstep.
+"""
 
 from collections.abc import Callable, Collection
 from typing import Literal

@@ -23,6 +23,7 @@ from adapterbench.stats.answers import mean_loss
 from adapterbench.worker.timing.countdown import Tick, countdown, ticking
 
 _TOKENS_OF_A_BATCH = 1024
+# This much of the general text is read, unless quality_tokens is set.
 _GENERAL_TOKENS = 2048
 
 

@@ -43,7 +43,7 @@ class History:
 
     warm_up_runs: int = 0
     like_the_base: Collection[str] = ()
-    """The arms that were counted to do the base's work."""
+    """The arms whose counts of operators, FLOPs and allocated bytes equal the base's."""
 
 
 @dataclass(frozen=True)
@@ -174,7 +174,7 @@ def set_up(
 
 
 def prepare(workload: Workload, arms: Sequence[Arm], report: Report) -> Requests:
-    """Returns the inputs by category, in a form that the base and every arm can take."""
+    """Returns the inputs by category, such that the base and every arm can take them."""
     models = [workload.model, *(arm.model for arm in arms)]
     if workload.experiment.trains:
         return training_requests(workload, models)

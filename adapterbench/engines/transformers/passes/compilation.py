@@ -1,4 +1,4 @@
-"""The compile pass: every arm is compiled and run alone, so that timing sees the steady state."""
+"""Compiles and runs each arm alone during set-up, so that timing sees the steady state."""
 
 import inspect
 from collections import Counter

@@ -32,6 +32,7 @@ from adapterbench.worker.timing.loop import Lineup, time_arms
 from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks, StopRun
 
+# The name of an extra job among the arms: the subject's run, cut off after its first stage.
 _FIRST_STAGE = "first stage"
 _TOO_BRIEF = "It was too brief for the counter, and runs only once."
 _IN_THE_NOISE = "It is too small a part of a run to tell from noise. Raise max_new_tokens."

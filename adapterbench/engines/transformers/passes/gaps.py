@@ -1,4 +1,4 @@
-"""How far one model's outputs lie from another's, and whether rounding alone explains that."""
+"""How far one arm's outputs lie from another's, and whether rounding alone explains that."""
 
 import math
 from collections import defaultdict
@@ -22,15 +22,17 @@ _EPSILONS = 8
 # Through the default model's 30 layers, rounding moves the mean logit by half an epsilon, and the
 # furthest of millions by up to 30.
 _EPSILONS_OF_LOGITS = 32
-# Two models that each round lie further apart than one does from float32, and merging rounds the
-# weights too. The furthest value scatters more than the mean.
+# A gap of up to this many times the measured rounding counts as unchanged. Two arms that each round
+# lie further apart than one does from float32, and merging rounds the weights too. The furthest
+# value scatters more than the mean.
 _MEAN_ROUNDINGS = 2
 _FURTHEST_ROUNDINGS = 4
 # A divisor is raised to this, so that it is never zero.
 _TINY = 1e-30
+# Only this many rows are widened to float32 or float64 at a time, to save memory.
 ROWS_AT_ONCE = 32
+# The kinds of output whose rows are logits. The rows of the others are vectors.
 PREDICTIONS = ("tokens", "labels")
-
 _HALF_PRECISION = (torch.float16, torch.bfloat16)
 
 

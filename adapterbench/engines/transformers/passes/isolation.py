@@ -1,6 +1,7 @@
-"""Peak memory from a process for each arm, which holds that arm and nothing else.
+"""The memory pass: each arm's peak, from a process that holds that arm and nothing else.
 
-Each is a fork of the worker, made once the base is loaded, so that is paid for only once.
+Each process is a fork of the worker, made once the base is loaded, so that loading is paid for only
+once. Where forks cannot be used, the arms are weighed in the worker itself.
 """
 
 import ctypes

@@ -1,4 +1,7 @@
-"""Memory by stage and by arm. An arm runs alone, and is billed for what it would need alone."""
+"""Measures memory in this process, by arm and by stage. `isolation.py` chooses the process.
+
+An arm runs alone, and is billed for what it would need alone.
+"""
 
 import gc
 import time
@@ -17,10 +20,6 @@ from adapterbench.stats.samples import BASE, DECODE
 from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.countdown import countdown
 from adapterbench.worker.timing.turns import AfterEachStep, Request, Requests
-
-
-def log_memory(stage: str, device: Device, report: Report, member: str | None = None) -> None:
-    report(MemoryRead(read(device).as_log(stage), member))
 
 
 def measure_memory(
@@ -113,6 +112,10 @@ def _left_by_others(kept: Counter[str], arm: Arm) -> int:
     arm needs.
     """
     return sum(max(size, 0) for name, size in kept.items() if name not in (BASE, arm.name))
+
+
+def log_memory(stage: str, device: Device, report: Report, member: str | None = None) -> None:
+    report(MemoryRead(read(device).as_log(stage), member))
 
 
 def report_loading(experiment: Experiment, report: Report) -> None:

@@ -1,4 +1,4 @@
-"""The quality pass: every arm reads the same inputs, and is compared with the base."""
+"""The "outputs" pass: every arm reads the same inputs, and is compared with the base."""
 
 import math
 from collections import defaultdict
@@ -39,7 +39,25 @@ def compare_outputs(bench: Bench, report: Report) -> None:
         report(Note(f"{problem} Lower quality_tokens, or turn quality off."))
 
 
+@dataclass
+class _Loss:
+    """The summed loss of an arm's predictions of the next token, and their number."""
+
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, logits: Tensor, tokens: Tensor) -> None:
+        self.total += summed_loss(logits[:-1], tokens)
+        self.count += len(tokens)
+
+    def perplexity(self) -> float | None:
+        if self.count and self.total / self.count < _LARGEST_LOSS:
+            return significant(math.exp(self.total / self.count))
+        return None
+
+
 def _score(bench: Bench, report: Report) -> dict[str, Quality]:
+    """Returns each arm's gap to the base, and for another form also its gap to the adapter."""
     losses: dict[str, _Loss] = defaultdict(_Loss)
 
     output = bench.workload.output
@@ -87,18 +105,3 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
         )
         for name, original in originals.items()
     }
-
-
-@dataclass
-class _Loss:
-    total: float = 0.0
-    count: int = 0
-
-    def add(self, logits: Tensor, tokens: Tensor) -> None:
-        self.total += summed_loss(logits[:-1], tokens)
-        self.count += len(tokens)
-
-    def perplexity(self) -> float | None:
-        if self.count and self.total / self.count < _LARGEST_LOSS:
-            return significant(math.exp(self.total / self.count))
-        return None

@@ -52,7 +52,7 @@ def warm_up_briefly(bench: Bench, report: Report) -> None:
 def time_in_lockstep(bench: Bench, report: Report) -> None:
     """Times the arms until the stopping rule is met.
 
-    A form of the adapter that was counted to do the base's work, as a merged one does, needs few
+    A form of the adapter whose counts of work equal the base's, as a merged one's do, needs few
     samples.
     """
     rule = StoppingRule.of(bench.experiment, len(bench.arms))
@@ -96,6 +96,8 @@ def time_once(bench: Bench, request: Request) -> tuple[Generation, Outputs]:
 
 
 def lineup_of(bench: Bench) -> Lineup:
+    """Returns the bench's arms as the timing loop takes them."""
+
     def rendered(request: Request, outputs: Outputs) -> Outputs:
         return {arm: bench.workload.render(request, output) for arm, output in outputs.items()}
 

@@ -46,7 +46,7 @@ from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbac
 _GIB = 2**30
 
 Parts = dict[str, int]
-"""The bytes of each part, which add up to the peak."""
+"""The bytes of each part of a step's memory, such as gradients. They add up to the peak."""
 
 
 class Learner:
@@ -114,6 +114,7 @@ class Learner:
 
 
 def measure_training(experiment: Experiment, report: Report) -> None:
+    """Weighs each arm but the base, and then times those that could take a training step."""
     with set_up(experiment, report) as bench, torch.enable_grad():
         learners: list[Learner] = []
         peaks: dict[str, float] = {}
@@ -213,7 +214,30 @@ def _require_own_weights(learners: Sequence[Learner]) -> None:
                 raise RuntimeError(f"{one.arm.name} would train weights of {other.arm.name}")
 
 
+def weigh_first_step(trainee: Trainee, batches: Sequence[dict[str, Tensor]]) -> Parts:
+    """Takes the first training step, and returns the parts of the peak of every later one.
+
+    A later step begins with the state that the first one leaves.
+    """
+    watch = TensorPeak(trainee.model)
+    peaks: dict[str, int] = {}
+    gradients = 0
+
+    def after(phase: str) -> None:
+        nonlocal gradients
+        peaks[phase] = watch.live.peak
+        if phase == BACKWARD:
+            gradients = size_in_bytes(trainee.gradients().values())
+
+    with Watching(watch.note):
+        trainee.step(batches, AfterEachStep(after))
+    peak = max(peaks[BACKWARD] + watch.live.now, peaks[OPTIMIZER])
+    return watch.parts(peak, gradients=gradients, optimizer_state=trainee.optimizer_bytes())
+
+
 class TensorPeak:
+    """Follows the bytes in live tensors during a step, and those in logits among them."""
+
     def __init__(self, model: nn.Module) -> None:
         self.live = LiveTensors()
         self._logits = LiveTensors()
@@ -237,24 +261,3 @@ class TensorPeak:
             parts[name] = min(size, peak)
             peak -= parts[name]
         return parts
-
-
-def weigh_first_step(trainee: Trainee, batches: Sequence[dict[str, Tensor]]) -> Parts:
-    """Takes the first training step, and returns the parts of the peak of every later one.
-
-    A later step begins with the state that the first one leaves.
-    """
-    watch = TensorPeak(trainee.model)
-    peaks: dict[str, int] = {}
-    gradients = 0
-
-    def after(phase: str) -> None:
-        nonlocal gradients
-        peaks[phase] = watch.live.peak
-        if phase == BACKWARD:
-            gradients = size_in_bytes(trainee.gradients().values())
-
-    with Watching(watch.note):
-        trainee.step(batches, AfterEachStep(after))
-    peak = max(peaks[BACKWARD] + watch.live.now, peaks[OPTIMIZER])
-    return watch.parts(peak, gradients=gradients, optimizer_state=trainee.optimizer_bytes())

@@ -1,4 +1,9 @@
-"""Runs whose time does not count: smoke runs, rehearsals, and those that only score or weigh."""
+"""Runs whose time does not count, and the shortcuts that make them cheap.
+
+A smoke run shows that an optional arm works at all, and one that fails is skipped. A rehearsal runs
+a request just before it is timed, to warm the caches. Runs that only score or weigh may use faster
+matrix products.
+"""
 
 import math
 import time
@@ -31,12 +36,12 @@ from adapterbench.worker.timing.turns import (
 _INT_MM = torch._int_mm
 # A sum of this many products of 8-bit numbers is exact in float32.
 _EXACT_TERMS = 2**24 // 128**2
-
+# `run_briefly` stops once a phase has had this many steps.
 _STEPS_OF_ONE_PHASE = 2
-
+# A generation that takes fewer seconds than this is rehearsed every time.
 BRIEF_S = 0.15
-
-# Smaller products cost little, and may decide what runs next, as a router of experts does.
+# `SkippedProducts` skips no product below these sizes. Those cost little, and may decide what runs
+# next, as a router of experts does.
 _LEAST_WEIGHTS = 2**16
 _LEAST_ROWS = 32
 
@@ -59,6 +64,37 @@ def _int8_product(rows: Tensor, weights: Tensor) -> Tensor:
     pieces = zip(rows.split(_EXACT_TERMS, 1), weights.split(_EXACT_TERMS), strict=True)
     first, *others = (torch.mm(left.float(), right.float()).int() for left, right in pieces)
     return sum(others, first)
+
+
+class SkippedProducts:
+    """Stands in for `torch.nn.functional.linear` where only memory counts, and saves its time.
+
+    A layer's product needs the same memory whatever its values. So a large product is computed once
+    for each shape, which leaves the library's scratch space behind, and is then only allocated and
+    written.
+    """
+
+    def __init__(self) -> None:
+        self.saved_s = 0.0
+        self._linear = nn.functional.linear
+        self._took: dict[tuple[object, ...], float] = {}
+
+    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype == input.dtype
+        rows = math.prod(input.shape[:-1])
+        if not is_plain or weight.numel() < _LEAST_WEIGHTS or rows < _LEAST_ROWS:
+            return self._linear(input, weight, bias)
+        shape = (input.shape, weight.shape, weight.dtype)
+        started = time.perf_counter()
+        if shape not in self._took:
+            output = self._linear(input, weight, bias)
+            self._took[shape] = time.perf_counter() - started
+            return output
+        # Weights that are mapped from their file take memory only once they are read.
+        weight.amax()
+        output = torch.full((*input.shape[:-1], len(weight)), 0.01, dtype=input.dtype)
+        self.saved_s += self._took[shape] - (time.perf_counter() - started)
+        return output
 
 
 def run_briefly(
@@ -109,6 +145,8 @@ def admit(arm: Arm, workload: Workload, report: Report) -> Arm:
 
 @dataclass
 class Rehearsals:
+    """Runs a request untimed just before it is timed, where a cold start would show."""
+
     seconds: float = 0.0
     """The time that rehearsals have taken so far, which does not count against the budget."""
     last_run: dict[str, dict[str, Steps]] = field(default_factory=dict)
@@ -138,34 +176,3 @@ class Rehearsals:
         if not phases:
             return False
         return sum(sum(step) for steps in phases.values() for step in steps) < BRIEF_S
-
-
-class SkippedProducts:
-    """Stands in for `torch.nn.functional.linear` where only memory counts, and saves its time.
-
-    A layer's product needs the same memory whatever its values. So a large product is computed once
-    for each shape, which leaves the library's scratch space behind, and is then only allocated and
-    written.
-    """
-
-    def __init__(self) -> None:
-        self.saved_s = 0.0
-        self._linear = nn.functional.linear
-        self._took: dict[tuple[object, ...], float] = {}
-
-    def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        is_plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype == input.dtype
-        rows = math.prod(input.shape[:-1])
-        if not is_plain or weight.numel() < _LEAST_WEIGHTS or rows < _LEAST_ROWS:
-            return self._linear(input, weight, bias)
-        shape = (input.shape, weight.shape, weight.dtype)
-        started = time.perf_counter()
-        if shape not in self._took:
-            output = self._linear(input, weight, bias)
-            self._took[shape] = time.perf_counter() - started
-            return output
-        # Weights that are mapped from their file take memory only once they are read.
-        weight.amax()
-        output = torch.full((*input.shape[:-1], len(weight)), 0.01, dtype=input.dtype)
-        self.saved_s += self._took[shape] - (time.perf_counter() - started)
-        return output

@@ -1,4 +1,11 @@
-"""One file per task: load the model, prepare the inputs, run them and mark each step."""
+"""The tasks. Each is a `Workload`: it loads the base, prepares the inputs and runs a model on them.
+
+Start at `interface.py`, and then read `text_generation.py`. `WORKLOADS` names the class of each
+task, and the other files hold what those classes build on.
+
+A run is made of steps, such as one for each token. Each step belongs to a phase (encoder, prefill,
+decode), and one or more phases make a stage. On a CPU, a long step may be cut into slices.
+"""
 
 from collections.abc import Iterator
 

@@ -19,6 +19,8 @@ _TOKENS_OF_A_PIECE = 128
 
 
 class AnsweringInText(Generating, Answering):
+    """A generating task whose model can be scored on a data set's answers."""
+
     @cached_property
     def questioner(self) -> Questioner:
         ends = self.wishes.eos_token_id

@@ -18,6 +18,7 @@ from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
 from adapterbench.engines.transformers.tasks.prompting import Prompter
 from adapterbench.errors import show
 
+# The fields that the vision tower takes from the chosen encoder's config.
 _SHAPE = ("hidden_size", "num_hidden_layers", "num_attention_heads", "image_size", "patch_size")
 
 

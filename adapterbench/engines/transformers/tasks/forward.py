@@ -37,7 +37,9 @@ from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks, in_turns
 
 FORWARD = "forward"
+# The arms' outputs are compared on at most this many inputs.
 _MOST_SAMPLES = 256
+# A tokenizer without a limit names a huge number, which is cut to this.
 _LONGEST_CONTEXT = 2**31
 # These turn the size of a clip or an image into a rough count of tokens.
 _VALUES_PER_FRAME = 320

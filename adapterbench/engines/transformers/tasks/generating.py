@@ -33,7 +33,9 @@ from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks, in_turns
 
+# The arms' outputs are compared on at most this many of the base's answers.
 _MOST_ANSWERS = 32
+# `by_sample` generates at most this many tokens.
 _MOST_COMPARED_TOKENS = 16
 
 
@@ -64,6 +66,11 @@ class Answered:
 
 
 class Generating(Workload):
+    """A task that calls `generate`.
+
+    Its `wishes` are the checkpoint's own generation config, which the arms do not run with.
+    """
+
     unit = "tokens"
     output = "tokens"
     task_settings: ClassVar[tuple[str, ...]] = (
@@ -133,6 +140,7 @@ class Generating(Workload):
         return self.encoder(model), "forward"
 
     def encoder_tokens(self, batch: Batch) -> int:
+        """Returns about how many tokens or patches the encoder reads, for planning its slices."""
         return batch.tokens
 
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:

@@ -28,6 +28,7 @@ class Workload(Base):
     task_settings: ClassVar[tuple[str, ...]]
     """The settings that this task uses, among those that not every task has a use for."""
     output: Output
+    """What the rows of `predict` stand for: tokens, labels, embeddings or latents."""
     revision: str | None
     prompter: Any = None
     """A `Prompter`, in a task that reads text."""
@@ -54,7 +55,7 @@ class Workload(Base):
 
     @abstractmethod
     def requests(self, models: Sequence[nn.Module], report: Report) -> Requests:
-        """Returns the inputs by category, in a form that every one of `models` can take."""
+        """Returns the inputs by category, such that every one of `models` can take them."""
 
     @abstractmethod
     def run(self, model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:

@@ -1,4 +1,7 @@
-"""Loads a transformers model, and explains why when that fails."""
+"""Loads a transformers model from its checkpoint, and explains why when that fails.
+
+`InMemory` stands in for the checkpoint of a model that the user has loaded already.
+"""
 
 import copy
 import traceback
@@ -22,9 +25,22 @@ from adapterbench.experiment.sources import base_setting
 from adapterbench.hub import explain_refusal, hub_errors, model_config, resolve_revision
 from adapterbench.worker.devices import Device
 
-# These are rough sizes of a quantized model, for each of its parameters.
+# A quantized model takes roughly this many bytes for each of its parameters.
 _BYTES_IN_4BIT = 0.6
 _BYTES_IN_8BIT = 1.1
+_LOADING_ERRORS: tuple[type[Exception], ...] = (
+    ValueError,
+    KeyError,
+    ImportError,
+    SafetensorError,
+    *hub_errors(),
+)
+# The attribute of a processor that holds what each of these classes would load.
+_PARTS = {
+    "AutoTokenizer": "tokenizer",
+    "AutoImageProcessor": "image_processor",
+    "AutoFeatureExtractor": "feature_extractor",
+}
 
 
 def open_checkpoint(experiment: Experiment) -> "Checkpoint":
@@ -206,15 +222,6 @@ class Checkpoint:
         return self.error(explain_refusal(error, "model", self.experiment.model, settings.revision))
 
 
-_LOADING_ERRORS: tuple[type[Exception], ...] = (
-    ValueError,
-    KeyError,
-    ImportError,
-    SafetensorError,
-    *hub_errors(),
-)
-
-
 @contextmanager
 def _without_adapters() -> Iterator[None]:
     """Stops transformers from attaching an adapter that lies beside the model.
@@ -229,6 +236,8 @@ def _without_adapters() -> Iterator[None]:
 
 
 class InMemory(Checkpoint):
+    """Hands out copies of a loaded base and its processor, in place of loading files."""
+
     def __init__(self, experiment: Experiment, base: Any, processor: Any) -> None:
         self.experiment = experiment
         self.revision = getattr(base.config, "_commit_hash", None)
@@ -261,10 +270,3 @@ class InMemory(Checkpoint):
         may_lack: Sequence[str] = (),
     ) -> Any:
         return shared_copy(self._base)
-
-
-_PARTS = {
-    "AutoTokenizer": "tokenizer",
-    "AutoImageProcessor": "image_processor",
-    "AutoFeatureExtractor": "feature_extractor",
-}

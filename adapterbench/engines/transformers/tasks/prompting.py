@@ -33,6 +33,7 @@ from adapterbench.schema.events import Note, Report
 from adapterbench.schema.generation import Prompt
 
 Item = TypeVar("Item")
+# Where prompt_tokens is set, this many prompts of that length are made.
 _PROMPTS_OF_A_LENGTH = 3
 
 
@@ -52,6 +53,8 @@ def batch_led_by(items: Sequence[Item], index: int, size: int) -> list[Item]:
 
 @dataclass(frozen=True)
 class Batch:
+    """The model's inputs for one call, and the description of the prompt that leads them."""
+
     inputs: dict[str, Any]
     prompt: Prompt
     tokens: int
@@ -61,6 +64,8 @@ class Batch:
 
 
 class Prompter:
+    """Holds the tokenizer, and turns the experiment's prompts into token ids and batches."""
+
     def __init__(self, checkpoint: Checkpoint, vocabulary: int) -> None:
         self._checkpoint = checkpoint
         self._experiment = checkpoint.experiment

@@ -117,6 +117,7 @@ class Slicer:
             attributes["forward"] = attributes["forward"].args[0]
 
     def _then_split(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a module's own `forward`, and then ends a slice if the step has a cut left."""
         output = forward(*args, **kwargs)
         if self._left:
             self._left -= 1

@@ -22,10 +22,12 @@ from adapterbench.engines.transformers.tasks.prompting import common_start
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.timing.turns import Requests, in_turns
 
+# Unless quality_tokens is set, outputs are compared on this many tokens of the user's prompts.
 QUALITY_TOKENS = 8192
-# The default prompts are made for timing, and a default run should spend its time on that.
+# The default prompts get fewer. They are made for timing, and a default run should spend its time
+# on that.
 QUALITY_TOKENS_BY_DEFAULT = 200
-# Each arm's logits for an input are held at once.
+# A compared input is cut to this many tokens, since each arm's logits for it are held at once.
 LONGEST_INPUT = 1024
 
 

@@ -30,9 +30,10 @@ from adapterbench.schema.generation import Prompt
 from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks, in_turns
 
+# The only stage, which is one whole call of the pipeline.
 CALL = "call"
+# The arms' latents are compared on at most this many of the user's prompts.
 _MOST_LATENTS = 4
-
 # The images are never shown, and the checker is no part of making them.
 _LEFT_OUT = ("safety_checker", "feature_extractor")
 

@@ -13,9 +13,11 @@ from adapterbench.engines.transformers.tensors import text_config, unwrapped
 from adapterbench.errors import InputError
 from adapterbench.worker.timing.turns import Request, Requests, in_turns
 
+# The only category of a training run's requests.
 STEP = "step"
-Batch = dict[str, Tensor]
 _DIFFERENT_STEPS = 4
+
+Batch = dict[str, Tensor]
 
 
 class Untrainable(InputError):
