@@ -1,4 +1,4 @@
-"""The error for bad input, and the wording that its messages share."""
+"""The program's own errors, and helpers that gather them, word them and read a library's."""
 
 import difflib
 import json
@@ -21,16 +21,16 @@ class ServerError(Exception):
     """A server failed, or did other work than it was asked to. The message says what to do."""
 
 
-class TooBusy(Exception):
-    """Other work on the machine left too little of the timing undisturbed."""
-
-
 class Busy(ServerError):
     """A server turned a request away, and may take it after `wait` seconds."""
 
     def __init__(self, message: str, wait: float) -> None:
         super().__init__(message)
         self.wait = wait
+
+
+class TooBusy(Exception):
+    """Other work on the machine left too little of the timing undisturbed."""
 
 
 def raise_all(errors: Iterable[InputError]) -> None:

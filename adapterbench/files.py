@@ -1,4 +1,4 @@
-"""Atomic writes, safe names and short hashes, which settings and results both need."""
+"""Helpers for files: atomic writes, safe names, the cache folder, paths in messages, and hashes."""
 
 import hashlib
 import json
@@ -53,4 +53,5 @@ def label(path: Path) -> str:
 
 
 def digest(value: Any) -> str:
+    """Returns a short hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

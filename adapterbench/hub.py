@@ -1,4 +1,4 @@
-"""Asks the model hub for a commit, and says why it did not give what was asked for."""
+"""Asks the model hub for a model's commit or config, and explains why a request failed."""
 
 import json
 import os
@@ -48,7 +48,10 @@ def hub_errors() -> tuple[type[Exception], ...]:
 def explain_refusal(
     error: BaseException, kind: str, name: str, revision: str | None = None, *not_found: type
 ) -> str:
-    """Returns why the hub did not give `name`, as the rest of a sentence that starts with it."""
+    """Returns why the hub did not give `name`, as the rest of a sentence that starts with it.
+
+    `kind` is a noun such as "model". `not_found` adds exception types that mean it does not exist.
+    """
     from huggingface_hub import errors
 
     def caused_by(*kinds: type) -> bool:

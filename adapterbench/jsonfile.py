@@ -1,4 +1,4 @@
-"""Reads JSON as people save it, within stated limits, and writes JSON that diffs well."""
+"""Reads JSON and text as people save them, within limits, and writes JSON that diffs well."""
 
 import json
 import re
@@ -16,6 +16,7 @@ MAX_CONFIG_BYTES = MAX_LINE = 4 * MIB
 MAX_DEPTH = 32
 _LENIENT = rapidjson.PM_COMMENTS | rapidjson.PM_TRAILING_COMMAS
 
+# A byte that could not be decoded, as "surrogateescape" keeps it, or a NUL.
 _UNDECODED = re.compile("[\udc80-\udcff\x00]")
 # Strings and comments are matched first, so that nothing inside one is changed.
 _PYTHON_CONSTANTS = re.compile(
@@ -101,6 +102,8 @@ class _GivenTwice(Exception):
 
 
 class _Decoder(rapidjson.Decoder):
+    """Refuses a key that is given twice with different values. rapidjson calls both methods."""
+
     def start_object(self) -> list[tuple[str, Any]]:
         return []
 

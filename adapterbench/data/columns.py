@@ -28,6 +28,7 @@ _INSTRUCTION = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Re
 _INSTRUCTION_FOR_CHAT = "{instruction}\n\n{input}"
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 UNSORTED = "all"
+"""The category of every prompt, where no column gives one."""
 # A file whose first rows have no known column will have none later.
 _ROWS_TO_FIND_A_COLUMN = 100
 _MAX_COLUMNS_REMEMBERED = 100
@@ -35,6 +36,12 @@ _MAX_COLUMNS_SHOWN = 20
 
 
 class ColumnReader:
+    """Reads prompts from rows, and remembers which columns it saw and used, for its messages.
+
+    `wanted` lists the columns that make a prompt. If the settings name none, it is empty until a
+    row has one of `USUAL_COLUMNS`.
+    """
+
     def __init__(
         self, dataset: DatasetSettings, chat: bool, source: str | Path, classifies: bool
     ) -> None:

@@ -16,6 +16,7 @@ from adapterbench.errors import InputError
 from adapterbench.settings.config import BenchmarkConfig
 
 HUB_ROWS = 100_000
+"""How many rows of a data set on the hub are read, unless `max_rows` says otherwise."""
 _ROWS_BEFORE_NOTICE = 20_000
 _Item = TypeVar("_Item")
 _SAMPLE_CACHE: ContextVar[dict[str, Inputs] | None] = ContextVar("read", default=None)

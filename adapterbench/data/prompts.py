@@ -20,6 +20,7 @@ Conversation = list[Turn]
 TOOLS = "tools"
 """The key under which a conversation's first turn holds the tools that the model is offered."""
 PromptSet = Mapping[str, Sequence[str | Conversation]]
+"""The prompts by category. A category is a named group of prompts, such as "short"."""
 
 
 class Example(NamedTuple):
@@ -31,12 +32,15 @@ class Example(NamedTuple):
 
 
 class Inputs(NamedTuple):
+    """The prompts to time and the examples to score, with any warnings from reading them."""
+
     prompts: PromptSet
     warnings: Sequence[str] = ()
     examples: Sequence[Example] = ()
 
 
 def length_category(tokens: int) -> str:
+    """Returns the name of the one category that the setting `prompt_tokens` makes."""
     return f"{tokens} tokens"
 
 

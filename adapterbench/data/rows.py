@@ -28,7 +28,9 @@ Rows = Generator[tuple[str, Row], None, None]
 TEXT_FORMATS = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt")
 FORMATS = (*TEXT_FORMATS, ".parquet")
 _SEPARATORS = ",;\t|"
+# No text holds this character, so splitting by it reads a table as one column.
 _NO_SEPARATOR = "\x1f"
+# How many lines are searched for the header, since a title may stand above it.
 _TITLE_LINES = 20
 
 

@@ -21,9 +21,12 @@ from adapterbench.files import label
 from adapterbench.jsonfile import read_object, whole
 from adapterbench.settings.layers import Layer, merge
 
-NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 TOKENIZER_CONFIG = "tokenizer_config.json"
+
+NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
+"""The fields of an adapter's config that are ignored when two adapters are compared."""
 MATCHED_LISTS = ("target_modules", "modules_to_save", "target_parameters", "exclude_modules")
+"""The fields whose entries are matched against the names of the base's modules or parameters."""
 MODULE_PATTERNS = ("rank_pattern", "alpha_pattern")
 _MAX_SIZE = 2**20
 _SIZE_FIELDS = ("r", "num_virtual_tokens", "adapter_len", "adapter_layers")
@@ -40,11 +43,13 @@ class AdapterSpec:
     """An adapter's config, and where its weights are."""
 
     source: str
+    """The name of the config's file, for messages."""
     config: dict[str, Any]
     weights: Path | None
     revision: str | None = None
     """The commit, for an adapter from the hub."""
     experts: tuple["AdapterSpec", ...] = ()
+    """The LoRAs that an X-LoRA routes between."""
     overridden: Mapping[str, str] = field(default_factory=dict)
     """For each field that does not come from the file, the option that gave it."""
     single_file: bool = False

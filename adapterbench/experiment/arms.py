@@ -9,6 +9,7 @@ from adapterbench.settings.forms import Transform, form_named
 
 ADAPTER = "adapter"
 FULL = "full"
+"""The arm that trains all the weights of the base, with no adapter."""
 LORA_OFF, LORA_OFF_AGAIN = "lora-off", "lora-off-again"
 """The arms that run the base in servers of their own, which have no adapter."""
 NEED_AN_ADAPTER = (ADAPTER, "merged")
@@ -34,7 +35,7 @@ class ArmSpec:
     skipped: str | None = None
     """Why it will not run, where that is known beforehand."""
     member: str | None = None
-    """The experiment that it belongs to, where several of a suite share a lockstep."""
+    """The experiment that it belongs to, where several of a suite are timed together."""
 
     @property
     def own_name(self) -> str:
@@ -53,7 +54,10 @@ def needs_an_adapter(name: str) -> bool:
 def preset(
     name: str, settings: BenchmarkConfig, adapter: AdapterSpec | None, why_no_forms: str | None
 ) -> ArmSpec:
-    """Returns the arm that a name in the setting `arms` stands for."""
+    """Returns the arm that a name in the setting `arms` stands for.
+
+    "control" is a second copy of the base, so it differs from "base" only in its name.
+    """
     plain = ArmSpec(
         name,
         adapter=None,

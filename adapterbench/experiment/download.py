@@ -25,9 +25,9 @@ def download_adapter(
     if not all(HUB_ID.fullmatch(part) for part in parts):
         raise InputError(f'{place} is neither a folder nor a hub id of the form "owner/name".')
     if subfolders and subfolders[-1].endswith(SAFETENSORS):
-        candidates = [subfolders.pop()]
+        file_names = [subfolders.pop()]
     else:
-        candidates = [ADAPTER_FILE, *DIFFUSERS_FILES]
+        file_names = [ADAPTER_FILE, *DIFFUSERS_FILES]
 
     def fetch(name: str, commit: str | None) -> Path | None:
         try:
@@ -36,13 +36,13 @@ def download_adapter(
             problem = explain_refusal(error, "adapter", repository, revision)
             raise InputError(f"{place} {problem}") from error
 
-    for candidate in candidates:
-        first = fetch(candidate, revision)
+    for file_name in file_names:
+        first = fetch(file_name, revision)
         if first:
             break
     else:
         raise InputError(
-            f"{place} has no {candidates[0]} that can be fetched. Name a diffusion LoRA's file, "
+            f"{place} has no {file_names[0]} that can be fetched. Name a diffusion LoRA's file, "
             'as in "owner/name/file.safetensors". For a whole model, use model_id.'
         )
     # The cache keeps a repository's files in a folder that is named after the commit.

@@ -1,4 +1,4 @@
-"""An experiment, as the worker gets it."""
+"""An experiment with its files read, as it is handed to the worker process that measures it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,6 +17,7 @@ from adapterbench.settings.servers import ServerOptions
 from adapterbench.stats.samples import BASE
 
 _Options = TypeVar("_Options")
+# A plain run times the base, the adapter and the merged adapter.
 _ARMS_OF_A_RUN = 3
 _LONG_BUDGET_S = 95.0
 
@@ -25,8 +26,10 @@ _LONG_BUDGET_S = 95.0
 class Experiment:
     name: str
     root: Path
+    """The suite's folder."""
     settings: BenchmarkConfig
     layers: Sequence[Layer]
+    """The sources of the settings. The packaged defaults come first."""
     model: str
     """What to load: a hub id, or the absolute path of a folder."""
     prompts: PromptSet
@@ -66,7 +69,7 @@ class Experiment:
 
     @property
     def members(self) -> list[str]:
-        """The names of the experiments that this one joins, if it stands for a group."""
+        """The names of the experiments that this one joins, if several are timed together."""
         return list(dict.fromkeys(arm.member for arm in self.study_arms if arm.member))
 
     @property
@@ -98,6 +101,7 @@ class Experiment:
         return self.options
 
     def preset(self, name: str) -> ArmSpec:
+        """Returns the arm that a name in the setting `arms` stands for."""
         return preset(name, self.settings, self.adapter, self.why_no_forms)
 
     def changed(self, **settings: Any) -> "Experiment":

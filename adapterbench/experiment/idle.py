@@ -1,4 +1,4 @@
-"""Names each setting that was given for this command, and that the command does not use.
+"""Warns of idle settings: those that were given for this command, and have no effect on it.
 
 A folder may hold settings for several commands, so only the command line's are named.
 """

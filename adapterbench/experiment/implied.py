@@ -82,6 +82,8 @@ def _has_default_model(sources: Sources) -> bool:
 
 
 class Inferred(NamedTuple):
+    """A task that was inferred, and the reason, which the user is told."""
+
     task: str
     reason: str
 

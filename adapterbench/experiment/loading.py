@@ -48,6 +48,7 @@ def load_experiment(
     trust_remote_code: bool = False,
     home: Path | None = None,
 ) -> Experiment:
+    """Returns a folder's experiment, or raises one `InputError` that lists all its problems."""
     experiment, problems = inspect_folder(
         folder, overrides, trust_remote_code, fetch=True, home=home
     )
@@ -61,7 +62,11 @@ def inspect_folder(
     fetch: bool,
     home: Path | None = None,
 ) -> tuple[Experiment | None, list[str]]:
-    """Returns the experiment that the valid parts of a folder make, and every problem found."""
+    """Returns the experiment that the valid parts of a folder make, and every problem found.
+
+    `fetch` says whether to download an adapter's weights and a data set's rows. `home` is where the
+    folder belongs, if it was taken out of git into another place.
+    """
     root = suite_root(home or folder)
     problems: list[str] = []
     suite: list[Layer] = []
@@ -89,6 +94,7 @@ def inspect_folder(
         with noting(problems):
             adapter, warnings = _choose_adapter(folder, sources, to_adapter)
     engine = engine_named(sources.settings.engine)
+    # Implied settings overrule the suite's, but not the folder's own or the command line's.
     for imply in (trained_base, engine.implied_task):
         with noting(problems):
             implied, notes = imply(adapter, local, sources)
@@ -115,6 +121,7 @@ def inspect_folder(
 def load_one(
     path: str | os.PathLike[str], overrides: Sequence[Layer] = (), trust_remote_code: bool = False
 ) -> Experiment:
+    """Loads the experiment at or below a path. Raises `InputError` if there are several."""
     folders = find_experiments([path])
     if len(folders) > 1:
         raise InputError(f"{path}: holds {len(folders)} experiments. Name one of their folders.")

@@ -19,7 +19,7 @@ _SHARED_KEYS = ("model_id", "dtype", "attn_implementation", "autocast_adapter_dt
 
 
 def training_layers(folder: Path, root: Path) -> list[Layer]:
-    """Returns the settings of the base that the training parameters give.
+    """Returns the base's settings, as the files of training parameters give them.
 
     Their other keys do not bear on inference.
     """

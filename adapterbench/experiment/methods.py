@@ -1,4 +1,7 @@
-"""The one table of what sets some PEFT methods apart. It needs no PEFT, so the parent reads it."""
+"""Which PEFT methods exist, and the one table of what sets some of them apart.
+
+Nothing here imports PEFT, so the parent process can use it as well as the worker.
+"""
 
 import ast
 from collections.abc import Mapping
@@ -12,10 +15,12 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class Quirks:
+    """What a method needs or does that most methods do not."""
+
     required: dict[str, object] = field(default_factory=dict)
     """Fields that PEFT has no default for, each with an example."""
     start: dict[str, object] = field(default_factory=dict)
-    """What `new` writes, where PEFT's default does not fit a small Llama."""
+    """The fields that the command `new` writes, where PEFT's default does not fit a small Llama."""
     rank_may_be_zero: bool = False
     """r=0 means that another field sets the size."""
     rank_counts_blocks: bool = False
@@ -30,9 +35,11 @@ class Quirks:
     patterns_are_a_record: bool = False
     """Its rank_pattern is a record of its training, by other names than the modules'."""
     task_ids: Literal["per row", "per beam"] | None = None
+    """Whether each call must pass `task_ids`, and how many."""
     has_experts: bool = False
     """It routes between other adapters, and so can be neither merged nor mixed."""
     caveat: str | None = None
+    """A note that the user is shown when the adapter is built."""
 
 
 _TOKENS: dict[str, object] = {"num_virtual_tokens": 20}
@@ -67,9 +74,14 @@ LORA_VARIANTS: dict[str, dict[str, Any]] = {
     "OLORA": {"init_lora_weights": "olora"},
     "QLORA": {"use_4bit": True},
 }
+"""Names that people use for a kind of LoRA, each with what `new` sets for it."""
 INITS_THAT_SPLIT = ("pissa", "olora", "loftq")
+"""The values of `init_lora_weights` that move a part of the base's weights into the adapter."""
 INITS_THAT_NEED_DATA = ("corda", "eva", "lora_ga", "astra")
 FIELDS_THAT_BAR_HOT_SWAP = ("modules_to_save", "use_dora")
+
+FURTHER_METHODS: ContextVar[frozenset[str]] = ContextVar("further methods", default=frozenset())
+"""The methods of other copies of PEFT, while experiments are read for those copies."""
 
 
 def quirks_of(method: str | None) -> Quirks:
@@ -96,10 +108,6 @@ def methods_in(package: Path) -> frozenset[str]:
         return frozenset()
     members = (line for node in classes if node.name == "PeftType" for line in node.body)
     return frozenset(ast.unparse(m.targets[0]) for m in members if isinstance(m, ast.Assign))
-
-
-FURTHER_METHODS: ContextVar[frozenset[str]] = ContextVar("further methods", default=frozenset())
-"""The methods of other copies of PEFT, while experiments are read for those copies."""
 
 
 def method_name(config: Mapping[str, Any]) -> str:

@@ -1,4 +1,7 @@
-"""The one check of paths, for every read and write on behalf of an experiment folder."""
+"""Where a suite keeps its results, and the checks that keep a path inside the suite.
+
+Every read and write on behalf of an experiment folder goes through these checks.
+"""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -8,11 +11,16 @@ from adapterbench.errors import InputError
 from adapterbench.files import label
 
 TRACKED = "results"
+"""The folder of the results that are meant to be committed."""
 TEMPORARY = "temporary_results"
 CANCELLED = "cancelled_results"
 RESULT_FOLDERS = (TRACKED, TEMPORARY, CANCELLED)
+
 TRAINING_DEFAULTS = "default_training_params.json"
+"""The file that marks a suite as one of PEFT's method comparisons."""
 INFERENCE_RESULTS = "inference_results"
+"""The folder for our results in such a suite."""
+
 # The one subfolder that a tokenizer reads.
 _TEMPLATES = "additional_chat_templates"
 

@@ -1,4 +1,4 @@
-"""Finds the model, the adapter and the prompts that settings name."""
+"""Finds the model, the adapter, the prompts and the other files that settings name."""
 
 import json
 import os
@@ -22,7 +22,7 @@ from adapterbench.jsonfile import read_lines, read_object
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import Layer, origin
 
-# These limits on the general text leave more than the tokens that are scored.
+# These limits on the general text still leave more tokens than are scored.
 _MAX_GENERAL_LINES = 20_000
 _MAX_GENERAL_CHARACTERS = 200_000
 
@@ -33,6 +33,7 @@ class NamedPath:
 
     path: Path
     place: str
+    """How a message starts: the file or option that gave the setting, its key and its value."""
     roots: list[Path]
     """The folders that it must stay inside.
 
@@ -48,6 +49,8 @@ class NamedPath:
 
 @dataclass(frozen=True)
 class Sources:
+    """The settings with their layers, which tell where each relative path starts."""
+
     settings: BenchmarkConfig
     layers: Sequence[Layer]
     root: Path
@@ -99,6 +102,7 @@ class Sources:
         return attachments
 
     def _config(self, key: str, name: str) -> Attachment:
+        """Returns the config of the model that a setting names."""
         model = self._model(key, name)
         try:
             file = index_file(model, None)

@@ -23,6 +23,7 @@ def absolute(path: str | os.PathLike[str]) -> Path:
 
 
 def suite_root(folder: Path) -> Path:
+    """Returns the parent of the nearest `experiments/` above, or else the working directory."""
     top = _experiments_folder(folder)
     return top.parent if top else Path.cwd()
 
@@ -39,6 +40,7 @@ def current_suite() -> Path:
 
 
 def experiment_name(folder: Path) -> str:
+    """Returns "lora--r8" for experiments/lora/r8, and the folder's own name outside a suite."""
     top = _experiments_folder(folder)
     if top is None:
         return folder.name
@@ -60,6 +62,8 @@ def with_siblings(folders: list[Path]) -> list[Path]:
 
 
 def name_clashes(folders: list[Path]) -> Iterator[InputError]:
+    """Yields an error for each experiment that would have the same name as one of `folders`."""
+
     def key(folder: Path) -> tuple[Path, str]:
         # Names that differ only in case are one file on Windows and macOS.
         return suite_root(folder), experiment_name(folder).casefold()
@@ -108,6 +112,7 @@ def at_or_below(path: Path) -> list[Path]:
 
 
 def _walk(top: Path) -> list[Path]:
+    """Returns the experiment folders at or below `top`, which may be none."""
     found, with_params = [], []
     for folder, children, files in os.walk(top):
         children[:] = sorted(child for child in children if not child.startswith("."))

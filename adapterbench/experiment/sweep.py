@@ -15,6 +15,7 @@ from adapterbench.settings.layers import Layer, parse_assignments
 
 MAX_POINTS = 1000
 _TOKENS = re.compile(r'"(?:[^"\\]|\\.)*"|[\[\]{},]')
+"""Matches a JSON string, a bracket, a brace or a comma."""
 
 
 @dataclass(frozen=True)

@@ -1,4 +1,7 @@
-"""Turns an experiment into one that times training steps."""
+"""Turns an experiment into one that times training steps.
+
+It also warns of inference settings that are given for training, and the other way round.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace

@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors import SafetensorError, safe_open
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
+"""The names under which PEFT saves an adapter's weights."""
 DIFFUSERS_FILES = ("pytorch_lora_weights.safetensors", "pytorch_lora_weights.bin")
 SAFETENSORS = ".safetensors"
 _WEIGHTS = re.compile(r"[^.].*\.(safetensors.*|bin|pth?|ckpt|gguf|npz|h5|msgpack|onnx)", re.I)

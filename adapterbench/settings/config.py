@@ -25,6 +25,7 @@ from adapterbench.settings.layers import Layer, packaged_defaults, validate_laye
 ENGINES = ("transformers", "llama.cpp", "endpoint")
 """The values of the setting `engine`. Each has a folder in `engines/`."""
 MAX_PROMPTS = 10_000
+_MAX_REQUESTS = 100_000
 _DTYPE_SPELLINGS = {
     **dict.fromkeys(["fp32", "f32", "float"], "float32"),
     **dict.fromkeys(["fp16", "f16", "half"], "float16"),
@@ -56,7 +57,6 @@ Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValid
 BatchSize = Annotated[Whole, Field(ge=1, le=4096)]
 AdapterCount = Annotated[Whole, Field(ge=1, le=1024)]
 Rate = Annotated[float, Field(ge=0.01, le=1000)]
-_MAX_REQUESTS = 100_000
 Task = Literal[
     "text-generation", "seq2seq", "image-text-to-text", "speech-to-text", "forward", "text-to-image"
 ]
@@ -87,7 +87,8 @@ ArmName = Annotated[
 ]
 
 
-# A setting changes the work that is timed, unless its field has one of these roles.
+# A setting changes the work that is timed, unless its field has one of these roles. The roles tell
+# which settings count when a result is compared with another, or with its folder.
 _T = TypeVar("_T")
 Measuring = Annotated[_T, "measuring"]
 """The setting says how well the work is measured."""

@@ -1,4 +1,7 @@
-"""The forms in which an adapter can be deployed. Each is a transform of its arm."""
+"""The forms in which an adapter can be deployed, such as merged and then quantized to 4 bits.
+
+Each is made by a transform: a function that the engine applies to an arm, and that is named here.
+"""
 
 import re
 from typing import Literal, NamedTuple
@@ -18,6 +21,7 @@ Transform = Literal[
     "as_lora",
 ]
 QUANTIZING = ("merged_then_quantized", "merged_into_4bit", "on_4bit")
+"""The transforms that quantize weights."""
 
 
 class Form(NamedTuple):
@@ -33,7 +37,9 @@ FORMS = {
     "merged-dequantized": Form("merged_dequantized"),
     "lora": Form("as_lora"),
 }
+"""The forms by their names in the setting `arms`. Plain "merged" is in `experiment/arms.py`."""
 RANK = r"rank-([1-9]\d{0,5})"
+"""The name of a form such as "rank-8", which is a LoRA cut to that rank."""
 
 
 def form_named(name: str) -> Form | None:

@@ -87,10 +87,12 @@ def split_overrides(overrides: Sequence[Layer]) -> tuple[list[Layer], list[Layer
 
 
 def merge_layers(layers: Sequence[Layer]) -> dict[str, Any]:
+    """Merges the layers in order. Some settings also clear what earlier layers gave for others."""
     merged: dict[str, Any] = {}
     for layer in layers:
         categories = merged.get("category_generation_params")
         if "max_new_tokens" in layer.values and isinstance(categories, dict):
+            # A later max_new_tokens overrules those that earlier layers gave for a category.
             for params in categories.values():
                 if isinstance(params, dict):
                     params.pop("max_new_tokens", None)

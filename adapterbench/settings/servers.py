@@ -12,7 +12,9 @@ from adapterbench.settings.layers import Layer
 @dataclass(frozen=True)
 class ServerOptions:
     program: str | None = None
+    """The llama.cpp server to start, from `--llama-server`."""
     url: str | None = None
+    """A server that is already running, from `--endpoint`."""
     base_name: str | None = None
     adapter_names: Sequence[str] = ()
     key_variable: str | None = None

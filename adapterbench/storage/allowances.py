@@ -1,4 +1,4 @@
-"""The scatter between runs that `calibrate` measured, kept for each kind of machine."""
+"""Keeps an allowance for each kind of machine: the scatter between runs that `calibrate` found."""
 
 import json
 from pathlib import Path

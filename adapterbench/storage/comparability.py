@@ -19,6 +19,7 @@ from adapterbench.settings.layers import default_settings
 _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu_count")
 
 NOT_THE_WORK = BenchmarkConfig.with_role("measuring", "of the adapter")
+"""The settings that may differ between comparable results."""
 _NOT_COMPARED = (*NOT_THE_WORK, *BenchmarkConfig.with_role("resolved"))
 
 
@@ -36,6 +37,7 @@ class Conditions:
     hardware: dict[str, Any]
     model: dict[str, Any]
     work: dict[str, Any]
+    """The settings that change the work which is timed."""
     prompts: dict[str, tuple[list[str | None], bool]]
     """For each category, the prompts that were timed, and whether they are known to be all."""
     lengths: dict[str, int | None]

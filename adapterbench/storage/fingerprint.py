@@ -1,4 +1,9 @@
-"""Hashes of everything that a run measured, which tell whether a result is current."""
+"""Hashes of everything that a run measured, which tell whether a result is current.
+
+An identity has one hash for each part of an experiment. A fingerprint is a single hash of the
+identity, the settings, the code and the machine. `without_local_paths` keeps the user's own paths
+out of a result.
+"""
 
 import hashlib
 import os
@@ -14,18 +19,21 @@ from adapterbench.hub import PIPELINE_FILE
 from adapterbench.schema.result import Result
 from adapterbench.settings.config import BenchmarkConfig
 
+Identity = dict[str, str | None]
+
+INCIDENTAL = BenchmarkConfig.with_role("incidental")
+METHOD = "adapterbench-method"
+"""The key, among a result's packages, of the version of our way of measuring."""
+METHOD_VERSION = "2"
+"""Raise it with a change that would move a figure. That makes every stored result stale."""
+
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
-# Notes, logs and a trainer's state beside these change no measurement.
+# Only files with these names are hashed. Notes, logs and a trainer's state change no measurement.
 _TOKENIZER = re.compile(
     r"tokenizer.*\.json|(special_tokens_map|added_tokens)\.json|vocab\.\w+|merges\.txt"
     r"|.*\.(model|jinja)|chat_template\.json"
 )
 _MODEL = re.compile(r"(.*config|model_index|.*\.index)\.json|.*\.safetensors|.*model.*\.bin")
-INCIDENTAL = BenchmarkConfig.with_role("incidental")
-METHOD = "adapterbench-method"
-METHOD_VERSION = "2"
-"""Raise it with a change that would move a figure. That makes every stored result stale."""
-Identity = dict[str, str | None]
 _SAMPLES = 256
 _SAMPLE_BYTES = 2**16
 
@@ -39,8 +47,8 @@ def identity_of(experiment: Experiment) -> Identity:
     # A commit on the hub vouches for all its files.
     local = [spec.weights for spec in adapters if spec.weights and not spec.revision]
     beside = (file for weights in local for file in _files_in(weights.parent))
-    images = [file.digest for files in experiment.attachments.values() for file in files]
-    inputs: list[object] = [experiment.prompts, experiment.examples, images]
+    attached = [file.digest for files in experiment.attachments.values() for file in files]
+    inputs: list[object] = [experiment.prompts, experiment.examples, attached]
     if experiment.general_text:
         inputs.append(experiment.general_text)
     return {
@@ -112,14 +120,14 @@ def _sampled_digest(path: Path) -> str:
 
     A base may be many gigabytes, and samples are enough because training changes it throughout.
     """
-    digest = hashlib.sha256()
+    hasher = hashlib.sha256()
     with suppress(OSError), path.open("rb") as file:
         size = path.stat().st_size
-        digest.update(str(size).encode())
+        hasher.update(str(size).encode())
         for start in range(0, size, max(size // _SAMPLES, _SAMPLE_BYTES)):
             file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()
+            hasher.update(file.read(_SAMPLE_BYTES))
+    return hasher.hexdigest()
 
 
 def without_local_paths(value: Any, root: Path) -> Any:

@@ -35,18 +35,18 @@ def _name(folder: Path, others: Sequence[Path]) -> str:
     if in_a_suite(folder):
         return experiment_name(folder)
     root = suite_root(folder)
-    choices = _candidate_names(folder)
+    choices = _possible_names(folder)
     this = without_local_paths(str(folder), root)
     owners = {name: set(_owners(name, root)) for name in choices}
     rivals = {
-        name.casefold() for other in others if other != folder for name in _candidate_names(other)
+        name.casefold() for other in others if other != folder for name in _possible_names(other)
     }
     used = (name for name in choices if owners[name] == {this})
     free = (name for name in choices if not owners[name] and name.casefold() not in rivals)
     return next(chain(used, free), choices[-1])
 
 
-def _candidate_names(folder: Path) -> list[str]:
+def _possible_names(folder: Path) -> list[str]:
     """Returns the names that a folder's result could have, the shortest first."""
     if in_a_suite(folder):
         return [experiment_name(folder)]

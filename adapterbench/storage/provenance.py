@@ -108,12 +108,14 @@ def package_version(name: str) -> tuple[str | None, str | None]:
 
 
 def stated_version(package: Path) -> str | None:
+    """Returns the `__version__` in a package's source."""
     text = (package / "__init__.py").read_text(encoding="utf-8", errors="replace")
     stated = re.search(r"^__version__ = .(.+).$", text, re.MULTILINE)
     return stated[1] if stated else None
 
 
 def content_of(folders: Iterable[Path]) -> str:
+    """Returns a hash of the Python files below the folders, whatever their line endings."""
     sources = sorted(source for folder in folders for source in folder.rglob("*.py"))
     return digest([zlib.crc32(source.read_bytes().replace(b"\r\n", b"\n")) for source in sources])
 

@@ -1,4 +1,4 @@
-"""All that is asked of git."""
+"""Opens a git repository, and reads its commits and the files that they hold."""
 
 import os
 from collections.abc import Iterator
@@ -8,6 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from adapterbench.errors import InputError, first_line, show, suggest
+
+
+class NoRepository(InputError):
+    """A folder lies in no git repository."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,3 @@ def repository(folder: Path) -> Iterator[Repository]:
     except (git.GitError, OSError, ValueError) as error:
         said = str(getattr(error, "stderr", "")).strip() or first_line(error)
         raise InputError(f"git failed: {said}") from error
-
-
-class NoRepository(InputError):
-    pass

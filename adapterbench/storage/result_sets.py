@@ -19,10 +19,13 @@ from adapterbench.storage.repository import NoRepository, repository
 from adapterbench.storage.routing import file_stem
 
 HISTORY_DEPTH = 30
+"""How many versions of each file `history` reads from git."""
 
 
 @dataclass(frozen=True)
 class Entry:
+    """A result, and the file or commit that it was read from."""
+
     result: Result
     """The result, without its step times."""
     place: str

@@ -54,6 +54,7 @@ def destination(run: RunInfo, root: Path) -> Path:
 
 
 def store(run: RunInfo, text: str, root: Path) -> Path:
+    """Writes a result and returns its path. The file that it replaces is copied first."""
     path = destination(run, root)
     if path.parent != result_folder(root, TRACKED):
         keep_earlier(path)
@@ -98,7 +99,7 @@ def keep_earlier(path: Path, folder: Path | None = None) -> None:
 
 
 def rescue(name: str, text: str, root: Path) -> Path | None:
-    """Writes a result that its own folder refused to the first place that takes it."""
+    """Writes a result to the first place that takes it, after its own folder has refused it."""
     # None stands for the system's temporary folder.
     for parent in (result_folder(root, TEMPORARY), None, Path.cwd(), os.path.expanduser("~")):
         try:

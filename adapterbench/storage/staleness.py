@@ -109,6 +109,7 @@ def _changed_settings(recorded: Mapping[str, Any], experiment: Experiment) -> It
         ignored.extend(OF_TRAINING)
     for key, value in without_local_paths(experiment.settings.to_dict(), experiment.root).items():
         old = recorded.get(key)
+        # A result that had more time is still current. A budget of None is unlimited.
         was_longer = key == "time_budget_s" and (old or math.inf) > (value or math.inf)
         if old != value and key not in ignored and not was_longer:
             yield f"{key} was {show(old, 40)} and is {show(value, 40)}"
