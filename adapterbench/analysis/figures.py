@@ -1,4 +1,7 @@
-"""The figures of a result, by arm and category."""
+"""Builds a result's `generation_info`: the figures by arm and category.
+
+The "subject" is the arm that has the experiment's own adapter. PEFT's format knows only that one.
+"""
 
 from collections.abc import Iterable, Sequence
 from statistics import fmean
@@ -33,6 +36,7 @@ from adapterbench.stats.overhead import PairedTimes, paired_times
 from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category, with_arms
 
 TimedCategory = tuple[PairedTimes, list[Generation]]
+"""An arm's times in one category, and the generations that they come from."""
 
 
 def generation_info(experiment: Experiment, measured: Measurements) -> GenerationInfo:
@@ -180,6 +184,7 @@ def _add_token_figures(
 
 
 def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Metrics:
+    """Returns the figures that PEFT's format has for a category, or for all of them."""
     total = adapter.total_time
     return Metrics(
         inference_overhead_pct=adapter.overhead_pct,

@@ -15,7 +15,7 @@ def overheads(result: Result) -> dict[str, Change]:
 
 
 def leading_arm(result: Result) -> tuple[str, ArmResult]:
-    """Returns the arm that a row is about: the adapter, or else the first that was compared."""
+    """Returns the arm that stands for a result: the adapter, or else the first one compared."""
     compared = overheads(result)
     name = result.generation_info.subject or ""
     if name not in compared:
@@ -24,6 +24,7 @@ def leading_arm(result: Result) -> tuple[str, ArmResult]:
 
 
 def figures_of(result: Result, arm: str) -> dict[str, float | None]:
+    """Returns an arm's figures, other than its overhead in time, as one flat mapping."""
     info = result.generation_info
     meta = result.meta_info
     figures = info.arms.get(arm)

@@ -1,5 +1,6 @@
 """A server's figures under load, and the cost of enabling LoRA in it.
 
+A block is the requests that one arm serves in one turn, and a round has one block for each arm.
 Rounds are the repeats, since requests in one block slow each other.
 """
 
@@ -26,8 +27,8 @@ from adapterbench.stats.samples import BASE, with_arms
 Blocks = Sequence[LoadBlock]
 """The blocks of one arm at one load, one for each round."""
 Statistic = Callable[[Blocks], float]
-_FEWEST_FOR_A_P99 = 100
 
+_FEWEST_FOR_A_P99 = 100
 # This is how far two processes of one server differ by chance, as a standard deviation in points.
 # Sampling inside them cannot see that. `benchmarks.traffic control` checks it against real ones.
 _BETWEEN_PROCESSES = 2.0
@@ -82,6 +83,7 @@ def with_interval(blocks: Blocks, statistic: Statistic) -> tuple[float, Interval
 
 
 def _blocks(measured: Measurements, purpose: str) -> dict[float, dict[str, list[LoadBlock]]]:
+    """Returns the blocks by load (a number of clients, or a rate), and then by arm."""
     found: dict[float, dict[str, list[LoadBlock]]] = {}
     for event in measured.timed(purpose):
         by_arm = found.setdefault(float(event.generation.category), {})
@@ -103,6 +105,11 @@ def _queue_amplification(by_arm: dict[str, list[LoadBlock]], measured: Measureme
 
 
 def _rows(by_arm: dict[str, list[LoadBlock]], between: float) -> Iterator[UnderLoad]:
+    """Yields each arm's figures at one load.
+
+    `between` is the standard deviation between two servers. It widens only the intervals of the
+    arm with LoRA off, which has a server of its own.
+    """
     for arm, blocks in by_arm.items():
         base = None if arm == BASE else by_arm.get(BASE)
         figure = partial(_figure, blocks, base, between if arm == LORA_OFF else 0.0)

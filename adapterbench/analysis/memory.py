@@ -7,6 +7,7 @@ from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 
+# A peak of RAM may be off by this share of itself, by the method that measured it.
 _SHARE_OF_PEAK = {"own process": 0.03, "subtraction": 0.1, None: 0.1}
 # Quantizing leaves the heap full of holes, and each call unpacks a layer into one of them.
 _SHARE_OF_QUANTIZED_PEAK = 0.12
@@ -83,6 +84,6 @@ def _own_weights(arm: ArmResult) -> float:
 
 
 def on_a_card(parts: dict[str, int]) -> dict[str, int]:
-    """Returns the parts in bytes, with the allocator's reserve and the GPU's context added."""
+    """Returns the bytes needed on a GPU: these parts, the allocator's reserve and the context."""
     reserve = round(RESERVE_SHARE * sum(parts.values()))
     return parts | {"allocator_reserve": reserve, "context": CONTEXT_BYTES}

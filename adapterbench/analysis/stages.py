@@ -53,4 +53,5 @@ def _running(name: str, subject: str, arm: ArmResult, measured: Measurements) ->
 
 
 def _rate(stage: Stage) -> float | None:
+    """Returns a stage's throughput, in its unit a second."""
     return significant(stage.volume / stage.time) if stage.volume and stage.time else None

@@ -10,13 +10,16 @@ from adapterbench.stats.disturbance import waits_for_itself
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE, Generation
 
+# Outputs that differ by less than this count as exactly equal.
 _MAX_EQUAL_DIFFERENCE = 1e-4
-
+# A step time has drifted if the two halves of a run differ by this factor.
 _DRIFT_RATIO = 1.25
+# Warm-up was too short if the first round's steps take this many times as long as later ones.
 _COLD_START_RATIO = 1.3
 
 
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
+    """Returns all the warnings that a run's samples and figures call for."""
     if not figures.sampling:
         return list(trend_warnings(measured))
     return [
@@ -134,6 +137,7 @@ def trend_warnings(measured: Measurements) -> Iterator[str]:
 
 
 def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
+    """Warns of drift, competing threads and a cold start in the samples of one purpose."""
     arms = generations[0].arms
     reference, *others = arms
     drift = trends.speed_drift(generations, reference)

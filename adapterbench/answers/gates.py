@@ -12,6 +12,8 @@ from adapterbench.stats.change import Change
 
 @dataclass(frozen=True)
 class Limits:
+    """The user's fixed limits on an arm's scores. None means no limit."""
+
     min_exact_match: float | None = None
     max_forgetting: float | None = None
 
@@ -41,6 +43,7 @@ class Limits:
 
 
 def worse_answers(loss: Change | None, matches: Change | None) -> Iterator[str]:
+    """Yields a phrase for each of the two changes that is clearly for the worse."""
     if matches and matches.is_below(0):
         yield f"its exact match fell by {-100 * matches.value:.1f} points"
     if loss and loss.is_above(NEGLIGIBLE):

@@ -19,6 +19,8 @@ _CHARACTERS_KEPT = 400
 
 @dataclass(frozen=True)
 class Question:
+    """One example: what an arm is asked, the right answer, and how to find it in an output."""
+
     text: str
     asked: list[int]
     """The tokens of `text`, from which an answer is generated."""
@@ -30,7 +32,9 @@ class Question:
     lead: str = ""
     """What a chat template writes before every answer."""
     ends: tuple[str, ...] = ()
+    """The texts at which an answer ends."""
     ends_with_its_line: bool = False
+    """Whether an answer also ends once it has as many lines as `expected`."""
 
     @property
     def is_json(self) -> bool:

@@ -32,6 +32,7 @@ def add_quality(info: GenerationInfo, measured: Measurements) -> None:
 
 
 def scores(info: GenerationInfo, arm: str, reference: str = BASE) -> Scores:
+    """Returns an arm's scores, with their changes against `reference`."""
     found = Scores(forgetting=info.quality_of(arm).forgetting)
     if info.answers and arm in info.answers.losses:
         found.answer_loss = round(mean_loss(info.answers.losses[arm], info.answers.tokens), 6)
@@ -88,6 +89,7 @@ def clearly_lower_loss(info: GenerationInfo, arm: str, reference: str) -> bool:
 
 
 def examples_in(info: GenerationInfo) -> int:
+    """Returns the number of examples that were scored."""
     if info.answers:
         return len(info.answers.tokens)
     return len(next(iter(_correct(info).values()), ()))

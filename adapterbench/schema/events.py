@@ -1,4 +1,8 @@
-"""The events that a worker reports. They are sent one by one, so a fault loses no earlier one."""
+"""The events that a worker reports, and `Measurements`, which collects them.
+
+They are sent one by one, so a fault loses no earlier one. A "group" is several experiments that
+share one worker and one base, and each of them is a "member".
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -23,6 +27,8 @@ from adapterbench.schema.sections import Hardware
 from adapterbench.stats.samples import Generation
 
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
+
+# A sample's "purpose" names the measurement that it belongs to.
 TIMING = "timing"
 """The purpose of the samples that a command's own overheads come from."""
 LOAD = "load"
@@ -99,6 +105,8 @@ class MemorySuspect(Message):
 
 
 class TrainingWeighed(Message):
+    """The memory that an arm needs for training."""
+
     arm: str
     memory: TrainingMemory
 
@@ -114,9 +122,10 @@ class Prompts(Message):
 
 
 class Load(Message):
-    """What one run of a category does, in its task's unit."""
+    """The work of one run of a category, in its task's unit. It is not a server's load."""
 
     delivers: float
+    """The units, such as tokens or images, that the run puts out."""
     volumes: dict[str, float]
     """The amount of work in each stage."""
     params: dict[str, Any]
@@ -181,10 +190,14 @@ class ByArm(Message):
 
 
 class Scored(ByArm):
+    """How each arm's output compares with the base's, or a form's with the adapter's."""
+
     by_arm: dict[str, Quality]
 
 
 class GeneralLoss(ByArm):
+    """Each arm's loss on general text, from which its forgetting is worked out."""
+
     by_arm: dict[str, float]
 
 
@@ -220,6 +233,8 @@ class RateEnded(Message):
 
 
 class Stopped(Message):
+    """Why the sampling for one purpose ended."""
+
     reason: StopReason
     purpose: str = TIMING
     member: str | None = None

@@ -6,10 +6,11 @@ Verdict = Literal["slower", "faster", "same", "unsure"]
 Interval = tuple[float, float]
 
 SAME_WITHIN_PCT = 1.0
+"""Two times are the same if the whole interval of their change lies this close to zero."""
 
 
 class Change(NamedTuple):
-    """How far a figure of one model lies from that of another. For a time, it is in percent."""
+    """How far a figure of one arm lies from that of another. For a time, it is in percent."""
 
     value: float
     interval: Interval | None = None
@@ -35,7 +36,7 @@ class Change(NamedTuple):
 def judge(change: Change, equal_work: bool = False) -> Verdict:
     """Returns the verdict on a change in time. All advice and every gate on time rests on it.
 
-    `equal_work` says that both models were counted to run the same operators. They are then the
+    `equal_work` says that both arms were counted to run the same operators. They are then the
     same, unless the whole interval lies more than a point from zero.
     """
     clearly_differs = change.is_above(SAME_WITHIN_PCT) or change.is_below(-SAME_WITHIN_PCT)

@@ -1,4 +1,4 @@
-"""Decides which pairs of slices were disturbed, by the system's evidence, and if enough remain."""
+"""Decides from the slices' waits which pairs were disturbed, and whether enough remain."""
 
 from collections import Counter
 from collections.abc import Sequence

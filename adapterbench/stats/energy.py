@@ -15,9 +15,11 @@ _MOST_WATTS = 50_000
 
 @dataclass
 class Window:
+    """The readings over one block, in which an arm did the same work `runs` times."""
+
     seconds: float = 0.0
     joules: dict[str, float] = field(default_factory=dict)
-    """The energy that each component used."""
+    """The energy that each component, such as the GPU, used."""
     runs: int = 1
 
     def sound(self, component: str) -> bool:
@@ -29,7 +31,7 @@ class Window:
 
 
 Round = Mapping[str, Window]
-"""The window of each kind of block, measured one after another."""
+"""A window for each block, by its name, which is usually an arm's. They are measured in turn."""
 
 
 def sound_part(rounds: Sequence[Round]) -> tuple[list[str], list[Round]]:

@@ -1,4 +1,8 @@
-"""An overhead with its uncertainty, and how such estimates combine."""
+"""An overhead with its uncertainty, how such estimates combine, and the scatter between runs.
+
+An interval has two parts: the noise within a run, and an `Allowance` for how fresh runs differ.
+A "point" is a percentage point of overhead.
+"""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +16,7 @@ from scipy.special import chdtri, ndtri, stdtrit
 from adapterbench.stats.change import Change, Interval
 
 FALSE_ALARMS = 0.05
+"""The chance that any interval of a set misses its true value."""
 
 
 class Allowance(NamedTuple):
@@ -28,6 +33,14 @@ class Allowance(NamedTuple):
 
 
 ASSUMED = Allowance(points=0.15, share=0.03)
+"""The allowance on a machine that has not been calibrated."""
+
+# When an allowance is measured, a few runs can agree by luck. So the total variance is taken at its
+# upper 80% limit, and neither part goes below a third of what is otherwise assumed.
+_CONFIDENCE = 0.8
+_MIN_ALLOWANCE = Allowance(ASSUMED.points / 3, ASSUMED.share / 3)
+# A smaller overhead says nothing about the share.
+_LARGE_ENOUGH_PCT = 5.0
 
 
 @dataclass(frozen=True)
@@ -41,7 +54,7 @@ class Estimate:
     variance: float | None = None
     degrees_of_freedom: float = 1.0
     influence: tuple[float, ...] = ()
-    """How each stretch of the run moves the value."""
+    """How each stretch of the run moves the value. See `overhead.jackknife`."""
     between_runs: float | None = None
     """A standard deviation, where it is not the usual one for an overhead of this size."""
     allowance: Allowance = ASSUMED
@@ -140,14 +153,6 @@ def mean_of(estimates: Sequence[Estimate]) -> Estimate:
         degrees_of_freedom=freedom,
         allowance=estimates[0].allowance,
     )
-
-
-# A few runs can agree by luck, so the total variance is taken at its upper 80% limit, and neither
-# part goes below a third of what is otherwise assumed.
-_CONFIDENCE = 0.8
-_MIN_ALLOWANCE = Allowance(ASSUMED.points / 3, ASSUMED.share / 3)
-# A smaller overhead says nothing about the share.
-_LARGE_ENOUGH_PCT = 5.0
 
 
 def measured_allowance(controls: Sequence[Estimate], adapters: Sequence[Estimate]) -> Allowance:

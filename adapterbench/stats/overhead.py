@@ -27,7 +27,7 @@ class PairedTimes:
     total: Estimate
     phases: dict[str, Estimate]
     times: dict[str, float]
-    """The arm's seconds by phase: the base's, times the estimated ratio."""
+    """The arm's seconds by phase: the reference's, times the estimated ratio."""
 
     @property
     def total_time(self) -> float:

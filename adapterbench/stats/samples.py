@@ -1,4 +1,13 @@
-"""Raw timings."""
+"""Raw timings, and the words for their parts.
+
+- An arm is a model under comparison. The others are timed against a reference, usually the base.
+- A generation is one input, run once by every arm, even in a task that generates no text.
+- A category is a named group of inputs, which gets figures of its own.
+- A generation has phases, such as prefill and decode. A phase has steps, such as one for each
+  token, and a step may be cut into slices, which are timed one by one.
+- A pair is the same slice of two arms.
+- A wait is time that a slice lost because it had no core to run on.
+"""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -22,6 +31,7 @@ class Generation:
 
     category: str
     prompt: int
+    """The input's place in its category."""
     size: int
     """How large the input is. Only inputs of similar size count as repeats of each other."""
     times: dict[str, dict[str, Steps]]

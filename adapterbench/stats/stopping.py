@@ -1,4 +1,8 @@
-"""When to stop sampling: at an interval of a given width, or once a change is clear."""
+"""When to stop sampling: at an interval of a given width, or once a change is clear.
+
+`growth_needed` is the first rule, and `Question` the second. A "look" is one check of the samples
+so far, and the "pilot" is the rounds before the first look.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -8,8 +12,10 @@ from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation
 
 PILOT_ROUNDS = 3
+# The sample may grow by one of these factors between two looks.
 _GROWTHS = (1.5, 2.0, 3.0, 4.0, 6.0, 8.0)
 _MIN_GROWTH_AFTER_PILOT = 2
+# The plan aims at this share of the half-width that was asked for.
 _MARGIN = 0.8
 
 # Each look is another chance to be wrong. An early one must be this much surer, which leaves the
@@ -49,9 +55,12 @@ def _reaches(estimate: Estimate, growth: float, aim: float) -> bool:
 
 @dataclass(frozen=True)
 class Question:
+    """Asks on which side of each boundary a change lies."""
+
     boundaries: Sequence[float]
     """The changes, in percent, that the interval must exclude."""
     comparisons: int = 1
+    """How many comparisons share the chance of a false alarm."""
 
     def is_answered(self, estimate: Estimate, early: bool = False) -> bool:
         comparisons = self.comparisons * _STRICTER if early else self.comparisons

@@ -1,4 +1,8 @@
-"""The charts that any command can use. Each is returned as SVG."""
+"""The charts that any command can use. Each is returned as SVG.
+
+First come the charts of a table of models, and then the general ones. Those of changes take rows
+such as `interval_row` returns.
+"""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import cycle, islice
@@ -24,7 +28,7 @@ from adapterbench.views.models import ModelRow
 from adapterbench.views.text import change_text, printable
 
 OVERHEAD_TITLE = "Overhead, %"
-# There may be more models than colours, so shapes tell them apart too.
+# There may be more arms than colours, so shapes tell them apart too.
 _SHAPES = ("circle", "square", "diamond", "triangle-up", "cross")
 # Sizes get a chart only if the largest is this many times the smallest.
 _NOTABLE_SIZE_RATIO = 1.1
@@ -51,7 +55,7 @@ def model_charts(
 ) -> Iterator[Figure]:
     """Yields the charts of a table of models: quality against time and size, and the overheads.
 
-    The models in `timed_apart` ran in another engine, so only their sizes can stand beside these.
+    The arms in `timed_apart` ran in another engine, so only their sizes can stand beside these.
     """
     everything = [*rows, *timed_apart]
     if measure := _most_telling(everything):
@@ -71,7 +75,7 @@ def model_charts(
 
 
 def _most_telling(rows: Sequence[ModelRow]) -> Measure | None:
-    """Returns the first measure in which the models differ, or else the first that they have."""
+    """Returns the first measure in which the arms differ, or else the first that they have."""
     values = {measure: {measure.of(row) for row in rows} - {None} for measure in _MEASURES}
     differing = [measure for measure in _MEASURES if len(values[measure]) > 1]
     known = [measure for measure in _MEASURES if values[measure]]
@@ -113,7 +117,7 @@ def _quality_against_size(rows: Sequence[ModelRow], measure: Measure) -> Iterato
 
 
 def _points(data: Sequence[Datum], measure: Measure) -> Any:
-    """Returns a chart with a point for each model at the height of its quality, and no x yet."""
+    """Returns a chart with a point for each arm at the height of its quality, and no x yet."""
     names = [printable(datum["series"]) for datum in data]
     shapes = alt.Scale(domain=names, range=list(islice(cycle(_SHAPES), len(names))))
     legend = alt.Legend(title=None, orient="bottom", columns=3)
@@ -130,7 +134,10 @@ def _points(data: Sequence[Datum], measure: Measure) -> Any:
 
 
 def interval_row(name: str, series: str, change: Change) -> Datum:
-    """Returns the chart data for one change in percent."""
+    """Returns the chart data for one change in percent.
+
+    `y` is the value, on whichever axis it is drawn, and `about` describes it to a screen reader.
+    """
     low, high = change.interval or (change.value, change.value)
     about = f"{name}, {series}: {change_text(change)}"
     return {
@@ -186,6 +193,7 @@ def line_chart(rows: list[Datum], x_title: str, y_title: str, is_logarithmic: bo
 
 
 def bar_chart(rows: list[Datum], title: str) -> str:
+    """Draws a horizontal bar with its interval for each row, grouped by name."""
     series = list(dict.fromkeys(row["series"] for row in rows))
     names = {row["name"] for row in rows}
     base = start().encode(
@@ -200,6 +208,7 @@ def bar_chart(rows: list[Datum], title: str) -> str:
 
 
 def parts_chart(bars: Mapping[str, Mapping[str, float]], unit: str) -> str:
+    """Draws stacked bars. `bars` maps each bar's name to the sizes of its parts."""
     rows = [
         {"name": name, "part": spoken(part), "place": place, "size": size}
         | {"about": f"{name}, {spoken(part).lower()}: {size:,.1f} {unit}"}

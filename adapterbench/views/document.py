@@ -55,6 +55,8 @@ class Cell:
 
 @dataclass(frozen=True)
 class Grid:
+    """A table."""
+
     headings: Sequence[str]
     rows: Sequence[Sequence[str | Cell]]
     left: int = 1

@@ -12,6 +12,7 @@ import vl_convert
 from adapterbench.views.text import printable
 
 Datum = dict[str, Any]
+"""One row of a chart's data."""
 
 # Okabe and Ito's colours and a grey, which colour-blind readers can tell apart.
 COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#999999"]
@@ -20,6 +21,7 @@ WIDTH, HEIGHT = 470, 300
 _CELL_WIDTH, _CELL_HEIGHT = 8, 7
 _CHARACTER_WIDTH = 5.6
 _LONGEST_LABEL = 32
+# An axis that spans more than _LINEAR_UP_TO is linear only within _LINEAR_WITHIN of zero.
 _LINEAR_WITHIN = 5.0
 _LINEAR_UP_TO = 40.0
 _TICKS = [0, *(sign * m * 10**e for sign in (1, -1) for e in range(7) for m in (1, 2, 5))]
@@ -111,7 +113,11 @@ def dots(chart: Any, **mark: Any) -> Any:
 
 
 def label_those_that_fit(rows: Sequence[Datum], places: Sequence[tuple[float, float]]) -> None:
-    """Sets `label`, from the top down, where the text would cover no dot and no other text."""
+    """Sets `label`, from the top down, where the text would cover no dot and no other text.
+
+    An experiment's name begins with its method and "--". The label is only the method, where no
+    other row has the same one.
+    """
     methods = Counter(row["name"].partition("--")[0] for row in rows)
     taken = {_grid_cell(x, y) for x, y in places}
     for row, (x, y) in sorted(zip(rows, places, strict=True), key=lambda pair: -pair[1][1]):

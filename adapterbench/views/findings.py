@@ -27,6 +27,7 @@ from adapterbench.views.text import (
     share,
 )
 
+# How the sentence about an arm's time begins.
 _SUBJECTS = {
     "adapter": "The adapter",
     "merged": "Merged, it",
@@ -109,6 +110,7 @@ def _does_the_bases_work(arm: ArmResult, info: GenerationInfo) -> bool:
 
 
 def _verdict_given_its_work(arm: ArmResult, info: GenerationInfo) -> Verdict:
+    """Returns the verdict on an arm's time, allowing for a form that does the base's work."""
     if arm.overhead is None:
         return "unsure"
     return judge(arm.overhead, equal_work=_does_the_bases_work(arm, info))

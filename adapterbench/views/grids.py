@@ -67,6 +67,7 @@ def by_category(info: GenerationInfo, only: str | None = None) -> Grid:
 
 
 def by_output(info: GenerationInfo) -> Grid:
+    """Returns a table of how far each arm's output lies from the base's."""
     return Grid.of(
         [
             {

@@ -11,6 +11,7 @@ from adapterbench.storage.comparability import settings_of
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.text import MISSING, change_text, milliseconds, number, overhead_text, rough
 
+# The column heading of each figure of `UnderLoad`.
 FIGURES = {
     "time_to_first_token": "First token",
     "time_to_first_token_p90": "First, p90",
@@ -20,6 +21,7 @@ FIGURES = {
     "tokens_per_second": "Tokens/s",
     "requests_per_second": "Achieved/s",
 }
+# The figures that are shown for a number of clients, and for a rate of requests.
 WITH_CLIENTS = (
     "time_to_first_token",
     "time_between_tokens",

@@ -1,5 +1,6 @@
 """The table of models, which a run, `compare`, `ship`, `explain` and `serving` all show.
 
+It has a row for each arm. The table of their scores and their wrong answers are here too.
 A column is one line of `_cells`, or of `_score_cells`. It then shows in every command and format.
 `charts.model_charts` draws the same rows.
 """
@@ -22,7 +23,7 @@ _SHOWN_OF_A_PROMPT = 100
 
 @dataclass(frozen=True)
 class ModelRow:
-    """One model under comparison, with what its command says of it."""
+    """One arm, with what its command says of it."""
 
     name: str
     figures: ArmResult
@@ -49,20 +50,6 @@ def rows_of(info: GenerationInfo) -> list[ModelRow]:
     return [row_of(info, name) for name, arm in info.arms.items() if arm.total_time is not None]
 
 
-def _cells(row: ModelRow) -> dict[str, str]:
-    figures = row.figures
-    return {
-        "Overhead": change_text(figures.overhead),
-        "Change": change_text(row.change),
-        "Verdict": row.verdict or MISSING,
-        **speeds(figures),
-        "Size MiB": number(figures.size_mb, 1),
-        "Adapter MiB": number(figures.adapter.size_mb if figures.adapter else None, 2),
-        "Peak RAM MiB": number(figures.peak_ram_memory_mb),
-        "Peak GPU MiB": number(figures.peak_accelerator_memory_mb),
-    }
-
-
 def model_table(rows: Sequence[ModelRow], without: Collection[str] = ()) -> Grid:
     """Returns the table of time, size and memory. A screen shows the speeds only with -v.
 
@@ -78,6 +65,36 @@ def model_table(rows: Sequence[ModelRow], without: Collection[str] = ()) -> Grid
     return replace(Grid.of(table, left=1 + len(word_headings)), details=details)
 
 
+def _cells(row: ModelRow) -> dict[str, str]:
+    figures = row.figures
+    return {
+        "Overhead": change_text(figures.overhead),
+        "Change": change_text(row.change),
+        "Verdict": row.verdict or MISSING,
+        **speeds(figures),
+        "Size MiB": number(figures.size_mb, 1),
+        "Adapter MiB": number(figures.adapter.size_mb if figures.adapter else None, 2),
+        "Peak RAM MiB": number(figures.peak_ram_memory_mb),
+        "Peak GPU MiB": number(figures.peak_accelerator_memory_mb),
+    }
+
+
+def score_table(
+    rows: Sequence[ModelRow], info: GenerationInfo, reference: str | None
+) -> Iterator[Block]:
+    """Yields the table of scores and its legend, or nothing if no arm has a score."""
+    grid = Grid.of(_score_cells(row, info, reference) for row in rows)
+    examples = counted(examples_in(info), "answer")
+    terms = {
+        "Right": f"Right is the exact match on {examples}, and its change is in points.",
+        "Answer loss": f"Answer loss is in nats a token, on {examples}.",
+        "Forgetting": "Forgetting is the rise in loss on general text over the base's.",
+    }
+    if explained := [text for term, text in terms.items() if term in grid.headings]:
+        yield grid
+        yield Paragraph(" ".join(explained))
+
+
 def _score_cells(row: ModelRow, info: GenerationInfo, reference: str | None) -> dict[str, str]:
     scores = row.scores
     changes = Scores() if row.name in (BASE, reference) else scores
@@ -91,22 +108,6 @@ def _score_cells(row: ModelRow, info: GenerationInfo, reference: str | None) -> 
         "Loss change": MISSING if info.matches else loss_change_text(changes),
         "Forgetting": MISSING if row.name == BASE else number(scores.forgetting, 3),
     }
-
-
-def score_table(
-    rows: Sequence[ModelRow], info: GenerationInfo, reference: str | None
-) -> Iterator[Block]:
-    """Yields the table of scores and its legend, or nothing if no model has a score."""
-    grid = Grid.of(_score_cells(row, info, reference) for row in rows)
-    examples = counted(examples_in(info), "answer")
-    terms = {
-        "Right": f"Right is the exact match on {examples}, and its change is in points.",
-        "Answer loss": f"Answer loss is in nats a token, on {examples}.",
-        "Forgetting": "Forgetting is the rise in loss on general text over the base's.",
-    }
-    if explained := [text for term, text in terms.items() if term in grid.headings]:
-        yield grid
-        yield Paragraph(" ".join(explained))
 
 
 def wrong_answers(info: GenerationInfo) -> Iterator[Block]:

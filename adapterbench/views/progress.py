@@ -60,6 +60,7 @@ class ProgressView:
         longer.
         """
         self._budget = budget or 0.0
+        # This is how long the timing will take. It is set from its forecast until it begins.
         self._timing_s: float | None = None
         self._screen = screen
         self._name = printable(name)
@@ -138,7 +139,7 @@ class ProgressView:
 
 @contextmanager
 def saying(screen: Console, verb: str, plain: bool) -> Iterator[Callable[[str], None]]:
-    """Shows what is being worked on, on a terminal only."""
+    """Yields a function that shows "name: verb" for the name it is given, on a terminal only."""
     if plain or not screen.is_terminal or screen.is_dumb_terminal:
         yield lambda name: None
         return

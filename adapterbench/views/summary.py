@@ -1,4 +1,4 @@
-"""A result on one screen."""
+"""A result on one screen, and `StudyView`, through which a command adds its own part to it."""
 
 import io
 from collections.abc import Callable, Iterable, Iterator
@@ -26,14 +26,15 @@ _STOP_REASONS = {
 
 @dataclass(frozen=True)
 class StudyView:
+    """How the result of a study, a command with arms of its own, is shown."""
+
     title: str = "{}"
     """A format string, which is filled with the experiment's name."""
     describe: Callable[[Result], list[Block]] = lambda result: []
     charts: Callable[[Result], Iterable[Figure]] = lambda result: ()
-    """It imports `views.charts` only when it is called, since the chart libraries load slowly."""
+    """It must import `views.charts` only when called, since the chart libraries load slowly."""
     conclusion: Callable[[Result], str | None] = lambda result: None
     """Returns the study's advice, which comes first on the screen and in its report section."""
-
     has_own_times: bool = False
     """Whether all the study's figures are in its own section, and none in `generation_info`."""
 

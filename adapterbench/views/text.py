@@ -1,4 +1,4 @@
-"""How figures and untrusted strings are written."""
+"""Prints untrusted strings safely, and formats figures. None becomes `MISSING`."""
 
 import re
 import textwrap
