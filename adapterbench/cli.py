@@ -65,9 +65,10 @@ def _main(arguments: list[str] | None) -> NoReturn:
     sys.exit(0)
 
 
-def _parser(function: Callable[..., None], **options: Any) -> Any:
+def _parser(function: Callable[..., None], **settings: Any) -> Any:
+    """Returns a parser that reads the function's arguments from the command line and calls it."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    app.command(context_settings={"help_option_names": ["-h", "--help"]}, **options)(function)
+    app.command(context_settings={"help_option_names": ["-h", "--help"]}, **settings)(function)
     return typer.main.get_command(app)
 
 

@@ -1,7 +1,10 @@
 """The commands. Each is a folder here, whose `command.py` reads its arguments.
 
-A plain run needs no command's name, and is `run.py` here. A command is imported only when it is
-used, so that `--help` need not wait for numpy and pydantic.
+Start with `run.py`, the plain run, which needs no command's name. A study is a command that
+measures arms (models under comparison) of its own, and `study.py` is what all studies share.
+`options.py` has the common options, and `outcomes.py` prints how a run ended.
+
+A command is imported only when it is used, so that `--help` need not wait for numpy and pydantic.
 """
 
 import pkgutil

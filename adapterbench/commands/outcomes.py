@@ -27,6 +27,8 @@ remark = partial(say, stderr=True)
 
 
 class OutcomeView:
+    """Prints a run's outcomes. Call `add` as each experiment ends, and then `finish`."""
+
     def __init__(self, selection: Selection, as_json: bool, verbose: bool) -> None:
         self._selection = selection
         self._as_json = as_json
@@ -148,29 +150,30 @@ def describe_suite(
 
 
 def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
+    """Yields the table of a suite's overheads, and for sweeps a second of speed and memory."""
     results = [outcome.result for outcome in outcomes]
     sweeps = [sweep for result in results if (sweep := result.run_info.sweep)]
     one_experiment = len({sweep.experiment for sweep in sweeps}) == 1
     costs = []
     speeds = []
-    left = 1
+    label_columns = 1
     for outcome, result in zip(outcomes, results, strict=True):
         run = result.run_info
         labels = {"Experiment": run.sweep.experiment if run.sweep else run.experiment_name or ""}
         if run.sweep:
             point = {key: plain(value) for key, value in run.sweep.point.items()}
             labels = point if one_experiment else labels | point
-        left = len(labels)
+        label_columns = len(labels)
         costs.append(labels | {"Status": status_of(outcome)})
         if run.status == "success":
             costs[-1] |= {
                 arm.title(): change_text(change) for arm, change in overheads(result).items()
             }
             speeds.append(labels | _speed(result))
-    yield Grid.of(costs, left + 1)
+    yield Grid.of(costs, label_columns + 1)
     # A sweep may change the work itself, so it also shows what that takes.
     if sweeps and speeds:
-        yield Grid.of(speeds, left)
+        yield Grid.of(speeds, label_columns)
 
 
 def _speed(result: Result) -> dict[str, str]:

@@ -1,4 +1,7 @@
-"""`PATH...` is a plain run. It imports most modules only on use, so that `--help` is quick."""
+"""`PATH...` is a plain run: it measures experiments against their bases, with no command's name.
+
+It imports most modules only on use, so that `--help` is quick.
+"""
 
 import sys
 from collections.abc import Iterator

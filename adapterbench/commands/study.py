@@ -61,9 +61,11 @@ class Study:
     document: Callable[[Experiment, Outcome], dict[str, Any]] | None = None
     """What `--json` prints, if not the same as for a run."""
     passed: Callable[[Result], bool] = lambda result: True
+    """Whether the result meets the study's own test. If not, the command exits 1."""
     saved: bool = True
+    """Whether the result is written to a file."""
     follow_up: Callable[[Experiment, Outcome, Report, bool], Outcome] | None = None
-    """Runs further workers after the first has finished."""
+    """Runs further workers after the first has finished. Its last argument is `verbose`."""
     conduct: Conduct | None = None
     """Replaces the single worker, in a study that starts all its workers itself."""
     refused: Callable[[Result], bool] = lambda result: False
@@ -71,7 +73,10 @@ class Study:
     idle: Sequence[str] = ("adapter_counts",)
     """The settings that the study ignores, apart from those that it warns of itself."""
     runs_the_engines_job: bool = False
-    """Whether its arms run as those of a plain run do, so that it needs no `passes.py`."""
+    """Whether its arms run as those of a plain run do, so that it needs no `passes.py`.
+
+    That file, in a study's folder, holds the function that the worker process runs.
+    """
 
     def paced(self, experiment: Experiment) -> Experiment:
         """Returns the experiment with the time budget that this study gets.
@@ -91,6 +96,7 @@ class Study:
         return _command_for(self)
 
     def run(self, experiment: Experiment, progress: Report, verbose: bool) -> Outcome:
+        """Runs a planned experiment, unless its result would replace that of another command."""
         command = experiment.command
         # A study that starts its own workers has checked the engine of each experiment.
         if not (self.conduct or engine_of(experiment).supports(command)):
@@ -152,6 +158,7 @@ def _command_for(study: Study) -> Callable[..., None]:
         if outcome.bad_input and not study.saved:
             raise InputError(outcome.result.run_info.error)
         selection = Selection([experiment], refused={}, is_suite=False)
+        # Markdown needs stdout to itself, just as JSON does.
         view = OutcomeView(selection, as_json=as_json or as_markdown, verbose=verbose)
         view.add(outcome)
         if as_markdown:
@@ -174,6 +181,7 @@ def _command_for(study: Study) -> Callable[..., None]:
 
 
 def _blocks(view: StudyView, result: Result) -> Iterator[Block]:
+    """Yields what `--markdown` prints."""
     run = result.run_info
     yield Heading(view.heading(result))
     yield from view.blocks(result)

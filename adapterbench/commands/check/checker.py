@@ -37,8 +37,10 @@ class Checker:
     trust_remote_code: bool = False
     verbose: bool = False
     progress: Callable[[str], None] = lambda name: None
+    """Is called with the name of each experiment as its dry run starts."""
 
     def check(self, paths: Sequence[str], changed: str | None, studies: Remakers) -> CheckReport:
+        """Checks the experiments at or below `paths`. The git ref `changed` narrows them down."""
         found = CheckReport()
         folders: list[Path] = []
         for path in map(suite.absolute, paths):
@@ -53,18 +55,27 @@ class Checker:
         found.checked = [label(folder) for folder in folders]
         found.errors += map(str, suite.name_clashes(folders))
 
+        # The siblings are read too, since a folder may duplicate one that was not asked about.
         everything = {
             folder: inspect_folder(folder, (), self.trust_remote_code, fetch=False)
             for folder in suite.with_siblings(folders)
         }
-        sound = {f: read for f, (read, problems) in everything.items() if read and not problems}
+        sound = {
+            folder: experiment
+            for folder, (experiment, problems) in everything.items()
+            if experiment and not problems
+        }
         packages = describe_packages()
         # In PEFT's method_comparison, folders may differ only in training, and are no duplicates.
-        own = {f: read for f, read in sound.items() if not is_method_comparison(read.root)}
-        alike = look_alikes(own, folders)
-        wanted = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
+        must_differ = {
+            folder: experiment
+            for folder, experiment in sound.items()
+            if not is_method_comparison(experiment.root)
+        }
+        alike = look_alikes(must_differ, folders)
+        to_validate = dict.fromkeys([*folders, *(folder for group in alike for folder in group)])
         loaded: dict[Path, Experiment] = {}
-        for folder in wanted:
+        for folder in to_validate:
             experiment, _ = everything[folder]
             if experiment:
                 loaded[folder] = experiment

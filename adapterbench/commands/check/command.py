@@ -1,4 +1,4 @@
-"""`check [PATH...]`"""
+"""`check [PATH...]` prints the errors and warnings that `Checker` finds."""
 
 import sys
 from dataclasses import asdict

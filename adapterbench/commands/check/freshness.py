@@ -1,4 +1,4 @@
-"""Warns of tracked results that are missing, stale or orphaned.
+"""Warns of tracked results, those kept in git, that are missing, stale or orphaned.
 
 These are not errors, since a contributor's new folder has no result yet.
 """
@@ -20,10 +20,13 @@ from adapterbench.storage.result_sets import json_files
 from adapterbench.storage.routing import file_stem
 from adapterbench.storage.staleness import code_change, folder_change
 
+# Finds the reason in a warning from `result_warnings`.
 _STALE = re.compile(r"is stale: (.+)\. Run ")
+# If more warnings than this share a reason, they are folded into one.
 _MAX_UNFOLDED = 3
 # The results of these studies belong to no single experiment.
 _STANDALONE_SUFFIXES = (".compare", ".versions", ".bisect")
+
 Remakers = Mapping[str, Callable[[Experiment], Experiment]]
 """For each study's command, the function that turns an ordinary experiment into the study's."""
 

@@ -1,4 +1,7 @@
-"""What changed between two sets of results, with one chance in twenty of a false alarm in all."""
+"""Judges what changed between two sets of results.
+
+The intervals are widened so that a whole diff has one chance in twenty of a false alarm.
+"""
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -54,6 +57,7 @@ class ArmChange(Section):
     figures: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     """The old and the new value of each figure of memory, size and quality."""
     counts: list[CountChange] = Field(default_factory=list)
+    """How the counts of work in a step changed: operators, FLOPs and bytes allocated."""
 
 
 class ExperimentDiff(Section):
@@ -63,7 +67,9 @@ class ExperimentDiff(Section):
     error: str | None = None
     arms: dict[str, ArmChange] = Field(default_factory=dict)
     unlike: list[Mismatch] = Field(default_factory=list)
+    """The differences that make the two results not comparable."""
     differs: list[Mismatch] = Field(default_factory=list)
+    """The differences that may explain a change, but leave the results comparable."""
     old_file: str | None = None
     new_file: str | None = None
     compare_command: str | None = None
@@ -104,10 +110,12 @@ def diff(
     """
     paired = list(pairs(old, new, folders, only_newer))
     damaged = old.damaged | new.damaged
+    # A place is PATH or REF:PATH, and a file is named after its experiment.
     unreadable = {Path(place.rpartition(":")[2]).stem for place in damaged}
     changes = [_change(pair, unreadable, threshold) for pair in paired]
     if limits:
         _apply_limits(limits, changes, paired)
+    # The number of comparisons sets the width of each interval, so all are collected first.
     tested = []
     for change, (_, before, after, _) in zip(changes, paired, strict=True):
         if change.status == "compared" and before and after:
@@ -145,6 +153,7 @@ def _apply_limits(
     Some experiments of a suite may have no answers. But if no result has the figure that a limit is
     for, everything would pass, so that is an error.
     """
+    # An empty Quality lacks every figure, so this starts as all those that have a limit.
     unmeasured = set(limits.unmeasured(Quality()))
     for change, (_, _, new, stale) in zip(changes, paired, strict=True):
         if new and not stale:
@@ -163,7 +172,7 @@ def _apply_limits(
 
 
 def _is_near_threshold(change: ExperimentDiff, threshold: float) -> bool:
-    """Returns whether an arm rose by over half the threshold, which lies in its interval."""
+    """Returns whether an arm's interval holds the threshold, and it rose by over half of that."""
     for arm in change.arms.values():
         if arm.change_ci_points:
             low, high = arm.change_ci_points
@@ -173,6 +182,7 @@ def _is_near_threshold(change: ExperimentDiff, threshold: float) -> bool:
 
 
 def _change(pair: Pair, unreadable: set[str], threshold: float) -> ExperimentDiff:
+    """Returns one experiment's diff, without the intervals and verdicts that `diff` adds."""
     name, old, new, stale = pair
     change = ExperimentDiff(
         name=name,

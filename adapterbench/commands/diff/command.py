@@ -104,13 +104,16 @@ def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str
     same_folder = old_folder == new_folder
     before, after = old.result.run_info, new.result.run_info
     # If one state of one folder gave two adapters, only --set or --sweep can have made them differ.
-    set_apart = same_folder and before.git == after.git and before.peft_config != after.peft_config
+    differ_by_options = (
+        same_folder and before.git == after.git and before.peft_config != after.peft_config
+    )
     words = ["compare"]
     sides = [(old, old_folder, "OLD_FOLDER"), (new, new_folder, "NEW_FOLDER")]
     for side, folder, placeholder in sides:
         run = side.result.run_info
+        # A run with uncommitted changes is best matched by the commit that stores its result.
         commit = side.commit if run.git.dirty else (run.git.commit or side.commit)
-        if folder is None or (set_apart and run.overridden):
+        if folder is None or (differ_by_options and run.overridden):
             words.append(placeholder)
         elif side.commit or (side is old and same_folder):
             words.append(f"{commit[:12]}:{label(folder)}" if commit else placeholder)
@@ -124,7 +127,7 @@ def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str
 
 
 def _settings_to_align(old: Entry, new: Entry) -> dict[str, Any]:
-    """Returns the settings of the new side's work that the folders alone may not give."""
+    """Returns the settings that `compare` needs as --set to do the same work as the new result."""
     before, after = settings_of(old.result), settings_of(new.result)
     overridden = old.result.run_info.overridden or new.result.run_info.overridden
     other_prompts = Conditions.of(old.result).prompts != Conditions.of(new.result).prompts

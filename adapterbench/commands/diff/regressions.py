@@ -1,4 +1,4 @@
-"""What can get worse between two results, other than the overhead."""
+"""What can get worse between two results besides the overhead: memory, output, answers, work."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -17,15 +17,32 @@ from adapterbench.storage.comparability import Mismatch, other_differences, sett
 # The least exact way to find a peak moves by a tenth between runs, and this is well beyond that.
 _MEMORY_RISE = 1.25
 _PEAKS = {"peak_ram_memory_mb": "RAM", "peak_accelerator_memory_mb": "accelerator memory"}
+
+# The quality figures that the same weights must give again for the same inputs.
 _OUTPUTS = ("perplexity", "answer_loss", "kl_divergence", "top1_agreement", "relative_difference")
 # Other kernels round differently, which shows in half precision and in quantized weights.
 _FLOAT32_TOLERANCE = 0.002
 _LOW_PRECISION_TOLERANCE = 0.05
+# A larger fall in top-1 agreement with the unmerged adapter is a regression, whatever the weights.
 _MAX_AGREEMENT_FALL = 0.5
 
+# The counts of the work in one step, each with its name on the screen.
 COUNTS = {"operators": "operators", "flops": "FLOPs", "allocated_bytes": "bytes allocated"}
 # "auto" resolves differently between machines. That changes the casts and kernels, but no FLOPs.
-_RESOLVED = ("base_dtypes", "attn_implementation")
+_RESOLVED_FROM_AUTO = ("base_dtypes", "attn_implementation")
+
+
+class CountChange(Section):
+    """What an arm adds to one count of a step, old and new, in percent of the old base's."""
+
+    phase: str
+    count: str
+    old_pct: float
+    new_pct: float
+
+    @property
+    def points(self) -> float:
+        return self.new_pct - self.old_pct
 
 
 def regressions_of(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) -> list[str]:
@@ -74,6 +91,7 @@ def _memory(old: Result, new: Result, name: str) -> Iterator[str]:
 
 
 def _output_regressions(old: Result, new: Result, name: str) -> Iterator[str]:
+    """Yields at most one phrase, for the gravest way in which an arm's output changed."""
     before = (old.generation_info.quality or {}).get(name)
     after = (new.generation_info.quality or {}).get(name)
     if before is None or after is None:
@@ -151,25 +169,12 @@ def _same_weights(old: Result, new: Result) -> bool:
     return bool(quality and quality.unchanged)
 
 
-class CountChange(Section):
-    """What the arm adds to the base's count for one step, in percent of that."""
-
-    phase: str
-    count: str
-    old_pct: float
-    new_pct: float
-
-    @property
-    def points(self) -> float:
-        return self.new_pct - self.old_pct
-
-
 def count_changes(
     old: Result, new: Result, arm: str, unlike: Sequence[Mismatch]
 ) -> list[CountChange]:
-    """Returns how an arm's counts changed. It is empty if the work differed or one has none."""
+    """Returns how an arm's counts changed. It is empty if the work differed or a side has none."""
     differing = {mismatch.key for mismatch in unlike if mismatch.kind != "hardware"}
-    if not differing <= set(_RESOLVED):
+    if not differing <= set(_RESOLVED_FROM_AUTO):
         return []
     old_base = _counts(old, BASE)
     new_base = _counts(new, BASE)

@@ -43,6 +43,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
 }
 _TIMES = ("base_total_time", "total_time")
 _BASE_MOVED_FACTOR = 1.15
+# The statuses of an experiment that has two different, successful results.
 _IN_BOTH = ("compared", "not comparable", "too noisy")
 
 

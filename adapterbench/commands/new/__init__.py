@@ -1,1 +1,4 @@
-"""`new`: writes an experiment folder."""
+"""`new`: writes an experiment folder.
+
+Start with `create` in `command.py`. `origin.py` is what `--from` takes over from another folder.
+"""

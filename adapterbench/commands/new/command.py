@@ -87,9 +87,11 @@ def create(
     if inherited:
         adapter = _changed_config(inherited, method, fields)
     elif origin or settings.get("adapter_id"):
+        # The origin has no config, or `adapter_id` brings one, so none is written unless asked for.
         adapter = _new_config(method, fields) if fields else {}
     else:
         adapter = _new_config(method, fields)
+    # Trained weights fit only the config that they were trained with.
     with_weights = adapter == inherited
     if origin:
         settings = merge_layers(
@@ -174,6 +176,7 @@ def _peft_type(method: str) -> str:
 def _changed_config(
     inherited: dict[str, Any], method: str, fields: dict[str, Any]
 ) -> dict[str, Any]:
+    """Returns the origin's config with the fields set. Refuses an origin of another method."""
     kind = _peft_spelling(inherited["peft_type"])
     if _peft_type(method) in known_methods() - {kind}:
         raise InputError(
@@ -183,6 +186,7 @@ def _changed_config(
 
 
 def _new_config(method: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Returns a minimal config of a method, with the given fields set."""
     kind = _peft_type(method)
     if "peft_type" not in given and kind not in known_methods():
         names = [name.lower() for name in (*known_methods(), *LORA_VARIANTS)]
@@ -199,7 +203,8 @@ def _verify(folder: Path, checker: Checker, fields: Sequence[str]) -> list[str]:
     raise_all(map(InputError, problems))
     assert experiment
     if spec := experiment.adapter:
-        # The user typed these fields just now, so an unknown one is a mistake.
+        # The user typed these fields just now, so an unknown one is a mistake. Errors about
+        # them start with "new: adapter.", which is removed below.
         typed = dict.fromkeys(fields, "new")
         experiment = replace(experiment, adapter=replace(spec, overridden=typed))
     [validation] = checker.validate([experiment])

@@ -22,6 +22,7 @@ from adapterbench.files import label
 from adapterbench.jsonfile import read_object
 from adapterbench.settings.layers import merge
 
+# What a trainer leaves beside an adapter. It is never copied.
 _TRAINING_STATE = (
     "checkpoint-*",
     "global_step*",
@@ -47,6 +48,8 @@ _WEIGHTS_AND_TOKENIZER = (
 
 @dataclass(frozen=True)
 class Origin:
+    """The folder that `--from` names, and the experiment that was read from it."""
+
     folder: Path
     experiment: Experiment
 

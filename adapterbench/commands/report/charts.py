@@ -99,6 +99,7 @@ def history_figures(histories: dict[str, list[Group]]) -> Iterator[Figure]:
 
 
 def load_figures(result: Result) -> Iterator[Figure]:
+    """Yields the charts of a server under load, by the number of clients and by request rate."""
     found = result.concurrency or []
     yield from _by_clients([row for row in found if row.clients])
     yield from _by_rate([row for row in found if row.request_rate], load.target_of(result))
@@ -122,6 +123,7 @@ def _by_rate(found: Sequence[UnderLoad], target: LatencyTarget | None) -> Iterat
     x_axis = alt.X("x:Q", title="Requests a second", scale=alt.Scale(zero=True))
     limits = {}
     if target:
+        # The chart is of the 90th percentile, so a target for another share gets no line.
         limits["time_to_first_token_p90"] = target.first_token_ms if target.share == 0.9 else None
         limits["time_between_tokens"] = target.between_tokens_ms
     for key in load.AT_A_RATE:
@@ -217,6 +219,7 @@ def history_chart(histories: dict[str, list[Group]]) -> str:
         for entry in group.entries
         for row in _by_arm(entry)
     ]
+    # A Vega expression that keeps only the date of "x".
     day = "slice(datum.value, 0, 8)"
     x_axis = alt.X("x:O", axis=alt.Axis(title=None, labelAngle=0, labelExpr=day, labelOverlap=True))
     panel = curves(rows, x_axis, {"title": OVERHEAD_TITLE}, joined=True, line="run")
@@ -271,6 +274,7 @@ def _scatter(group: Group, figure: str, title: str, tick_format: str) -> str | N
     if len(rows) < 2:
         return None
     low = math.floor(math.log10(min(row["x"] for row in rows)))
+    # The axis ends at a power of ten, at least 0.3 decades beyond the last dot.
     high = math.floor(math.log10(max(row["x"] for row in rows)) + 0.3) + 1
     axis = alt.Axis(title=title, values=[10**n for n in range(low, high + 1)], format=tick_format)
     x = alt.X("x:Q", scale=alt.Scale(type="log", domain=[10**low, 10**high]), axis=axis)

@@ -80,6 +80,7 @@ def as_csv(leaderboards: Leaderboards) -> str:
 
 
 def _blocks(leaderboards: Leaderboards) -> Iterator[Block]:
+    """Yields the whole report for Markdown."""
     yield Heading("What adapters cost at inference", 1)
     yield Paragraph(ABOUT)
     for section in sections(leaderboards):
@@ -99,6 +100,7 @@ def _blocks(leaderboards: Leaderboards) -> Iterator[Block]:
 
 
 def _rows(entry: Entry, group: int | None) -> Iterator[dict[str, Any]]:
+    """Yields a result's rows of CSV: one for each arm, or a single one if the run failed."""
     result, run = entry.result, entry.result.run_info
     conditions = Conditions.of(result)
     row = {

@@ -34,18 +34,21 @@ class Curve:
 
 @dataclass(frozen=True)
 class Leaderboards:
+    """All that a report shows. Each of `groups` is one leaderboard."""
+
     groups: list[Group]
     """The largest group comes first, and in each group the cheapest adapter."""
     sweeps: list[Curve]
     histories: dict[str, list[Group]]
+    """For each experiment that was measured more than once, its runs in comparable groups."""
     studies: list[Entry]
-
     unranked: list[Entry]
     """The results that have no interval."""
     failed: list[Entry]
     skipped: list[str]
+    """The files that cannot be read, each with the reason."""
     published: list[Joined] = field(default_factory=list)
-    """The results of PEFT's comparison of methods, if inside it, joined with the largest group."""
+    """PEFT's results joined with the largest group, for a report inside its method_comparison."""
 
     @property
     def entries(self) -> list[Entry]:
@@ -98,6 +101,7 @@ def _published(paths: Sequence[str], groups: Sequence[Group], skipped: list[str]
 
 
 def point_of(entry: Entry) -> dict[str, Any]:
+    """Returns the values that a sweep gave this result, by setting. It is empty without a sweep."""
     sweep = entry.result.run_info.sweep
     return sweep.point if sweep else {}
 

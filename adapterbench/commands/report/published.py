@@ -24,6 +24,8 @@ def _at(section: str, *path: str | int, default: Any = ...) -> Any:
 
 
 class Published(BaseModel):
+    """The figures that a report uses from one of PEFT's result files."""
+
     model_config = ConfigDict(allow_inf_nan=False)
 
     experiment_name: str = _at("run_info", "experiment_name")
@@ -40,6 +42,8 @@ class Published(BaseModel):
 
 @dataclass(frozen=True)
 class Joined:
+    """One of PEFT's results, with our result for the same experiment if there is one."""
+
     theirs: Published
     ours: Entry | None
     is_best: bool = False

@@ -1,4 +1,7 @@
-"""The sections of a report and the panel of each result, for the page and for Markdown alike."""
+"""The sections of a report, for the page and for Markdown alike, and each result's panel.
+
+A panel is the dialog that opens on the page when a result's name is clicked.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -18,8 +21,8 @@ from adapterbench.views.document import Block, Charts, Fold, Heading, Items, Par
 from adapterbench.views.models import rows_of, score_table
 from adapterbench.views.summary import StudyView
 
-_MOST_INPUTS = 20
-_LONGEST_INPUT = 600
+_MAX_INPUTS_SHOWN = 20
+_MAX_INPUT_CHARS = 600
 
 
 @dataclass(frozen=True)
@@ -92,8 +95,8 @@ def _leaderboard(group: Group) -> Iterator[Block]:
 def _inputs(conditions: Conditions) -> Iterator[Block]:
     for category, (texts, _) in conditions.prompts.items():
         yield Heading(category)
-        for text in filter(None, texts[:_MOST_INPUTS]):
-            shown = text if len(text) <= _LONGEST_INPUT else f"{text[:_LONGEST_INPUT]}..."
+        for text in filter(None, texts[:_MAX_INPUTS_SHOWN]):
+            shown = text if len(text) <= _MAX_INPUT_CHARS else f"{text[:_MAX_INPUT_CHARS]}..."
             yield Paragraph(shown, "quote")
 
 

@@ -1,4 +1,4 @@
-"""The tables of a report, which the page and the Markdown share."""
+"""The tables of a report, and the titles that say what a table was measured on."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -24,6 +24,12 @@ from adapterbench.views.document import Cell, Grid
 from adapterbench.views.grids import arm_label
 from adapterbench.views.models import model_table, rows_of
 from adapterbench.views.text import counted, interval, number, percent, share
+
+_SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
+    "exact_match": ("Exact match", share),
+    "answer_loss": ("Answer loss", partial(number, decimals=3)),
+    "forgetting": ("Forgetting", partial(number, decimals=3)),
+}
 
 
 def title(conditions: Conditions) -> str:
@@ -76,6 +82,7 @@ def mixed_code(group: Group) -> str | None:
 
 
 def study_subtitle(entry: Entry) -> str:
+    """Returns the title and the subtitle in one line. A plain run's panel uses it too."""
     conditions = Conditions.of(entry.result)
     return f"{title(conditions)}; {subtitle(conditions)}"
 
@@ -97,6 +104,7 @@ def leaderboard(group: Group) -> Grid:
 
 
 def name_cell(entry: Entry, text: str | None = None) -> Cell:
+    """Returns a cell that links to the entry's panel, and that the page's filter searches."""
     run = entry.result.run_info
     words = [entry.name, method(entry.result), run.folder, entry.result.meta_info.model_id]
     flag = counted(len(run.warnings), "warning") if run.warnings else ""
@@ -221,6 +229,7 @@ def _phases(result: Result) -> dict[str, Cell]:
 
 
 def _costs(result: Result) -> dict[str, Cell]:
+    """Returns the leading arm's size, memory, quality and energy, and every arm's scores."""
     figures = figures_of(result, leading_arm(result)[0])
     if result.meta_info.adapter_weights == "fresh":
         figures |= dict.fromkeys(["top1_agreement", "cosine_similarity"])
@@ -228,7 +237,7 @@ def _costs(result: Result) -> dict[str, Cell]:
         "Parameters": cell(figures["trainable_params"], number),
         "Adapter MiB": cell(figures["adapter_size_mb"], partial(number, decimals=2)),
         **_extra_memory(result),
-        **_losses(result),
+        **_score_cells(result),
         "Top-1 agreement": cell(figures["top1_agreement"], share),
         "Cosine to base": cell(figures["cosine_similarity"], partial(number, decimals=4)),
         "Energy": cell(figures["measured_energy_overhead_pct"], percent),
@@ -236,14 +245,7 @@ def _costs(result: Result) -> dict[str, Cell]:
     }
 
 
-_SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
-    "exact_match": ("Exact match", share),
-    "answer_loss": ("Answer loss", partial(number, decimals=3)),
-    "forgetting": ("Forgetting", partial(number, decimals=3)),
-}
-
-
-def _losses(result: Result) -> dict[str, Cell]:
+def _score_cells(result: Result) -> dict[str, Cell]:
     """Returns the scores, with a column for each arm, since a merge may lose what was learned."""
     cells = {}
     for arm, quality in (result.generation_info.quality or {}).items():
