@@ -1,6 +1,12 @@
 """Runs experiments in a worker process, and saves their results however that ends.
 
-A run has members, which share the worker and the base. A lone experiment is a group of one.
+Start at `run_members` below. A run's members are the experiments that share its worker and its
+base, and a lone experiment is a group of one (`groups.py`). The run locks the device (`lock.py`),
+has a worker run a job (`supervisor.py`), and keeps the events that it reports (`record.py`). From
+those, `assemble.py` builds each member's result, and `saving.py` stores it.
+
+For many experiments, `selection.py` loads them, and `suite.py` runs them here or on a Dask cluster
+(`cluster.py`, `remote.py`).
 """
 
 from collections.abc import Callable, Sequence
@@ -125,6 +131,7 @@ def conduct(
 
 
 def run_worker(job: str, experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
+    """Runs `job`, a "module:function", in one worker, within the experiment's timeout."""
     return supervise(job, experiment, report, verbose, timeout_of(experiment))
 
 

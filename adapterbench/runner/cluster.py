@@ -37,6 +37,8 @@ class _Sent:
 
 @dataclass(frozen=True)
 class Cluster:
+    """The `Executor` for a Dask cluster. A worker here is Dask's, and starts one of ours."""
+
     client: Any
     say: Callable[[str], None]
     verbose: bool = False

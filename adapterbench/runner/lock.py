@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 
 from adapterbench.schema.events import Note, Progress, Report
 
+# Without CUDA_VISIBLE_DEVICES the number of GPUs is unknown, so these indices stand for them all.
 _ANY_GPU = [str(index) for index in range(16)]
 
 

@@ -1,4 +1,8 @@
-"""What a run knows so far. Each member's result is a view of it, mirrored in a running file."""
+"""Keeps a run's events, and builds each member's result from them.
+
+While the run lasts, each result so far is mirrored in a `.running.json` file, which is what remains
+if the run is killed.
+"""
 
 import time
 from collections.abc import Callable, Sequence
@@ -30,8 +34,8 @@ class Record:
     ) -> None:
         """Starts an empty record.
 
-        A study `in_parts` learns something only when a part has finished, so its file is written
-        only then.
+        `in_parts` is for a study that runs several workers. Its result changes only when it
+        reports `Finished`, so its running file is written only then.
         """
         self.whole = joined(members)
         self.measured = Measurements()
@@ -63,6 +67,7 @@ class Record:
                 _running_file(member).unlink()
 
     def add(self, event: Event) -> None:
+        """Keeps an event, and rewrites the running files if that is due."""
         self.measured.add(event)
         now = time.monotonic()
         if self._in_parts:
@@ -79,6 +84,7 @@ class Record:
             self._next_write = now + writing_s / _WRITING_SHARE
 
     def view(self, member: Experiment) -> Measurements:
+        """Returns the events that concern a member, as if it had run alone."""
         return seen_by(member.name, self.whole, self.measured)
 
     def result(

@@ -104,12 +104,14 @@ class _Abandoned(Exception):
 
 
 async def describe(choice: Choice) -> list[Machine]:
+    """Returns this Dask worker's machine, or an empty list if it lacks the device."""
     _remove_nanny_variables()
     # This runs in a thread, so that the worker goes on answering the scheduler.
     return list(await asyncio.to_thread(describe_machine, choice))
 
 
 def measure(bundle: JobBundle, job: str | None, verbose: bool) -> JobResult:
+    """Unpacks the bundle on this Dask worker, and runs its experiment with the device locked."""
     _remove_nanny_variables()
     worker = get_worker()
     measured = Measurements()

@@ -1,4 +1,4 @@
-"""Saves a result where it belongs, or anywhere else, and says what became of it."""
+"""Saves a result in its folder or, failing that, elsewhere. An `Outcome` says how that went."""
 
 from contextlib import suppress
 from dataclasses import dataclass

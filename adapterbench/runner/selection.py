@@ -43,6 +43,7 @@ def select(
     alone = len(folders) == 1 and all(path.is_relative_to(folders[0]) for path in named)
     if changed is not None:
         folders = changed_folders(folders, changed)
+    # Twins differ only in their training, so the first of each group runs for all.
     groups = twins(folders)
     folders = [first for first, *_ in groups]
     notes = [
@@ -70,6 +71,7 @@ def select(
 
 
 def whole_suite() -> list[str]:
+    """Returns the paths to use if the command line names none: the suite's experiments folder."""
     return [label(suite.current_suite() / suite.EXPERIMENTS)]
 
 

@@ -29,17 +29,19 @@ from adapterbench.storage.staleness import code_change, folder_change
 
 Choice = tuple[str, int | None]
 """The settings `device` and `num_threads`."""
+Watch = Callable[[Experiment], AbstractContextManager[Report]]
+"""Shows an experiment's progress while it runs. The context gives the `Report` for its events."""
 
-_TIMEOUT_S = 300
+_DESCRIBE_TIMEOUT_S = 300
 
 # A run records the GPUs that its model landed on, which may be fewer than there are.
 _MAY_DIFFER = {"ram_mb", "num_accelerators", "accelerator_memory_mb"}
 
-Watch = Callable[[Experiment], AbstractContextManager[Report]]
-
 
 @dataclass(frozen=True)
 class Machine:
+    """The hardware and the packages that an experiment would run on."""
+
     hardware: Hardware
     packages: dict[str, str | None]
 
@@ -60,7 +62,7 @@ def describe_machine(choice: Choice) -> Iterable[Machine]:
     events: list[object] = []
     # The worker imports torch, which would disturb a run that is being timed.
     with device_lock(device, events.append):
-        supervise(job, choice, events.append, verbose, _TIMEOUT_S)
+        supervise(job, choice, events.append, verbose, _DESCRIBE_TIMEOUT_S)
     return [Machine(e, describe_packages()) for e in events if isinstance(e, Hardware)]
 
 
@@ -72,10 +74,11 @@ class Cache:
         self._revision = cache(_revision)
 
     def find(self, experiment: Experiment) -> Outcome | None:
+        """Returns the experiment's stored result if it is up to date, or else None."""
         settings = experiment.settings
         if not engine_of(experiment).can_reuse_results():
             return None
-        files = self._candidates(experiment)
+        files = self._stored_files(experiment)
         identity = identity_of(experiment) if files else {}
         for file in files:
             with suppress(InputError):
@@ -95,7 +98,7 @@ class Cache:
                     return Outcome(result, file, cached=True)
         return None
 
-    def _candidates(self, experiment: Experiment) -> list[Path]:
+    def _stored_files(self, experiment: Experiment) -> list[Path]:
         """Returns the result files that may be reusable, in the order in which to try them."""
         root = experiment.root
         name = experiment.name
@@ -117,6 +120,8 @@ def _revision(model: str, revision: str | None) -> str | None:
 
 
 class Executor(Protocol):
+    """Runs the experiments of a suite. It is a `LocalExecutor`, or a `Cluster` from cluster.py."""
+
     def machines(self, choice: Choice) -> Iterable[Machine]: ...
 
     def run(self, experiments: Sequence[Experiment]) -> Iterator[Outcome]:
@@ -125,6 +130,8 @@ class Executor(Protocol):
 
 @dataclass(frozen=True)
 class LocalExecutor:
+    """Runs experiments on this machine, one group after another."""
+
     watch: Watch
     verbose: bool = False
     job: str | None = None
@@ -150,6 +157,7 @@ class LocalExecutor:
 def run_suite(
     experiments: Sequence[Experiment], executor: Executor, force: bool
 ) -> Iterator[Outcome]:
+    """Yields the stored results that are up to date, and runs the rest. `force` runs them all."""
     cache = Cache(executor.machines)
     due = []
     for experiment in experiments:

@@ -1,4 +1,4 @@
-"""Starts a worker, sleeps until it reports, and says why if it ends early."""
+"""Starts a worker process, passes its events on, and says why if it ends early."""
 
 import math
 import os
@@ -19,9 +19,9 @@ from typing import IO, Any
 from adapterbench.schema.events import Failure, Report
 
 _CLOSED = object()
-# Windows has no such name.
-_SIGKILL = 9
 """The message that stands for the end of the worker's output."""
+# Windows has no `signal.SIGKILL`.
+_SIGKILL = 9
 _EXIT_WAIT_S = 5
 _POLL_S = 1.0
 # A turn of the relay loop takes `_POLL_S` at most, unless the command was paused, as by Ctrl-Z.
@@ -107,6 +107,7 @@ def _exchange(
 
 
 def _stop(worker: subprocess.Popen[bytes]) -> None:
+    """Kills the worker, and its children too where the system has process groups."""
     with suppress(OSError, AttributeError):
         os.killpg(worker.pid, signal.SIGKILL)
     worker.kill()

@@ -40,7 +40,7 @@ class Criterion:
     by: Aspect
     ends: ExperimentChange
     share: float
-    """The share of the ratio between the ends that a bad commit must reach."""
+    """How much of the change between the ends a bad commit must show, on a logarithmic scale."""
 
     @property
     def order(self) -> Order:

@@ -8,6 +8,8 @@ from adapterbench.storage.repository import repository
 
 
 class History:
+    """The state of one `git bisect`, from the commit `good` to the commit `bad`."""
+
     def __init__(self, folder: Path, good: str, bad: str) -> None:
         self._clone = scratch_folder()
         self._marked = {good, bad}

@@ -1,4 +1,7 @@
-"""The search: check the ends, let git choose the commits, and confirm the answer."""
+"""The search: check the ends, let git choose the commits, and confirm the answer.
+
+A journal keeps each comparison, so that a search that was stopped can go on.
+"""
 
 import math
 from contextlib import suppress
@@ -44,10 +47,36 @@ _BUDGET_FACTOR = 3
 _ENTRIES = TypeAdapter(dict[str, ExperimentChange])
 
 
+class Journal:
+    """The comparisons that a search has made, in a file in the cache until the search ends."""
+
+    def __init__(self, key: str) -> None:
+        self._file = cache_folder() / "bisect" / f"{key}.json"
+        self.entries: dict[str, ExperimentChange] = {}
+        # A missing or damaged journal is ignored, since that only means measuring again.
+        with suppress(OSError, ValueError):
+            self.entries = _ENTRIES.validate_json(self._file.read_bytes())
+
+    def add(self, key: str, change: ExperimentChange) -> None:
+        self.entries[key] = change
+        write_atomically(self._file, _ENTRIES.dump_json(self.entries).decode())
+
+    def discard(self) -> None:
+        self._file.unlink(missing_ok=True)
+
+
+class _EndsNotComparable(Exception):
+    """Stops the search, because the two ends could not be compared."""
+
+    def __init__(self, failure: Failure) -> None:
+        self.failure = failure
+
+
 @dataclass
 class Search:
     experiment: Experiment
     folder: Path
+    """The user's clone of PEFT."""
     ends: tuple[Source, Source]
     found: Bisection
     """The result, which is filled in as the search goes."""
@@ -123,7 +152,10 @@ class Search:
     def _judge(
         self, old: Source, commit: str, role: Role, criterion: Criterion
     ) -> tuple[ExperimentChange, Marking]:
-        """Compares a commit with `old`, and marks it. Code that is known is not measured again."""
+        """Compares a commit with `old`, and marks it.
+
+        It is not measured if its package equals that of `old` or, in the search, the bad end's.
+        """
         try:
             new = at_commit(self.folder, commit, f"Commit {commit[:9]}")
         except InputError as error:
@@ -183,32 +215,9 @@ class Search:
         return digest([search, work, identity_of(self.experiment), code])
 
 
-class _EndsNotComparable(Exception):
-    """Stops the search, because the two ends could not be compared."""
-
-    def __init__(self, failure: Failure) -> None:
-        self.failure = failure
-
-
 def _why_alike(ends: ExperimentChange, by: str | None) -> str:
     """Returns why the two ends give the search no difference to follow."""
     if ends.new_failure:
         return f"the bad end fails: {ends.new_failure} Use --by output to find where that began."
     advice = " Raise time_budget_s." if ends.verdict == "unsure" else ""
     return f"the ends do not clearly differ in {by or 'time, output or memory'}.{advice}"
-
-
-class Journal:
-    def __init__(self, key: str) -> None:
-        self._file = cache_folder() / "bisect" / f"{key}.json"
-        self.entries: dict[str, ExperimentChange] = {}
-        # A missing or damaged journal is ignored, since that only means measuring again.
-        with suppress(OSError, ValueError):
-            self.entries = _ENTRIES.validate_json(self._file.read_bytes())
-
-    def add(self, key: str, change: ExperimentChange) -> None:
-        self.entries[key] = change
-        write_atomically(self._file, _ENTRIES.dump_json(self.entries).decode())
-
-    def discard(self) -> None:
-        self._file.unlink(missing_ok=True)

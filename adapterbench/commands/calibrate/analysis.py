@@ -1,4 +1,4 @@
-"""Judges whether costs of known size came back as they were planted."""
+"""Defines the costs that `calibrate` plants, and judges whether they were measured as planted."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,12 +14,16 @@ from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.overhead import overall, paired_times
 from adapterbench.stats.samples import BASE, Generation
 
-_FINE_ENOUGH_PCT = 2.0
-
 SIZES_PCT = (2, 10)
+# A shape says which steps of a generation pay the cost.
 SHAPES = ("every token", "prefill only", "every eighth token")
 PLANTED = {f"{size}% on {shape}": (size, shape) for size in SIZES_PCT for shape in SHAPES}
+"""The size and the shape of each planted cost, by the name of its arm."""
+
 FALSE_ALARM_RATE = 0.01
+"""How often a sound machine may fail, over all checks together."""
+# Settings that detect an overhead of this size are good enough to compare adapters.
+_FINE_ENOUGH_PCT = 2.0
 
 Costs = Mapping[str, Mapping[int, float]]
 """Seconds, by category and then by step."""
@@ -30,6 +34,27 @@ class CalibrateOptions:
     given: Experiment
     """The experiment as the user named it, which the fresh runs repeat."""
     processes: int | None
+    """How many fresh runs to do afterwards, each in a new process."""
+
+
+class Planted(Message):
+    """Reports the costs that were planted in one arm."""
+
+    arm: str
+    costs: Costs
+
+
+def spread_cost(shape: str, seconds: float, steps: int) -> dict[int, float]:
+    """Divides one generation's cost over its steps, and returns the seconds for each step.
+
+    With "every eighth token", a generation of fewer than eight steps pays on its last step.
+    """
+    paying = {
+        "every token": range(steps),
+        "prefill only": range(1),
+        "every eighth token": range(7, steps, 8) or range(steps - 1, steps),
+    }[shape]
+    return dict.fromkeys(paying, seconds / len(paying))
 
 
 def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
@@ -66,26 +91,6 @@ def _advice(passed: bool, smallest: float | None, settings: BenchmarkConfig) -> 
         f"To detect {_FINE_ENOUGH_PCT:g}%, sample about {(smallest / _FINE_ENOUGH_PCT) ** 2:.1f} "
         "times as long (num_inference_runs and time_budget_s), or use a quieter machine."
     )
-
-
-class Planted(Message):
-    """Reports the costs that were planted in one arm."""
-
-    arm: str
-    costs: Costs
-
-
-def spread_cost(shape: str, seconds: float, steps: int) -> dict[int, float]:
-    """Divides one generation's cost over its steps, and returns the seconds for each step.
-
-    With "every eighth token", a generation of fewer than eight steps pays on its last step.
-    """
-    paying = {
-        "every token": range(steps),
-        "prefill only": range(1),
-        "every eighth token": range(7, steps, 8) or range(steps - 1, steps),
-    }[shape]
-    return dict.fromkeys(paying, seconds / len(paying))
 
 
 def check_recovery(

@@ -1,4 +1,4 @@
-"""`calibrate [PATH]`: its arms are a control, and controls with planted costs."""
+"""`calibrate [PATH]`: its arms, the fresh runs of `--processes`, and what it shows."""
 
 from dataclasses import replace
 from typing import Annotated

@@ -24,7 +24,7 @@ from adapterbench.views.summary import StudyView
 
 _MOST_ADAPTERS = 100_000
 LEFT_OUT = ["the process itself, with its libraries", "scratch space inside kernels"]
-"""What a prediction for a CPU leaves out. On a card, the allowances stand for these."""
+"""What a prediction for a CPU leaves out. On a GPU, `on_a_card` adds allowances for these."""
 
 
 def plan(

@@ -6,6 +6,7 @@ from adapterbench.schema.commands import Prediction
 from adapterbench.schema.events import Message
 
 LARGEST_BATCH = 4096
+"""The search for the largest batch that fits goes no higher."""
 
 
 @dataclass(frozen=True)

@@ -38,7 +38,7 @@ class Fakes(TorchDispatchMode):
         return self._new(*_layout(tensor))
 
     def fill(self, model: Module) -> Module:
-        """Swaps every meta tensor of a copy for a fake one. Tied weights stay tied."""
+        """Swaps every meta tensor for a fake one, in place. Tied weights stay tied."""
         made: dict[tuple[Address, torch.Size], Tensor] = {}
         for module in model.modules():
             tables = [value for value in vars(module).values() if isinstance(value, dict)]

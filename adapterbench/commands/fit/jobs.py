@@ -1,4 +1,7 @@
-"""The peak of one job on fake tensors, at any batch size and length."""
+"""The jobs of `fit`, training and inference: each finds its peak at any batch size and length.
+
+Also here are the optimizers that training uses, and the size of each further adapter in inference.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -39,11 +42,13 @@ from adapterbench.errors import first_line
 from adapterbench.stats.samples import PREFILL
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks
 
-# bitsandbytes keeps the moments of a smaller tensor in float32, and has a scale for each block.
+# bitsandbytes keeps Adam's moments in 8 bits only for a tensor of at least this many elements.
 _LEAST_FOR_8_BITS = 4096
+# Each block of this many 8-bit values has a scale in float32.
 _BLOCK = 256
 _FLOAT32_BYTES = 4
 
+# The names in PEFT of the adapter, and of the copy that `further_adapter_bytes` adds.
 _FIRST = "default"
 _SECOND = "second_copy"
 
@@ -58,10 +63,14 @@ class Shape:
     new_tokens: int | None = None
     checkpointing: bool = False
     in_bitsandbytes: bool = False
+    """Whether the model is prepared for training as one that bitsandbytes has quantized."""
     old_card: bool = False
+    """Whether the GPU is from before Ampere, and so lacks flash attention."""
 
 
 class Job(ABC):
+    """One use of an arm, whose peak can be found at any `Shape`."""
+
     shape: Shape
     """The shape that the settings ask for."""
 

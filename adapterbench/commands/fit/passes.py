@@ -50,7 +50,7 @@ def fit(experiment: Experiment, report: Report) -> None:
     report(Progress("skeleton"))
     admit_bitsandbytes(experiment.changed(use_4bit=False, use_8bit=False))
     dtype = "float32" if settings.dtype == "auto" and not on_gpu else settings.dtype
-    # Random weights also let a base do without its tokenizer.
+    # The skeleton is the base as built from its config. With random weights, it needs no tokenizer.
     skeleton = experiment.changed(random_weights=True, dtype=dtype)
     workload = load_workload(skeleton, Meta())
     fakes = Fakes()

@@ -12,7 +12,10 @@ from adapterbench.settings.config import BenchmarkConfig
 
 Scheme = Mapping[str, Any]
 """A `quantization_config`. An empty one leaves the base as it is."""
+
 METHODS = ("bitsandbytes", "gptq", "awq", "fp8", "mxfp4")
+"""The values of `quant_method` whose sizes are known here."""
+
 # In 4 bits, bitsandbytes has a scale for each block of weights. Double quantization packs those
 # scales too, in blocks of their own.
 _BLOCK = 64

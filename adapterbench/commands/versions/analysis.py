@@ -23,13 +23,14 @@ from adapterbench.schema.sections import IntervalParts, OutputDifference
 from adapterbench.stats.estimate import Estimate, mean_of, significant
 from adapterbench.stats.overhead import paired_times
 
-# The peak is exact, so these only say what is worth an alarm.
+# A change in the peak counts if it is over both. The peak is exact, so they allow for no noise.
 _MEMORY_PCT = 1.0
 _MEMORY_MIB = 1.0
-# Inject, load and merge happen once, and their times scatter more.
+# An operation (inject, load or merge) has regressed if it is slower by over both. They are wide,
+# since an operation happens once, and its time scatters more.
 _OPERATION_PCT = 25.0
 _OPERATION_S = 0.05
-_FORMS = {
+_OUTPUT_NAMES = {
     "unmerged": "the output",
     "merged": "the merged output",
     "generating": "the generated output",
@@ -76,7 +77,7 @@ def change_of(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> 
 def _add_outputs(change: ExperimentChange, measured: Measurements) -> None:
     if compared := measured.last(OutputsCompared):
         change.outputs = dict(compared.by_form)
-        known = [form.unchanged for form in change.outputs.values() if form.unchanged is not None]
+        known = [each.unchanged for each in change.outputs.values() if each.unchanged is not None]
         change.outputs_equal = all(known) if known else None
         change.gradients_equal = change.outputs.get("gradients", OutputDifference()).unchanged
     unmergeable = {event.side: event.reason for event in measured.of_kind(Unmergeable)}
@@ -142,11 +143,11 @@ def _reasons(change: ExperimentChange, slower: bool) -> Iterator[str]:
         yield f"it now fails: {change.new_failure}"
     if slower:
         yield f"it takes {change.change_pct:.1f}% longer"
-    for form, difference in change.outputs.items():
+    for kind, difference in change.outputs.items():
         if difference.unchanged is False:
             size = difference.max_logit_difference
             extent = f", by up to {size:.2g} in a logit" if size else ""
-            yield f"{_FORMS[form]} changed for the same weights{extent}"
+            yield f"{_OUTPUT_NAMES[kind]} changed for the same weights{extent}"
             break
     peak = change.peak_memory
     if peak and peak.changed and peak.change_pct > 0:

@@ -21,6 +21,7 @@ class Order:
     outputs: bool = False
     memory: bool = False
     operations: bool = False
+    """Whether to time inject, load and merge."""
     earlier: Sequence[Generation] = ()
     """The generations that earlier workers timed. They count towards the answer."""
 
@@ -48,6 +49,8 @@ class Unmergeable(Message):
 
 
 class SideWeighed(Message):
+    """Reports one side's peak of tensor memory, and the counts of its steps by phase."""
+
     side: str
     peak_bytes: int
     counts: dict[str, StepCounts]
@@ -55,6 +58,7 @@ class SideWeighed(Message):
 
 class OutputsCompared(Message):
     by_form: Mapping[str, OutputDifference]
+    """The keys are "unmerged", "merged" and "generating", or "loss" and "gradients" in training."""
 
 
 class FilesUsed(Message):

@@ -22,6 +22,7 @@ from adapterbench.schema.sections import OutputDifference
 from adapterbench.worker.timing.turns import smallest
 
 Rows = Callable[[nn.Module], Tensor]
+"""Runs a model on one input, and returns the output to compare, such as its rows of logits."""
 
 
 def merge_each(bench: Bench, sides: Sequence[Side], report: Report) -> list[Arm]:

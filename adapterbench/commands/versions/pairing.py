@@ -1,4 +1,8 @@
-"""One experiment under two copies of PEFT, as the parent sees it."""
+"""What `versions` and `bisect` share in the parent process.
+
+`VersionRun` measures one experiment under two copies of PEFT. The functions help either command to
+load and check its experiments, and to name and describe its one result.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -82,6 +86,7 @@ def import_error(event: Unimportable, sources: Sequence[Source]) -> str:
 
 
 def why_not_comparable(experiment: Experiment, training: bool = False) -> str | None:
+    """Returns why an experiment cannot run under two copies of PEFT, or None if it can."""
     if experiment.adapter is None:
         return "it has no adapter, so it runs none of PEFT"
     if not engine_of(experiment).supports("versions"):

@@ -1,4 +1,8 @@
-"""The worker of `versions` and `bisect`: one experiment under two copies of PEFT."""
+"""The worker of `versions` and `bisect`: one experiment under two copies of PEFT.
+
+A "patch" is a change that PEFT makes to another library. Each must be found before the sides take
+turns, so that it can be undone for the other side.
+"""
 
 import tempfile
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Builds one adapter under each copy of PEFT, with the same weights, and weighs it."""
+"""Builds one adapter under each copy of PEFT, with the same weights, and measures its memory."""
 
 import gc
 from collections.abc import Iterator
@@ -32,6 +32,7 @@ from adapterbench.worker.timing.turns import Request, StepCallbacks
 # Methods differ a thousandfold in how far noise moves their output. Too little would hide a change
 # in the rounding, and too much would blow the rounding up into a change.
 _NOISES = (0.002, 0.01, 0.05, 0.25, 1.0)
+# The noise is enough once it moves the output this far, as `Gap.furthest` measures it.
 _CLEAR_EFFECT = 0.02
 
 

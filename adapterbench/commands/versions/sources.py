@@ -1,4 +1,7 @@
-"""Turns a SPEC into a private copy of that PEFT's package, so that no checkout is ever run."""
+"""Makes a private copy of the PEFT that `--old` or `--new` names, so that no checkout is ever run.
+
+The option's value, its "spec", is a release, a folder, or FOLDER@REF.
+"""
 
 import atexit
 import csv
@@ -28,7 +31,7 @@ from adapterbench.storage.repository import repository
 PLACES = ("src/peft", "peft", ".")
 _MARKER_FILES = ("__init__.py", "peft_model.py")
 _RELEASE = re.compile(r"v?(\d+(\.\d+)+[\w.]*)", re.ASCII)
-_FORMS = "Give a release such as 0.21.0, a folder, or FOLDER@REF."
+_SPEC_HINT = "Give a release such as 0.21.0, a folder, or FOLDER@REF."
 _LONGEST_PIP_MESSAGE = 600
 
 
@@ -86,7 +89,7 @@ def _resolve(spec: str | None, given: str) -> Source:
             with repository(folder) as repo:
                 commit = repo.require_commit(spec[at.end() :])
             return at_commit(folder, commit, given)
-    raise InputError(f"{show(spec.partition('@')[0], 200)} is no folder or release. {_FORMS}")
+    raise InputError(f"{show(spec.partition('@')[0], 200)} is no folder or release. {_SPEC_HINT}")
 
 
 def _as_it_stands(folder: Path, given: str, installed_from: str | None = None) -> Source:
@@ -99,7 +102,7 @@ def _as_it_stands(folder: Path, given: str, installed_from: str | None = None) -
         (p for p in places if all((p / marker).is_file() for marker in _MARKER_FILES)), None
     )
     if package is None:
-        raise InputError(f"is not PEFT: it has no src/peft/{_MARKER_FILES[1]}. {_FORMS}")
+        raise InputError(f"is not PEFT: it has no src/peft/{_MARKER_FILES[1]}. {_SPEC_HINT}")
     if not (commit := commit_tracking(package)):
         return _source(_copied(package), given, commit=installed_from)
     with repository(package) as repo:

@@ -25,11 +25,14 @@ _FIRST_SHARE = 0.5
 
 @dataclass
 class VersionSuite:
+    """The experiments of one `versions` command, with what has been measured of each."""
+
     sources: Sequence[Source]
     runs: list[VersionRun]
     set_aside: list[ExperimentChange]
     """The experiments whose files alone show that they cannot be compared."""
     threshold: float
+    """The rise in time, in percent, that is a regression."""
     only_affected: bool
     unaffected: list[str] = field(default_factory=list)
 

@@ -1,4 +1,4 @@
-"""Times two copies of PEFT: at inject, load and merge, and until their speed is clear."""
+"""Times inject, load and merge on each side, and says when to stop timing the two arms."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,13 +17,15 @@ from adapterbench.worker.timing.loop import Lineup, time_arms
 from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request
 
+# Inject, load and merge get this many rounds at most, and this share of the time budget.
 _MOST_ROUNDS = 10
 _SHARE_OF_BUDGET = 0.1
 # To get an interval, timing may run to this many times that share. The limit is for methods that
 # take very long to build.
 _OVERRUN = 5
 
-# One generation cannot tell a stall in its only prefill from a cost, whatever the budget.
+# The arms get this many rounds whatever the budget. One generation has only one prefill, in which
+# a stall would look like a cost.
 _LEAST_ROUNDS = 2
 
 

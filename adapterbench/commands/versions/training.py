@@ -82,7 +82,7 @@ def _compare_first_step(
     if is_coarse(workload) and not can_widen(workload):
         return without_equality(found, report)
     exact = compared(_FLOAT32_ROUNDING, in_float32=True)
-    return {form: exact[form] if each.unchanged else each for form, each in found.items()}
+    return {kind: exact[kind] if each.unchanged else each for kind, each in found.items()}
 
 
 def _apart(

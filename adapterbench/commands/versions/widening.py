@@ -55,4 +55,4 @@ def without_equality(
             "here. To show that the outputs are equal, run it with --set dtype=float32."
         )
     )
-    return {form: OutputDifference() if each.unchanged else each for form, each in found.items()}
+    return {kind: OutputDifference() if each.unchanged else each for kind, each in found.items()}
