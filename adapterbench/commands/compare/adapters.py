@@ -34,13 +34,13 @@ from adapterbench.storage.comparability import NOT_THE_WORK
 from adapterbench.storage.fingerprint import base_digest
 from adapterbench.storage.repository import repository
 
-# These are compared by the files that they name, since two folders may each hold a copy.
+# These settings name files. Two folders may each hold a copy, so the contents are compared.
 _NAME_FILES = ("model_id", "gguf_model", "prompts_file", "dataset", *MEDIA)
 
 
 @dataclass(frozen=True)
 class Given:
-    """A candidate from the command line, with its experiment or the reason why it has none."""
+    """An adapter from the command line, with its experiment or the reason why it has none."""
 
     source: str
     """Where it comes from, as the user would type it."""
@@ -53,9 +53,9 @@ class Given:
 def load_adapters(
     paths: Sequence[str], overrides: Sequence[Layer], trust_remote_code: bool
 ) -> dict[str, Given]:
-    """Returns the candidates by name.
+    """Returns the adapters that the paths lead to, by the name of each one's arm.
 
-    A path that leads nowhere is an error, while a faulty folder is only a failed candidate.
+    A path that leads nowhere is an error, while a faulty folder is only a skipped arm.
     """
     load = partial(load_experiment, overrides=overrides, trust_remote_code=trust_remote_code)
     found = []
@@ -92,6 +92,7 @@ def _try_loading(source: str, names: tuple[str, ...], load: Callable[[], Experim
 
 
 def _is_hub_id(path: str) -> bool:
+    """Returns whether the path reads as OWNER/NAME[@REVISION], and OWNER is no local path."""
     owner, *rest = path.partition("@")[0].split("/")
     plain = all(HUB_ID.fullmatch(part) for part in (owner, *rest))
     return bool(rest) and plain and not os.path.exists(owner)
@@ -128,7 +129,7 @@ def _in_natural_order(folder: Path) -> str:
 
 
 def _distinct_names(choices: list[tuple[str, ...]]) -> Iterator[str]:
-    """Yields for each candidate its first name that no other has at the same depth.
+    """Yields for each arm the first of its names that no other has at the same place in its list.
 
     A name that is still taken gets a number, as in "lora #2".
     """
@@ -146,7 +147,7 @@ def _distinct_names(choices: list[tuple[str, ...]]) -> Iterator[str]:
 
 
 def require_equal_work(first: Experiment, other: Experiment) -> None:
-    """Raises `InputError` for the first setting by which two candidates do different work."""
+    """Raises `InputError` for the first setting by which two arms do different work."""
     for key in _differing(first, other):
         problem = "have different bases" if key in ("model_id", "revision") else "do different work"
         values = [show(_value(side, key), 120) for side in (first, other)]
@@ -161,9 +162,9 @@ def require_equal_work(first: Experiment, other: Experiment) -> None:
 
 
 def unused_settings(first: Experiment, other: Experiment) -> Iterator[str]:
-    """Yields a warning for each setting for measuring in which `other` differs from `first`.
+    """Yields a warning for each setting of how to measure in which `other` differs from `first`.
 
-    One lockstep is measured in one way, which is the first candidate's.
+    One lockstep is measured in one way, which is the first arm's.
     """
     for key in BenchmarkConfig.with_role("measuring"):
         if key == "arms":

@@ -14,7 +14,7 @@ from adapterbench.views.text import share, some
 
 
 class Race:
-    """The times of the compared adapters, each against any other."""
+    """Compares the time of any arm with that of any other."""
 
     def __init__(
         self,
@@ -32,7 +32,8 @@ class Race:
         return self._estimate(name, other).as_change(among=self._pairs)
 
     def verdict(self, name: str, other: str) -> Verdict:
-        # Checkpoints of one training run do equal work. That must not excuse what a gate failed.
+        # Arms that do equal work, as checkpoints of one training run do, are more readily judged
+        # the same. That must not excuse an arm that was found to be a regression.
         equal_work = self._arms[name].does_the_work_of(self._arms[other])
         passed = self._failed_a_gate.isdisjoint([name, other])
         return judge(self.change(name, other), equal_work=equal_work and passed)
@@ -41,17 +42,21 @@ class Race:
 def advise(
     timed: Sequence[ComparedAdapter], race: Race, info: GenerationInfo
 ) -> tuple[str | None, str]:
-    """Returns the name of the candidate to choose, if there is one, and the sentence."""
+    """Returns the name of the arm to choose, if there is one, and the sentence."""
     if len(timed) == 1:
         return None, f"Only {timed[0].name} ran. Mend the others, and compare again."
-    by_speed = [c.name for c in sorted(timed, key=lambda c: c.change_pct or 0.0)]
-    scored = {c.name: c for c in timed if c.answer_loss is not None or c.exact_match is not None}
+    by_speed = [arm.name for arm in sorted(timed, key=lambda arm: arm.change_pct or 0.0)]
+    scored = {
+        arm.name: arm for arm in timed if arm.answer_loss is not None or arm.exact_match is not None
+    }
     if not scored:
         return _by_time(by_speed, race)
-    # If no candidate is ever right, only the loss can tell them apart.
-    by_match = any(candidate.exact_match for candidate in scored.values())
+    # If no arm is ever right, only the loss can tell them apart.
+    by_match = any(arm.exact_match for arm in scored.values())
     is_better = partial(clearly_better if by_match else clearly_lower_loss, info)
-    best = min(scored.values(), key=lambda c: (-(c.exact_match or 0), c.answer_loss or 0)).name
+    best = min(
+        scored.values(), key=lambda arm: (-(arm.exact_match or 0), arm.answer_loss or 0)
+    ).name
     if not (is_better(best, BASE) or clearly_lower_loss(info, best, BASE)):
         problem = "No adapter has clearly better answers than the base."
         return None, f"{problem} Check that they were trained for this data."
@@ -84,7 +89,7 @@ def advise(
 
 
 def _by_time(by_speed: Sequence[str], race: Race) -> tuple[str | None, str]:
-    """Advises by speed alone, for candidates that have no scores."""
+    """Advises by speed alone, for arms that have no scores."""
     first, second = by_speed[:2]
     change = race.change(first, second)
     verdict = race.verdict(first, second)

@@ -25,49 +25,49 @@ class CompareOptions:
     sources: list[str]
     """Where each adapter comes from, as the user would type it."""
     threshold: float | None
+    """The percent by which an arm may be slower than the reference, if `--threshold` is given."""
     limits: Limits
 
 
 def analyse(experiment: Experiment, measured: Measurements, result: Result) -> None:
     info = result.generation_info
-    threshold = experiment.options_as(CompareOptions).threshold
-    candidates = [
-        _against_the_base(arm, without_local_paths(source, experiment.root), info)
-        for arm, source in zip(
-            experiment.arms[1:], experiment.options_as(CompareOptions).sources, strict=True
-        )
+    options = experiment.options_as(CompareOptions)
+    threshold = options.threshold
+    arms = [
+        _against_the_base(spec, without_local_paths(source, experiment.root), info)
+        for spec, source in zip(experiment.arms[1:], options.sources, strict=True)
     ]
-    reference = next((candidate.name for candidate in candidates if not candidate.error), None)
-    found = Comparison(reference=reference, threshold=threshold, candidates=candidates)
+    reference = next((arm.name for arm in arms if not arm.error), None)
+    found = Comparison(reference=reference, threshold=threshold, candidates=arms)
     result.comparison = found
     generations = measured.generations
     if experiment.trains:
         result.training = training_figures(experiment, measured)
     if not (reference and generations and reference in generations[0].arms):
         return
-    timed = [candidate for candidate in found.candidates if not candidate.error]
+    timed = [arm for arm in found.candidates if not arm.error]
     is_done = result.run_info.status is BenchmarkStatus.SUCCESS
-    for candidate in timed:
-        if candidate.name == reference:
+    for arm in timed:
+        if arm.name == reference:
             change = Change(0, (0, 0))
         else:
-            estimate = overall(generations, candidate.name, reference)
+            estimate = overall(generations, arm.name, reference)
             change = estimate.as_change(among=len(timed) - 1)
-            candidate.change_parts = IntervalParts.of(estimate)
-        candidate.set_change(change)
-        for key, value in scores(info, candidate.name, reference):
-            setattr(candidate, key, value)
+            arm.change_parts = IntervalParts.of(estimate)
+        arm.set_change(change)
+        for key, value in scores(info, arm.name, reference):
+            setattr(arm, key, value)
         if is_done:
-            candidate.reasons = list(_failings(candidate, experiment, info, reference))
-        candidate.regression = change.is_regression(threshold) or bool(candidate.reasons)
+            arm.reasons = list(_failings(arm, experiment, info, reference))
+        arm.regression = change.is_regression(threshold) or bool(arm.reasons)
 
     race = Race(timed, generations, info)
-    for candidate in timed:
-        candidate.beaten_by = [
+    for arm in timed:
+        arm.beaten_by = [
             other.name
             for other in timed
-            if clearly_better(info, other.name, candidate.name)
-            and race.verdict(other.name, candidate.name) == "faster"
+            if clearly_better(info, other.name, arm.name)
+            and race.verdict(other.name, arm.name) == "faster"
         ]
     if is_done:
         found.choice, found.advice = advise(timed, race, info)
@@ -76,17 +76,18 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
 
 
 def _failings(
-    candidate: ComparedAdapter, experiment: Experiment, info: GenerationInfo, reference: str
+    arm: ComparedAdapter, experiment: Experiment, info: GenerationInfo, reference: str
 ) -> Iterator[str]:
-    """Yields each reason, other than its time, why the candidate is a regression."""
-    limits: Limits = experiment.options_as(CompareOptions).limits
-    yield from limits.broken_by(candidate)
-    yield from (f"it has no {key} to hold to the limit" for key in limits.unmeasured(candidate))
-    if experiment.options_as(CompareOptions).threshold is not None:
-        loss = change_in_loss(info, candidate.name, info, reference)
-        matches = change_in_matches(info, candidate.name, info, reference)
+    """Yields each reason, other than its time, why the arm is a regression."""
+    options = experiment.options_as(CompareOptions)
+    limits = options.limits
+    yield from limits.broken_by(arm)
+    yield from (f"it has no {key} to hold to the limit" for key in limits.unmeasured(arm))
+    if options.threshold is not None:
+        loss = change_in_loss(info, arm.name, info, reference)
+        matches = change_in_matches(info, arm.name, info, reference)
         yield from worse_answers(loss, matches)
-        if candidate.answer_loss is None and scores(info, reference).answer_loss is not None:
+        if arm.answer_loss is None and scores(info, reference).answer_loss is not None:
             yield "its answer loss is not finite"
 
 

@@ -1,4 +1,4 @@
-"""`compare PATH PATH...`: its arms are the candidates."""
+"""`compare PATH PATH...`: its arms are the base and the adapters that the paths name."""
 
 from dataclasses import replace
 from typing import Annotated, Any
@@ -70,14 +70,12 @@ def plan(
     with reading_data_once():
         given = load_adapters(paths, [*overrides, *server.layers()], trust_remote_code)
     loaded = {
-        name: replace(candidate.experiment, name=name)
-        for name, candidate in given.items()
-        if candidate.experiment
+        name: replace(each.experiment, name=name) for name, each in given.items() if each.experiment
     }
     if training:
         loaded = {name: as_training(experiment) for name, experiment in loaded.items()}
     if not loaded:
-        raise_all(InputError(candidate.error) for candidate in given.values())
+        raise_all(InputError(each.error) for each in given.values())
     if len(given) < 2:
         raise InputError("compare needs two adapters or more, such as: compare out/lora out/dora")
     first, *others = loaded.values()
@@ -90,8 +88,8 @@ def plan(
     arms = [
         replace(loaded[name].preset(ADAPTER), name=name, optional=True)
         if name in loaded
-        else ArmSpec(name, skipped=candidate.error)
-        for name, candidate in given.items()
+        else ArmSpec(name, skipped=each.error)
+        for name, each in given.items()
     ]
     return replace(
         first.changed(adapter_id=None, adapter_revision=None, gguf_adapter=None),
@@ -118,19 +116,20 @@ def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
     found = section_document("comparison", outcome)
     if training := outcome.result.training:
         found["training"] = training.model_dump(mode="json")
-    for candidate, source in zip(
+    # The saved result hides local paths, but `--json` prints the real ones.
+    for arm, source in zip(
         found["candidates"], experiment.options_as(CompareOptions).sources, strict=True
     ):
-        candidate["source"] = source
+        arm["source"] = source
     return found
 
 
 def _passed(result: Result) -> bool:
     found = result.comparison or Comparison()
-    # A gate must let through a change that mends the first candidate, so that one may fail.
+    # With --threshold the first arm may fail, so that a change which mends it can pass.
     is_gate = found.threshold is not None
     judged = found.candidates[1:] if is_gate else found.candidates
-    return not any(candidate.error or candidate.regression for candidate in judged)
+    return not any(arm.error or arm.regression for arm in judged)
 
 
 STUDY = Study(

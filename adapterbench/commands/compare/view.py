@@ -16,7 +16,7 @@ def describe(result: Result) -> list[Block]:
     found = result.comparison or Comparison()
     info = result.generation_info
     blocks = list(training_blocks(result))
-    timed = [c for c in found.candidates if c.overhead_pct is not None]
+    timed = [arm for arm in found.candidates if arm.overhead_pct is not None]
     if timed:
         about = f"Overhead is extra time over the base, and change over {found.reference}."
         widened = f", widened for the {len(timed) - 1} changes" if len(timed) > 2 else ""
@@ -26,12 +26,12 @@ def describe(result: Result) -> list[Block]:
             model_table(rows, without={"Size MiB"}),
             *score_table(rows, info, found.reference),
         ]
-    notes = [f"{c.name} could not be built: {c.error}" for c in found.candidates if c.error]
-    notes += [f"{c.name} is a regression: {reason}." for c in timed for reason in c.reasons]
+    notes = [f"{arm.name} could not be built: {arm.error}" for arm in found.candidates if arm.error]
+    notes += [f"{arm.name} is a regression: {reason}." for arm in timed for reason in arm.reasons]
     notes += [
-        f"{c.name} is beaten on both time and quality by {some(c.beaten_by)}."
-        for c in timed
-        if c.beaten_by
+        f"{arm.name} is beaten on both time and quality by {some(arm.beaten_by)}."
+        for arm in timed
+        if arm.beaten_by
     ]
     return [*blocks, *map(Paragraph, notes), *wrong_answers(info)]
 
@@ -51,18 +51,18 @@ def _rows(result: Result) -> list[ModelRow]:
     found = result.comparison or Comparison()
     info = result.generation_info
     rows = [row_of(info, BASE)]
-    for candidate in found.candidates:
-        if candidate.overhead is None:
+    for arm in found.candidates:
+        if arm.overhead is None:
             continue
         row = ModelRow(
-            candidate.name,
-            info.arms[candidate.name],
-            scores=candidate,
-            change=candidate.change,
-            verdict="REGRESSION" if candidate.regression else candidate.verdict,
-            words={"Method": (candidate.method or MISSING).lower()},
+            arm.name,
+            info.arms[arm.name],
+            scores=arm,
+            change=arm.change,
+            verdict="REGRESSION" if arm.regression else arm.verdict,
+            words={"Method": (arm.method or MISSING).lower()},
         )
-        if candidate.name == found.reference:
+        if arm.name == found.reference:
             row = replace(row, change=None, verdict="reference")
         rows.append(row)
     return rows

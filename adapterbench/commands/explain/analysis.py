@@ -166,7 +166,10 @@ def _add_bound(
     step_times: Mapping[str, float],
     adapted: bool,
 ) -> None:
-    """Fills in whether the cost inside the modules is arithmetic or dispatch, if there is one."""
+    """Fills in whether the cost inside the modules is arithmetic or dispatch, if there is one.
+
+    Arithmetic is the time spent on large tensors. Dispatch is the cost of calling operators at all.
+    """
     inside = split.attributed
     if not inside:
         return

@@ -1,4 +1,7 @@
-"""How much of the base's time an arm adds inside each of some modules. The parts add up."""
+"""The time that an arm adds inside each module, and the modules grouped by type or by layer.
+
+Each part is in percent of the base's time, so the parts add up.
+"""
 
 import re
 from collections import Counter
@@ -16,6 +19,7 @@ from adapterbench.stats.samples import BASE, Generation, by_category
 _LEAST_SD_POINTS = 0.005
 
 Groups = dict[str, list[int]]
+"""The indices of the modules in each group, by the group's name."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +63,8 @@ class Attribution:
         if not self._categories:
             return None
         mean = mean_of([_sum(category, list(modules)) for category in self._categories.values()])
-        # The usual allowance's fixed part stands for a whole model, so only its share is used.
+        # The allowance for noise between runs is a share of the overhead and some fixed points.
+        # Those points stand for a whole model, so only the share is used.
         return replace(mean, between_runs=max(self._share * abs(mean.value), _LEAST_SD_POINTS))
 
 

@@ -1,4 +1,4 @@
-"""What the worker of `explain` reports."""
+"""What the worker of `explain` reports, and how the parent reads the times of the modules."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -9,6 +9,7 @@ from adapterbench.schema.events import Message, Timed
 from adapterbench.stats.samples import Generation, Steps, Waits
 
 ATTRIBUTION = "attribution"
+"""The purpose that marks the `Timed` events of the pass that times each module."""
 Shape = tuple[int, ...]
 
 
@@ -51,6 +52,8 @@ class Profiled(Message):
 
 
 class Traced(Message):
+    """The trace for Perfetto has been written. Its path is relative to the suite."""
+
     path: str
 
 

@@ -23,8 +23,9 @@ from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks
 
 _SHARE_OF_BUDGET = 0.5
+
 Span = tuple[int, int, Any, Any]
-"""A module, the slice of the step in which it ran, and its start and end."""
+"""A module's index, the slice of the step in which it ran, and its start and end."""
 
 
 def explain(experiment: Experiment, report: Report) -> None:

@@ -29,7 +29,8 @@ from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.process import collector_paused
 
-# Below this many elements torch does not share a loop between threads, since it is over too soon.
+# A tensor counts as large from this many elements on. Below that, torch does not share a loop
+# between threads, since it is over too soon.
 _LARGE = 32_768
 _ACTIVITIES = {"cuda": ProfilerActivity.CUDA, "xpu": ProfilerActivity.XPU}
 _MICROSECONDS_PER_SECOND = 1e6

@@ -22,6 +22,7 @@ from adapterbench.views.text import (
     rough,
 )
 
+# How to apply each remedy. Any other is a form that `ship` can write.
 _HOW = {
     "merged": "model = model.merge_and_unload()",
     "base_dtype": "load it with autocast_adapter_dtype=False, or cast its parameters",

@@ -46,7 +46,7 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
 
 
 def break_even(costs: Sequence[Duration], merging: Merging) -> BreakEven | None:
-    """Returns the volume from which merging saves more time than these operations cost.
+    """Returns the volume, in units such as tokens, from which merging saves more than these cost.
 
     Its range sets each end of the costs against the opposite end of the saving.
     """

@@ -5,11 +5,13 @@ from adapterbench.schema.commands import MixedBatch
 from adapterbench.schema.events import Message
 
 MERGED_IN_PLACE = "merged_in_place"
+"""The arm that shows what merging saves. It is merged as a server would, so it can be unmerged."""
 
 OPERATIONS = ("load", "switch", "hot_swap", "merge", "unmerge")
+"""What a server does between requests. Each is timed for each number of loaded adapters."""
 
-# The least and the most of six samples hold their true median 97 times in 100.
 REPEATS = 6
+"""How often each operation is timed. The range of six holds the true median 97 times in 100."""
 
 
 def arm_with(adapters: int) -> str:
@@ -33,4 +35,6 @@ class Unsupported(Message):
 
 
 class MixedChecked(Message):
+    """A mixed batch's outputs have been compared. Its times follow in `Timed` events."""
+
     batch: MixedBatch

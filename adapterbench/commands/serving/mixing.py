@@ -1,4 +1,4 @@
-"""A batch whose rows use different adapters, against one whose rows all use the same."""
+"""A mixed batch, whose rows use different adapters, against a uniform one, with one adapter."""
 
 import copy
 from collections.abc import Sequence
@@ -27,6 +27,7 @@ from adapterbench.worker.timing.loop import time_arms
 from adapterbench.worker.timing.plan import StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks, smallest
 
+# The rows of the batch, unless `batch_size` is over 1.
 _ROWS = 8
 _SHARE_OF_BUDGET = 0.25
 
@@ -48,6 +49,7 @@ def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None
     def run_mixed(model: nn.Module, request: Request, callbacks: StepCallbacks) -> Any:
         return bench.workload.run(model, _by_row(request, names), callbacks)
 
+    # The uniform batch is named BASE, since every overhead is taken against that arm.
     arms = [Arm(ArmSpec(BASE), model, bench.workload.run), Arm(ArmSpec("mixed"), model, run_mixed)]
     bench = replace(bench, arms=arms)
     warm_up(bench, runs=1, report=report)
@@ -56,7 +58,7 @@ def measure_mixed_batch(bench: Bench, pool: AdapterPool, report: Report) -> None
 
 
 def _adapters_for(rows: int, bench: Bench, pool: AdapterPool) -> int:
-    """Returns the pool's fewest adapters that give each row its own, or else its most."""
+    """Returns the pool's lowest count of adapters that gives each row its own, or its highest."""
     if reason := why_not_mix(bench.subject.model):
         raise Unavailable(reason)
     most = max(pool.models, default=1)

@@ -36,6 +36,8 @@ def serving(experiment: Experiment, report: Report) -> None:
 
 
 class Operations:
+    """Times what a server does between requests. An operation that fails is not tried again."""
+
     def __init__(self, bench: Bench, pool: AdapterPool, report: Report) -> None:
         self._bench = bench
         self._pool = pool
@@ -65,6 +67,7 @@ class Operations:
         time_arms(lineup, requests, StoppingRule(Runs(rounds)), self._report, "operations")
 
     def _run(self, arm: str, request: Request) -> tuple[dict[str, float], None]:
+        """Returns the seconds of each operation on a copy of the request's model, and no output."""
         pool = self._pool
         device = self._bench.device.first()
         model = self._private_copy(request.payload)

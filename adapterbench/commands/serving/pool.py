@@ -21,6 +21,8 @@ from adapterbench.engines.transformers.tensors import (
 from adapterbench.schema.events import Progress, Report, Skipped
 
 FIRST = "default"
+"""The name of the experiment's own adapter, which is PEFT's name for a model's first."""
+# The standard deviation of the noise that makes each copy's weights its own.
 _NOISE_SD = 0.02
 
 
@@ -44,6 +46,7 @@ class AdapterPool:
         self._first: Any = adapted.model
         self._method = adapted.info.peft_config["peft_type"]
         self.cannot_load = self._try_loading()
+        """Why no second adapter can be loaded, or None if one can."""
         self.models: dict[int, Any] = {}
         """The models, by the number of adapters that each has loaded."""
         counts = bench.experiment.settings.adapter_counts

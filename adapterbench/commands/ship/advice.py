@@ -1,4 +1,4 @@
-"""Which form to ship, in a sentence. It names as sound only what the evidence supports."""
+"""Which form to ship, in a sentence. It claims only what the evidence supports."""
 
 from collections.abc import Iterator, Sequence
 

@@ -1,4 +1,7 @@
-"""The figures of each form, and whether it keeps the adapter's quality."""
+"""The figures of each form, and whether it keeps the adapter's quality.
+
+A verdict on quality is True if it is kept, False if it is lost, and None if that is unsure.
+"""
 
 from statistics import fmean
 
@@ -25,6 +28,7 @@ _MATCH_MARGIN = 0.05
 # A form may undo this share of what the adapter did to the loss or to the predictions.
 _SHARE_OF_THE_GAIN = 0.1
 _MIB_PER_GIB = 1024
+
 SHARED_WITH_AN_ARM = [
     "overhead_pct",
     "overhead_ci_pct",
@@ -52,12 +56,10 @@ def shipping_of(
     experiment: Experiment, measured: Measurements, info: GenerationInfo, is_done: bool
 ) -> Shipping:
     """Returns the figures of every form, with the advice if the run is done."""
-    found = Shipping(memory_gib=experiment.options_as(ShipOptions).memory_gib)
+    options = experiment.options_as(ShipOptions)
+    found = Shipping(memory_gib=options.memory_gib)
     found.forms = [_in_torch(arm.name, measured, info) for arm in experiment.arms[1:]]
-    found.forms += (
-        _in_llama_cpp(name, measured, info)
-        for name in experiment.options_as(ShipOptions).gguf_forms
-    )
+    found.forms += (_in_llama_cpp(name, measured, info) for name in options.gguf_forms)
     for form in found.forms:
         form.skipped = without_local_paths(form.skipped, experiment.root)
         if form.size_mb and not form.skipped:
@@ -125,7 +127,7 @@ def _distance(difference: OutputDifference | None) -> float | None:
 
 
 def _shift(distance: float | None, info: GenerationInfo) -> float | None:
-    """Returns a form's distance from the adapter, over the adapter's distance from the base."""
+    """Returns a form's shift: its distance from the adapter, over the adapter's from the base."""
     adapter = info.quality_of(ADAPTER)
     moved = None if adapter.unchanged else _distance(adapter)
     return significant(distance / moved) if moved and distance is not None else None
@@ -173,6 +175,7 @@ def _by_what_training_gained(form: ShippedForm, info: GenerationInfo) -> list[bo
             return [True]
         return [None]
     matches = change_in_matches(info, ADAPTER, info, BASE)
+    # If the adapter gained far more exact match than a form may lose, exact match can decide.
     if form.name == ADAPTER or (matches and matches.is_above(2 * _MATCH_MARGIN)):
         return []
     return [_by_shift(form, info)]

@@ -26,6 +26,7 @@ from adapterbench.schema.events import (
 
 
 def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | None:
+    """Runs the workers in turn. Returns a failure only if it is that of the one that measures."""
     measured = Measurements()
 
     def relay(event: Event) -> None:
@@ -99,7 +100,7 @@ def _write(
             failure = supervise(f"{__package__}.reloading:check", reload, relay, verbose, timeout)
         if failure:
             return failure.cause
-        text = card(experiment, measured, info, form, saved)
-        (draft / "README.md").write_text(text, encoding="utf-8")
+        readme = card(experiment, measured, info, form, saved)
+        (draft / "README.md").write_text(readme, encoding="utf-8")
         draft.replace(target)
     return None

@@ -11,7 +11,9 @@ from adapterbench.schema.events import ArmFact, Message
 GGUF = "llama.cpp"
 """The purpose that marks the `Timed` events from llama.cpp."""
 GGUF_FORMS = {"gguf-q8_0": "q8_0", "gguf-q4_k_m": "q4_k_m"}
+"""The forms that run in llama.cpp, each with llama.cpp's name for its precision."""
 GGUF_FILE = "model.gguf"
+"""The name that a GGUF form has in the written folder."""
 
 
 @dataclass(frozen=True)

@@ -175,6 +175,7 @@ def _converted(bench: Bench, program: str, report: Report) -> dict[str, Path]:
 
 
 def _quantize(server: str, source: Path, target: Path, kind: str) -> None:
+    """Runs llama-quantize, which is looked for first beside `server`, the path of llama-server."""
     beside = shutil.which("llama-quantize", path=Path(server).resolve().parent)
     program = beside or shutil.which("llama-quantize")
     if not program:
@@ -249,6 +250,7 @@ def _divergence(predictions: Sequence[_Prediction], server: LlamaServer) -> floa
 def _time(
     bench: Bench, servers: Mapping[str, LlamaServer], device: ServerDevice, report: Report
 ) -> None:
+    """Times the forms against each other in one lockstep, with each server as an arm."""
     experiment = bench.experiment
     first = next(iter(servers.values()))
     context = first.properties["default_generation_settings"]["n_ctx"]

@@ -31,8 +31,9 @@ from adapterbench.schema.events import (
 )
 from adapterbench.schema.generation import Quality
 
-# The most memory that a form's own weights take, by its transform, and the most that building a
-# form takes for a moment. All are multiples of the size of the unquantized base.
+# The most memory that a form's own weights take, by its transform (others count as quantized), and
+# the most that building a form takes for a moment. All are multiples of the size of the
+# unquantized base.
 _HELD = {"cut_to_rank": 0.05, "as_lora": 0.05, "merged_unquantized": 1, "merged_dequantized": 1}
 _HELD_IF_QUANTIZED = 0.5
 _NEEDED_TO_BUILD = 2
@@ -42,6 +43,8 @@ _FEW_PROMPTS = 3
 
 
 def ship(experiment: Experiment, to_parent: Report) -> None:
+    """Measures the forms in PyTorch, a group at a time, and then those in llama.cpp."""
+
     def report(event: Event) -> None:
         """Leaves out forecasts: timing is too small a part of this study to predict the wait."""
         if not isinstance(event, Forecast):
@@ -99,6 +102,7 @@ class _Reference:
     examples: list[Any]
     rows: list[Tensor]
     rounding: Gap | None
+    """How far rounding alone moves those predictions."""
 
 
 def score_alone(experiment: Experiment, to_parent: Report) -> None:

@@ -21,7 +21,8 @@ from adapterbench.errors import InputError
 from adapterbench.schema.events import Progress, Report
 from adapterbench.worker.process import is_worker
 
-# A reloaded output may differ by this many epsilons of its dtype, and always by the minimum.
+# A reloaded output may differ by the larger of these, relative to its norm: so many epsilons of
+# its dtype, or the minimum.
 _TOLERANCE_IN_EPSILONS = 8
 _MIN_TOLERANCE = 1e-3
 

@@ -89,7 +89,7 @@ def _is_resized(workload: Any, model: Any) -> bool:
 
 
 def _base_arguments(workload: Any, model: Any) -> dict[str, Any]:
-    """Returns the arguments that load the base, as plain values that the card can show."""
+    """Returns the arguments that load the base, as plain values that the README can show."""
     quantization = getattr(model.config, "quantization_config", None)
     published = model_config(workload.experiment.model, workload.revision)
     arguments = {
