@@ -219,9 +219,7 @@ def _sampling(
     share = undisturbed_share(measured.generations)
     reached = None
     if aim := settings.precision_pct:
-        intervals = [arm.overhead_ci_pct for arm in arms.values() if arm.overhead_pct is not None]
-        # The bounds are rounded to three decimals.
-        reached = all(ci and (ci[1] - ci[0]) / 2 <= aim + 0.001 for ci in intervals)
+        reached = all(arm.overhead.is_as_precise_as(aim) for arm in arms.values() if arm.overhead)
     return Sampling(
         generations=len(measured.generations),
         timed_s=round(sum(g.total(arm) for g in measured.generations for arm in g.arms), 2),

@@ -5,13 +5,12 @@ from collections.abc import Iterator, Sequence
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import TIMING, TRAFFIC, Measurements, Timed
 from adapterbench.schema.generation import GenerationInfo, Quality
+from adapterbench.schema.sections import EQUAL_WITHIN
 from adapterbench.stats import trends
 from adapterbench.stats.disturbance import waits_for_itself
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE, Generation
 
-# Outputs that differ by less than this count as exactly equal.
-_MAX_EQUAL_DIFFERENCE = 1e-4
 # A step time has drifted if the two halves of a run differ by this factor.
 _DRIFT_RATIO = 1.25
 # Warm-up was too short if the first round's steps take this many times as long as later ones.
@@ -67,7 +66,7 @@ def _exactly_equal(quality: Quality) -> bool:
     In half precision, a small but real effect can lie within the rounding.
     """
     difference = quality.mean_logit_difference or quality.relative_difference or 0.0
-    return bool(quality.unchanged) and difference < _MAX_EQUAL_DIFFERENCE
+    return bool(quality.unchanged) and difference < EQUAL_WITHIN
 
 
 def _unread_token_warnings(figures: GenerationInfo) -> Iterator[str]:
@@ -96,16 +95,14 @@ def _sampling_warnings(
     runs = experiment.settings.num_inference_runs
     allowance = measured.generations[0].allowance
     for name, arm in figures.arms.items():
-        if arm.overhead_pct is None:
+        if arm.overhead is None:
             continue
-        if arm.overhead_ci_pct is None:
+        half = arm.overhead.half_width
+        if half is None:
             yield f"Too few samples for an interval on {name}. Raise num_inference_runs."
             continue
-        low, high = arm.overhead_ci_pct
-        half = (high - low) / 2
-        # The bounds are rounded to three decimals.
-        if aim and half > aim + 0.001:
-            noiseless = Estimate(arm.overhead_pct, variance=0.0, allowance=allowance)
+        if aim and not arm.overhead.is_as_precise_as(aim):
+            noiseless = Estimate(arm.overhead.value, variance=0.0, allowance=allowance)
             floor = noiseless.half_width() or 0.0
             if floor >= aim:
                 advice = (

@@ -61,7 +61,7 @@ class OutcomeView:
         outcomes = sorted(
             self._outcomes, key=lambda o: places[o.result.run_info.experiment_name or ""]
         )
-        _say_what_was_replaced(outcomes)
+        say_what_was_replaced(outcomes)
         if self._as_json:
             results = [
                 {"path": str(o.path) if o.path else None, "cached": o.cached, **o.result.to_dict()}
@@ -89,7 +89,7 @@ class OutcomeView:
             say(f"Saved:   {label(outcome.path)}", stderr=to_stderr)
 
 
-def _say_what_was_replaced(outcomes: Sequence[Outcome]) -> None:
+def say_what_was_replaced(outcomes: Sequence[Outcome]) -> None:
     """Says which stored results of other work were replaced, with one line for each reason.
 
     A changed default replaces every result for the same reason, which should be said only once.

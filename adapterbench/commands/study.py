@@ -11,7 +11,7 @@ from typing import Annotated, Any
 import typer
 
 from adapterbench.commands import options
-from adapterbench.commands.outcomes import OutcomeView, exit_status, remark
+from adapterbench.commands.outcomes import OutcomeView, exit_status, remark, say_what_was_replaced
 from adapterbench.errors import InputError
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.engine import engine_of
@@ -162,8 +162,10 @@ def _command_for(study: Study) -> Callable[..., None]:
         view = OutcomeView(selection, as_json=as_json or as_markdown, verbose=verbose)
         view.add(outcome)
         if as_markdown:
+            say_what_was_replaced([outcome])
             sys.stdout.write(markdown(_blocks(study.view, outcome.result)))
         elif as_json and study.document:
+            say_what_was_replaced([outcome])
             sys.stdout.write(encode(study.document(experiment, outcome)))
         else:
             view.finish()

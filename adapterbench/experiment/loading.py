@@ -129,9 +129,10 @@ def load_one(
 
 
 def load_defaults(overrides: Sequence[Layer] = (), trust_remote_code: bool = False) -> Experiment:
-    """Returns an experiment with the working directory's default settings and no adapter."""
+    """Returns an experiment with the current suite's default settings and no adapter."""
     problems: list[str] = []
-    sources = _sources(Path.cwd(), [*_suite_layers(Path.cwd()), *overrides])
+    root = current_suite()
+    sources = _sources(root, [*_suite_layers(root), *overrides])
     experiment = _require_valid(_assemble("defaults", sources, problems), problems)
     return replace(experiment, trust_remote_code=trust_remote_code)
 

@@ -22,6 +22,8 @@ from adapterbench.jsonfile import read_lines, read_object
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import Layer, origin
 
+FILE_SETTINGS = ("model_id", "gguf_model", "prompts_file", "dataset", *MEDIA)
+"""The settings that may name a file or a folder."""
 # These limits on the general text still leave more tokens than are scored.
 _MAX_GENERAL_LINES = 20_000
 _MAX_GENERAL_CHARACTERS = 200_000

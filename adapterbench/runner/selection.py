@@ -33,6 +33,7 @@ def select(
     points: Sequence[Point],
     changed: str | None,
     trust_remote_code: bool,
+    for_training: bool = False,
 ) -> Selection:
     """Loads the experiments at `paths`, once for each point of the sweep.
 
@@ -44,7 +45,8 @@ def select(
     if changed is not None:
         folders = changed_folders(folders, changed)
     # Twins differ only in their training, so the first of each group runs for all.
-    groups = twins(folders)
+    # Folders that differ only in their training do the same work at inference.
+    groups = [[folder] for folder in folders] if for_training else twins(folders)
     folders = [first for first, *_ in groups]
     notes = [
         f"{label(twin)} differs from {label(first)} only in its training, and shares its result."

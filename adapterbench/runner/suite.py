@@ -134,7 +134,6 @@ class LocalExecutor:
 
     watch: Watch
     verbose: bool = False
-    job: str | None = None
     largest_group: int = 1
 
     def machines(self, choice: Choice) -> Iterable[Machine]:
@@ -145,7 +144,7 @@ class LocalExecutor:
         while waiting:
             group = waiting.pop(0)
             with self.watch(joined(group)) as progress:
-                outcomes = run_members(group, progress, self.verbose, self.job)
+                outcomes = run_members(group, progress, self.verbose)
             yield from outcomes.values()
             if any(outcome.interrupted for outcome in outcomes.values()):
                 return

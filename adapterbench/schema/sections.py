@@ -8,6 +8,9 @@ from pydantic import BaseModel, ConfigDict
 from adapterbench.stats.change import Change, Interval, Verdict, judge
 from adapterbench.stats.estimate import Estimate
 
+EQUAL_WITHIN = 1e-4
+"""Outputs this close are equal. Unchanged ones that lie further apart differ by rounding."""
+
 
 class Section(BaseModel):
     """Reads as attributes, and also as the dict that scripts for PEFT's benchmark expect."""

@@ -16,6 +16,14 @@ class Change(NamedTuple):
     interval: Interval | None = None
     """The 95% confidence interval, or None if there were too few samples for one."""
 
+    @property
+    def half_width(self) -> float | None:
+        return None if self.interval is None else (self.interval[1] - self.interval[0]) / 2
+
+    def is_as_precise_as(self, aim: float) -> bool:
+        """Returns whether the interval lies within `aim`, allowing for its three decimals."""
+        return self.half_width is not None and self.half_width <= aim + 0.001
+
     def is_above(self, limit: float) -> bool:
         return self.interval is not None and self.interval[0] > limit
 

@@ -9,7 +9,7 @@ from adapterbench.answers.scores import examples_in
 from adapterbench.experiment.engine import engine_named
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import Result
-from adapterbench.schema.sections import Scores
+from adapterbench.schema.sections import EQUAL_WITHIN, Scores
 from adapterbench.settings.config import ENGINES
 from adapterbench.stats.change import Verdict, judge
 from adapterbench.stats.samples import BASE
@@ -34,8 +34,6 @@ _SUBJECTS = {
     "control": "The control",
     "unquantized": "The unquantized model",
 }
-# Outputs that count as unchanged but are further apart than this are equal only within rounding.
-_NEGLIGIBLE_LOGIT_DIFFERENCE = 1e-4
 
 
 def about_arm(name: str, result: Result) -> Iterator[str]:
@@ -172,7 +170,7 @@ def _output(name: str, info: GenerationInfo) -> str | None:
             "rounding, run it with --set dtype=float32."
         )
     logit_difference = difference.mean_logit_difference or 0
-    if difference.unchanged and logit_difference > _NEGLIGIBLE_LOGIT_DIFFERENCE:
+    if difference.unchanged and logit_difference > EQUAL_WITHIN:
         return f"Its output equals the {other} model's, within the rounding of its dtype."
     if difference.unchanged and name == info.subject:
         adapter = info.arms[name].adapter

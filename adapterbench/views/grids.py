@@ -90,12 +90,12 @@ def by_stage(info: GenerationInfo) -> Grid:
             {
                 "Stage": name,
                 "Time ms": milliseconds(stage.time),
-                "Per second": f"{_large(stage.throughput)} {stage.unit}"
+                "Per second": f"{rough(stage.throughput)} {stage.unit}"
                 if stage.throughput
                 else MISSING,
                 "Peak RAM MiB": number(stage.peak_ram_memory_mb),
                 "Peak GPU MiB": number(stage.peak_accelerator_memory_mb),
-                _energy_heading("Joules", info): _large((stage.energy or Consumption()).joules),
+                _energy_heading("Joules", info): rough((stage.energy or Consumption()).joules),
             }
             for name, stage in info.stages.items()
         ]
@@ -107,9 +107,9 @@ def by_energy(info: GenerationInfo) -> Grid:
         [
             {
                 "Model": name,
-                _energy_heading("Joules a run", info): _large(energy.joules),
+                _energy_heading("Joules a run", info): rough(energy.joules),
                 **_components(energy),
-                f"{spoken(info.unit)} per kWh": _large(energy.per_kwh),
+                f"{spoken(info.unit)} per kWh": rough(energy.per_kwh),
                 _energy_heading("Overhead", info): overhead_text(energy),
             }
             for name, energy in (info.energy.arms if info.energy else {}).items()
@@ -118,16 +118,11 @@ def by_energy(info: GenerationInfo) -> Grid:
 
 
 def _components(energy: Consumption) -> dict[str, str]:
-    return {name.upper(): _large(part.joules) for name, part in energy.by_component.items()}
+    return {name.upper(): rough(part.joules) for name, part in energy.by_component.items()}
 
 
 def _energy_heading(what: str, info: GenerationInfo) -> str:
     return f"{what}, estimated" if info.energy and info.energy.source == "estimated" else what
-
-
-def _large(value: float | None) -> str:
-    """Formats a number that may be large: whole from 100 up, and to three digits below that."""
-    return number(value) if value and value >= 100 else rough(value)
 
 
 def arm_label(name: str) -> str:

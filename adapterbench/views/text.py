@@ -68,8 +68,10 @@ def share(value: float | None) -> str:
 
 
 def rough(value: float | None) -> str:
-    """Formats a number to three significant digits."""
-    return MISSING if value is None else f"{value:.3g}"
+    """Formats a number to three significant digits, or as a whole number from 100 up."""
+    if value is None:
+        return MISSING
+    return number(value) if abs(value) >= 100 else f"{value:.3g}"
 
 
 def interval(bounds: Interval | None) -> str:

@@ -21,7 +21,7 @@ Usage = tuple[int, int]
 
 _AMPERE = 8  # The major version of its compute capability.
 # The rest of each card is left for activations, caches and the merged arm's weights.
-_SHARE_FOR_WEIGHTS = 0.8
+SHARE_FOR_WEIGHTS = 0.8
 
 
 class Device:
@@ -195,7 +195,7 @@ class Gpus(Device):
     def _room(self) -> dict[int, int]:
         """Returns the bytes that the base's weights may take on each card."""
         return {
-            index: int(_SHARE_FOR_WEIGHTS * self._api.mem_get_info(index)[0])
+            index: int(SHARE_FOR_WEIGHTS * self._api.mem_get_info(index)[0])
             for index in self.indices
         }
 

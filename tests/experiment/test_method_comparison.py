@@ -4,8 +4,10 @@ import csv
 import json
 
 import pytest
+from made_up_peft import stub
 from support import git
 
+from adapterbench.commands.versions.command import plan
 from adapterbench.experiment.loading import load_one
 from adapterbench.runner.groups import groups_of
 from benchmarks.small_model import DORA, LORA
@@ -85,3 +87,12 @@ def test_experiments_on_a_large_base_share_no_worker(theirs, suite):
     write(suite / "default_benchmark_params.json", {"model_id": "shape", "random_weights": True})
     experiments = [load_one(f"experiments/{method}/a") for method in ("lora", "dora")]
     assert list(map(len, groups_of(experiments, 8))) == [1, 1]
+
+
+def test_versions_names_a_twin_and_trains_it_too(theirs, tmp_path):
+    same = str(stub(tmp_path / "peft"))
+    inference = plan([], False, ["experiments"], same, same)
+    assert "fast-lr differs from experiments/lora/a only in its training" in inference.warnings[0]
+    training = plan([], False, ["experiments"], same, same, training=True)
+    names = [run.experiment.name for run in training.options.runs]
+    assert (names, training.warnings) == (["dora--a", "lora--a", "lora--fast-lr"], [])

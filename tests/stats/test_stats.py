@@ -10,7 +10,7 @@ from support import silent, slow, synthetic, white
 from adapterbench.commands.calibrate.analysis import SHAPES, check_recovery, spread_cost
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.schema.events import Timed
-from adapterbench.stats.change import judge
+from adapterbench.stats.change import Change, judge
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.overhead import jackknife, overall, paired_times
 from adapterbench.stats.samples import Generation
@@ -221,3 +221,17 @@ def test_the_jackknife_of_a_mean_is_its_standard_error():
     values = np.array([1.0, 4.0, 10.0])
     moves = jackknife(lambda kept: values[kept].mean(), 3)
     assert moves @ moves == pytest.approx(values.var(ddof=1) / 3)
+
+
+@pytest.mark.parametrize(
+    ("interval", "verdict"),
+    [
+        (None, "same"),
+        ((-9, 9), "same"),
+        ((0.5, 4), "same"),
+        ((1.5, 4), "slower"),
+        ((-4, -2), "faster"),
+    ],
+)
+def test_equal_work_settles_all_but_a_clear_difference(interval, verdict):
+    assert judge(Change(2, interval), equal_work=True) == verdict

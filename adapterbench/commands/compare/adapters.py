@@ -17,6 +17,7 @@ from adapterbench.errors import InputError, show
 from adapterbench.experiment.adapter import holds_adapter
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.loading import load_experiment
+from adapterbench.experiment.sources import FILE_SETTINGS
 from adapterbench.experiment.suite import (
     ADAPTER_FILE,
     PARAMS_FILE,
@@ -33,9 +34,6 @@ from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import NOT_THE_WORK
 from adapterbench.storage.fingerprint import base_digest
 from adapterbench.storage.repository import repository
-
-# These settings name files. Two folders may each hold a copy, so the contents are compared.
-_NAME_FILES = ("model_id", "gguf_model", "prompts_file", "dataset", *MEDIA)
 
 
 @dataclass(frozen=True)
@@ -181,7 +179,8 @@ def _differing(first: Experiment, other: Experiment) -> Iterator[str]:
     """Yields the settings that give the two a different base or different work."""
     if (base_digest(first) or first.model) != (base_digest(other) or other.model):
         yield "model_id"
-    ignored = [*NOT_THE_WORK, *_NAME_FILES]
+    # Two folders may each hold a copy of a file, so files are compared by their contents.
+    ignored = [*NOT_THE_WORK, *FILE_SETTINGS]
     if not first.trains:
         ignored += OF_TRAINING
     for key in BenchmarkConfig.model_fields:

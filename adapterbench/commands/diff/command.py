@@ -16,6 +16,7 @@ from adapterbench.commands.diff.analysis import diff
 from adapterbench.commands.diff.view import describe_diff
 from adapterbench.commands.options import MaxForgetting, MinExactMatch
 from adapterbench.errors import InputError
+from adapterbench.experiment.sources import FILE_SETTINGS
 from adapterbench.experiment.suite import absolute, current_suite
 from adapterbench.experiment.sweep import plain
 from adapterbench.files import label
@@ -27,9 +28,6 @@ from adapterbench.storage.staleness import Folders
 from adapterbench.views.markdown import markdown
 from adapterbench.views.terminal import print_blocks
 from adapterbench.views.text import console, say
-
-# These settings may name a file or a folder.
-_NAME_FILES = ("prompts_file", "dataset", "images", "audio", "model_id", "gguf_model")
 
 
 def command(
@@ -120,7 +118,7 @@ def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str
         else:
             words.append(label(folder))
     for key, value in _settings_to_align(old, new).items():
-        if key in _NAME_FILES and new_folder:
+        if key in FILE_SETTINGS and new_folder:
             value = _relative_to_cwd(value, new_folder)
         words += ["--set", f"{key}={plain(value)}"]
     return f"{program} {shlex.join(words)}"
@@ -136,7 +134,7 @@ def _settings_to_align(old: Entry, new: Entry) -> dict[str, Any]:
     for key, value in after.items():
         if key not in defaults or key in NOT_THE_WORK:
             continue
-        may_be_missing = overridden or (other_prompts and key in _NAME_FILES)
+        may_be_missing = overridden or (other_prompts and key in FILE_SETTINGS)
         if value != before.get(key) or (value != defaults[key] and may_be_missing):
             aligned[key] = value
     return aligned

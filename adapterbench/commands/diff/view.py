@@ -71,10 +71,10 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         yield Heading("Work added to a step, in percent of the base's", 4)
         yield Grid.of(_counts(counted_only), left=3)
     if commands := [c.compare_command for c in both if c.compare_command]:
-        yield Heading("To settle it, time both forms in one lockstep", 4)
+        yield Heading("To settle it, time both adapters in one lockstep", 4)
         yield Items(commands, may_wrap=False)
         if any("_FOLDER" in command for command in commands):
-            yield Paragraph("Where it says FOLDER, name a folder that holds that form.")
+            yield Paragraph("Where it says FOLDER, name a folder that holds that adapter.")
     if failed := having("failed"):
         yield Heading("Failed", 4)
         yield Items(

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LogitsProcessorList
 
 from adapterbench.commands.fit.fakes import Fakes
-from adapterbench.commands.fit.quantized import prepare_as_for_kbit_training
+from adapterbench.commands.fit.quantized import FLOAT32_BYTES, prepare_as_for_kbit_training
 from adapterbench.engines.transformers.arms import Arm
 from adapterbench.engines.transformers.arms.refusals import Unavailable
 from adapterbench.engines.transformers.arms.sharing import shared_copy
@@ -46,7 +46,6 @@ from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbac
 _LEAST_FOR_8_BITS = 4096
 # Each block of this many 8-bit values has a scale in float32.
 _BLOCK = 256
-_FLOAT32_BYTES = 4
 
 # The names in PEFT of the adapter, and of the copy that `further_adapter_bytes` adds.
 _FIRST = "default"
@@ -239,9 +238,9 @@ class _InPlaceAdam(torch.optim.Optimizer):
 
     def step(self, closure: Any = None) -> Any:
         for weight in self.param_groups[0]["params"]:
-            moment_bytes = _FLOAT32_BYTES * weight.numel()
+            moment_bytes = FLOAT32_BYTES * weight.numel()
             if self._in_8_bits and weight.numel() >= _LEAST_FOR_8_BITS:
-                moment_bytes = weight.numel() + _FLOAT32_BYTES * math.ceil(weight.numel() / _BLOCK)
+                moment_bytes = weight.numel() + FLOAT32_BYTES * math.ceil(weight.numel() / _BLOCK)
             if weight.grad is not None and weight not in self.state:
                 self.state[weight]["moments"] = weight.new_empty(
                     2 * moment_bytes, dtype=torch.uint8

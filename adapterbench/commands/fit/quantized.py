@@ -21,7 +21,7 @@ METHODS = ("bitsandbytes", "gptq", "awq", "fp8", "mxfp4")
 _BLOCK = 64
 _BLOCK_OF_SCALES = 256
 _MXFP4_BLOCK = 32
-_FLOAT32_BYTES = 4
+FLOAT32_BYTES = 4
 
 
 def scheme_of(settings: BenchmarkConfig, published: Scheme) -> Scheme:
@@ -100,11 +100,11 @@ def _packed_bytes(weight: Tensor, scheme: Scheme) -> float:
     """Returns the bytes that a weight takes once it is quantized, with its scales."""
     match scheme["quant_method"]:
         case "bitsandbytes" if scheme.get("load_in_8bit"):
-            return weight.numel() + _FLOAT32_BYTES * len(weight)
+            return weight.numel() + FLOAT32_BYTES * len(weight)
         case "bitsandbytes":
-            scale_bytes: float = _FLOAT32_BYTES
+            scale_bytes: float = FLOAT32_BYTES
             if scheme.get("bnb_4bit_use_double_quant"):
-                scale_bytes = 1 + _FLOAT32_BYTES / _BLOCK_OF_SCALES
+                scale_bytes = 1 + FLOAT32_BYTES / _BLOCK_OF_SCALES
             bytes_per_value = 0.5 + scale_bytes / _BLOCK
         case "mxfp4":
             bytes_per_value = 0.5 + 1 / _MXFP4_BLOCK

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from adapterbench.analysis.headline import leading_arm, overheads
+from adapterbench.analysis.headline import leading_overhead, overheads
 from adapterbench.commands.report.published import Joined, join
 from adapterbench.errors import InputError
 from adapterbench.experiment.paths import INFERENCE_RESULTS, is_method_comparison
@@ -75,7 +75,8 @@ def gather(paths: Sequence[str]) -> Leaderboards:
     plain = [entry for entry in with_interval if not entry.result.run_info.sweep]
     groups = _by_conditions(plain)
     for group in groups:
-        group.entries = sorted(newest(group.entries, _name), key=_cost)
+        group.entries = newest(group.entries, _name)
+        group.entries.sort(key=lambda entry: leading_overhead(entry.result).value)
     groups.sort(key=lambda group: -len(group.entries))
     leaderboards = Leaderboards(
         published=_published(paths, groups, skipped),
@@ -108,13 +109,6 @@ def point_of(entry: Entry) -> dict[str, Any]:
 
 def _name(entry: Entry) -> str:
     return entry.name
-
-
-def _cost(entry: Entry) -> float:
-    """Returns the overhead of a result's leading arm, in percent."""
-    name, _ = leading_arm(entry.result)
-    overhead, _ = overheads(entry.result)[name]
-    return overhead
 
 
 def _by_conditions(entries: Iterable[Entry]) -> list[Group]:

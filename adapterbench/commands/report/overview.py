@@ -5,11 +5,10 @@ import shlex
 from collections.abc import Iterator
 from statistics import median
 
-from adapterbench.analysis.headline import leading_arm, overheads
+from adapterbench.analysis.headline import leading_overhead
 from adapterbench.commands.report.leaderboards import Group, Leaderboards
 from adapterbench.experiment.adapter import NOT_OF_THE_ADAPTER
 from adapterbench.experiment.sweep import plain
-from adapterbench.stats.change import Change
 from adapterbench.storage.comparability import settings_of
 from adapterbench.storage.result_sets import Entry
 from adapterbench.views.findings import about_arm
@@ -30,7 +29,7 @@ TERMS = {
 
 def finding(group: Group) -> str:
     """Returns a leaderboard's summary: its least, greatest and median overhead."""
-    costs = list(map(_cost, group.entries))
+    costs = [leading_overhead(entry.result) for entry in group.entries]
     first, last = group.entries[0].name, group.entries[-1].name
     least, most = costs[0], costs[-1]
     if len(costs) == 1:
@@ -104,7 +103,3 @@ def studies_of(entry: Entry, leaderboards: Leaderboards) -> list[tuple[int, Entr
         for number, study in enumerate(leaderboards.studies, 1)
         if study.result.run_info.experiment_name == name and study is not entry
     ]
-
-
-def _cost(entry: Entry) -> Change:
-    return overheads(entry.result)[leading_arm(entry.result)[0]]

@@ -89,7 +89,7 @@ def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[st
     elif examples and not (
         clearly_better(info, ADAPTER, BASE) or clearly_lower_loss(info, ADAPTER, BASE)
     ):
-        yield f"{counted(examples, 'example')} do not show that the adapter beats its base"
+        yield f"the adapter does not clearly beat its base on {counted(examples, 'example')}"
     elif unsure and examples:
         yield f"there are too few examples ({examples}) to tell for {some(unsure)}"
     elif unsure:

@@ -62,7 +62,14 @@ def plan(
         raise InputError("--affected finds only the files that inference runs. Drop one option.")
     sources = [resolve("--old", old), resolve("--new", new)]
     with knowing_the_methods_of(sources):
-        selection = select(paths, overrides, parse_sweeps([]), None, trust_remote_code)
+        selection = select(
+            paths,
+            overrides,
+            parse_sweeps([]),
+            changed=None,
+            trust_remote_code=trust_remote_code,
+            for_training=training,
+        )
     runs = []
     set_aside = [
         ExperimentChange(name=name, error=error, bad_input=True)
@@ -85,6 +92,7 @@ def plan(
     )
     return replace(
         standing_for(selection.experiments, "versions", name),
+        warnings=selection.notes,
         trains=training,
         options=suite,
     )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from adapterbench.schema.commands import ExperimentChange, PeftVersion, VersionChange, Versions
 from adapterbench.schema.result import Result
+from adapterbench.stats.change import SAME_WITHIN_PCT
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
 from adapterbench.views.grids import spoken
 from adapterbench.views.text import MISSING, change_text, counted, milliseconds, percent, some
@@ -33,9 +34,9 @@ def conclusion(result: Result) -> str | None:
         sentences.append(f"Faster: {some(faster)}.")
     unsure = [c.name for c in timed if not c.regression and _may_be_slower(c, found.threshold)]
     if unsure:
+        least = max(found.threshold, SAME_WITHIN_PCT)
         sentences.append(
-            f"Too noisy to rule out {max(found.threshold, 1):g}% more time: {some(unsure)}. "
-            "Raise time_budget_s."
+            f"Too noisy to rule out {least:g}% more time: {some(unsure)}. Raise time_budget_s."
         )
     failed = [change.name for change in found.experiments if change.error]
     if missing := failed + found.not_run:
@@ -70,7 +71,7 @@ def figures_of_change(change: ExperimentChange) -> dict[str, str]:
 
 
 def _may_be_slower(change: ExperimentChange, threshold: float) -> bool:
-    return change.change_ci_pct is None or change.change_ci_pct[1] > max(threshold, 1)
+    return change.change_ci_pct is None or change.change_ci_pct[1] > max(threshold, SAME_WITHIN_PCT)
 
 
 def _blocks(found: Versions) -> Iterator[Block]:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from adapterbench.engines.llama_cpp.conversion import Conversion
-from adapterbench.engines.llama_cpp.placement import ROOM_FOR_WEIGHTS, ServerDevice, gpus_wanted
+from adapterbench.engines.llama_cpp.placement import ServerDevice, gpus_wanted
 from adapterbench.engines.llama_cpp.server import LlamaServer, find_program
 from adapterbench.engines.servers.answers import questions_for
 from adapterbench.engines.servers.interface import Adapter, Deployment
@@ -21,6 +21,7 @@ from adapterbench.errors import ServerError
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.schema.result import EngineInfo
+from adapterbench.worker.devices import SHARE_FOR_WEIGHTS
 
 # Requests at a rate get as many slots as llama-server has by default.
 _SLOTS_AT_A_RATE = 4
@@ -97,7 +98,7 @@ def _without_lora(
         while is_wanted and len(servers) < 2:
             report(Progress("start_server"))
             try:
-                if base.stat().st_size > ROOM_FOR_WEIGHTS * device.free_bytes():
+                if base.stat().st_size > SHARE_FOR_WEIGHTS * device.free_bytes():
                     raise ServerError("there is no memory for another server.")
                 servers.append(stack.enter_context(device.serve(base, [], options)))
             except ServerError as error:

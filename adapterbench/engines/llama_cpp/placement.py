@@ -9,13 +9,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from adapterbench.engines.llama_cpp.server import LlamaServer, llama_server
+from adapterbench.errors import ServerError
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.sections import Hardware
-from adapterbench.worker.devices import Device, open_device, processes_by_card
-
-ROOM_FOR_WEIGHTS = 0.8
-"""The share of the free memory that a server's weights may take."""
+from adapterbench.worker.devices import SHARE_FOR_WEIGHTS, Device, open_device, processes_by_card
 
 
 class Gpu(NamedTuple):
@@ -28,6 +26,8 @@ class Gpu(NamedTuple):
 def gpus_of(program: str) -> list[Gpu]:
     """Returns the cards that this llama-server can use."""
     done = subprocess.run([program, "--list-devices"], capture_output=True, text=True, timeout=60)
+    if done.returncode:
+        raise ServerError(f"llama-server cannot list its devices: {done.stderr.strip()[-300:]}")
     listed = re.findall(r"^\s+([A-Za-z]+\d+): (.+?) \(.*?(\d+) MiB free", done.stdout, re.MULTILINE)
     return [Gpu(key, name, int(free)) for key, name, free in listed]
 
@@ -119,6 +119,6 @@ def _fewest_for(weight_bytes: int, gpus: Sequence[Gpu]) -> list[Gpu]:
     used: list[Gpu] = []
     for gpu in gpus:
         used.append(gpu)
-        if weight_bytes <= ROOM_FOR_WEIGHTS * MIB * sum(each.free_mb for each in used):
+        if weight_bytes <= SHARE_FOR_WEIGHTS * MIB * sum(each.free_mb for each in used):
             break
     return used

@@ -134,6 +134,19 @@ def times_between(arrivals: Sequence[float], tokens: int) -> list[float]:
 
 
 @dataclass(frozen=True)
+class Route:
+    """The server and the adapters that an arm's requests go to."""
+
+    server: Server
+    adapters: Sequence[Adapter] = (None,)
+    """A mix has several, with the most popular first."""
+
+    @property
+    def adapter_count(self) -> int:
+        return len(set(self.adapters) - {None})
+
+
+@dataclass(frozen=True)
 class Deployment:
     """A running server, with the arms and the requests to measure in it."""
 
@@ -154,15 +167,5 @@ class Deployment:
     device: "Device | None" = None
     """Where the servers run, if that is this machine."""
 
-
-@dataclass(frozen=True)
-class Route:
-    """The server and the adapters that an arm's requests go to."""
-
-    server: Server
-    adapters: Sequence[Adapter] = (None,)
-    """A mix has several, with the most popular first."""
-
-    @property
-    def adapter_count(self) -> int:
-        return len(set(self.adapters) - {None})
+    def routes(self) -> dict[str, Route]:
+        return {name: Route(self.server, [adapter]) for name, adapter in self.arms.items()}

@@ -26,7 +26,7 @@ _REQUESTS_PER_CLIENT = 2
 def routes_under_load(deployment: Deployment, lora_off: Sequence[Server]) -> dict[str, Route]:
     """Returns a route for each arm, and for the mix of adapters and LoRA off where they exist."""
     server = deployment.server
-    routes = {name: Route(server, [adapter]) for name, adapter in deployment.arms.items()}
+    routes = deployment.routes()
     if len(deployment.mixed) > 1:
         # An arm may itself be called "mixed".
         mixed_name = f"{MIXED} load" if MIXED in routes else MIXED

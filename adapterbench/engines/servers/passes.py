@@ -45,7 +45,7 @@ def measure_in_server(experiment: Experiment, deployment: Deployment, report: Re
     server = deployment.server
     _report_work(deployment, report)
     prove_adapters_are_on(experiment, deployment, report)
-    routes = {name: Route(server, [adapter]) for name, adapter in deployment.arms.items()}
+    routes = deployment.routes()
     arms = [arm for arm in experiment.arms if arm.name in routes]
     lineup = _warmed_up(_lineup(experiment, deployment, arms, routes), deployment, report)
     time_arms(lineup, deployment.requests, StoppingRule.of(experiment, len(arms)), report)

@@ -118,7 +118,7 @@ def _unknown_overrides(spec: AdapterSpec, config_class: Any) -> Errors:
     A file may come from another PEFT, but a field on the command line is meant for this one.
     """
     known = [field.name for field in dataclasses.fields(config_class)]
-    for key in spec.overridden.keys() - set(known):
+    for key in sorted(spec.overridden.keys() - set(known)):
         hint = suggest(
             key, [*known, *BenchmarkConfig.model_fields], f"Its fields are {', '.join(known)}."
         )

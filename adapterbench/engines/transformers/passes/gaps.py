@@ -162,12 +162,6 @@ def rounding_of(model: nn.Module) -> float:
     return max(torch.finfo(kind).eps for kind in kinds)
 
 
-def difference_between(workload: Workload, rows: Tensor, reference: Tensor) -> OutputDifference:
-    gap = Gap(workload)
-    gap.add(rows, reference)
-    return gap.difference()
-
-
 def while_alike(one: Tensor, other: Tensor) -> tuple[Tensor, Tensor]:
     """Cuts the logits of two generations after the first step at which they choose differently.
 

@@ -89,7 +89,21 @@ class Prompter:
         pad = getattr(self.tokenizer, "pad_token_id", None)
         return int(pad) if pad is not None and pad < self._vocabulary else 0
 
+    @cached_property
+    def leading_special_tokens(self) -> list[int]:
+        """The tokens that the tokenizer puts before every text, such as its start token."""
+        one = self._tokenize("x", add_special_tokens=True)
+        other = self._tokenize("7", add_special_tokens=True)
+        return common_start(one, other)
+
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        """Encodes a text. One that holds the start token itself does not get a second one."""
+        ids = self._tokenize(text, add_special_tokens)
+        leading = self.leading_special_tokens if add_special_tokens else []
+        is_doubled = ids[: 2 * len(leading)] == 2 * leading
+        return ids[len(leading) :] if is_doubled else ids
+
+    def _tokenize(self, text: str, add_special_tokens: bool) -> list[int]:
         if self.tokenizer is None:
             words = re.findall(r"\w+|\S", text)
             return [zlib.crc32(word.encode()) % self._vocabulary for word in words]

@@ -18,7 +18,6 @@ from adapterbench.answers.marking import Question
 from adapterbench.data.prompts import Example
 from adapterbench.engines.transformers.arms import methods
 from adapterbench.engines.transformers.tasks.answering import AnsweringInText
-from adapterbench.engines.transformers.tasks.prompting import common_start
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.worker.timing.turns import Requests, in_turns
 
@@ -114,10 +113,8 @@ class TextGeneration(AnsweringInText):
         ]
 
     def general_questions(self, text: str) -> list[Question]:
-        # What two unlike texts both start with is the tokenizer's leading special tokens.
-        special = common_start(self.prompter.encode("x"), self.prompter.encode("7"))
         questions = []
         for piece in self.pieces_of(text):
-            first = special + piece[:1]
+            first = self.prompter.leading_special_tokens + piece[:1]
             questions.append(Question(text="", asked=first, prompt=first, answer=piece[1:]))
         return questions

@@ -7,7 +7,7 @@ from peft import LoraConfig, PromptTuningConfig, get_peft_model
 from support import run_here, screen_of
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from adapterbench.engines.transformers.passes.gaps import InFloat32, difference_between
+from adapterbench.engines.transformers.passes.gaps import Gap, InFloat32
 from adapterbench.engines.transformers.tasks.text_generation import TextGeneration
 from benchmarks.small_model import LORA
 
@@ -143,4 +143,6 @@ def test_a_deep_models_rounding_is_allowed_for(furthest, mean, unchanged):
     rows = reference + mean * epsilon
     rows[0, 0] = 30 + furthest * epsilon
     workload = SimpleNamespace(output="tokens", model=model)
-    assert difference_between(workload, rows, reference).unchanged is unchanged
+    gap = Gap(workload)
+    gap.add(rows, reference)
+    assert gap.difference().unchanged is unchanged
