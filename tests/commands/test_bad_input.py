@@ -32,7 +32,7 @@ FROM_THE_FILES_ALONE = [
     (PARAMS, {"num_inference_runs": 0}, ["num_inference_runs: 0", "equal to 1"]),
     (PARAMS, {"dtype": "int3"}, ["dtype", '"bfloat16"']),
     (PARAMS, {"device": "gpu"}, ["device", "cuda"]),
-    (PARAMS, {"arms": ["base"]}, ["arms", "add an arm"]),
+    (PARAMS, {"arms": ["base"]}, ["arms", "add a model"]),
     (PARAMS, {"arms": ["unquantized"]}, ["needs use_4bit"]),
     (PARAMS, {"use_4bit": True, "use_8bit": True}, ["use_4bit, use_8bit", "Turn one"]),
     (PARAMS, {"precision_pct": 1, "time_budget_s": None}, ["Set time_budget_s"]),

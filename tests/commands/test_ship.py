@@ -63,7 +63,7 @@ def test_every_form_of_a_lora(ship, labellers, cli, suite):
     assert {"model.gguf", "README.md", "tokenizer.json"} <= {f.name for f in Path("out").iterdir()}
     assert "In llama.cpp, whose times stand apart" in screen_of(load(found["path"]))
     assert cli("report", found["path"], "-o", "r.html").code == 0
-    for chart in ("Exact match against time", "Exact match against size"):
+    for chart in ("Exact match against overhead", "Exact match against size"):
         assert chart in (suite / "r.html").read_text()
 
 
