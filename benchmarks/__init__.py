@@ -1,1 +1,1 @@
-"""Shows the targets for precision and speed. docs/performance.md has the commands."""
+"""Checks the product's promises on a real clock. `python -m benchmarks` lists the benchmarks."""

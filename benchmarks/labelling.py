@@ -4,7 +4,6 @@ Run as a program, it trains the adapter of experiments/lora/labeller-r8.
 """
 
 import itertools
-import json
 import random
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +13,8 @@ import peft
 import torch
 import transformers as hf
 
-from benchmarks.common import ROOT
+from benchmarks.harness import ROOT, main
+from benchmarks.small_labeller import write_rows
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _COMPLAINTS = {
@@ -39,11 +39,6 @@ def rows() -> list[Row]:
     return [{"messages": [{"role": r, "content": c} for r, c in turns]} for turns in found]
 
 
-def write_rows(file: Path, chosen: list[Row]) -> Path:
-    file.write_text("".join(json.dumps(row) + "\n" for row in chosen))
-    return file
-
-
 def load(name: str | Path = MODEL, bits: int | None = None) -> Any:
     kind = {"load_in_4bit": bits == 4, "load_in_8bit": bits == 8, "bnb_4bit_quant_type": "nf4"}
     packing = {"quantization_config": hf.BitsAndBytesConfig(**kind)} if bits else {}
@@ -60,7 +55,7 @@ def _prompts(tokenizer: Any, chosen: list[Row]) -> list[str]:
 def train(
     kind: str, folder: Path, chosen: list[Row], early: int = 0, lr: float = 5e-4, **fields: Any
 ) -> None:
-    """Also saves the checkpoint of any `early` step, as `FOLDER-early`."""
+    """Trains and saves an adapter, and the checkpoint of any `early` step as `FOLDER-early`."""
     torch.manual_seed(0)
     options: Any = {"task_type": "CAUSAL_LM", "target_modules": "all-linear", "r": _RANK} | fields
     config = (
@@ -102,7 +97,7 @@ def right_answers(model: Any, chosen: list[Row], reader: str | Path = MODEL) -> 
 
 
 def plain_form(name: str, folder: Path, trained_in_4_bits: bool, scratch: Path) -> Any:
-    """As a script that knows nothing of adapterbench would build it."""
+    """Builds a form of the adapter as a script that knows nothing of adapterbench would."""
 
     def on(base: Any, adapter: Path = folder) -> Any:
         return peft.PeftModel.from_pretrained(base, adapter)
@@ -129,7 +124,8 @@ def plain_form(name: str, folder: Path, trained_in_4_bits: bool, scratch: Path) 
     return forms[name]() if name in forms else converted(int(name.removeprefix("rank-")))
 
 
-def main() -> None:
+def labeller() -> None:
+    """Trains the adapter of experiments/lora/labeller-r8 again, and overwrites its files."""
     folder = ROOT / "experiments" / "lora" / "labeller-r8"
     train("lora", folder, rows()[:300], lr=2e-3, r=8, target_modules=["q_proj", "v_proj"])
     (folder / "README.md").unlink()
@@ -137,4 +133,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(labeller)

@@ -1,15 +1,8 @@
-"""The table of docs/adapters.md: what runs, merges and quantizes.
+"""Checks which PEFT methods run, merge and quantize, for the table in docs/adapters.md."""
 
-Each shipped experiment runs through `run.py` on the default model. Its adapter then runs on a small
-Llama in 4 and 8 bits. Nothing here is a timing, so two processes share the machine.
-"""
-
-import argparse
 import json
-import os
-import subprocess
 import sys
-import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -22,34 +15,47 @@ from adapterbench.engines.transformers.tensors import address, unique
 from adapterbench.errors import InputError
 from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import ADAPTER_FILE, find_experiments
-from benchmarks.common import ROOT, print_table, shipped_text_generation
+from benchmarks.harness import Table, main, product, scratch_suite, shipped_text_generation
 from benchmarks.small_model import save_small_model, write_experiment
 
-SHORT = {"num_inference_runs": 1, "max_new_tokens": 2, "num_threads": 1}
+SHORT: dict[str, Any] = {"num_inference_runs": 1, "max_new_tokens": 2, "num_threads": 1}
 PROMPTS = {"short": ["The capital of France is"]}
 
 
-def on_the_default_model(folder: Path) -> list[str]:
-    with tempfile.TemporaryDirectory() as scratch:
-        (prompts := Path(scratch, "prompts.json")).write_text(json.dumps(PROMPTS))
-        settings = [f"--set={key}={value}" for key, value in SHORT.items()]
-        command = [sys.executable, "run.py", str(folder), "--json", f"--set=prompts_file={prompts}"]
+def support(paths: Sequence[str] = ()) -> None:
+    """Runs these experiments, or all shipped ones, and then their adapters in 4 and 8 bits.
+
+    Nothing here is a timing, so two processes share the machine.
+    """
+    folders = find_experiments(list(paths)) or shipped_text_generation()
+    with scratch_suite() as suite, ThreadPoolExecutor(2) as pool:
+        plain = pool.map(_on_the_default_model, folders)
+        model = save_small_model(suite / "model", num_hidden_layers=16)
+        small = [_quantized(folder, model, suite / str(n)) for n, folder in enumerate(folders)]
+        headings = ["Experiment", "Runs", "Parameters", "Starts as identity", "Merges"]
+        table = Table(*headings, "4-bit", "8-bit")
+        for folder, left, right in zip(folders, plain, small, strict=True):
+            table.add(f"`{folder.parent.name}/{folder.name}`", *left, *right)
+
+
+def _on_the_default_model(folder: Path) -> list[str]:
+    """Returns the cells from "Runs" to "Merges"."""
+    with scratch_suite() as scratch:
+        prompts = scratch / "prompts.json"
+        prompts.write_text(json.dumps(PROMPTS))
         # A temporary folder of its own gives the run its own device lock.
-        environment = os.environ | {"TMPDIR": scratch}
-        done = subprocess.run(
-            [*command, *settings], cwd=ROOT, env=environment, capture_output=True, text=True
-        )
-    if done.returncode:
+        done = product(folder, env={"TMPDIR": str(scratch)}, prompts_file=prompts, **SHORT)
+    if done.status:
         return [done.stderr.strip().splitlines()[-2], "", "", ""]
-    result = json.loads(done.stdout)["results"][0]
-    quality = result["generation_info"]["quality"]
-    exact = "merged" in quality and quality["merged"]["against_adapter"]["unchanged"]
-    return [
-        "yes",
-        f"{result['meta_info']['parameters']['trainable_params']:,}",
-        "yes" if quality["adapter"]["unchanged"] else "no",
-        "yes" if exact else "drifts" if "merged" in quality else "no",
-    ]
+    quality = done.result["generation_info"]["quality"]
+    if "merged" not in quality:
+        merges = "no"
+    elif quality["merged"]["against_adapter"]["unchanged"]:
+        merges = "yes"
+    else:
+        merges = "drifts"
+    parameters = done.result["meta_info"]["parameters"]["trainable_params"]
+    return ["yes", f"{parameters:,}", "yes" if quality["adapter"]["unchanged"] else "no", merges]
 
 
 def save_changed(folder: Path) -> None:
@@ -64,8 +70,8 @@ def save_changed(folder: Path) -> None:
         model.save_pretrained(folder)
 
 
-def quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
-    """An adapter with changed weights should predict on a quantized base as on a plain one."""
+def _quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
+    """Says for 4 and 8 bits whether a changed adapter predicts as it does on a plain base."""
     adapter = json.loads((folder / ADAPTER_FILE).read_text())
     save_changed(write_experiment(scratch, model, adapter, PROMPTS, **SHORT))
 
@@ -96,24 +102,5 @@ def quantized(folder: Path, model: Path, scratch: Path) -> list[str]:
     return cells
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("paths", nargs="*")
-    folders = find_experiments(parser.parse_args().paths) or shipped_text_generation()
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        plain = pool.map(on_the_default_model, folders)
-        model = save_small_model(Path(scratch, "model"), num_hidden_layers=16)
-        small = [
-            quantized(folder, model, Path(scratch, str(n))) for n, folder in enumerate(folders)
-        ]
-        print_table(
-            ["Experiment", "Runs", "Parameters", "Starts as identity", "Merges", "4-bit", "8-bit"],
-            (
-                [f"`{folder.parent.name}/{folder.name}`", *left, *right]
-                for folder, left, right in zip(folders, plain, small, strict=True)
-            ),
-        )
-
-
 if __name__ == "__main__":
-    main()
+    main(support)

@@ -20,7 +20,7 @@ Linear.forward = _planted
 
 
 def in_forward(*lines: str) -> str:
-    """Code for the end of LoRA's layer.py, which runs these lines after each linear forward."""
+    """Returns code for LoRA's layer.py that runs these lines after each linear forward."""
     return _AROUND_FORWARD.format(body="\n".join(f"    {line}" for line in lines))
 
 
@@ -31,12 +31,12 @@ def spinning(seconds: float) -> str:
 
 
 def scaling_the_update(factor: float) -> str:
-    """Only what the adapter adds, which is far less than the layer's whole output."""
+    """Returns code that scales what the adapter adds, and not the layer's whole output."""
     return in_forward(f"result = result + {factor - 1} * (result - self.base_layer(x))")
 
 
 def copy_peft(checkout: Path, additions: dict[str, str] | None = None) -> Path:
-    """`additions` is code to append, by file."""
+    """Copies the installed PEFT, and appends the code in `additions` to the files it names."""
     installed = find_spec("peft")
     assert installed and installed.origin
     shutil.copytree(Path(installed.origin).parent, checkout / "src" / "peft")

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from benchmarks.common import ROOT
+from benchmarks.harness import ROOT
 
 _TOKEN = b'data: {"choices": [{"text": " a", "finish_reason": %s}]}\n\n'
 _BETWEEN_TOKENS_S = 0.001
@@ -56,7 +56,7 @@ def _write(writer: asyncio.StreamWriter, chunk: bytes) -> None:
 
 @contextmanager
 def queue_server(**service_s: float) -> Iterator[tuple[str, int]]:
-    """In a process of its own. Takes the seconds by model, and gives its URL and pid."""
+    """Starts the server with these seconds for each model, and gives its URL and process id."""
     command = [sys.executable, "-m", __name__, json.dumps(service_s)]
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         assert process.stdout

@@ -1,11 +1,10 @@
-"""`ship` and the quality gates, against plain scripts, on adapters that it trains first."""
+"""Checks `ship` and the quality gates against plain scripts, on adapters that it trains first.
 
-import argparse
-import json
+The adapters stay in benchmarks/output/shipping, and later calls use them again.
+"""
+
 import shutil
-import subprocess
-import sys
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,142 +12,138 @@ import peft
 
 from adapterbench.engines.llama_cpp.server import find_program, llama_server
 from benchmarks import labelling
-from benchmarks.common import (
+from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
     OUTPUT,
-    ROOT,
-    fresh_process,
-    print_table,
-    watched_run,
+    Table,
+    cost_of,
+    judged,
+    main,
+    product,
+    scratch_suite,
 )
+from benchmarks.small_labeller import write_rows
 
 FOLDER = OUTPUT / "shipping"
-KINDS = {"lora": "gguf-q4_k_m", "qlora": "merged-4bit", "miss": "merged"}
-"""Each with the form that its run writes."""
-TRAINED_ON, EARLY_STEP, EXAMPLES = 108, 4, 24
+FORM_TO_WRITE = {"lora": "gguf-q4_k_m", "qlora": "merged-4bit", "miss": "merged"}
+TRAINED_ON = 108
+EARLY_STEP = 4
 HELD_OUT = labelling.rows()[TRAINED_ON:]
-# The times say nothing in these runs.
+# These runs are for their answers, so they time as little as they can.
 UNTIMED = ["--set=dataset.num_samples=1", "--set=max_new_tokens=2", "--set=num_inference_runs=1"]
 
 
-def data(count: int = EXAMPLES) -> str:
-    return f"--set=dataset.name={labelling.write_rows(FOLDER / f'{count}.jsonl', HELD_OUT[:count])}"
+def forms(examples: int = 24, kinds: Sequence[str] = tuple(FORM_TO_WRITE)) -> None:
+    """Counts the right answers of each form, and of written folders, as plain scripts do."""
+    rows = HELD_OUT[:examples]
+    for kind in kinds:
+        found, written = _ship(kind, FORM_TO_WRITE[kind], examples)
+        headings = [kind, f"Right of {examples}", "Plain script", "Keeps the quality"]
+        table = Table(*headings, aim="within one answer of the plain script")
+        for form in found["forms"]:
+            name = form["name"]
+            if form["skipped"]:
+                table.add(name, f"Skipped: {form['skipped']}", "", "")
+                continue
+            right, plain_cell = round(form["exact_match"] * examples), ""
+            if not name.startswith("gguf"):
+                with scratch_suite() as scratch:
+                    model = labelling.plain_form(
+                        name, FOLDER / kind, trained_in_4_bits=kind == "qlora", scratch=scratch
+                    )
+                    plain = labelling.right_answers(model, rows)
+                plain_cell = judged(plain, met=abs(plain - right) <= 1)
+            table.add(name, right, plain_cell, form["keeps_quality"])
+        print(f"\n{found['advice']}")
+        _check_written(found, FORM_TO_WRITE[kind], written, rows)
+    if "lora" in kinds:
+        found, written = _ship("lora", "rank-8", examples)
+        _check_written(found, "rank-8", written, rows)
 
 
-def train(kind: str) -> None:
-    if not (FOLDER / kind).exists():
-        labelling.train(kind, FOLDER / kind, labelling.rows()[:TRAINED_ON], EARLY_STEP)
+def _ship(kind: str, form: str, examples: int) -> tuple[Any, Path]:
+    """Returns what `ship` printed, and the folder that it was asked to write."""
+    target = FOLDER / f"{kind}.{form}"
+    shutil.rmtree(target, ignore_errors=True)
+    options = [_data_option(examples), *UNTIMED, f"--write={target}", f"--form={form}"]
+    return product("ship", _trained(kind), *options, use_4bit=kind == "qlora").json, target
 
 
-def _shipped(kind: str, form: str) -> tuple[Any, Path]:
-    shutil.rmtree(target := FOLDER / f"{kind}.{form}", ignore_errors=True)
-    options = [
-        f"--write={target}",
-        f"--form={form}",
-        f"--set=use_4bit={json.dumps(kind == 'qlora')}",
-    ]
-    found = fresh_process("run.py", "ship", FOLDER / kind, data(), *UNTIMED, *options, "--json")[0]
-    return found, target
-
-
-def _check_written(found: Any, form: str, folder: Path) -> None:
-    chosen = HELD_OUT[:EXAMPLES]
+def _check_written(found: Any, form: str, folder: Path, rows: list[labelling.Row]) -> None:
     if not found["written"]:
         print(f"{form} was not written: {found['write_error']}")
         return
     if form.startswith("gguf"):
-        with llama_server(
-            find_program(None), folder / "model.gguf", [], {"ctx-size": 512}, 60
-        ) as server:
-            asked = (
-                {"messages": row["messages"][:-1], "temperature": 0, "max_tokens": 4}
-                for row in chosen
-            )
-            replies = [server.client.ask("/v1/chat/completions", body) for body in asked]
-        given = (reply["choices"][0]["message"]["content"].strip() for reply in replies)
-        right = sum(
-            text == row["messages"][-1]["content"] for text, row in zip(given, chosen, strict=True)
-        )
+        right = _right_answers_in_llama_cpp(folder / "model.gguf", rows)
+    elif (folder / "adapter_config.json").exists():
+        model = peft.PeftModel.from_pretrained(labelling.load(), folder)
+        right = labelling.right_answers(model, rows, reader=folder)
     else:
-        is_adapter = (folder / "adapter_config.json").exists()
-        model = (
-            peft.PeftModel.from_pretrained(labelling.load(), folder)
-            if is_adapter
-            else labelling.load(folder)
-        )
-        right = labelling.right_answers(model, chosen, folder)
-    [measured] = (each["exact_match"] for each in found["forms"] if each["name"] == form)
-    print(
-        f"Written {form}: {right} right, and {round(measured * EXAMPLES)} when measured.\n",
-        flush=True,
+        right = labelling.right_answers(labelling.load(folder), rows, reader=folder)
+    [share] = (each["exact_match"] for each in found["forms"] if each["name"] == form)
+    measured = round(share * len(rows))
+    print(f"Written {form}: {right} right, and {measured} when measured.", flush=True)
+
+
+def _right_answers_in_llama_cpp(file: Path, rows: list[labelling.Row]) -> int:
+    right = 0
+    with llama_server(find_program(None), file, [], {"ctx-size": 512}, 60) as server:
+        for row in rows:
+            *question, answer = row["messages"]
+            body = {"messages": question, "temperature": 0, "max_tokens": 4}
+            reply = server.client.ask("/v1/chat/completions", body)
+            if reply["choices"][0]["message"]["content"].strip() == answer["content"]:
+                right += 1
+    return right
+
+
+def cost(examples: int = 100) -> None:
+    """Sets the time and RAM of `ship` against those of a default run."""
+    adapter = _trained("lora")
+    default = cost_of(DEFAULT_EXPERIMENT, seed=42)
+    ship = cost_of("ship", adapter, _data_option(examples))
+    table = Table(
+        "", "Seconds", "Peak RAM, MiB", aim="at most 5 times the time and 3 times the RAM"
     )
+    table.add("The default experiment", f"{default.seconds:.0f}", f"{default.peak_mib:,.0f}")
+    table.add("ship", f"{ship.seconds:.0f}", f"{ship.peak_mib:,.0f}")
+    time, ram = ship.seconds / default.seconds, ship.peak_mib / default.peak_mib
+    table.add("Times", judged(f"{time:.1f}", met=time <= 5), judged(f"{ram:.1f}", met=ram <= 3))
 
 
-def forms() -> None:
-    for kind, written in KINDS.items():
-        found, target = _shipped(kind, written)
-        rows = []
-        for form in found["forms"]:
-            name, plain = form["name"], None
-            if form["skipped"]:
-                print(f"No {name}: {form['skipped']}")
-                continue
-            if not name.startswith("gguf"):
-                with tempfile.TemporaryDirectory() as scratch:
-                    model = labelling.plain_form(
-                        name, FOLDER / kind, kind == "qlora", Path(scratch)
-                    )
-                    plain = labelling.right_answers(model, HELD_OUT[:EXAMPLES])
-            rows.append([name, round(form["exact_match"] * EXAMPLES), plain, form["keeps_quality"]])
-        print_table([kind, f"Right of {EXAMPLES}", "Plain script", "Keeps the quality"], rows)
-        print(found["advice"])
-        _check_written(found, written, target)
-    found, target = _shipped("lora", "rank-8")
-    _check_written(found, "rank-8", target)
-
-
-def cost() -> None:
-    runs = {
-        "The default experiment": (DEFAULT_EXPERIMENT, "--set=seed=42"),
-        "ship": ("ship", FOLDER / "lora", data(100)),
-    }
-    found = ((name, watched_run(*arguments)) for name, arguments in runs.items())
-    rows = ([name, f"{seconds:.0f}", f"{peak:,.0f}"] for name, (seconds, peak) in found)
-    print_table(["", "Seconds", "Peak RAM, MiB"], rows)
-
-
-def gates() -> None:
-    """Their threshold on time is out of reach, so only the answers can fail them."""
-
-    def status(*arguments: object) -> int:
-        command = [sys.executable, "run.py", *map(str, arguments), "--threshold=1000"]
-        return subprocess.run(command, cwd=ROOT, capture_output=True).returncode
-
-    folders, results = {"good": "lora", "again": "lora", "worse": "lora-early"}, {}
+def gates(examples: int = 24) -> None:
+    """Asks `diff` and `compare --threshold` about a worse retrain, an equal one and a better."""
+    good = _trained("lora")
+    folders = {"good": good, "again": good, "worse": FOLDER / "lora-early"}
+    options = [_data_option(examples), *UNTIMED]
+    results = {}
     for name, folder in folders.items():
-        ran = fresh_process(
-            "run.py", FOLDER / folder, data(), *UNTIMED, '--set=arms=["adapter"]', "--json"
-        )[0]
-        results[name] = shutil.copy(ran["results"][0]["path"], FOLDER / f"{name}.json")
-        print(name, ran["results"][0]["generation_info"]["quality"]["adapter"]["exact_match"])
-    rows = []
+        result = product(folder, *options, arms=["adapter"]).result
+        results[name] = shutil.copy(result["path"], FOLDER / f"{name}.json")
+        print(name, result["generation_info"]["quality"]["adapter"]["exact_match"])
+    # This threshold on time is out of reach, so only the answers can fail a gate.
+    threshold = "--threshold=1000"
+    table = Table("Exit status", "diff", "compare", aim="only the worse retrain fails")
     for old, new in (("good", "worse"), ("good", "again"), ("worse", "good")):
-        compared = status("compare", FOLDER / folders[old], FOLDER / folders[new], data(), *UNTIMED)
-        rows.append([f"{old} to {new}", status("diff", results[old], results[new]), compared])
-    print_table(["Exit status", "diff", "compare"], rows)
+        expected = 1 if new == "worse" else 0
+        diff = product("diff", results[old], results[new], threshold)
+        compare = product("compare", folders[old], folders[new], *options, threshold)
+        cells = [judged(each.status, met=each.status == expected) for each in (diff, compare)]
+        table.add(f"{old} to {new}", *cells)
 
 
-def main() -> None:
-    checks = {check.__name__: check for check in (forms, cost, gates)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--checks", nargs="*", choices=checks, default=checks)
-    chosen = parser.parse_args().checks
+def _trained(kind: str) -> Path:
+    folder = FOLDER / kind
+    if not folder.exists():
+        labelling.train(kind, folder, labelling.rows()[:TRAINED_ON], early=EARLY_STEP)
+    return folder
+
+
+def _data_option(examples: int) -> str:
     FOLDER.mkdir(parents=True, exist_ok=True)
-    for kind in KINDS if "forms" in chosen else ["lora"]:
-        train(kind)
-    for name in chosen:
-        checks[name]()
+    file = write_rows(FOLDER / f"{examples}.jsonl", HELD_OUT[:examples])
+    return f"--set=dataset.name={file}"
 
 
 if __name__ == "__main__":
-    main()
+    main(forms, cost, gates)

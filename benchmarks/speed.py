@@ -1,98 +1,141 @@
-"""Wall time and precision against another checkout, such as the last release."""
+"""Checks how long a run, a suite, `diff` and `report` take, and what a suite's groups change."""
 
-import argparse
+import json
 import shutil
 import subprocess
 import sys
-import tempfile
+from collections.abc import Sequence
 from pathlib import Path
-from statistics import fmean, median, stdev
+from statistics import fmean, median
 from typing import Any
 
-from adapterbench.stats.change import Change
-from adapterbench.views.text import change_text
-from benchmarks.common import (
+from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
     ROOT,
-    fresh_process,
-    print_table,
+    Finished,
+    Table,
+    count_holding,
+    judged,
+    main,
+    mean_and_sd,
+    median_half_width,
+    overhead_text,
+    product,
+    repeats,
+    scratch_suite,
     shipped_text_generation,
+    write_copies,
 )
 
-RELEASED = "593a0dc"
-SAMPLE = [
-    *("lora/llama-r8", "ia3/llama-default", "dora/llama-r8"),
-    *("prefix_tuning/llama-default", "vera/llama-r256"),
-]
-Run = tuple[dict[str, Any], float]
+LAST_RELEASE = "593a0dc"
+GROUP = (
+    "lora/llama-r8",
+    "ia3/llama-default",
+    "dora/llama-r8",
+    "prefix_tuning/llama-default",
+    "vera/llama-r256",
+)
 
 
-def run_in(checkout: Path, experiment: str) -> Run:
-    """The adapter's overhead, and the wall time."""
-    printed, seconds = fresh_process(
-        checkout / "run.py", checkout / "experiments" / experiment, "--json"
+def run(runs: int = 10, against: str = LAST_RELEASE) -> None:
+    """Alternates default runs of HEAD and of another git ref."""
+    folder = DEFAULT_EXPERIMENT.relative_to(ROOT)
+    with scratch_suite() as top:
+        checkouts = [_export(against, top / "old"), _export("HEAD", top / "new")]
+        done: dict[str, list[Finished]] = {"old": [], "new": []}
+        for _ in repeats(runs):
+            for checkout in checkouts:
+                one = product(checkout / folder, checkout=checkout)
+                done[checkout.name].append(one)
+                text = overhead_text(_adapter(one.result))
+                print(checkout.name, text, f"{one.seconds:.0f} s", flush=True)
+
+    aim = "0.6 of the old time, 0.8 of its half-width, a mean within 0.7, and 90% hold the mean"
+    table = Table("Code", "Median wall, s", "Median half-width", "Mean (SD)", "Hold it", aim=aim)
+    wall, half_width, mean = {}, {}, {}
+    for code, finished in done.items():
+        values = [_adapter(one.result)["overhead_pct"] for one in finished]
+        intervals = [_adapter(one.result)["overhead_ci_pct"] for one in finished]
+        wall[code] = median(one.seconds for one in finished)
+        half_width[code] = median_half_width(intervals)
+        mean[code] = fmean(values)
+        held = count_holding(mean[code], intervals)
+        table.add(
+            code,
+            f"{wall[code]:.2f}",
+            f"{half_width[code]:.2f}",
+            mean_and_sd(values),
+            judged(held, met=held >= 0.9 * runs),
+        )
+    shift = mean["new"] - mean["old"]
+    table.add(
+        "new against old",
+        _ratio_text(wall, at_most=0.6),
+        _ratio_text(half_width, at_most=0.8),
+        judged(f"{shift:+.2f}", met=abs(shift) <= 0.7),
+        "",
     )
-    return printed["results"][0]["headline"]["adapter"], seconds
 
 
-def half_width(figure: dict[str, Any]) -> float:
-    low, high = figure["overhead_ci_pct"]
-    return float(high - low) / 2
+def suite(sample: int = 10, against: str = LAST_RELEASE) -> None:
+    """Runs a sample of the shipped experiments as one suite, at HEAD and at another git ref.
 
-
-def default_run(old: Path, new: Path, count: int) -> None:
-    name = DEFAULT_EXPERIMENT.relative_to(ROOT / "experiments").as_posix()
-    runs: dict[Path, list[Run]] = {old: [], new: []}
-    for _ in range(count):
-        for checkout, done in runs.items():
-            done.append(run_in(checkout, name))
-            print(checkout.name, _text(done[-1][0]), f"{done[-1][1]:.0f} s", flush=True)
-    rows = []
-    for checkout, done in runs.items():
-        values = [figure["overhead_pct"] for figure, _ in done]
-        widths, walls = [half_width(figure) for figure, _ in done], [wall for _, wall in done]
-        figures = (median(walls), median(widths), fmean(values), stdev(values))
-        intervals = (figure["overhead_ci_pct"] for figure, _ in done)
-        held = sum(low <= fmean(values) <= high for low, high in intervals)
-        rows.append([checkout.name, *(f"{figure:.2f}" for figure in figures), str(held)])
-    print_table(["Code", "Median wall, s", "Median half-width", "Mean, %", "SD", "Hold it"], rows)
-
-
-def suite_sample(old: Path, new: Path, count: int) -> None:
-    """Evenly spaced among the text-generation experiments that may share a group."""
-    folders = shipped_text_generation()
-    plain = [f.relative_to(ROOT) for f in folders if not (f / "benchmark_params.json").exists()]
-    rows = []
-    sample = [plain[n * len(plain) // count] for n in range(count)]
-    for checkout in (old, new):
-        paths = (checkout / folder for folder in sample)
-        printed, seconds = fresh_process(checkout / "run.py", *paths, "--force", "--json")
-        figures = [result["headline"]["adapter"] for result in printed["results"]]
-        print(checkout.name, *map(_text, figures), sep="; ", flush=True)
-        width = median(map(half_width, figures))
-        rows.append([checkout.name, len(figures), f"{seconds / 60:.1f}", f"{width:.2f}"])
-    print_table(["Code", "Experiments", "Minutes", "Median half-width"], rows)
-
-
-def together_and_alone(checkout: Path) -> None:
-    folders = [checkout / "experiments" / name for name in SAMPLE]
-    printed, _ = fresh_process(checkout / "run.py", *folders, "--force", "--json")
-    suite = {
-        result["run_info"]["experiment_name"]: result["headline"]["adapter"]
-        for result in printed["results"]
-    }
-    rows = (
-        [name, _text(suite[name.replace("/", "--")]), _text(run_in(checkout, name)[0])]
-        for name in SAMPLE
+    The sample is evenly spaced among those that may share a group. Ten make two groups.
+    """
+    shipped = shipped_text_generation()
+    plain = [f.relative_to(ROOT) for f in shipped if not (f / "benchmark_params.json").exists()]
+    chosen = [plain[number * len(plain) // sample] for number in range(sample)]
+    minutes, half_width = {}, {}
+    with scratch_suite() as top:
+        for checkout in (_export(against, top / "old"), _export("HEAD", top / "new")):
+            done = product(*(checkout / folder for folder in chosen), "--force", checkout=checkout)
+            figures = [_adapter(result) for result in done.results]
+            print(checkout.name, *map(overhead_text, figures), sep="; ", flush=True)
+            minutes[checkout.name] = done.seconds / 60
+            half_width[checkout.name] = median_half_width(f["overhead_ci_pct"] for f in figures)
+    table = Table("Code", "Minutes", "Median half-width", aim="0.6 of the old time, and no wider")
+    for code in minutes:
+        table.add(code, f"{minutes[code]:.1f}", f"{half_width[code]:.2f}")
+    table.add(
+        "new against old", _ratio_text(minutes, at_most=0.6), _ratio_text(half_width, at_most=1)
     )
-    print_table(["Experiment", "In a suite", "Alone"], rows)
 
 
-def _text(figure: dict[str, Any]) -> str:
-    return change_text(Change(figure["overhead_pct"], figure["overhead_ci_pct"]))
+def alone(experiments: Sequence[str] = GROUP) -> None:
+    """Times experiments in one group and then each alone, at HEAD."""
+    with scratch_suite() as top:
+        checkout = _export("HEAD", top / "new")
+        folders = [checkout / "experiments" / name for name in experiments]
+        results = product(*folders, "--force", checkout=checkout).results
+        grouped = {result["run_info"]["experiment_name"]: _adapter(result) for result in results}
+        table = Table("Experiment", "In a group", "Alone", aim="intervals that overlap")
+        for name, folder in zip(experiments, folders, strict=True):
+            together = grouped[name.replace("/", "--")]
+            apart = _adapter(product(folder, checkout=checkout).result)
+            lows, highs = zip(together["overhead_ci_pct"], apart["overhead_ci_pct"], strict=True)
+            overlap = max(lows) <= min(highs)
+            table.add(name, overhead_text(together), judged(overhead_text(apart), met=overlap))
 
 
-def export(ref: str, folder: Path) -> Path:
+def views(counts: Sequence[int] = (100, 300, 1000)) -> None:
+    """Times `diff` and `report` on so many renamed copies of the files in results/."""
+    stored = [json.loads(file.read_text()) for file in sorted(ROOT.glob("results/*.json"))]
+    originals = [each for each in stored if each["run_info"].get("command", "run") == "run"]
+    table = Table("Results", "diff, s", "report, s", "Page, KiB")
+    for count in counts:
+        with scratch_suite() as top:
+            old = write_copies(top / "old", originals, count, day=1)
+            new = write_copies(top / "new", originals, count, day=2)
+            page = top / "report.html"
+            diff = product("diff", old, new)
+            report = product("report", new, "--output", page)
+            assert len(diff.json["experiments"]) == report.json["results"] == count
+            page_kib = page.stat().st_size // 1024
+            table.add(count, f"{diff.seconds:.1f}", f"{report.seconds:.1f}", page_kib)
+
+
+def _export(ref: str, folder: Path) -> Path:
+    """Unpacks a git ref, so that its runs save their results there and not in this checkout."""
     archive = folder.with_suffix(".tar")
     subprocess.run(["git", "archive", "--output", archive, ref], cwd=ROOT, check=True)
     shutil.unpack_archive(archive, folder)
@@ -100,22 +143,14 @@ def export(ref: str, folder: Path) -> Path:
     return folder
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("check", choices=["run", "suite", "alone"])
-    parser.add_argument("--sample", type=int, default=10, help="Experiments. Ten make two groups.")
-    parser.add_argument("--against", default=RELEASED, help="A git ref. The other side is HEAD.")
-    parser.add_argument("--runs", type=int, default=10)
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as top:
-        old, new = export(options.against, Path(top, "old")), export("HEAD", Path(top, "new"))
-        if options.check == "run":
-            default_run(old, new, options.runs)
-        elif options.check == "alone":
-            together_and_alone(new)
-        else:
-            suite_sample(old, new, options.sample)
+def _adapter(result: Any) -> Any:
+    return result["headline"]["adapter"]
+
+
+def _ratio_text(by_code: dict[str, float], at_most: float) -> str:
+    ratio = by_code["new"] / by_code["old"]
+    return judged(f"{ratio:.2f} times", met=ratio <= at_most)
 
 
 if __name__ == "__main__":
-    main()
+    main(run, suite, alone, views)

@@ -1,21 +1,25 @@
-"""Request rates against a queue whose waits are known, and against the real llama-server."""
+"""Checks request rates against a mock queue whose waits are known, and on a real llama-server."""
 
-import argparse
-import json
 import math
 import os
 from decimal import Decimal, localcontext
-from statistics import stdev
 from typing import Any
 
 from scipy.optimize import brentq
 
-from adapterbench.stats.change import Change
-from adapterbench.views.text import change_text
-from benchmarks.common import DEFAULT_EXPERIMENT, fresh_process, print_table
+from benchmarks.harness import (
+    DEFAULT_EXPERIMENT,
+    Table,
+    error_text,
+    judged,
+    main,
+    overhead_text,
+    product,
+    repeats,
+)
 from benchmarks.queue_server import queue_server
 
-SHORT: dict[str, Any] = {
+SHORT_REQUESTS: dict[str, Any] = {
     "engine": "llama.cpp",
     "prompt_tokens": 4,
     "max_new_tokens": 4,
@@ -23,58 +27,135 @@ SHORT: dict[str, Any] = {
 }
 
 
-def measured(*options: str, command: str = "", **settings: Any) -> tuple[Any, float]:
-    assigned = (f"--set={key}={json.dumps(value)}" for key, value in settings.items())
-    words = [*filter(None, [command]), DEFAULT_EXPERIMENT, *options, *assigned, "--json"]
-    found, seconds = fresh_process("run.py", *words)
-    return found["results"][0] if "results" in found else found, seconds
+def waits(seconds: float = 170.0, rates: tuple[float, ...] = (50.0, 20.0)) -> None:
+    """Sets mean waits against theory, with the base at 50% of capacity and the adapter at 80%."""
+    for rate in rates:
+        service_s = {"base": 0.5 / rate, "adapter": 0.8 / rate}
+        with queue_server(**service_s) as (url, _):
+            unqueued = _time_without_a_wait(url, service_s, rate=rate / 5)
+            result = _send_traffic(url, request_rate=rate, traffic_s=seconds)
+        headings = ["Of capacity", "Service, ms", "Requests", "Mean wait, ms", "Theory", "Error"]
+        table = Table(*headings, aim="within 10%")
+        for row in result["concurrency"]:
+            service = service_s[row["arm"]]
+            wait = row["time_to_first_token"]["value"] - unqueued[row["arm"]]
+            theory = _mean_wait(rate, service)
+            table.add(
+                f"{rate * service:.0%}",
+                f"{1000 * service:.0f}",
+                row["requests"],
+                f"{1000 * wait:.2f}",
+                f"{1000 * theory:.2f}",
+                error_text(wait, theory, within=0.1),
+            )
 
 
-def against(url: str, **settings: Any) -> Any:
-    names = ["--endpoint", url, "--base-name=base", "--adapter-name=adapter"]
-    settings = {"max_new_tokens": 2, "num_inference_runs": 1} | settings
-    return measured(*names, arms=["adapter"], **settings)[0]
+def highest(seconds: float = 15.0) -> None:
+    """Sets the highest rate at which 90% of first tokens take under 45 ms against theory."""
+    service_s, target_s = {"base": 0.010, "adapter": 0.0125}, 0.045
+    with queue_server(**service_s) as (url, _):
+        unqueued = _time_without_a_wait(url, service_s, rate=10)
+        result = _send_traffic(
+            url,
+            request_rate=[40, 60, 80, 120],
+            traffic_s=seconds,
+            latency_target={"first_token_ms": 1000 * target_s},
+        )
+    table = Table("Arm", "Highest rate", "Range", "Theory", "Error", aim="within 10%")
+    for found in result["highest_rates"]:
+        arm, rate = found["arm"], found["request_rate"]
+        theory = _highest_rate(wait_limit=target_s - unqueued[arm], service=service_s[arm])
+        error = error_text(rate, theory, within=0.1) if rate else judged("no rate", met=False)
+        table.add(arm, rate, found["range"], f"{theory:.1f}", error)
 
 
-def mean_wait(rate: float, service: float) -> float:
-    load = rate * service
-    return load * service / (2 - 2 * load)
+def planted(runs: int = 5) -> None:
+    """Looks for an adapter that takes 10% longer. At 30% of capacity, the queue makes it 12.9%."""
+    table = Table("Seed", "Change in the time to the first token")
+    with queue_server(base=0.030, adapter=0.033) as (url, _):
+        for seed in repeats(runs):
+            result = _send_traffic(url, request_rate=10, traffic_s=5, seed=seed)
+            found = result["concurrency"][1]["time_to_first_token"]
+            table.add(seed, overhead_text(found, "change"))
 
 
-def unqueued(url: str, service: dict[str, float], rate: float = 10) -> dict[str, float]:
-    """What a request takes without its wait: the service, HTTP, and waking both processes.
+def client(seconds: float = 5.0) -> None:
+    """Finds the rates that the client keeps up on one core, with the mock on another."""
+    headings = ["Tokens", "Rate", "Arm", "Requests a second", "First token, s", "Its p99"]
+    table = Table(*headings, aim="200 requests a second")
+    keys = ("requests_per_second", "time_to_first_token", "time_to_first_token_p99")
+    cores = os.sched_getaffinity(0)
+    with queue_server(base=0.001, adapter=0.001) as (url, pid):
+        os.sched_setaffinity(pid, {max(cores)})
+        os.sched_setaffinity(0, {min(cores)})
+        for tokens in (2, 16):
+            result = _send_traffic(
+                url, request_rate=[100, 200], traffic_s=seconds, max_new_tokens=tokens
+            )
+            for row in result["concurrency"]:
+                if row["ended"]:
+                    figures = [judged(row["ended"], met=False)]
+                else:
+                    figures = [row[key]["value"] for key in keys]
+                table.add(tokens, row["request_rate"], row["arm"], *figures)
+    os.sched_setaffinity(0, cores)
 
-    Requests back to back would miss the last of those, so this is taken at a low rate.
+
+def sweeps(runs: int = 3) -> None:
+    """Finds the highest rates of the real llama-server, with another schedule in each run."""
+    aim = "under 5 minutes, and ranges that overlap"
+    table = Table("Wall, s", "Base", "One adapter", "Mix of 20", "LoRA off", aim=aim)
+    for seed in repeats(runs):
+        done = product(
+            DEFAULT_EXPERIMENT,
+            **SHORT_REQUESTS,
+            request_rate=[1.5, 3, 6],
+            traffic_s=10,
+            latency_target={"first_token_ms": 1000, "between_tokens_ms": 200},
+            mixed_adapters=20,
+            time_budget_s=6,
+            seed=seed,
+        )
+        rates = [f"{each['request_rate']} {each['range']}" for each in done.result["highest_rates"]]
+        table.add(judged(f"{done.seconds:.0f}", met=done.seconds < 300), *rates)
+
+
+def _send_traffic(url: str, **settings: Any) -> Any:
+    """Returns the result of a run against the mock."""
+    endpoint = ["--endpoint", url, "--base-name=base", "--adapter-name=adapter"]
+    brief: dict[str, Any] = {"arms": ["adapter"], "max_new_tokens": 2, "num_inference_runs": 1}
+    return product(DEFAULT_EXPERIMENT, *endpoint, **(brief | settings)).result
+
+
+def _time_without_a_wait(url: str, service_s: dict[str, float], rate: float) -> dict[str, float]:
+    """Returns each arm's seconds for the service, for HTTP, and for waking both processes.
+
+    Requests back to back would miss the waking, so this is taken at a low rate.
     """
-    rows = against(url, request_rate=rate, traffic_s=20)["concurrency"]
+    rows = _send_traffic(url, request_rate=rate, traffic_s=20)["concurrency"]
     taken = {row["arm"]: row["time_to_first_token"]["value"] for row in rows}
-    found = {arm: taken[arm] - mean_wait(rate, own) for arm, own in service.items()}
+    found = {arm: taken[arm] - _mean_wait(rate, service) for arm, service in service_s.items()}
     print("Without a wait, ms:", *(f"{arm} {1000 * each:.1f}" for arm, each in found.items()))
     return found
 
 
-def waits(seconds: float = 170, rate: float = 50) -> None:
-    """The base is at half of its capacity, and the adapter at 80%."""
-    service = {"base": 0.5 / rate, "adapter": 0.8 / rate}
-    with queue_server(**service) as (url, _):
-        alone = unqueued(url, service, rate / 5)
-        result = against(url, request_rate=rate, traffic_s=seconds)
-    rows = []
-    for row in result["concurrency"]:
-        load = rate * (own := service[row["arm"]])
-        wait, theory = row["time_to_first_token"]["value"] - alone[row["arm"]], mean_wait(rate, own)
-        figures = [f"{1000 * wait:.2f}", f"{1000 * theory:.2f}", f"{wait / theory - 1:+.1%}"]
-        rows.append([f"{load:.0%}", row["requests"], *figures])
-    print_table(["Of capacity", "Requests", "Mean wait, ms", "Theory", "Error"], rows)
+def _mean_wait(rate: float, service: float) -> float:
+    """Returns the mean wait in theory, for Poisson arrivals and one fixed service time."""
+    load = rate * service
+    return load * service / (2 - 2 * load)
 
 
-def slower_waits() -> None:
-    """A millisecond of the client's is a smaller part of these."""
-    waits(rate=20)
+def _highest_rate(wait_limit: float, service: float) -> float:
+    """Returns the rate at which, in theory, 90% of the requests wait less than the limit."""
+
+    def excess(rate: float) -> float:
+        return _share_that_waits_under(wait_limit, rate, service) - 0.9
+
+    return float(brentq(excess, 1, 0.99 / service))
 
 
-def share_that_waits_under(limit: float, rate: float, service: float) -> float:
-    """Erlang's formula for Poisson arrivals and one fixed service time."""
+def _share_that_waits_under(limit: float, rate: float, service: float) -> float:
+    """Applies Erlang's formula for Poisson arrivals and one fixed service time."""
     with localcontext(prec=60):
         steps = range(math.floor(limit / service) + 1)
         powers = [Decimal(rate) * (n * Decimal(service) - Decimal(limit)) for n in steps]
@@ -82,100 +163,5 @@ def share_that_waits_under(limit: float, rate: float, service: float) -> float:
         return (1 - rate * service) * float(sum(terms))
 
 
-def _excess(rate: float, limit: float, service: float) -> float:
-    return share_that_waits_under(limit, rate, service) - 0.9
-
-
-def highest(seconds: float = 15) -> None:
-    service, target, rows = {"base": 0.010, "adapter": 0.0125}, 0.045, []
-    with queue_server(**service) as (url, _):
-        alone = unqueued(url, service)
-        settings = {"traffic_s": seconds, "latency_target": {"first_token_ms": 1000 * target}}
-        result = against(url, request_rate=[40, 60, 80, 120], **settings)
-    for found in result["highest_rates"]:
-        own = service[found["arm"]]
-        theory = brentq(_excess, 1, 0.99 / own, args=(target - alone[found["arm"]], own))
-        error = f"{found['request_rate'] / theory - 1:+.1%}"
-        rows.append([found["arm"], found["request_rate"], found["range"], f"{theory:.1f}", error])
-    print_table(["Arm", "Highest rate", "Range", "Theory", "Error"], rows)
-
-
-def planted(runs: int = 5) -> None:
-    """The adapter takes 10% longer. At 30% of capacity, the queue makes that 12.9%."""
-    with queue_server(base=0.030, adapter=0.033) as (url, _):
-        for seed in range(runs):
-            result = against(url, request_rate=10, traffic_s=5, seed=seed)
-            found = result["concurrency"][1]["time_to_first_token"]
-            print(change_text(Change(found["change_pct"], found["change_ci_pct"])), flush=True)
-
-
-def client() -> None:
-    """The client has one core, and the server another."""
-    cores = os.sched_getaffinity(0)
-    with queue_server(base=0.001, adapter=0.001) as (url, pid):
-        os.sched_setaffinity(pid, {max(cores)})
-        os.sched_setaffinity(0, {min(cores)})
-        for tokens in (2, 16):
-            result = against(url, request_rate=[100, 200], traffic_s=5, max_new_tokens=tokens)
-            for row in result["concurrency"]:
-                keys = ("requests_per_second", "time_to_first_token", "time_to_first_token_p99")
-                figures = row["ended"] or {key: row[key]["value"] for key in keys}
-                print(f"{tokens} tokens:", row["request_rate"], row["arm"], figures)
-    os.sched_setaffinity(0, cores)
-
-
-def sweeps(runs: int = 3) -> None:
-    """Each has another schedule."""
-    target = {"first_token_ms": 1000, "between_tokens_ms": 200}
-    print_table(["Wall, s", "Base", "One adapter", "Mix of 20", "LoRA off"], [])
-    for seed in range(runs):
-        result, seconds = measured(
-            **SHORT,
-            request_rate=[1.5, 3, 6],
-            traffic_s=10,
-            latency_target=target,
-            mixed_adapters=20,
-            time_budget_s=6,
-            seed=seed,
-        )
-        cells = (f"{each['request_rate']} {each['range']}" for each in result["highest_rates"])
-        print(f"| {seconds:.0f} | {' | '.join(cells)} |", flush=True)
-
-
-def control(runs: int = 10) -> None:
-    """Each run starts two servers with LoRA off, and one with it on."""
-    print_table(["Control", "Enabling"], [])
-    controls = []
-    for _ in range(runs):
-        found = measured(**SHORT, time_budget_s=6)[0]["enabling_lora"]
-        controls.append(found["control"])
-        parts = (found["control"], found["enabling"])
-        cells = (
-            change_text(Change(part["overhead_pct"], part["overhead_ci_pct"])) for part in parts
-        )
-        print(f"| {' | '.join(cells)} |", flush=True)
-    held = sum(low <= 0 <= high for low, high in (each["overhead_ci_pct"] for each in controls))
-    scatter = stdev(each["overhead_pct"] for each in controls)
-    print(f"The control held zero in {held} of {runs}, with an SD of {scatter:.2f}.")
-
-
-def fit() -> None:
-    brief: dict[str, Any] = {"adapter_counts": [1, 20], "prompt_tokens": 8, "max_new_tokens": 2}
-    one, many = measured(command="serving", **brief, num_inference_runs=1)[0]["serving"]["loaded"]
-    loaded = one["size_per_adapter_mb"] + 19 * many["size_per_adapter_mb"]
-    found = measured("--adapters=20", command="fit", **brief)[0]["inference"]["parts"]
-    planned = one["size_per_adapter_mb"] + found["further_adapters"]
-    print(f"20 adapters: {planned:.2f} MiB by fit, and {loaded:.2f} loaded by serving.")
-
-
-def main() -> None:
-    every = (waits, slower_waits, highest, planted, client, sweeps, control, fit)
-    checks: dict[str, Any] = {check.__name__: check for check in every}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checks", nargs="+", choices=checks)
-    for name in parser.parse_args().checks:
-        checks[name]()
-
-
 if __name__ == "__main__":
-    main()
+    main(waits, highest, planted, client, sweeps)

@@ -3,7 +3,6 @@
 import argparse
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -14,9 +13,9 @@ from adapterbench.engines.transformers.hub_kernels import (
     hub_kernels_in_transformers,
     refuse_hub_kernels_in_bitsandbytes,
 )
-from benchmarks.common import OUTPUT
 from benchmarks.gpu_check.checks import CHECKS, Check, LeftOut
 from benchmarks.gpu_check.suite import LIMIT_S, Suite
+from benchmarks.harness import OUTPUT, scratch_suite
 
 FAILED = "FAILED"
 _HEADER = "| Check | Outcome | Figures | Seconds |\n|---|---|---|--:|"
@@ -63,8 +62,8 @@ def main() -> int:
     logging.disable_progress_bar()
     refuse_hub_kernels_in_bitsandbytes()
     rows, failures = [], 0
-    with tempfile.TemporaryDirectory() as top, hub_kernels_in_transformers(wanted=False):
-        suite = Suite(Path(top))
+    with scratch_suite() as top, hub_kernels_in_transformers(wanted=False):
+        suite = Suite(top)
         print(_HEADER)
         for name in options.only or by_name:
             started = time.monotonic()

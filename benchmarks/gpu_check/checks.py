@@ -6,9 +6,8 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from adapterbench.stats.change import Change
-from adapterbench.views.text import change_text
 from benchmarks.gpu_check.suite import Suite
+from benchmarks.harness import overhead_text
 from benchmarks.planted_peft import LORA_LAYER, commit_each, copy_peft, scaling_the_update
 
 
@@ -114,7 +113,7 @@ def measure(suite: Suite) -> Finding:
 @check
 def compare_times(suite: Suite) -> Finding:
     dora = suite.command("compare", "experiments/lora", "experiments/dora")["candidates"][1]
-    change = change_text(Change(dora["change_pct"], dora["change_ci_pct"]))
+    change = overhead_text(dora, "change")
     return Finding(f"DoRA against LoRA {change}", times_are_right=dora["verdict"] == "slower")
 
 
@@ -163,9 +162,7 @@ def serving(suite: Suite) -> Finding:
 @check
 def versions(suite: Suite) -> Finding:
     same = suite.run("versions", f"--old={copy_peft(suite.top / 'same')}")["experiments"][0]
-    figures = (
-        f"PEFT against itself {change_text(Change(same['change_pct'], same['change_ci_pct']))}"
-    )
+    figures = f"PEFT against itself {overhead_text(same, 'change')}"
     return Finding(figures, bool(same["outputs_equal"]), times_are_right=not same["regression"])
 
 
@@ -297,7 +294,7 @@ def _arms(result: Any) -> Any:
 
 
 def _overhead(arm: Any) -> str:
-    return change_text(Change(arm["overhead_pct"], arm["overhead_ci_pct"]))
+    return overhead_text(arm)
 
 
 def _holds_zero(arm: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.common import ROOT
+from benchmarks.harness import ROOT, command_line
 from benchmarks.small_labeller import save_labellers
 from benchmarks.small_model import DORA, LORA, save_small_model
 
@@ -35,8 +35,7 @@ class Suite:
 
     def command(self, *arguments: object, **settings: Any) -> Any:
         """Returns what a command prints with --json, and of a run its one result."""
-        sets = (f"--set={key}={json.dumps(value)}" for key, value in settings.items())
-        document = self._python(ROOT / "run.py", *arguments, *sets, "--json")
+        document = self._json_of(command_line(*arguments, "--json", **settings))
         found = document["results"][0] if document.get("results") else document
         if error := found.get("run_info", found).get("error"):
             raise RuntimeError(error)
@@ -57,7 +56,9 @@ class Suite:
 
     def plain(self, job: str, *arguments: object) -> Any:
         """Runs a function of plain.py in a fresh process, and returns its value."""
-        return self._python("-m", f"{__package__}.plain", job, *arguments)
+        return self._json_of(
+            [sys.executable, "-m", f"{__package__}.plain", job, *map(str, arguments)]
+        )
 
     @cached_property
     def first(self) -> Any:
@@ -71,11 +72,11 @@ class Suite:
         save_labellers(folder, save_small_model(folder / "base", num_hidden_layers=2))
         return folder
 
-    def _python(self, *arguments: object) -> Any:
+    def _json_of(self, command: list[str]) -> Any:
         paths = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         own = {"HF_HUB_OFFLINE": "1", "ADAPTERBENCH_CACHE": str(self.top / "cache")}
         done = subprocess.run(
-            [sys.executable, *map(str, arguments)],
+            command,
             cwd=self.top,
             env=os.environ | own | {"PYTHONPATH": paths},
             capture_output=True,

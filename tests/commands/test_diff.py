@@ -21,7 +21,7 @@ from adapterbench.stats.overhead import overall
 from adapterbench.storage.result_sets import Entry, ResultSet
 from adapterbench.views.document import Grid, Items
 from adapterbench.views.markdown import markdown
-from benchmarks.estimators import generations_of
+from benchmarks.precision import generations_of
 from benchmarks.small_model import LORA
 
 UNVERSIONED = {

@@ -14,7 +14,7 @@ from adapterbench.jsonfile import encode
 from adapterbench.schema.events import Measurements, Stopped, Timed
 from adapterbench.schema.generation import Prompt
 from adapterbench.stats.overhead import overall
-from benchmarks.estimators import generations_of
+from benchmarks.precision import generations_of
 
 FIXTURES = ROOT / "tests" / "fixtures"
 values = st.recursive(

@@ -12,7 +12,7 @@ from adapterbench.schema.generation import Prompt
 from adapterbench.stats.change import judge
 from adapterbench.stats.overhead import overall, paired_times
 from adapterbench.stats.samples import Generation
-from benchmarks.estimators import generations_of
+from benchmarks.precision import generations_of
 
 ALIKE = (1.0, 1.01, 1.02)
 

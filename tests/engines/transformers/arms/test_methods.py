@@ -16,7 +16,7 @@ from adapterbench.engines.transformers.passes.bench import set_up
 from adapterbench.errors import InputError
 from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import experiment_name
-from benchmarks.common import shipped_text_generation
+from benchmarks.harness import shipped_text_generation
 from benchmarks.methods import save_changed
 from benchmarks.small_model import LORA, PREFIX
 

@@ -19,13 +19,23 @@ from adapterbench.data.attachments import decode_image, read_image
 from adapterbench.engines.transformers.dry_run import validate_all
 from adapterbench.engines.transformers.passes.bench import set_up
 from adapterbench.engines.transformers.passes.timing import time_once
+from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.loading import load_one
 from adapterbench.storage.comparability import Conditions
 from adapterbench.worker.timing.in_process import InProcess
 from benchmarks.planted_peft import LORA_LAYER, copy_peft, scaling_the_update
-from benchmarks.tasks import plant_inside
 
 PROMPTS = {"short": ["Hi there", "Go on"]}
+
+
+def plant_inside(control, module, delay):
+    """Returns an arm with a cost in the model itself, which knows nothing of phases."""
+
+    def run(model, request, callbacks):
+        with model.get_submodule(module).register_forward_hook(lambda *_: delay(request)):
+            return control.run(model, request, callbacks)
+
+    return replace(control, spec=ArmSpec("planted"), run=run)
 
 
 @pytest.fixture
