@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Times the old and the new form of each experiment that differs from a git ref in one lockstep,
-# and prints Markdown. One that is new, or whose work changed, is run on its own.
+# and prints Markdown. One that is new, whose work changed, or whose old form does not work, is run
+# on its own.
 set -uo pipefail
 base=$(git rev-parse --verify "$1^{commit}") || exit 2
 python=${PYTHON:-$PWD/.venv/bin/python}
@@ -20,7 +21,7 @@ while IFS= read -r folder; do
   [[ -n $folder ]] || continue
   table=$("$python" "$program" compare "$base:$folder" "$folder" --threshold 1 --markdown </dev/null)
   status=$?
-  if ((status == 2)); then
+  if ((status == 2)) || [[ $table == *"there is no reference"* ]]; then
     alone+=("$folder")
   else
     printf '%s\n\n' "$table"

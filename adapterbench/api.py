@@ -3,6 +3,7 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from adapterbench.commands.compare.command import STUDY as COMPARE
@@ -14,23 +15,42 @@ from adapterbench.result import BenchmarkResult
 from adapterbench.runner import run_experiment
 from adapterbench.runner.saving import Outcome
 from adapterbench.settings.layers import Layer
+from adapterbench.settings.scoring import ScorerFunction, ScoringOptions
 from adapterbench.storage.naming import with_result_name
 from adapterbench.views.progress import ProgressView
 
 PathLike = str | os.PathLike[str]
 
 
-def run(path: PathLike, **overrides: Any) -> BenchmarkResult:
+def run(
+    path: PathLike,
+    *,
+    scorer: ScorerFunction | None = None,
+    save_outputs: PathLike | None = None,
+    keep_text: bool = False,
+    **overrides: Any,
+) -> BenchmarkResult:
     """Measures one experiment, saves its result and returns it.
 
     Overrides are settings, and work like `--set`. Bad input raises `InputError`. A run that fails
     returns a result with that status. Ctrl-C saves what there is, then raises KeyboardInterrupt.
+    `scorer`, `save_outputs` and `keep_text` work like the options of those names.
     """
     experiment = with_result_name(load_one(path, _layers(overrides)))
+    experiment = experiment.scored_with(ScoringOptions.of(scorer, save_outputs))
+    experiment = replace(experiment, keeps_text=keep_text)
     return _result_of(experiment, run_experiment(experiment))
 
 
-def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:
+def compare(
+    paths: Iterable[PathLike],
+    *,
+    scorer: ScorerFunction | None = None,
+    save_outputs: PathLike | None = None,
+    keep_text: bool = False,
+    answers_only: bool = False,
+    **overrides: Any,
+) -> BenchmarkResult:
     """Times several adapters of one base in one lockstep. Otherwise it is like `run`.
 
     >>> found = compare(["out/lora", "out/dora"], dataset="eval.jsonl").comparison
@@ -39,8 +59,14 @@ def compare(paths: Iterable[PathLike], **overrides: Any) -> BenchmarkResult:
     if isinstance(paths, str | os.PathLike):
         paths = [paths]
     experiment = COMPARE.plan(
-        _layers(overrides), trust_remote_code=False, paths=[os.fspath(path) for path in paths]
+        _layers(overrides),
+        trust_remote_code=False,
+        paths=[os.fspath(path) for path in paths],
+        scorer=scorer,
+        save_outputs=save_outputs,
+        answers_only=answers_only,
     )
+    experiment = replace(experiment, keeps_text=keep_text)
     outcome = COMPARE.run(experiment, progress=lambda event: None, verbose=False)
     return _result_of(experiment, outcome)
 
@@ -49,6 +75,10 @@ def measure(
     model: Any,
     tokenizer: Any = None,
     prompts: str | Iterable[str] | Mapping[str, Iterable[str]] | None = None,
+    *,
+    scorer: ScorerFunction | None = None,
+    save_outputs: PathLike | None = None,
+    keep_text: bool = False,
     **settings: Any,
 ) -> BenchmarkResult:
     """Measures a PeftModel that is in memory, and leaves it as it was. Nothing is saved.
@@ -61,6 +91,8 @@ def measure(
 
     given = Layer("settings", _as_json(settings))
     experiment = experiment_of(model, tokenizer, _by_category(prompts), given)
+    experiment = experiment.scored_with(ScoringOptions.of(scorer, save_outputs))
+    experiment = replace(experiment, keeps_text=keep_text)
     with ProgressView.of(experiment, plain=False) as progress:
         return _result_of(experiment, run_experiment(experiment, progress, job=conduct, save=False))
 

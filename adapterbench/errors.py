@@ -9,6 +9,10 @@ from contextlib import contextmanager
 _MAX_GIST_LENGTH = 500
 
 
+QUOTING = " It reads: "
+"""In a warning, what follows these words may be text of the user's data, which is kept private."""
+
+
 class InputError(ValueError):
     """Something that the user can fix. The message names the file, the field and the way out."""
 
@@ -19,6 +23,10 @@ class NothingToCompare(InputError):
 
 class ServerError(Exception):
     """A server failed, or did other work than it was asked to. The message says what to do."""
+
+
+class Refused(ServerError):
+    """A server will not take one request, such as one that is too long. It may take others."""
 
 
 class Busy(ServerError):

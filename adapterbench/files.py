@@ -8,6 +8,8 @@ import secrets
 from pathlib import Path
 from typing import Any
 
+from adapterbench.errors import InputError
+
 MIB = 2**20
 _LONGEST_NAME = 120
 
@@ -27,6 +29,13 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def require_writable_place(path: Path, given: str) -> None:
+    """Checks that the nearest folder above a path can be written to. `given` starts the error."""
+    above = next(folder for folder in path.parents if folder.exists())
+    if not (above.is_dir() and os.access(above, os.W_OK)):
+        raise InputError(f"{given}: {above} is no folder that can be written to.")
 
 
 def safe_name(exact: str) -> str:

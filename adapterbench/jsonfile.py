@@ -1,8 +1,10 @@
 """Reads JSON and text as people save them, within limits, and writes JSON that diffs well."""
 
+import ast
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -73,6 +75,24 @@ def parse_json(text: str, source: str) -> Any:
     except ValueError as error:
         raise InputError(f"{source}: {_explain_parse_error(str(error), text)}") from None
     return value
+
+
+def object_or_list_in(text: str, allow_python: bool = True) -> dict[Any, Any] | list[Any] | None:
+    """Returns the object or list that a text spells, or None if it spells neither.
+
+    A table's cell holds one as JSON, or as Python writes it if pandas saved the table.
+    """
+    text = text.strip()
+    if not text.startswith(("{", "[")):
+        return None
+    for parse in (json.loads, ast.literal_eval) if allow_python else (json.loads,):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            value = parse(text)
+            if isinstance(value, dict | list):
+                # This refuses what only Python can hold, such as a set.
+                json.dumps(value, sort_keys=True)
+                return value
+    return None
 
 
 def read_lines(path: Path, longest: int = MAX_LINE) -> Iterator[str]:

@@ -11,6 +11,7 @@ from adapterbench.experiment.paths import INFERENCE_RESULTS, RESULT_FOLDERS
 from adapterbench.files import write_atomically
 from adapterbench.jsonfile import encode
 from adapterbench.schema.result import Result
+from adapterbench.storage.privacy import for_saving
 from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import store
 from adapterbench.views.html import as_html
@@ -29,7 +30,7 @@ class BenchmarkResult(Result):
 
     def save(self, path: str | os.PathLike[str] | None = None) -> Path:
         """Writes to `path`, or else to the folder that the branch and the status choose."""
-        text = encode(self.to_dict())
+        text = encode(for_saving(self).to_dict())
         if path is None:
             return store(self.run_info, text, self._root or Path.cwd())
         write_atomically(Path(path), text)

@@ -49,6 +49,8 @@ class Handler(BaseHTTPRequestHandler):
             with suppress(ConnectionError):
                 return self.stream(body, name, state.fault(body, name))
             return None
+        if body["max_tokens"] > 1 and (refusal := state.on_question(body)):
+            return self.send(400, {"error": {"message": refusal}})
         shift = state.adapters.get(name, 0)
         top = {"a": -1 - shift - zlib.crc32(body["prompt"].encode()) % 7, "b": -9}
         found = {"top_logprobs": [top]}
@@ -96,6 +98,7 @@ def fake_server(kind):
     """`adapters` says how far each moves the log-probabilities."""
     state = SimpleNamespace(kind=kind, adapters={"sql": 0.5, "chat": 0.7}, key=None, requests=[])
     state.token, state.like_ollama, state.answers = " a", False, {}
+    state.on_question = lambda body: None
     state.fault, state.ended = (lambda body, name: None), threading.Event()
     with Server(("127.0.0.1", 0), Handler) as server:
         server.state, state.url = state, f"http://127.0.0.1:{server.server_port}"

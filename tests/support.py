@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from adapterbench.answers.grading import grading
 from adapterbench.commands import study_named, view_of
 from adapterbench.experiment.engine import engine_of
 from adapterbench.experiment.loading import load_one
@@ -60,6 +61,10 @@ def planned(folder, command="run"):
     return load_one(folder) if command == "run" else as_study(folder, command)
 
 
+def prompts_and_answers(experiment):
+    return [(example.prompt, example.answer) for example in experiment.examples]
+
+
 def job_of(experiment):
     study = study_named(experiment.command)
     return study.job(experiment) if study else engine_of(experiment).job
@@ -74,8 +79,9 @@ def events_of(experiment):
 
 def result_from(experiment, events):
     measured = Measurements()
+    report = grading(experiment, measured.add)
     for event in [*map(Note, experiment.warnings), *events]:
-        measured.add(event)
+        report(event)
     return result_of(experiment, measured)
 
 

@@ -77,6 +77,8 @@ def generation_info(experiment: Experiment, measured: Measurements) -> Generatio
         stages=stages_of(measured, arms, subject if subject and adapter.phases else BASE),
         memory=_memory(adapter, measured, settings),
         by_category=categories,
+        rows_to_score=len(experiment.examples) if experiment.scores_answers else None,
+        answered_share=experiment.answered_share if experiment.settings.quality else None,
     )
     add_quality(info, measured)
     return info

@@ -48,6 +48,7 @@ def figures_of(result: Result, arm: str) -> dict[str, float | None]:
         "trainable_params": meta.parameters.trainable_params if is_adapter else None,
         "answer_loss": quality.answer_loss if quality else None,
         "exact_match": quality.exact_match if quality else None,
+        "score": quality.score if quality else None,
         "forgetting": quality.forgetting if quality else None,
         "perplexity": quality.perplexity if quality else None,
         "kl_divergence": quality.kl_divergence if quality else None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from adapterbench.answers.scores import examples_in
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import TIMING, TRAFFIC, Measurements, Timed
 from adapterbench.schema.generation import GenerationInfo, Quality
@@ -20,13 +21,25 @@ _COLD_START_RATIO = 1.3
 def advise(experiment: Experiment, measured: Measurements, figures: GenerationInfo) -> list[str]:
     """Returns all the warnings that a run's samples and figures call for."""
     if not figures.sampling:
-        return list(trend_warnings(measured))
+        return [*_cut_off_warnings(figures), *trend_warnings(measured)]
     return [
+        *_cut_off_warnings(figures),
         *_output_warnings(experiment, figures),
         *_unread_token_warnings(figures),
         *_sampling_warnings(experiment, measured, figures),
         *trend_warnings(measured),
     ]
+
+
+def _cut_off_warnings(figures: GenerationInfo) -> Iterator[str]:
+    """Warns of an adapter's outputs that were cut off. A base that writes on is no surprise."""
+    cut_off = figures.matches.cut_off if figures.matches else {}
+    counts = [f"{count} of {arm}" for arm, count in cut_off.items() if count and arm != BASE]
+    if counts:
+        yield (
+            f"Of {examples_in(figures)} outputs, {', '.join(counts)} ran into the token limit "
+            "or the end of the context, and were marked as they stood. Raise answer_max_tokens."
+        )
 
 
 def _output_warnings(experiment: Experiment, figures: GenerationInfo) -> Iterator[str]:
@@ -40,7 +53,7 @@ def _output_warnings(experiment: Experiment, figures: GenerationInfo) -> Iterato
             if saved.config.get("lora_alpha") == 0:
                 cause = "Its lora_alpha is 0, which switches them off. Set the one of its training."
             yield f"The saved weights of {arm.name} leave the output unchanged. {cause}"
-        if not quality.is_finite and (quality.tokens or quality.samples):
+        if quality.is_not_finite:
             yield (
                 f"The outputs of {arm.name} or the base are not finite, so it has no quality "
                 "figures. Check the weights, or use a wider dtype."

@@ -1,5 +1,11 @@
-"""Judges how well each arm answers the user's examples.
+"""Marks the answers of models, scores them, and holds the scores to the user's limits.
 
-In the order of use: `marking` decides whether one answer is right, `scores` turns the marks and the
-losses into each arm's scores, and `gates` says when scores are a regression or break a limit.
+An answer goes through three steps, which know little of each other:
+
+1. An engine **generates** the text that plain, greedy `generate()` gives (`questions.py`).
+2. The final answer is **picked** out of that text (`picking.py`).
+3. It is **marked** against the expected answer by a rule (`marking.py`, `values.py`).
+
+The worker does the first step. `grading.py` does the others in the parent, where the user's scorer
+is. `scores.py` turns the marks into figures, and `gates.py` judges those.
 """

@@ -36,6 +36,27 @@ Changed = Annotated[
 MinExactMatch = Annotated[
     float | None, typer.Option(metavar="SHARE", help="Exit 1 below this exact match, from 0 to 1.")
 ]
+MinScore = Annotated[
+    float | None, typer.Option(metavar="SHARE", help="Exit 1 below this score, from 0 to 1.")
+]
+ScorerFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--scorer",
+        metavar="FILE.py:FUNCTION",
+        help="Score each output by your own function of (output, row), from 0 to 1.",
+    ),
+]
+SaveOutputsFlag = Annotated[
+    str | None,
+    typer.Option(
+        "--save-outputs", metavar="FILE.jsonl", help="Write every row's outputs and marks."
+    ),
+]
+KeepText = Annotated[
+    bool,
+    typer.Option("--keep-text", help="Keep the text of a data file that git does not track."),
+]
 MaxForgetting = Annotated[
     float | None,
     typer.Option(metavar="NATS", help="Exit 1 if the loss on general text rose by more."),

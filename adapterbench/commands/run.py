@@ -66,6 +66,9 @@ def command(
         str | None,
         typer.Option(metavar="URL", help="A second server with LoRA off. It gets the same key."),
     ] = None,
+    scorer: options.ScorerFlag = None,
+    save_outputs: options.SaveOutputsFlag = None,
+    keep_text: options.KeepText = False,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
     trust_remote_code: options.TrustRemoteCode = False,
@@ -94,8 +97,9 @@ def command(
 
     from adapterbench.experiment.engine import engine_of
     from adapterbench.experiment.sweep import parse_sweeps
-    from adapterbench.runner.selection import select
+    from adapterbench.runner.selection import select, with_scoring
     from adapterbench.settings.layers import parse_assignments
+    from adapterbench.settings.scoring import ScoringOptions
     from adapterbench.settings.servers import ServerOptions
 
     overrides = parse_assignments(assignments or [])
@@ -109,9 +113,13 @@ def command(
         base_url=base_endpoint,
     )
     overrides += server.layers()
+    if cluster is not None and (scorer or save_outputs):
+        raise InputError("--scorer and --save-outputs work only on this machine. Drop --cluster.")
+    scoring = ScoringOptions.of(scorer, save_outputs)
     selection = select(paths or [], overrides, points, changed, trust_remote_code)
     selection.experiments[:] = [
-        replace(each.longer(longer), server=server) for each in selection.experiments
+        replace(each.longer(longer), server=server, keeps_text=keep_text)
+        for each in with_scoring(selection.experiments, scoring)
     ]
     engines = map(engine_of, selection.experiments)
     if cluster is not None and not all(engine.supports("--cluster") for engine in engines):

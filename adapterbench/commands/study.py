@@ -28,6 +28,7 @@ from adapterbench.schema.events import Report
 from adapterbench.schema.result import Result
 from adapterbench.settings.layers import parse_assignments
 from adapterbench.storage.naming import with_result_name
+from adapterbench.storage.privacy import for_saving
 from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import file_stem
 from adapterbench.views.document import Block, Heading, Items
@@ -141,6 +142,7 @@ def adapter_arm(experiment: Experiment, command: str) -> ArmSpec:
 def _command_for(study: Study) -> Callable[..., None]:
     def command(
         assignments: options.Assignments = None,
+        keep_text: options.KeepText = False,
         as_markdown: options.AsMarkdown = False,
         as_json: options.AsJson = False,
         verbose: options.Verbose = False,
@@ -150,6 +152,7 @@ def _command_for(study: Study) -> Callable[..., None]:
         options.require_one_format(as_json, as_markdown)
         overrides = parse_assignments(assignments or [])
         experiment = with_result_name(study.plan(overrides, trust_remote_code, **arguments))
+        experiment = replace(experiment, keeps_text=keep_text)
         for arm in experiment.arms:
             if arm.skipped and not arm.form_of:
                 remark(f"Error: {arm.skipped}")
@@ -163,7 +166,7 @@ def _command_for(study: Study) -> Callable[..., None]:
         view.add(outcome)
         if as_markdown:
             say_what_was_replaced([outcome])
-            sys.stdout.write(markdown(_blocks(study.view, outcome.result)))
+            sys.stdout.write(markdown(_blocks(study.view, for_saving(outcome.result))))
         elif as_json and study.document:
             say_what_was_replaced([outcome])
             sys.stdout.write(encode(study.document(experiment, outcome)))

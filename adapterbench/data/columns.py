@@ -1,9 +1,11 @@
 """Finds the prompt, the answer and the category in the columns of a row."""
 
 import itertools
+import json
 import re
 from collections.abc import Iterator
 from contextlib import nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from adapterbench.data.conversations import (
@@ -19,11 +21,15 @@ from adapterbench.data.prompts import TOOLS, Conversation, Example, check_text
 from adapterbench.data.rows import Row, Rows, column_key
 from adapterbench.errors import InputError, show, suggest
 from adapterbench.files import label
-from adapterbench.settings.config import DatasetSettings
+from adapterbench.jsonfile import object_or_list_in
+from adapterbench.settings.config import BenchmarkConfig
 
 USUAL_COLUMNS = ("prompt", "instruction", "messages", "conversations", "question", "text", "chosen")
-_USUAL_ANSWERS = ("completion", "output", "response", "answer", "chosen")
+_USUAL_ANSWERS = ("completion", "output", "response", "answer", "answers", "chosen")
 _USUAL_LABELS = ("label", "labels")
+# A list in one of these columns is what the model is to write. In any other, each item is right.
+_WRITTEN_BY_THE_MODEL = ("completion", "output", "response", "chosen")
+_SQUAD_KEYS = {"text", "answer_start"}
 _INSTRUCTION = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
 _INSTRUCTION_FOR_CHAT = "{instruction}\n\n{input}"
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
@@ -42,12 +48,14 @@ class ColumnReader:
     row has one of `USUAL_COLUMNS`.
     """
 
-    def __init__(
-        self, dataset: DatasetSettings, chat: bool, source: str | Path, classifies: bool
-    ) -> None:
+    def __init__(self, settings: BenchmarkConfig, source: str | Path) -> None:
+        dataset = settings.dataset
+        assert dataset
+        classifies = settings.task == "forward"
+        self._match = settings.match
         self._usual_answers = (*_USUAL_LABELS, *_USUAL_ANSWERS) if classifies else _USUAL_ANSWERS
         self._source = label(source) if isinstance(source, Path) else source
-        self._chat = chat
+        self._chat = settings.chat_template
         self._template = dataset.template
         self._own_template = bool(dataset.template)
         self._column = dataset.column and column_key(dataset.column)
@@ -64,8 +72,8 @@ class ColumnReader:
 
     def prompts(
         self, rows: Rows, limit: int | None
-    ) -> Iterator[tuple[str, str | Conversation, Example | None]]:
-        """Yields the category, the prompt and any example of each row that holds a prompt."""
+    ) -> Iterator[tuple[str, str | Conversation, Example]]:
+        """Yields the category, the prompt and the example of each row that holds a prompt."""
         for where, given in itertools.islice(rows, limit):
             row = {column_key(name): value for name, value in given.items()}
             if not row:
@@ -87,6 +95,7 @@ class ColumnReader:
             except InputError as error:
                 raise self._error(f"{where}: {error}") from None
             if prompt:
+                example = replace(example or Example(prompt, answer=""), row=given, place=where)
                 yield category or "none", prompt, example
 
     def notes(self) -> Iterator[str]:
@@ -129,14 +138,14 @@ class ColumnReader:
         prompt = self._prompt(row)
         if not prompt:
             return "", None
-        answer = self._answer_in(row)
+        answer, others = self._answer_in(row)
         if isinstance(prompt, str) and isinstance(answer, str):
             has_context = any(row.get(column) for column in CONTEXT_COLUMNS)
             if not (self._chat and has_context):
                 if has_context:
                     prompt = self._after_earlier_turns(prompt, row)
                 timed = prompt if self._template else prompt.strip()
-                example = Example(prompt, answer) if answer.strip() else None
+                example = Example(prompt, answer, others) if answer.strip() else None
                 return timed, example
         turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
         if isinstance(answer, str):
@@ -147,8 +156,10 @@ class ColumnReader:
                 turns = turns[:-1]
             else:
                 answer = []
+                others = ()
         self._used.update(CONTEXT_COLUMNS)
-        return self._split(in_context(continued_by(turns, answer), row))
+        timed_turns, example = self._split(in_context(continued_by(turns, answer), row))
+        return timed_turns, replace(example, others=others) if example else None
 
     def _split(self, turns: Conversation) -> tuple[Conversation, Example | None]:
         """Splits off the last answer, which the model is to give itself.
@@ -189,8 +200,8 @@ class ColumnReader:
         self._used.update(set(CONTEXT_COLUMNS) - {TOOLS})
         return "\n\n".join([*(turn["content"] for turn in earlier_turns(row)), prompt])
 
-    def _answer_in(self, row: Row) -> str | Conversation:
-        """Returns the row's answer, or "" if it has none.
+    def _answer_in(self, row: Row) -> tuple[str | Conversation, tuple[str, ...]]:
+        """Returns the row's answer, or "" if it has none, and any others that count as right.
 
         A column that was only guessed may hold anything, so a bad value in it is no error.
         """
@@ -198,14 +209,36 @@ class ColumnReader:
         guesses = (name for name in self._usual_answers if name in row and name not in taken)
         column = self._answer or next(guesses, None)
         if not column:
-            return ""
+            return "", ()
         self.has_answers = True
         self._used.add(column)
+        cell = row.get(column)
         with nullcontext() if self._answer else suppress(InputError):
-            if is_turns(row.get(column)):
-                return turns_of(row[column])
-            return self._unstripped_text(row, column)
-        return ""
+            if is_turns(cell):
+                return turns_of(cell), ()
+            if isinstance(cell, list | dict):
+                text = json.dumps(cell, ensure_ascii=False, default=str)
+                check_text(text, column)
+            else:
+                text = self._unstripped_text(row, column)
+            if accepted := self._accepted_answers(text, column):
+                # A model that writes the whole list is right too.
+                return accepted[0], (*accepted[1:], text)
+            return text, ()
+        return "", ()
+
+    def _accepted_answers(self, text: str, column: str) -> list[str]:
+        """Returns the answers that a cell lists, or none if the cell is itself the one answer."""
+        value = object_or_list_in(text)
+        if self._match == "json":
+            return []
+        if isinstance(value, dict) and value.keys() == _SQUAD_KEYS:
+            value = value["text"]
+        elif self._match == "auto" and column in _WRITTEN_BY_THE_MODEL:
+            return []
+        if not isinstance(value, list) or any(isinstance(item, list | dict) for item in value):
+            return []
+        return [str(item) for item in value if item is not None and str(item).strip()]
 
     def _unstripped_text(self, row: Row, column: str) -> str:
         """Returns a cell's text with its outer spaces, or "" if the cell is blank."""

@@ -23,10 +23,17 @@ _ROLES = {
 
 
 def is_turns(value: Any) -> bool:
-    """Checks whether a cell holds a list of messages or one message, rather than text."""
-    return isinstance(value, list) or (
-        isinstance(value, dict) and bool({"from", "role"} & set(value))
-    )
+    """Checks whether a cell holds a list of messages or one message, and not some other value."""
+    messages = value if isinstance(value, list) else [value]
+    return bool(messages) and all(map(_is_message, messages))
+
+
+def _is_message(value: Any) -> bool:
+    if not isinstance(value, dict):
+        return False
+    # An extracted record may well have a field "role" or "from".
+    is_turn = "role" in value and ("content" in value or "tool_calls" in value)
+    return is_turn or {"from", "value"} <= value.keys()
 
 
 def turns_of(value: Any) -> Conversation:

@@ -41,7 +41,7 @@ def sample_prompts(settings: BenchmarkConfig, source: str | Path, place: str) ->
     if cache is None:
         return _sample(settings, source, place)
     key = str(source) + settings.model_dump_json(
-        include={"dataset", "chat_template", "seed", "answer_samples", "task"}
+        include={"dataset", "chat_template", "seed", "answer_samples", "task", "match"}
     )
     if key not in cache:
         cache[key] = _sample(settings, source, place)
@@ -51,9 +51,7 @@ def sample_prompts(settings: BenchmarkConfig, source: str | Path, place: str) ->
 def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs:
     dataset = settings.dataset
     assert dataset
-    reader = ColumnReader(
-        dataset, chat=settings.chat_template, source=source, classifies=settings.task == "forward"
-    )
+    reader = ColumnReader(settings, source)
     if isinstance(source, Path) and source.suffix.lower() in TEXT_FORMATS:
         rows = text_rows(source, reader.wanted or USUAL_COLUMNS)
     else:
@@ -61,14 +59,17 @@ def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs
     limit = dataset.max_rows or (None if isinstance(source, Path) else HUB_ROWS)
     rng = random.Random(settings.seed)
     answered = _Reservoir[Example](settings.answer_samples)
+    unanswered = _Reservoir[Example](settings.answer_samples)
     timed = _Reservoir[tuple[str, str | Conversation]](dataset.num_samples)
     with closing(rows):
         for category, prompt, example in reader.prompts(rows, limit):
             # Only prompts draw a number, so blank rows do not change the sample.
             draw = rng.random()
             timed.offer(draw, (category, prompt))
-            if example:
+            if example.answer:
                 answered.offer(draw, example)
+            else:
+                unanswered.offer(draw, example)
             if timed.offered == _ROWS_BEFORE_NOTICE:
                 print(
                     f"Reading the data set: {_ROWS_BEFORE_NOTICE:,} rows so far.", file=sys.stderr
@@ -91,11 +92,15 @@ def _sample(settings: BenchmarkConfig, source: str | Path, place: str) -> Inputs
         notes.append(f"The data set has only {len(chosen)} of {dataset.num_samples} prompts.")
     lacking = timed.offered - answered.offered
     if reader.has_answers and lacking:
-        notes.append(
-            f"{lacking:,} of {timed.offered:,} rows have no answer as text, so the answer loss "
-            "leaves them out."
-        )
-    return Inputs(prompts, warnings=notes, examples=answered.sample())
+        notes.append(f"{lacking:,} of {timed.offered:,} rows have no answer, and are not scored.")
+    return Inputs(
+        prompts,
+        warnings=notes,
+        examples=answered.sample(),
+        unanswered=[] if answered.offered else unanswered.sample(),
+        answered_share=answered.offered / timed.offered if reader.has_answers else None,
+        file=source if isinstance(source, Path) else None,
+    )
 
 
 class _Reservoir(Generic[_Item]):

@@ -1,6 +1,7 @@
 """Reads a prompts file: `{"category": ["prompt", ...], ...}`."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,12 +24,24 @@ PromptSet = Mapping[str, Sequence[str | Conversation]]
 """The prompts by category. A category is a named group of prompts, such as "short"."""
 
 
-class Example(NamedTuple):
-    """A prompt with its right answer, both exactly as the data set has them."""
+@dataclass(frozen=True)
+class Example:
+    """A prompt with its right answer, both as the data set has them."""
 
     prompt: str | Conversation
     answer: str | Turn
-    """The answer is a whole turn where it holds more than text."""
+    """It is a whole turn where it holds more than text, and is empty if the row has none."""
+    others: tuple[str, ...] = ()
+    """Further answers that count as right."""
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False)
+    """The row as it is in the file, for the user's scorer."""
+    place: str = field(default="", compare=False)
+    """Where the row stands, such as "line 3"."""
+
+    @property
+    def content(self) -> list[object]:
+        """What decides how the row is asked and marked, as data that can be hashed."""
+        return [self.prompt, self.answer, *self.others]
 
 
 class Inputs(NamedTuple):
@@ -37,6 +50,12 @@ class Inputs(NamedTuple):
     prompts: PromptSet
     warnings: Sequence[str] = ()
     examples: Sequence[Example] = ()
+    unanswered: Sequence[Example] = ()
+    """A sample of the rows, if none has an answer. The user's scorer needs none."""
+    answered_share: float | None = None
+    """The share of the rows that have an answer, if the data has a column for one."""
+    file: Path | None = None
+    """The local file or folder that the prompts come from, unless they are the default ones."""
 
 
 def length_category(tokens: int) -> str:

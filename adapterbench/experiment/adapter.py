@@ -22,6 +22,7 @@ from adapterbench.jsonfile import read_object, whole
 from adapterbench.settings.layers import Layer, merge
 
 TOKENIZER_CONFIG = "tokenizer_config.json"
+GENERATION_CONFIG = "generation_config.json"
 
 NOT_OF_THE_ADAPTER = ("peft_version", "base_model_name_or_path", "inference_mode")
 """The fields of an adapter's config that are ignored when two adapters are compared."""

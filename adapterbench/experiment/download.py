@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from adapterbench.errors import InputError
-from adapterbench.experiment.adapter import TOKENIZER_CONFIG
+from adapterbench.experiment.adapter import GENERATION_CONFIG, TOKENIZER_CONFIG
 from adapterbench.experiment.suite import ADAPTER_FILE
 from adapterbench.experiment.weight_files import DIFFUSERS_FILES, SAFETENSORS, WEIGHT_FILES
 from adapterbench.hub import HUB_ID, explain_refusal
@@ -53,6 +53,7 @@ def download_adapter(
         has_weights = any(fetch(name, commit) for name in WEIGHT_FILES + DIFFUSERS_FILES)
         if not has_weights:
             raise InputError(f"{place} has no {' or '.join(WEIGHT_FILES)} that can be fetched.")
+    fetch(GENERATION_CONFIG, commit)
     if fetch(TOKENIZER_CONFIG, commit):
         for name in _TOKENIZER_FILES:
             fetch(name, commit)

@@ -13,9 +13,11 @@ from adapterbench.experiment.arms import ADAPTER, ArmSpec, preset
 from adapterbench.schema.result import Git
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import Layer, origin
+from adapterbench.settings.scoring import ScoringOptions
 from adapterbench.settings.servers import ServerOptions
 from adapterbench.stats.samples import BASE
 
+_ANSWERING_TASKS = ("text-generation", "seq2seq", "forward")
 _Options = TypeVar("_Options")
 # A plain run times the base, the adapter and the merged adapter.
 _ARMS_OF_A_RUN = 3
@@ -45,7 +47,15 @@ class Experiment:
     git: Git | None = None
     """The suite's branch and commit when the folder was read, if the run starts only later."""
     examples: Sequence[Example] = ()
-    """The sample of the data set on which the answer loss is taken."""
+    """The sample of the data set on which the answers are scored."""
+    unanswered: Sequence[Example] = ()
+    answered_share: float | None = None
+    """A sample of a data set that has no answers. With a scorer, these become the examples."""
+    data_file: Path | None = None
+    """The user's local file that the prompts and examples come from."""
+    scoring: ScoringOptions = field(default_factory=ScoringOptions)
+    keeps_text: bool = False
+    """Whether the user lets the text of an untracked data file into the saved result."""
     general_text: str | None = None
     """The user's own text, on which forgetting is measured."""
     command: str = "run"
@@ -99,6 +109,29 @@ class Experiment:
     def options_as(self, kind: type[_Options]) -> _Options:
         assert isinstance(self.options, kind), f"{self.command} has no {kind.__name__}"
         return self.options
+
+    @property
+    def scores_answers(self) -> bool:
+        """Whether the arms are to be scored on answers, so that a gate may insist on marks."""
+        settings = self.settings
+        applies = settings.task in _ANSWERING_TASKS and not (settings.untrained or self.trains)
+        return bool(self.examples) and settings.quality and applies
+
+    def scored_with(self, scoring: ScoringOptions) -> "Experiment":
+        """Returns the experiment with these options, or raises if there is nothing to score."""
+        scored = replace(self, scoring=scoring, unanswered=())
+        if scoring.scorer and not self.examples:
+            scored = replace(scored, examples=self.unanswered, answered_share=None)
+        if scoring.flags and not scored.scores_answers:
+            raise InputError(
+                f"{scoring.flags[0]}: {self.name} scores no answers. That needs a data set with "
+                "answers (--set dataset=FILE), quality on, a pretrained base that reads text, and "
+                "no --training."
+            )
+        target = scoring.outputs_file
+        if target and self.data_file and target.path.resolve() == self.data_file.resolve():
+            raise InputError("--save-outputs: that is the data set itself. Name another file.")
+        return scored
 
     def preset(self, name: str) -> ArmSpec:
         """Returns the arm that a name in the setting `arms` stands for."""

@@ -9,7 +9,8 @@ from adapterbench.experiment.engine import engine_of
 from adapterbench.experiment.experiment import Experiment
 
 ENERGY = ("energy_rounds", "energy_block_s")
-QUALITY = ("quality", "quality_tokens", "answer_samples", "general_text")
+ANSWERS = ("answer_samples", "match", "answer_pattern", "answer_max_tokens")
+QUALITY = ("quality", "quality_tokens", *ANSWERS, "general_text")
 _NEEDS = {
     **dict.fromkeys(
         ["bnb_4bit_quant_type", "bnb_4bit_use_double_quant", "bnb_4bit_compute_dtype"], "use_4bit"
@@ -17,7 +18,7 @@ _NEEDS = {
     **dict.fromkeys(ENERGY, "energy"),
     "quality_tokens": "quality",
     "general_text": "quality",
-    "answer_samples": "dataset",
+    **dict.fromkeys(ANSWERS, "dataset"),
     "mixed_adapters": "concurrency or request_rate",
     "traffic_s": "request_rate",
     "popularity_skew": "request_rate",

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from adapterbench.data.prompts import LENGTH_CATEGORIES, Example, PromptSet, length_category
+from adapterbench.data.prompts import LENGTH_CATEGORIES, Inputs, PromptSet, length_category
 from adapterbench.errors import InputError, noting, show, suggest
 from adapterbench.experiment.adapter import AdapterSpec, holds_adapter, read_adapter, unread_weights
 from adapterbench.experiment.arms import needs_an_adapter
@@ -181,8 +181,7 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     settings = sources.settings
     model = None
     warnings: list[str] = []
-    prompts: PromptSet = {}
-    examples: Sequence[Example] = ()
+    inputs = Inputs({})
     with noting(problems):
         model = sources.model()
     attachments = {}
@@ -190,14 +189,14 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
     with noting(problems):
         attachments = sources.attachments()
     with noting(problems):
-        prompts, notes, examples = sources.prompts()
-        warnings += notes
+        inputs = sources.prompts()
+        warnings += inputs.warnings
         if settings.prompt_tokens:
             _check_categories(sources, [length_category(settings.prompt_tokens)])
         elif settings.dataset and not settings.dataset.category_column:
             _check_categories(sources, LENGTH_CATEGORIES)
-        elif prompts:
-            _check_categories(sources, prompts)
+        elif inputs.prompts:
+            _check_categories(sources, inputs.prompts)
     general_text = None
     with noting(problems):
         general_text = sources.general_text()
@@ -217,11 +216,14 @@ def _assemble(name: str, sources: Sources, problems: list[str]) -> Experiment | 
         settings=settings,
         layers=sources.layers,
         model=model,
-        prompts=prompts,
+        prompts=inputs.prompts,
         adapter=None,
         warnings=warnings,
         attachments=attachments,
-        examples=examples,
+        examples=inputs.examples,
+        unanswered=inputs.unanswered,
+        answered_share=inputs.answered_share,
+        data_file=inputs.file,
         general_text=general_text,
         loading=(time.perf_counter() - started, _peak_ram_so_far() / MIB),
     )

@@ -163,7 +163,8 @@ class Sources:
             return Inputs(self.given_prompts)
         if self.settings.dataset:
             return self._dataset(self.settings.dataset.name)
-        return Inputs(read_prompts(self.prompts_file()))
+        file = self.prompts_file()
+        return Inputs(read_prompts(file), file=file if self.settings.prompts_file else None)
 
     def prompts_file(self) -> Path:
         if self.settings.prompts_file is None:

@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
+from adapterbench.answers.grading import grading
 from adapterbench.experiment.engine import engine_of
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.idle import idle_on_the_command_line
@@ -122,6 +123,7 @@ def conduct(
         for warning in warnings:
             report(Note(warning, member.name if whole.members else None))
     report(Progress("start"))
+    report = grading(whole, report)
     if callable(job):
         return job(whole, report, verbose)
     worker = partial(run_worker, job or engine_of(whole).job)

@@ -62,6 +62,11 @@ def assemble(
             git=provenance.git,
             overridden=experiment.overridden,
             overridden_settings=[key for key in settings if key in experiment.overridden_keys],
+            overridden_adapter_fields=list(
+                experiment.adapter.overridden if experiment.adapter else ()
+            ),
+            private_text=provenance.private_text,
+            keeps_text=experiment.keeps_text,
             sweep=sweep,
             identity=provenance.identity,
             hardware=measured.hardware,

@@ -17,6 +17,7 @@ from adapterbench.runner.assemble import assemble
 from adapterbench.runner.groups import joined, seen_by
 from adapterbench.schema.events import Event, Failure, Finished, Measurements
 from adapterbench.schema.result import BenchmarkStatus, Result
+from adapterbench.storage.privacy import for_saving
 from adapterbench.storage.provenance import Provenance
 from adapterbench.storage.routing import file_stem, keep_earlier
 
@@ -78,7 +79,7 @@ class Record:
             for member in self._members:
                 with suppress(OSError):
                     result = self.result(member, failure=None, status=BenchmarkStatus.RUNNING)
-                    write_atomically(_running_file(member), encode(result.to_dict()))
+                    write_atomically(_running_file(member), encode(for_saving(result).to_dict()))
             self._written_stage = self.measured.stage
             writing_s = time.monotonic() - now
             self._next_write = now + writing_s / _WRITING_SHARE

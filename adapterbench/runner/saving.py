@@ -10,6 +10,7 @@ from adapterbench.experiment.paths import TRACKED, result_folder
 from adapterbench.jsonfile import encode
 from adapterbench.schema.result import Result
 from adapterbench.storage.comparability import Conditions
+from adapterbench.storage.privacy import for_saving
 from adapterbench.storage.reading import read_result
 from adapterbench.storage.routing import destination, file_stem, rescue, store
 from adapterbench.storage.staleness import folder_change
@@ -34,7 +35,7 @@ class Outcome:
 
 def save_result(result: Result, experiment: Experiment) -> Outcome:
     root = experiment.root
-    text = encode(result.to_dict())
+    text = encode(for_saving(result).to_dict())
     replaced = _other_work_replaced(result, experiment)
     try:
         return Outcome(result, store(result.run_info, text, root), replaced=replaced)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from adapterbench.errors import InputError
+from adapterbench.errors import InputError, raise_all
 from adapterbench.experiment import suite
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.loading import load_experiment
@@ -12,6 +12,7 @@ from adapterbench.experiment.method_comparison import twins
 from adapterbench.experiment.sweep import Point
 from adapterbench.files import label
 from adapterbench.settings.layers import Layer
+from adapterbench.settings.scoring import ScoringOptions
 from adapterbench.storage.naming import result_names
 from adapterbench.storage.provenance import git_state
 from adapterbench.storage.repository import repository
@@ -70,6 +71,21 @@ def select(
     is_sweep = bool(points[0].values)
     is_suite = not (alone and named) or changed is not None or is_sweep
     return Selection(experiments=experiments, refused=refused, is_suite=is_suite, notes=notes)
+
+
+def with_scoring(experiments: Sequence[Experiment], scoring: ScoringOptions) -> list[Experiment]:
+    """Gives the options to each experiment that scores answers. Raises if there is none."""
+    found = []
+    errors = []
+    for experiment in experiments:
+        try:
+            found.append(experiment.scored_with(scoring))
+        except InputError as error:
+            errors.append(error)
+            found.append(replace(experiment, warnings=[*experiment.warnings, str(error)]))
+    if len(errors) == len(experiments):
+        raise_all(errors[:1])
+    return found
 
 
 def whole_suite() -> list[str]:

@@ -78,6 +78,9 @@ class Cache:
         settings = experiment.settings
         if not engine_of(experiment).can_reuse_results():
             return None
+        if experiment.scoring.flags or experiment.keeps_text:
+            # No stored result has the outputs that these need.
+            return None
         files = self._stored_files(experiment)
         identity = identity_of(experiment) if files else {}
         for file in files:
@@ -104,8 +107,9 @@ class Cache:
         name = experiment.name
         branch = (experiment.git or git_state(root)).branch
         files = [result_folder(root, TRACKED) / f"{name}.json"]
+        overrides_the_adapter = bool(experiment.adapter and experiment.adapter.overridden)
         # A run on main is there to fill the tracked folder, whatever a branch has measured.
-        if not is_official(branch, experiment.overridden, root):
+        if not is_official(branch, experiment.overridden, root, overrides_the_adapter):
             earlier = sorted((root / TEMPORARY).glob(f"{glob.escape(name)}.[0-9]*.json"))
             files = [root / TEMPORARY / f"{name}.json", *files, *reversed(earlier)]
         return [file for file in files if file.is_file()]

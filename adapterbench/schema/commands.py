@@ -5,6 +5,7 @@ from typing import Literal
 from adapterbench.schema.generation import StepCounts
 from adapterbench.schema.sections import (
     BetweenRuns,
+    Gated,
     Hardware,
     HasOverhead,
     IntervalParts,
@@ -21,7 +22,7 @@ Bound = Literal["dispatch", "arithmetic", "both"]
 Aspect = Literal["time", "output", "memory"]
 
 
-class ComparedAdapter(Scores, TimeChange, HasOverhead):
+class ComparedAdapter(Gated, Scores, TimeChange, HasOverhead):
     """The overhead is against the base. The changes and the verdict are against the reference."""
 
     name: str
@@ -29,9 +30,6 @@ class ComparedAdapter(Scores, TimeChange, HasOverhead):
     method: str | None = None
     error: str | None = None
     change_parts: IntervalParts | None = None
-    regression: bool = False
-    reasons: list[str] = []
-    """Why it is a regression, other than by its time."""
     adapter_size_mb: float | None = None
     peak_ram_memory_mb: float | None = None
     peak_accelerator_memory_mb: float | None = None
@@ -43,6 +41,9 @@ class Comparison(Section):
     choice: str | None = None
     advice: str | None = None
     threshold: float | None = None
+    passed: bool | None = None
+    """True if every adapter ran and passed every gate, False if one failed, and otherwise None."""
+    could_not_tell: list[str] = []
     candidates: list[ComparedAdapter] = []
 
 
@@ -62,6 +63,9 @@ class ShippedForm(Scores, HasOverhead):
     shift: float | None = None
     """How far it moves the adapter's predictions, over how far the adapter moved the base's."""
     keeps_quality: bool | None = None
+    reasons: list[str] = []
+    """Why it loses the adapter's quality."""
+    could_not_tell: list[str] = []
     fits: bool | None = None
 
 
@@ -281,15 +285,13 @@ class PeakChange(Section):
     changed: bool
 
 
-class ExperimentChange(VersionChange):
+class ExperimentChange(Gated, VersionChange):
     name: str
     model_id: str | None = None
     skipped: str | None = None
     error: str | None = None
     bad_input: bool = False
     new_failure: str | None = None
-    regression: bool = False
-    reasons: list[str] = []
     outputs_equal: bool | None = None
     gradients_equal: bool | None = None
     outputs: dict[str, OutputDifference] = {}
@@ -307,6 +309,8 @@ class Versions(Section):
     old: PeftVersion
     new: PeftVersion
     threshold: float
+    passed: bool | None = None
+    could_not_tell: list[str] = []
     regressions: int = 0
     comparisons: int = 0
     experiments: list[ExperimentChange] = []

@@ -55,6 +55,8 @@ class Progress(Message):
     seconds_left: float | None = None
     about: str | None = None
     """The part that is under way, in a study that consists of several runs."""
+    done: tuple[int, int] | None = None
+    """How many parts of the stage are done, such as answers, and how many it has in all."""
 
 
 class Forecast(Message):

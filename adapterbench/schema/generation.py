@@ -12,7 +12,7 @@ from adapterbench.schema.sections import (
 )
 from adapterbench.stats.change import Interval
 
-Output = Literal["tokens", "labels", "embeddings", "latents"]
+OutputKind = Literal["tokens", "labels", "embeddings", "latents"]
 
 EnergySource = Literal["measured", "estimated"]
 
@@ -91,6 +91,7 @@ class ArmResult(ArmFigures):
 class Answers(Section):
     """The tokens in each example's answer, and each arm's loss summed over those tokens."""
 
+    rows: list[str] | None = None
     tokens: list[int]
     losses: dict[str, list[float]]
 
@@ -102,21 +103,42 @@ class WrongAnswer(Section):
 
 
 class Matches(Section):
-    """Each arm's marks: `correct` has a 1 or a 0 for each example, and `wrong` the first few 0s."""
+    """Each arm's marks, and how they were made. A list has an entry for each of `rows`."""
 
     examples: str
     """A hash, by which two results are known to have been asked the same."""
+    rows: list[str] | None = None
+    """A hash of each row."""
+    rule: str | None = None
+    """It is None in a result from before there were rules, whose marks were made in another way."""
+    accepts_several: bool = False
+    answer_pattern: str | None = None
+    answer_max_tokens: int | None = None
+    scorer: str | None = None
+    scorer_version: str | None = None
     correct: dict[str, list[int]]
+    scores: dict[str, list[float]] = {}
+    reworded: dict[str, list[int]] = {}
+    """A 1 for each row that the arm answers in words of its own, which the loss leaves out."""
     valid_json: dict[str, float] = {}
+    fields: dict[str, dict[str, float]] = {}
+    tokens: dict[str, float] = {}
+    cut_off: dict[str, int] = {}
+    scorer_failures: dict[str, int] = {}
     wrong: dict[str, list[WrongAnswer]] = {}
 
 
 class Quality(Scores, OutputDifference):
     perplexity: float | None = None
-    compared: Output = "tokens"
+    compared: OutputKind = "tokens"
     tokens: int | None = None
     samples: int | None = None
     against_adapter: OutputDifference | None = None
+
+    @property
+    def is_not_finite(self) -> bool:
+        """Whether the arm's outputs were compared with the base's, and were not numbers."""
+        return not self.is_finite and bool(self.tokens or self.samples)
 
 
 class Metrics(Section):
@@ -140,6 +162,8 @@ class RunTimes(Section):
 
 class Prompt(Section):
     prompt: str | None = None
+    prompt_hash: str | None = None
+    """It stands in for a prompt that is kept private."""
     image: str | None = None
     audio: str | None = None
     prompt_tokens: int | None = None
@@ -231,6 +255,10 @@ class GenerationInfo(Section):
     sampling: Sampling | None = None
     arms: dict[str, ArmResult] = {}
     quality: dict[str, Quality] | None = None
+    rows_to_score: int | None = None
+    """How many rows of the data were to be scored, if any."""
+    answered_share: float | None = None
+    """The share of the data's rows that have an answer, if it has a column for one."""
     answers: Answers | None = None
     matches: Matches | None = None
     energy: Energy | None = None

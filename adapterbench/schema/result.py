@@ -57,12 +57,23 @@ class RunInfo(Section):
     git: Git = Git()
     overridden: bool | None = None
     overridden_settings: list[str] | None = None
+    overridden_adapter_fields: list[str] = []
+    private_text: bool | None = None
+    """Whether the prompts come from a file that git does not track."""
+    keeps_text: bool = False
+    """Whether --keep-text lets that text into the saved result."""
     sweep: Sweep | None = None
     fingerprint: str | None = None
     identity: dict[str, str | None] | None = None
     hardware: Hardware = Hardware()
     peft_config: dict[str, Any] | None = None
     benchmark_config: dict[str, Any] | None = None
+
+    @property
+    def overrides_the_adapter(self) -> bool:
+        """Whether the command line changed or replaced the folder's adapter."""
+        replaced = {"adapter_id", "gguf_adapter"}.intersection(self.overridden_settings or ())
+        return bool(replaced or self.overridden_adapter_fields)
 
     @property
     def unswept_name(self) -> str | None:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict
 
 from adapterbench.stats.change import Change, Interval, Verdict, judge
 from adapterbench.stats.estimate import Estimate
+from adapterbench.stats.ruling import Ruling
 
 EQUAL_WITHIN = 1e-4
 """Outputs this close are equal. Unchanged ones that lie further apart differ by rounding."""
@@ -138,6 +139,28 @@ class BetweenRuns(Section):
     processes: int | None = None
 
 
+class Gated(Section):
+    """What a gate found of one thing, which passes only with no regression and no doubt."""
+
+    regression: bool = False
+    reasons: list[str] = []
+    """Why it is a regression."""
+    could_not_tell: list[str] = []
+    """Why something that the gate should judge could not be judged."""
+
+    def add_ruling(self, ruling: Ruling) -> None:
+        self.reasons = [*self.reasons, *ruling.failures]
+        self.could_not_tell = [*self.could_not_tell, *ruling.doubts]
+        self.regression = self.regression or bool(ruling.failures)
+
+    @property
+    def ruling(self) -> Ruling:
+        found = Ruling(tuple(self.reasons), tuple(self.could_not_tell))
+        if self.regression and not self.reasons:
+            return found & Ruling.no("it is slower")
+        return found
+
+
 class Scores(Section):
     """Losses are in nats per token. A change is against a reference arm, on the same examples."""
 
@@ -147,7 +170,13 @@ class Scores(Section):
     exact_match: float | None = None
     exact_match_change: float | None = None
     exact_match_change_ci: Interval | None = None
+    score: float | None = None
+    score_change: float | None = None
+    score_change_ci: Interval | None = None
     valid_json: float | None = None
+    answer_tokens: float | None = None
+    request_time: float | None = None
+    """The seconds for an answer of that many tokens, at the speed that was measured."""
     forgetting: float | None = None
     """The loss on general text, less the base's."""
 

@@ -48,6 +48,14 @@ def _gguf_type(value: Any) -> Any:
     return "f16" if _dtype(value) == "float16" else _normalized(value)
 
 
+def _regex(pattern: str) -> str:
+    try:
+        re.compile(pattern)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise ValueError(f"it is no regex: {error}") from None
+    return pattern
+
+
 Whole = Annotated[int, BeforeValidator(whole)]
 TokenCount = Annotated[Whole, Field(ge=1, le=100_000)]
 Seconds = Annotated[float, Field(gt=0, le=1e6)]
@@ -70,6 +78,23 @@ Optimizer = Literal[
     "sgd",
     "adafactor",
 ]
+Rule = Literal["exact", "number", "json", "contains", "chrf"]
+"""The rules by which an answer can be marked."""
+# `apply_chat_template` takes these itself, and does not hand them to the template as they are.
+_NOT_OF_THE_TEMPLATE = (
+    "conversation",
+    "messages",
+    "chat_template",
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "continue_final_message",
+    "tokenize",
+    "tokenizer_kwargs",
+    "padding",
+    "truncation",
+    "max_length",
+)
 _ARMS = ("base", "adapter", "merged", "control", "unquantized", *FORMS)
 
 
@@ -206,6 +231,7 @@ class BenchmarkConfig(_Strict):
     prompts_file: Resolved[Text | None]
     dataset: Resolved[DatasetSettings | None]
     chat_template: bool
+    chat_template_kwargs: dict[str, bool | int | float | Text | None]
     prompt_tokens: Annotated[Whole, Field(ge=1, le=2**21)] | None
     images: Resolved[Annotated[list[Text], Field(min_length=1)] | None]
     image_size: Annotated[Whole, Field(ge=8, le=8192)] | None
@@ -234,6 +260,9 @@ class BenchmarkConfig(_Strict):
     quality: Measuring[bool]
     quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
     answer_samples: Measuring[Annotated[Whole, Field(ge=2, le=MAX_PROMPTS)]]
+    match: Measuring[Annotated[Literal["auto", Rule], BeforeValidator(_normalized)]]
+    answer_pattern: Measuring[Annotated[Text, AfterValidator(_regex)] | None]
+    answer_max_tokens: Measuring[TokenCount | None]
     general_text: Measuring[Text | None]
     energy: Measuring[
         Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_normalized)]
@@ -259,6 +288,16 @@ class BenchmarkConfig(_Strict):
         if engine not in ENGINES:
             raise ValueError(f"it should be {' or '.join(map(repr, ENGINES))}")
         return engine
+
+    @field_validator("chat_template_kwargs")
+    @classmethod
+    def _options_of_the_template(cls, options: dict[str, Any]) -> dict[str, Any]:
+        for name in options:
+            if name in _NOT_OF_THE_TEMPLATE or name.startswith("return_"):
+                raise ValueError(
+                    f"{name} is no option of a template, as enable_thinking is. Remove it"
+                )
+        return options
 
     @field_validator("device")
     @classmethod

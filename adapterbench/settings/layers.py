@@ -63,6 +63,9 @@ def parse_assignments(assignments: Sequence[str], option: str = "--set") -> list
             value = text
         if ".".join(parts) in _TEXT_KEYS and isinstance(value, int | float):
             value = text
+        # A regex such as [1234] would be taken for a list.
+        if parts == ["answer_pattern"] and not isinstance(value, str | None):
+            value = text
         for part in reversed(parts):
             value = {part: value}
         layers.append(Layer(option, value))

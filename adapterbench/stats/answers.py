@@ -54,3 +54,11 @@ def match_change(correct: Sequence[int], reference: Sequence[int]) -> Change:
     low = min(centre - half, change)
     high = max(centre + half, change)
     return Change(change, (max(low, -1), min(high, 1)))
+
+
+def score_change(scores: Sequence[float], reference: Sequence[float]) -> Change:
+    """Returns the change in the mean score, with its interval over the paired rows."""
+    if {*scores, *reference} <= {0, 1}:
+        return match_change(list(map(int, scores)), list(map(int, reference)))
+    # A mean score is a loss in which each row counts as one token.
+    return loss_change(scores, reference, tokens=[1] * len(scores))

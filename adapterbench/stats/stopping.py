@@ -1,7 +1,7 @@
 """When to stop sampling: at an interval of a given width, or once a change is clear.
 
-`growth_needed` is the first rule, and `Question` the second. A "look" is one check of the samples
-so far, and the "pilot" is the rounds before the first look.
+`growth_needed` is the first rule, and `TimingQuestion` the second. A "look" is one check of the
+samples so far, and the "pilot" is the rounds before the first look.
 """
 
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def _reaches(estimate: Estimate, growth: float, aim: float) -> bool:
 
 
 @dataclass(frozen=True)
-class Question:
+class TimingQuestion:
     """Asks on which side of each boundary a change lies."""
 
     boundaries: Sequence[float]

@@ -15,6 +15,7 @@ from adapterbench.schema.result import Result
 from adapterbench.schema.sections import Section
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import default_settings
+from adapterbench.storage.privacy import hash_of
 
 _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu_count")
 
@@ -39,7 +40,7 @@ class Conditions:
     work: dict[str, Any]
     """The settings that change the work which is timed."""
     prompts: dict[str, tuple[list[str | None], bool]]
-    """For each category, the prompts that were timed, and whether they are known to be all."""
+    """For each category, a hash of each prompt that was timed, and whether those are all."""
     lengths: dict[str, int | None]
     """The tokens of each category's first prompt, which another tokenizer would change."""
 
@@ -154,7 +155,7 @@ def _differences(kind: str, old: Mapping[str, Any], new: Mapping[str, Any]) -> I
 
 def _prompt_label(sample: Prompt) -> str | None:
     file = sample.image or sample.audio
-    return f"[{file}] {sample.prompt or ''}".strip() if file else sample.prompt
+    return f"[{file}] {hash_of(sample)}" if file else hash_of(sample)
 
 
 def _same_prompts(*sides: tuple[list[str | None], bool]) -> bool:

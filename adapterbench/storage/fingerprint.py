@@ -31,7 +31,7 @@ _MODEL_FILES = (".json", ".safetensors", ".bin", ".model", ".txt", ".jinja")
 # Only files with these names are hashed. Notes, logs and a trainer's state change no measurement.
 _TOKENIZER = re.compile(
     r"tokenizer.*\.json|(special_tokens_map|added_tokens)\.json|vocab\.\w+|merges\.txt"
-    r"|.*\.(model|jinja)|chat_template\.json"
+    r"|.*\.(model|jinja)|chat_template\.json|generation_config\.json"
 )
 _MODEL = re.compile(r"(.*config|model_index|.*\.index)\.json|.*\.safetensors|.*model.*\.bin")
 _SAMPLES = 256
@@ -48,7 +48,11 @@ def identity_of(experiment: Experiment) -> Identity:
     local = [spec.weights for spec in adapters if spec.weights and not spec.revision]
     beside = (file for weights in local for file in _files_in(weights.parent))
     attached = [file.digest for files in experiment.attachments.values() for file in files]
-    inputs: list[object] = [experiment.prompts, experiment.examples, attached]
+    inputs: list[object] = [
+        experiment.prompts,
+        [example.content for example in experiment.examples],
+        attached,
+    ]
     if experiment.general_text:
         inputs.append(experiment.general_text)
     return {

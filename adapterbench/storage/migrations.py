@@ -11,6 +11,7 @@ from typing import Any
 
 from scipy.special import stdtrit
 
+from adapterbench.files import digest
 from adapterbench.schema.generation import ArmResult, GenerationInfo, Phase
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import IntervalParts
@@ -46,6 +47,7 @@ def complete(result: Result) -> None:
         run.overridden_settings = [k for k, v in given if v != default_settings().get(k)]
     if run.fingerprint:
         packages.setdefault(METHOD, "1" if run.identity else "0")
+    _add_row_hashes(result)
     for arm in result.generation_info.arms.values():
         for figures in (arm, *arm.by_category.values()):
             for name in (PREFILL, DECODE):
@@ -53,6 +55,17 @@ def complete(result: Result) -> None:
                     figures.phases.setdefault(name, Phase(**dict(phase)))
         if arm.interval_parts is None:
             arm.interval_parts = _parts_from_intervals(arm, result.generation_info)
+
+
+def _add_row_hashes(result: Result) -> None:
+    """Names the rows of a result that has one hash for all, so that only its equal shares any."""
+    answers, matches = result.generation_info.answers, result.generation_info.matches
+    if answers and answers.rows is None:
+        inputs = digest([(result.run_info.identity or {}).get("inputs"), answers.tokens])
+        answers.rows = [f"{inputs}-{place}" for place in range(len(answers.tokens))]
+    if matches and matches.rows is None:
+        count = len(next(iter(matches.correct.values()), ()))
+        matches.rows = [f"{matches.examples}-{place}" for place in range(count)]
 
 
 def _add_newer_settings(settings: dict[str, Any]) -> None:

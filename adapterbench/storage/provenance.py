@@ -20,6 +20,7 @@ from adapterbench.experiment.paths import RESULT_FOLDERS, result_folder
 from adapterbench.files import digest
 from adapterbench.schema.result import Git
 from adapterbench.storage.fingerprint import METHOD, METHOD_VERSION, Identity, identity_of
+from adapterbench.storage.privacy import has_private_text
 from adapterbench.storage.repository import repository
 
 PACKAGES = (
@@ -47,6 +48,7 @@ class Provenance:
     packages: dict[str, str | None]
     system: dict[str, str | None]
     identity: Identity | None
+    private_text: bool = False
 
     @classmethod
     def of(cls, experiment: Experiment) -> Self:
@@ -56,6 +58,7 @@ class Provenance:
             packages=describe_packages(),
             system=describe_system(),
             identity=identity_of(experiment),
+            private_text=has_private_text(experiment),
         )
 
 

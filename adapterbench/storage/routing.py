@@ -29,13 +29,17 @@ def file_stem(experiment: str, command: str) -> str:
     return experiment if command == "run" else f"{experiment}.{command}"
 
 
-def is_official(branch: str | None, overridden: bool | None, root: Path) -> bool:
+def is_official(
+    branch: str | None, overridden: bool | None, root: Path, overrides_the_adapter: bool
+) -> bool:
     """Returns whether a run belongs with the tracked results: on main, with nothing overridden.
 
     Every run inside PEFT's comparison of methods does, since it tracks no results of ours and its
-    gated base often needs --set.
+    gated base often needs --set. But a changed adapter is not the one that PEFT trained.
     """
-    return (branch == "main" and not overridden) or is_method_comparison(root)
+    if is_method_comparison(root):
+        return not overrides_the_adapter
+    return branch == "main" and not overridden
 
 
 def _kind_of_folder(status: str, official: bool) -> str:
@@ -47,7 +51,8 @@ def _kind_of_folder(status: str, official: bool) -> str:
 
 
 def destination(run: RunInfo, root: Path) -> Path:
-    kind = _kind_of_folder(run.status, is_official(run.git.branch, run.overridden, root))
+    official = is_official(run.git.branch, run.overridden, root, run.overrides_the_adapter)
+    kind = _kind_of_folder(run.status, official)
     stem = file_stem(Path(run.experiment_name or "result").name, run.command)
     suffix = ".running.json" if run.status == "running" else ".json"
     return result_folder(root, kind) / f"{stem}{suffix}"

@@ -51,6 +51,9 @@ def folder_change(result: Result, experiment: Experiment, identity: Identity) ->
 
 def code_change(result: Result, packages: Mapping[str, str | None]) -> str | None:
     """Returns how the code that would be imported differs from that which measured, or None."""
+    matches = result.generation_info.matches
+    if matches and matches.rule is None:
+        return "adapterbench marks answers differently now"
     then, now = code_of(result.meta_info.package_info), code_of(packages)
     for key in sorted(now, key=lambda key: (not key.endswith("-version"), key)):
         name = key.partition("-")[0]

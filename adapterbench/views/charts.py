@@ -34,7 +34,7 @@ _SHAPES = ("circle", "square", "diamond", "triangle-up", "cross")
 _NOTABLE_SIZE_RATIO = 1.1
 
 
-class Measure(NamedTuple):
+class QualityAxis(NamedTuple):
     """A measure of quality that a chart can show."""
 
     title: str
@@ -42,11 +42,12 @@ class Measure(NamedTuple):
     of: Callable[[ModelRow], float | None]
 
 
-ANSWER_LOSS = Measure("Answer loss", "Lower", lambda row: row.scores.answer_loss)
+ANSWER_LOSS = QualityAxis("Answer loss", "Lower", lambda row: row.scores.answer_loss)
 _MEASURES = (
-    Measure("Exact match", "Higher", lambda row: row.scores.exact_match),
+    QualityAxis("Score", "Higher", lambda row: row.scores.score),
+    QualityAxis("Exact match", "Higher", lambda row: row.scores.exact_match),
     ANSWER_LOSS,
-    Measure("Shift of the predictions", "Lower", lambda row: row.shift),
+    QualityAxis("Shift of the predictions", "Lower", lambda row: row.shift),
 )
 
 
@@ -74,7 +75,7 @@ def model_charts(
         yield "Overhead", "Against the base, with 95% intervals.", chart
 
 
-def _most_telling(rows: Sequence[ModelRow]) -> Measure | None:
+def _most_telling(rows: Sequence[ModelRow]) -> QualityAxis | None:
     """Returns the first measure in which the arms differ, or else the first that they have."""
     values = {measure: {measure.of(row) for row in rows} - {None} for measure in _MEASURES}
     differing = [measure for measure in _MEASURES if len(values[measure]) > 1]
@@ -82,7 +83,7 @@ def _most_telling(rows: Sequence[ModelRow]) -> Measure | None:
     return next(iter(differing or known), None)
 
 
-def quality_against_overhead(rows: Sequence[ModelRow], measure: Measure) -> tuple[str, str]:
+def quality_against_overhead(rows: Sequence[ModelRow], measure: QualityAxis) -> tuple[str, str]:
     """Returns a caption and the chart. The base, which has no overhead, stands at zero."""
     data = []
     for row in rows:
@@ -100,7 +101,7 @@ def quality_against_overhead(rows: Sequence[ModelRow], measure: Measure) -> tupl
     return caption, svg(chart, data)
 
 
-def _quality_against_size(rows: Sequence[ModelRow], measure: Measure) -> Iterator[Figure]:
+def _quality_against_size(rows: Sequence[ModelRow], measure: QualityAxis) -> Iterator[Figure]:
     data: list[Datum] = []
     for row in rows:
         size = row.figures.size_mb
@@ -116,7 +117,7 @@ def _quality_against_size(rows: Sequence[ModelRow], measure: Measure) -> Iterato
         yield f"{measure.title} against size", caption, drawn
 
 
-def _points(data: Sequence[Datum], measure: Measure) -> Any:
+def _points(data: Sequence[Datum], measure: QualityAxis) -> Any:
     """Returns a chart with a point for each arm at the height of its quality, and no x yet."""
     names = [printable(datum["series"]) for datum in data]
     shapes = alt.Scale(domain=names, range=list(islice(cycle(_SHAPES), len(names))))

@@ -15,7 +15,7 @@ from adapterbench.stats.change import Verdict, judge
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import settings_of
 from adapterbench.views import grids
-from adapterbench.views.models import match_change_text
+from adapterbench.views.models import points_text
 from adapterbench.views.text import (
     counted,
     interval,
@@ -60,46 +60,89 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
     if not is_damaged and (output := _output(name, info)):
         yield output
     if quality and not (against_adapter and against_adapter.unchanged):
-        yield from _scores(quality, examples_in(info))
+        yield from _scores(name, info)
 
 
-def _scores(scores: Scores, examples: int) -> Iterator[str]:
+def _scores(name: str, info: GenerationInfo) -> Iterator[str]:
+    scores = info.quality_of(name)
+    count = examples_in(info)
+    examples = counted(count, "answer")
+    if scores.score is not None:
+        change = points_text(scores.score_change, scores.score_change_ci)
+        yield f"It scores {share(scores.score)} on {examples}, {change} points from the base."
     if scores.exact_match is not None:
+        change = points_text(scores.exact_match_change, scores.exact_match_change_ci)
         valid = "" if scores.valid_json is None else f" {share(scores.valid_json)} are valid JSON."
+        is_exact = info.matches and info.matches.rule in (None, "exact", "chrf")
         yield (
-            f"It gets {round(scores.exact_match * examples)} of {counted(examples, 'answer')} "
-            f"exactly right, {match_change_text(scores)} points from the base.{valid}"
+            f"It gets {round(scores.exact_match * count)} of {examples} "
+            f"{'exactly right' if is_exact else 'right'}, {change} points from the base.{valid}"
         )
+    if fields := info.matches.fields.get(name) if info.matches else None:
+        yield f"Right by field: {', '.join(f'{key} {value:.0%}' for key, value in fields.items())}."
+    yield from _length_of_answers(scores, info)
     if scores.answer_loss is not None:
         yield (
-            f"Its loss on {counted(examples, 'answer')} is {scores.answer_loss:.3f}, a change of "
+            f"Its loss on {examples} is {scores.answer_loss:.3f}, a change of "
             f"{loss_change_text(scores)} from the base's."
         )
     if scores.forgetting is not None:
         yield f"Forgetting: its loss on general text is {scores.forgetting:+z.3f} from the base's."
 
 
+def _length_of_answers(scores: Scores, info: GenerationInfo) -> Iterator[str]:
+    """Says how long the arm's answers are, which can matter more than what a token costs."""
+    base = info.quality_of(BASE)
+    if not (scores.answer_tokens and base.answer_tokens and info.matches):
+        return
+    text = f"Its answers take {scores.answer_tokens:.1f} tokens, "
+    text += f"and the base's {base.answer_tokens:.1f}"
+    if cut_off := info.matches.cut_off.get(BASE):
+        text += f" or more, since {cut_off} of those ran into the limit"
+    yield f"{text}."
+    if scores.request_time and base.request_time:
+        change = percent(100 * (scores.request_time / base.request_time - 1))
+        yield (
+            f"So a request takes about {rough(scores.request_time)} s, against "
+            f"{rough(base.request_time)} s for the base ({change})."
+        )
+
+
 def next_step(result: Result) -> str | None:
     """Returns advice on what to do after this run, if there is any."""
     info = result.generation_info
-    folder = result.run_info.folder
     arm = info.arms.get(info.subject or "", ArmResult())
     if arm.verdict == "unsure":
         return "Next: for a tighter interval, raise time_budget_s."
     if arm.verdict != "slower":
         return None
-    for name, form in info.arms.items():
-        if not form.variant_of or _verdict_given_its_work(form, info) not in ("same", "faster"):
-            continue
-        drift = info.quality_of(name).against_adapter
-        if not (drift and drift.unchanged is False):
-            return "Next: to lose the overhead, deploy it merged: model.merge_and_unload()."
-    engine = settings_of(result)["engine"]
-    if folder and engine in ENGINES and engine_named(engine).supports("explain"):
+    free = [
+        info.quality_of(name).against_adapter
+        for name, form in info.arms.items()
+        if form.variant_of and _verdict_given_its_work(form, info) in ("same", "faster")
+    ]
+    settings = settings_of(result)
+    # An untrained adapter survives any merge, but merging into a quantized base erases training.
+    proves_nothing = arm.adapter and arm.adapter.weights == "fresh" and _is_quantized(result)
+    if not proves_nothing and any(drift and drift.unchanged for drift in free):
+        return "Next: to lose the overhead, deploy it merged: model.merge_and_unload()."
+    if not result.run_info.folder or settings["engine"] not in ENGINES:
+        return None
+    engine = engine_named(settings["engine"])
+    folder = shlex.quote(result.run_info.folder.removeprefix("./"))
+    is_unchecked = any(drift is None or drift.unchanged is not False for drift in free)
+    if is_unchecked and engine.supports("ship"):
         return (
-            f"Next: to see why it is slower, run explain {shlex.quote(folder.removeprefix('./'))}"
+            f"Next: merging would lose the overhead. To check the answers first, run ship {folder}"
         )
+    if engine.supports("explain"):
+        return f"Next: to see why it is slower, run explain {folder}"
     return None
+
+
+def _is_quantized(result: Result) -> bool:
+    dtypes = result.meta_info.base_dtypes or []
+    return any(dtype not in ("float32", "float16", "bfloat16") for dtype in dtypes)
 
 
 def _does_the_bases_work(arm: ArmResult, info: GenerationInfo) -> bool:

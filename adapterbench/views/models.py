@@ -12,13 +12,28 @@ from adapterbench.answers.scores import examples_in
 from adapterbench.errors import show
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.sections import Scores
-from adapterbench.stats.change import Change
+from adapterbench.stats.change import Change, Interval
 from adapterbench.stats.samples import BASE
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
 from adapterbench.views.grids import speeds
-from adapterbench.views.text import MISSING, change_text, counted, loss_change_text, number, share
+from adapterbench.views.text import (
+    MISSING,
+    change_text,
+    counted,
+    loss_change_text,
+    milliseconds,
+    number,
+    share,
+)
 
 _SHOWN_OF_A_PROMPT = 100
+_RULES = {
+    "exact": "the final answer must equal the expected one",
+    "number": "the final number must equal the expected one",
+    "json": "the JSON or the call must have the expected value",
+    "contains": "the output must hold the expected answer",
+    "chrf": "the score is chrF, the overlap of characters with the expected text",
+}
 
 
 @dataclass(frozen=True)
@@ -82,17 +97,49 @@ def _cells(row: ModelRow) -> dict[str, str]:
 def score_table(
     rows: Sequence[ModelRow], info: GenerationInfo, reference: str | None
 ) -> Iterator[Block]:
-    """Yields the table of scores and its legend, or nothing if no arm has a score."""
+    """Yields the tables of scores and their legend, or nothing if no model has a score."""
     grid = Grid.of(_score_cells(row, info, reference) for row in rows)
-    examples = counted(examples_in(info), "answer")
     terms = {
-        "Right": f"Right is the exact match on {examples}, and its change is in points.",
-        "Answer loss": f"Answer loss is in nats a token, on {examples}.",
+        "Right": "A change is in points.",
+        "Score": "A change is in points.",
+        "Tokens": "Tokens is the mean length of an output.",
+        "Cut off": "Cut off counts the outputs that ran into the token limit.",
+        "Request ms": "Request is the time that an output of that length takes.",
+        "Answer loss": "Answer loss is in nats a token.",
         "Forgetting": "Forgetting is the rise in loss on general text over the base's.",
     }
-    if explained := [text for term, text in terms.items() if term in grid.headings]:
-        yield grid
-        yield Paragraph(" ".join(explained))
+    explained = [text for term, text in terms.items() if term in grid.headings]
+    if not explained:
+        return
+    yield grid
+    fields = info.matches.fields if info.matches else {}
+    names = dict.fromkeys(name for shares in fields.values() for name in shares)
+    if names:
+        shown = [row.name for row in rows if row.name in fields]
+        table = [[name, *(share(fields[arm].get(name)) for arm in shown)] for name in names]
+        yield Grid(["Field right", *shown], table)
+    yield Paragraph(" ".join(dict.fromkeys([*how_answers_were_marked(info), *explained])))
+
+
+def how_answers_were_marked(info: GenerationInfo) -> Iterator[str]:
+    """Yields sentences on the rows that were scored, and on the rule or the scorer."""
+    examples = counted(examples_in(info), "answer")
+    matches = info.matches
+    if matches is None:
+        if info.answers:
+            yield f"These are from {examples}."
+        return
+    rule = matches.rule or "exact"
+    if matches.correct or not matches.scorer:
+        yield f"The rule {rule} marked {examples}: {_RULES.get(rule, rule)}."
+    if matches.accepts_several:
+        yield "Any of a row's listed answers counts."
+    if matches.answer_pattern:
+        yield "Each answer was picked by answer_pattern."
+    if matches.scorer:
+        yield f"The score is that of {matches.scorer}, on {examples}."
+    if any(any(flags) for arm, flags in matches.reworded.items() if arm != BASE):
+        yield "The loss leaves out answers that a model gives in its own words."
 
 
 def _score_cells(row: ModelRow, info: GenerationInfo, reference: str | None) -> dict[str, str]:
@@ -101,8 +148,13 @@ def _score_cells(row: ModelRow, info: GenerationInfo, reference: str | None) -> 
     return {
         "Model": row.name,
         "Right": share(scores.exact_match),
-        "Change": match_change_text(changes),
+        "Change": points_text(changes.exact_match_change, changes.exact_match_change_ci),
+        "Score": share(scores.score),
+        "Score change": points_text(changes.score_change, changes.score_change_ci),
         "Valid JSON": share(scores.valid_json),
+        "Tokens": number(scores.answer_tokens, 1),
+        "Cut off": number(info.matches.cut_off.get(row.name) or None) if info.matches else MISSING,
+        "Request ms": milliseconds(scores.request_time),
         "Answer loss": number(scores.answer_loss, 4),
         # Beside an exact match, it would not fit on a screen.
         "Loss change": MISSING if info.matches else loss_change_text(changes),
@@ -115,7 +167,7 @@ def wrong_answers(info: GenerationInfo) -> Iterator[Block]:
         return
     for arm, rows in info.matches.wrong.items():
         if rows and arm != BASE:
-            yield Heading(f"The first wrong answers of {arm}", 4, is_detail=True)
+            yield Heading(f"Some wrong answers of {arm}", 4, is_detail=True)
             yield Items(
                 [
                     f"{show(_end_of(row.prompt), 200)} got {show(row.given, 200)}, and should get "
@@ -130,9 +182,9 @@ def _end_of(prompt: str) -> str:
     return prompt if len(prompt) <= _SHOWN_OF_A_PROMPT else f"...{prompt[-_SHOWN_OF_A_PROMPT:]}"
 
 
-def match_change_text(scores: Scores) -> str:
-    """Formats the change in exact match and its interval, in percentage points."""
-    if scores.exact_match_change is None or scores.exact_match_change_ci is None:
+def points_text(change: float | None, bounds: Interval | None) -> str:
+    """Formats the change in a share, and its interval, in percentage points."""
+    if change is None:
         return MISSING
-    low, high = (100 * bound for bound in scores.exact_match_change_ci)
-    return f"{100 * scores.exact_match_change:+z.0f} ({low:+z.0f} to {high:+z.0f})"
+    range_ = f" ({100 * bounds[0]:+z.0f} to {100 * bounds[1]:+z.0f})" if bounds else ""
+    return f"{100 * change:+z.0f}{range_}"

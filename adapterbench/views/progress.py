@@ -35,8 +35,8 @@ _STAGES = {
     "enabling": "timing against a server with LoRA off",
     "energy": "reading the energy",
     "quality": "comparing the outputs",
-    "answer_loss": "scoring the answers",
-    "answering": "generating answers",
+    "answering": "answering",
+    "scoring": "running your scorer",
     "forgetting": "scoring general text",
 }
 _PLAIN_EVERY_S = 15
@@ -123,6 +123,8 @@ class ProgressView:
             left = self._timing_s + (left or 0)
         name = printable(event.about or self._name)
         line = f"{name}: {self._stages.get(event.stage, event.stage)}"
+        if event.done:
+            line += f", {event.done[0]:,} of {event.done[1]:,}"
         if left is not None:
             duration = f"{left:.0f} s" if left < 120 else f"{left / 60:.0f} min"
             line += f", about {duration} left"

@@ -13,7 +13,13 @@ from adapterbench.stats.samples import BASE
 from adapterbench.views import grids, load
 from adapterbench.views.document import Block, Figure, Grid, Paragraph, without_detail
 from adapterbench.views.findings import about_arm, next_step
-from adapterbench.views.models import model_table, rows_of, score_table, wrong_answers
+from adapterbench.views.models import (
+    how_answers_were_marked,
+    model_table,
+    rows_of,
+    score_table,
+    wrong_answers,
+)
 from adapterbench.views.terminal import print_blocks
 from adapterbench.views.text import WIDTH, console, counted, number, percent, printable, some
 
@@ -82,6 +88,8 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
         yield from blocks if detailed else without_detail(blocks)
     yield from load.tables(result.concurrency or (), detailed)
     closing = [Paragraph(line) for line in _caveats(info)]
+    if run.command == "run" and info.matches and not detailed:
+        closing.append(Paragraph(" ".join(how_answers_were_marked(info))))
     if detailed:
         closing += map(Paragraph, _footer(result))
     closing += [Paragraph(f"Warning: {warning}", "warning") for warning in run.warnings]

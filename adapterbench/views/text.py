@@ -8,7 +8,7 @@ from typing import IO, Any
 
 from rich.console import Console
 
-from adapterbench.schema.sections import HasOverhead, Scores
+from adapterbench.schema.sections import Gated, HasOverhead, Scores
 from adapterbench.stats.change import Change, Interval
 
 MISSING = "-"
@@ -96,6 +96,13 @@ def loss_change_text(figures: Scores) -> str:
     bounds = figures.loss_change_ci
     range_ = f" ({bounds[0]:+z.3f} to {bounds[1]:+z.3f})" if bounds else ""
     return f"{figures.loss_change:+z.3f}{range_}"
+
+
+def gate_verdict(found: Gated) -> str | None:
+    """Returns what a table says of something that a gate did not pass, or None if it passed."""
+    if found.regression:
+        return "REGRESSION"
+    return "could not tell" if found.could_not_tell else None
 
 
 def some(names: Sequence[str]) -> str:

@@ -3,7 +3,7 @@ from made_up import made_up
 from support import result_of, screen_of
 
 from adapterbench.analysis.memory import memory_over_base
-from adapterbench.commands.diff.regressions import regressions_of
+from adapterbench.commands.diff.regressions import ruling_on
 from adapterbench.experiment.loading import load_one
 from adapterbench.schema.events import Measurements, Peak
 from adapterbench.schema.generation import MemoryLog
@@ -47,7 +47,8 @@ def test_weights_that_were_mapped_but_unread_are_no_part_of_the_work():
     ("old", "new", "count"), [(1100, 1400, 1), (1600, 2100, 0), (1600, 2400, 1)]
 )
 def test_a_rise_in_ram_that_may_be_chance_is_no_regression(old, new, count):
-    assert len(regressions_of(with_peaks(old, old), with_peaks(old, new), "adapter", [])) == count
+    ruling = ruling_on(with_peaks(old, old), with_peaks(old, new), "adapter", [])
+    assert len(ruling.failures) == count
 
 
 def test_a_quantized_base_states_its_wider_resolution(experiment):

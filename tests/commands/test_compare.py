@@ -273,17 +273,18 @@ def test_the_advice(judged, overheads, losses, choice, words):
 
 
 @pytest.mark.parametrize(
-    ("pairing", "advice", "code"),
-    [("step", "For speed, choose a", 1), ("run", "a and b are the fastest, and cost", 0)],
+    ("pairing", "advice", "passed"),
+    [("step", "For speed, choose a", False), ("run", "a and b are the fastest, and cost", None)],
 )
 def test_equal_operators_settle_only_what_the_times_leave_open(
-    experiment, cli, step_costs, pairing, advice, code
+    experiment, cli, step_costs, pairing, advice, passed
 ):
     """One round of whole generations gives no interval."""
     step_costs(lambda arm: 0.3 if arm == "b" else 0)
     folders = [experiment(name=name, pairing=pairing, num_inference_runs=1) for name in "ab"]
     run = cli("compare", *folders, "--threshold=5", "--json")
-    assert (run.code, run.json()["advice"][: len(advice)]) == (code, advice)
+    assert (run.code, run.json()["passed"]) == (1, passed)
+    assert run.json()["advice"].startswith(advice)
 
 
 def test_noise_gives_no_choice(judged):

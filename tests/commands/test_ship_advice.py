@@ -1,6 +1,7 @@
 import pytest
 
 from adapterbench.commands.ship.advice import advise
+from adapterbench.commands.ship.quality import keeps_quality
 from adapterbench.schema.commands import ShippedForm, Shipping
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 
@@ -60,3 +61,12 @@ def test_equal_work_goes_by_the_least_shift_unless_the_times_differ(other_pct, c
         forms.append(ShippedForm(name=name, overhead_pct=pct, shift=shift, **sound))
     advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
     assert found.choice == choice
+
+
+def test_a_form_that_was_never_scored_is_not_lost_and_not_advised():
+    arms = {name: ArmResult(overhead_pct=0, interval_parts=PARTS) for name in ("adapter", "merged")}
+    info = GenerationInfo(arms=arms, rows_to_score=48)
+    forms = [ShippedForm(name=name, overhead_pct=0, against="base", size_mb=1) for name in arms]
+    assert [keeps_quality(form, info).as_json for form in forms] == [None, None]
+    advise(found := Shipping(forms=forms), info)
+    assert (found.choice, found.advice[:14]) == (None, "Could not tell")

@@ -13,7 +13,7 @@ from adapterbench.commands.versions.command import plan
 from adapterbench.commands.versions.suite import VersionSuite
 from adapterbench.schema.events import Measurements, Timed
 from adapterbench.stats.samples import Generation
-from adapterbench.stats.stopping import Question
+from adapterbench.stats.stopping import TimingQuestion
 from adapterbench.worker.timing.goals import Runs, UntilAnswered
 
 
@@ -105,7 +105,7 @@ def test_what_a_changed_file_reaches(tmp_path, file, text, reached):
 
 
 def test_one_stall_in_a_first_prefill_ends_no_timing():
-    rng, stop = np.random.default_rng(0), UntilAnswered(Question([-1, 1]), Runs(100))
+    rng, stop = np.random.default_rng(0), UntilAnswered(TimingQuestion([-1, 1]), Runs(100))
 
     def generation(stall):
         decode = {side: rng.normal(1, 0.01, (15, 1)).tolist() for side in ("old", "new")}

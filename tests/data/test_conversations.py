@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 from checkpoints import plain_loss
-from support import run_here
+from support import prompts_and_answers, run_here
 from transformers import AutoTokenizer
 
 from adapterbench.experiment.loading import load_one
@@ -88,7 +88,7 @@ def with_text(experiment):
 def test_a_layout(with_text, layout):
     row, prompt, answer = LAYOUTS[layout]
     found = load_one(with_text(json.dumps(row), chat_template="instruction" in row))
-    assert (found.prompts, found.examples) == ({"all": [prompt]}, [(prompt, answer)])
+    assert (found.prompts, prompts_and_answers(found)) == ({"all": [prompt]}, [(prompt, answer)])
     assert ['not used: "rejected"' in text for text in found.warnings] == [True] * (
         "rejected" in row
     )
@@ -96,7 +96,9 @@ def test_a_layout(with_text, layout):
 
 def test_without_a_template_the_system_prompt_is_a_paragraph(with_text):
     row = {"system": "Be brief.", "prompt": "Tide?", "completion": " High."}
-    assert load_one(with_text(json.dumps(row))).examples == [("Be brief.\n\nTide?", " High.")]
+    assert prompts_and_answers(load_one(with_text(json.dumps(row)))) == [
+        ("Be brief.\n\nTide?", " High.")
+    ]
 
 
 def test_tools_and_calls_reach_the_template_and_the_loss(with_text, tiny_model, tmp_path):
@@ -104,7 +106,8 @@ def test_tools_and_calls_reach_the_template_and_the_loss(with_text, tiny_model, 
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.chat_template = (
         "{{ tools[0].function.name }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-        "{% for call in m.tool_calls or [] %}{{ call.function.arguments | tojson }}{% endfor %}"
+        "{% for call in m.tool_calls or [] %}{{ call.function.name }}"
+        "{{ call.function.arguments | tojson }}{% endfor %}"
         "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     tokenizer.save_pretrained(model)
@@ -113,7 +116,7 @@ def test_tools_and_calls_reach_the_template_and_the_loss(with_text, tiny_model, 
     ).generation_info
     prompt = "tide[user]Tide?[assistant]"
     assert info.by_category["short"].samples[0].prompt == prompt
-    expected = plain_loss(model, None, [(prompt, prompt + '{"at": 3}')])
+    expected = plain_loss(model, None, [(prompt, prompt + 'tide{"at": 3}')])
     assert info.quality["base"].answer_loss == pytest.approx(expected, abs=1e-4)
 
 
@@ -126,12 +129,12 @@ def test_a_base_without_a_template_trains_on_chat_data(with_text):
 def test_a_table_with_a_space_after_each_comma(with_text):
     spaced = 'id, prompt, completion\n1, Tide?, High.\n2, Wind?,  Low.\n3, "A, b", " c"\n'
     expected = [("Tide?", "High."), ("Wind?", " Low."), ("A, b", " c")]
-    assert load_one(with_text(spaced, "d.csv")).examples == expected
+    assert prompts_and_answers(load_one(with_text(spaced, "d.csv"))) == expected
 
 
 def test_a_first_row_without_a_prompt_is_named(with_text):
     found = load_one(with_text('{"completion": "a"}\n{"prompt": "b", "completion": "c"}'))
-    assert found.examples == [("b", "c")]
+    assert prompts_and_answers(found) == [("b", "c")]
     assert '1 of its rows lack "prompt" and are left out. The first is line 1.' in found.warnings[0]
 
 

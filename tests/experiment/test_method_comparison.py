@@ -68,6 +68,18 @@ def test_it_runs_as_it_is_and_the_report_joins_the_two(theirs, cli, suite, tmp_p
     assert "lora--fast-lr (50.0% right" in first_screen and "from a CPU" in first_screen
 
 
+def test_a_changed_adapter_is_neither_official_nor_joined(theirs, cli, suite, tmp_path):
+    changed = ["--set=device=cpu", "--set=adapter.use_dora=true", "--json"]
+    [result] = cli("experiments/lora/a", *BRIEF, *changed).json()["results"]
+    assert not (suite / "inference_results/lora--a.json").exists()
+    write(tmp_path / "changed/lora--a.json", result)
+    cli("report", tmp_path / "changed", "-o", tmp_path / "joined.csv")
+    with (tmp_path / "joined.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    assert rows
+    assert not any(row.get("test_accuracy") and row.get("inference_overhead_pct") for row in rows)
+
+
 def test_check_finds_no_fault_in_their_files(theirs, cli):
     found = cli("check", "--json").json()
     assert (found["errors"], len(found["checked"])) == ([], 3)

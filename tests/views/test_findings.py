@@ -22,6 +22,9 @@ def with_merged(low, high, operators):
         overhead_ci_pct=(low, high),
         verdict=judge(Change((low + high) / 2, (low, high))),
     )
+    result.generation_info.quality = {
+        "merged": Quality(against_adapter=OutputDifference(unchanged=True))
+    }
     return result
 
 
@@ -51,3 +54,9 @@ def test_a_merge_that_changes_the_output_is_not_advised():
     changed = Quality(against_adapter=OutputDifference(unchanged=False))
     result.generation_info.quality = {"merged": changed}
     assert "run explain" in next_step(result)
+
+
+def test_a_merge_whose_output_was_not_compared_is_not_advised():
+    result = with_merged(-0.5, 0.5, 100)
+    result.generation_info.quality = None
+    assert "To check the answers first, run ship" in next_step(result)

@@ -6,10 +6,10 @@ from typing import Literal
 from adapterbench.commands.versions.events import Order
 from adapterbench.schema.commands import Aspect, ExperimentChange
 from adapterbench.stats.change import SAME_WITHIN_PCT
-from adapterbench.stats.stopping import Question
+from adapterbench.stats.stopping import TimingQuestion
 
-Marking = Literal["good", "bad", "skip"]
-_ANY_CHANGE = Question((-SAME_WITHIN_PCT, SAME_WITHIN_PCT))
+CommitLabel = Literal["good", "bad", "skip"]
+_ANY_CHANGE = TimingQuestion((-SAME_WITHIN_PCT, SAME_WITHIN_PCT))
 # In the search, a commit is bad if it is nearer to the bad end than to the good one.
 HALF = 0.5
 # The answer is confirmed if it makes a quarter of the whole change against its parent.
@@ -44,10 +44,10 @@ class Criterion:
 
     @property
     def order(self) -> Order:
-        question = Question([self._boundary]) if self.by == "time" else None
+        question = TimingQuestion([self._boundary]) if self.by == "time" else None
         return Order(question, outputs=self.by == "output", memory=self.by == "memory")
 
-    def marking(self, change: ExperimentChange) -> Marking:
+    def marking(self, change: ExperimentChange) -> CommitLabel:
         if change.error or change.skipped:
             return "skip"
         if self.by == "output" and self.ends.new_failure:

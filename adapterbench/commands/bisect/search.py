@@ -14,8 +14,8 @@ from pydantic import TypeAdapter
 from adapterbench.commands.bisect.criteria import (
     HALF,
     QUARTER,
+    CommitLabel,
     Criterion,
-    Marking,
     aspects_that_differ,
     order_for_the_ends,
 )
@@ -151,7 +151,7 @@ class Search:
 
     def _judge(
         self, old: Source, commit: str, role: Role, criterion: Criterion
-    ) -> tuple[ExperimentChange, Marking]:
+    ) -> tuple[ExperimentChange, CommitLabel]:
         """Compares a commit with `old`, and marks it.
 
         It is not measured if its package equals that of `old` or, in the search, the bad end's.
@@ -198,7 +198,7 @@ class Search:
         return steps
 
     def _note(
-        self, commit: str, against: str, role: Role, outcome: Marking, change: ExperimentChange
+        self, commit: str, against: str, role: Role, outcome: CommitLabel, change: ExperimentChange
     ) -> None:
         """Adds a step to the result, and reports it."""
         about = dict(self._history.describe(commit))

@@ -6,7 +6,7 @@ import re
 import shutil
 import tempfile
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -32,7 +32,7 @@ from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import Layer
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import NOT_THE_WORK
-from adapterbench.storage.fingerprint import base_digest
+from adapterbench.storage.fingerprint import base_digest, identity_of
 from adapterbench.storage.repository import repository
 
 
@@ -77,6 +77,23 @@ def load_adapters(
                 names = (experiment_name(folder), *tails)
                 found.append(_try_loading(source, names, partial(load, folder)))
     return dict(zip(_distinct_names([given.names for given in found]), found, strict=True))
+
+
+def repeated_weights(given: Mapping[str, Given]) -> dict[str, str]:
+    """Returns, for each trained adapter that repeats an earlier one, the name of that one.
+
+    A Trainer's final adapter is a copy of its last or its best checkpoint. If all are the same,
+    none is returned, so that there is still something to compare.
+    """
+    first_with: dict[object, str] = {}
+    repeated = {}
+    for name, each in given.items():
+        if each.experiment and each.experiment.adapter and each.experiment.adapter.weights:
+            identity = identity_of(each.experiment)
+            twin = first_with.setdefault((identity["weights"], identity["adapter"]), name)
+            if twin != name:
+                repeated[name] = twin
+    return repeated if len(given) - len(repeated) > 1 else {}
 
 
 def _try_loading(source: str, names: tuple[str, ...], load: Callable[[], Experiment]) -> Given:

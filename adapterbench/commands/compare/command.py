@@ -8,12 +8,19 @@ import typer
 from adapterbench.answers.gates import Limits
 from adapterbench.commands.compare.adapters import (
     load_adapters,
+    repeated_weights,
     require_equal_work,
     unused_settings,
 )
 from adapterbench.commands.compare.analysis import CompareOptions, analyse
 from adapterbench.commands.compare.view import charts, conclusion, describe
-from adapterbench.commands.options import MaxForgetting, MinExactMatch
+from adapterbench.commands.options import (
+    MaxForgetting,
+    MinExactMatch,
+    MinScore,
+    SaveOutputsFlag,
+    ScorerFlag,
+)
 from adapterbench.commands.study import Study, Training, require_threshold, section_document
 from adapterbench.data.dataset import reading_data_once
 from adapterbench.errors import InputError, raise_all
@@ -22,9 +29,9 @@ from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.training import as_training
 from adapterbench.files import digest, safe_name
 from adapterbench.runner.saving import Outcome
-from adapterbench.schema.commands import Comparison
 from adapterbench.schema.result import Result
 from adapterbench.settings.layers import Layer
+from adapterbench.settings.scoring import ScoringOptions
 from adapterbench.settings.servers import ServerOptions
 from adapterbench.stats.samples import BASE
 from adapterbench.views.summary import StudyView
@@ -54,21 +61,32 @@ def plan(
     ] = None,
     training: Training = False,
     min_exact_match: MinExactMatch = None,
+    min_score: MinScore = None,
     max_forgetting: MaxForgetting = None,
+    answers_only: Annotated[
+        bool,
+        typer.Option("--answers-only", help="Only score the answers, with no timing or memory."),
+    ] = False,
+    scorer: ScorerFlag = None,
+    save_outputs: SaveOutputsFlag = None,
 ) -> Experiment:
     """Time several adapters of one base in one lockstep, and say which to choose.
 
     Each is set against the base and against the first. With answers in the data set, as in
-    --set dataset=eval.jsonl, each is also scored on them. Exits 1 if one cannot be built.
+    --set dataset=eval.jsonl, each is also scored on them. Exits 1 if one cannot be built, or if
+    a gate fails or cannot judge.
     """
     require_threshold(threshold)
-    limits = Limits(min_exact_match, max_forgetting)
+    limits = Limits(min_exact_match, min_score, max_forgetting)
+    scoring = ScoringOptions.of(scorer, save_outputs, answers_only)
     for layer in overrides:
         if "adapter_id" in layer.values:
             raise InputError(f"{layer.source}: adapter_id: name each adapter as a PATH instead.")
     server = ServerOptions(llama_server)
     with reading_data_once():
         given = load_adapters(paths, [*overrides, *server.layers()], trust_remote_code)
+    repeated = repeated_weights(given) if len(paths) == 1 else {}
+    given = {name: each for name, each in given.items() if name not in repeated}
     loaded = {
         name: replace(each.experiment, name=name) for name, each in given.items() if each.experiment
     }
@@ -80,6 +98,10 @@ def plan(
         raise InputError("compare needs two adapters or more, such as: compare out/lora out/dora")
     first, *others = loaded.values()
     warnings = [warning for experiment in loaded.values() for warning in experiment.warnings]
+    warnings += (
+        f"{name} has the same weights as {twin}, which stands for both."
+        for name, twin in repeated.items()
+    )
     if any(experiment.chose("arms") for experiment in loaded.values()):
         warnings.append("arms has no effect on compare, which times each adapter unmerged.")
     for other in others:
@@ -91,9 +113,12 @@ def plan(
         else ArmSpec(name, skipped=each.error)
         for name, each in given.items()
     ]
+    suffix = "+answers" if answers_only else ""
     return replace(
-        first.changed(adapter_id=None, adapter_revision=None, gguf_adapter=None),
-        name=_result_name(list(given)) + ("+training" if training else ""),
+        first.scored_with(scoring).changed(
+            adapter_id=None, adapter_revision=None, gguf_adapter=None
+        ),
+        name=_result_name(list(given)) + ("+training" if training else suffix),
         command="compare",
         adapter=None,
         folder=None,
@@ -125,11 +150,7 @@ def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
 
 
 def _passed(result: Result) -> bool:
-    found = result.comparison or Comparison()
-    # With --threshold the first arm may fail, so that a change which mends it can pass.
-    is_gate = found.threshold is not None
-    judged = found.candidates[1:] if is_gate else found.candidates
-    return not any(arm.error or arm.regression for arm in judged)
+    return result.comparison is not None and result.comparison.passed is True
 
 
 STUDY = Study(

@@ -3,12 +3,13 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
+from adapterbench.answers.scores import main_measure
 from adapterbench.schema.commands import Comparison
 from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 from adapterbench.views.document import Block, Figure, Paragraph
 from adapterbench.views.models import ModelRow, model_table, row_of, score_table, wrong_answers
-from adapterbench.views.text import MISSING, some
+from adapterbench.views.text import MISSING, gate_verdict, some
 from adapterbench.views.training import training_blocks
 
 
@@ -16,28 +17,28 @@ def describe(result: Result) -> list[Block]:
     found = result.comparison or Comparison()
     info = result.generation_info
     blocks = list(training_blocks(result))
-    timed = [arm for arm in found.candidates if arm.overhead_pct is not None]
-    if timed:
+    rows = _rows(result)
+    if timed := [arm for arm in found.candidates if arm.overhead]:
         about = f"Overhead is extra time over the base, and change over {found.reference}."
         widened = f", widened for the {len(timed) - 1} changes" if len(timed) > 2 else ""
-        rows = _rows(result)
         blocks += [
             Paragraph(f"{about} Intervals are 95%{widened}."),
             model_table(rows, without={"Size MiB"}),
-            *score_table(rows, info, found.reference),
         ]
+    blocks += score_table(rows, info, found.reference)
     notes = [f"{arm.name} could not be built: {arm.error}" for arm in found.candidates if arm.error]
-    notes += [f"{arm.name} is a regression: {reason}." for arm in timed for reason in arm.reasons]
-    notes += [
-        f"{arm.name} is beaten on both time and quality by {some(arm.beaten_by)}."
-        for arm in timed
-        if arm.beaten_by
-    ]
+    for arm in found.candidates:
+        notes += (f"{arm.name} is a regression: {reason}." for reason in arm.reasons)
+    for arm in found.candidates:
+        if arm.beaten_by:
+            notes.append(f"{arm.name} is beaten on both time and quality by {some(arm.beaten_by)}.")
     return [*blocks, *map(Paragraph, notes), *wrong_answers(info)]
 
 
 def conclusion(result: Result) -> str | None:
-    return result.comparison.advice if result.comparison else None
+    found = result.comparison or Comparison()
+    doubts = [f"Could not tell for {doubt}." for doubt in found.could_not_tell]
+    return "\n".join(filter(None, [*doubts, found.advice])) or None
 
 
 def charts(result: Result) -> Iterator[Figure]:
@@ -52,14 +53,14 @@ def _rows(result: Result) -> list[ModelRow]:
     info = result.generation_info
     rows = [row_of(info, BASE)]
     for arm in found.candidates:
-        if arm.overhead is None:
+        if arm.overhead is None and not main_measure(info, arm.name):
             continue
         row = ModelRow(
             arm.name,
             info.arms[arm.name],
             scores=arm,
             change=arm.change,
-            verdict="REGRESSION" if arm.regression else arm.verdict,
+            verdict=gate_verdict(arm) or arm.verdict,
             words={"Method": (arm.method or MISSING).lower()},
         )
         if arm.name == found.reference:

@@ -12,18 +12,15 @@ from pydantic import Field
 from adapterbench.analysis.headline import figures_of, leading_arm, overheads
 from adapterbench.answers.gates import Limits
 from adapterbench.commands.diff.pairing import Pair, pairs
-from adapterbench.commands.diff.regressions import (
-    CountChange,
-    count_changes,
-    more_work,
-    regressions_of,
-)
-from adapterbench.errors import InputError
-from adapterbench.schema.generation import ArmResult, Quality
+from adapterbench.commands.diff.regressions import CountChange, count_changes, more_work, ruling_on
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import BenchmarkStatus, Result
-from adapterbench.schema.sections import Section
+from adapterbench.schema.sections import Gated, Section
 from adapterbench.stats.change import Interval, Verdict, judge
 from adapterbench.stats.estimate import difference
+from adapterbench.stats.ruling import YES, Ruling
+from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import Conditions, Mismatch, other_differences
 from adapterbench.storage.result_sets import Entry, ResultSet
 from adapterbench.storage.staleness import Folders
@@ -40,10 +37,10 @@ Status = Literal[
     "stale",
     "unreadable",
 ]
-_NOT_JUDGED = ("not comparable", "too noisy", "failed", "removed", "stale", "unreadable")
+NOT_JUDGED = ("not comparable", "too noisy", "failed", "removed", "stale", "unreadable")
 
 
-class ArmChange(Section):
+class ArmChange(Gated):
     old_pct: float | None = None
     old_ci_pct: Interval | None = None
     new_pct: float | None = None
@@ -51,9 +48,6 @@ class ArmChange(Section):
     change_points: float | None = None
     change_ci_points: Interval | None = None
     verdict: Verdict | None = None
-    regression: bool = False
-    reasons: list[str] = Field(default_factory=list)
-    """Why it is a regression, other than by its overhead."""
     figures: dict[str, tuple[float | None, float | None]] = Field(default_factory=dict)
     """The old and the new value of each figure of memory, size and quality."""
     counts: list[CountChange] = Field(default_factory=list)
@@ -80,18 +74,16 @@ class Diff(Section):
     old: str
     new: str
     threshold: float
+    passed: bool | None
+    """True if nothing regressed and all that had to be judged was, False if something regressed."""
+    could_not_tell: list[str]
+    """Why `passed` is None."""
     regressions: int
     comparisons: int
     """The number of intervals. They are widened so that all of them hold 19 times in 20."""
     experiments: list[ExperimentDiff]
     skipped: list[str]
     """The files that cannot be read, each with the reason."""
-
-    @property
-    def is_complete(self) -> bool:
-        """Whether something was compared, and nothing was skipped or left unjudged."""
-        lacking = any(change.status in _NOT_JUDGED for change in self.experiments)
-        return bool(self.comparisons) and not (lacking or self.skipped)
 
 
 def diff(
@@ -102,6 +94,7 @@ def diff(
     only_newer: bool = False,
     settle: Callable[[Entry, Entry], str] | None = None,
     limits: Limits | None = None,
+    strict: bool = False,
 ) -> Diff:
     """Compares two sets of results, experiment by experiment.
 
@@ -113,8 +106,7 @@ def diff(
     # A place is PATH or REF:PATH, and a file is named after its experiment.
     unreadable = {Path(place.rpartition(":")[2]).stem for place in damaged}
     changes = [_change(pair, unreadable, threshold) for pair in paired]
-    if limits:
-        _apply_limits(limits, changes, paired)
+    ruling = _apply_limits(limits, changes, paired) if limits else YES
     # The number of comparisons sets the width of each interval, so all are collected first.
     tested = []
     for change, (_, before, after, _) in zip(changes, paired, strict=True):
@@ -134,7 +126,14 @@ def diff(
         is_open = change.status in ("not comparable", "too noisy")
         if settle and before and after and (is_open or _is_near_threshold(change, threshold)):
             change.compare_command = settle(before, after)
+    ruling &= Ruling.all_of(map(_ruling_of, changes))
+    if damaged:
+        ruling &= Ruling.could_not_tell("a result cannot be read")
+    if strict:
+        ruling &= _is_complete(changes, comparisons=len(tested))
     return Diff(
+        passed=ruling.as_json,
+        could_not_tell=list(ruling.doubts),
         old=old.title,
         new=new.title,
         threshold=threshold,
@@ -145,30 +144,62 @@ def diff(
     )
 
 
+def _ruling_of(change: ExperimentDiff) -> Ruling:
+    """Returns the ruling on one experiment, with each doubt under the names of it and its arm."""
+    doubts = [
+        f"{change.name}, {name}: {doubt}"
+        for name, arm in change.arms.items()
+        for doubt in arm.could_not_tell
+    ]
+    return Ruling(failures=(change.name,) if change.regression else (), doubts=tuple(doubts))
+
+
+def _is_complete(changes: Sequence[ExperimentDiff], comparisons: int) -> Ruling:
+    """Demands, for `--strict`, that some times were compared, and that none were left out."""
+    doubts = [f"{each.name} is {each.status}" for each in changes if each.status in NOT_JUDGED]
+    if not (comparisons or doubts):
+        doubts.append("nothing was compared")
+    return Ruling(doubts=tuple(doubts))
+
+
 def _apply_limits(
     limits: Limits, changes: Sequence[ExperimentDiff], paired: Sequence[Pair]
-) -> None:
-    """Marks each new result that breaks a limit as a regression.
+) -> Ruling:
+    """Holds each new result to the limits that apply to it.
 
-    Some experiments of a suite may have no answers. But if no result has the figure that a limit is
-    for, everything would pass, so that is an error.
+    Some experiments of a suite may have no answers. But a limit that applies to none would let
+    everything pass, so the ruling that is returned has a doubt for it.
     """
-    # An empty Quality lacks every figure, so this starts as all those that have a limit.
-    unmeasured = set(limits.unmeasured(Quality()))
-    for change, (_, _, new, stale) in zip(changes, paired, strict=True):
-        if new and not stale:
-            name = leading_arm(new.result)[0]
-            scores = new.result.generation_info.quality_of(name)
-            unmeasured &= set(limits.unmeasured(scores))
-            if reasons := list(limits.broken_by(scores)):
-                arm = change.arms.setdefault(name, ArmChange())
-                arm.reasons = [*arm.reasons, *reasons]
-                arm.regression = True
-    if unmeasured:
-        raise InputError(
-            f"No new result has the figure {min(unmeasured)}, which a limit was set for. Run a "
-            "trained adapter with a data set that has answers."
-        )
+    unused = list(limits.figures)
+    for change, (_, old, new, is_stale) in zip(changes, paired, strict=True):
+        if is_stale or (new and new.status is not BenchmarkStatus.SUCCESS):
+            if limits.figures:
+                unmeasured = Ruling.could_not_tell("it has no current result to hold to the limits")
+                change.arms.setdefault(ADAPTER, ArmChange()).add_ruling(unmeasured)
+        elif new:
+            name, _ = leading_arm(new.result)
+            sides = [side.result for side in (old, new) if side]
+            due = [key for key in limits.figures if any(_is_due(key, side) for side in sides)]
+            unused = [key for key in unused if key not in due]
+            ruling = limits.judge(new.result.generation_info, name, due)
+            if not ruling.is_yes:
+                change.arms.setdefault(name, ArmChange()).add_ruling(ruling)
+    return Ruling.all_of(
+        Ruling.could_not_tell(f"no new result has the figure {key}, which a limit was set for")
+        for key in unused
+    )
+
+
+def _is_due(figure: str, result: Result) -> bool:
+    """Returns whether a result has a figure, or should have one and was not scored."""
+    info = result.generation_info
+    name, _ = leading_arm(result)
+    if info.quality_of(name)[figure] is not None:
+        return True
+    if figure == "forgetting":
+        return info.quality_of(BASE).forgetting is not None or bool(info.rows_to_score)
+    is_marked = bool(info.matches and name in {*info.matches.correct, *info.matches.scores})
+    return bool(info.rows_to_score or info.answers) and not is_marked
 
 
 def _is_near_threshold(change: ExperimentDiff, threshold: float) -> bool:
@@ -229,11 +260,10 @@ def _compare_results(change: ExperimentDiff, old: Result, new: Result, threshold
     else:
         change.status = "compared"
     for name, arm in change.arms.items():
-        arm.reasons = regressions_of(old, new, name, change.unlike)
+        arm.add_ruling(ruling_on(old, new, name, change.unlike))
         arm.counts = count_changes(old, new, name, change.unlike)
         if change.status != "compared":
-            arm.reasons += more_work(arm.counts, threshold)
-        arm.regression = bool(arm.reasons)
+            arm.add_ruling(Ruling(failures=tuple(more_work(arm.counts, threshold))))
     if not change.unlike:
         for arm in both:
             arm.change_points = round((arm.new_pct or 0.0) - (arm.old_pct or 0.0), 3)

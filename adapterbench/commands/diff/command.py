@@ -14,7 +14,7 @@ from adapterbench.answers.gates import Limits
 from adapterbench.commands import options
 from adapterbench.commands.diff.analysis import diff
 from adapterbench.commands.diff.view import describe_diff
-from adapterbench.commands.options import MaxForgetting, MinExactMatch
+from adapterbench.commands.options import MaxForgetting, MinExactMatch, MinScore
 from adapterbench.errors import InputError
 from adapterbench.experiment.sources import FILE_SETTINGS
 from adapterbench.experiment.suite import absolute, current_suite
@@ -27,7 +27,7 @@ from adapterbench.storage.result_sets import Entry, from_anywhere, local_results
 from adapterbench.storage.staleness import Folders
 from adapterbench.views.markdown import markdown
 from adapterbench.views.terminal import print_blocks
-from adapterbench.views.text import console, say
+from adapterbench.views.text import console
 
 
 def command(
@@ -49,6 +49,7 @@ def command(
         bool, typer.Option("--strict", help="Also exit 1 if anything could not be compared.")
     ] = False,
     min_exact_match: MinExactMatch = None,
+    min_score: MinScore = None,
     max_forgetting: MaxForgetting = None,
     as_markdown: options.AsMarkdown = False,
     as_json: options.AsJson = False,
@@ -57,14 +58,15 @@ def command(
     """Compare two sets of results.
 
     Exits 1 if an overhead rose past the threshold by more than chance allows over the whole suite,
-    or if an experiment, a merge, its answers or its memory got worse. Exits 2 if a file is damaged.
+    or if an experiment, a merge, its answers or its memory got worse. Also exits 1 if answers
+    that the old side has cannot be judged, and 2 if a file is damaged.
     """
     if not 0 <= threshold < math.inf:
         raise InputError(f"--threshold {threshold:g}: give points of overhead, 0 or more.")
     options.require_one_format(as_json, as_markdown)
 
     root = current_suite()
-    limits = Limits(min_exact_match, max_forgetting)
+    limits = Limits(min_exact_match, min_score, max_forgetting)
     before = on_main(root) if old is None else from_anywhere(old, root)
     after = local_results(root) if new is None else from_anywhere(new, root)
     folders = Folders(root)
@@ -77,6 +79,7 @@ def command(
         only_newer=old is None,
         settle=settle,
         limits=limits,
+        strict=strict,
     )
     if as_json:
         sys.stdout.write(encode(found.model_dump(mode="json")))
@@ -86,10 +89,7 @@ def command(
         print_blocks(console(), describe_diff(found))
     if found.skipped:
         raise typer.Exit(options.BAD_INPUT)
-    incomplete = strict and not found.is_complete
-    if incomplete:
-        say("--strict: something could not be compared, or nothing was.", stderr=True)
-    raise typer.Exit(options.FAILED if found.regressions or incomplete else options.SUCCESS)
+    raise typer.Exit(options.SUCCESS if found.passed else options.FAILED)
 
 
 def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str:

@@ -5,12 +5,12 @@ from collections.abc import Iterator, Sequence
 
 from adapterbench.analysis.headline import leading_arm
 from adapterbench.analysis.memory import ram_resolution
-from adapterbench.answers.gates import worse_answers
-from adapterbench.answers.scores import change_in_loss, change_in_matches
+from adapterbench.answers.gates import answers_are_no_worse
 from adapterbench.experiment.methods import method_name
 from adapterbench.schema.generation import Quality, StepCounts
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import OutputDifference, Section
+from adapterbench.stats.ruling import YES, Ruling
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import Mismatch, other_differences, settings_of
 
@@ -45,37 +45,33 @@ class CountChange(Section):
         return self.new_pct - self.old_pct
 
 
-def regressions_of(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) -> list[str]:
-    """Returns a phrase for each way in which one arm got worse."""
+def ruling_on(old: Result, new: Result, name: str, unlike: Sequence[Mismatch]) -> Ruling:
+    """Judges whether one arm got worse in any other way than by its time."""
     before = old.generation_info.arms.get(name)
     after = new.generation_info.arms.get(name)
     if before is None or after is None or before.skipped:
-        return []
+        return YES
     if after.skipped:
         methods = {method_name(side.run_info.peft_config or {}) for side in (old, new)}
-        return [f"it no longer runs: {after.skipped}"] if len(methods) == 1 else []
-    found = [] if unlike else list(_memory(old, new, name))
+        return Ruling.no(f"it no longer runs: {after.skipped}") if len(methods) == 1 else YES
+    failures = [] if unlike else list(_memory(old, new, name))
     # Outputs do not depend on the machine.
-    if all(mismatch.kind == "hardware" for mismatch in unlike):
-        found += _output_regressions(old, new, name)
-    return [*found, *_answer_regressions(old, new, name, unlike)]
-
-
-def _answer_regressions(
-    old: Result, new: Result, name: str, unlike: Sequence[Mismatch]
-) -> Iterator[str]:
-    """Yields a phrase for each score of the answers that got worse.
-
-    Rounding moves every example's loss alike, so the loss of equal weights is left to
-    `_output_regressions`.
-    """
-    before, after = old.generation_info, new.generation_info
-    is_untrained = {old.meta_info.adapter_weights, new.meta_info.adapter_weights} == {"fresh"}
-    is_rerun = _same_weights(old, new) and all(each.kind == "hardware" for each in unlike)
-    inputs = {(side.run_info.identity or {}).get("inputs") for side in (old, new)}
-    if not is_untrained:
-        loss = None if is_rerun or len(inputs) > 1 else change_in_loss(after, name, before, name)
-        yield from worse_answers(loss, change_in_matches(after, name, before, name))
+    is_same_work = all(mismatch.kind == "hardware" for mismatch in unlike)
+    if new.generation_info.quality_of(name).is_not_finite:
+        if old.generation_info.quality_of(name).is_finite:
+            failures.append("its outputs are no longer finite")
+    elif is_same_work:
+        failures += _output_regressions(old, new, name)
+    ruling = Ruling(failures=tuple(failures))
+    if {old.meta_info.adapter_weights, new.meta_info.adapter_weights} == {"fresh"}:
+        return ruling
+    return ruling & answers_are_no_worse(
+        new.generation_info,
+        name,
+        old.generation_info,
+        reference=name,
+        is_rerun=is_same_work and _same_weights(old, new),
+    )
 
 
 def _memory(old: Result, new: Result, name: str) -> Iterator[str]:
@@ -99,9 +95,7 @@ def _output_regressions(old: Result, new: Result, name: str) -> Iterator[str]:
     is_float32 = new.meta_info.base_dtypes == ["float32"]
     tolerance = _FLOAT32_TOLERANCE if is_float32 else _LOW_PRECISION_TOLERANCE
     same_weights = _same_weights(old, new)
-    if before.is_finite and not after.is_finite and (after.tokens or after.samples):
-        yield "its outputs are no longer finite"
-    elif _drifted_from_adapter(before.against_adapter, after.against_adapter, same_weights):
+    if _drifted_from_adapter(before.against_adapter, after.against_adapter, same_weights):
         yield "it no longer gives the output of the unmerged adapter"
     elif same_weights and _inputs(old, before) == _inputs(new, after):
         for key in _OUTPUTS:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from itertools import groupby
 
-from adapterbench.commands.diff.analysis import ArmChange, Diff, ExperimentDiff
+from adapterbench.commands.diff.analysis import NOT_JUDGED, ArmChange, Diff, ExperimentDiff
 from adapterbench.commands.diff.regressions import COUNTS
 from adapterbench.errors import show
 from adapterbench.stats.change import Change
@@ -15,6 +15,7 @@ from adapterbench.views.text import (
     MISSING,
     change_text,
     counted,
+    gate_verdict,
     interval,
     milliseconds,
     number,
@@ -30,6 +31,7 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "adapter_size_mb": ("Adapter MiB", partial(number, decimals=2)),
     "answer_loss": ("Answer loss", partial(number, decimals=3)),
     "exact_match": ("Exact match", share),
+    "score": ("Score", share),
     "forgetting": ("Forgetting", partial(number, decimals=3)),
     "perplexity": ("Perplexity", partial(number, decimals=2)),
     "kl_divergence": (
@@ -52,7 +54,7 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         return [change for change in diff.experiments if change.status in statuses]
 
     yield Heading(f"From {diff.old} to {diff.new}")
-    yield Paragraph(_answer(diff), "error" if diff.regressions or diff.skipped else "bold")
+    yield Paragraph(_answer(diff), "bold" if diff.passed else "error")
     reasons = [
         f"{change.name}, {name}: {reason}"
         for change in diff.experiments
@@ -62,6 +64,9 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
     if reasons:
         yield Heading("Worse in other ways than time", 4)
         yield Items(reasons)
+    if diff.could_not_tell and not diff.skipped:
+        yield Heading("Could not tell", 4)
+        yield Items(diff.could_not_tell)
     if both := sorted(having(*_IN_BOTH), key=lambda change: not change.regression):
         yield _by_arm(
             both, ["Old", "New", "Change", "Interval", "Verdict", "Base ms", "Model ms"], _overheads
@@ -113,9 +118,15 @@ def _answer(diff: Diff) -> str:
         return f"No all-clear: {files} cannot be read. {rest} in the rest ({tally})."
     if diff.regressions:
         return f"{counted(diff.regressions, 'regression')} ({tally})."
+    if diff.could_not_tell:
+        return f"No all-clear: not everything could be judged ({tally})."
     if not diff.comparisons and _by_counts_alone(diff):
         return f"No regression in the counts of work. The times cannot be compared ({tally})."
-    return f"{'No regression' if diff.comparisons else 'Nothing to judge'} ({tally})."
+    if not diff.comparisons:
+        return f"Nothing to judge ({tally})."
+    if any(change.status in NOT_JUDGED for change in diff.experiments):
+        return f"No regression in what could be compared ({tally})."
+    return f"No regression ({tally})."
 
 
 def _by_counts_alone(diff: Diff) -> list[ExperimentDiff]:
@@ -161,8 +172,8 @@ def _overheads(change: ExperimentDiff, arm: ArmChange) -> list[str]:
 
 
 def _verdict(change: ExperimentDiff, arm: ArmChange) -> str:
-    if arm.regression:
-        return "REGRESSION"
+    if verdict := gate_verdict(arm):
+        return verdict
     if arm.old_pct is None or arm.new_pct is None:
         return "new model" if arm.old_pct is None else "model gone"
     if change.status != "compared":

@@ -10,7 +10,7 @@ from adapterbench.commands.explain.view import charts, describe
 from adapterbench.commands.study import Folder, Study, adapter_arm
 from adapterbench.experiment.arms import ADAPTER, ArmSpec
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.experiment.idle import ENERGY
+from adapterbench.experiment.idle import ANSWERS, ENERGY
 from adapterbench.experiment.loading import load_one
 from adapterbench.settings.forms import form_named
 from adapterbench.settings.layers import Layer
@@ -60,5 +60,5 @@ STUDY = Study(
     view=StudyView(title="Why {} costs what it does", describe=describe, charts=charts),
     stages={"attribution": "timing the modules", "profile": "counting and profiling the operators"},
     of_experiment=of_experiment,
-    idle=("adapter_counts", "energy", *ENERGY, "quality", "answer_samples", "general_text"),
+    idle=("adapter_counts", "energy", *ENERGY, "quality", *ANSWERS, "general_text"),
 )

@@ -36,6 +36,7 @@ def command(
         Path,
         typer.Option("--output", "-o", metavar="FILE", help="A .html, .md, .csv or .svg file."),
     ] = Path("report.html"),
+    keep_text: options.KeepText = False,
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
 ) -> None:
@@ -44,7 +45,7 @@ def command(
     render = _FORMATS.get(output.suffix.lower())
     if render is None:
         raise InputError(f"--output {output}: name a .html, .md, .csv or .svg file.")
-    leaderboards = gather(paths or [label(result_folder(current_suite(), TRACKED))])
+    leaderboards = gather(paths or [label(result_folder(current_suite(), TRACKED))], keep_text)
     for message in leaderboards.skipped:
         say(f"Skipped: {message}", stderr=True)
     if warning := caveat(leaderboards.published):

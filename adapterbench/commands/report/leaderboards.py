@@ -2,16 +2,17 @@
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from adapterbench.analysis.headline import leading_overhead, overheads
 from adapterbench.commands.report.published import Joined, join
 from adapterbench.errors import InputError
 from adapterbench.experiment.paths import INFERENCE_RESULTS, is_method_comparison
-from adapterbench.experiment.suite import absolute
+from adapterbench.experiment.suite import absolute, current_suite
 from adapterbench.schema.result import BenchmarkStatus
 from adapterbench.storage.comparability import NOT_THE_WORK, Conditions, settings_of
+from adapterbench.storage.privacy import for_a_report
 from adapterbench.storage.result_sets import Entry, from_path, history, newest, results_in
 
 
@@ -57,9 +58,12 @@ class Leaderboards:
         return [*ranked, *swept, *self.studies, *self.unranked, *self.failed]
 
 
-def gather(paths: Sequence[str]) -> Leaderboards:
+def gather(paths: Sequence[str], keep_text: bool = False) -> Leaderboards:
     result_sets = [from_path(path) for path in dict.fromkeys(paths)]
     entries = [entry for result_set in result_sets for entry in result_set.entries]
+    if not keep_text:
+        root = current_suite()
+        entries = [replace(entry, result=for_a_report(entry.result, root)) for entry in entries]
     skipped = [message for result_set in result_sets for message in result_set.damaged.values()]
     done = [entry for entry in entries if entry.status is BenchmarkStatus.SUCCESS]
     studies: list[Entry] = []

@@ -81,6 +81,8 @@ def command(entry: Entry) -> str | None:
     # The oldest results do not name their folder.
     folder = run.folder or f"experiments/{(run.unswept_name or entry.name).replace('--', '/')}"
     given = {key: settings[key] for key in run.overridden_settings or () if key in settings}
+    fields = run.peft_config or {}
+    given |= {f"adapter.{key}": fields.get(key) for key in run.overridden_adapter_fields}
     if run.sweep:
         given |= run.sweep.point
     options = [word for key, value in given.items() for word in ("--set", f"{key}={plain(value)}")]

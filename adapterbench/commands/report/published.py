@@ -59,7 +59,11 @@ def join(root: Path, alike: Sequence[Entry], skipped: list[str]) -> list[Joined]
 
     `alike` holds the results of one leaderboard.
     """
-    ours = {entry.name: entry for entry in alike if ADAPTER in overheads(entry.result)}
+    ours = {
+        entry.name: entry
+        for entry in alike
+        if ADAPTER in overheads(entry.result) and not entry.result.run_info.overrides_the_adapter
+    }
     for group in twins(at_or_below(root / EXPERIMENTS)):
         names = list(map(experiment_name, group))
         # Twins differ only in how they are trained, so one result stands for those that have none.

@@ -13,6 +13,7 @@ from adapterbench.analysis.memory import ram_resolution
 from adapterbench.commands import view_of
 from adapterbench.commands.report import charts, overview, published_view, tables
 from adapterbench.commands.report.leaderboards import Curve, Group, Leaderboards
+from adapterbench.schema.generation import GenerationInfo
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import Conditions
 from adapterbench.storage.result_sets import Entry
@@ -89,15 +90,28 @@ def _leaderboard(group: Group) -> Iterator[Block]:
         yield Charts(partial(charts.trade_off_figures, group))
     for entry in group.entries:
         yield from _under_load(entry)
-    yield Fold("The inputs", list(_inputs(group.conditions)))
+    yield Fold("The inputs", list(_inputs(group)))
 
 
-def _inputs(conditions: Conditions) -> Iterator[Block]:
-    for category, (texts, _) in conditions.prompts.items():
-        yield Heading(category)
-        for text in filter(None, texts[:_MAX_INPUTS_SHOWN]):
-            shown = text if len(text) <= _MAX_INPUT_CHARS else f"{text[:_MAX_INPUT_CHARS]}..."
-            yield Paragraph(shown, "quote")
+def _inputs(group: Group) -> Iterator[Block]:
+    """Yields the inputs of the run that timed the most of them."""
+    results = (entry.result for entry in group.entries)
+    result = max(results, key=lambda each: _prompts_shown(each.generation_info))
+    for name, category in result.generation_info.by_category.items():
+        yield Heading(name)
+        for sample in category.samples[:_MAX_INPUTS_SHOWN]:
+            file = sample.image or sample.audio
+            text = f"[{file}] {sample.prompt or ''}".strip() if file else sample.prompt
+            if text:
+                shown = text if len(text) <= _MAX_INPUT_CHARS else f"{text[:_MAX_INPUT_CHARS]}..."
+                yield Paragraph(shown, "quote")
+    if result.run_info.private_text and not _prompts_shown(result.generation_info):
+        yield Paragraph("Their text is left out, since git does not track their file.", "quiet")
+
+
+def _prompts_shown(info: GenerationInfo) -> int:
+    samples = (sample for category in info.by_category.values() for sample in category.samples)
+    return sum(bool(sample.prompt or sample.image or sample.audio) for sample in samples)
 
 
 def _under_load(entry: Entry) -> Iterator[Block]:
@@ -155,7 +169,7 @@ def _panel(entry: Entry, found: Leaderboards) -> Iterator[Block]:
             yield Paragraph("", link=(study_heading, f"study-{number}"))
     info = entry.result.generation_info
     if not entry.is_study and (scores := list(score_table(rows_of(info), info, reference=BASE))):
-        yield Heading("Exact match and loss")
+        yield Heading("Exact match, score and loss")
         yield from scores
     for heading, caption, table in tables.details(entry.result):
         yield Heading(heading)

@@ -27,6 +27,7 @@ from adapterbench.views.text import counted, interval, number, percent, share
 
 _SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "exact_match": ("Exact match", share),
+    "score": ("Score", share),
     "answer_loss": ("Answer loss", partial(number, decimals=3)),
     "forgetting": ("Forgetting", partial(number, decimals=3)),
 }

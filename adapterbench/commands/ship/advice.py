@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
-from adapterbench.answers.scores import clearly_better, clearly_lower_loss, examples_in
+from adapterbench.answers.scores import beats_the_base, examples_in, main_measure
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.files import MIB
 from adapterbench.schema.commands import ShippedForm, Shipping
@@ -15,6 +15,12 @@ from adapterbench.views.text import binary, counted, some
 
 def advise(found: Shipping, info: GenerationInfo) -> None:
     """Fills in the choice, the smallest form and the sentence."""
+    if info.quality_of(ADAPTER).is_not_finite:
+        found.advice = "Ship nothing: the adapter's outputs are not finite. Check its weights."
+        return
+    if info.rows_to_score and not main_measure(info, ADAPTER):
+        found.advice = "Could not tell what to ship: the adapter's answers could not be scored."
+        return
     limit = found.memory_gib
     sound = [f for f in found.forms if f.keeps_quality and (f.fits or limit is None)]
     within = f" and fits in {limit:g} GiB" if limit else ""
@@ -86,9 +92,7 @@ def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[st
     examples = examples_in(info)
     if adapter and adapter.weights == "fresh":
         yield "the adapter is untrained, so only the times and sizes say something"
-    elif examples and not (
-        clearly_better(info, ADAPTER, BASE) or clearly_lower_loss(info, ADAPTER, BASE)
-    ):
+    elif examples and not beats_the_base(info, ADAPTER):
         yield f"the adapter does not clearly beat its base on {counted(examples, 'example')}"
     elif unsure and examples:
         yield f"there are too few examples ({examples}) to tell for {some(unsure)}"

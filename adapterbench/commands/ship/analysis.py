@@ -1,14 +1,12 @@
-"""The figures of each form, and whether it keeps the adapter's quality.
-
-A verdict on quality is True if it is kept, False if it is lost, and None if that is unsure.
-"""
+"""The figures of each form. `quality.py` says whether it keeps the quality of the adapter."""
 
 from statistics import fmean
 
 from adapterbench.analysis.memory import on_a_card
-from adapterbench.answers.scores import change_in_loss, change_in_matches, scores
+from adapterbench.answers.scores import scores
 from adapterbench.commands.ship.advice import advise
 from adapterbench.commands.ship.events import GGUF, FitsAlone, Served, ShipOptions, Written
+from adapterbench.commands.ship.quality import keeps_quality
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
@@ -17,16 +15,11 @@ from adapterbench.schema.events import Measurements, Skipped
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.result import BenchmarkStatus, Result
 from adapterbench.schema.sections import OutputDifference
-from adapterbench.stats.answers import NEGLIGIBLE
 from adapterbench.stats.estimate import significant
 from adapterbench.stats.overhead import overall, paired_times
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import without_local_paths
 
-# A form may lose this much exact match.
-_MATCH_MARGIN = 0.05
-# A form may undo this share of what the adapter did to the loss or to the predictions.
-_SHARE_OF_THE_GAIN = 0.1
 _MIB_PER_GIB = 1024
 
 SHARED_WITH_AN_ARM = [
@@ -65,7 +58,10 @@ def shipping_of(
         if form.size_mb and not form.skipped:
             for key, value in scores(info, form.name, ADAPTER):
                 setattr(form, key, value)
-            form.keeps_quality = _keeps_quality(form, info)
+            ruling = keeps_quality(form, info)
+            form.keeps_quality = ruling.as_json
+            form.reasons = list(ruling.failures)
+            form.could_not_tell = list(ruling.doubts)
             needed_mb = _memory_needed(form, measured)
             if needed_mb is not None and found.memory_gib is not None:
                 form.fits = needed_mb <= _MIB_PER_GIB * found.memory_gib
@@ -131,65 +127,6 @@ def _shift(distance: float | None, info: GenerationInfo) -> float | None:
     adapter = info.quality_of(ADAPTER)
     moved = None if adapter.unchanged else _distance(adapter)
     return significant(distance / moved) if moved and distance is not None else None
-
-
-def _keeps_quality(form: ShippedForm, info: GenerationInfo) -> bool | None:
-    """Returns whether the form keeps the adapter's quality, or None if the evidence is too weak.
-
-    Failing by one measure is enough to lose it.
-    """
-    verdicts = _by_exact_match(form, info) + _by_what_training_gained(form, info)
-    difference = info.quality_of(form.name).against_adapter
-    is_not_finite = difference is not None and not difference.is_finite
-    if False in verdicts or is_not_finite:
-        return False
-    if form.name == ADAPTER or (difference and difference.unchanged):
-        return True
-    return True if verdicts and all(verdicts) else None
-
-
-def _by_exact_match(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
-    """Returns a list of one verdict, or an empty list if the adapter has no exact match."""
-    change = change_in_matches(info, form.name, info, ADAPTER)
-    if not change:
-        return [None] if scores(info, ADAPTER).exact_match is not None else []
-    if change.is_below(0):
-        return [False]
-    if change.is_above(-_MATCH_MARGIN):
-        return [True]
-    return [None]
-
-
-def _by_what_training_gained(form: ShippedForm, info: GenerationInfo) -> list[bool | None]:
-    """Returns a list of one verdict, by the loss or the shift, or an empty list if none is needed.
-
-    An exact match that was low to begin with cannot show that the training is gone.
-    """
-    gain = change_in_loss(info, BASE, info, ADAPTER)
-    rise = change_in_loss(info, form.name, info, ADAPTER)
-    if gain and rise and gain.is_above(NEGLIGIBLE):
-        margin = _SHARE_OF_THE_GAIN * gain.value
-        if rise.is_above(margin):
-            return [False]
-        if rise.is_below(margin):
-            return [True]
-        return [None]
-    matches = change_in_matches(info, ADAPTER, info, BASE)
-    # If the adapter gained far more exact match than a form may lose, exact match can decide.
-    if form.name == ADAPTER or (matches and matches.is_above(2 * _MATCH_MARGIN)):
-        return []
-    return [_by_shift(form, info)]
-
-
-def _by_shift(form: ShippedForm, info: GenerationInfo) -> bool | None:
-    if form.shift is None:
-        return None
-    if form.shift <= _SHARE_OF_THE_GAIN:
-        return True
-    # Beside a weak adapter, rounding alone is a large shift.
-    difference = info.quality_of(form.name).against_adapter
-    may_be_rounding = difference is not None and difference.unchanged is not False
-    return None if may_be_rounding else False
 
 
 def _memory_needed(form: ShippedForm, measured: Measurements) -> float | None:

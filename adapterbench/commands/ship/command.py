@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
+from adapterbench.commands.options import SaveOutputsFlag, ScorerFlag
 from adapterbench.commands.ship.analysis import analyse
 from adapterbench.commands.ship.conduct import conduct
 from adapterbench.commands.ship.events import GGUF_FORMS, ShipOptions
@@ -19,11 +20,13 @@ from adapterbench.experiment.engine import engine_of
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.idle import ENERGY
 from adapterbench.experiment.loading import load_one
+from adapterbench.files import require_writable_place
 from adapterbench.hub import model_config
 from adapterbench.runner.saving import Outcome
 from adapterbench.schema.result import Result
 from adapterbench.settings.forms import form_named
 from adapterbench.settings.layers import Layer
+from adapterbench.settings.scoring import ScoringOptions
 from adapterbench.settings.servers import ServerOptions
 from adapterbench.stats.samples import BASE
 from adapterbench.views.summary import StudyView
@@ -47,6 +50,8 @@ def plan(
     form: Annotated[
         str | None, typer.Option(metavar="NAME", help="Write this form, whichever is chosen.")
     ] = None,
+    scorer: ScorerFlag = None,
+    save_outputs: SaveOutputsFlag = None,
     llama_server: Annotated[
         str | None, typer.Option(metavar="PROGRAM", help="The llama-server for the GGUF forms.")
     ] = None,
@@ -67,6 +72,7 @@ def plan(
     experiment = of_experiment(load_one(path, overrides, trust_remote_code))
     if write and experiment.settings.untrained:
         raise experiment.error("random_weights", "there is no model to write. Turn it off.")
+    experiment = experiment.scored_with(ScoringOptions.of(scorer, save_outputs))
     options = experiment.options_as(ShipOptions)
     known = [*(arm.name for arm in experiment.arms[1:]), *options.gguf_forms]
     if form and form not in known:
@@ -120,9 +126,7 @@ def _require_free(target: Path, given: str) -> None:
     """Checks that the target is new or an empty folder, in a place that can be written to."""
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise InputError(f"--write {given}: is there already, and is not empty. Name a new folder.")
-    above = next(folder for folder in target.parents if folder.exists())
-    if not (above.is_dir() and os.access(above, os.W_OK)):
-        raise InputError(f"--write {given}: {above} is no folder that can be written to.")
+    require_writable_place(target, f"--write {given}")
 
 
 def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from adapterbench.analysis.figures import generation_info
+from adapterbench.answers.grading import grading
+from adapterbench.answers.scores import by_row
 from adapterbench.commands.ship.analysis import shipping_of
 from adapterbench.commands.ship.events import GGUF_FORMS, Draft, Reload, Saved, ShipOptions, Written
 from adapterbench.commands.ship.view import card
@@ -29,10 +31,12 @@ def conduct(experiment: Experiment, report: Report, verbose: bool) -> Failure | 
     """Runs the workers in turn. Returns a failure only if it is that of the one that measures."""
     measured = Measurements()
 
-    def relay(event: Event) -> None:
+    def keep(event: Event) -> None:
         measured.add(event)
         report(event)
 
+    # The choice of a form needs the marks, so the outputs are marked before they are kept here.
+    relay = grading(experiment, keep)
     with tempfile.TemporaryDirectory(prefix="adapterbench-") as scratch:
         # A worker may be killed, and could then not remove its own files.
         options = replace(experiment.options_as(ShipOptions), scratch=Path(scratch))
@@ -86,7 +90,7 @@ def _write(
     with tempfile.TemporaryDirectory(prefix=f".{target.name}-", dir=target.parent) as beside:
         draft = Path(beside, "draft")
         draft.mkdir()
-        correct = info.matches.correct.get(form.name, []) if info.matches else []
+        correct = by_row("exact_match", info, form.name)
         order = Draft(experiment=experiment, form=form.name, folder=draft, correct=correct)
         timeout = timeout_of(experiment)
         job = "gguf:write" if form.name in GGUF_FORMS else "saving:save"

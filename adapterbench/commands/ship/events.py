@@ -1,10 +1,11 @@
 """What the workers of `ship` are asked, and what they report."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from adapterbench.answers.questions import Question, row_ids
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import ArmFact, Message
 
@@ -36,8 +37,14 @@ class Draft:
     experiment: Experiment
     form: str
     folder: Path
-    correct: Sequence[int]
-    """For each question, whether the form answered it correctly when it was measured."""
+    correct: Mapping[str, float]
+    """By the hash of each row, whether the form answered it correctly when it was measured."""
+
+    def measured_marks(self, questions: Sequence[Question]) -> dict[int, bool]:
+        """Returns by row whether the form was right, for the questions that were marked."""
+        ids = row_ids(self.experiment.examples)
+        rows = (question.row for question in questions)
+        return {row: bool(self.correct[ids[row]]) for row in rows if ids[row] in self.correct}
 
 
 class Served(Message):

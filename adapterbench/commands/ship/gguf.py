@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from adapterbench.answers.marking import why_no_exact_match
+from adapterbench.answers.marking import Marking
 from adapterbench.commands.ship.events import (
     GGUF,
     GGUF_FILE,
@@ -127,8 +127,11 @@ def write(draft: Draft, report: Report) -> None:
                 )
         if draft.correct:
             questions = questions_of(workload, 0, report)
-            asked = ask_all(server, {GGUF: None}, questions, workload.prompter.decode, report)
-            require_measured_answers(asked.correct[GGUF], draft.correct)
+            marking = Marking.of(experiment, questions)
+            [asked] = ask_all(experiment, server, {GGUF: None}, questions, report)
+            pairs = zip(asked.questions, asked.outputs, strict=True)
+            correct = {q.row: marking.mark(q, output).is_right for q, output in pairs}
+            require_measured_answers(correct, draft.measured_marks(asked.questions))
 
 
 @contextmanager
@@ -212,8 +215,9 @@ def _serving(
 def _ask_for_answers(bench: Bench, name: str, server: LlamaServer, report: Report) -> None:
     workload: Any = bench.workload
     questions = questions_of(workload, 0, lambda event: None)
-    if questions and not (why_no_exact_match(questions) or bench.experiment.settings.untrained):
-        report(ask_all(server, {name: None}, questions, workload.prompter.decode, report))
+    if questions and bench.experiment.scores_answers:
+        [outputs] = ask_all(bench.experiment, server, {name: None}, questions, report)
+        report(outputs)
 
 
 def _predictions_of_the_adapter(bench: Bench) -> list[_Prediction]:
@@ -253,7 +257,7 @@ def _time(
     """Times the forms against each other in one lockstep, with each server as an arm."""
     experiment = bench.experiment
     first = next(iter(servers.values()))
-    context = first.properties["default_generation_settings"]["n_ctx"]
+    context = int(first.context)
     requests = as_tokens(experiment, bench.workload.prompter, context, lambda event: None)
 
     def start(names: Sequence[str], request: Request) -> dict[str, Turns]:

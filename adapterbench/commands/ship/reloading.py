@@ -1,7 +1,8 @@
 """A fresh process loads the written files with plain transformers and PEFT, and checks them."""
 
+import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,15 +10,20 @@ import torch
 import transformers
 from torch import Tensor
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.marking import Marking
+from adapterbench.answers.picking import reply_in
+from adapterbench.answers.questions import Output, Question
 from adapterbench.commands.ship.events import Reload
-from adapterbench.engines.transformers.arms.methods import call_arguments
+from adapterbench.engines.transformers.arms.methods import call_arguments, virtual_tokens
 from adapterbench.engines.transformers.arms.weights import with_adapter
 from adapterbench.engines.transformers.hub_kernels import (
     hub_kernels_in_transformers,
     refuse_hub_kernels_in_bitsandbytes,
 )
+from adapterbench.engines.transformers.tasks.questions import end_tokens_of
+from adapterbench.engines.transformers.tensors import text_config
 from adapterbench.errors import InputError
+from adapterbench.experiment.adapter import GENERATION_CONFIG
 from adapterbench.schema.events import Progress, Report
 from adapterbench.worker.process import is_worker
 
@@ -36,8 +42,10 @@ class Checks:
     rounding: float
     """The epsilon of the coarsest dtype that the form computes in."""
     questions: Sequence[Question]
-    correct: Sequence[int]
-    """For each question, whether the form answered it correctly when it was measured."""
+    correct: Mapping[int, bool]
+    """By row, whether the form answered it correctly when it was measured."""
+    marking: Marking
+    answer_max_tokens: int | None
 
 
 @torch.no_grad()
@@ -57,16 +65,22 @@ def check(order: Reload, report: Report) -> None:
     if checks.questions:
         report(Progress("reloading"))
         tokenizer = transformers.AutoTokenizer.from_pretrained(order.folder)
-        correct = [_is_right(model, tokenizer, question) for question in checks.questions]
+        if (order.folder / GENERATION_CONFIG).is_file() and model.can_generate():
+            # PEFT does not read the one beside an adapter.
+            model.generation_config = transformers.GenerationConfig.from_pretrained(order.folder)
+        correct = {}
+        for question in checks.questions:
+            output = _answer(model, tokenizer, question, checks)
+            correct[question.row] = checks.marking.mark(question, output).is_right
         require_measured_answers(correct, checks.correct)
 
 
-def require_measured_answers(correct: Sequence[int], measured: Sequence[int]) -> None:
+def require_measured_answers(correct: Mapping[int, bool], measured: Mapping[int, bool]) -> None:
     """Checks that at most one answer is marked differently than when it was measured.
 
     One may differ because another batch size rounds differently, which can tip a near tie.
     """
-    differing = sum(now != before for now, before in zip(correct, measured, strict=True))
+    differing = sum(correct[row] != before for row, before in measured.items())
     if differing > 1:
         raise InputError(f"loaded again, the files answer {differing} of {len(correct)} otherwise.")
 
@@ -92,7 +106,7 @@ def _load(order: Reload) -> Any:
     return with_adapter(base, order.folder).eval()
 
 
-def _is_right(model: Any, tokenizer: Any, question: Question) -> bool:
+def _answer(model: Any, tokenizer: Any, question: Question, checks: Checks) -> Output:
     encodings = (tokenizer(question.text, add_special_tokens=add) for add in (True, False))
     if question.asked not in (encoding["input_ids"] for encoding in encodings):
         raise InputError("the written tokenizer gives other tokens than the measured one.")
@@ -103,9 +117,34 @@ def _is_right(model: Any, tokenizer: Any, question: Question) -> bool:
         **call_arguments(model, ids),
     }
     if not model.can_generate():
-        return [int(model(**inputs).logits.argmax())] == question.answer
-    greedy = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
-    generated = model.generate(**inputs, **greedy, max_new_tokens=question.new_tokens)[0]
+        # The written files need not hold the names of the labels.
+        is_right = [int(model(**inputs).logits.argmax())] == question.answer
+        return Output(question.expected if is_right else "", tokens=None)
     # The answer follows the decoder's start token, or else the prompt.
-    start = 1 if model.config.is_encoder_decoder else len(question.asked)
-    return question.is_right(tokenizer.decode(generated[start:]))
+    has_encoder = model.config.is_encoder_decoder
+    start = 1 if has_encoder else len(question.asked)
+    context = getattr(text_config(model), "max_position_embeddings", None) or math.inf
+
+    def text_of(sequences: Tensor) -> str:
+        return str(tokenizer.decode(sequences[0, start:], skip_special_tokens=has_encoder))
+
+    def is_done(sequences: Tensor, *_: Any, **__: Any) -> Tensor:
+        text = text_of(sequences)
+        limit = question.limit(checks.answer_max_tokens, reply_in(text, question.layout).needs_room)
+        done = sequences.shape[1] - start >= limit or checks.marking.is_complete(question, text)
+        return sequences.new_full([1], done, dtype=torch.bool)
+
+    longest = question.limit(checks.answer_max_tokens, is_thinking=True)
+    sequences = model.generate(
+        **inputs,
+        do_sample=False,
+        num_beams=1,
+        max_new_tokens=int(min(longest, context - start - virtual_tokens(model))),
+        stopping_criteria=transformers.StoppingCriteriaList([is_done]),
+    )
+    text = text_of(sequences)
+    has_ended = int(sequences[0, -1]) in end_tokens_of(model.generation_config)
+    if has_ended:
+        text = text_of(sequences[:, :-1])
+    cut_off = not (has_ended or checks.marking.is_complete(question, text))
+    return Output(text, tokens=sequences.shape[1] - start, cut_off=cut_off)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from adapterbench.answers.marking import Marking
 from adapterbench.commands.ship.events import Draft, Saved
 from adapterbench.commands.ship.reloading import Checks, last_output
 from adapterbench.engines.transformers.arms import Arm
@@ -15,6 +16,7 @@ from adapterbench.engines.transformers.passes.answers import questions_of
 from adapterbench.engines.transformers.passes.bench import set_up
 from adapterbench.engines.transformers.passes.gaps import rounding_of
 from adapterbench.engines.transformers.tensors import unwrapped
+from adapterbench.experiment.adapter import GENERATION_CONFIG
 from adapterbench.hub import model_config
 from adapterbench.schema.events import Report
 from adapterbench.worker.timing.turns import in_turns
@@ -44,7 +46,9 @@ def save(draft: Draft, report: Report) -> None:
             probes=[(inputs, last_output(arm.model, inputs)) for inputs in probes],
             rounding=rounding_of(arm.model),
             questions=questions[:_QUESTIONS],
-            correct=draft.correct[:_QUESTIONS],
+            correct=draft.measured_marks(questions[:_QUESTIONS]),
+            marking=Marking.of(experiment, questions),
+            answer_max_tokens=experiment.settings.answer_max_tokens,
         )
         is_adapter = hasattr(arm.model, "peft_config")
         model = unwrapped(arm.model)
@@ -68,9 +72,11 @@ def _save_weights(arm: Arm, workload: Any, folder: Path) -> None:
     if not hasattr(model, "peft_config"):
         if model.can_generate():
             # The workload replaced the checkpoint's own generation config for the timing.
-            model.generation_config = workload.wishes
+            model.generation_config = workload.generation_config_of(adapter)
         model.save_pretrained(folder)
         return
+    if adapter.weights and (own := adapter.weights.with_name(GENERATION_CONFIG)).is_file():
+        shutil.copyfile(own, folder / GENERATION_CONFIG)
     config = model.active_peft_config
     config.base_model_name_or_path = workload.experiment.model
     config.revision = workload.revision

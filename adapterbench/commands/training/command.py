@@ -108,5 +108,13 @@ STUDY = Study(
     of_experiment=of_experiment,
     passed=_passed,
     runs_the_engines_job=True,
-    idle=("adapter_counts", *ENERGY, "quality", "quality_tokens"),
+    idle=(
+        "adapter_counts",
+        *ENERGY,
+        "quality",
+        "quality_tokens",
+        "match",
+        "answer_pattern",
+        "answer_max_tokens",
+    ),
 )

@@ -22,6 +22,7 @@ from adapterbench.schema.events import Measurements
 from adapterbench.schema.sections import IntervalParts, OutputDifference
 from adapterbench.stats.estimate import Estimate, mean_of, significant
 from adapterbench.stats.overhead import paired_times
+from adapterbench.stats.ruling import Ruling
 
 # A change in the peak counts if it is over both. The peak is exact, so they allow for no noise.
 _MEMORY_PCT = 1.0
@@ -69,8 +70,12 @@ def change_of(run: VersionRun, comparisons: int = 1, threshold: float = 1.0) -> 
     _add_operations(change, measured)
     slower = _add_times(change, measured, comparisons, threshold)
     change.timed_s = round(run.timed_s, 2)
-    change.reasons = list(_reasons(change, slower))
-    change.regression = bool(change.reasons)
+    change.add_ruling(Ruling(failures=tuple(_reasons(change, slower))))
+    if not (change.regression or change.error or change.skipped):
+        change.add_ruling(Ruling(doubts=tuple(_doubts(change, measured))))
+    # What only the new PEFT has cannot have regressed, but what only the old one has is unjudged.
+    if any(event.side == NEW for event in measured.of_kind(Lacking)):
+        change.add_ruling(Ruling.could_not_tell(str(change.skipped)))
     return change
 
 
@@ -158,3 +163,11 @@ def _reasons(change: ExperimentChange, slower: bool) -> Iterator[str]:
         clearly_slower = times.change_ci_pct and times.change_ci_pct[0] > _OPERATION_PCT
         if clearly_slower and new - old > _OPERATION_S:
             yield f"to {name} takes {new:.2f} s, up from {old:.2f}"
+
+
+def _doubts(change: ExperimentChange, measured: Measurements) -> Iterator[str]:
+    """Yields what was measured on both sides, and yet cannot be judged."""
+    if measured.generations and change.change_ci_pct is None:
+        yield "there are too few samples for an interval on its time"
+    if change.outputs and change.outputs_equal is None:
+        yield "its outputs could not be compared"

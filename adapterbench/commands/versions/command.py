@@ -54,8 +54,8 @@ def plan(
 ) -> Experiment:
     """Say what a change to PEFT did, with both versions in one lockstep.
 
-    Exits 1 if an experiment got slower, needs more memory, gives another output or fails. A folder
-    is taken as it stands, uncommitted edits included, and is never changed.
+    Exits 1 if an experiment got slower, needs more memory, gives another output, fails or cannot
+    be judged. A folder is taken as it stands, uncommitted edits included, and is never changed.
     """
     require_threshold(threshold)
     if affected and training:
@@ -120,7 +120,7 @@ STUDY = Study(
     ),
     stages={"tracing": "finding the files that it runs"},
     document=lambda experiment, outcome: section_document("versions", outcome),
-    passed=lambda result: not any(c.regression or c.error for c in _changes(result)),
+    passed=lambda result: result.versions is not None and result.versions.passed is True,
     conduct=lambda experiment, *rest: experiment.options_as(VersionSuite).conduct(*rest),
     refused=lambda result: any(change.bad_input for change in _changes(result)),
 )

@@ -7,7 +7,7 @@ from adapterbench.schema.events import Message
 from adapterbench.schema.generation import StepCounts
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import Generation
-from adapterbench.stats.stopping import Question
+from adapterbench.stats.stopping import TimingQuestion
 
 OLD, NEW = SIDES = "old", "new"
 
@@ -16,7 +16,7 @@ OLD, NEW = SIDES = "old", "new"
 class Order:
     """Tells the worker what to compare."""
 
-    question: Question | None
+    question: TimingQuestion | None
     """What to find out about the change in time. With None, inference is not timed."""
     outputs: bool = False
     memory: bool = False

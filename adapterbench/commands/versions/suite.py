@@ -16,7 +16,8 @@ from adapterbench.schema.commands import ExperimentChange, Versions
 from adapterbench.schema.events import Event, Failure, Finished, Progress, Report
 from adapterbench.stats.change import SAME_WITHIN_PCT
 from adapterbench.stats.overhead import overall
-from adapterbench.stats.stopping import Question
+from adapterbench.stats.ruling import Ruling
+from adapterbench.stats.stopping import TimingQuestion
 
 _TRACE = "adapterbench.commands.versions.tracing:trace"
 # In a suite, each experiment first gets this share of its time budget.
@@ -45,7 +46,7 @@ class VersionSuite:
             if failure:
                 return failure
         zone = max(self.threshold, SAME_WITHIN_PCT)
-        question = Question(boundaries=(-zone, zone), comparisons=len(self.runs))
+        question = TimingQuestion(boundaries=(-zone, zone), comparisons=len(self.runs))
         everything = Order(question, outputs=True, memory=True, operations=True)
         share = _FIRST_SHARE if len(self.runs) > 1 else 1.0
         for number, run in enumerate(self.runs, 1):
@@ -65,7 +66,13 @@ class VersionSuite:
         done = [run for run in self.runs if run.finished]
         comparisons = sum(1 for run in done if run.measured.generations)
         changes = [change_of(run, comparisons, self.threshold) for run in done]
+        not_run = [run.experiment.name for run in self.runs if not run.finished]
+        ruling = _ruling_on([*changes, *self.set_aside], not_run)
+        if not (comparisons or self.unaffected):
+            ruling &= Ruling.could_not_tell("nothing was compared")
         return Versions(
+            passed=ruling.as_json,
+            could_not_tell=list(ruling.doubts),
             old=self.sources[0].about,
             new=self.sources[1].about,
             threshold=self.threshold,
@@ -73,10 +80,10 @@ class VersionSuite:
             comparisons=comparisons,
             experiments=[*changes, *self.set_aside],
             unaffected=self.unaffected,
-            not_run=[run.experiment.name for run in self.runs if not run.finished],
+            not_run=not_run,
         )
 
-    def _spend_the_rest(self, question: Question, report: Report, verbose: bool) -> None:
+    def _spend_the_rest(self, question: TimingQuestion, report: Report, verbose: bool) -> None:
         """Gives the unused time to the experiments whose answer is still open.
 
         A new worker costs seconds, so a few experiments get much rather than all a little.
@@ -138,3 +145,12 @@ class VersionSuite:
             else:
                 self.unaffected.append(run.experiment.name)
         return Failure(errors[0], bad_input=True) if errors else None
+
+
+def _ruling_on(changes: Sequence[ExperimentChange], not_run: Sequence[str]) -> Ruling:
+    failures = [change.name for change in changes if change.regression]
+    doubts = [f"{name}: it was not run" for name in not_run]
+    for change in changes:
+        reasons = ["it failed"] if change.error else change.could_not_tell
+        doubts += (f"{change.name}: {reason}" for reason in reasons)
+    return Ruling(tuple(failures), tuple(doubts))

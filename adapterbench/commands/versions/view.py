@@ -7,7 +7,15 @@ from adapterbench.schema.result import Result
 from adapterbench.stats.change import SAME_WITHIN_PCT
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
 from adapterbench.views.grids import spoken
-from adapterbench.views.text import MISSING, change_text, counted, milliseconds, percent, some
+from adapterbench.views.text import (
+    MISSING,
+    change_text,
+    counted,
+    gate_verdict,
+    milliseconds,
+    percent,
+    some,
+)
 
 _OUTPUTS = {True: "equal", False: "CHANGED", None: MISSING}
 
@@ -24,6 +32,8 @@ def conclusion(result: Result) -> str | None:
     timed = [change for change in found.experiments if change.change_pct is not None]
     if worse := [change.name for change in found.experiments if change.regression]:
         sentences = [f"{counted(len(worse), 'regression')} {between}: {some(worse)}."]
+    elif timed and found.could_not_tell:
+        sentences = [f"No all-clear {between}: not everything could be judged."]
     elif timed:
         sentences = [f"No regression found {between} in {counted(len(timed), 'experiment')}."]
     elif found.unaffected and not found.experiments:
@@ -87,6 +97,7 @@ def _blocks(found: Versions) -> Iterator[Block]:
         yield from _parts("Set-up, in ms", measured, lambda c: c.operations, _set_up_text)
     lists = {
         "Regressions": [f"{c.name}: {reason}" for c in changes for reason in c.reasons],
+        "Could not tell": [f"{c.name}: {doubt}" for c in changes for doubt in c.could_not_tell],
         "Failed": [f"{c.name}: {c.error}" for c in changes if c.error],
         "Skipped": [f"{c.name}: {c.skipped}" for c in changes if c.skipped],
         "Not affected": [", ".join(found.unaffected)] if found.unaffected else [],
@@ -99,7 +110,7 @@ def _blocks(found: Versions) -> Iterator[Block]:
 
 
 def _row(change: ExperimentChange) -> dict[str, str]:
-    verdict = "REGRESSION" if change.regression else change.verdict or MISSING
+    verdict = gate_verdict(change) or change.verdict or MISSING
     return {"Experiment": change.name, "Verdict": verdict} | figures_of_change(change)
 
 

@@ -1,6 +1,5 @@
 """Finds an experiment's arms in a running server."""
 
-import math
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -47,7 +46,7 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
         questions = []
         if experiment.examples:
             prompter = Prompter(Checkpoint(experiment), sys.maxsize)
-            questions = questions_for(experiment, prompter, math.inf, report)
+            questions = questions_for(experiment, prompter, server.context, report)
         deployment = Deployment(
             server=server,
             requests=requests,

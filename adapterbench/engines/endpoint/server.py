@@ -1,12 +1,13 @@
 """Talks to a running OpenAI-compatible server, such as vLLM, SGLang or llama-server."""
 
 import itertools
+import math
 import secrets
 from contextlib import suppress
 from pathlib import PurePath
 from typing import Any
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.questions import Output, Question
 from adapterbench.engines.llama_cpp.server import ANY_TEXT, lora_scales
 from adapterbench.engines.servers.client import Client
 from adapterbench.engines.servers.interface import (
@@ -38,6 +39,8 @@ _MAY_BE_CACHED = len(_WORDS) + 2
 
 
 class Endpoint(Server):
+    answers_at_once = 16
+
     def __init__(self, client: Client, base_name: str) -> None:
         super().__init__(client)
         listing = client.ask("/v1/models")
@@ -46,6 +49,7 @@ class Endpoint(Server):
             raise client.error("lists no models at /v1/models. Is it OpenAI-compatible?")
         self._names = [name for m in models for name in (m["id"], *m.get("aliases", ()))]
         self._base = base_name
+        self.context = min(model.get("max_model_len") or math.inf for model in models)
         self._starts = itertools.count(secrets.randbelow(2**32))
         if base_name not in self._names:
             raise _unknown("--base-name", base_name, self._names)
@@ -110,9 +114,20 @@ class Endpoint(Server):
             return {}
         return dict(by_position[0] or {})
 
-    def answer(self, adapter: Adapter, question: Question) -> str:
-        body = self._body(adapter, question.text, question.new_tokens) | {"ignore_eos": False}
-        return str(self.client.ask("/v1/completions", body)["choices"][0]["text"])
+    def answer(self, adapter: Adapter, question: Question, limit: int) -> Output:
+        body = self._body(adapter, question.text, limit) | {"ignore_eos": False}
+        # An answer is not timed, so it may come from a cache.
+        body.pop("cache_salt", None)
+        if self.engine.name in ("vllm", "sglang"):
+            # The tags of a thought or a call may be special tokens.
+            body["skip_special_tokens"] = False
+        if self.engine.name == "vllm" and not question.layout.is_plain_text:
+            # The chat template has written the start token already.
+            body["add_special_tokens"] = False
+        reply = self.client.ask("/v1/completions", body)
+        choice = reply["choices"][0]
+        tokens = (reply.get("usage") or {}).get("completion_tokens")
+        return Output(str(choice["text"]), tokens, cut_off=choice.get("finish_reason") == "length")
 
     def _body(self, adapter: Adapter, prompt: Text, new_tokens: int) -> dict[str, Any]:
         body = {

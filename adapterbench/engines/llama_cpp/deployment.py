@@ -66,7 +66,7 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
         prompter = conversion.prompter or Prompter(
             _ServerCheckpoint(experiment, server), sys.maxsize
         )
-        slot_context = server.properties["default_generation_settings"]["n_ctx"]
+        slot_context = int(server.context)
         requests = as_tokens(experiment, prompter, slot_context, report)
         trained = {arm.name for arm in experiment.arms if arm.adapter and arm.adapter.trained}
         questions = questions_for(experiment, prompter, slot_context, report)
@@ -128,4 +128,5 @@ class _ServerCheckpoint(Checkpoint):
 
     def apply_chat_template(self, messages: Any, tools: Any, **_: Any) -> str:
         body = {"messages": messages, "tools": tools} if tools else {"messages": messages}
+        body["chat_template_kwargs"] = self.experiment.settings.chat_template_kwargs
         return str(self._ask("/apply-template", body)["prompt"])

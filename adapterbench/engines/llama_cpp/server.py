@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.questions import Output, Question
 from adapterbench.engines.servers.client import Client
 from adapterbench.engines.servers.interface import (
     TOP_TOKENS,
@@ -154,6 +154,7 @@ class LlamaServer(Server):
         client.stop_reusing_connections()
         self._adapters = adapters
         self.properties = client.ask("/props")
+        self.context = self.properties["default_generation_settings"]["n_ctx"]
         loaded = len(client.ask("/lora-adapters"))
         if loaded != adapters:
             raise ServerError(f"llama-server has {loaded} adapters, and was given {adapters}.")
@@ -203,10 +204,15 @@ class LlamaServer(Server):
         [first] = reply["completion_probabilities"]
         return {each["id"]: each["logprob"] for each in first["top_logprobs"]}
 
-    def answer(self, adapter: Adapter, question: Question) -> list[int]:
-        body = self._body(adapter, Completion(question.asked, question.new_tokens))
+    def answer(self, adapter: Adapter, question: Question, limit: int) -> Output:
+        body = self._body(adapter, Completion(question.asked, limit))
         untimed = {"ignore_eos": False, "cache_prompt": True, "return_tokens": True, "id_slot": 0}
-        return list(self.client.ask("/completion", body | untimed)["tokens"])
+        reply = self.client.ask("/completion", body | untimed)
+        tokens = reply["tokens"]
+        # The reply's own text lacks the special tokens, among which a thought's tags may be.
+        spoken = tokens[:-1] if reply["stop_type"] == "eos" else tokens
+        text = self.client.ask("/detokenize", {"tokens": spoken})["content"]
+        return Output(text, len(tokens), cut_off=reply["stop_type"] == "limit")
 
     def cause_of(self, error: ServerError) -> str:
         return self._last_words() or str(error)

@@ -11,9 +11,11 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from adapterbench.errors import Busy, ServerError, first_line
+from adapterbench.errors import Busy, Refused, ServerError, first_line
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
+# These statuses say that the fault is in one request, and not in the server or the key.
+_OF_ONE_REQUEST = (400, 413, 422)
 # A busy server's Retry-After is obeyed up to this.
 _LONGEST_WAIT_S = 30
 _LONGEST_MESSAGE = 300
@@ -116,7 +118,8 @@ class Client:
             message = str(self.error(f"{problem} ({status}): {said}"))
             seconds = min(int(wait), _LONGEST_WAIT_S) if wait.isdecimal() else 1
             return Busy(message, wait=seconds)
-        return self.error(f"refuses {response.url.path} ({status}): {said}")
+        error = self.error(f"refuses {response.url.path} ({status}): {said}")
+        return Refused(str(error)) if status in _OF_ONE_REQUEST else error
 
     def _message_in(self, text: str) -> str:
         """Returns the server's message as one short line. It hides the key, which may be quoted."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.questions import Output, Question
 from adapterbench.engines.servers.client import Client
 from adapterbench.errors import ServerError
 from adapterbench.stats.disturbance import is_disturbed
@@ -45,6 +45,10 @@ class Reply:
 class Server(ABC):
     takes_turns = False
     """Whether a generation can pause for another arm's."""
+    answers_at_once = 1
+    """How many untimed answers it is asked for at a time."""
+    context: float = math.inf
+    """The most tokens of a request with its answer, if the server says."""
 
     def __init__(self, client: Client) -> None:
         self.client = client
@@ -61,8 +65,8 @@ class Server(ABC):
         """Returns the log-probabilities of the likeliest next tokens."""
 
     @abstractmethod
-    def answer(self, adapter: Adapter, question: Question) -> str | list[int]:
-        """Generates an answer greedily, up to its end, and returns it as text or as tokens."""
+    def answer(self, adapter: Adapter, question: Question, limit: int) -> Output:
+        """Generates an answer greedily, up to its end or to `limit` tokens."""
 
     def start(self, adapter: Adapter, completion: Completion, slot: int) -> Turns:
         """Returns a run of the completion. Each run that is under way has its own `slot`."""

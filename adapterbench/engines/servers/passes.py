@@ -42,15 +42,16 @@ _ENABLING_SHARE = 0.5
 
 
 def measure_in_server(experiment: Experiment, deployment: Deployment, report: Report) -> None:
-    server = deployment.server
     _report_work(deployment, report)
     prove_adapters_are_on(experiment, deployment, report)
+    if experiment.scoring.answers_only:
+        _report_answers(experiment, deployment, report)
+        return
     routes = deployment.routes()
     arms = [arm for arm in experiment.arms if arm.name in routes]
     lineup = _warmed_up(_lineup(experiment, deployment, arms, routes), deployment, report)
     time_arms(lineup, deployment.requests, StoppingRule.of(experiment, len(arms)), report)
-    if questions := deployment.questions:
-        report(ask_all(server, deployment.arms, questions, deployment.decode, report))
+    _report_answers(experiment, deployment, report)
     with deployment.without_lora() as lora_off:
         if lora_off and not _time_enabling(experiment, deployment, lora_off, report):
             lora_off = ()
@@ -58,6 +59,12 @@ def measure_in_server(experiment: Experiment, deployment: Deployment, report: Re
         prompts = [request.payload for request in in_turns(deployment.requests)]
         measure_load(experiment, routes, prompts, lineup.device, report)
         measure_rates(experiment, routes, prompts, lineup.device, report)
+
+
+def _report_answers(experiment: Experiment, deployment: Deployment, report: Report) -> None:
+    if questions := deployment.questions:
+        for event in ask_all(experiment, deployment.server, deployment.arms, questions, report):
+            report(event)
 
 
 def _time_enabling(

@@ -2,8 +2,9 @@
 
 import math
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
+from adapterbench.answers.questions import LEAST_LIMIT
 from adapterbench.engines.servers.answers import questions_for
 from adapterbench.engines.servers.interface import Completion, Text
 from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
@@ -45,7 +46,10 @@ def as_text(experiment: Experiment, report: Report) -> Requests:
     settings = experiment.settings
     texts = {name: list(map(str, group)) for name, group in experiment.prompts.items()}
     if settings.prompt_tokens or settings.chat_template or settings.dataset:
-        encoded = Prompter(Checkpoint(experiment), sys.maxsize).by_category()
+        prompter = Prompter(Checkpoint(experiment), sys.maxsize)
+        encoded = prompter.by_category()
+        for warning in prompter.warnings():
+            report(Note(warning))
         texts = {name: [prompt.text for prompt in group] for name, group in encoded.items()}
         report(
             Note(f"The prompts were shaped with the tokenizer of model_id, {settings.model_id}.")
@@ -77,15 +81,18 @@ def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
     return max(timed, *_question_lengths(experiment, prompter), 0) + _SPARE_TOKENS
 
 
-def _question_lengths(experiment: Experiment, prompter: Prompter | None) -> Iterable[int]:
-    """Returns the tokens that each scored question needs, with room for its answer."""
+def _question_lengths(experiment: Experiment, prompter: Prompter | None) -> Iterator[int]:
+    """Yields the tokens that each scored question needs, with room for its answer."""
+    chosen = experiment.settings.answer_max_tokens
     if prompter:
-        questions = questions_for(experiment, prompter, math.inf, lambda event: None)
-        return (len(question.asked) + question.new_tokens for question in questions)
-    examples = experiment.examples if experiment.settings.quality else ()
-    return (
-        _TEMPLATE_TOKENS + len(f"{prompt}{answer}{answer}".encode()) for prompt, answer in examples
-    )
+        for question in questions_for(experiment, prompter, math.inf, lambda event: None):
+            layout = question.layout
+            may_think = layout.starts_in_thought or layout.thought is not None
+            yield len(question.asked) + question.limit(chosen, is_thinking=may_think)
+    elif experiment.scores_answers:
+        for example in experiment.examples:
+            size = len(f"{example.prompt}{example.answer}{example.answer}".encode())
+            yield _TEMPLATE_TOKENS + size + (chosen or LEAST_LIMIT)
 
 
 def _new_tokens(experiment: Experiment, category: str) -> int:

@@ -1,11 +1,7 @@
 """The time left in a pass that has no budget."""
 
 import time
-from collections.abc import Callable, Iterator
-
-from adapterbench.schema.events import Progress, Report
-
-Tick = Callable[[], None]
+from collections.abc import Iterator
 
 
 def countdown(runs: int) -> Iterator[float | None]:
@@ -17,17 +13,3 @@ def countdown(runs: int) -> Iterator[float | None]:
         else:
             seconds_per_run = (time.monotonic() - started) / done
             yield seconds_per_run * (runs - done)
-
-
-def ticking(stage: str, seconds_left: float | None, report: Report) -> Tick:
-    """Returns a function that reports the time left from within one run.
-
-    Once the run has outlasted the estimate, progress is reported without one.
-    """
-    due = time.monotonic() + (seconds_left or 0)
-
-    def tick() -> None:
-        left = due - time.monotonic()
-        report(Progress(stage, left if left > 0 else None))
-
-    return tick

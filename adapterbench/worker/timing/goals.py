@@ -9,7 +9,7 @@ from typing import ClassVar
 from adapterbench.schema.events import StopReason, Timed
 from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation
-from adapterbench.stats.stopping import PILOT_ROUNDS, Question, growth_needed
+from adapterbench.stats.stopping import PILOT_ROUNDS, TimingQuestion, growth_needed
 
 Counts = Mapping[str, int]
 """A number for each category."""
@@ -61,7 +61,7 @@ class Precision(Goal):
 class UntilAnswered(Goal):
     """Times until a question on the second arm against the first is answered, or up to `most`."""
 
-    question: Question
+    question: TimingQuestion
     most: Runs
     earlier: Sequence[Generation] = ()
     """Generations from another worker, which count towards the answer."""

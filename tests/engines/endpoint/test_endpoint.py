@@ -1,6 +1,7 @@
 import itertools
 import json
 import socket
+import threading
 
 import pytest
 from checkpoints import write_rows
@@ -209,3 +210,19 @@ def test_each_arms_answers_are_marked(measure, server, suite):
     ran = measure(f"--set=dataset={write_rows(suite / 'd.jsonl', rows)}", prompts_file=None)
     quality = ran.json()["results"][0]["generation_info"]["quality"]
     assert [quality[arm]["exact_match"] for arm in ("base", "adapter")] == [0, 0.75]
+
+
+def test_answers_are_asked_for_side_by_side_and_a_refused_row_costs_one(measure, server, suite):
+    rows = [{"prompt": f"Case {n}:", "completion": " yes"} for n in range(8)]
+    four_at_once = threading.Barrier(4, timeout=30)
+
+    def on_question(body):
+        four_at_once.wait()
+        return "too long" if body["prompt"] == "Case 5:" else None
+
+    server.answers = {"sql": " yes"}
+    server.on_question = on_question
+    ran = measure(f"--set=dataset={write_rows(suite / 'd.jsonl', rows)}", prompts_file=None)
+    [result] = ran.json()["results"]
+    assert (ran.code, result["generation_info"]["matches"]["correct"]["adapter"]) == (0, [1] * 7)
+    assert "leave out 1 of 8 rows. The first is line 6" in str(result["run_info"]["warnings"])

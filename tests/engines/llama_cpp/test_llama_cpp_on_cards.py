@@ -93,5 +93,6 @@ def test_a_card_is_chosen_by_its_whole_number(experiment, monkeypatch, device, c
 
 @pytest.mark.parametrize("on_gpu", [False, True])
 def test_it_captures_no_graph_inside_a_turn(on_gpu):
-    client = Mock(ask=lambda path: [])
+    replies = {"/props": {"default_generation_settings": {"n_ctx": 64}}, "/lora-adapters": []}
+    client = Mock(ask=replies.get)
     assert LlamaServer(client, 0, os.getpid(), on_gpu).takes_turns is not on_gpu

@@ -13,7 +13,7 @@ from typing import Literal
 
 from adapterbench.engines.transformers.arms.methods import virtual_tokens
 from adapterbench.engines.transformers.passes.answers import measure_answers
-from adapterbench.engines.transformers.passes.bench import Bench, set_up
+from adapterbench.engines.transformers.passes.bench import Bench, load_base, set_up
 from adapterbench.engines.transformers.passes.counts import count_steps
 from adapterbench.engines.transformers.passes.energy import measure_energy
 from adapterbench.engines.transformers.passes.gaps import PREDICTIONS
@@ -52,13 +52,16 @@ def measure(experiment: Experiment, report: Report) -> None:
     if experiment.trains:
         measure_training(experiment, report)
         return
-    with set_up(experiment, report, loaded=load_and_weigh(experiment, report)) as bench:
+    load = load_base if experiment.scoring.answers_only else load_and_weigh
+    with set_up(experiment, report, loaded=load(experiment, report)) as bench:
         _require_equal_work(bench)
         run_passes(bench, passes_of_a_run(bench), report)
         log_memory("benchmark_complete", bench.device, report)
 
 
 def passes_of_a_run(bench: Bench) -> set[Pass]:
+    if bench.experiment.scoring.answers_only:
+        return {"answers"}
     settings = bench.experiment.settings
     wanted = set(PASSES)
     if not settings.quality:

@@ -4,25 +4,37 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.resources import files
-from itertools import accumulate
+from itertools import accumulate, product
 
 import torch
 
-from adapterbench.answers.marking import WRONG_ANSWERS_KEPT, Question, marked, why_no_exact_match
+from adapterbench.answers.marking import Marking
+from adapterbench.answers.questions import (
+    Generated,
+    Output,
+    Question,
+    RowProgress,
+    row_ids,
+    usable_questions,
+)
+from adapterbench.data.prompts import Example
 from adapterbench.engines.transformers.arms import Arm
 from adapterbench.engines.transformers.arms.methods import virtual_tokens
 from adapterbench.engines.transformers.passes.bench import Bench
 from adapterbench.engines.transformers.passes.quality import summed_loss
 from adapterbench.engines.transformers.passes.untimed import untimed
+from adapterbench.engines.transformers.tasks.answering import batches_by_length
 from adapterbench.engines.transformers.tasks.interface import Answering
 from adapterbench.engines.transformers.tasks.prompting import common_start
 from adapterbench.errors import InputError, first_line
 from adapterbench.schema.events import GeneralLoss, Note, Report
 from adapterbench.schema.generation import Answers
 from adapterbench.stats.answers import mean_loss
-from adapterbench.worker.timing.countdown import Tick, countdown, ticking
+from adapterbench.stats.samples import BASE
 
 _TOKENS_OF_A_BATCH = 1024
+# The arms take turns at this many rows, so that the pace so far says how long the rest will take.
+_ROWS_OF_A_TURN = 100
 # This much of the general text is read, unless quality_tokens is set.
 _GENERAL_TOKENS = 2048
 
@@ -33,7 +45,7 @@ def measure_answers(bench: Bench, report: Report) -> None:
     if experiment.settings.untrained or not isinstance(workload, Answering):
         why = "random weights" if experiment.settings.untrained else experiment.settings.task
         if experiment.examples:
-            report(Note(f"The data set has answers, but there is no answer loss for {why}."))
+            report(Note(f"The data set has answers, but they cannot be scored for {why}."))
         if experiment.general_text:
             report(Note(f"general_text is set, but there is no forgetting for {why}."))
         return
@@ -59,114 +71,82 @@ def _warn_on_failure(problem: str, report: Report) -> Iterator[None]:
 
 def questions_of(workload: Answering, virtual: int, report: Report) -> list[Question]:
     """Returns the data's questions that can be scored with room for `virtual` virtual tokens."""
-    given = list(map(workload.question, workload.experiment.examples))
-    usable = [q for q in given if q.prompt and q.answer and workload.has_room(q, virtual)]
-    if left_out := len(given) - len(usable):
-        why = "they do not fit the model's context, or their answer has no token of its own"
-        report(Note(f"The answer loss leaves out {left_out} of {len(given)} examples: {why}."))
-    return usable
+
+    def ask(row: int, example: Example) -> Question:
+        question = workload.question(row, example)
+        if not workload.has_room(question, virtual):
+            raise InputError("it does not fit the model's context.")
+        if not question.prompt or (question.expected and not question.answer):
+            raise InputError("its prompt or its answer has no token of its own.")
+        return question
+
+    return usable_questions(workload.experiment.examples, ask, report)
 
 
 def _score(bench: Bench, workload: Answering, questions: list[Question], report: Report) -> None:
-    """Reports each arm's answer loss, and its exact matches if the questions allow them."""
-    if reason := why_no_exact_match(questions):
-        report(Note(reason))
-    losses = {}
-    outputs = {}
-    for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
-        tick = ticking("answer_loss", left, report)
-        summed, starts = _read(workload, arm, questions, tick)
-        if not math.isfinite(sum(summed)):
-            problem = f"The answer loss of {arm.name} is not finite."
-            report(Note(f"{problem} Check its weights and the dtype."))
+    """Reports each arm's answer loss and its outputs. An arm that fails costs only its own."""
+    experiment = bench.experiment
+    marking = Marking.of(experiment, questions)
+    losses: dict[str, dict[int, float]] = {arm.name: {} for arm in bench.arms}
+    outputs: dict[str, dict[int, Output]] = {arm.name: {} for arm in bench.arms}
+    if experiment.scoring.answers_only:
+        # An untrained base writes far more than any checkpoint, and is not among the choices.
+        del outputs[BASE]
+    progress = RowProgress("answering", len(outputs) * len(questions), report)
+    turns = math.ceil(len(questions) / _ROWS_OF_A_TURN)
+    for turn, arm in product(range(turns), bench.arms):
+        if arm.name not in losses:
             continue
-        losses[arm.name] = summed
-        if reason:
-            continue
-        if _rounds_by_batch(arm):
-            outputs[arm.name] = _generate_one_by_one(workload, arm, questions, tick)
-        else:
-            outputs[arm.name] = _complete_answers(workload, arm, questions, starts, tick)
-    report(Answers(tokens=[len(question.answer) for question in questions], losses=losses))
-    if outputs:
-        report(marked(questions, outputs))
+        chosen = questions[turn::turns]
+        try:
+            summed, starts = _read(workload, arm, chosen, progress)
+            if not math.isfinite(sum(summed.values())):
+                raise InputError("its answer loss is not finite. Check its weights and the dtype.")
+            losses[arm.name] |= summed
+            if arm.name in outputs:
+                made = workload.generate_answers(arm, chosen, marking, starts, progress)
+                outputs[arm.name] |= {q.row: each for q, each in zip(chosen, made, strict=True)}
+        except (RuntimeError, InputError) as error:
+            report(Note(f"The answers of {arm.name} could not be scored: {first_line(error)}"))
+            del losses[arm.name]
+            outputs.pop(arm.name, None)
 
-
-def _rounds_by_batch(arm: Arm) -> bool:
-    """Says whether the arm's output for one row depends on the rest of its batch.
-
-    An 8-bit layer picks its outliers over all rows and positions, so they affect each other.
-    """
-    states = (getattr(module, "state", None) for module in arm.model.modules())
-    return any(getattr(state, "threshold", 0) for state in states)
-
-
-def _generate_one_by_one(
-    workload: Answering, arm: Arm, questions: Sequence[Question], tick: Tick
-) -> list[str]:
-    outputs = []
-    for question in questions:
-        tick()
-        outputs += workload.generate_answers(arm.model, [question])
-    return outputs
+    if answered := [question for question in questions if question.answer]:
+        ids = row_ids(experiment.examples)
+        report(
+            Answers(
+                rows=[ids[question.row] for question in answered],
+                tokens=[len(question.answer) for question in answered],
+                losses={name: [by_row[q.row] for q in answered] for name, by_row in losses.items()},
+            )
+        )
+    for name, made_by_row in outputs.items():
+        report(Generated(name, questions, [made_by_row[question.row] for question in questions]))
 
 
 def _read(
-    workload: Answering, arm: Arm, questions: Sequence[Question], tick: Tick
-) -> tuple[list[float], list[str]]:
-    """Returns each answer's summed loss, and how the arm's own greedy answer starts.
+    workload: Answering, arm: Arm, questions: Sequence[Question], progress: RowProgress
+) -> tuple[dict[int, float], dict[int, list[int]]]:
+    """Returns by row each answer's summed loss, and the tokens that the arm's own starts with.
 
     Both come from one forward pass over the right answer. Up to the first token at which the two
-    answers differ, that pass predicts what generating would.
+    answers differ, that pass predicts what generating would. So a right answer needs no generating.
     """
-    losses = [0.0] * len(questions)
-    starts = [""] * len(questions)
-    lengths = [len(question.prompt) + len(question.answer) for question in questions]
-    for batch in _batches(lengths, may_pad=True):
-        tick()
-        found = workload.answer_logits(arm.model, [questions[index] for index in batch])
-        for index, logits in zip(batch, found, strict=True):
-            question = questions[index]
-            likeliest = logits.argmax(-1).tolist()
+    answered = [question for question in questions if question.answer]
+    losses = {}
+    starts = {}
+    lengths = [len(question.prompt) + len(question.answer) for question in answered]
+    for places in batches_by_length(lengths, _TOKENS_OF_A_BATCH):
+        progress.advance(0)
+        batch = [answered[place] for place in places]
+        for question, logits in zip(batch, workload.answer_logits(arm.model, batch), strict=True):
             answer = torch.tensor(question.answer)
-            losses[index] = round(summed_loss(logits[: len(answer)], answer), 5)
+            losses[question.row] = round(summed_loss(logits[: len(answer)], answer), 5)
             if question.asked == question.prompt:
+                likeliest = logits.argmax(-1).tolist()
                 agreed = len(common_start(likeliest, question.answer))
-                starts[index] = workload.spoken(likeliest[: agreed + 1])
+                starts[question.row] = likeliest[: agreed + 1]
     return losses, starts
-
-
-def _complete_answers(
-    workload: Answering, arm: Arm, questions: list[Question], starts: list[str], tick: Tick
-) -> list[str]:
-    """Returns the arm's answer to each question, or only its start where that is enough.
-
-    It generates the answers that may yet be right, and the wrong ones that will be shown.
-    """
-    undecided = []
-    wrong = []
-    for index, (question, start) in enumerate(zip(questions, starts, strict=True)):
-        if not question.is_settled_by(start):
-            undecided.append(index)
-        elif not question.is_right(start):
-            wrong.append(index)
-    unfinished = []
-    for index in wrong[:WRONG_ANSWERS_KEPT]:
-        _, has_ended = questions[index].read(starts[index])
-        if not has_ended:
-            unfinished.append(index)
-    due = sorted(undecided + unfinished)
-
-    outputs = list(starts)
-    lengths = [len(questions[index].asked) for index in due]
-    # PEFT puts virtual tokens before the padding, which would change what is generated.
-    for batch in _batches(lengths, may_pad=not virtual_tokens(arm.model)):
-        tick()
-        chosen = [due[place] for place in batch]
-        texts = workload.generate_answers(arm.model, [questions[index] for index in chosen])
-        for index, text in zip(chosen, texts, strict=True):
-            outputs[index] = text
-    return outputs
 
 
 def _score_general_text(bench: Bench, workload: Answering, report: Report) -> None:
@@ -186,24 +166,11 @@ def _score_general_text(bench: Bench, workload: Answering, report: Report) -> No
         report(Note(f"Only {limit:,} tokens of general_text are read. Raise quality_tokens."))
     tokens = [len(piece.answer) for piece in chosen]
     found = {}
-    for arm, left in zip(bench.arms, countdown(len(bench.arms)), strict=True):
-        summed, _ = _read(workload, arm, chosen, ticking("forgetting", left, report))
-        loss = mean_loss(summed, tokens)
+    progress = RowProgress("forgetting", len(bench.arms), report)
+    for arm in bench.arms:
+        summed, _ = _read(workload, arm, chosen, progress)
+        progress.advance()
+        loss = mean_loss(list(summed.values()), tokens)
         if math.isfinite(loss):
             found[arm.name] = loss
     report(GeneralLoss(found))
-
-
-def _batches(lengths: Sequence[int], may_pad: bool) -> Iterator[list[int]]:
-    """Yields batches of indices into `lengths`, with similar lengths together."""
-    batch: list[int] = []
-    for index in sorted(range(len(lengths)), key=lengths.__getitem__):
-        if batch:
-            is_full = (len(batch) + 1) * lengths[index] > _TOKENS_OF_A_BATCH
-            needs_padding = lengths[index] != lengths[batch[0]]
-            if is_full or (needs_padding and not may_pad):
-                yield batch
-                batch = []
-        batch.append(index)
-    if batch:
-        yield batch

@@ -1,6 +1,6 @@
 """A classifier or an embedding model takes a batch of text, images or audio in one pass."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +11,13 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoConfig, AutoFeatureExtractor, AutoImageProcessor
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.marking import Marking
+from adapterbench.answers.questions import Output, Question, RowProgress
 from adapterbench.data.conversations import as_plain_text
 from adapterbench.data.prompts import Example
-from adapterbench.engines.transformers.arms import methods
+from adapterbench.engines.transformers.arms import Arm, methods
 from adapterbench.engines.transformers.arms.vocabulary import fit_vocabulary
+from adapterbench.engines.transformers.tasks.answering import rounds_by_batch
 from adapterbench.engines.transformers.tasks.heads import choose_head
 from adapterbench.engines.transformers.tasks.interface import Answering, Workload
 from adapterbench.engines.transformers.tasks.media import audio_batches, pictures_of
@@ -28,7 +30,7 @@ from adapterbench.engines.transformers.tasks.steps import (
     plan_splits,
 )
 from adapterbench.engines.transformers.tensors import text_config, unwrapped
-from adapterbench.errors import InputError, show
+from adapterbench.errors import QUOTING, InputError, show
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Load, Note, Report
@@ -203,29 +205,29 @@ class Forward(Workload, Answering):
         reader = self.prompter.tokenizer if self.prompter else self._processor
         reader.save_pretrained(folder)
 
-    def question(self, example: Example) -> Question:
+    def question(self, row: int, example: Example) -> Question:
         """Returns an example as a question. Its answer must be a label's name or number."""
         base = unwrapped(self.model)
-        answer = as_plain_text(example.answer).strip()
         if not (self.prompter and type(base).__name__.endswith("ForSequenceClassification")):
             raise InputError("only a classifier of whole texts has one label for each.")
-        numbers = {str(number): number for number in base.config.id2label}
-        known = numbers | {name: number for number, name in base.config.id2label.items()}
-        if answer not in known or len(numbers) < 2:
+        names = base.config.id2label
+        known = {str(number): number for number in names}
+        known |= {name: number for number, name in names.items()}
+        answer = as_plain_text(example.answer).strip()
+        if answer and (answer not in known or len(names) < 2):
             raise InputError(
-                f"{show(answer)} is none of the model's labels, {show(list(known), 200)}. "
-                "Give each row's label by its number."
+                f"its label is none of the model's, {show(list(known), 200)}. Give it by its "
+                f"number.{QUOTING}{show(answer)}"
             )
         asked = self.prompter.encode_prompt(example.prompt)
-        label = [known[answer]]
-        name = self.spoken(label).strip()
         return Question(
+            row=row,
             text=asked.text,
             asked=asked.ids,
             prompt=asked.ids,
-            answer=label,
-            expected=name,
-            ends_with_its_line=True,
+            answer=[known[answer]] if answer else [],
+            expected=str(names[known[answer]]) if answer else "",
+            others=tuple(str(names[known[other]]) for other in example.others if other in known),
         )
 
     def has_room(self, question: Question, virtual: int) -> bool:
@@ -236,11 +238,25 @@ class Forward(Workload, Answering):
         inputs = self.prompter.padded([q.prompt for q in questions], "right", self.model.device)
         return list(self.predict(model, inputs).split(1))
 
-    def generate_answers(self, model: nn.Module, questions: Sequence[Question]) -> list[str]:
-        return [self.spoken([int(row.argmax())]) for row in self.answer_logits(model, questions)]
-
-    def spoken(self, tokens: Sequence[int]) -> str:
-        return f"{unwrapped(self.model).config.id2label[tokens[0]]}\n"
+    def generate_answers(
+        self,
+        arm: Arm,
+        questions: Sequence[Question],
+        marking: Marking,
+        starts: Mapping[int, Sequence[int]],
+        progress: RowProgress,
+    ) -> list[Output]:
+        names = unwrapped(self.model).config.id2label
+        outputs = []
+        for question in questions:
+            if question.row in starts and not rounds_by_batch(arm):
+                [label] = starts[question.row]
+            else:
+                [logits] = self.answer_logits(arm.model, [question])
+                label = int(logits.argmax())
+            outputs.append(Output(str(names[label]), tokens=None))
+            progress.advance()
+        return outputs
 
     @property
     def _context(self) -> int:

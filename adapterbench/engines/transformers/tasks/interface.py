@@ -1,20 +1,22 @@
 """What the measuring passes need from a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
 from torch import Tensor, nn
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.marking import Marking
+from adapterbench.answers.questions import Output, Question, RowProgress
 from adapterbench.data.prompts import Example
+from adapterbench.engines.transformers.arms import Arm
 from adapterbench.engines.transformers.arms.base import Base
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Load, Prompts, Report, Work
-from adapterbench.schema.generation import Output
+from adapterbench.schema.generation import OutputKind
 from adapterbench.worker.timing.turns import Request, Requests, StepCallbacks
 
 
@@ -27,7 +29,7 @@ class Workload(Base):
     """The phases that `run` reports for each stage, in order."""
     task_settings: ClassVar[tuple[str, ...]]
     """The settings that this task uses, among those that not every task has a use for."""
-    output: Output
+    output: OutputKind
     """What the rows of `predict` stand for: tokens, labels, embeddings or latents."""
     revision: str | None
     prompter: Any = None
@@ -111,7 +113,8 @@ class Answering(ABC):
     experiment: Experiment
 
     @abstractmethod
-    def question(self, example: Example) -> Question: ...
+    def question(self, row: int, example: Example) -> Question:
+        """Returns an example as a question, or raises `InputError` if it cannot be asked."""
 
     @abstractmethod
     def has_room(self, question: Question, virtual: int) -> bool:
@@ -126,12 +129,18 @@ class Answering(ABC):
         """
 
     @abstractmethod
-    def spoken(self, tokens: Sequence[int]) -> str:
-        """Returns the text of an answer's tokens, or the name of its label."""
+    def generate_answers(
+        self,
+        arm: Arm,
+        questions: Sequence[Question],
+        marking: Marking,
+        starts: Mapping[int, Sequence[int]],
+        progress: RowProgress,
+    ) -> list[Output]:
+        """Returns the arm's greedy answer to each question.
 
-    @abstractmethod
-    def generate_answers(self, model: nn.Module, questions: Sequence[Question]) -> list[str]:
-        """Returns the model's greedy answer to each question."""
+        `starts` has, for some rows, the tokens that the arm is known to find likeliest at first.
+        """
 
     def general_questions(self, text: str) -> list[Question]:
         """Turns a text into questions to be scored on, or into none if the task cannot do that."""

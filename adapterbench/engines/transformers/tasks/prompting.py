@@ -5,7 +5,7 @@ import re
 import sys
 import zlib
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -26,7 +26,7 @@ from adapterbench.data.prompts import (
     length_category,
 )
 from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
-from adapterbench.errors import InputError, first_line
+from adapterbench.errors import QUOTING, InputError, first_line
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.files import label
 from adapterbench.schema.events import Note, Report
@@ -35,6 +35,10 @@ from adapterbench.schema.generation import Prompt
 Item = TypeVar("Item")
 # Where prompt_tokens is set, this many prompts of that length are made.
 _PROMPTS_OF_A_LENGTH = 3
+
+
+class _RefusedPrompt(InputError):
+    """The chat template raises for one prompt. It may well take the others."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,8 @@ class Prompter:
         # A decoder goes on from each row's last token, which must therefore be the row's own.
         side = "right" if has_encoder else "left"
         found: dict[str, list[Batch]] = {}
+        for warning in self.warnings():
+            report(Note(warning))
         for category, prompts in self.by_category().items():
             rows = [self._cut(prompt.ids, room(category), has_encoder) for prompt in prompts]
             if self._experiment.settings.prompt_tokens and len(rows[0]) < len(prompts[0].ids):
@@ -183,8 +189,10 @@ class Prompter:
 
     def continued(self, example: Example) -> tuple[list[int], list[int]]:
         """Encodes prompt and answer as one text, and splits that where the prompt's tokens end."""
-        prompt, answer = example
+        prompt, answer = example.prompt, example.answer
         alone = self.encode_prompt(prompt).ids
+        if not answer:
+            return alone, []
         if isinstance(prompt, str) and not self.is_chat(prompt):
             whole = self.encode(prompt + as_plain_text(answer))
         else:
@@ -206,7 +214,13 @@ class Prompter:
 
     def _all_tokens(self) -> list[object]:
         prompts = [prompt.ids for group in self.by_category().values() for prompt in group]
-        return [prompts, *map(self.continued, self._experiment.examples)]
+        answered: list[object] = []
+        for example in self._experiment.examples:
+            try:
+                answered.append(self.continued(example))
+            except _RefusedPrompt:
+                answered.append(None)
+        return [prompts, *answered]
 
     def _of_length(self, length: int) -> list[Encoded]:
         """Returns a few prompts of exactly `length` tokens.
@@ -239,10 +253,7 @@ class Prompter:
         """Returns the encoded prompts by category. A data set without categories goes by length."""
         if length := self._experiment.settings.prompt_tokens:
             return {length_category(length): self._of_length(length)}
-        groups = {
-            category: [self.encode_prompt(prompt) for prompt in prompts]
-            for category, prompts in self._experiment.prompts.items()
-        }
+        groups, _ = self._accepted_prompts()
         dataset = self._experiment.settings.dataset
         if not dataset or dataset.category_column:
             return groups
@@ -252,6 +263,44 @@ class Prompter:
                 rank = bisect_left(dataset.length_limits, len(prompt.ids))
                 by_length[LENGTH_CATEGORIES[rank]].append(prompt)
         return {name: group for name, group in by_length.items() if group}
+
+    def _accepted_prompts(self) -> tuple[dict[str, list[Encoded]], list[InputError]]:
+        """Returns the encoded prompts by category, and the errors for rows that were refused.
+
+        One odd row of a data set costs only itself. If all are refused, this raises.
+        """
+        groups: dict[str, list[Encoded]] = {}
+        refusals: list[InputError] = []
+        for category, prompts in self._experiment.prompts.items():
+            for prompt in prompts:
+                try:
+                    encoded = self.encode_prompt(prompt)
+                except _RefusedPrompt as error:
+                    refusals.append(error)
+                else:
+                    groups.setdefault(category, []).append(encoded)
+        if refusals and not (groups and self._experiment.settings.dataset):
+            raise refusals[0]
+        return groups, refusals
+
+    def warnings(self) -> Iterator[str]:
+        """Yields warnings for prompts that are left out, and for options that are not read."""
+        experiment = self._experiment
+        if not experiment.settings.prompt_tokens and (refusals := self._accepted_prompts()[1]):
+            yield f"The timing leaves out {len(refusals)} of its prompts: {refusals[0]}"
+        prompts = (prompt for group in experiment.prompts.values() for prompt in group)
+        is_used = any(map(self.is_chat, prompts))
+        template = str(getattr(self.tokenizer, "chat_template", ""))
+        for name in experiment.settings.chat_template_kwargs:
+            key = f"chat_template_kwargs.{name}"
+            if not is_used:
+                yield str(
+                    experiment.error(key, "has no effect without chat_template or chat data.")
+                )
+            elif not re.search(rf"\b{re.escape(name)}\b", template):
+                yield str(
+                    experiment.error(key, "has no effect, since the template never reads it.")
+                )
 
     def is_chat(self, prompt: str | Conversation) -> bool:
         return self._experiment.settings.chat_template or not isinstance(prompt, str)
@@ -288,10 +337,11 @@ class Prompter:
                 tools=messages[0].get(TOOLS),
                 tokenize=False,
                 add_generation_prompt=not answer,
+                **self._experiment.settings.chat_template_kwargs,
             )
         except Exception as error:
-            problem = f"the chat template refuses a prompt: {first_line(error)}"
-            raise self._experiment.error(key, problem) from error
+            problem = f"the chat template refuses a prompt.{QUOTING}{first_line(error)}"
+            raise _RefusedPrompt(self._experiment.error(key, problem)) from error
         # The template writes the special tokens itself.
         return Encoded(text, self.encode(text, add_special_tokens=False))
 

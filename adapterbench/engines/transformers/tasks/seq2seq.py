@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 from torch import Tensor, nn
 from transformers import AutoModelForSeq2SeqLM
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.questions import Question
 from adapterbench.data.prompts import Example
 from adapterbench.engines.transformers.arms import methods
 from adapterbench.engines.transformers.tasks.answering import AnsweringInText
@@ -33,8 +33,8 @@ class Seq2Seq(AnsweringInText):
         logits: Tensor = output.logits[:, -example.new_tokens :]
         return logits.flatten(0, 1)
 
-    def question(self, example: Example) -> Question:
-        return self.questioner.translating(example)
+    def question(self, row: int, example: Example) -> Question:
+        return self.questioner.translating(row, example)
 
     def has_room(self, question: Question, virtual: int) -> bool:
         return max(len(question.prompt), len(question.answer)) + virtual <= self.context
@@ -55,9 +55,13 @@ class Seq2Seq(AnsweringInText):
 
     def general_questions(self, text: str) -> list[Question]:
         """Returns questions in which the decoder goes on from the first half of a piece of text."""
-        questions = []
+        questions: list[Question] = []
         for piece in self.pieces_of(text):
             middle = len(piece) // 2
             first = piece[:middle]
-            questions.append(Question(text="", asked=first, prompt=first, answer=piece[middle:]))
+            questions.append(
+                Question(
+                    row=len(questions), text="", asked=first, prompt=first, answer=piece[middle:]
+                )
+            )
         return questions

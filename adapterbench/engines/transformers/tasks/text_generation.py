@@ -14,7 +14,7 @@ from transformers import (
     AutoModelForImageTextToText,
 )
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.questions import Question
 from adapterbench.data.prompts import Example
 from adapterbench.engines.transformers.arms import methods
 from adapterbench.engines.transformers.tasks.answering import AnsweringInText
@@ -90,11 +90,12 @@ class TextGeneration(AnsweringInText):
     def next_tokens(self, example: Tensor) -> Tensor:
         return example[1:]
 
-    def question(self, example: Example) -> Question:
-        return self.questioner.continuing(example)
+    def question(self, row: int, example: Example) -> Question:
+        return self.questioner.continuing(row, example)
 
     def has_room(self, question: Question, virtual: int) -> bool:
-        return len(question.prompt) + len(question.answer) + virtual <= self.context
+        longest = max(len(question.prompt) + len(question.answer), len(question.asked) + 1)
+        return longest + virtual <= self.context
 
     def answer_logits(self, model: nn.Module, questions: Sequence[Question]) -> list[Tensor]:
         rows = [question.prompt + question.answer for question in questions]
@@ -113,8 +114,10 @@ class TextGeneration(AnsweringInText):
         ]
 
     def general_questions(self, text: str) -> list[Question]:
-        questions = []
+        questions: list[Question] = []
         for piece in self.pieces_of(text):
             first = self.prompter.leading_special_tokens + piece[:1]
-            questions.append(Question(text="", asked=first, prompt=first, answer=piece[1:]))
+            questions.append(
+                Question(row=len(questions), text="", asked=first, prompt=first, answer=piece[1:])
+            )
         return questions

@@ -1,6 +1,7 @@
 """The batches of training steps. Text is packed end to end, so every row is full."""
 
 from collections.abc import Sequence
+from itertools import starmap
 from typing import Any
 
 import torch
@@ -55,7 +56,8 @@ def _texts(workload: Workload, models: Sequence[nn.Module], count: int) -> list[
         if length > room:
             raise experiment.error("sequence_length", f"the model's context has room for {room}.")
     if experiment.examples and isinstance(workload, AnsweringInText) and not prompter.stands_in:
-        texts = [q.prompt + q.answer for q in map(workload.question, experiment.examples)]
+        questions = starmap(workload.question, enumerate(experiment.examples))
+        texts = [question.prompt + question.answer for question in questions]
     else:
         texts = [prompt.ids for group in prompter.by_category().values() for prompt in group]
     stream = torch.tensor([token for text in texts for token in text])

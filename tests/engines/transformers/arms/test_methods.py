@@ -10,7 +10,7 @@ from peft import PeftModel, PeftType
 from support import IDS, ROOT, ignore, logits_by_arm, logits_on, run_here
 from transformers import AutoModelForCausalLM
 
-from adapterbench.answers.marking import Question
+from adapterbench.answers.questions import Question
 from adapterbench.engines.transformers.arms import methods
 from adapterbench.engines.transformers.passes.bench import set_up
 from adapterbench.errors import InputError
@@ -63,7 +63,7 @@ def test_saved_weights_give_pefts_own_output_and_leave_the_base_alone(
     experiment, tiny_model, folder
 ):
     save_changed(own := experiment(config_of(folder)))
-    ids, question = torch.tensor([IDS]), Question("", IDS[:5], IDS[:5], IDS[5:])
+    ids, question = torch.tensor([IDS]), Question(0, "", IDS[:5], IDS[:5], IDS[5:])
     with set_up(load_one(own), ignore) as bench:
         logits = logits_on(bench)
         [answer] = bench.workload.answer_logits(bench.subject.model, [question])

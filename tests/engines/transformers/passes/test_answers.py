@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from checkpoints import ROWS, pairs_of, plain_loss, save_adapter, write_rows
 from peft import LoraConfig
-from support import run_here, screen_of
+from support import prompts_and_answers, run_here, screen_of
 from transformers import AutoTokenizer
 
 from adapterbench.errors import InputError
@@ -86,15 +86,15 @@ def test_what_follows_the_end_of_turn_is_not_scored(with_rows, tiny_model, tmp_p
 def test_what_cannot_be_scored_is_counted(with_rows):
     odd = [
         {"prompt": "a"},
-        {"prompt": "b", "completion": {"x": 1}},
+        {"prompt": "b", "completion": None},
         {"prompt": "c", "completion": "x" * 300},
     ]
     result = run_here(with_rows([*ROWS[:3], *odd]))
     assert len(result.generation_info.answers.tokens) == 3
     warnings = " ".join(result.run_info.warnings)
-    assert "2 of 6 rows have no answer" in warnings and "leaves out 1 of 4 examples" in warnings
+    assert "2 of 6 rows have no answer" in warnings and "leave out 1 of 4 rows" in warnings
     assert (
-        "no answer loss for random weights"
+        "cannot be scored for random weights"
         in run_here(with_rows(random_weights=True)).run_info.warnings[0]
     )
     broken = run_here(with_rows(adapter=LORA | {"init_lora_weights": False, "lora_alpha": 1e40}))
@@ -103,7 +103,9 @@ def test_what_cannot_be_scored_is_counted(with_rows):
 
 def test_the_answer_column_can_be_named(with_rows):
     rows = [{"prompt": "a ", "completion": "b", "gold": 7}]
-    assert load_one(with_rows(rows, dataset={"answer_column": "gold"})).examples == [("a ", "7")]
+    assert prompts_and_answers(load_one(with_rows(rows, dataset={"answer_column": "gold"}))) == [
+        ("a ", "7")
+    ]
     with pytest.raises(InputError, match=r'answer_column: there is no column "glod".*"gold"'):
         load_one(with_rows(rows, dataset={"answer_column": "glod"}))
     assert load_one(with_rows(rows, dataset={"template": "{prompt} {completion}"})).examples == []
@@ -111,7 +113,7 @@ def test_the_answer_column_can_be_named(with_rows):
 
 def test_a_table_keeps_the_space_that_starts_an_answer(experiment, suite):
     (suite / "d.csv").write_text('prompt,completion\n"two\nlines", a\nq, "b, c"\nr," d"\n')
-    examples = load_one(experiment(), parse_assignments(["dataset=d.csv"])).examples
+    examples = prompts_and_answers(load_one(experiment(), parse_assignments(["dataset=d.csv"])))
     assert examples == [("two\nlines", " a"), ("q", "b, c"), ("r", " d")]
 
 

@@ -10,7 +10,7 @@ from checkpoints import nudged, write_rows
 from support import QUICK, screen_of, without_ram
 
 import adapterbench
-from adapterbench.engines.transformers.tasks.answering import AnsweringInText
+from adapterbench.engines.transformers.tasks import answering
 from benchmarks.small_labeller import LABEL_ROWS, plain_matches, train_labeller
 
 BRIEF = QUICK | {"num_inference_runs": 1, "max_new_tokens": 2}
@@ -39,15 +39,15 @@ def test_a_run_gives_what_a_plain_script_does(labellers, tiny_model):
 
 
 @pytest.mark.parametrize("method", [peft.LoraConfig, peft.PromptTuningConfig])
-def test_generating_in_batches_changes_no_answer(method, tiny_model, suite, monkeypatch):
-    """Each row's answer is what the model gives alone, and none is settled by reading it."""
+def test_generating_in_batches_changes_no_answer(method, tiny_model, suite):
+    """Each row's answer is what the model gives alone."""
     options = {"num_virtual_tokens": 3} if method is peft.PromptTuningConfig else {}
     base = hf.AutoModelForCausalLM.from_pretrained(tiny_model)
     nudged(peft.get_peft_model(base, method(task_type="CAUSAL_LM", **options))).save_pretrained("a")
     model, tokenizer = loaded(tiny_model, "a")
     rows = [{"prompt": "So " * n + "why", "completion": " no"} for n in (0, 1, 1, 5, 9)]
-    monkeypatch.setattr("adapterbench.answers.marking.Question.is_settled_by", lambda *_: False)
-    found = run("a", write_rows(suite / "d.jsonl", rows)).generation_info.matches.wrong["adapter"]
+    result = run("a", write_rows(suite / "d.jsonl", rows), answer_max_tokens=7)
+    found = result.generation_info.matches.wrong["adapter"]
     for row, wrong in zip(rows, found, strict=True):
         inputs = tokenizer(row["prompt"], return_tensors="pt", return_token_type_ids=False)
         made = model.generate(**inputs, max_new_tokens=7)[0, len(row["prompt"]) :]
@@ -69,13 +69,13 @@ def test_a_chat_answer_ends_with_its_turn(tiny_model, suite):
     assert result.generation_info.matches.correct["adapter"] == [1, 1, 0] * 16
 
 
-def test_long_answers_cost_no_generation(labellers, suite, monkeypatch):
-    monkeypatch.delattr(AnsweringInText, "generate_answers")
+def test_long_answers_get_a_score_and_no_exact_match(labellers, suite):
     rows = [{"prompt": "Tell me.", "completion": " Well, so." * 9}] * 3
-    result = run(labellers / "good", write_rows(suite / "d.jsonl", rows))
+    result = run(labellers / "good", write_rows(suite / "d.jsonl", rows), answer_max_tokens=9)
     adapter = result.generation_info.quality["adapter"]
-    assert (adapter.exact_match, adapter.answer_loss > 0) == (None, True)
-    assert "There is no exact match, which says nothing of" in " ".join(result.run_info.warnings)
+    assert (adapter.exact_match, result.generation_info.matches.rule) == (None, "chrf")
+    assert adapter.answer_loss > 0 <= adapter.score < 0.2
+    assert "3 of adapter" in " ".join(result.run_info.warnings)
 
 
 def test_forgetting_on_the_users_text(labellers, tiny_model, suite):
@@ -115,7 +115,7 @@ def test_a_classifiers_labels(models, suite):
     correct = result.generation_info.matches.correct
     assert correct["adapter"] == correct["merged-8bit"] == [1, 1, 0]
     unknown = run("a", write_rows(suite / "d.jsonl", [{"text": "Hi", "label": "spam"}]))
-    assert '"spam" is none of the model\'s labels' in " ".join(unknown.run_info.warnings)
+    assert "its label is none of the model's" in " ".join(unknown.run_info.warnings)
 
 
 @pytest.mark.replayed
@@ -141,13 +141,15 @@ def test_diff_fails_a_worse_retrain_alone(labellers, cli):
     result.save("forgot.json")
     assert [diff("worse", "forgot", f"--max-forgetting={x}").code for x in (0.3, 0.1)] == [0, 1]
     run(labellers / "good", labellers / "eval.jsonl", quality=False).save("blind.json")
-    assert "No new result has the figure" in diff("good", "blind", "--min-exact-match=0.5").err
+    blind = diff("good", "blind", "--min-exact-match=0.5")
+    assert (blind.code, "it has no exact match to hold to the limit" in blind.said) == (1, True)
 
 
 @pytest.mark.replayed
 def test_compare_chooses_and_gates_by_exact_match(labellers, scoring, cli):
     def compare(first, second, *flags):
-        return cli("compare", labellers / first, labellers / second, *scoring, "--json", *flags)
+        folders = [labellers / first, labellers / second]
+        return cli("compare", *folders, *scoring, "--set=max_new_tokens=8", "--json", *flags)
 
     worse = compare("good", "worse", "--threshold=1e9")
     second = worse.json()["candidates"][1]
@@ -167,13 +169,13 @@ def test_in_llama_cpp(labellers):
 
 
 def test_in_8_bits_each_answer_is_generated_alone(labellers, suite, monkeypatch):
-    sizes, generate = [], AnsweringInText.generate_answers
+    sizes, generate = [], answering._Generator._generate
 
-    def counted(self, model, questions):
-        sizes.append(len(questions))
-        return generate(self, model, questions)
+    def counted(self, batch):
+        sizes.append(len(batch))
+        generate(self, batch)
 
-    monkeypatch.setattr(AnsweringInText, "generate_answers", counted)
+    monkeypatch.setattr(answering._Generator, "_generate", counted)
     data = write_rows(suite / "d.jsonl", LABEL_ROWS[:6])
-    run(labellers / "worse", data, use_8bit=True, arms=["adapter"])
+    run(labellers / "worse", data, use_8bit=True, arms=["adapter"], answer_max_tokens=4)
     assert sizes == [1] * 12

@@ -1,0 +1,144 @@
+"""What an engine is asked to answer, what it gives back, and how it shows its progress."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from adapterbench.data.prompts import Example
+from adapterbench.errors import InputError
+from adapterbench.files import digest
+from adapterbench.schema.events import Message, Note, Progress, Report
+
+_REPORT_EVERY_S = 0.5
+LEAST_LIMIT = 256
+_THOUGHT_TOKENS = 4096
+"""The further tokens that an output gets by default if it holds a thought."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a model writes around its answers, as its tokenizer and chat template show it."""
+
+    ends: tuple[str, ...] = ()
+    """The texts that end an answer, such as the end of a turn."""
+    lead: str = ""
+    """What the chat template writes before every answer."""
+    thought: tuple[str, str] | None = None
+    """The tags with which the template opens and closes a thought, if it writes thoughts."""
+    starts_in_thought: bool = False
+    """Whether the prompt ends by opening a thought."""
+    is_plain_text: bool = False
+    """Whether the model may simply write on after its answer, with nothing to end its turn."""
+
+
+@dataclass(frozen=True)
+class Question:
+    row: int
+    """Its place among the experiment's examples."""
+    text: str
+    asked: list[int]
+    """The tokens of `text`, from which an answer is generated."""
+    prompt: list[int]
+    answer: list[int]
+    """The text and its answer are tokenized together, and then split into `prompt` and `answer`.
+
+    The loss is taken on these. One token may span the join, so `prompt` can differ from `asked`.
+    """
+    expected: str = ""
+    others: tuple[str, ...] = ()
+    """Further answers that count as right."""
+    tools: tuple[str, ...] = ()
+    """Where the answer is a call of tools, the names of those that it calls or is offered."""
+    layout: Layout = Layout()
+
+    def limit(self, chosen: int | None, is_thinking: bool = False) -> int:
+        """Returns the most tokens of an output. `chosen` is the setting `answer_max_tokens`."""
+        if chosen:
+            return chosen
+        # Twice the answer's tokens leave room for another wording, or for indented JSON.
+        for_the_answer = max(LEAST_LIMIT, 2 * len(self.answer))
+        return for_the_answer + _THOUGHT_TOKENS if is_thinking else for_the_answer
+
+
+class Output(NamedTuple):
+    """What a model generated for one question."""
+
+    text: str
+    """The text without the token at which generation stopped."""
+    tokens: int | None
+    """The number of tokens with that last one, or None if it is not known."""
+    cut_off: bool = False
+    """Whether it ran into the token limit, or into the end of the model's context."""
+
+
+class Generated(Message):
+    """One arm's output for each question. `grading.py` turns this event into marks."""
+
+    arm: str
+    questions: Sequence[Question]
+    outputs: Sequence[Output]
+
+
+def usable_questions(
+    examples: Sequence[Example], ask: Callable[[int, Example], Question], report: Report
+) -> list[Question]:
+    """Returns a question for each example. One for which `ask` raises costs only itself."""
+    questions = []
+    refused: list[tuple[Example, InputError]] = []
+    for row, example in enumerate(examples):
+        try:
+            questions.append(ask(row, example))
+        except InputError as error:
+            refused.append((example, error))
+    if refused:
+        example, reason = refused[0]
+        report(left_out(len(refused), len(examples), example, str(reason)))
+    return questions
+
+
+def left_out(count: int, total: int, first: Example, reason: str) -> Note:
+    """Returns the warning that some rows are not scored, with the reason for the first."""
+    return Note(
+        f"The scores leave out {count} of {total} rows. The first is {first.place}: {reason}"
+    )
+
+
+def row_ids(examples: Sequence[Example]) -> list[str]:
+    """Returns a hash for each example, by which two results can be paired row by row."""
+    seen = Counter[str]()
+    ids = []
+    for example in examples:
+        content = digest(example.content)
+        # Equal rows are told apart by their order.
+        seen[content] += 1
+        ids.append(digest([content, seen[content]])[:10])
+    return ids
+
+
+class RowProgress:
+    """Reports how many of a stage's rows are done, and the time left at the pace so far."""
+
+    def __init__(
+        self, stage: str, total: int, report: Report, clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._stage = stage
+        self._total = total
+        self._report = report
+        self._clock = clock
+        self._done = 0
+        self._started = self._reported_at = clock()
+        report(Progress(stage, done=(0, total)))
+
+    def advance(self, rows: int = 1) -> None:
+        """Counts rows as done. With 0, it only shows that the work goes on."""
+        self._done += rows
+        now = self._clock()
+        if now - self._reported_at < _REPORT_EVERY_S:
+            return
+        self._reported_at = now
+        left = None
+        if self._done:
+            left = (now - self._started) / self._done * (self._total - self._done)
+        self._report(Progress(self._stage, left, done=(self._done, self._total)))

@@ -1,0 +1,84 @@
+"""Judges whether a form keeps the adapter's quality. To fail by one measure is to lose it."""
+
+from dataclasses import replace
+
+from adapterbench.answers.scores import NAMES, change_in, main_measure
+from adapterbench.experiment.arms import ADAPTER
+from adapterbench.schema.commands import ShippedForm
+from adapterbench.schema.generation import GenerationInfo
+from adapterbench.stats.answers import NEGLIGIBLE
+from adapterbench.stats.ruling import YES, Ruling
+from adapterbench.stats.samples import BASE
+
+# A form may lose this much of its exact match or its score.
+_MARGIN = 0.05
+# A form may undo this share of what the adapter did to the loss or to the predictions.
+_SHARE_OF_THE_GAIN = 0.1
+
+
+def keeps_quality(form: ShippedForm, info: GenerationInfo) -> Ruling:
+    own = info.quality_of(form.name)
+    difference = own.against_adapter
+    if info.quality_of(ADAPTER).is_not_finite:
+        return Ruling.no("the adapter's outputs are not finite")
+    if difference is not None and not difference.is_finite:
+        return Ruling.no("its outputs are not finite")
+    if info.rows_to_score and not main_measure(info, form.name):
+        return Ruling.could_not_tell("its answers were not scored")
+    if form.name == ADAPTER:
+        return YES
+    ruling = _by_marks(form, info) & _by_what_training_gained(form, info)
+    # An output that is the adapter's needs no rows to show it.
+    if difference and difference.unchanged:
+        return replace(ruling, doubts=())
+    return ruling
+
+
+def _by_marks(form: ShippedForm, info: GenerationInfo) -> Ruling:
+    measure = main_measure(info, ADAPTER)
+    if measure not in ("score", "exact_match"):
+        return YES
+    change = change_in(measure, info, form.name, ADAPTER)
+    if change is None:
+        return Ruling.could_not_tell(f"it has no {NAMES[measure]}")
+    # Free text differs a little after any rounding, so only a marked fall in score is a loss.
+    is_marked = measure == "exact_match" or change.value < -_MARGIN
+    if change.is_below(0) and is_marked:
+        return Ruling.no(f"its {NAMES[measure]} fell by {-100 * change.value:.1f} points")
+    if change.is_above(-_MARGIN):
+        return YES
+    return Ruling.could_not_tell(f"there are too few rows to rule out a fall in {NAMES[measure]}")
+
+
+def _by_what_training_gained(form: ShippedForm, info: GenerationInfo) -> Ruling:
+    """Judges by the loss, or else by the shift.
+
+    Marks that were low to begin with cannot show that the training is gone.
+    """
+    gain = change_in("answer_loss", info, BASE, ADAPTER)
+    rise = change_in("answer_loss", info, form.name, ADAPTER)
+    if gain and rise and gain.is_above(NEGLIGIBLE):
+        margin = _SHARE_OF_THE_GAIN * gain.value
+        if rise.is_above(margin):
+            return Ruling.no("it gives back over a tenth of what the adapter gained in loss")
+        if rise.is_below(margin):
+            return YES
+        return Ruling.could_not_tell("there are too few rows to rule out a rise in loss")
+    measure = main_measure(info, ADAPTER)
+    marks = change_in(measure, info, ADAPTER, BASE) if measure in ("score", "exact_match") else None
+    # If the adapter gained far more in its marks than a form may lose, the marks can decide.
+    if marks and marks.is_above(2 * _MARGIN):
+        return YES
+    return _by_shift(form, info)
+
+
+def _by_shift(form: ShippedForm, info: GenerationInfo) -> Ruling:
+    if form.shift is None:
+        return Ruling.could_not_tell("there is nothing to judge it by")
+    if form.shift <= _SHARE_OF_THE_GAIN:
+        return YES
+    # Beside a weak adapter, rounding alone is a large shift.
+    difference = info.quality_of(form.name).against_adapter
+    if difference is not None and difference.unchanged is not False:
+        return Ruling.could_not_tell("its shift may be only rounding")
+    return Ruling.no("it undoes over a tenth of what the adapter did to the predictions")
