@@ -9,6 +9,7 @@ BENCHMARKS = (
     "speed",
     "regressions",
     "choosing",
+    "marking",
     "shipping",
     "servers",
     "traffic",
