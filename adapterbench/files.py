@@ -5,13 +5,21 @@ import json
 import os
 import re
 import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
+
+from filelock import FileLock
 
 from adapterbench.errors import InputError
 
 MIB = 2**20
 _LONGEST_NAME = 120
+_IN_USE = ".in-use"
+_OURS = ".scratch"
 
 
 def write_atomically(path: Path, text: str) -> None:
@@ -29,6 +37,32 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def scratch_folder(parent: Path, prefix: str) -> Iterator[Path]:
+    """Yields a new, private folder that is removed afterwards.
+
+    A killed process cannot remove its own, so this first removes those that no process still holds.
+    """
+    for old in abandoned_folders(parent, prefix):
+        shutil.rmtree(old, ignore_errors=True)
+    with (
+        tempfile.TemporaryDirectory(prefix=prefix, dir=parent) as folder,
+        FileLock(Path(folder, _IN_USE)),
+    ):
+        # Another process looks only for this mark, which is made once the lock is held.
+        Path(folder, _OURS).touch()
+        yield Path(folder)
+
+
+def abandoned_folders(parent: Path, prefix: str) -> list[Path]:
+    """Returns the scratch folders in `parent` whose process has ended."""
+    found = []
+    for mark in parent.glob(f"{prefix}*/{_OURS}"):
+        with suppress(OSError), FileLock(mark.with_name(_IN_USE), timeout=0):
+            found.append(mark.parent)
+    return found
 
 
 def require_writable_place(path: Path, given: str) -> None:

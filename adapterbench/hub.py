@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -35,6 +36,26 @@ def index_file(model: str, revision: str | None) -> Path:
         with suppress(errors.EntryNotFoundError):
             return Path(hf_hub_download(model, PIPELINE_FILE, revision=revision))
         raise
+
+
+def local_folder(model: str, revision: str | None) -> Path | None:
+    """Returns the folder that holds a model's files on this machine, without asking the hub."""
+    from huggingface_hub import try_to_load_from_cache
+
+    if os.path.isdir(model):
+        return Path(model)
+    cached = try_to_load_from_cache(model, MODEL_FILE, revision=revision)
+    return Path(cached).parent if isinstance(cached, str) else None
+
+
+def folder_with(model: str, revision: str | None, patterns: Sequence[str]) -> Path:
+    """Returns a model's folder, with those of its files that match, as far as they can be had."""
+    from huggingface_hub import snapshot_download
+
+    if not os.path.isdir(model):
+        with suppress(*hub_errors()):
+            snapshot_download(model, revision=revision, allow_patterns=list(patterns))
+    return index_file(model, revision).parent
 
 
 def hub_errors() -> tuple[type[Exception], ...]:

@@ -115,7 +115,9 @@ def marks(rows: int = 48, tasks: tuple[str, ...] = tuple(TASKS)) -> None:
     for task in tasks:
         data = _prepared(task, rows)
         checkpoints = [str(FOLDER / task / name) for name in ("early", "late")]
-        found = product("compare", *checkpoints, dataset=data, time_budget_s=4).json
+        found = product(
+            "compare", *checkpoints, dataset=data, chat_template=True, time_budget_s=4
+        ).json
         info = json.loads(Path(found["path"]).read_text())["generation_info"]
         plain = plain_script(task, str(data), ["base", "early", "late"])
         better = max(("early", "late"), key=lambda name: plain[name]["mark"])
@@ -140,7 +142,11 @@ def speed(rows: int = 200, task: str = "extraction") -> None:
     """Times `compare --answers-only` of three checkpoints against a script with batches of 16."""
     data = _prepared(task, rows)
     ours = product(
-        "compare", *(FOLDER / task / name for name in STEPS), "--answers-only", dataset=data
+        "compare",
+        *(FOLDER / task / name for name in STEPS),
+        "--answers-only",
+        dataset=data,
+        chat_template=True,
     )
     plain = in_fresh_process(
         "benchmarks.marking", "plain_script", task=task, data=str(data), names=list(STEPS)

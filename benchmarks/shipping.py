@@ -10,7 +10,7 @@ from typing import Any
 
 import peft
 
-from adapterbench.engines.llama_cpp.server import find_program, llama_server
+from adapterbench.engines.llama_cpp.server import LLAMA_SERVER, llama_server
 from benchmarks import labelling
 from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
@@ -87,7 +87,7 @@ def _check_written(found: Any, form: str, folder: Path, rows: list[labelling.Row
 
 def _right_answers_in_llama_cpp(file: Path, rows: list[labelling.Row]) -> int:
     right = 0
-    with llama_server(find_program(None), file, [], {"ctx-size": 512}, 60) as server:
+    with llama_server(LLAMA_SERVER.find(None), file, [], {"ctx-size": 512}, 60) as server:
         for row in rows:
             *question, answer = row["messages"]
             body = {"messages": question, "temperature": 0, "max_tokens": 4}

@@ -37,7 +37,7 @@ os.environ[WITHOUT] = "1"
 # Importing the libraries and copying models make millions of objects, and little garbage.
 gc.set_threshold(200_000)
 
-STARTERS_OF_WORKERS = ("commands.check.checker", "runner", "runner.suite", "commands.ship.conduct")
+STARTERS_OF_WORKERS = ("commands.check.checker", "runner", "runner.suite", "commands.ship.writing")
 REPLAYED_JOBS = (":measure", ":ship", ":explain", ":serving")
 
 

@@ -142,8 +142,8 @@ def killed_in_full_fine_tuning(_, report):
 
 def serve_for_ever(_, report):
     """Starts llama-server on the file in $GGUF, and notes its process id."""
-    from adapterbench.engines.llama_cpp.server import find_program, llama_server
+    from adapterbench.engines.llama_cpp.server import LLAMA_SERVER, llama_server
 
-    with llama_server(find_program(None), os.environ["GGUF"], [], {"threads": 1}, 60):
+    with llama_server(LLAMA_SERVER.find(None), os.environ["GGUF"], [], {"threads": 1}, 60):
         report(Note(str(psutil.Process().children()[0].pid)))
         time.sleep(600)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 STUDIES = {
     "compare": ("PATH PATH...", "Time several adapters together, and say which to choose."),
     "ship": ("PATH", "Measure each form to deploy an adapter in, and write the best."),
+    "verify": ("PATH", "Say whether a server or a merged model is the trained one."),
     "versions": ("PATH...", "Say what a change to PEFT did to time, memory and output."),
     "bisect": ("PATH", "Find the commit of PEFT that made such a change."),
     "training": ("PATH", "Measure a training step against full fine-tuning."),

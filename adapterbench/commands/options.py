@@ -62,6 +62,22 @@ MaxForgetting = Annotated[
     typer.Option(metavar="NATS", help="Exit 1 if the loss on general text rose by more."),
 ]
 
+LlamaServerFlag = Annotated[
+    str | None,
+    typer.Option("--llama-server", metavar="PROGRAM", help="The llama-server to start."),
+]
+VllmFlag = Annotated[
+    str | None, typer.Option("--vllm", metavar="PROGRAM", help="The vllm to start.")
+]
+VllmArgs = Annotated[
+    str | None,
+    typer.Option("--vllm-args", metavar="TEXT", help="Your own flags for `vllm serve`, in quotes."),
+]
+ApiKeyEnv = Annotated[
+    str | None,
+    typer.Option("--api-key-env", metavar="NAME", help="The variable that holds the server's key."),
+]
+
 
 def program() -> str:
     """Returns the command that started this program, for use in help and hints."""

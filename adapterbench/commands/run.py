@@ -46,9 +46,9 @@ def command(
     plain_tcp: Annotated[
         bool, typer.Option("--plain-tcp", help="Allow a cluster without TLS beyond this machine.")
     ] = False,
-    llama_server: Annotated[
-        str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
-    ] = None,
+    llama_server: options.LlamaServerFlag = None,
+    vllm: options.VllmFlag = None,
+    vllm_args: options.VllmArgs = None,
     endpoint: Annotated[
         str | None, typer.Option(metavar="URL", help="Measure a running OpenAI-compatible server.")
     ] = None,
@@ -59,9 +59,7 @@ def command(
         list[str] | None,
         typer.Option(metavar="NAME", help="The adapter there. Give several for a mixed load."),
     ] = None,
-    api_key_env: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The variable that holds that server's key.")
-    ] = None,
+    api_key_env: options.ApiKeyEnv = None,
     base_endpoint: Annotated[
         str | None,
         typer.Option(metavar="URL", help="A second server with LoRA off. It gets the same key."),
@@ -106,6 +104,8 @@ def command(
     points = parse_sweeps(sweeps or [])
     server = ServerOptions(
         program=llama_server,
+        vllm=vllm,
+        vllm_args=vllm_args,
         url=endpoint,
         base_name=base_name,
         adapter_names=adapter_name or (),

@@ -147,11 +147,9 @@ class Experiment:
         The default budget is for a plain run. A study needs longer, and so do arms that take turns
         by whole generations.
         """
-        key = "time_budget_s"
-        by_default = origin(self.layers, key).folder in (self.layers[0].folder, self.root)
-        if by_default and not self.chose(key):
-            return self.changed(time_budget_s=_LONG_BUDGET_S)
-        return self
+        if self.was_given("time_budget_s"):
+            return self
+        return self.changed(time_budget_s=_LONG_BUDGET_S)
 
     def longer(self, factor: int) -> "Experiment":
         """Returns the same work with `factor` times the budget and timeout. That is no override."""
@@ -175,6 +173,11 @@ class Experiment:
     def chose(self, key: str) -> bool:
         """Checks whether a setting differs from the packaged default."""
         return bool(getattr(self.settings, key) != self.layers[0].values[key])
+
+    def was_given(self, key: str) -> bool:
+        """Checks whether the user gave a setting, even if its value is the default one."""
+        is_from_defaults = origin(self.layers, key).folder in (self.layers[0].folder, self.root)
+        return self.chose(key) or not is_from_defaults
 
     def error(self, key: str, problem: str) -> InputError:
         """Returns an error about a setting, which names the file or the option that gave it."""

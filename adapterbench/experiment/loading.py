@@ -128,6 +128,23 @@ def load_one(
     return load_experiment(folders[0], overrides, trust_remote_code)
 
 
+def load_for_transformers(
+    path: str | os.PathLike[str], overrides: Sequence[Layer], trust_remote_code: bool
+) -> Experiment:
+    """Loads an experiment that PEFT must be able to run, whichever engine it names.
+
+    The engine that it names stays in its settings, but that engine's limits are not applied.
+    """
+    # With a folder, the layer counts as no override.
+    layer = Layer("the command", {"engine": "transformers"}, folder=Path(path))
+    experiment = load_one(path, [*overrides, layer], trust_remote_code)
+    layers = [each for each in experiment.layers if each.source != layer.source]
+    named = BenchmarkConfig.from_layers(*layers[1:]).engine
+    # A server is started or asked, so its timeout is not idle.
+    warnings = [text for text in experiment.warnings if ": request_timeout_s: " not in text]
+    return replace(experiment.changed(engine=named), layers=layers, warnings=warnings)
+
+
 def load_defaults(overrides: Sequence[Layer] = (), trust_remote_code: bool = False) -> Experiment:
     """Returns an experiment with the current suite's default settings and no adapter."""
     problems: list[str] = []

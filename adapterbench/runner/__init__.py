@@ -41,6 +41,10 @@ Conduct = Callable[[Experiment, Report, bool], Failure | None]
 """A function that replaces the job: it runs several workers, under one lock and for one result."""
 
 
+# These commands' results change only when one of their parts, which are whole runs, has ended.
+_IN_PARTS = ("versions", "bisect")
+
+
 def run_experiment(
     experiment: Experiment,
     progress: Report = lambda event: None,
@@ -66,7 +70,7 @@ def run_members(
     A member that the group left unmeasured has no outcome, and should be run alone.
     """
     with Cancellation() as cancellation:
-        record = Record(members, analyse, in_parts=callable(job) and members[0].command != "run")
+        record = Record(members, analyse, in_parts=members[0].command in _IN_PARTS)
 
         def report(event: Event) -> None:
             record.add(event)

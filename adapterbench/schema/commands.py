@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from adapterbench.schema.generation import StepCounts
+from adapterbench.schema.generation import Matches, StepCounts
 from adapterbench.schema.sections import (
     BetweenRuns,
     Gated,
@@ -51,9 +51,13 @@ class ShippedForm(Scores, HasOverhead):
     """Its changes in quality are against the adapter as it was trained."""
 
     name: str
+    engine: str | None = None
+    """The server in which it was measured, if it was not measured in transformers."""
     skipped: str | None = None
     against: str | None = None
-    """What its overhead is against: the base, or for llama.cpp another form there."""
+    """What its overhead is against: the base, or in a server another form there."""
+    scored_in_full: bool = True
+    """If false, its marks are from the first look at a few rows."""
     fits_only_alone: bool = False
     """Whether it did not fit in memory beside the base, and so was scored but not timed."""
     total_time: float | None = None
@@ -68,14 +72,31 @@ class ShippedForm(Scores, HasOverhead):
     could_not_tell: list[str] = []
     fits: bool | None = None
 
+    @property
+    def arm(self) -> str:
+        """The name under which `generation_info` holds its marks."""
+        return arm_name(self.name, self.engine)
+
+
+def arm_name(form: str, engine: str | None) -> str:
+    """Returns a name that tells a form in a server from the same one in transformers."""
+    return f"{form} in {engine}" if engine and not form.startswith("gguf") else form
+
 
 class Shipping(Section):
+    engine: str = "transformers"
+    """The engine that the advice is for."""
     choice: str | None = None
     advice: str | None = None
     smallest: str | None = None
     memory_gib: float | None = None
     written: str | None = None
+    written_form: str | None = None
     write_error: str | None = None
+    serve_command: str | None = None
+    """The command that serves the written form, where that is one for a server."""
+    first_look: Matches | None = None
+    """Every model's marks on a few rows, from which it was decided which to score in full."""
     forms: list[ShippedForm] = []
 
 

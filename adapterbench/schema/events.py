@@ -24,6 +24,7 @@ from adapterbench.schema.generation import (
 )
 from adapterbench.schema.result import ModelFacts
 from adapterbench.schema.sections import Hardware
+from adapterbench.schema.verification import Verification
 from adapterbench.stats.samples import Generation
 
 StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
@@ -179,6 +180,10 @@ class AdapterBuilt(ArmFact):
 
 class Compiled(ArmFact):
     compile: Compilation
+
+
+class Verified(ArmFact):
+    verification: Verification
 
 
 class WorkCounted(ArmFact):

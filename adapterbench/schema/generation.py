@@ -10,6 +10,7 @@ from adapterbench.schema.sections import (
     Scores,
     Section,
 )
+from adapterbench.schema.verification import Verification
 from adapterbench.stats.change import Interval
 
 OutputKind = Literal["tokens", "labels", "embeddings", "latents"]
@@ -79,6 +80,8 @@ class ArmResult(ArmFigures):
     size_mb: float | None = None
     size_bytes: int | None = None
     compile: Compilation | None = None
+    verification: Verification | None = None
+    """In a server, whether that applies the adapter as PEFT does."""
     adapter: AdapterInfo | None = None
     counts: dict[str, StepCounts] | None = None
     by_category: dict[str, ArmFigures] = {}

@@ -22,6 +22,7 @@ from adapterbench.schema.commands import (
 from adapterbench.schema.concurrency import Enabling, HighestRate, UnderLoad
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.schema.sections import Hardware, Overhead, Section
+from adapterbench.schema.verification import Verification
 
 SCHEMA_VERSION = 1
 
@@ -97,6 +98,8 @@ class ModelSize(Section):
 class EngineInfo(Section):
     name: str
     version: str | None = None
+    flags: list[str] | None = None
+    """The flags with which the run started vLLM. The value of any key is hidden."""
 
 
 class ModelFacts(Section):
@@ -132,6 +135,7 @@ class Result(Section):
     bisection: Bisection | None = None
     training: Training | None = None
     fit: Fit | None = None
+    verification: Verification | None = None
     concurrency: list[UnderLoad] | None = None
     highest_rates: list[HighestRate] | None = None
     enabling_lora: Enabling | None = None

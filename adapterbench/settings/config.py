@@ -22,7 +22,7 @@ from adapterbench.jsonfile import read_object, whole
 from adapterbench.settings.forms import FORMS, RANK, form_named
 from adapterbench.settings.layers import Layer, packaged_defaults, validate_layers
 
-ENGINES = ("transformers", "llama.cpp", "endpoint")
+ENGINES = ("transformers", "llama.cpp", "vllm", "endpoint")
 """The values of the setting `engine`. Each has a folder in `engines/`."""
 MAX_PROMPTS = 10_000
 _MAX_REQUESTS = 100_000

@@ -4,7 +4,8 @@ The adapter and the packages may differ, since their changes are what is judged.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -22,6 +23,11 @@ _HARDWARE = ("device", "accelerator_type", "num_accelerators", "cpu_model", "cpu
 NOT_THE_WORK = BenchmarkConfig.with_role("measuring", "of the adapter")
 """The settings that may differ between comparable results."""
 _NOT_COMPARED = (*NOT_THE_WORK, *BenchmarkConfig.with_role("resolved"))
+
+
+_FOLLOWS_THE_RUN = re.compile(
+    r"--(max-lora|lora-target|max-model-len|gpu-memory|revision|tokenizer |generation-config)"
+)
 
 
 class Mismatch(Section):
@@ -66,6 +72,7 @@ class Conditions:
                 "model_revision": meta.model_revision,
                 "base_dtypes": meta.base_dtypes,
                 "attn_implementation": meta.attn_implementation,
+                "server_flags": _flags_of_the_work(meta.engine.flags if meta.engine else None),
             },
             work={key: value for key, value in settings_of(result).items() if key not in ignored},
             prompts=prompts,
@@ -106,6 +113,12 @@ class Conditions:
 def settings_of(result: Result) -> Mapping[str, Any]:
     """Returns the settings, or the defaults for a result that a script filled in without any."""
     return result.run_info.benchmark_config or default_settings()
+
+
+def _flags_of_the_work(words: Sequence[str] | None) -> str | None:
+    """Returns a server's flags, without those that follow from the adapter or the free memory."""
+    flags = re.split(r" (?=--)", " ".join(words or ()))
+    return " ".join(flag for flag in flags if not _FOLLOWS_THE_RUN.match(flag)) or None
 
 
 def other_differences(old: Result, new: Result) -> list[Mismatch]:

@@ -13,6 +13,7 @@ from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import digest
 from adapterbench.schema.generation import Prompt, Sample
 from adapterbench.schema.result import Result
+from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.storage.repository import repository
 
 
@@ -30,6 +31,11 @@ def has_private_text(experiment: Experiment) -> bool:
 def for_saving(result: Result) -> Result:
     """Returns the result as a file may hold it."""
     run = result.run_info
+    if result.shipping and result.shipping.serve_command:
+        # The screen shows the real paths, so that the command starts as it is printed.
+        command = without_local_paths(result.shipping.serve_command, Path.cwd())
+        shipping = result.shipping.model_copy(update={"serve_command": command})
+        result = result.model_copy(update={"shipping": shipping})
     return without_text(result) if run.private_text and not run.keeps_text else result
 
 

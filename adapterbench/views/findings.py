@@ -57,6 +57,8 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
             parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in arm.phases.items())
             yield f"{grids.spoken(parts)}."
         yield from _memory(name, result)
+    if arm.verification and arm.verification.verified:
+        yield "The server applies it as PEFT does, by a brief check of its log-probabilities."
     if not is_damaged and (output := _output(name, info)):
         yield output
     if quality and not (against_adapter and against_adapter.unchanged):

@@ -1,6 +1,7 @@
 """A result on one screen, and `StudyView`, through which a command adds its own part to it."""
 
 import io
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 
@@ -41,6 +42,8 @@ class StudyView:
     """It must import `views.charts` only when called, since the chart libraries load slowly."""
     conclusion: Callable[[Result], str | None] = lambda result: None
     """Returns the study's advice, which comes first on the screen and in its report section."""
+    closing: Callable[[Result], Iterable[Block]] = lambda result: ()
+    """Yields what the user needs next, which comes last, after any warnings."""
     has_own_times: bool = False
     """Whether all the study's figures are in its own section, and none in `generation_info`."""
 
@@ -48,7 +51,7 @@ class StudyView:
         blocks: list[Block] = []
         if conclusion := self.conclusion(result):
             blocks.append(Paragraph(conclusion, "bold"))
-        return blocks + self.describe(result)
+        return [*blocks, *self.describe(result), *self.closing(result)]
 
     def heading(self, result: Result) -> str:
         return self.title.format(result.run_info.experiment_name)
@@ -96,6 +99,7 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
     if run.command == "run" and timed and (advice := next_step(result)):
         closing.append(Paragraph(advice))
     yield from _without_gaps(closing)
+    yield from study.closing(result)
 
 
 def _without_gaps(paragraphs: Iterable[Paragraph]) -> Iterator[Paragraph]:
@@ -130,8 +134,8 @@ def _heading(name: str, result: Result) -> str:
     settings = result.run_info.benchmark_config or {}
     engine = engine_label(settings["engine"]) if "engine" in settings else None
     facts = [engine, *(meta.base_dtypes or []), hardware.accelerator_type]
-    if hardware.device == "cpu":
-        facts.append(counted(hardware.num_threads or 0, "thread"))
+    if hardware.device == "cpu" and hardware.num_threads:
+        facts.append(counted(hardware.num_threads, "thread"))
     if settings.get("batch_size", 1) != 1:
         facts.append(f"batches of {settings['batch_size']}")
     if settings.get("torch_compile"):
@@ -160,8 +164,10 @@ def _footer(result: Result) -> Iterator[str]:
     meta, info = result.meta_info, result.generation_info
     counts, size = meta.parameters, meta.model_size
     if counts.base_params is not None:
-        mib = number(size.base_model_size_mb, 1)
-        yield f"Base:    {counts.base_params:,} parameters, {mib} MiB"
+        mib = f", {number(size.base_model_size_mb, 1)} MiB" if size.base_model_size_mb else ""
+        yield f"Base:    {counts.base_params:,} parameters{mib}"
+    if meta.engine and meta.engine.flags:
+        yield f"Flags:   {shlex.join(meta.engine.flags)}"
     if counts.trainable_params is not None:
         weights = f", {meta.adapter_weights} weights" if meta.adapter_weights else ""
         yield (

@@ -123,7 +123,7 @@ class Gpus(Device):
         It asks nvidia-smi, since torch would create a context, and so take memory, on each card.
         """
         query = ("nvidia-smi", "--query-gpu=uuid,memory.free", "--format=csv,noheader,nounits")
-        free = dict(re.findall(r"GPU-(\S+), (\d+)", _output(*query)))
+        free = dict(re.findall(r"GPU-(\S+), (\d+)", output_of(*query)))
         free_by_index = {
             index: int(free.get(uuid, 0))
             for index, uuid in zip(self.indices, self.uuids(), strict=True)
@@ -277,7 +277,7 @@ def open_device(name: str, num_threads: int | None) -> Device:
 
 def processes_by_card() -> Counter[str]:
     """Counts the processes that compute on each NVIDIA card, by the card's UUID."""
-    listing = _output("nvidia-smi", "--query-compute-apps=gpu_uuid", "--format=csv,noheader")
+    listing = output_of("nvidia-smi", "--query-compute-apps=gpu_uuid", "--format=csv,noheader")
     return Counter(re.findall(r"GPU-(\S+)", listing))
 
 
@@ -285,7 +285,7 @@ def unseen_card() -> str | None:
     """Returns the name of a GPU that the driver lists, unless the user hid all GPUs from torch."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return None
-    listed = re.search(r"GPU \d+: ([^(\n]+)", _output("nvidia-smi", "-L"))
+    listed = re.search(r"GPU \d+: ([^(\n]+)", output_of("nvidia-smi", "-L"))
     return listed[1].strip() if listed else None
 
 
@@ -313,11 +313,11 @@ def _cpu_model() -> str:
     with suppress(OSError):
         if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
             return found[1]
-    name = _output("sysctl", "-n", "machdep.cpu.brand_string").strip()
+    name = output_of("sysctl", "-n", "machdep.cpu.brand_string").strip()
     return name or platform.processor() or platform.machine()
 
 
-def _output(*command: str) -> str:
+def output_of(*command: str) -> str:
     """Returns what a command prints, or an empty string if it fails."""
     try:
         return subprocess.run(

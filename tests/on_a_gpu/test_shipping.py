@@ -13,7 +13,7 @@ from fake_hub import QuietHandler, serving_as_the_hub
 
 from adapterbench import load
 from adapterbench.engines.llama_cpp.placement import ServerDevice
-from adapterbench.engines.llama_cpp.server import find_program, llama_server
+from adapterbench.engines.llama_cpp.server import LLAMA_SERVER, llama_server
 from adapterbench.runner import supervisor
 from benchmarks.small_labeller import LABEL_ROWS, plain_matches
 from benchmarks.small_model import save_small_model
@@ -94,7 +94,9 @@ def test_the_gguf_forms_are_built_and_get_the_card_to_themselves(ship, labellers
     assert [forms[name]["exact_match"] for name in ("gguf-q8_0", "gguf-q4_k_m")] == [1, 1]
     assert forms["gguf-q8_0"]["shift"] < 0.01
     assert held[0] - before < 0.1 * forms["merged"]["size_mb"] * 2**20
-    with llama_server(find_program(None), Path("out/model.gguf").resolve(), [], {}, 60) as server:
+    with llama_server(
+        LLAMA_SERVER.find(None), Path("out/model.gguf").resolve(), [], {}, 60
+    ) as server:
         asked = {"prompt": "00 b:", "n_predict": 3, "temperature": 0}
         assert server.client.ask("/completion", asked)["content"] == " on"
 

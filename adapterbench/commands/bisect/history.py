@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from adapterbench.commands.versions.sources import scratch_folder
+from adapterbench.commands.versions.sources import folder_until_exit
 from adapterbench.schema.commands import Commit
 from adapterbench.storage.repository import repository
 
@@ -11,7 +11,7 @@ class History:
     """The state of one `git bisect`, from the commit `good` to the commit `bad`."""
 
     def __init__(self, folder: Path, good: str, bad: str) -> None:
-        self._clone = scratch_folder()
+        self._clone = folder_until_exit()
         self._marked = {good, bad}
         with repository(folder) as repo:
             repo.git.clone("--mirror", "--shared", "--quiet", "--", repo.git_folder, self._clone)

@@ -15,11 +15,14 @@ from adapterbench.commands.compare.adapters import (
 from adapterbench.commands.compare.analysis import CompareOptions, analyse
 from adapterbench.commands.compare.view import charts, conclusion, describe
 from adapterbench.commands.options import (
+    LlamaServerFlag,
     MaxForgetting,
     MinExactMatch,
     MinScore,
     SaveOutputsFlag,
     ScorerFlag,
+    VllmArgs,
+    VllmFlag,
 )
 from adapterbench.commands.study import Study, Training, require_threshold, section_document
 from adapterbench.data.dataset import reading_data_once
@@ -56,9 +59,9 @@ def plan(
             help="Exit 1 if one is this much slower than the first, or its answers are worse.",
         ),
     ] = None,
-    llama_server: Annotated[
-        str | None, typer.Option(metavar="PROGRAM", help="Run in this llama-server.")
-    ] = None,
+    llama_server: LlamaServerFlag = None,
+    vllm: VllmFlag = None,
+    vllm_args: VllmArgs = None,
     training: Training = False,
     min_exact_match: MinExactMatch = None,
     min_score: MinScore = None,
@@ -82,7 +85,7 @@ def plan(
     for layer in overrides:
         if "adapter_id" in layer.values:
             raise InputError(f"{layer.source}: adapter_id: name each adapter as a PATH instead.")
-    server = ServerOptions(llama_server)
+    server = ServerOptions(program=llama_server, vllm=vllm, vllm_args=vllm_args)
     with reading_data_once():
         given = load_adapters(paths, [*overrides, *server.layers()], trust_remote_code)
     repeated = repeated_weights(given) if len(paths) == 1 else {}

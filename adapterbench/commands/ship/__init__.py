@@ -1,11 +1,14 @@
 """`ship`: measures each form of one adapter, says which to deploy, and can write it to a folder.
 
 A form is a way to deploy an adapter, such as merged or in 4 bits. Start at `command.py`, which
-lists the forms, and then read `conduct.py`, which starts the workers:
+lists the forms, and then read `conduct.py`, which starts the workers.
 
-- `passes.py` measures the forms in PyTorch, and calls `gguf.py` for those in llama.cpp.
-- `saving.py` writes a form, and `reloading.py` checks the files. `gguf.py` does both for its own.
+- To measure: `passes.py` runs the forms in transformers, and `served.py` those in a server.
+  `in_llama_cpp.py` and `in_vllm.py` build and start the latter, each as a `Host` of `host.py`.
+  `first_look.py` has every form answer a few rows, so that only some need answer all.
+- To write: `writing.py` fills the folder. `saving.py` saves a form, `recipe.py` writes the code
+  that loads it, and `reloading.py` runs that code from the README and checks what it gives.
 
-From the workers' `events.py`, `analysis.py` works out the figures, `advice.py` chooses, and
-`view.py` shows both.
+From the workers' `events.py`, `analysis.py` works out the figures, `quality.py` judges them,
+`advice.py` chooses, and `view.py` shows it all.
 """

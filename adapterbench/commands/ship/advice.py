@@ -1,8 +1,9 @@
 """Which form to ship, in a sentence. It claims only what the evidence supports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from adapterbench.answers.scores import beats_the_base, examples_in, main_measure
+from adapterbench.commands.ship.quality import at_first_look, gained_far_more_than_the_margin
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.files import MIB
 from adapterbench.schema.commands import ShippedForm, Shipping
@@ -13,8 +14,8 @@ from adapterbench.stats.samples import BASE
 from adapterbench.views.text import binary, counted, some
 
 
-def advise(found: Shipping, info: GenerationInfo) -> None:
-    """Fills in the choice, the smallest form and the sentence."""
+def advise(found: Shipping, info: GenerationInfo, named: Sequence[str] = ()) -> None:
+    """Fills in the choice, the smallest form and the sentence. Forms that were named come first."""
     if info.quality_of(ADAPTER).is_not_finite:
         found.advice = "Ship nothing: the adapter's outputs are not finite. Check its weights."
         return
@@ -23,35 +24,67 @@ def advise(found: Shipping, info: GenerationInfo) -> None:
         return
     limit = found.memory_gib
     sound = [f for f in found.forms if f.keeps_quality and (f.fits or limit is None)]
+    sound = [form for form in sound if form.name in named] or sound
     within = f" and fits in {limit:g} GiB" if limit else ""
     clauses = [f"No form keeps the adapter's quality{within}"]
     if sound:
         choice = _fastest(sound, info)
         found.choice = choice.name
-        what = "which" if choice.fits_only_alone else "the fastest form that"
+        what = (
+            "which"
+            if choice.fits_only_alone or [choice.name] == list(named)
+            else "the fastest form that"
+        )
         clauses = [f"Ship {choice.name}, {what} keeps the adapter's quality{within}"]
-        smallest = min(sound, key=lambda form: (form.size_mb, form.name != found.choice))
+        smallest = _smallest(sound, choice)
         found.smallest = smallest.name
         size_mb = smallest.size_mb or 0
         size = binary(size_mb * MIB)
-        if smallest.name == found.choice:
+        if [choice.name] == list(named):
+            clauses.append(f"it takes {size}")
+        elif smallest.name == found.choice:
             clauses.append(f"it is also the smallest, at {size}")
         else:
             clauses.append(f"the smallest is {smallest.name}, at {size}")
-    found.advice = "; ".join([*clauses, *_cautions(found.forms, info), *_gaps(found.forms)]) + "."
+    found.advice = "; ".join([*clauses, *_cautions(found, info), *_gaps(found.forms)]) + "."
+
+
+def still_to_score(found: Shipping, info: GenerationInfo, tried: Collection[str]) -> set[str]:
+    """Returns the models that need all rows: those that would be advised if they kept the quality.
+
+    The base is among them unless the first look has shown what the training gained.
+    """
+    hopeful = []
+    for form in found.forms:
+        is_open = not form.scored_in_full and form.keeps_quality is None and form.arm not in tried
+        if (form.keeps_quality or is_open) and (form.fits or found.memory_gib is None):
+            hopeful.append(form)
+    wanted = set()
+    if hopeful:
+        choice = _fastest(hopeful, info)
+        wanted = {f.arm for f in (choice, _smallest(hopeful, choice)) if not f.scored_in_full}
+    if BASE not in tried and not gained_far_more_than_the_margin(at_first_look(found)):
+        wanted.add(BASE)
+    return wanted
+
+
+def _smallest(forms: Sequence[ShippedForm], choice: ShippedForm) -> ShippedForm:
+    return min(forms, key=lambda form: (form.size_mb, form is not choice, form.shift or 0))
 
 
 def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
     """Returns the form to choose for speed.
 
-    Times in llama.cpp are comparable only with each other, so a GGUF form is chosen only if there
+    Times in a server are comparable only with each other, so such a form is chosen only if there
     is no other. Among forms that are judged to take the same time, the least shift decides.
     """
     in_torch = [form for form in forms if form.against == BASE]
     timed = [form for form in in_torch if not form.fits_only_alone]
     fastest = min(timed or in_torch or forms, key=lambda form: form.overhead_pct or 0)
     if not in_torch:
-        return fastest
+        # The first form in a server is the merged one, which the others are timed against.
+        is_faster = fastest.overhead and judge(fastest.overhead) == "faster"
+        return fastest if is_faster or forms[0].against else forms[0]
 
     def verdict_against(other: ShippedForm) -> Verdict | None:
         if other.name == "merged" and other.overhead is None:
@@ -80,19 +113,21 @@ def _verdict(arm: ArmResult, other: ArmResult) -> Verdict:
     return judge(change, equal_work=arm.does_the_work_of(other))
 
 
-def _cautions(forms: Sequence[ShippedForm], info: GenerationInfo) -> Iterator[str]:
+def _cautions(found: Shipping, info: GenerationInfo) -> Iterator[str]:
     """Yields the forms to avoid, worst first, and then what limits the evidence on quality."""
-    measured = [form for form in forms if form.size_mb]
+    measured = [form for form in found.forms if form.size_mb]
     lossy = [form for form in measured if form.keeps_quality is False]
     lossy.sort(key=lambda form: (form.exact_match or 0, -(form.shift or 0)))
     if lossy:
         yield f"avoid {', '.join(form.name for form in lossy)}"
-    unsure = [form.name for form in measured if form.keeps_quality is None]
+    unsure = [form.name for form in measured if form.keeps_quality is None and form.scored_in_full]
     adapter = info.arms[ADAPTER].adapter
     examples = examples_in(info)
     if adapter and adapter.weights == "fresh":
         yield "the adapter is untrained, so only the times and sizes say something"
-    elif examples and not beats_the_base(info, ADAPTER):
+    elif examples and not any(
+        beats_the_base(each, ADAPTER) for each in (info, at_first_look(found))
+    ):
         yield f"the adapter does not clearly beat its base on {counted(examples, 'example')}"
     elif unsure and examples:
         yield f"there are too few examples ({examples}) to tell for {some(unsure)}"

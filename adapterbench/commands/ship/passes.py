@@ -7,16 +7,21 @@ from typing import Any
 
 from torch import Tensor
 
-from adapterbench.commands.ship.events import FitsAlone, ShipOptions
-from adapterbench.commands.ship.gguf import measure_gguf_forms
-from adapterbench.engines.transformers.passes import PASSES, run_passes
+from adapterbench.answers.questions import Generated
+from adapterbench.commands.ship.events import FitsAlone, Glanced, ShipOptions
+from adapterbench.commands.ship.first_look import is_in_full, questions_for_the_look
+from adapterbench.commands.ship.served import measure_served_forms, score_served_forms
+from adapterbench.engines.transformers.arms.methods import virtual_tokens
+from adapterbench.engines.transformers.passes import PASSES, Pass, run_passes
+from adapterbench.engines.transformers.passes.answers import measure_answers, questions_of, score_on
 from adapterbench.engines.transformers.passes.bench import Bench, Loaded, load_base, set_up
 from adapterbench.engines.transformers.passes.gaps import Gap, measure_rounding
 from adapterbench.engines.transformers.passes.isolation import load_and_weigh
 from adapterbench.engines.transformers.passes.memory import measure_memory
 from adapterbench.engines.transformers.passes.untimed import untimed
-from adapterbench.engines.transformers.tasks.interface import Workload
+from adapterbench.engines.transformers.tasks.interface import Answering, Workload
 from adapterbench.engines.transformers.tensors import count_parameters
+from adapterbench.errors import InputError
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import (
@@ -29,7 +34,8 @@ from adapterbench.schema.events import (
     Scored,
     Staged,
 )
-from adapterbench.schema.generation import Quality
+from adapterbench.schema.generation import Answers, Quality
+from adapterbench.stats.samples import BASE
 
 # The most memory that a form's own weights take, by its transform (others count as quantized), and
 # the most that building a form takes for a moment. All are multiples of the size of the
@@ -43,33 +49,74 @@ _FEW_PROMPTS = 3
 
 
 def ship(experiment: Experiment, to_parent: Report) -> None:
-    """Measures the forms in PyTorch, a group at a time, and then those in llama.cpp."""
+    """Measures the forms in transformers, a group at a time, and then those in a server."""
 
     def report(event: Event) -> None:
         """Leaves out forecasts: timing is too small a part of this study to predict the wait."""
         if not isinstance(event, Forecast):
             to_parent(event)
 
-    loaded = load_and_weigh(experiment, report)
+    options = experiment.options_as(ShipOptions)
+    # For a server, the adapter in transformers is only the reference for the answers.
+    is_timed = experiment.settings.engine == "transformers"
+    loaded = load_and_weigh(experiment, report) if is_timed else load_base(experiment, report)
+    if problem := loaded.workload.why_not_as_trained:
+        raise InputError(f"Nothing can be shipped: {problem}")
     base, adapter, *forms = experiment.arms
     groups = _groups(forms, loaded.workload)
     if len(groups) > 1:
         cause = "The forms do not fit in memory together"
         report(Note(f"{cause}, so they ran in {len(groups)} groups, each with the base."))
-    for group in groups:
-        _measure(replace(experiment, study_arms=[base, adapter, *group]), loaded, report)
-    if experiment.options_as(ShipOptions).gguf_forms:
+    passes: set[Pass] = PASSES.keys() - {"answers", "energy"} if is_timed else {"outputs"}
+    for place, group in enumerate(groups):
+        loaded.workload.experiment = replace(experiment, study_arms=[base, adapter, *group])
+        with set_up(loaded.workload.experiment, report, loaded=loaded) as bench:
+            run_passes(_comparing_few_prompts(bench), passes, report)
+            _score(bench if place == 0 else replace(bench, arms=bench.arms[2:]), report)
+        del bench
+    if options.served:
         # This comes last, so the adapter may be merged into the base's own weights.
         gc.collect()
         loaded.workload.experiment = experiment
-        with set_up(experiment, lambda event: None, only=adapter, loaded=loaded) as bench:
-            measure_gguf_forms(bench, report)
+        measure_served_forms(loaded, report)
 
 
-def _measure(group: Experiment, loaded: Loaded, report: Report) -> None:
-    loaded.workload.experiment = group
-    with set_up(group, report, loaded=loaded) as bench:
-        run_passes(_comparing_few_prompts(bench), PASSES.keys() - {"energy"}, report)
+def _score(bench: Bench, report: Report) -> None:
+    """Scores some of the arms on all rows, and the others on those of the first look."""
+    experiment, workload = bench.experiment, bench.workload
+    in_full = [arm for arm in bench.arms if is_in_full(experiment, arm.name)]
+    glanced = [arm for arm in bench.arms if not is_in_full(experiment, arm.name)]
+    # The base's loss is cheap, and shows what the training gained.
+    base = [arm for arm in glanced if arm.name == BASE]
+    if in_full:
+        measure_answers(replace(bench, arms=[*base, *in_full], base_answers=not base), report)
+    if not (glanced and isinstance(workload, Answering)):
+        return
+
+    def as_glances(event: Event) -> None:
+        if isinstance(event, Generated):
+            report(Glanced(event))
+        elif not isinstance(event, Answers):
+            report(event)
+
+    virtual = max(virtual_tokens(arm.model) for arm in bench.arms)
+    questions = questions_of(workload, virtual, lambda event: None)
+    if few := questions_for_the_look(experiment, questions):
+        with untimed():
+            score_on(replace(bench, arms=glanced), workload, few, as_glances)
+
+
+def score_in_full(experiment: Experiment, report: Report) -> None:
+    """Scores on all rows the models that `in_full` names. This is a worker's job."""
+    options = experiment.options_as(ShipOptions)
+    for arm in experiment.arms:
+        if arm.name in options.in_full:
+            with set_up(experiment, lambda event: None, only=arm) as bench:
+                if bench.arms:
+                    measure_answers(bench, report)
+            del bench
+            gc.collect()
+    score_served_forms(experiment, report)
 
 
 def _comparing_few_prompts(bench: Bench) -> Bench:
@@ -117,7 +164,9 @@ def score_alone(experiment: Experiment, to_parent: Report) -> None:
         if not isinstance(event, MemoryRead | Staged):
             to_parent(event)
 
-    [spec] = (arm for arm in experiment.arms if arm.name == experiment.options_as(ShipOptions).form)
+    [spec] = (
+        arm for arm in experiment.arms if arm.name == experiment.options_as(ShipOptions).alone
+    )
     loaded = load_base(experiment, lambda event: None)
     reference = _predictions_of_the_adapter(experiment, loaded, report)
     gc.collect()

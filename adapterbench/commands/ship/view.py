@@ -1,10 +1,15 @@
 """What `ship` found, for the screen and for the README beside a written form."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
 
+from adapterbench.answers.scores import by_row, examples_in, main_measure, scores
 from adapterbench.commands.ship.analysis import SHARED_WITH_AN_ARM
-from adapterbench.commands.ship.events import GGUF_FILE, Saved
+from adapterbench.commands.ship.events import LLAMA_CPP, Recipe
+from adapterbench.commands.ship.quality import at_first_look
 from adapterbench.experiment.arms import ADAPTER
+from adapterbench.experiment.engine import engine_label
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.commands import ShippedForm, Shipping
 from adapterbench.schema.events import Measurements
@@ -15,9 +20,10 @@ from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
 from adapterbench.views.markdown import markdown
 from adapterbench.views.models import ModelRow, model_table, row_of, score_table, wrong_answers
-from adapterbench.views.text import MISSING, change_text, milliseconds, number
+from adapterbench.views.text import MISSING, change_text, counted, milliseconds, number
 
 KEEPS = {True: "kept", False: "LOST", None: "unsure"}
+_IN_PEFT = "adapter in PEFT"
 _FITS = {True: "yes", False: "no", None: MISSING}
 
 
@@ -28,20 +34,28 @@ def conclusion(result: Result) -> str | None:
 def describe(result: Result) -> list[Block]:
     found = result.shipping or Shipping()
     info = result.generation_info
-    in_torch, in_llama_cpp = _rows(result)
-    blocks: list[Block] = [
-        Paragraph("Overhead is extra time over the base, with its 95% interval."),
-        model_table(in_torch, without={"Adapter MiB"}),
-    ]
-    if in_llama_cpp:
-        first = in_llama_cpp[0].name
-        apart = f"In llama.cpp, whose times stand apart. Overhead is against {first}."
-        blocks += [Paragraph(apart), model_table(in_llama_cpp)]
-    rows = [*in_torch, *in_llama_cpp]
-    blocks += score_table([row_of(info, BASE), *rows], info, reference=ADAPTER)
-    if not (info.answers or info.matches):
+    in_torch, in_a_server = _rows(result)
+    blocks: list[Block] = []
+    if in_torch:
         blocks += [
-            Grid.of({"Model": row.name, "Shift": number(row.shift, 3)} for row in rows[1:]),
+            Paragraph(
+                "This advice is for transformers. A server may rank the forms otherwise: to ask "
+                "it, add --set engine=vllm or --set engine=llama.cpp. Overhead is extra time over "
+                "the base, with its 95% interval."
+            ),
+            model_table(in_torch, without={"Adapter MiB"}),
+        ]
+    if in_a_server:
+        where = engine_label(next((f.engine for f in found.forms if f.engine), LLAMA_CPP))
+        apart = ", whose times stand apart" if in_torch else ""
+        against = f"In {where}{apart}. Overhead is against {in_a_server[0].name}."
+        blocks += [Paragraph(against), model_table(in_a_server)]
+    rows = [*in_torch, *in_a_server]
+    blocks += _scores(found, rows, info)
+    if not (info.answers or info.matches):
+        shifted = [row for row in rows if row.shift is not None]
+        blocks += [
+            Grid.of({"Model": row.name, "Shift": number(row.shift, 3)} for row in shifted),
             Paragraph(
                 "Shift is how far a form moves the adapter's predictions, as a share of how far "
                 "the adapter moved the base's. To go by answers, add --set dataset=FILE."
@@ -49,34 +63,69 @@ def describe(result: Result) -> list[Block]:
         ]
     if skipped := [f"No {f.name}: {f.skipped.rstrip('.')}." for f in found.forms if f.skipped]:
         blocks.append(Items(skipped))
+    blocks += wrong_answers(info)
+    return blocks
+
+
+def closing(result: Result) -> Iterator[Block]:
+    """Yields what was written, and the command that serves it."""
+    found = result.shipping or Shipping()
     if found.write_error:
-        blocks.append(Paragraph(f"Nothing was written: {found.write_error}", "error"))
+        yield Paragraph(f"Nothing was written: {found.write_error}", "error")
     elif found.written:
-        blocks.append(Paragraph(f"Written to {found.written}, and checked in a fresh process."))
-    return [*blocks, *wrong_answers(info)]
+        what = found.written_form or "The form"
+        checked = "Its README's own code was run on it, and gave the measured answers."
+        how = checked if found.written_form else "It was checked in a fresh process."
+        yield Paragraph(f"{what} is written to {found.written}. {how}")
+    if found.serve_command:
+        yield Paragraph("To serve it:")
+        yield Items([found.serve_command], may_wrap=False)
+
+
+def _scores(found: Shipping, rows: Sequence[ModelRow], info: GenerationInfo) -> Iterator[Block]:
+    """Yields the table of the models that were scored in full, and then that of the first look."""
+    glanced = [form.name for form in found.forms if not form.scored_in_full]
+    references = [row_of(info, BASE)]
+    if found.engine != "transformers":
+        references.append(replace(row_of(info, ADAPTER), name=_IN_PEFT))
+    in_full = [*references, *(row for row in rows if row.name not in glanced)]
+    reference = ADAPTER if found.engine == "transformers" else _IN_PEFT
+    yield from score_table(in_full, info, reference)
+    at_first = at_first_look(found)
+    briefly = [row for row in rows if row.name in glanced]
+    if found.first_look and not by_row(main_measure(info, ADAPTER) or "score", info, BASE):
+        briefly.insert(0, ModelRow(BASE, ArmResult(), scores=scores(at_first, BASE)))
+    if briefly:
+        text = f"These were not scored in full, but on {counted(examples_in(at_first), 'row')}."
+        if glanced:
+            text += " None of them would be advised. To score one on all rows, name it in --form."
+        yield Paragraph(text)
+        yield from islice(score_table(briefly, at_first, ADAPTER), 1)
 
 
 def charts(result: Result) -> Iterator[Figure]:
     from adapterbench.views.charts import model_charts
 
-    in_torch, in_llama_cpp = _rows(result)
-    return model_charts(in_torch, timed_apart=in_llama_cpp)
+    in_torch, in_a_server = _rows(result)
+    if not in_torch:
+        return model_charts(in_a_server)
+    return model_charts(in_torch, timed_apart=in_a_server)
 
 
 def _rows(result: Result) -> tuple[list[ModelRow], list[ModelRow]]:
-    """Returns the rows of the forms that were measured in transformers, and in llama.cpp."""
+    """Returns the rows of the forms that were measured in transformers, and in a server."""
     info = result.generation_info
     measured = [form for form in (result.shipping or Shipping()).forms if form.size_mb]
     in_torch = [_row(form, info) for form in measured if form.against == BASE]
-    in_llama_cpp = [_row(form, info) for form in measured if form.against != BASE]
-    return in_torch, in_llama_cpp
+    in_a_server = [_row(form, info) for form in measured if form.against != BASE]
+    return in_torch, in_a_server
 
 
 def _row(form: ShippedForm, info: GenerationInfo) -> ModelRow:
     further = {"Fits": _FITS[form.fits]}
-    figures = info.arms.get(form.name)
+    figures = info.arms.get(form.arm)
     if figures is None:
-        # A form in llama.cpp is no arm, so it has only the figures of this section.
+        # A form in a server is no arm, so it has only the figures of this section.
         figures = ArmResult(**{key: form[key] for key in SHARED_WITH_AN_ARM})
         further["Time ms"] = milliseconds(form.total_time)
     return ModelRow(
@@ -84,9 +133,14 @@ def _row(form: ShippedForm, info: GenerationInfo) -> ModelRow:
         figures,
         scores=form,
         shift=form.shift,
-        words={"Quality": KEEPS[form.keeps_quality]},
+        words={"Quality": _quality_of(form)},
         further=further,
     )
+
+
+def _quality_of(form: ShippedForm) -> str:
+    is_open = not form.scored_in_full and form.keeps_quality is None
+    return "few rows" if is_open else KEEPS[form.keeps_quality]
 
 
 def card(
@@ -94,46 +148,43 @@ def card(
     measured: Measurements,
     info: GenerationInfo,
     form: ShippedForm,
-    saved: Saved | None,
+    recipe: Recipe,
 ) -> str:
     """Returns the README that is written beside a form: its figures, and how to load it."""
     hardware = measured.hardware
     machine = hardware.cpu_model if hardware.device == "cpu" else hardware.accelerator_type
     facts = [
         f"The adapter's quality: {KEEPS[form.keeps_quality]}",
-        f"Size: {number(form.size_mb)} MiB",
+        f"Precision: {recipe.precision}",
+        f"Prompt format: {recipe.prompt_format}",
+        f"Size as it was measured: {number(form.size_mb)} MiB",
     ]
     if form.overhead_pct is not None:
         extra = change_text(form.overhead)
         facts.append(f"Time against {form.against}: {extra}")
     if peak := form.peak_accelerator_memory_mb or form.peak_ram_memory_mb:
         facts.append(f"Peak memory: {number(peak)} MiB")
-    rows = [row_of(info, name) for name in (BASE, ADAPTER) if name != form.name]
+    if recipe.needs:
+        facts.append(f"It needs its base, {recipe.needs}, which is not in this folder")
+    rows = [row_of(info, name) for name in (BASE, ADAPTER) if name != form.arm]
     base = without_local_paths(measured.model.model_id, experiment.root)
+    dtypes = ", ".join(measured.model.base_dtypes or ())
+    engine = engine_label(form.engine) if form.engine else f"transformers ({dtypes})"
     blocks: list[Block] = [
         Heading(f"{experiment.name}, as {form.name}", 1),
-        Paragraph(f"Made from {base} by adapterbench, and measured on {machine}."),
+        Paragraph(f"Made from {base} by adapterbench, and measured in {engine} on {machine}."),
         Items(facts),
         *score_table([*rows, _row(form, info)], info, reference=ADAPTER),
     ]
-    loading = without_local_paths("\n".join(_loading(saved)), experiment.root)
-    return f"{markdown(blocks)}\nTo load it, in this folder:\n\n```\n{loading}\n```\n"
-
-
-def _loading(saved: Saved | None) -> Iterator[str]:
-    """Yields the lines of code that load the form. `saved` is None for a GGUF form."""
-    if saved is None:
-        yield f"llama-server --model {GGUF_FILE}"
-        return
-    yield f"from transformers import {saved.auto_class}"
-    # Left to itself, transformers downloads kernels, which are not those that were measured.
-    options = f'device_map="auto", use_kernels={saved.use_kernels}'
-    if saved.base is None:
-        yield f'model = {saved.auto_class}.from_pretrained(".", {options})'
-        return
-    arguments = ", ".join(f"{key}={value!r}" for key, value in saved.base.items())
-    yield "from peft import PeftModel"
-    yield f"base = {saved.auto_class}.from_pretrained({arguments}, {options})"
-    if saved.vocabulary:
-        yield f"base.resize_token_embeddings({saved.vocabulary})"
-    yield 'model = PeftModel.from_pretrained(base, ".")'
+    parts = [markdown(blocks)]
+    if recipe.vllm_command:
+        parts += [
+            "To serve it with vLLM, run this in the folder, and then `adapterbench verify`.\n",
+            f"```sh\n{recipe.vllm_command}\n```\n",
+        ]
+    verb, language = ("serve", "sh") if form.engine else ("load", "python")
+    parts += [
+        f"To {verb} it, run this in the folder. It is what was run to check the files.\n",
+        f"```{language}\n{recipe.code}\n```\n",
+    ]
+    return "\n".join(parts)

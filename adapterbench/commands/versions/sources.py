@@ -46,7 +46,7 @@ class Source:
     """How the command line named it."""
 
 
-def scratch_folder() -> Path:
+def folder_until_exit() -> Path:
     """Returns a new temporary folder, which is removed when the process exits."""
     folder = tempfile.mkdtemp(prefix="adapterbench-")
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
@@ -64,7 +64,7 @@ def resolve(option: str, spec: str | None) -> Source:
 
 def at_commit(folder: Path, commit: str, given: str) -> Source:
     """Returns a copy of PEFT as it was at one commit of the repository in `folder`."""
-    package = scratch_folder() / "peft"
+    package = folder_until_exit() / "peft"
     with repository(folder) as repo:
         for place in PLACES:
             if all(repo.files_at(commit, f"{place}/{marker}") for marker in _MARKER_FILES):
@@ -150,7 +150,9 @@ def _is_whole(installed: Path) -> bool:
 
 
 def _copied(package: Path) -> Path:
-    return Path(shutil.copytree(package, scratch_folder() / "peft", ignore_dangling_symlinks=True))
+    return Path(
+        shutil.copytree(package, folder_until_exit() / "peft", ignore_dangling_symlinks=True)
+    )
 
 
 def _source(

@@ -1,7 +1,7 @@
 """A running OpenAI-compatible server that the user names, such as vLLM or SGLang.
 
-The worker starts at `deployment.py`, which finds the arms in the server. `server.py` speaks the
-API, and knows how the kinds of server differ.
+The worker starts at `deployment.py`, which finds the arms in the server.
+`engines/servers/openai.py` speaks the API, and knows how the kinds of server differ.
 """
 
 import os
@@ -26,7 +26,7 @@ _LOCAL_SERVER_SETTINGS = (
 
 
 class EndpointEngine(ServerEngine):
-    """The models are loaded elsewhere, so a folder gives only prompts and settings."""
+    """The models are loaded elsewhere, so a folder gives prompts, settings and a reference."""
 
     job = f"{__name__}.deployment:measure"
     idle = (*ServerEngine.idle, *_LOCAL_SERVER_SETTINGS)

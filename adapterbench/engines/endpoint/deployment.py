@@ -5,19 +5,23 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 
-from adapterbench.engines.endpoint.server import Endpoint
 from adapterbench.engines.servers.answers import questions_for
-from adapterbench.engines.servers.client import Client
 from adapterbench.engines.servers.interface import Deployment
+from adapterbench.engines.servers.openai import Endpoint, client_for
 from adapterbench.engines.servers.passes import measure_in_server
 from adapterbench.engines.servers.prompts import as_text
 from adapterbench.engines.servers.proof import require_same_base
 from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
 from adapterbench.engines.transformers.tasks.prompting import Prompter
+from adapterbench.experiment.adapter import holds_adapter
 from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.loading import load_experiment
 from adapterbench.schema.events import Note, Report
 from adapterbench.schema.result import ModelFacts
 from adapterbench.schema.sections import Hardware
+from adapterbench.settings.layers import Layer
+
+_ONE_CLIENT = {"concurrency": None, "request_rate": None, "latency_target": None}
 
 
 def measure(experiment: Experiment, report: Report) -> None:
@@ -31,7 +35,7 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
     if not (given.url and given.base_name):
         raise experiment.error("engine", "only --endpoint URL can name a server, for a plain run.")
     with ExitStack() as stack:
-        client = stack.enter_context(closing(_client(given.url, experiment)))
+        client = stack.enter_context(closing(client_for(given.url, experiment)))
         server = Endpoint(client, given.base_name)
         where = f"{server.engine.name} at {client.address}"
         report(Hardware(device="endpoint", accelerator_type=where))
@@ -54,9 +58,10 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
             mixed=adapters,
             must_differ=trained,
             questions=questions,
+            as_trained=_as_trained,
         )
         if given.base_url:
-            second = stack.enter_context(closing(_client(given.base_url, experiment)))
+            second = stack.enter_context(closing(client_for(given.base_url, experiment)))
             other = Endpoint(second, given.base_name)
             require_same_base(deployment, other, report)
             if other.has_adapters:
@@ -68,18 +73,21 @@ def at_endpoint(experiment: Experiment, report: Report) -> Iterator[Deployment]:
         yield deployment
 
 
-def _client(url: str, experiment: Experiment) -> Client:
-    root = url.rstrip("/").removesuffix("/completions").removesuffix("/chat").removesuffix("/v1")
-    return Client(root, experiment.server.key(), experiment.settings.request_timeout_s)
+def _as_trained(experiment: Experiment) -> Experiment:
+    """Returns the experiment with the folder's own adapter, which a run here does not need."""
+    folder = experiment.folder
+    if (experiment.adapter and experiment.adapter.weights) or not folder:
+        return experiment
+    if not (experiment.settings.adapter_id or holds_adapter(folder)):
+        return experiment
+    overrides = [layer for layer in experiment.layers if layer.folder is None]
+    in_torch = Layer("the check", {"engine": "transformers", **_ONE_CLIENT})
+    return load_experiment(folder, [*overrides, in_torch], experiment.trust_remote_code)
 
 
 def _notes(experiment: Experiment, adapters: int) -> Iterator[str]:
     given = experiment.server
     under_load = experiment.settings.under_load
-    yield (
-        f"The adapter is the server's {given.adapter_names[0]}; the folder gives only prompts and "
-        "settings."
-    )
     if not given.base_url:
         yield (
             "This server's base may pay for LoRA being enabled, which the overhead leaves out. To "

@@ -11,11 +11,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from adapterbench.engines.servers import ServerEngine
+from adapterbench.engines.servers import ServerEngine, beyond_a_plain_lora
 from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.experiment.methods import INITS_THAT_SPLIT
 from adapterbench.experiment.sources import Sources
 from adapterbench.experiment.suite import ADAPTER_FILE
 from adapterbench.files import label
@@ -42,16 +41,8 @@ def beyond_llama_cpp(spec: AdapterSpec, key: str, what: str) -> InputError:
     )
 
 
-def _check_adapter(spec: AdapterSpec) -> Iterator[InputError]:
-    if spec.method != "LORA":
-        yield beyond_llama_cpp(spec, "peft_type", spec.method)
-        return
-    for key in filter(spec.config.get, _BEYOND_LORA):
-        yield beyond_llama_cpp(spec, key, "DoRA" if key == "use_dora" else f"a LoRA with {key}")
-    if spec.config.get("bias") not in (None, "none"):
-        yield beyond_llama_cpp(spec, "bias", "trained biases")
-    if str(spec.config.get("init_lora_weights")).startswith(INITS_THAT_SPLIT):
-        yield beyond_llama_cpp(spec, "init_lora_weights", "a LoRA that changes its base")
+def check_adapter(spec: AdapterSpec) -> Iterator[InputError]:
+    return beyond_a_plain_lora(spec, _BEYOND_LORA, beyond_llama_cpp)
 
 
 def _gguf_file(sources: Sources, key: str) -> Path:
@@ -88,7 +79,7 @@ class LlamaCppEngine(ServerEngine):
     def errors(self, experiment: Experiment) -> Iterator[InputError]:
         yield from super().errors(experiment)
         if experiment.adapter:
-            yield from _check_adapter(experiment.adapter)
+            yield from check_adapter(experiment.adapter)
 
     def idle_settings(self, experiment: Experiment) -> Sequence[str]:
         return [*self.idle, "gguf_type"] if experiment.gguf_model else self.idle

@@ -92,8 +92,11 @@ class Conversion:
 
         source = base_digest(experiment) or [experiment.model, workload.revision]
         random_seed = [settings.seed] if settings.random_weights else False
-        identity = [source, random_seed, config.vocab_size]
-        return gguf_files.base_file(identity, settings.gguf_type, load, workload.prompter.tokenizer)
+        tokenizer = workload.prompter.tokenizer
+        # An adapter may bring added tokens or a template of its own, which the file holds too.
+        reading = [tokenizer.get_added_vocab(), tokenizer.chat_template] if tokenizer else None
+        identity = [source, random_seed, config.vocab_size, reading]
+        return gguf_files.base_file(identity, settings.gguf_type, load, tokenizer)
 
     def describe(self, base: Path, parameters: int | None) -> ModelFacts:
         """Reports the size of each arm's files, and returns the facts about the base."""

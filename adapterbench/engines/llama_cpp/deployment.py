@@ -3,21 +3,19 @@
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from adapterbench.engines.llama_cpp.conversion import Conversion
 from adapterbench.engines.llama_cpp.placement import ServerDevice, gpus_wanted
-from adapterbench.engines.llama_cpp.server import LlamaServer, find_program
+from adapterbench.engines.llama_cpp.server import LLAMA_SERVER, LlamaServer
 from adapterbench.engines.servers.answers import questions_for
 from adapterbench.engines.servers.interface import Adapter, Deployment
-from adapterbench.engines.servers.passes import measure_in_server
+from adapterbench.engines.servers.passes import measure_in_server, servers_without_lora
 from adapterbench.engines.servers.prompts import as_tokens, longest_request
 from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
 from adapterbench.engines.transformers.tasks.prompting import Prompter
-from adapterbench.errors import ServerError
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.schema.result import EngineInfo
@@ -35,7 +33,7 @@ def measure(experiment: Experiment, report: Report) -> None:
 @contextmanager
 def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]:
     settings = experiment.settings
-    program = find_program(experiment.server.program)
+    program = LLAMA_SERVER.find(experiment.server.program)
     gpus = gpus_wanted(experiment, program)
     if names := sorted(name for name in os.environ if name.startswith("LLAMA_ARG_")):
         report(Note(f"llama-server obeys {', '.join(names)}, which the result does not record."))
@@ -78,34 +76,17 @@ def in_llama_cpp(experiment: Experiment, report: Report) -> Iterator[Deployment]
             must_differ=trained,
             decode=prompter.decode,
             questions=questions,
-            without_lora=partial(_without_lora, experiment, device, base, options, report),
+            without_lora=partial(
+                servers_without_lora,
+                experiment,
+                partial(device.serve, base, [], options),
+                has_room=lambda running: (
+                    base.stat().st_size <= SHARE_FOR_WEIGHTS * device.free_bytes()
+                ),
+                report=report,
+            ),
             device=device,
         )
-
-
-@contextmanager
-def _without_lora(
-    experiment: Experiment,
-    device: ServerDevice,
-    base: Path,
-    options: dict[str, object],
-    report: Report,
-) -> Iterator[list[LlamaServer]]:
-    """Starts two servers with LoRA off, or as many as fit in memory. The second is a control."""
-    servers: list[LlamaServer] = []
-    with ExitStack() as stack:
-        is_wanted = experiment.settings.lora_off and experiment.command == "run"
-        while is_wanted and len(servers) < 2:
-            report(Progress("start_server"))
-            try:
-                if base.stat().st_size > SHARE_FOR_WEIGHTS * device.free_bytes():
-                    raise ServerError("there is no memory for another server.")
-                servers.append(stack.enter_context(device.serve(base, [], options)))
-            except ServerError as error:
-                lacks = "has no control" if servers else "could not be measured"
-                report(Note(f"The cost of enabling LoRA {lacks}: {error}"))
-                break
-        yield servers
 
 
 class _ServerCheckpoint(Checkpoint):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -35,7 +35,9 @@ def why_not_converted(config: Any) -> str | None:
     rope = (getattr(config, "rope_parameters", None) or {}).get("rope_type")
     if config.model_type not in ARCHITECTURES:
         return f"is a {config.model_type}, and only Llama and Qwen 2 or 3 are converted"
-    if rope not in ROPE_TYPES:
+    is_llama = ARCHITECTURES[config.model_type] == gguf.MODEL_ARCH.LLAMA
+    # Only a Llama's file can hold a factor for each frequency.
+    if rope not in ROPE_TYPES or (rope == "llama3" and not is_llama):
         return f"has a rope_type, {rope}, that is not converted"
     return None
 
@@ -59,13 +61,15 @@ def base_file(identity: object, kind: str, load: Callable[[], Any], tokenizer: A
     return path
 
 
-def write_model(path: Path, model: Any, kind: str, tokenizer: Any) -> None:
+def write_model(
+    path: Path, model: Any, kind: str, tokenizer: Any, ends: Sequence[int] = ()
+) -> None:
     config = model.config
     names = _names(config)
     with _writing(path, config) as writer:
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind.upper()}"])
         _add_shape(writer, model)
-        add_vocabulary(writer, tokenizer, config.vocab_size)
+        add_vocabulary(writer, tokenizer, config.vocab_size, ends)
         # A tied output layer is listed once, and llama.cpp then uses the embeddings.
         for name, weight in model.named_parameters():
             values = _in_rope_order(name, weight.detach().cpu().float(), config).numpy()
@@ -170,6 +174,9 @@ def _add_shape(writer: Any, model: Any) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_rope_dimension_count(head_dim)
     writer.add_rope_freq_base(theta)
-    if config.rope_parameters["rope_type"] != "default":
+    if config.rope_parameters["rope_type"] == "linear":
+        writer.add_rope_scaling_type(gguf.RopeScalingType.LINEAR)
+        writer.add_rope_scaling_factor(config.rope_parameters["factor"])
+    elif config.rope_parameters["rope_type"] == "llama3":
         unscaled = theta ** -(torch.arange(0, head_dim, 2) / head_dim)
         writer.add_tensor("rope_freqs.weight", (unscaled / frequencies).numpy())

@@ -1,18 +1,11 @@
 """Starts llama-server, and has the arms take turns in it, each in a slot of its own."""
 
-import os
-import re
-import secrets
-import shutil
-import socket
-import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from adapterbench.answers.questions import Output, Question
 from adapterbench.engines.servers.client import Client
@@ -26,112 +19,56 @@ from adapterbench.engines.servers.interface import (
     WholeRequest,
     times_between,
 )
-from adapterbench.errors import InputError, ServerError
+from adapterbench.engines.servers.openai import ANY_TEXT, lora_scales
+from adapterbench.engines.servers.process import Program, started
+from adapterbench.errors import ServerError
 from adapterbench.stats.disturbance import is_disturbed
-from adapterbench.worker.process import yield_to_parent
 from adapterbench.worker.timing.evidence import Evidence
 from adapterbench.worker.timing.turns import Turns
 
-_INSTALL = "`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`"
 # A prefill cannot be cut into turns, and so brings most of the noise. It is repeated instead.
 _PREFILLS = 3
 # An idle server that spins disturbs the one whose turn it is. LLVM's OpenMP would for 200 ms, and
 # without OpenMP llama.cpp's own threads would.
 _BRIEF_SPIN = {"KMP_BLOCKTIME": "1"}
 _NO_POLLING = {"poll": 0}
-_MAX_QUOTED_CHARS = 400
-# This grammar allows only valid text. llama-server fails a request whose output is not, as when a
-# turn begins in the middle of a character.
-ANY_TEXT = {"grammar": r"root ::= [\x01-\uD7FF\uE000-\U0010FFFF]+"}
+
+LLAMA_SERVER = Program(
+    name="llama-server",
+    how_to_install="`conda install -c conda-forge llama.cpp` or `brew install llama.cpp`",
+    key_variable="LLAMA_API_KEY",
+    # A log line starts with a timestamp and a letter for its level.
+    error_pattern=r"^(?:[\d.]+ \w )?(.*(?:\berror\b|failed|ASSERT).*)",
+    environment=_BRIEF_SPIN,
+)
 
 
-def find_program(named: str | None) -> str:
-    if found := shutil.which(os.path.expanduser(named or "llama-server")):
-        return os.path.abspath(found)
-    problem = f"--llama-server {named}: no such program." if named else "No llama-server on PATH."
-    raise InputError(f"{problem} Install it with {_INSTALL}, or name it with --llama-server.")
-
-
-def lora_scales(adapter: Adapter, count: int) -> dict[str, Any]:
-    """Returns the request field that turns on `adapter`, and no other of the `count` adapters.
-
-    An empty list would leave every adapter on, so the base needs explicit zeros.
-    """
-    return {"lora": [{"id": index, "scale": int(index == adapter)} for index in range(count)]}
+def as_words(options: Mapping[str, object]) -> list[str]:
+    """Returns llama-server's options as the words of a command line."""
+    return [word for name, value in options.items() for word in (f"--{name}", str(value))]
 
 
 @contextmanager
 def llama_server(
     program: str, base: Path, loras: Sequence[Path], options: dict[str, object], timeout: float
 ) -> Iterator["LlamaServer"]:
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    # The key keeps other users out, and us out of another server that took the port first.
-    key = secrets.token_hex(16)
-    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as log:
+    with tempfile.TemporaryDirectory() as scratch:
         # --lora splits its value at commas, which a path may hold, so it is given links.
         links = [Path(scratch, f"{index}.gguf") for index in range(len(loras))]
         for link, file in zip(links, loras, strict=True):
             link.symlink_to(file)
-        options = {"model": base, "host": "127.0.0.1", "port": port, "cache-ram": 0, **options}
-        options |= _NO_POLLING
+        options = {"model": base, "cache-ram": 0, **options, **_NO_POLLING}
         if links:
             options["lora"] = ",".join(link.name for link in links)
-        words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
-        process = subprocess.Popen(
-            [program, *words, "--offline", "--no-webui"],
-            cwd=scratch,
-            env={**_BRIEF_SPIN, **os.environ, "LLAMA_API_KEY": key},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-            preexec_fn=yield_to_parent if os.name == "posix" else None,
-        )
-        last_words = partial(_last_words, process, log)
-        try:
-            with closing(Client(f"http://127.0.0.1:{port}", key, timeout)) as client:
-                _wait_until_ready(client, process, timeout)
-                on_gpu = options.get("device", "none") != "none"
-                yield LlamaServer(
-                    client,
-                    adapters=len(loras),
-                    pid=process.pid,
-                    on_gpu=on_gpu,
-                    last_words=last_words,
-                )
-        except ServerError as error:
-            if said := last_words():
-                raise ServerError(said) from error
-            raise
-        finally:
-            process.kill()
-            process.wait()
-
-
-def _wait_until_ready(client: Client, process: subprocess.Popen[bytes], timeout: float) -> None:
-    deadline = time.monotonic() + timeout
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(ServerError):
-            client.ask("/health")
-            return
-        time.sleep(0.05)
-    raise ServerError(f"llama-server was not ready after request_timeout_s={timeout:g}. Raise it.")
-
-
-def _last_words(process: subprocess.Popen[bytes], log: IO[bytes]) -> str | None:
-    """Returns how the server ended, with the error from its log, or None if it is still running."""
-    try:
-        status = process.wait(1)
-    except subprocess.TimeoutExpired:
-        return None
-    log.seek(0)
-    lines = log.read().decode(errors="replace").splitlines()
-    errors = [line for line in lines if re.search(r"\berror\b|failed|ASSERT", line)]
-    quoted = "".join(errors[:1] if errors else lines[-1:])
-    # A log line starts with a timestamp and a letter for its level.
-    said = re.sub(r"^[\d.]+ \w ", "", quoted)[:_MAX_QUOTED_CHARS]
-    how = f"was killed by signal {-status}" if status < 0 else f"exited with status {status}"
-    return f"llama-server {how}" + (f": {said}" if errors or status > 0 else ".")
+        command = [program, *as_words(options), "--offline", "--no-webui"]
+        with started(LLAMA_SERVER, command, Path(scratch), timeout) as server:
+            yield LlamaServer(
+                server.client,
+                adapters=len(loras),
+                pid=server.process.pid,
+                on_gpu=options.get("device", "none") != "none",
+                last_words=server.last_words,
+            )
 
 
 class LlamaServer(Server):
@@ -145,8 +82,7 @@ class LlamaServer(Server):
         on_gpu: bool,
         last_words: Callable[[], str | None] = lambda: None,
     ) -> None:
-        super().__init__(client)
-        self._last_words = last_words
+        super().__init__(client, last_words)
         self.pid = pid
         self.on_gpu = on_gpu
         # On a GPU, every change of adapter makes it capture its CUDA graph again, some steps later.
@@ -213,9 +149,6 @@ class LlamaServer(Server):
         spoken = tokens[:-1] if reply["stop_type"] == "eos" else tokens
         text = self.client.ask("/detokenize", {"tokens": spoken})["content"]
         return Output(text, len(tokens), cut_off=reply["stop_type"] == "limit")
-
-    def cause_of(self, error: ServerError) -> str:
-        return self._last_words() or str(error)
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         return list(

@@ -1,17 +1,22 @@
 """What all engines share that run the models in a server.
 
 Such an engine makes a `Deployment` (`interface.py`) and hands it to `measure_in_server`
-(`passes.py`), which is the place to start. That runs `proof.py`, times the arms, and then runs
-`answers.py`, `load.py` (a number of clients) and `rates.py` (a rate of arrivals, with `schedule.py`
-and `traffic.py`). `prompts.py` makes the requests, and `client.py` sends them.
+(`passes.py`), which is the place to start. That runs `proof.py` and `verification.py`, times the
+arms, and then runs `answers.py`, `load.py` (a number of clients) and `rates.py` (a rate of
+arrivals, with `schedule.py` and `traffic.py`).
+
+`process.py` starts a server. `prompts.py` makes the requests, `openai.py` and `served.py` word them
+in OpenAI's API, and `client.py` sends them.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from adapterbench.errors import InputError, show
+from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.engine import Engine
 from adapterbench.experiment.experiment import Experiment
+from adapterbench.experiment.methods import INITS_THAT_SPLIT
 from adapterbench.experiment.sources import Sources
 
 _REFUSED = {
@@ -19,10 +24,27 @@ _REFUSED = {
     "batch_size": "Use concurrency.",
     "num_beams": "Remove it.",
     "torch_compile": "Remove it.",
-    "use_4bit": "Name a quantized file in gguf_model.",
-    "use_8bit": 'Use gguf_type "q8_0".',
+    "use_4bit": "Name a base that is quantized already.",
+    "use_8bit": "Name a base that is quantized already.",
 }
 """The settings that no server can obey, each with what to do instead."""
+
+
+def beyond_a_plain_lora(
+    spec: AdapterSpec,
+    fields: Sequence[str],
+    refusal: Callable[[AdapterSpec, str, str], InputError],
+) -> Iterator[InputError]:
+    """Yields the server's `refusal` for another method, and for each of `fields` that is set."""
+    if spec.method != "LORA":
+        yield refusal(spec, "peft_type", spec.method)
+        return
+    for key in filter(spec.config.get, fields):
+        yield refusal(spec, key, "DoRA" if key == "use_dora" else f"a LoRA with {key}")
+    if spec.config.get("bias") not in (None, "none"):
+        yield refusal(spec, "bias", "trained biases")
+    if str(spec.config.get("init_lora_weights")).startswith(INITS_THAT_SPLIT):
+        yield refusal(spec, "init_lora_weights", "a LoRA that changes its base")
 
 
 class ServerEngine(Engine):

@@ -4,7 +4,7 @@ import json
 import re
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from typing import Any
 from urllib.parse import urlsplit
@@ -48,15 +48,42 @@ class Client:
     def ask(self, path: str, body: Any = None) -> Any:
         """Returns the JSON answer to a POST of `body`, or to a GET if there is no body."""
         with self._response(path, body) as response:
-            return json.loads(response.read())
+            started = time.monotonic()
+            parts = []
+            for chunk in response.iter_bytes():
+                parts.append(chunk)
+                # A proxy may send blanks to keep the connection open, while nothing is behind it.
+                if not chunk.strip():
+                    self._require_news(time.monotonic() - started)
+            return json.loads(b"".join(parts))
+
+    def require_success(self, path: str) -> None:
+        with self._response(path, body=None) as response:
+            response.read()
+
+    @contextmanager
+    def reading(self, path: str) -> Iterator[None]:
+        """Turns a failure to find a field in a reply into an error that names the field."""
+        try:
+            yield
+        except (KeyError, IndexError, TypeError, AttributeError) as error:
+            what = f"lacks {error}" if isinstance(error, KeyError) else "has another layout"
+            raise self.error(f"answers {path} unlike OpenAI's API: its reply {what}.") from None
 
     def stream(self, path: str, body: dict[str, Any]) -> list[tuple[float, Any]]:
         """Returns each event of a streamed answer, with the seconds from request to arrival."""
         started = time.perf_counter()
         with self._response(path, body | {"stream": True}) as response:
-            lines = [(time.perf_counter() - started, line) for line in _lines(response)]
-            data = [(at, line[5:].strip()) for at, line in lines if line.startswith(b"data:")]
-            events = [(at, json.loads(text)) for at, text in data if text != b"[DONE]"]
+            data: list[tuple[float, bytes]] = []
+            for line in _lines(response):
+                at = time.perf_counter() - started
+                text = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and text not in (b"", b"{}", b"[DONE]"):
+                    data.append((at, text))
+                elif text != b"[DONE]":
+                    # A ping keeps the connection open, and says nothing of the request.
+                    self._require_news(at - data[-1][0] if data else at)
+            events = [(at, json.loads(text)) for at, text in data]
         for _, event in events:
             if "error" in event or event.get("object") == "error":
                 raise self.error(f"failed in mid-stream: {self._message_in(json.dumps(event))}")
@@ -87,7 +114,7 @@ class Client:
         try:
             with (
                 self._line() as connection,
-                connection.stream(method, path, json=body, headers=self._headers) as response,
+                closing(self._send(connection, method, path, body)) as response,
             ):
                 if not response.is_success:
                     raise self._refusal(response)
@@ -104,6 +131,18 @@ class Client:
             raise self.error(f"{problem}. See its log.") from None
         except ValueError:
             raise self.error(f"answers {path} with something other than JSON.") from None
+
+    def _send(self, connection: httpx.Client, method: str, path: str, body: Any) -> httpx.Response:
+        request = connection.build_request(method, path, json=body, headers=self._headers)
+        try:
+            return connection.send(request, stream=True)
+        except (httpx.RemoteProtocolError, httpx.ReadError, httpx.WriteError):
+            # A server closes an idle connection, and may do so just as a request sets out on it.
+            return connection.send(request, stream=True)
+
+    def _require_news(self, silent_s: float) -> None:
+        if silent_s > self._timeout:
+            raise httpx.ReadTimeout("only pings came")
 
     def _refusal(self, response: httpx.Response) -> ServerError:
         status = response.status_code

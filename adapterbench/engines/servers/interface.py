@@ -12,6 +12,9 @@ import numpy as np
 from adapterbench.answers.questions import Output, Question
 from adapterbench.engines.servers.client import Client
 from adapterbench.errors import ServerError
+from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.experiment import Experiment
+from adapterbench.schema.events import Report, Skipped
 from adapterbench.stats.disturbance import is_disturbed
 from adapterbench.stats.samples import DECODE, PREFILL, Steps, Waits
 from adapterbench.worker.timing.turns import Requests, Turns
@@ -50,8 +53,10 @@ class Server(ABC):
     context: float = math.inf
     """The most tokens of a request with its answer, if the server says."""
 
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, last_words: Callable[[], str | None] = lambda: None) -> None:
+        """Takes as `last_words` a function that says how the server ended, if we started it."""
         self.client = client
+        self._last_words = last_words
 
     @abstractmethod
     def complete(self, adapter: Adapter, completion: Completion) -> Reply:
@@ -61,7 +66,9 @@ class Server(ABC):
         """
 
     @abstractmethod
-    def log_probabilities(self, adapter: Adapter, prompt: Text) -> dict[Any, float]:
+    def log_probabilities(
+        self, adapter: Adapter, prompt: Text, count: int = TOP_TOKENS
+    ) -> dict[Any, float]:
         """Returns the log-probabilities of the likeliest next tokens."""
 
     @abstractmethod
@@ -74,7 +81,7 @@ class Server(ABC):
 
     def cause_of(self, error: ServerError) -> str:
         """Returns why a request failed. A server that we started may know more than its client."""
-        return str(error)
+        return self._last_words() or str(error)
 
     def require_work(self, asked: int, made: int, cached: int) -> None:
         """Raises unless the server made all the tokens asked for, and took none from a cache."""
@@ -170,6 +177,16 @@ class Deployment:
     """Whether the user named those servers, in which case their failure fails the run."""
     device: "Device | None" = None
     """Where the servers run, if that is this machine."""
+    as_trained: Callable[[Experiment], Experiment] = lambda experiment: experiment
+    """Returns the experiment whose adapters the served ones should equal."""
+
+    def drop(self, arm: ArmSpec, error: Exception, report: Report) -> None:
+        """Skips an optional arm, as in `compare`. Raises for any other, and for the last one."""
+        if not arm.optional or len(self.arms) == 2:
+            raise error
+        report(Skipped(arm.name, str(error)))
+        dropped = self.arms.pop(arm.name)
+        self.mixed[:] = [adapter for adapter in self.mixed if adapter != dropped]
 
     def routes(self) -> dict[str, Route]:
         return {name: Route(self.server, [adapter]) for name, adapter in self.arms.items()}

@@ -1,11 +1,12 @@
 """The passes of a run in a server, in their order.
 
-They prove that each adapter is on, time the arms, score their answers, time what enabling LoRA
-costs the base, and then time the arms under load.
+They prove that each adapter is on and is applied rightly, time the arms, score their answers, time
+what enabling LoRA costs the base, and then time the arms under load.
 """
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -16,6 +17,7 @@ from adapterbench.engines.servers.interface import Deployment, Reply, Route, Ser
 from adapterbench.engines.servers.load import measure_load, routes_under_load
 from adapterbench.engines.servers.proof import prove_adapters_are_on
 from adapterbench.engines.servers.rates import measure_rates
+from adapterbench.engines.servers.verification import verify_arms
 from adapterbench.errors import ServerError, TooBusy
 from adapterbench.experiment.arms import LORA_OFF, LORA_OFF_AGAIN, ArmSpec
 from adapterbench.experiment.experiment import Experiment
@@ -44,6 +46,7 @@ _ENABLING_SHARE = 0.5
 def measure_in_server(experiment: Experiment, deployment: Deployment, report: Report) -> None:
     _report_work(deployment, report)
     prove_adapters_are_on(experiment, deployment, report)
+    verify_arms(experiment, deployment, report)
     if experiment.scoring.answers_only:
         _report_answers(experiment, deployment, report)
         return
@@ -59,6 +62,33 @@ def measure_in_server(experiment: Experiment, deployment: Deployment, report: Re
         prompts = [request.payload for request in in_turns(deployment.requests)]
         measure_load(experiment, routes, prompts, lineup.device, report)
         measure_rates(experiment, routes, prompts, lineup.device, report)
+
+
+@contextmanager
+def servers_without_lora(
+    experiment: Experiment,
+    serve: Callable[[], AbstractContextManager[Server]],
+    has_room: Callable[[int], bool],
+    report: Report,
+) -> Iterator[list[Server]]:
+    """Starts two servers with LoRA off, or as many as fit in memory. The second is a control.
+
+    `has_room` says whether one more fits, given how many of them run already.
+    """
+    servers: list[Server] = []
+    with ExitStack() as stack:
+        is_wanted = experiment.settings.lora_off and experiment.command == "run"
+        while is_wanted and len(servers) < 2:
+            report(Progress("start_server"))
+            try:
+                if not has_room(len(servers)):
+                    raise ServerError("there is no memory for another server.")
+                servers.append(stack.enter_context(serve()))
+            except ServerError as error:
+                lacks = "has no control" if servers else "could not be measured"
+                report(Note(f"The cost of enabling LoRA {lacks}: {error}"))
+                break
+        yield servers
 
 
 def _report_answers(experiment: Experiment, deployment: Deployment, report: Report) -> None:

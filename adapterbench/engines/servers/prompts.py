@@ -17,6 +17,8 @@ from adapterbench.worker.timing.turns import Request, Requests
 # The room allowed for a chat template, where there is no tokenizer to count it.
 _TEMPLATE_TOKENS = 256
 _SPARE_TOKENS = 2
+# A check against PEFT asks short prompts of its own, which must fit too.
+_LEAST_CONTEXT = 192
 
 
 def as_tokens(experiment: Experiment, prompter: Prompter, context: int, report: Report) -> Requests:
@@ -78,7 +80,7 @@ def longest_request(experiment: Experiment, prompter: Prompter | None) -> int:
     # The empty name stands for a category that has no parameters of its own.
     categories = ["", *settings.category_generation_params]
     timed = longest_prompt + max(_new_tokens(experiment, name) for name in categories)
-    return max(timed, *_question_lengths(experiment, prompter), 0) + _SPARE_TOKENS
+    return max(timed, _LEAST_CONTEXT, *_question_lengths(experiment, prompter)) + _SPARE_TOKENS
 
 
 def _question_lengths(experiment: Experiment, prompter: Prompter | None) -> Iterator[int]:

@@ -8,7 +8,7 @@ from typing import Any
 from adapterbench.engines.servers.interface import Adapter, Deployment, Server, Text
 from adapterbench.errors import ServerError
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.schema.events import Progress, Report, Scored, Skipped
+from adapterbench.schema.events import Progress, Report, Scored
 from adapterbench.schema.generation import Quality
 from adapterbench.stats.estimate import significant
 from adapterbench.stats.samples import BASE
@@ -53,12 +53,11 @@ def prove_adapters_are_on(experiment: Experiment, deployment: Deployment, report
         adapter = deployment.arms[arm.name]
         found[arm.name] = _difference(predict(adapter), base, tolerance)
         if found[arm.name].unchanged and arm.name in deployment.must_differ:
-            if not arm.optional or len(deployment.arms) == 2:
-                if arm.adapter and arm.adapter.config.get("lora_alpha") == 0:
-                    raise arm.adapter.error("lora_alpha", "is 0, which switches the weights off.")
-                raise _not_applied_error(arm.name)
-            report(Skipped(arm.name, str(_not_applied_error(arm.name))))
-            del deployment.arms[arm.name], found[arm.name]
+            error: Exception = _not_applied_error(arm.name)
+            if arm.adapter and arm.adapter.config.get("lora_alpha") == 0:
+                error = arm.adapter.error("lora_alpha", "is 0, which switches the weights off.")
+            deployment.drop(arm, error, report)
+            del found[arm.name]
     if experiment.settings.under_load:
         for adapter in deployment.mixed[1:]:
             if (

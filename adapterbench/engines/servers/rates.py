@@ -5,7 +5,8 @@ from contextlib import closing
 
 from adapterbench.engines.servers.interface import Completion, Route
 from adapterbench.engines.servers.schedule import Schedule
-from adapterbench.engines.servers.traffic import NoFigure, Sender, Traffic
+from adapterbench.engines.servers.traffic import NoFigure, RequestFailed, Sender, Traffic
+from adapterbench.errors import ServerError
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import TRAFFIC, LoadBlock, RateEnded, Report
@@ -59,6 +60,9 @@ def _at_rate(
             if name in running:
                 found = running[name].block(request.index)
         except NoFigure as end:
+            is_lowest_rate = schedule.rate == min(experiment.settings.request_rate or ())
+            if is_lowest_rate and isinstance(end, RequestFailed):
+                raise ServerError(f"{name} failed at the lowest rate. {end}") from None
             del running[name]
             ended = RateEnded(
                 request_rate=schedule.rate,

@@ -82,6 +82,10 @@ class NoFigure(Exception):
         self.capacity = capacity
 
 
+class RequestFailed(NoFigure):
+    """The server refused a request or died, as opposed to being too slow."""
+
+
 class Traffic:
     """Sends one arm's requests of a schedule, block by block."""
 
@@ -121,7 +125,7 @@ class Traffic:
             self._sender.all_end(turn.under_way.values())
             turn.collect()
         except ServerError as error:
-            raise NoFigure(self._route.server.cause_of(error)) from None
+            raise RequestFailed(self._route.server.cause_of(error)) from None
         finally:
             # Without this wait, the next arm would meet this one's requests.
             self._sender.all_end(turn.under_way.values())

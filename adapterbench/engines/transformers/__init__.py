@@ -46,7 +46,7 @@ class TransformersEngine(Engine):
 
     def errors(self, experiment: Experiment) -> Iterator[InputError]:
         for key in filter(experiment.chose, _SERVER_SETTINGS):
-            yield experiment.error(key, 'needs a server. Set engine to "llama.cpp".')
+            yield experiment.error(key, 'needs a server. Set engine to "llama.cpp" or "vllm".')
 
     def can_reuse_results(self) -> bool:
         return True

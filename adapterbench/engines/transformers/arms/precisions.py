@@ -1,7 +1,7 @@
 """Transforms that put an adapter on its base in another precision, merged or not."""
 
 import copy
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -13,13 +13,14 @@ from adapterbench.engines.transformers.arms.quantizer import quantization_config
 from adapterbench.engines.transformers.arms.refusals import Unavailable
 from adapterbench.engines.transformers.arms.sharing import shared_copy
 
+AnyBase = TypeVar("AnyBase", bound=Base)
 _UNQUANTIZED = {"use_4bit": False, "use_8bit": False}
 
 
 def merged_unquantized(adapted: Adapted, base: Base) -> nn.Module:
     """Merges into the base's original weights, which are loaded anew if it is quantized."""
     require_mergeable(adapted)
-    return _merged_into(adapted, base, _unquantized(base))
+    return _merged_into(adapted, base, unquantized(base))
 
 
 def merged_then_quantized(adapted: Adapted, base: Base, bits: int) -> nn.Module:
@@ -41,8 +42,20 @@ def merged_dequantized(adapted: Adapted, base: Base) -> nn.Module:
     require_mergeable(adapted)
     if not _is_quantized(base.model):
         raise Unavailable("its base is not quantized. If it was in training, set use_4bit")
+    return _merged_into(adapted, base, dequantized(base))
+
+
+def dequantized(base: AnyBase) -> AnyBase:
+    """Returns a quantized base with its weights unpacked, in the dtype of its other weights."""
     packed: Any = shared_copy(base.model)
-    return _merged_into(adapted, base, base.replaced_by(packed.dequantize(), **_UNQUANTIZED))
+    dtype = packed.get_input_embeddings().weight.dtype
+    # A published base unpacks to the dtype that it was quantized from, whatever it was loaded in.
+    return base.replaced_by(packed.dequantize().to(dtype), **_UNQUANTIZED)
+
+
+def bitsandbytes_bits(model: nn.Module) -> int | None:
+    """Returns the bits of the model's weights if bitsandbytes has packed them, and else None."""
+    return next((n for n in (4, 8) if getattr(model, f"is_loaded_in_{n}bit", False)), None)
 
 
 def _merged_into(adapted: Adapted, old: Base, new: Base) -> nn.Module:
@@ -63,7 +76,7 @@ def _is_quantized(model: nn.Module) -> bool:
     return bool(getattr(model, "is_quantized", False))
 
 
-def _unquantized(base: Base) -> Base:
+def unquantized(base: Base) -> Base:
     if not _is_quantized(base.model):
         return base
     if not base.experiment.settings.quantized or base.experiment.checkpoint:
@@ -74,7 +87,7 @@ def _unquantized(base: Base) -> Base:
 def _in_4_bits(base: Base) -> Base:
     if getattr(base.model, "is_loaded_in_4bit", False):
         return base
-    return _quantized(_unquantized(base), bits=4)
+    return _quantized(unquantized(base), bits=4)
 
 
 def _quantized(base: Base, bits: int) -> Base:
@@ -88,9 +101,9 @@ def _quantized(base: Base, bits: int) -> Base:
     wanted = {"use_4bit": bits == 4, "use_8bit": bits == 8}
     # PEFT trains a classifier's head whole, which it cannot do with packed weights.
     head = [name for name, part in model.named_children() if part is not model.base_model]
-    unquantized = None
+    left_out = None
     if head and model.base_model is not model and not model.can_generate():
-        unquantized = head
+        left_out = head
     packed: Any = type(model).from_pretrained(
         None,
         config=copy.deepcopy(model.config),
@@ -99,7 +112,7 @@ def _quantized(base: Base, bits: int) -> Base:
         device_map=base.device.first(),
         use_kernels=False,
         quantization_config=quantization_config(
-            base.experiment.settings.model_copy(update=wanted), model.dtype, unquantized
+            base.experiment.settings.model_copy(update=wanted), model.dtype, left_out
         ),
     )
     packed.name_or_path = model.name_or_path

@@ -132,10 +132,3 @@ def _renamings(model: Any, keys: list[str]) -> dict[str, str] | None:
     if prefix and not hasattr(base, prefix):
         renamings[rf"^{prefix}\."] = ""
     return renamings
-
-
-def with_adapter(base: Any, folder: Path) -> Any:
-    """Loads the adapter in `folder` onto `base` as a user's program would, with no checks."""
-    from peft import PeftModel
-
-    return PeftModel.from_pretrained(base, str(folder))

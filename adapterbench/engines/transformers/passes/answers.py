@@ -52,7 +52,7 @@ def measure_answers(bench: Bench, report: Report) -> None:
     virtual = max(virtual_tokens(arm.model) for arm in bench.arms)
     with _warn_on_failure("The answers could not be scored", report):
         if questions := questions_of(workload, virtual, report):
-            _score(bench, workload, questions, report)
+            score_on(bench, workload, questions, report)
     is_trained = any(adapter.trained for adapter in experiment.adapters)
     if is_trained or experiment.examples or experiment.general_text:
         with _warn_on_failure("Forgetting could not be measured", report):
@@ -83,15 +83,15 @@ def questions_of(workload: Answering, virtual: int, report: Report) -> list[Ques
     return usable_questions(workload.experiment.examples, ask, report)
 
 
-def _score(bench: Bench, workload: Answering, questions: list[Question], report: Report) -> None:
+def score_on(bench: Bench, workload: Answering, questions: list[Question], report: Report) -> None:
     """Reports each arm's answer loss and its outputs. An arm that fails costs only its own."""
     experiment = bench.experiment
     marking = Marking.of(experiment, questions)
     losses: dict[str, dict[int, float]] = {arm.name: {} for arm in bench.arms}
     outputs: dict[str, dict[int, Output]] = {arm.name: {} for arm in bench.arms}
-    if experiment.scoring.answers_only:
+    if experiment.scoring.answers_only or not bench.base_answers:
         # An untrained base writes far more than any checkpoint, and is not among the choices.
-        del outputs[BASE]
+        outputs.pop(BASE, None)
     progress = RowProgress("answering", len(outputs) * len(questions), report)
     turns = math.ceil(len(questions) / _ROWS_OF_A_TURN)
     for turn, arm in product(range(turns), bench.arms):

@@ -65,6 +65,8 @@ class Bench:
     history: History = field(default_factory=History)
     prompts_to_compare: int | None = None
     """On how many prompts of each category the outputs are compared. None means all."""
+    base_answers: bool = True
+    """Whether the base generates answers too. Its loss on the right ones is taken either way."""
 
     @property
     def experiment(self) -> Experiment:

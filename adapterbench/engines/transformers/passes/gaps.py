@@ -187,18 +187,23 @@ def _vector_metrics(ours: Tensor, other: Tensor, distance: Tensor) -> Iterator[t
 
 
 class InFloat32(TorchDispatchMode):
-    """Widens the inputs of each operator, so that a weight is in float32 only while it is used."""
+    """Widens the inputs of each operator, so that a weight is in float32 only while it is used.
 
-    def __init__(self) -> None:
+    With `rounded_to`, they are first rounded as that dtype would round them.
+    """
+
+    def __init__(self, rounded_to: torch.dtype = torch.float32) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
+        self._rounded_to = rounded_to
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         # A view and a write need the tensor itself, and a quantizer's operator its own dtypes.
         if func.namespace == "aten" and not (func.is_view or func._schema.is_mutable):
-            args, kwargs = tree_map_only(Tensor, _widened, (args, kwargs))
+            args, kwargs = tree_map_only(Tensor, self._widened, (args, kwargs))
         return func(*args, **kwargs)
 
-
-def _widened(tensor: Tensor) -> Tensor:
-    return tensor.float() if tensor.dtype in _HALF_PRECISION else tensor
+    def _widened(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype in (*_HALF_PRECISION, torch.float32):
+            return tensor.to(self._rounded_to).float()
+        return tensor

@@ -1,7 +1,8 @@
 """Generates a model's answers as plain, greedy `generate()` would, but in batches."""
 
+import copy
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import dropwhile
@@ -61,6 +62,33 @@ class AnsweringInText(Generating, Answering):
             return GenerationConfig.from_pretrained(folder)
         except (OSError, ValueError, TypeError) as error:
             raise InputError(f"{label(folder / GENERATION_CONFIG)}: {first_line(error)}") from error
+
+    def generation_config_with(self, adapter: AdapterSpec | None, ends: Iterable[int]) -> Any:
+        """Returns a copy of `generation_config_of` that stops at these tokens too."""
+        config = copy.deepcopy(self.generation_config_of(adapter))
+        own = end_tokens_of(config)
+        if further := sorted(set(ends) - set(own)):
+            config.eos_token_id = [*own, *further]
+        return config
+
+    def end_tokens(self, adapter: AdapterSpec | None, in_chat: bool) -> list[int]:
+        """Returns the tokens at which an answer is over, with the one that ends a turn first.
+
+        An adapter that taught a plain base to chat ends with a token that the base's config lacks.
+        """
+        tokenizer = self.prompter.tokenizer
+        ends = end_tokens_of(self.generation_config_of(adapter))
+        if tokenizer.eos_token_id is not None:
+            ends = [tokenizer.eos_token_id, *ends]
+        if in_chat:
+            added = tokenizer.get_added_vocab()
+            texts = reversed(self.questioner.layout_of_chats().ends)
+            ends = [*(added[text] for text in texts if text in added), *ends]
+        return list(dict.fromkeys(ends))
+
+    def shapes_its_answers(self, adapter: AdapterSpec | None) -> bool:
+        """Says whether a generation config, as by a penalty, overrules the likeliest token."""
+        return bool(_shaping_of(self.generation_config_of(adapter)))
 
     def generate_answers(
         self,

@@ -18,7 +18,7 @@ from adapterbench.data.prompts import Example
 from adapterbench.engines.transformers.arms import Arm, methods
 from adapterbench.engines.transformers.arms.vocabulary import fit_vocabulary
 from adapterbench.engines.transformers.tasks.answering import rounds_by_batch
-from adapterbench.engines.transformers.tasks.heads import choose_head
+from adapterbench.engines.transformers.tasks.heads import choose_head, name_the_labels, never_saved
 from adapterbench.engines.transformers.tasks.interface import Answering, Workload
 from adapterbench.engines.transformers.tasks.media import audio_batches, pictures_of
 from adapterbench.engines.transformers.tasks.pretrained import open_checkpoint
@@ -79,8 +79,9 @@ class Forward(Workload, Answering):
         self.model = model = self.load_model(experiment.settings.quantized)
         self._media = "audio" if model.main_input_name in _AUDIO else "images"
         if not self.prompter:
-            reader = AutoFeatureExtractor if self._media == "audio" else AutoImageProcessor
-            self._processor = self._checkpoint.load(reader)
+            is_audio = self._media == "audio"
+            self.processor_class = AutoFeatureExtractor if is_audio else AutoImageProcessor
+            self._processor = self._checkpoint.load(self.processor_class)
 
     def settings_in_use(self) -> Sequence[str]:
         sizes = "batch_sizes" if self.experiment.settings.batch_sizes else "batch_size"
@@ -99,8 +100,17 @@ class Forward(Workload, Answering):
                 f"The base has no such head with {config.num_labels} labels, so it got a random "
                 "one. The times stand, but agreement with the base says nothing."
             )
+        if head.predicts:
+            name_the_labels(config, adapters)
         may_lack = ["pooler", *head.fresh]
         model = checkpoint.load_model(head.auto_class, self.device, quantized, config, may_lack)
+        if head.predicts and (module := never_saved(checkpoint.lacking, saved)):
+            self.why_not_as_trained = (
+                f"{module} has random weights, since neither the base nor the adapter holds any "
+                "for it, and so its answers are not those of the trained model. Train it again, "
+                f'with "{module}" in modules_to_save.'
+            )
+            self._notes.append(self.why_not_as_trained)
         self.has_vocabulary = reads_text = model.main_input_name == "input_ids"
         known = reads_text or model.main_input_name in ("pixel_values", *_AUDIO)
         if not known or (hasattr(model, "decoder") and config.is_encoder_decoder):
@@ -231,7 +241,7 @@ class Forward(Workload, Answering):
         )
 
     def has_room(self, question: Question, virtual: int) -> bool:
-        return len(question.prompt) + virtual <= self._context
+        return len(question.prompt) + virtual <= self.context
 
     def answer_logits(self, model: nn.Module, questions: Sequence[Question]) -> list[Tensor]:
         assert self.prompter
@@ -259,7 +269,7 @@ class Forward(Workload, Answering):
         return outputs
 
     @property
-    def _context(self) -> int:
+    def context(self) -> int:
         assert self.prompter
         longest = self.prompter.longest
         positions = getattr(unwrapped(self.model).config, "max_position_embeddings", None)
@@ -299,7 +309,7 @@ class Forward(Workload, Answering):
         prompter = self.prompter
         base = unwrapped(self.model)
         assert prompter
-        room = self._context - max(map(methods.virtual_tokens, models))
+        room = self.context - max(map(methods.virtual_tokens, models))
         return prompter.batches(
             size, room=lambda _: max(room, 1), has_encoder=True, device=base.device, report=report
         )

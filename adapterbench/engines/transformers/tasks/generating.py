@@ -120,6 +120,11 @@ class Generating(Workload):
         self._resized = fit_vocabulary(model, saved, self.experiment.settings.seed)
         return model
 
+    @property
+    def has_another_vocabulary(self) -> bool:
+        """Whether an adapter's weights made the base's vocabulary grow or shrink."""
+        return self._resized is not None
+
     def encode(self, text: str) -> list[int]:
         return self.prompter.encode(text)
 

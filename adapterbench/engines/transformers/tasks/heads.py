@@ -3,14 +3,19 @@
 import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import transformers
 
 from adapterbench.engines.transformers.arms.weights import Shapes
 from adapterbench.engines.transformers.tasks.pretrained import Checkpoint
+from adapterbench.errors import InputError
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.implied import HEAD_WEIGHTS
+from adapterbench.files import label
+from adapterbench.hub import MODEL_FILE
+from adapterbench.jsonfile import read_object
 
 # This maps the end of a model class's name to PEFT's name for the task.
 _HEADS = {
@@ -65,6 +70,31 @@ def choose_head(
         config.num_labels = labels
         fresh = [name for name, child in model.named_children() if child is not model.base_model]
     return Head(auto_class, predicts=True, peft_task_type=_HEADS[name], fresh=fresh)
+
+
+def name_the_labels(config: Any, adapters: Sequence[AdapterSpec]) -> None:
+    """Takes the names of the labels from a config.json that was saved beside an adapter."""
+    files = (spec.weights.with_name(MODEL_FILE) for spec in adapters if spec.weights)
+    file = next((each for each in files if each.is_file()), None)
+    names = read_object(file).get("id2label") if file else None
+    if not (file and names):
+        return
+    numbers = [str(number) for number in range(config.num_labels)]
+    if not isinstance(names, dict) or set(names) != set(numbers):
+        raise InputError(
+            f"{label(file)}: id2label: does not name the {config.num_labels} labels of the "
+            "adapter's head. Correct it, or remove the file."
+        )
+    config.id2label = {int(number): str(names[number]) for number in numbers}
+    config.label2id = {name: number for number, name in config.id2label.items()}
+
+
+def never_saved(lacking: Sequence[str], saved: Sequence[Shapes]) -> str | None:
+    """Returns a module that the base has no weights for, and that a trained adapter lacks too."""
+    for shapes, key in product(filter(None, saved), lacking):
+        if f"base_model.model.{key}" not in shapes:
+            return "pooler" if "pooler" in key else key.partition(".")[0]
+    return None
 
 
 def _head_of(class_name: str) -> str:

@@ -34,6 +34,8 @@ class Workload(Base):
     revision: str | None
     prompter: Any = None
     """A `Prompter`, in a task that reads text."""
+    why_not_as_trained: str | None = None
+    """Why the files cannot give the model that was trained, if they cannot."""
 
     def settings_in_use(self) -> Sequence[str]:
         return self.task_settings

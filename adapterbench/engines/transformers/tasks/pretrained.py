@@ -50,6 +50,9 @@ def open_checkpoint(experiment: Experiment) -> "Checkpoint":
 class Checkpoint:
     """A model's files, pinned to one commit so that all of them come from the same one."""
 
+    lacking: Sequence[str] = ()
+    """The weights of the model last loaded that are random, since the files have none for them."""
+
     def __init__(self, experiment: Experiment) -> None:
         self.experiment = experiment
         with self.explained():
@@ -103,6 +106,7 @@ class Checkpoint:
         torch.manual_seed(settings.seed)
         model, loading = self.load(auto_class, config=config, **arguments)
         unread = [*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])]
+        self.lacking = sorted(unread)
         missing = sorted(key for key in unread if not any(f"{name}." in key for name in may_lack))
         if missing:
             raise self.error(

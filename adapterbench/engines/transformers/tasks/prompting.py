@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
+from adapterbench.answers.picking import TAG
 from adapterbench.data.conversations import as_plain_text
 from adapterbench.data.prompts import (
     LENGTH_CATEGORIES,
@@ -291,6 +292,11 @@ class Prompter:
         prompts = (prompt for group in experiment.prompts.values() for prompt in group)
         is_used = any(map(self.is_chat, prompts))
         template = str(getattr(self.tokenizer, "chat_template", ""))
+        if experiment.scores_answers and not is_used and self._may_lack_the_template():
+            yield (
+                "The rows are asked as plain text, although the model has a chat template. Set "
+                "chat_template to true if the adapter was trained on chats, and else to false."
+            )
         for name in experiment.settings.chat_template_kwargs:
             key = f"chat_template_kwargs.{name}"
             if not is_used:
@@ -301,6 +307,15 @@ class Prompter:
                 yield str(
                     experiment.error(key, "has no effect, since the template never reads it.")
                 )
+
+    def _may_lack_the_template(self) -> bool:
+        """Says whether a chat model gets bare text, and the user has not said that it should."""
+        experiment = self._experiment
+        was_said = experiment.was_given("chat_template")
+        if was_said or not getattr(self.tokenizer, "chat_template", None):
+            return False
+        is_formatted_by_hand = TAG.search(str(experiment.examples[0].prompt)) is not None
+        return experiment.settings.task == "text-generation" and not is_formatted_by_hand
 
     def is_chat(self, prompt: str | Conversation) -> bool:
         return self._experiment.settings.chat_template or not isinstance(prompt, str)
@@ -314,7 +329,7 @@ class Prompter:
         """Encodes a prompt, and its answer if one is given, through the chat template."""
         is_text = isinstance(prompt, str)
         key = "chat_template" if is_text else "dataset"
-        messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+        messages, tools = messages_and_tools(prompt)
         if isinstance(answer, str):
             answer = {"role": "assistant", "content": answer}
         if answer:
@@ -330,11 +345,10 @@ class Prompter:
                 f"{self._experiment.settings.model_id} has no chat template. Choose an instruct "
                 f"model, or {way_out}.",
             )
-        turns = [{key: value for key, value in turn.items() if key != TOOLS} for turn in messages]
         try:
             text = self.tokenizer.apply_chat_template(
-                turns,
-                tools=messages[0].get(TOOLS),
+                messages,
+                tools=tools,
                 tokenize=False,
                 add_generation_prompt=not answer,
                 **self._experiment.settings.chat_template_kwargs,
@@ -367,6 +381,14 @@ class Prompter:
         except InputError:
             return None
         return tokenizer if tokenizer("a", add_special_tokens=False)["input_ids"] else None
+
+
+def messages_and_tools(prompt: str | Conversation) -> tuple[Conversation, Any]:
+    """Returns a prompt as a chat template takes it: its turns, and the tools that it offers."""
+    if isinstance(prompt, str):
+        return [{"role": "user", "content": prompt}], None
+    messages = [{key: value for key, value in turn.items() if key != TOOLS} for turn in prompt]
+    return messages, prompt[0].get(TOOLS)
 
 
 def common_start(one: list[int], other: list[int]) -> list[int]:

@@ -72,6 +72,14 @@ class Questioner:
             layout=Layout(ends=self._ends),
         )
 
+    def layout_of_chats(self) -> Layout:
+        """Returns what the chat template writes around any answer. Its last end is a turn's."""
+        try:
+            layout, _ = self._chat_layout(_ANY_CHAT)
+        except InputError:
+            return Layout(ends=self._ends)
+        return layout
+
     def _plain_layout(self, expected: str, answer: list[int]) -> Layout:
         """Returns the layout of plain text, which may have been formatted by hand with its end."""
         last = self._prompter.decode(answer[-1:]).strip()
