@@ -12,6 +12,7 @@ BENCHMARKS = (
     "marking",
     "shipping",
     "servers",
+    "verifying",
     "traffic",
     "memory",
     "training",

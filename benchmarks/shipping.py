@@ -16,7 +16,6 @@ from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
     OUTPUT,
     Table,
-    cost_of,
     judged,
     main,
     product,
@@ -37,7 +36,7 @@ def forms(examples: int = 24, kinds: Sequence[str] = tuple(FORM_TO_WRITE)) -> No
     """Counts the right answers of each form, and of written folders, as plain scripts do."""
     rows = HELD_OUT[:examples]
     for kind in kinds:
-        found, written = _ship(kind, FORM_TO_WRITE[kind], examples)
+        found = _ship(kind, examples)
         headings = [kind, f"Right of {examples}", "Plain script", "Keeps the quality"]
         table = Table(*headings, aim="within one answer of the plain script")
         for form in found["forms"]:
@@ -55,21 +54,20 @@ def forms(examples: int = 24, kinds: Sequence[str] = tuple(FORM_TO_WRITE)) -> No
                 plain_cell = judged(plain, met=abs(plain - right) <= 1)
             table.add(name, right, plain_cell, form["keeps_quality"])
         print(f"\n{found['advice']}")
-        _check_written(found, FORM_TO_WRITE[kind], written, rows)
+        _check_written(kind, FORM_TO_WRITE[kind], rows)
     if "lora" in kinds:
-        found, written = _ship("lora", "rank-8", examples)
-        _check_written(found, "rank-8", written, rows)
+        _check_written("lora", "rank-8", rows)
 
 
-def _ship(kind: str, form: str, examples: int) -> tuple[Any, Path]:
-    """Returns what `ship` printed, and the folder that it was asked to write."""
-    target = FOLDER / f"{kind}.{form}"
-    shutil.rmtree(target, ignore_errors=True)
-    options = [_data_option(examples), *UNTIMED, f"--write={target}", f"--form={form}"]
-    return product("ship", _trained(kind), *options, use_4bit=kind == "qlora").json, target
+def _ship(kind: str, examples: int, *flags: str) -> Any:
+    options = [_data_option(examples), *UNTIMED, *flags]
+    return product("ship", _trained(kind), *options, use_4bit=kind == "qlora").json
 
 
-def _check_written(found: Any, form: str, folder: Path, rows: list[labelling.Row]) -> None:
+def _check_written(kind: str, form: str, rows: list[labelling.Row]) -> None:
+    folder = FOLDER / f"{kind}.{form}"
+    shutil.rmtree(folder, ignore_errors=True)
+    found = _ship(kind, len(rows), f"--write={folder}", f"--form={form}")
     if not found["written"]:
         print(f"{form} was not written: {found['write_error']}")
         return
@@ -97,18 +95,27 @@ def _right_answers_in_llama_cpp(file: Path, rows: list[labelling.Row]) -> int:
     return right
 
 
-def cost(examples: int = 100) -> None:
-    """Sets the time and RAM of `ship` against those of a default run."""
-    adapter = _trained("lora")
-    default = cost_of(DEFAULT_EXPERIMENT, seed=42)
-    ship = cost_of("ship", adapter, _data_option(examples))
-    table = Table(
-        "", "Seconds", "Peak RAM, MiB", aim="at most 5 times the time and 3 times the RAM"
-    )
-    table.add("The default experiment", f"{default.seconds:.0f}", f"{default.peak_mib:,.0f}")
-    table.add("ship", f"{ship.seconds:.0f}", f"{ship.peak_mib:,.0f}")
-    time, ram = ship.seconds / default.seconds, ship.peak_mib / default.peak_mib
-    table.add("Times", judged(f"{time:.1f}", met=time <= 5), judged(f"{ram:.1f}", met=ram <= 3))
+def cost(examples: int = 100, release: str = "") -> None:
+    """Sets the time of `ship` against that of a checkout of the last release, in --release."""
+    if not release:
+        raise SystemExit("Name a checkout of the last release, with --release FOLDER.")
+    arguments = ["ship", _trained("lora"), _data_option(examples)]
+    default = product(DEFAULT_EXPERIMENT, checkout=Path(release), seed=42)
+    with scratch_suite() as folder:
+        merged = product(*arguments, "--form=merged", "--write", folder / "out")
+    new = product(*arguments)
+    old = product(*arguments, checkout=Path(release))
+    aim = "half of the release's time with the same advice, and 2.5 of its default runs"
+    table = Table("", "Seconds", "Ratio", "Advice", aim=aim)
+    table.add("The release's `ship`", f"{old.seconds:.0f}", "", old.json["advice"])
+    ratio = new.seconds / old.seconds
+    is_alike = all(new.json[key] == old.json[key] for key in ("choice", "smallest"))
+    advice = judged(new.json["advice"], met=is_alike)
+    table.add("`ship`", f"{new.seconds:.0f}", judged(f"{ratio:.2f}", met=ratio <= 0.5), advice)
+    table.add("The release's default run", f"{default.seconds:.0f}", "", "")
+    ratio = merged.seconds / default.seconds
+    cells = [judged(f"{ratio:.2f}", met=ratio <= 2.5), merged.json["write_error"] or "Written."]
+    table.add("`ship --form merged --write`", f"{merged.seconds:.0f}", *cells)
 
 
 def gates(examples: int = 24) -> None:

@@ -208,6 +208,18 @@ def labellers(shared, tiny_model):
     return shared("labellers", lambda folder: save_labellers(folder, tiny_model))
 
 
+@pytest.fixture(scope="session")
+def chatting(shared):
+    """A chat model, `base`, and a LoRA for it, `adapter`, that knows `chat_models.ROWS`."""
+    import chat_models as chats
+
+    def fill(folder):
+        base = chats.save_base(folder / "base", words := chats.tokenizer())
+        chats.teach(chats.loaded(base), words, folder / "adapter")
+
+    return shared("chatting", fill)
+
+
 @pytest.fixture
 def scoring(labellers):
     """The options of a quick run on the labellers' data."""

@@ -66,8 +66,12 @@ class Handler(BaseHTTPRequestHandler):
             said = {"error": {"message": f"No, {self.headers['Authorization']}"}}
             self.send(fault, said, Retry_After="0")
             return
+        if fault == "hangs up":
+            return
         self.send_response(200)
         self.end_headers()
+        while fault == "pings" and not self.server.state.ended.wait(0.05):
+            self.wfile.write(b": ping\n\n")
         made = body["max_tokens"] - (fault == "stops early")
         events = [
             {"choices": [{"text": self.server.state.token, "finish_reason": None}]}
@@ -83,6 +87,8 @@ class Handler(BaseHTTPRequestHandler):
             "stalls": events[:1],
             "fails": [events[0], {"error": {"message": "CUDA is gone"}}],
             "counts nothing": events[:-1],
+            "counts no output": [*events[:-1], {"choices": [], "usage": {"prompt_tokens": 3}}],
+            "has another layout": [{"choices": ["a"]}],
             "sends one event": events[-2:],
         }.get(fault, events)
         for event in events:

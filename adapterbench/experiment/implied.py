@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.adapter import AdapterSpec
 from adapterbench.experiment.sources import Sources
-from adapterbench.experiment.weight_files import tensor_names
+from adapterbench.experiment.weight_files import tensor_names, without_untrained_pairs
 from adapterbench.hub import lacks_revision, model_config
 from adapterbench.settings.layers import Layer
 
@@ -66,7 +66,11 @@ def implied_task(adapter: AdapterSpec | None, given: Sequence[Layer], sources: S
         return [], []
     with suppress(InputError):
         base = model_config(sources.model(), settings.revision)
-        found = infer_task(base, adapter, tensor_names(weights), takes_images=bool(settings.images))
+        tensors = tensor_names(weights)
+        if weights and any(map(_VISION.search, tensors)):
+            # Targets such as q_proj also match a vision tower, which training on text never moves.
+            tensors = without_untrained_pairs(weights, tensors)
+        found = infer_task(base, adapter, tensors, takes_images=bool(settings.images))
         if found:
             # With a folder, the layer is no override, so the result is routed as the folder's.
             return [replace(found.layer, folder=sources.root)], [f"{found} Set task to choose."]

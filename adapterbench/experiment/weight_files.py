@@ -1,10 +1,11 @@
 """Tells the files of weights in a folder apart, without loading any."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError, deserialize, safe_open
 
 WEIGHT_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 """The names under which PEFT saves an adapter's weights."""
@@ -35,6 +36,17 @@ def tensor_names(file: Path | None) -> list[str]:
         with suppress(OSError, SafetensorError), safe_open(file, "numpy") as opened:
             return list(opened.keys())
     return []
+
+
+def without_untrained_pairs(file: Path, names: Sequence[str]) -> list[str]:
+    """Leaves out of `names` both matrices of each LoRA layer whose B is still all zeros."""
+    tensors = deserialize(file.read_bytes())
+    idle = {
+        name.partition(".lora_B")[0]
+        for name, tensor in tensors
+        if ".lora_B" in name and not any(tensor["data"])
+    }
+    return [name for name in names if name.partition(".lora_")[0] not in idle]
 
 
 def diffusion_loras(path: Path) -> list[Path]:

@@ -136,7 +136,7 @@ def ship_in_four_bits(suite: Suite) -> Finding:
 
 @check
 def ship_as_gguf(suite: Suite) -> Finding:
-    """A fresh llama-server answers every row from the written file before `ship` keeps it."""
+    """A fresh llama-server answers from the written file before `ship` keeps it."""
     _require_llama_cpp()
     form = _shipped(suite, "gguf-q8_0")
     return Finding(f"written, and {form['exact_match']:.0%} right", form["exact_match"] == 1)

@@ -4,7 +4,7 @@ import json
 import statistics
 import sys
 import time
-from contextlib import chdir
+from contextlib import chdir, redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -59,10 +59,11 @@ def labeller(folder: str) -> dict[str, Any]:
 def written(folder: str) -> list[int]:
     """Returns the marks of a folder that `ship` wrote, loaded by the lines of its own README."""
     with chdir(folder):
-        loading = Path("README.md").read_text().split("```")[-2]
+        loading = Path("README.md").read_text().split("```")[-2].removeprefix("python")
         scope: dict[str, Any] = {}
-        exec(loading, scope)
-        return plain_matches(scope["model"].eval(), AutoTokenizer.from_pretrained("."))
+        with redirect_stdout(sys.stderr):
+            exec(loading, scope)
+        return plain_matches(scope["model"], scope["tokenizer"])
 
 
 if __name__ == "__main__":

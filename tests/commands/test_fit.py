@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 
 import peft
 import pytest
@@ -216,3 +217,18 @@ def test_many_adapters_lead_with_inference_and_the_requests_that_fit(experiment,
     assert ran.out.split("\n\n")[1].startswith("Inference with 20 adapters loaded needs")
     assert re.search(r"request of 50 tokens and 4 new ones takes .* so \d+ fit at once", ran.said)
     assert cli("fit", folder, "--adapters=0").code == 2
+
+
+def test_the_layers_that_a_published_base_leaves_unquantized_count_in_full(
+    experiment, suite, tiny_model
+):
+    four = hf.BitsAndBytesConfig(
+        load_in_4bit=True, llm_int8_skip_modules=["lm_head", "model.layers.1"]
+    )
+    packed = hf.AutoModelForCausalLM.from_pretrained(
+        tiny_model, quantization_config=four, device_map="cpu"
+    )
+    packed.save_pretrained(shutil.copytree(tiny_model, suite / "packed"))
+    predicted = run_here(experiment(model=suite / "packed"), "fit").fit.inference.parts["weights"]
+    saved = (suite / "packed/model.safetensors").stat().st_size / 2**20
+    assert predicted == pytest.approx(saved, rel=0.05)

@@ -8,13 +8,17 @@ import peft
 import pytest
 import torch
 import transformers as hf
+from chat_models import as_its_readme_says
 from checkpoints import edit_config, nudged, write_rows
 from support import logits_by_arm, screen_of, slow
 
 from adapterbench import load
 from adapterbench.commands.ship import saving
+from adapterbench.commands.ship.command import of_experiment
 from adapterbench.engines.transformers.arms import transforms
 from adapterbench.engines.transformers.passes.gaps import InFloat32
+from adapterbench.experiment.loading import load_one
+from adapterbench.settings.layers import parse_assignments
 from adapterbench.worker.devices import Device
 from benchmarks.small_labeller import LABEL_ROWS, plain_matches, train_labeller
 
@@ -45,7 +49,7 @@ def skipped(found):
 
 @pytest.mark.llama_cpp
 def test_every_form_of_a_lora(ship, labellers, cli, suite):
-    found = ship(labellers / "good", "--write=out", "--form=gguf-q4_k_m")
+    found = ship(labellers / "good")
     forms = found["forms"]
     assert list(forms) == [
         *("adapter", "merged", "merged-8bit", "merged-4bit", "adapter-on-4bit", "merged-into-4bit"),
@@ -60,7 +64,8 @@ def test_every_form_of_a_lora(ship, labellers, cli, suite):
     assert sizes == sorted(sizes, reverse=True)
     assert forms[found["choice"]]["keeps_quality"] and found["choice"] in found["advice"]
     assert forms["gguf-q4_k_m"]["against"] == "gguf-q8_0"
-    assert {"model.gguf", "README.md", "tokenizer.json"} <= {f.name for f in Path("out").iterdir()}
+    assert (found["engine"], found["serve_command"]) == ("transformers", None)
+    assert forms[found["smallest"]]["scored_in_full"]
     assert "In llama.cpp, whose times stand apart" in screen_of(load(found["path"]))
     assert cli("report", found["path"], "-o", "r.html").code == 0
     for chart in ("Exact match against overhead", "Exact match against size"):
@@ -72,13 +77,11 @@ def test_every_form_of_a_lora(ship, labellers, cli, suite):
 def test_a_written_form_gives_the_measured_answers(ship, labellers, tiny_model, form):
     found = ship(labellers / "good", IN_TORCH, "--write=new/out", f"--form={form}")
     assert (found["code"], found["written"]) == (0, str(Path("new/out").resolve()))
-    card, scope = Path("new/out/README.md").read_text(), {}
-    loading = card.split("```")[1].replace('"."', '"new/out"').replace('"auto"', '"cpu"')
-    exec(loading, scope)
-    correct = plain_matches(scope["model"].eval(), hf.AutoTokenizer.from_pretrained("new/out"))
+    assert (list(found["forms"]), found["written_form"]) == (["adapter", form], form)
+    names = as_its_readme_says(Path("new/out"))
+    correct = plain_matches(names["model"], names["tokenizer"])
     assert correct == load(found["path"]).generation_info.matches.correct[form]
     assert [file.name for file in Path("new").iterdir()] == ["out"]
-    assert "no such program" in skipped(found)["gguf-q8_0"]
 
 
 def test_a_form_that_loses_the_training_is_never_chosen(ship, labellers, monkeypatch):
@@ -94,6 +97,33 @@ def test_a_form_that_loses_the_training_is_never_chosen(ship, labellers, monkeyp
         True,
     )
     assert blind["merged"]["shift"] == pytest.approx(1, abs=0.3)
+
+
+def test_only_the_forms_that_could_be_advised_are_scored_in_full(ship, labellers, monkeypatch):
+    monkeypatch.setitem(transforms.TRANSFORMS, "merged_into_4bit", lambda _, base: base.model)
+    found = ship(labellers / "good", IN_TORCH)
+    forms = found["forms"]
+    in_full = {name for name, form in forms.items() if form["scored_in_full"] and form["size_mb"]}
+    assert {"adapter", "merged", found["choice"], found["smallest"]} <= in_full
+    assert not {"merged-into-4bit", "merged-8bit"} & in_full
+    assert forms["merged-into-4bit"]["keeps_quality"] is False
+    assert (forms["merged-8bit"]["keeps_quality"], forms["merged-8bit"]["exact_match"]) == (None, 1)
+    result = load(found["path"])
+    assert set(result.generation_info.matches.correct) == in_full
+    assert len(result.generation_info.matches.rows) == 48
+    screen = screen_of(result)
+    assert "not scored in full, but on 16 rows" in screen and "is for transformers" in screen
+
+
+def test_the_base_answers_every_row_if_the_first_look_shows_no_gain(ship, weak):
+    found = ship(weak, "--form=merged")
+    assert len(load(found["path"]).generation_info.matches.correct["base"]) == 48
+    assert "does not clearly beat its base" in found["advice"]
+
+
+def test_a_budget_that_equals_the_default_is_the_users(labellers):
+    given = load_one(labellers / "good", parse_assignments(["time_budget_s=18"]))
+    assert of_experiment(given).settings.time_budget_s == 18
 
 
 @pytest.fixture
@@ -140,11 +170,10 @@ def test_a_qlora(ship, labellers, tiny_model):
         IN_TORCH,
         FEW_ANSWERS,
         "--set=use_4bit=true",
-        "--write=out",
-        "--form=merged-dequantized",
     )
     forms = found["forms"]
-    assert ("adapter-on-4bit" in forms, found["write_error"]) == (False, None)
+    assert "adapter-on-4bit" not in forms
+    assert "no such program" in skipped(found)["gguf-q8_0"]
     assert forms["merged-dequantized"]["shift"] < 1e-3 < forms["merged-into-4bit"]["shift"]
     assert (
         forms["merged"]["size_mb"]
@@ -162,7 +191,7 @@ def test_what_does_not_apply_gets_a_line(ship, experiment, tiny_model):
         peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2),
         2,
     )
-    prefix = ship("prefix", IN_TORCH, FEW_ANSWERS, "--write=out", "--form=adapter")
+    prefix = ship("prefix", IN_TORCH, FEW_ANSWERS, "--write=out")
     assert "no weight update to merge" in skipped(prefix)["merged-4bit"]
     assert "cannot convert" in skipped(prefix)["lora"]
     assert (prefix["forms"]["adapter-on-4bit"]["skipped"], prefix["write_error"]) == (None, None)
@@ -197,7 +226,8 @@ def test_other_tasks(ship, models, suite, model, auto_class, task_type):
     nudged(peft.get_peft_model(base, peft.LoraConfig(task_type=task_type))).save_pretrained("a")
     rows = [{"prompt": row["prompt"], "completion": n % 3} for n, row in enumerate(LABEL_ROWS[:9])]
     data = f"--set=dataset.name={write_rows(suite / 'd.jsonl', rows)}"
-    found = ship("a", data, "--write=out", "--form=rank-4")
+    found = ship("a", data)
+    assert ship("a", data, "--write=out", "--form=rank-4")["write_error"] is None
     assert (found["write_error"], found["forms"]["merged"]["keeps_quality"]) == (None, True)
     assert found["forms"]["merged-8bit"]["exact_match"] is not None
     assert "cannot build" not in str(skipped(found))
@@ -206,17 +236,17 @@ def test_other_tasks(ship, models, suite, model, auto_class, task_type):
 @pytest.mark.replayed
 @pytest.mark.parametrize("fault", ["full disk", "other weights"])
 def test_nothing_is_left_half_written(ship, labellers, monkeypatch, suite, fault):
-    save_weights = saving._save_weights
+    save_form = saving.save_form
 
-    def failing(arm, workload, folder):
-        save_weights(arm, workload, folder)
+    def failing(model, spec, workload, probes, folder):
+        save_form(model, spec, workload, probes, folder)
         if fault == "full disk":
             raise OSError(errno.ENOSPC, "No space left on device")
         workload.load_model(quantized=False).save_pretrained(folder)
 
-    monkeypatch.setattr(saving, "_save_weights", failing)
+    monkeypatch.setattr(saving, "save_form", failing)
     found = ship(labellers / "good", IN_TORCH, "--write=new/out", "--form=merged")
-    said = "No space left" if fault == "full disk" else "give an output that differs"
+    said = "No space left" if fault == "full disk" else "from the measured ones"
     assert (found["code"], found["written"], said in found["write_error"]) == (1, None, True)
     assert (list((suite / "new").iterdir()), found["status"]) == ([], "success")
 
@@ -226,10 +256,10 @@ def test_nothing_is_left_half_written(ship, labellers, monkeypatch, suite, fault
     [
         (["--write=taken"], "is not empty"),
         (["--write=taken/notes.txt/out"], "no folder that can be written to"),
-        (["--form=merged"], "Add --write"),
         (["--write=out", "--form=merged-4bits"], '"merged-4bit"'),
         (["--memory=0"], "give the GiB"),
-        (["--set=engine=llama.cpp"], "starts llama.cpp itself"),
+        (["--set=engine=endpoint"], 'ship takes "transformers"'),
+        (["--set=engine=vllm", "--form=merged-4bit"], "in vllm, this adapter has no such form"),
         (['--set=arms=["rank-0"]'], "arms"),
     ],
 )

@@ -67,6 +67,6 @@ def test_a_form_that_was_never_scored_is_not_lost_and_not_advised():
     arms = {name: ArmResult(overhead_pct=0, interval_parts=PARTS) for name in ("adapter", "merged")}
     info = GenerationInfo(arms=arms, rows_to_score=48)
     forms = [ShippedForm(name=name, overhead_pct=0, against="base", size_mb=1) for name in arms]
-    assert [keeps_quality(form, info).as_json for form in forms] == [None, None]
+    assert [keeps_quality(form, info, GenerationInfo()).as_json for form in forms] == [None, None]
     advise(found := Shipping(forms=forms), info)
     assert (found.choice, found.advice[:14]) == (None, "Could not tell")

@@ -1,13 +1,12 @@
 """`ship` on a card."""
 
 import gc
-from contextlib import chdir
 from pathlib import Path
 
 import peft
 import pytest
 import torch
-import transformers as hf
+from chat_models import as_its_readme_says
 from checkpoints import save_adapter
 from fake_hub import QuietHandler, serving_as_the_hub
 
@@ -55,12 +54,9 @@ def requests_to_the_hub(monkeypatch, tmp_path):
 
 
 def marks_by_its_readme(folder):
-    with chdir(folder):
-        exec(Path("README.md").read_text().split("```")[-2], scope := {})
-        assert scope["model"].device.type == "cuda"
-        return plain_matches(
-            scope["model"].eval(), hf.AutoTokenizer.from_pretrained("."), LABEL_ROWS[:6]
-        )
+    names = as_its_readme_says(Path(folder))
+    assert names["model"].device.type == "cuda"
+    return plain_matches(names["model"], names["tokenizer"], LABEL_ROWS[:6])
 
 
 @pytest.mark.replayed
@@ -70,7 +66,7 @@ def test_a_written_form_loads_and_nothing_is_downloaded(
 ):
     if form == "merged-4bit":
         # bitsandbytes looks for a kernel as it is imported, which only a fresh process shows.
-        monkeypatch.setattr("adapterbench.commands.ship.conduct.supervise", supervisor.supervise)
+        monkeypatch.setattr("adapterbench.commands.ship.writing.supervise", supervisor.supervise)
     found = ship(labellers / "good", IN_TORCH, "--write=out", f"--form={form}")
     assert (found["write_error"], found["forms"][form]["exact_match"]) == (None, 1)
     assert marks_by_its_readme("out") == [1] * 6
@@ -88,12 +84,13 @@ def test_the_gguf_forms_are_built_and_get_the_card_to_themselves(ship, labellers
     monkeypatch.setattr(ServerDevice, "serve", noting_what_torch_holds)
     gc.collect()
     before = torch.cuda.memory_allocated()
-    found = ship(labellers / "good", "--write=out", "--form=gguf-q8_0")
+    named = ["--form=gguf-q8_0", "--form=gguf-q4_k_m"]
+    found = ship(labellers / "good", "--write=out", *named)
     forms = found["forms"]
     assert found["write_error"] is None
     assert [forms[name]["exact_match"] for name in ("gguf-q8_0", "gguf-q4_k_m")] == [1, 1]
     assert forms["gguf-q8_0"]["shift"] < 0.01
-    assert held[0] - before < 0.1 * forms["merged"]["size_mb"] * 2**20
+    assert held[0] - before < 0.1 * forms["adapter"]["size_mb"] * 2**20
     with llama_server(
         LLAMA_SERVER.find(None), Path("out/model.gguf").resolve(), [], {}, 60
     ) as server:

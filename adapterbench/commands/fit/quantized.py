@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.quantizers_utils import should_convert_module
 
 from adapterbench.engines.transformers.passes.training import Parts
 from adapterbench.engines.transformers.tensors import address
@@ -66,7 +67,7 @@ def prepare_as_for_kbit_training(model: nn.Module, base: Any) -> None:
 
 def caveat(base: Any, scheme: Scheme) -> str | None:
     """Returns a warning if the scheme leaves a mixture's experts unpacked, or else None."""
-    size = sum(weight.nbytes for weight in _experts(base)) / 2**30
+    size = sum(weight.nbytes for weight in _experts(base, scheme={})) / 2**30
     if size and scheme.get("quant_method") == "bitsandbytes":
         return f"bitsandbytes leaves the experts unquantized, and they take {size:.1f} GiB."
     if scheme.get("quant_method") == "mxfp4":
@@ -79,20 +80,35 @@ def _packed_weights(base: Any, scheme: Scheme, trains: bool) -> list[Tensor]:
     if not (method := scheme.get("quant_method")):
         return []
     if method == "mxfp4":
-        return [] if trains else _experts(base)
-    layers = [layer for layer in base.modules() if isinstance(layer, nn.Linear | Conv1D)]
-    head = base.get_output_embeddings() or layers[-1]
-    weights: list[Tensor] = [layer.weight for layer in layers if layer is not head]
-    return weights if method == "bitsandbytes" else [*weights, *_experts(base)]
+        return [] if trains else _experts(base, scheme)
+    named = base.named_modules()
+    layers = {name: layer for name, layer in named if isinstance(layer, nn.Linear | Conv1D)}
+    head = base.get_output_embeddings() or list(layers.values())[-1]
+    weights: list[Tensor] = [
+        layer.weight
+        for name, layer in layers.items()
+        if layer is not head and not _is_left_out(name, scheme)
+    ]
+    if method == "bitsandbytes":
+        return weights
+    return [*weights, *_experts(base, scheme)]
 
 
-def _experts(base: Any) -> list[Tensor]:
-    """Returns the weights of a mixture's experts.
+def _is_left_out(name: str, scheme: Scheme) -> bool:
+    """Says whether a published base lists a module among those that stay unquantized."""
+    listed = scheme.get("llm_int8_skip_modules") or scheme.get("modules_to_not_convert")
+    return not should_convert_module(name, listed)
+
+
+def _experts(base: Any, scheme: Scheme) -> list[Tensor]:
+    """Returns the weights of a mixture's experts, without those that the scheme leaves out.
 
     transformers keeps the experts of a layer in one tensor, which is not a linear layer.
     """
     return [
-        weight for name, weight in base.named_parameters() if "experts" in name and weight.ndim == 3
+        weight
+        for name, weight in base.named_parameters()
+        if "experts" in name and weight.ndim == 3 and not _is_left_out(name, scheme)
     ]
 
 

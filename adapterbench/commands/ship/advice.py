@@ -27,6 +27,8 @@ def advise(found: Shipping, info: GenerationInfo, named: Sequence[str] = ()) -> 
     sound = [form for form in sound if form.name in named] or sound
     within = f" and fits in {limit:g} GiB" if limit else ""
     clauses = [f"No form keeps the adapter's quality{within}"]
+    if any(form.could_not_tell and form.fits is not False for form in found.forms):
+        clauses = [f"Could not tell which form keeps the adapter's quality{within}"]
     if sound:
         choice = _fastest(sound, info)
         found.choice = choice.name

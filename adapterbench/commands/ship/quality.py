@@ -14,6 +14,8 @@ from adapterbench.stats.samples import BASE
 _MARGIN = 0.05
 # A form may undo this share of what the adapter did to the loss or to the predictions.
 _SHARE_OF_THE_GAIN = 0.1
+# A server rounds otherwise than PEFT, and so shifts even the very same weights by up to this.
+_SHIFT_OF_A_SERVER = 0.01
 
 
 def at_first_look(found: Shipping) -> GenerationInfo:
@@ -44,9 +46,17 @@ def keeps_quality(form: ShippedForm, info: GenerationInfo, at_first: GenerationI
         return YES
     ruling = _by_marks(form, info) & _by_what_training_gained(form, info, at_first)
     # An output that is the adapter's needs no rows to show it.
-    if difference and difference.unchanged:
+    if (difference and difference.unchanged) or _is_as_near_as_a_server_comes(form):
         return replace(ruling, doubts=())
     return ruling
+
+
+def _is_as_near_as_a_server_comes(form: ShippedForm) -> bool:
+    """Says whether a served form predicts as the adapter does, and is right on as many rows."""
+    if not form.engine or form.shift is None:
+        return False
+    fall = -min(form.exact_match_change or 0, form.score_change or 0)
+    return form.shift <= _SHIFT_OF_A_SERVER and fall <= 0
 
 
 def _by_marks(form: ShippedForm, info: GenerationInfo) -> Ruling:

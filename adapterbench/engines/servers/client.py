@@ -26,7 +26,7 @@ class Client:
         if key and not re.fullmatch(r"[!-~]+", key):
             raise ServerError("The key holds a space or a letter that no header can. Mend it.")
         parts = urlsplit(url)
-        self._key = key
+        self.key = key
         self._timeout = timeout
         self.address = parts.netloc
         self._headers = {"Authorization": f"Bearer {key}"} if key else {}
@@ -48,13 +48,13 @@ class Client:
     def ask(self, path: str, body: Any = None) -> Any:
         """Returns the JSON answer to a POST of `body`, or to a GET if there is no body."""
         with self._response(path, body) as response:
-            started = time.monotonic()
+            started = time.perf_counter()
             parts = []
             for chunk in response.iter_bytes():
                 parts.append(chunk)
                 # A proxy may send blanks to keep the connection open, while nothing is behind it.
                 if not chunk.strip():
-                    self._require_news(time.monotonic() - started)
+                    self._require_news(time.perf_counter() - started)
             return json.loads(b"".join(parts))
 
     def require_success(self, path: str) -> None:
@@ -148,7 +148,7 @@ class Client:
         status = response.status_code
         said = self._message_in(response.read().decode(errors="replace"))
         if status in (401, 403):
-            sent = "It did not take the key." if self._key else "No key was sent."
+            sent = "It did not take the key." if self.key else "No key was sent."
             advice = "Name the variable that holds its key with --api-key-env NAME."
             return self.error(f"refuses access ({status}). {sent} {advice}")
         if status in (429, 503):
@@ -162,8 +162,8 @@ class Client:
 
     def _message_in(self, text: str) -> str:
         """Returns the server's message as one short line. It hides the key, which may be quoted."""
-        if self._key:
-            text = text.replace(self._key, "<key>")
+        if self.key:
+            text = text.replace(self.key, "<key>")
         message = re.search(r'"(?:message|detail)": ?"((?:[^"\\]|\\.)*)"', text)
         return " ".join((message[1] if message else text).split())[:_LONGEST_MESSAGE]
 

@@ -229,7 +229,7 @@ class Endpoint(Server):
         self, adapter: Adapter, prompt: Text, count: int = TOP_TOKENS
     ) -> dict[Any, float]:
         body = self._body(adapter, prompt, 1) | {"logprobs": count}
-        if self.engine.name == "vllm":
+        if self.engine.name == "vllm" and not isinstance(prompt, str):
             body |= TOKENS_AS_IDS
         reply = self.client.ask(COMPLETIONS, body)
         with self.client.reading(COMPLETIONS):

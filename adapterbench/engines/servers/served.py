@@ -96,6 +96,8 @@ class ServedModel:
         if probe.messages and not by_ids:
             path = _CHAT
             body |= self._chat_of(probe) | {"logprobs": True, "top_logprobs": TOP_TOKENS}
+            if server.engine.name == "vllm":
+                body["return_prompt_text"] = True
         else:
             path = COMPLETIONS
             body |= {"prompt": probe.ids if by_ids else probe.text, "logprobs": TOP_TOKENS}
@@ -138,6 +140,7 @@ class ServedModel:
             predictions=predictions,
             prompt_length=usage.get("prompt_tokens"),
             prompt_ids=reply.get("prompt_token_ids") or choice.get("prompt_token_ids"),
+            prompt_text=reply.get("prompt_text"),
         )
 
     def _with_llama_cpps_prompt(self, response: Response) -> Response:

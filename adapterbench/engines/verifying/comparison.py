@@ -101,6 +101,13 @@ def _is_identical(pair: Pair) -> bool:
     return found.text.strip() == expected.text.strip()
 
 
+def unanswered(responses: Sequence[Response], asked: int) -> Iterator[Problem]:
+    """Yields a doubt if the model failed on over half of the probes."""
+    if 2 * len(responses) < asked:
+        finding = f"it answered only {len(responses)} of {asked} prompts"
+        yield Problem(None, finding, "See the server's log for why it refuses the others.")
+
+
 def prompt_problems(responses: Sequence[Response], probes: Probes) -> Iterator[Problem]:
     """Yields a problem if the model read other tokens than it was trained on, or does not say."""
     for response in responses:
@@ -121,7 +128,9 @@ def _other_prompt(response: Response, probes: Probes) -> Problem:
     if theirs is None and response.prompt_ids is not None:
         ours, theirs = tokenizer.decode(probe.ids), tokenizer.decode(response.prompt_ids)
     start = tokenizer.bos_token or ""
-    is_same_text = theirs is not None and theirs.replace(start, "") == ours.replace(start, "")
+    # Decoding may space a text otherwise, and a second start token is no fault of the template.
+    alike = [text.replace(start, "") for text in (probe.text, tokenizer.decode(probe.ids))]
+    is_same_text = theirs is not None and theirs.replace(start, "") in alike
     counts = f"It reads {response.prompt_length} tokens where PEFT reads {len(probe.ids)}"
     if response.prompt_length == len(probe.ids):
         counts = "It reads as many tokens as PEFT does, but other ones"

@@ -19,6 +19,7 @@ from adapterbench.engines.verifying.comparison import (
     paired,
     prompt_problems,
     tolerance_for,
+    unanswered,
 )
 from adapterbench.engines.verifying.responses import NoChatTemplate, Probe, Responder, Response
 from adapterbench.engines.verifying.rounding import Precision
@@ -38,7 +39,8 @@ _TIMES_PLAIN_4_BITS = 1.25
 # A scale is the cause if it is off by this share, and leaves at most this share of the distance.
 _LEAST_SCALE_ERROR = 0.02
 _LEFT_BY_THE_SCALE = 0.7
-_SCALES_TO_TRY = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2, 4, 8)
+_SCALE_STEP = 0.05
+_SCALES_TO_TRY = (1 / 16, 1 / 4, 1 / 2, 1, 2, 4)
 
 _STATE_THE_BITS = "If its weights are quantized, say to how many bits, as in --weight-bits 4."
 
@@ -105,6 +107,7 @@ class _Check:
                 "chat template.",
                 quotation=str(refusal),
             )
+        yield from unanswered(responses, len(probes.items))
         yield from prompt_problems(responses, probes)
         yield from self.weight_problems([r for r in responses if r.probe.forced_end is None])
         tolerance = self.found.tolerance or LEAST_TOLERANCE
@@ -221,12 +224,19 @@ class _Check:
             return None
         served = listed_by(responses)
 
+        is_large = apart > tolerance_for(noise)
+        if not is_large:
+            # One step shows whether the differences point the way that a change of scale does.
+            step = self._trained.at_scale(1 - _SCALE_STEP, responses) - exact
+            along = np.dot(served - exact, step) / max(np.dot(step, step), 1e-12)
+            if distance(served, exact + along * step) > _LEFT_BY_THE_SCALE * apart:
+                return None
+
         @cache
         def distance_at(power: float) -> float:
             return distance(served, self._trained.at_scale(2**power, responses))
 
         # The effect is far from linear in the scale, so a large error needs a coarse search first.
-        is_large = apart > tolerance_for(noise)
         start = min(np.log2(_SCALES_TO_TRY), key=distance_at) if is_large else 0.0
         best = minimize_scalar(
             distance_at, bounds=(start - 1, start + 1), options={"xatol": 0.01, "maxiter": 10}

@@ -40,7 +40,8 @@ def ask_in_torch(
             response = _in_one_pass(model, probe, inputs)
         if not probe.inputs:
             ids = inputs["input_ids"][0].tolist()
-            response = replace(response, prompt_ids=ids, prompt_length=len(ids))
+            text = tokenizer.decode(ids)
+            response = replace(response, prompt_ids=ids, prompt_length=len(ids), prompt_text=text)
         responses.append(response)
     return responses
 

@@ -17,6 +17,7 @@ from adapterbench.engines.verifying.comparison import (
     paired,
     prompt_problems,
     tolerance_for,
+    unanswered,
 )
 from adapterbench.engines.verifying.probes import Probes
 from adapterbench.engines.verifying.responses import NoChatTemplate, Responder, Response
@@ -47,6 +48,7 @@ class Record:
         tolerance = tolerance_for(self.noise)
         found.prompts = len(pairs)
         found.identical_answers = identical_share(pairs)
+        yield from unanswered(responses, len(self.responses))
         yield from prompt_problems(responses, self.probes)
         apart = distance_between(pairs)
         # The test is negated so that NaN fails it too.

@@ -23,7 +23,7 @@ VLLM = Program(
     how_to_install="`pip install vllm`, in an environment of its own",
     key_variable="VLLM_API_KEY",
     # The first exception is the cause. The later ones only say that the engine did not start.
-    error_pattern=r"((?:\w+(?:Error|Exception)|error): .*)",
+    error_pattern=r"(?:^|\) |\] |: )([\w.]*(?:Error|Exception|error): .*)",
     environment={
         # Left to itself, it reports its use to its makers, and probes for a route to the internet.
         "VLLM_NO_USAGE_STATS": "1",

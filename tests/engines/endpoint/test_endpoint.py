@@ -1,10 +1,12 @@
 import itertools
 import json
+import shutil
 import socket
 import threading
+from pathlib import Path
 
 import pytest
-from checkpoints import write_rows
+from checkpoints import edit_config, write_rows
 from fake_servers import fake_server
 
 from adapterbench.analysis.load import under_load
@@ -12,6 +14,7 @@ from adapterbench.engines.servers import client
 from adapterbench.engines.servers.interface import times_between
 from adapterbench.schema.events import LOAD, LoadBlock, Measurements, Timed
 from adapterbench.stats.samples import Generation
+from adapterbench.worker.devices import Device
 
 KEY = "sk-very-secret"
 
@@ -36,7 +39,7 @@ def test_each_server_is_asked_for_its_adapter_in_its_own_way(measure, server):
     ran = measure(arms=["adapter", "merged", "control"])
     [result] = ran.json()["results"]
     arms, meta = result["generation_info"]["arms"], result["meta_info"]
-    assert (ran.code, meta["engine"]) == (0, {"name": server.kind, "version": "9.9"})
+    assert (ran.code, meta["engine"]) == (0, {"name": server.kind, "version": "9.9", "flags": None})
     assert (meta["model_id"], arms["adapter"]["phases"]["decode"]["steps"]) == ("base", 3)
     assert "second server" in arms["merged"]["skipped"]
     assert "may pay for LoRA being enabled" in str(result["run_info"]["warnings"])
@@ -59,6 +62,9 @@ def test_each_server_is_asked_for_its_adapter_in_its_own_way(measure, server):
         ("reads more", "so their work differs"),
         ("caches", "took 32 tokens of a prompt from a cache"),
         ("counts nothing", "counts no tokens"),
+        ("counts no output", "counts no tokens"),
+        ("pings", "stalled: it sent nothing for request_timeout_s=1"),
+        ("has another layout", "unlike OpenAI's API: its reply has another layout"),
         ("sends one event", "a whole reply as one event"),
     ],
 )
@@ -69,7 +75,9 @@ def test_a_fault_is_saved_with_its_cause(measure, server, monkeypatch, suite, fa
         fault if name == "sql" and body["max_tokens"] > 1 and next(seen) >= 3 else None
     )
     ran = measure(
-        "--api-key-env", "OPENAI_API_KEY", request_timeout_s=1 if fault == "stalls" else 60
+        "--api-key-env",
+        "OPENAI_API_KEY",
+        request_timeout_s=1 if fault in ("stalls", "pings") else 60,
     )
     saved = (suite / "temporary_results/lora--tiny.json").read_text()
     run = json.loads(saved)["run_info"]
@@ -137,6 +145,36 @@ def test_a_wrong_key_and_a_closed_port(measure, server, monkeypatch):
         ours.bind(("127.0.0.1", 0))
         server.url = f"http://127.0.0.1:{ours.getsockname()[1]}"
         assert "cannot be reached" in measure().err
+
+
+def test_a_connection_that_the_server_has_just_closed_is_opened_again(measure, server):
+    seen = itertools.count()
+    server.fault = lambda body, name: "hangs up" if next(seen) == 3 else None
+    assert measure().code == 0
+
+
+def test_a_run_without_trained_weights_says_that_it_verified_nothing(measure):
+    [result] = measure().json()["results"]
+    assert result["generation_info"]["arms"]["adapter"]["verification"]["verified"] is None
+    assert "not verified for adapter: the folder has no trained" in str(
+        result["run_info"]["warnings"]
+    )
+
+
+@pytest.mark.parametrize("base", ["/no/such/folder", "too large"])
+def test_a_run_goes_on_without_the_base_of_its_weights(cli, server, labellers, monkeypatch, base):
+    folder = shutil.copytree(labellers / "good", "good")
+    if base == "too large":
+        monkeypatch.setattr(Device, "free_bytes", lambda device: 1000)
+    else:
+        edit_config(Path(folder), base_model_name_or_path=base)
+    names = ["--base-name=base", "--adapter-name=sql", "--set=num_inference_runs=1"]
+    ran = cli(folder, "--endpoint", server.url, *names)
+    assert (ran.code, "The server was not verified" in ran.said, base in ran.said) == (
+        0,
+        True,
+        True,
+    )
 
 
 def test_a_folder_cannot_name_a_server(cli, experiment):

@@ -249,7 +249,7 @@ def test_as_an_endpoint(trained, experiment, cli, monkeypatch):
     lora, base = files_of(trained())
     options = {"alias": "tiny", "threads": 1}
     with llama_server(shutil.which("llama-server"), base, [lora], options, 60) as server:
-        monkeypatch.setenv("OPENAI_API_KEY", server.client._key)
+        monkeypatch.setenv("OPENAI_API_KEY", server.client.key)
         names = ["--base-name", "tiny", "--adapter-name", "0", "--api-key-env", "OPENAI_API_KEY"]
         ran = cli(
             experiment(name="lora/a"),

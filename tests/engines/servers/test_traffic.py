@@ -195,6 +195,22 @@ def test_a_refusal_ends_its_own_arm_at_that_rate(sweep, server, monkeypatch):
     assert found == [(400, True, None), (400, True, None), (300, True, None)]
 
 
+def test_requests_that_fail_at_the_lowest_rate_fail_the_run(sweep, server, monkeypatch):
+    block = Traffic.block
+
+    def refusing(self, number):
+        server.fault = lambda body, name: 500 if name == "sql" else None
+        return block(self, number)
+
+    monkeypatch.setattr(traffic, "_why_unpunctual", lambda *_: None)
+    monkeypatch.setattr(Traffic, "_queue_grew", lambda self: False)
+    monkeypatch.setattr(Traffic, "block", refusing)
+    ran = sweep("--json", request_rate=[300, 400], traffic_s=0.01)
+    run = ran.json()["results"][0]["run_info"]
+    assert (ran.code, run["status"]) == (1, "failed")
+    assert "failed at the lowest rate" in run["error"]
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_the_highest_rate_of_a_known_queue(seed):
     """With exponential service at 10 a second, 90% are done within ln(10) / (10 - rate)."""

@@ -8,11 +8,12 @@ import pytest
 import torch
 import transformers as hf
 from checkpoints import nudged, rename_keys
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from support import IDS, QUICK, logits_by_arm, run_here
 from tiny_models import TOWER
 
 from adapterbench import InputError
+from adapterbench.experiment.loading import load_one
 
 TEXT = {
     "vocab_size": 257,
@@ -177,3 +178,15 @@ def test_experts_saved_one_by_one_under_transformers_4(train, suite):
     save_file(tensors, folder / "adapter_model.safetensors")
     expected = model(torch.tensor([IDS])).logits[0]
     assert torch.allclose(logits_by_arm(folder)["adapter"], expected, atol=1e-4)
+
+
+def test_a_lora_that_also_matches_the_vision_tower_but_was_tuned_on_text(train, cli):
+    folder, _ = train("gemma3", peft.LoraConfig(target_modules=["q_proj"], task_type="CAUSAL_LM"))
+    assert "reach into the vision tower" in str(load_one(folder).warnings)
+    tensors = load_file(file := folder / "adapter_model.safetensors")
+    for name, tensor in tensors.items():
+        if "vision" in name and "lora_B" in name:
+            tensor.zero_()
+    save_file(tensors, file)
+    found = cli("fit", folder, "--json").json()
+    assert found["inference"]["peak_mb"] > 0 and found["training"]["peak_mb"] > 0
