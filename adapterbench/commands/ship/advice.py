@@ -3,7 +3,11 @@
 from collections.abc import Collection, Iterator, Sequence
 
 from adapterbench.answers.scores import beats_the_base, examples_in, main_measure
-from adapterbench.commands.ship.quality import at_first_look, gained_far_more_than_the_margin
+from adapterbench.commands.ship.quality import (
+    at_first_look,
+    gain_in_loss,
+    gained_far_more_than_the_margin,
+)
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.files import MIB
 from adapterbench.schema.commands import ShippedForm, Shipping
@@ -54,7 +58,7 @@ def advise(found: Shipping, info: GenerationInfo, named: Sequence[str] = ()) -> 
 def still_to_score(found: Shipping, info: GenerationInfo, tried: Collection[str]) -> set[str]:
     """Returns the models that need all rows: those that would be advised if they kept the quality.
 
-    The base is among them unless the first look has shown what the training gained.
+    The base is among them unless the loss or the first look has shown what the training gained.
     """
     hopeful = []
     for form in found.forms:
@@ -65,7 +69,10 @@ def still_to_score(found: Shipping, info: GenerationInfo, tried: Collection[str]
     if hopeful:
         choice = _fastest(hopeful, info)
         wanted = {f.arm for f in (choice, _smallest(hopeful, choice)) if not f.scored_in_full}
-    if BASE not in tried and not gained_far_more_than_the_margin(at_first_look(found)):
+    all_have_a_loss = all(form.answer_loss is not None for form in hopeful if form.scored_in_full)
+    is_shown_by_loss = gain_in_loss(info) is not None and all_have_a_loss
+    is_shown_by_marks = gained_far_more_than_the_margin(at_first_look(found))
+    if BASE not in tried and not (is_shown_by_loss or is_shown_by_marks):
         wanted.add(BASE)
     return wanted
 

@@ -13,7 +13,7 @@ from adapterbench.schema.generation import Matches
 
 LLAMA_CPP = "llama.cpp"
 VLLM = "vllm"
-IN_A_SERVER = "served"
+IN_A_SERVER = "server"
 """The purpose that marks the `Timed` events of the forms that run in a server."""
 GGUF_FORMS = {"gguf-q8_0": "q8_0", "gguf-q4_k_m": "q4_k_m"}
 """The merged forms for llama.cpp, each with llama.cpp's name for its precision."""
@@ -86,7 +86,8 @@ class Served(Message):
     """The KL divergence of its predictions from the adapter's."""
     command: Sequence[str]
     """The words that start it, after the program's name, in which `HERE` stands for its folder."""
-    recipe: Recipe
+    recipe: Recipe | None
+    """It is made only if a form is to be written."""
     is_alone: bool = False
     """Whether there was no memory for the other forms' servers beside it."""
 

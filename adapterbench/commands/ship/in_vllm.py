@@ -18,7 +18,7 @@ from adapterbench.engines.vllm import flags
 from adapterbench.engines.vllm.adapters import require_loadable
 from adapterbench.engines.vllm.deployment import weight_bytes
 from adapterbench.engines.vllm.flags import Flags
-from adapterbench.engines.vllm.server import VLLM, Vllm
+from adapterbench.engines.vllm.server import BASE_NAME, VLLM, Vllm
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.weight_files import weight_files
 from adapterbench.schema.events import Report
@@ -52,9 +52,8 @@ class InVllm(Host):
             experiment, None if is_merged else workload.revision, self.on_gpu
         )
         size = sum(file.stat().st_size for file in weight_files(folder))
-        if is_merged:
-            given["--served-model-name"] = [ADAPTER_NAME]
-        else:
+        given["--served-model-name"] = [ADAPTER_NAME if is_merged else BASE_NAME]
+        if not is_merged:
             given |= self._for_a_lora(model, adapter)
             size += weight_bytes(count_parameters(workload.model.parameters()), self._dtype(given))
         if options := experiment.settings.chat_template_kwargs:

@@ -85,9 +85,12 @@ def _score(bench: Bench, report: Report) -> None:
     """Scores some of the arms on all rows, and the others on those of the first look."""
     experiment, workload = bench.experiment, bench.workload
     in_full = [arm for arm in bench.arms if is_in_full(experiment, arm.name)]
-    glanced = [arm for arm in bench.arms if not is_in_full(experiment, arm.name)]
-    # The base's loss is cheap, and shows what the training gained.
-    base = [arm for arm in glanced if arm.name == BASE]
+    others = [arm for arm in bench.arms if not is_in_full(experiment, arm.name)]
+    # The base's loss shows what the training gained, and costs far less than its long answers.
+    base = [arm for arm in others if arm.name == BASE]
+    # A served form has no loss, and so it is judged by how far its marks are above the base's.
+    needs_the_bases_marks = bool(experiment.options_as(ShipOptions).served)
+    glanced = [arm for arm in others if arm.name != BASE or needs_the_bases_marks]
     if in_full:
         measure_answers(replace(bench, arms=[*base, *in_full], base_answers=not base), report)
     if not (glanced and isinstance(workload, Answering)):

@@ -7,6 +7,7 @@ from adapterbench.experiment.arms import ADAPTER
 from adapterbench.schema.commands import ShippedForm, Shipping
 from adapterbench.schema.generation import GenerationInfo
 from adapterbench.stats.answers import NEGLIGIBLE
+from adapterbench.stats.change import Change
 from adapterbench.stats.ruling import YES, Ruling
 from adapterbench.stats.samples import BASE
 
@@ -82,9 +83,9 @@ def _by_what_training_gained(
 
     Marks that were low to begin with cannot show that the training is gone.
     """
-    gain = change_in("answer_loss", info, BASE, ADAPTER)
+    gain = gain_in_loss(info)
     rise = change_in("answer_loss", info, form.arm, ADAPTER)
-    if gain and rise and gain.is_above(NEGLIGIBLE):
+    if gain and rise:
         margin = _SHARE_OF_THE_GAIN * gain.value
         if rise.is_above(margin):
             return Ruling.no("it gives back over a tenth of what the adapter gained in loss")
@@ -94,6 +95,12 @@ def _by_what_training_gained(
     if gained_far_more_than_the_margin(info) or gained_far_more_than_the_margin(at_first):
         return YES
     return _by_shift(form, info)
+
+
+def gain_in_loss(info: GenerationInfo) -> Change | None:
+    """Returns how far the training lowered the answer loss, if it clearly did."""
+    gain = change_in("answer_loss", info, BASE, ADAPTER)
+    return gain if gain and gain.is_above(NEGLIGIBLE) else None
 
 
 def gained_far_more_than_the_margin(info: GenerationInfo) -> bool:

@@ -27,7 +27,7 @@ from adapterbench.commands.ship.in_llama_cpp import InLlamaCpp
 from adapterbench.commands.ship.in_vllm import InVllm
 from adapterbench.commands.ship.recipe import prompt_format
 from adapterbench.engines.servers.answers import ask_all
-from adapterbench.engines.servers.openai import Endpoint
+from adapterbench.engines.servers.openai import as_endpoint
 from adapterbench.engines.servers.passes import SHORTEST_TURN_S
 from adapterbench.engines.servers.process import LOOPBACK
 from adapterbench.engines.servers.prompts import as_tokens
@@ -194,20 +194,21 @@ def _weighed(
     probes: Probes,
 ) -> Served:
     """Returns a served form's size, memory and divergence, and records its responses."""
-    server, adapter = running.server, running.adapter
+    experiment = host.workload.experiment
     divergence, noise = _divergence_and_distance(predictions, running)
-    endpoint = server if isinstance(server, Endpoint) else Endpoint(server.client)
-    responses = ServedModel(endpoint, adapter, probes.tokenizer).by_ids(probes.items)
     process = psutil.Process(running.pid)
     ram = sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
     command = [*built.command, "--host", LOOPBACK]
-    recipe = Recipe(
-        code=command_in(".", host.program_name, command),
-        precision=built.precision,
-        prompt_format=prompt_format(probes, host.workload.experiment),
-        record=pickle.dumps(Record(probes, responses, noise)),
-        needs=built.needs,
-    )
+    recipe = None
+    if experiment.options_as(ShipOptions).target:
+        model = ServedModel(as_endpoint(running.server), running.adapter, probes.tokenizer)
+        recipe = Recipe(
+            code=command_in(".", host.program_name, command),
+            precision=built.precision,
+            prompt_format=prompt_format(probes, experiment),
+            record=pickle.dumps(Record(probes, model.by_ids(probes.items), noise)),
+            needs=built.needs,
+        )
     return Served(
         form=form,
         size_bytes=built.size_bytes,

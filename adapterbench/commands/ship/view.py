@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
-from adapterbench.answers.scores import by_row, examples_in, main_measure, scores
+from adapterbench.answers.scores import examples_in, main_measure, scores
 from adapterbench.commands.ship.analysis import SHARED_WITH_AN_ARM
 from adapterbench.commands.ship.events import LLAMA_CPP, Recipe
 from adapterbench.commands.ship.quality import at_first_look
@@ -93,7 +93,7 @@ def _scores(found: Shipping, rows: Sequence[ModelRow], info: GenerationInfo) -> 
     yield from score_table(in_full, info, reference)
     at_first = at_first_look(found)
     briefly = [row for row in rows if row.name in glanced]
-    if found.first_look and not by_row(main_measure(info, ADAPTER) or "score", info, BASE):
+    if main_measure(at_first, BASE) and main_measure(info, BASE) in (None, "answer_loss"):
         briefly.insert(0, ModelRow(BASE, ArmResult(), scores=scores(at_first, BASE)))
     if briefly:
         text = f"These were not scored in full, but on {counted(examples_in(at_first), 'row')}."

@@ -156,6 +156,7 @@ class _Writer:
         self._report(Progress("writing"))
         for file in (self._experiment.options_as(ShipOptions).scratch / served.form).iterdir():
             shutil.move(file, draft)
+        assert served.recipe
         return served.recipe
 
     def check(self, order: Reload) -> None:

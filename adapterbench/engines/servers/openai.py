@@ -270,6 +270,11 @@ class Endpoint(Server):
         return " ".join(order)
 
 
+def as_endpoint(server: Server) -> Endpoint:
+    """Returns a server as its OpenAI routes show it. llama-server has those beside its own."""
+    return server if isinstance(server, Endpoint) else Endpoint(server.client)
+
+
 def _unknown(option: str, name: str, known: list[str]) -> InputError:
     listed = f"It has {show(known, 300)}." if known else "Start it with the adapter."
     return InputError(

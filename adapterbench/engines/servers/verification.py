@@ -4,7 +4,7 @@ import gc
 from collections.abc import Mapping
 
 from adapterbench.engines.servers.interface import Deployment
-from adapterbench.engines.servers.openai import Endpoint
+from adapterbench.engines.servers.openai import as_endpoint
 from adapterbench.engines.servers.served import ServedModel
 from adapterbench.engines.transformers.arms.quantizer import admit_bitsandbytes
 from adapterbench.engines.transformers.tasks.text_generation import TextGeneration
@@ -56,8 +56,7 @@ def _verified(
         raise InputError(why)
     admit_bitsandbytes(experiment)
     workload = TextGeneration(for_reference(experiment), Device())
-    server = deployment.server
-    endpoint = server if isinstance(server, Endpoint) else Endpoint(server.client)
+    endpoint = as_endpoint(deployment.server)
     found = {}
     for arm in arms:
         trained = Trained(workload, arm)
