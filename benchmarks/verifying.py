@@ -15,10 +15,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from checkpoints import write_rows
 from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
-from support import DEFAULT_MODEL
 
 from adapterbench.engines.llama_cpp.conversion import Conversion
 from adapterbench.engines.llama_cpp.server import LLAMA_SERVER
@@ -32,6 +30,7 @@ from adapterbench.views.text import change_text
 from benchmarks import labelling
 from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
+    DEFAULT_MODEL,
     ROOT,
     Finished,
     Table,
@@ -43,6 +42,7 @@ from benchmarks.harness import (
     scratch_suite,
     sd,
 )
+from benchmarks.small_labeller import write_rows
 
 LABELLER = ROOT / "experiments" / "lora" / "labeller-r8"
 _WEIGHTS = "adapter_model.safetensors"
