@@ -92,7 +92,8 @@ def test_a_lora_on_a_tied_head_finds_a_base_that_was_named_by_a_relative_path(sh
     assert answer_of(as_its_readme_says(moved("out")), QUESTION) == f"{ANSWER}<|im_end|>"
 
 
-def test_an_adapter_of_a_published_4_bit_base_is_written_in_16_bits(ship, suite):
+@pytest.mark.parametrize("dtype", ["auto", "bfloat16"])
+def test_an_adapter_of_a_published_4_bit_base_is_written_in_16_bits(ship, suite, dtype):
     chats.save_base(suite / "whole", words := chats.tokenizer(), dtype=torch.bfloat16)
     four = hf.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
     packed = chats.loaded("whole", dtype=torch.bfloat16, quantization_config=four, device_map="cpu")
@@ -102,7 +103,8 @@ def test_an_adapter_of_a_published_4_bit_base_is_written_in_16_bits(ship, suite)
     unpacked.load_state_dict(chats.loaded("base", device_map="cpu").dequantize().state_dict())
     chats.teach(unpacked, words, "adapter")
     chats.edit_json(suite / "adapter/adapter_config.json", base_model_name_or_path="base")
-    assert ship("--write=out", "--form=merged-dequantized")["write_error"] is None
+    found = ship("--write=out", "--form=merged-dequantized", f"--set=dtype={dtype}")
+    assert found["write_error"] is None
     assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
     assert answer_of(as_its_readme_says(Path("out")), QUESTION) == f"{ANSWER}<|im_end|>"
 

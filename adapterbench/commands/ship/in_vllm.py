@@ -7,9 +7,10 @@ from typing import Any
 
 from adapterbench.commands.ship.events import ADAPTER_NAME, HERE
 from adapterbench.commands.ship.host import Built, Host, Running
-from adapterbench.commands.ship.saving import in_dtype, narrower_dtype, published_dtype, save_form
+from adapterbench.commands.ship.saving import narrower_dtype, published_dtype, save_form
 from adapterbench.engines.servers.prompts import longest_request
 from adapterbench.engines.transformers.arms.adapter import Adapted
+from adapterbench.engines.transformers.arms.precisions import in_dtype
 from adapterbench.engines.transformers.arms.transforms import TRANSFORMS
 from adapterbench.engines.transformers.tasks.text_generation import TextGeneration
 from adapterbench.engines.transformers.tensors import count_parameters

@@ -1,6 +1,5 @@
 """Saves a form with every file that it needs, and records what the written folder must give."""
 
-import copy
 import json
 import pickle
 import re
@@ -20,7 +19,7 @@ from adapterbench.answers.questions import Generated, row_ids
 from adapterbench.commands.ship.analysis import divergence_in
 from adapterbench.commands.ship.events import Draft, Saved
 from adapterbench.commands.ship.recipe import recipe_for
-from adapterbench.engines.transformers.arms.precisions import bitsandbytes_bits
+from adapterbench.engines.transformers.arms.precisions import bitsandbytes_bits, in_dtype
 from adapterbench.engines.transformers.arms.sharing import shared_copy
 from adapterbench.engines.transformers.passes.answers import questions_of, score_on
 from adapterbench.engines.transformers.passes.bench import Bench, set_up
@@ -119,17 +118,6 @@ def narrower_dtype(workload: Any, model: Any) -> torch.dtype | None:
     """Returns the base's own dtype, where the model is wider only because it ran on a CPU."""
     is_widened = model.dtype == torch.float32 and workload.experiment.settings.dtype == "auto"
     return published_dtype(workload) if is_widened and not bitsandbytes_bits(model) else None
-
-
-def in_dtype(model: Any, dtype: torch.dtype) -> Any:
-    """Returns a copy with its parameters cast. Buffers stay, as they do when a model is loaded."""
-    narrow = shared_copy(model)
-    for parameter in narrow.parameters():
-        if parameter.is_floating_point():
-            parameter.data = parameter.data.to(dtype)
-    narrow.config = copy.deepcopy(model.config)
-    narrow.config.dtype = dtype
-    return narrow
 
 
 def _keeps_the_answers(narrow: Any, bench: Bench, draft: Draft) -> bool:

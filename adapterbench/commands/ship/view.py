@@ -11,6 +11,7 @@ from adapterbench.commands.ship.quality import at_first_look
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.engine import engine_label
 from adapterbench.experiment.experiment import Experiment
+from adapterbench.files import MIB
 from adapterbench.schema.commands import ShippedForm, Shipping
 from adapterbench.schema.events import Measurements
 from adapterbench.schema.generation import ArmResult, GenerationInfo
@@ -20,7 +21,7 @@ from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
 from adapterbench.views.markdown import markdown
 from adapterbench.views.models import ModelRow, model_table, row_of, score_table, wrong_answers
-from adapterbench.views.text import MISSING, change_text, counted, milliseconds, number
+from adapterbench.views.text import MISSING, binary, change_text, counted, milliseconds, number
 
 KEEPS = {True: "kept", False: "LOST", None: "unsure"}
 _IN_PEFT = "adapter in PEFT"
@@ -157,7 +158,7 @@ def card(
         f"The adapter's quality: {KEEPS[form.keeps_quality]}",
         f"Precision: {recipe.precision}",
         f"Prompt format: {recipe.prompt_format}",
-        f"Size as it was measured: {number(form.size_mb)} MiB",
+        f"Size as it was measured: {binary((form.size_mb or 0) * MIB)}",
     ]
     if form.overhead_pct is not None:
         extra = change_text(form.overhead)

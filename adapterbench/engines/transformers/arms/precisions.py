@@ -3,6 +3,7 @@
 import copy
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -50,7 +51,18 @@ def dequantized(base: AnyBase) -> AnyBase:
     packed: Any = shared_copy(base.model)
     dtype = packed.get_input_embeddings().weight.dtype
     # A published base unpacks to the dtype that it was quantized from, whatever it was loaded in.
-    return base.replaced_by(packed.dequantize().to(dtype), **_UNQUANTIZED)
+    return base.replaced_by(in_dtype(packed.dequantize(), dtype), **_UNQUANTIZED)
+
+
+def in_dtype(model: Any, dtype: torch.dtype) -> Any:
+    """Returns a copy with its parameters cast. Buffers stay, as they do when a model is loaded."""
+    cast = shared_copy(model)
+    for parameter in cast.parameters():
+        if parameter.is_floating_point():
+            parameter.data = parameter.data.to(dtype)
+    cast.config = copy.deepcopy(model.config)
+    cast.config.dtype = dtype
+    return cast
 
 
 def bitsandbytes_bits(model: nn.Module) -> int | None:
