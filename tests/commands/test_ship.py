@@ -16,6 +16,7 @@ from adapterbench import load
 from adapterbench.commands.ship import saving
 from adapterbench.commands.ship.command import of_experiment
 from adapterbench.engines.transformers.arms import transforms
+from adapterbench.engines.transformers.arms.sharing import shared_copy
 from adapterbench.engines.transformers.passes.gaps import InFloat32
 from adapterbench.experiment.loading import load_one
 from adapterbench.settings.layers import parse_assignments
@@ -76,7 +77,8 @@ def test_every_form_of_a_lora(ship, labellers, cli, suite):
 @pytest.mark.parametrize("form", ["merged-4bit", slow("rank-2"), slow("adapter-on-4bit")])
 def test_a_written_form_gives_the_measured_answers(ship, labellers, tiny_model, form):
     found = ship(labellers / "good", IN_TORCH, "--write=new/out", f"--form={form}")
-    assert (found["code"], found["written"]) == (0, str(Path("new/out").resolve()))
+    assert found["written"] == str(Path("new/out").resolve())
+    assert found["code"] == (1 if found["forms"][form]["keeps_quality"] is False else 0)
     assert (list(found["forms"]), found["written_form"]) == (["adapter", form], form)
     names = as_its_readme_says(Path("new/out"))
     correct = plain_matches(names["model"], names["tokenizer"])
@@ -97,6 +99,18 @@ def test_a_form_that_loses_the_training_is_never_chosen(ship, labellers, monkeyp
         True,
     )
     assert blind["merged"]["shift"] == pytest.approx(1, abs=0.3)
+
+
+def test_a_named_form_that_is_lost_is_written_only_alone_and_never_passes(
+    ship, labellers, monkeypatch
+):
+    for name in ("merged_unquantized", "merged_into_4bit"):
+        monkeypatch.setitem(transforms.TRANSFORMS, name, lambda _, base: shared_copy(base.model))
+    alone = ship(labellers / "good", "--form=merged", "--write=out")
+    assert (alone["code"], alone["written_form"]) == (1, "merged")
+    assert "Do not deploy it" in screen_of(load(alone["path"]))
+    both = ship(labellers / "good", "--form=merged", "--form=merged-into-4bit", "--write=other")
+    assert (both["code"], both["written"], Path("other").exists()) == (1, None, False)
 
 
 def test_only_the_forms_that_could_be_advised_are_scored_in_full(ship, labellers, monkeypatch):

@@ -1,6 +1,7 @@
 """`verify` against folders and a real llama-server. tests/engines/vllm has those against vLLM."""
 
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import chat_models as chats
@@ -87,6 +88,27 @@ def test_each_fault_of_a_folder_gets_its_cause(cli, adapter, data, fault):
     if fault == "scale":
         assert found["scale"] == pytest.approx(0.9, abs=0.02)
     assert "Where is" not in Path(found["path"]).read_text()
+
+
+def test_outputs_that_are_not_numbers_are_never_verified(cli, adapter, data):
+    save(merged(adapter, scale=float("nan")), eos_token_id=[chats.END_OF_TEXT, chats.END_OF_TURN])
+    found = cli("verify", adapter, "--against=merged", data, "--json").json()
+    assert (found["verified"], found["cause"]) == (False, "weights")
+
+
+@pytest.mark.parametrize(
+    ("text", "ended", "doubt"),
+    [("", True, "returns another text"), ("top", False, "none of its answers ended")],
+)
+def test_right_tokens_are_not_enough(text, ended, doubt):
+    words = chats.tokenizer()
+    probe = Probe("Hi", ids=[5], limit=4)
+    probes = Probes([probe], words, ends=frozenset([chats.END_OF_TURN]))
+    tokens = words("top")["input_ids"] + [chats.END_OF_TURN] * ended
+    expected = Response(probe, text="top", ended=ended, tokens=tokens)
+    pair = Pair(expected, replace(expected, text=text))
+    [problem] = answer_problems([pair], probes, tolerance=0.2)
+    assert (problem.cause, doubt in problem.finding) == (None, True)
 
 
 @pytest.mark.parametrize("fault", [None, "stop"])

@@ -300,3 +300,12 @@ def test_the_command_for_llama_cpp_starts_as_printed_and_passes_verify(ship, cli
         name = "0" if flags else "model.gguf"
         ran = verify_at(cli, server.client, usual, name, "--set=dataset=eval.jsonl")
     assert (ran["verified"], ran["identical_answers"]) == (True, 1)
+
+
+@pytest.mark.llama_cpp
+def test_adapters_of_one_name_keep_their_own_files_in_the_cache(ship, usual):
+    flags = ["--set=engine=llama.cpp", "--form=gguf-q8_0"]
+    copies = [shutil.copytree(usual, f"{run}/checkpoint-5") for run in ("one", "other")]
+    first, second, again = (ship(*flags, adapter=copy)["written"] for copy in (*copies, copies[0]))
+    assert first == again != second
+    assert all(Path(folder, "model.gguf").is_file() for folder in (first, second))

@@ -36,19 +36,19 @@ def advise(found: Shipping, info: GenerationInfo, named: Sequence[str] = ()) -> 
     if sound:
         choice = _fastest(sound, info)
         found.choice = choice.name
-        what = (
-            "which"
-            if choice.fits_only_alone or [choice.name] == list(named)
-            else "the fastest form that"
-        )
+        is_the_one_named = [choice.name] == list(named)
+        is_untimed = choice.fits_only_alone or (choice.engine and choice.total_time is None)
+        what = "which" if is_untimed or is_the_one_named else "the fastest form that"
         clauses = [f"Ship {choice.name}, {what} keeps the adapter's quality{within}"]
         smallest = _smallest(sound, choice)
         found.smallest = smallest.name
         size_mb = smallest.size_mb or 0
         size = binary(size_mb * MIB)
-        if [choice.name] == list(named):
+        if is_the_one_named:
             clauses.append(f"it takes {size}")
-        elif smallest.name == found.choice:
+        elif smallest is choice and any(0 < (f.size_mb or 0) < size_mb for f in found.forms):
+            clauses.append(f"it takes {size}, and no smaller form is known to keep it")
+        elif smallest is choice:
             clauses.append(f"it is also the smallest, at {size}")
         else:
             clauses.append(f"the smallest is {smallest.name}, at {size}")
@@ -93,7 +93,8 @@ def _fastest(forms: Sequence[ShippedForm], info: GenerationInfo) -> ShippedForm:
     if not in_torch:
         # The first form in a server is the merged one, which the others are timed against.
         is_faster = fastest.overhead and judge(fastest.overhead) == "faster"
-        return fastest if is_faster or forms[0].against else forms[0]
+        is_among_them = forms[0].against is None
+        return forms[0] if is_among_them and not is_faster else fastest
 
     def verdict_against(other: ShippedForm) -> Verdict | None:
         if other.name == "merged" and other.overhead is None:

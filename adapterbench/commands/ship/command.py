@@ -29,7 +29,13 @@ from adapterbench.experiment.arms import ADAPTER, ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.idle import ENERGY
 from adapterbench.experiment.loading import load_for_transformers
-from adapterbench.files import abandoned_folders, cache_folder, require_writable_place, safe_name
+from adapterbench.files import (
+    abandoned_folders,
+    cache_folder,
+    digest,
+    require_writable_place,
+    safe_name,
+)
 from adapterbench.hub import model_config
 from adapterbench.runner.saving import Outcome
 from adapterbench.schema.commands import arm_name
@@ -93,7 +99,8 @@ def plan(
     engine = experiment.settings.engine
     if engine != "transformers" and not (target or experiment.settings.untrained):
         # The command that serves the choice needs its files.
-        kept = cache_folder().absolute() / "shipped" / safe_name(f"{experiment.name}.{engine}")
+        name = safe_name(f"{experiment.name}.{engine}.{digest(os.path.realpath(path))[:8]}")
+        kept = cache_folder().absolute() / "shipped" / name
         options = replace(options, target=kept, target_is_ours=True)
     if target == experiment.root.resolve():
         # Results are saved below the working directory, and must not land in the written folder.
@@ -205,7 +212,12 @@ def _document(experiment: Experiment, outcome: Outcome) -> dict[str, Any]:
 
 
 def _passed(result: Result) -> bool:
-    return bool(result.shipping and result.shipping.choice and not result.shipping.write_error)
+    """Says whether a form is advised, and whether any that was written is fit to be deployed."""
+    found = result.shipping
+    if not found or not found.choice or found.write_error:
+        return False
+    written = (form for form in found.forms if form.name == found.written_form)
+    return all(False not in (form.keeps_quality, form.fits) for form in written)
 
 
 STUDY = Study(

@@ -32,6 +32,8 @@ class Running(NamedTuple):
     server: Server
     adapter: Adapter
     pid: int
+    command: Sequence[str] = ()
+    """The words that serve it, where starting it has shown that they must differ from `Built`'s."""
 
 
 class Host(ABC):

@@ -1,6 +1,7 @@
 """The forms for vLLM: the merged model, and each plain LoRA on its base."""
 
 import json
+import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -22,7 +23,7 @@ from adapterbench.engines.vllm.flags import Flags
 from adapterbench.engines.vllm.server import BASE_NAME, VLLM, Vllm
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.weight_files import weight_files
-from adapterbench.schema.events import Report
+from adapterbench.schema.events import Note, Report
 
 
 class InVllm(Host):
@@ -59,13 +60,13 @@ class InVllm(Host):
             size += weight_bytes(count_parameters(workload.model.parameters()), self._dtype(given))
         if options := experiment.settings.chat_template_kwargs:
             given["--default-chat-template-kwargs"] = [json.dumps(options)]
-        given |= self._vllm.own_flags
+        # The server starts in the form's folder, from where the user's relative paths lead nowhere.
+        for name, values in self._vllm.own_flags.items():
+            given[name] = [os.path.abspath(v) if _is_a_path(v) else v for v in values]
         served = HERE if is_merged else experiment.model
         self._served[form.name] = (served, given)
-        # A key is the user's to add again, and belongs in no README or result.
-        shown = {name: v for name, v in given.items() if not flags.secrets_in({name: v})}
         return Built(
-            command=["serve", served, *flags.as_words(shown)],
+            command=self._command(served, given),
             size_bytes=size,
             precision=self._dtype(given),
             needs=None if is_merged else experiment.model,
@@ -88,7 +89,18 @@ class InVllm(Host):
         used.pop("--served-model-name", None)
         used = {name: [v.replace(HERE, ".") for v in values] for name, values in used.items()}
         with self._vllm.serve(model.replace(HERE, "."), used, self.folder_of(form)) as server:
-            yield Running(server, ADAPTER_NAME if built.needs else None, server.pid)
+            if flags.TARGETS not in server.flags:
+                given = {name: values for name, values in given.items() if name != flags.TARGETS}
+            adapter = ADAPTER_NAME if built.needs else None
+            yield Running(server, adapter, server.pid, command=self._command(model, given))
+
+    def _command(self, model: str, given: Flags) -> list[str]:
+        """Returns the words that serve a form. A key belongs in no README or result."""
+        secret = [name for name, values in given.items() if flags.secrets_in({name: values})]
+        for name in secret:
+            self.report(Note(f"The serving command leaves out {name}, which may hold a key."))
+        shown = {name: values for name, values in given.items() if name not in secret}
+        return ["serve", model, *flags.as_words(shown)]
 
     def _for_a_lora(self, model: Any, adapter: Adapted) -> Flags:
         config = model.active_peft_config.to_dict()
@@ -105,3 +117,8 @@ class InVllm(Host):
         published = published_dtype(self.workload)
         auto = str(published).removeprefix("torch.") if published else "half precision"
         return (given | self._vllm.own_flags).get("--dtype", [auto])[0]
+
+
+def _is_a_path(value: str) -> bool:
+    """Tells a path from a word such as "auto", which a file might happen to be named."""
+    return any(mark in value for mark in "./") and os.path.exists(value)

@@ -1,6 +1,7 @@
 """Writes the Python that loads a saved form of transformers, and asks it something as text."""
 
 import json
+import shlex
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +22,9 @@ def recipe_for(model: Any, workload: Any, probes: Probes, record: bytes) -> Reci
     bits = bitsandbytes_bits(unwrapped(model))
     dtype = str(model.dtype).removeprefix("torch.")
     is_for_vllm = experiment.settings.task == "text-generation" and not (is_adapter or bits)
+    in_vllm = ["vllm", "serve", ".", "--host", "127.0.0.1"]
+    if options := experiment.settings.chat_template_kwargs:
+        in_vllm += ["--default-chat-template-kwargs", json.dumps(options)]
     return Recipe(
         code="\n".join(_lines(model, workload, probes)),
         precision=f"{bits} bits, computing in {dtype}" if bits else dtype,
@@ -28,7 +32,7 @@ def recipe_for(model: Any, workload: Any, probes: Probes, record: bytes) -> Reci
         record=record,
         labels=model.config.id2label if workload.output == "labels" else None,
         needs=experiment.model if is_adapter else None,
-        vllm_command="vllm serve . --host 127.0.0.1" if is_for_vllm else None,
+        vllm_command=shlex.join(in_vllm) if is_for_vllm else None,
     )
 
 

@@ -81,7 +81,7 @@ def _serving(code: str, order: Reload, probes: Probes) -> Iterator[Responder]:
     else:
         vllm = Vllm(experiment, lambda event: None)
         program, path = VLLM, vllm.program
-        environment = vllm.environment()
+        environment = vllm.choice_of_card()
     timeout = experiment.settings.request_timeout_s
     with started(program, [path, *words], order.folder, timeout, environment) as running:
         server = Endpoint(running.client)

@@ -60,6 +60,9 @@ _POSITIONS = 24
 _TOP_TOKENS = 20
 # This keeps the divergence finite where the server leaves no probability for a token.
 _MIN_PROBABILITY = 1e-7
+# The written files are the measured ones, so only another batch can round them otherwise. That
+# moves them no further than the form lies from PEFT, and for a lossy form much less.
+_MOST_NOISE = 0.15
 
 
 class _Prediction(NamedTuple):
@@ -198,7 +201,7 @@ def _weighed(
     divergence, noise = _divergence_and_distance(predictions, running)
     process = psutil.Process(running.pid)
     ram = sum(each.memory_info().rss for each in (process, *process.children(recursive=True)))
-    command = [*built.command, "--host", LOOPBACK]
+    command = [*(running.command or built.command), "--host", LOOPBACK]
     recipe = None
     if experiment.options_as(ShipOptions).target:
         model = ServedModel(as_endpoint(running.server), running.adapter, probes.tokenizer)
@@ -206,7 +209,9 @@ def _weighed(
             code=command_in(".", host.program_name, command),
             precision=built.precision,
             prompt_format=prompt_format(probes, experiment),
-            record=pickle.dumps(Record(probes, model.by_ids(probes.items), noise)),
+            record=pickle.dumps(
+                Record(probes, model.by_ids(probes.items), min(noise, _MOST_NOISE))
+            ),
             needs=built.needs,
         )
     return Served(

@@ -75,9 +75,13 @@ def closing(result: Result) -> Iterator[Block]:
         yield Paragraph(f"Nothing was written: {found.write_error}", "error")
     elif found.written:
         what = found.written_form or "The form"
-        checked = "Its README's own code was run on it, and gave the measured answers."
+        checked = "Run by its README's own code, it matched the measured form on a few prompts."
         how = checked if found.written_form else "It was checked in a fresh process."
         yield Paragraph(f"{what} is written to {found.written}. {how}")
+    for form in found.forms:
+        if form.name == found.written_form and False in (form.keeps_quality, form.fits):
+            why = "; ".join(form.reasons) or "it does not fit in that memory"
+            yield Paragraph(f"Do not deploy it: {why}.", "error")
     if found.serve_command:
         yield Paragraph("To serve it:")
         yield Items([found.serve_command], may_wrap=False)

@@ -64,8 +64,10 @@ def write(
     found = shipping_of(experiment, measured, info, is_done=True)
     name = options.named[0] if len(options.named) == 1 else found.choice
     form = next((each for each in found.forms if each.name == name), None)
-    if not form:
-        return Written(error="no form was chosen. Name one with --form.")
+    if not form or (options.named and form.name not in options.named):
+        return Written(
+            error="no form was chosen. To write one all the same, name it alone in --form."
+        )
     if form.skipped:
         return Written(error=f"there is no {form.name}: {form.skipped.rstrip('.')}.")
     assert options.target
@@ -113,14 +115,15 @@ def _draft_of(target: Path, replaces: bool) -> Iterator[Path]:
     The draft lies inside the target. So the target itself is never replaced, and keeps its mode,
     its owner and whatever is mounted on it.
     """
-    if replaces:
-        shutil.rmtree(target, ignore_errors=True)
     is_new = not target.exists()
     target.mkdir(parents=True, exist_ok=True)
     try:
         with scratch_folder(target, DRAFT_PREFIX) as scratch:
             (draft := scratch / "files").mkdir()
             yield draft
+            if replaces:
+                for old in set(target.iterdir()) - {scratch}:
+                    shutil.move(old, scratch / f"old-{old.name}")
             if taken := [file for file in draft.iterdir() if (target / file.name).exists()]:
                 raise InputError(f"{label(target / taken[0].name)} has appeared in the meantime.")
             # The README comes last, so that a folder which has one is whole.

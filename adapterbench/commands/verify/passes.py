@@ -30,7 +30,7 @@ from adapterbench.errors import first_line
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import label
-from adapterbench.schema.events import Progress, Report, Verified
+from adapterbench.schema.events import Note, Progress, Report, Verified
 from adapterbench.settings.layers import Layer
 
 # llama-server would otherwise reserve the whole context of the model. A longer prompt is left out.
@@ -75,6 +75,8 @@ def _server(experiment: Experiment, report: Report) -> Iterator[tuple[Endpoint, 
         with closing(client_for(given.url, experiment)) as client:
             server = Endpoint(client, given.base_name)
             adapter = server.adapter_named(name) if given.base_name else server.model_named(name)
+            if isinstance(adapter, int) and not server.is_on_by_default(adapter):
+                report(Note(f"Only requests that select {name} get it alone, as those here did."))
             yield server, adapter, f"{name} in {server.engine.name} at {client.address}"
         return
     assert file

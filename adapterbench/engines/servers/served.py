@@ -16,7 +16,7 @@ from adapterbench.engines.servers.openai import COMPLETIONS, TOKENS_AS_IDS, Endp
 from adapterbench.engines.verifying.diagnosis import Subject
 from adapterbench.engines.verifying.responses import TOP_TOKENS, NoChatTemplate, Probe, Response
 from adapterbench.engines.verifying.rounding import Precision
-from adapterbench.errors import QUOTING, Refused, ServerError
+from adapterbench.errors import QUOTING, ServerError
 from adapterbench.worker.timing.loop import retry_while_busy
 
 _CHAT = "/v1/chat/completions"
@@ -50,9 +50,7 @@ class ServedModel:
             return responses
         if "template" in str(errors[0]).lower():
             raise NoChatTemplate(errors[0])
-        if isinstance(errors[0], Refused):
-            raise ServerError(f"The server refuses every prompt.{QUOTING}{errors[0]}")
-        raise errors[0]
+        raise ServerError(f"Every prompt failed with an error.{QUOTING}{errors[0]}")
 
     def by_ids(self, probes: Sequence[Probe]) -> list[Response]:
         """Sends the very tokens of each probe, so that no template or tokenizer plays a part."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from adapterbench.answers.picking import thoughts_of
+from adapterbench.answers.picking import TAG, thoughts_of
 from adapterbench.engines.transformers.tasks.prompting import common_start
 from adapterbench.engines.verifying.probes import Probes
 from adapterbench.engines.verifying.responses import Response
@@ -68,17 +68,11 @@ def tolerance_for(noise: float) -> float:
 
 
 def conclude(found: Verification, problems: Iterable[Problem], report: Report) -> Verification:
-    """Fills in the verdict. The first problem with a cause decides, or else the first doubt."""
-    doubt = None
-    for problem in problems:
-        if problem.cause:
-            break
-        doubt = doubt or problem
-    else:
-        if doubt is None:
-            found.verified = True
-            return found
-        problem = doubt
+    """Fills in the verdict. It is yes only if there is no problem at all."""
+    problem = _deciding(problems)
+    if problem is None:
+        found.verified = True
+        return found
     found.verified = False if problem.cause else None
     found.cause = problem.cause
     found.finding = problem.finding
@@ -86,6 +80,16 @@ def conclude(found: Verification, problems: Iterable[Problem], report: Report) -
     if problem.quotation:
         report(Note(f"Here is the first difference.{QUOTING}{problem.quotation}"))
     return found
+
+
+def _deciding(problems: Iterable[Problem]) -> Problem | None:
+    """Returns the first problem with a cause, and looks no further, or else the first doubt."""
+    doubt = None
+    for problem in problems:
+        if problem.cause:
+            return problem
+        doubt = doubt or problem
+    return doubt
 
 
 def identical_share(pairs: Sequence[Pair]) -> float:
@@ -169,13 +173,18 @@ def answer_problems(
     for pair in pairs:
         yield from _stop_problems(pair, probes, tolerance)
         yield from _lost_tags(pair.found, probes)
+        if _has_other_text(pair, probes):
+            finding = "it generates the right tokens, but returns another text"
+            yield Problem(None, finding, "Look for a parser or a proxy that changes its answers.")
         if _differs_beyond_a_tie(pair, tolerance) and not may_choose_otherwise:
             yield Problem(
                 None,
                 "its log-probabilities agree, but it chooses other tokens",
                 "Turn off any penalty or other sampling setting that it applies by default.",
             )
-    if any(pair.expected.ended for pair in pairs) and not any(pair.found.ended for pair in pairs):
+    was_forced = any(pair.found.probe.forced_end is not None for pair in pairs)
+    should_show_an_end = any(pair.expected.ended for pair in pairs) or not was_forced
+    if probes.ends and should_show_an_end and not any(pair.found.ended for pair in pairs):
         yield Problem(
             None,
             "none of its answers ended, so there is no telling where it stops",
@@ -223,6 +232,19 @@ def _differs_beyond_a_tie(pair: Pair, tolerance: float) -> bool:
     return abs(gap) > _TIE * tolerance
 
 
+def _has_other_text(pair: Pair, probes: Probes) -> bool:
+    """Says whether an answer's text differs although its tokens agree, beyond its spacing."""
+    expected, found = pair
+    spoken = [token for token in expected.tokens if token not in probes.ends]
+    if not spoken or found.probe.tools or found.tokens not in (expected.tokens, spoken):
+        return False
+    text = probes.tokenizer.decode(spoken)
+    # A server may take a thought or its own tags out, and cannot show half a character.
+    if TAG.search(text) or "\ufffd" in text:
+        return False
+    return "".join(text.split()) != "".join(found.text.split())
+
+
 def _lost_tags(found: Response, probes: Probes) -> Iterator[Problem]:
     """Yields a problem for an added, ordinary token that was generated but is not in the text."""
     # A server takes the tags of a call or of a thought out on purpose.
@@ -231,7 +253,9 @@ def _lost_tags(found: Response, probes: Probes) -> Iterator[Problem]:
     of_thoughts = " ".join(chain.from_iterable(thoughts_of(probes.layout)))
     added = probes.tokenizer.added_tokens_decoder
     for token in set(found.tokens) - probes.ends:
-        tag = added[token].content.strip() if token in added and not added[token].special else ""
+        if token not in added or added[token].special:
+            continue
+        tag = added[token].content.strip()
         if tag not in found.text and tag not in of_thoughts:
             yield Problem(
                 "tokens",

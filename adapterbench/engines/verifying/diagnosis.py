@@ -80,11 +80,12 @@ class _Check:
         self._subject = subject
         self._base_noise: float | None = None
         self._rounding_of_the_base = 0.0
-        self._precision = subject.precision
+        self._coarsest = subject.precision
+        """The coarsest precision that the served weights are known to have gone through."""
         if bits := trained.trained_bits:
             # Such an adapter is often served on the base's original weights.
             stated = subject.precision.bits if subject.precision else None
-            self._precision = Precision(bits=min(bits, stated or bits))
+            self._coarsest = Precision(bits=min(bits, stated or bits))
 
     def all_problems(self, report: Report) -> Iterator[Problem]:
         """Yields the problems in such an order that the first is the cause of any others."""
@@ -130,11 +131,11 @@ class _Check:
 
         self._base_noise = apart
         self._rounding_of_the_base = rounding(Precision())
-        allowed = (Precision(), self._precision or Precision(bits=8))
+        allowed = (Precision(), self._coarsest or Precision(bits=8))
         if any(apart <= tolerance_for(rounding(precision)) for precision in allowed):
             return
         how_far = f"its base is {apart:.2f} from the adapter's own"
-        if not self._precision and apart <= _TIMES_PLAIN_4_BITS * rounding(Precision(bits=4)):
+        if not self._coarsest and apart <= _TIMES_PLAIN_4_BITS * rounding(Precision(bits=4)):
             finding = f"{how_far}, which only another base or weights of under 8 bits explain"
             yield Problem(None, finding, _STATE_THE_BITS)
         else:
@@ -161,9 +162,17 @@ class _Check:
                 None, "the adapter's outputs in PEFT are not finite", "Check its weights."
             )
             return
+        if not np.isfinite(served).all():
+            yield Problem(
+                "weights", "its outputs are not finite", "Check its weights and its dtype."
+            )
+            return
         apart = distance(served, exact)
         effect = distance(of_base, exact)
         noise = self._noise(responses, exact, apart)
+        if not np.isfinite([noise, effect]).all():
+            yield Problem(None, "the noise could not be measured", "Serve it in another precision.")
+            return
         tolerance = tolerance_for(noise)
         found.distance, found.effect = round(apart, 4), round(effect, 4)
         found.noise, found.tolerance = round(noise, 4), round(tolerance, 4)
@@ -207,8 +216,8 @@ class _Check:
             return self._base_noise * max(sensitivity, 1)
         precision = self._subject.precision or Precision()
         noise = rounding(precision)
-        if apart > tolerance_for(noise) and self._precision not in (None, precision):
-            precision = self._precision or precision
+        if apart > tolerance_for(noise) and self._coarsest not in (None, precision):
+            precision = self._coarsest or precision
             noise = rounding(precision)
         self.found.noise_from = f"rounding to {precision}"
         return noise
@@ -257,7 +266,7 @@ class _Check:
                 "vLLM skips in silence those under another prefix, and those outside "
                 "--lora-target-modules.",
             )
-        if not self._precision:
+        if not self._coarsest:
             in_4_bits = trained.predict(trained.model, responses, Precision(bits=4))
             if apart <= _TIMES_PLAIN_4_BITS * distance(in_4_bits, exact):
                 return Problem(None, f"{finding}, which quantizing could explain", _STATE_THE_BITS)

@@ -82,13 +82,16 @@ class Vllm:
         share = _USABLE_SHARE_OF_A_CARD * free_share / servers
         return {"--gpu-memory-utilization": [f"{share:.2f}"]}
 
-    def environment(self) -> dict[str, str]:
-        wanted = self._experiment.settings.device
-        if self._card:
-            index = wanted.partition(":")[2]
-            return {"CUDA_VISIBLE_DEVICES": self._card.uuid} if index else {}
+    def choice_of_card(self) -> dict[str, str]:
+        """Returns the variables that keep vLLM to the device which the settings name."""
+        if not self._card:
+            return {"CUDA_VISIBLE_DEVICES": ""}
+        names_a_card = ":" in self._experiment.settings.device
+        return {"CUDA_VISIBLE_DEVICES": self._card.uuid} if names_a_card else {}
+
+    def _environment(self) -> dict[str, str]:
         cache = os.environ.get("VLLM_CPU_KVCACHE_SPACE", _CACHE_GIB_ON_A_CPU)
-        return {"CUDA_VISIBLE_DEVICES": "", "VLLM_CPU_KVCACHE_SPACE": cache}
+        return self.choice_of_card() | {"VLLM_CPU_KVCACHE_SPACE": cache}
 
     @contextmanager
     def serve(self, model: str, given: Flags, folder: Path) -> Iterator["VllmServer"]:
@@ -102,7 +105,7 @@ class Vllm:
 
             def start() -> Started:
                 words = [*command, *flags.as_words(used)]
-                running = started(VLLM, words, folder, timeout, self.environment())
+                running = started(VLLM, words, folder, timeout, self._environment())
                 return stack.enter_context(running)
 
             try:
