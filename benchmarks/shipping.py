@@ -5,6 +5,7 @@ The adapters stay in benchmarks/output/shipping, and later calls use them again.
 
 import shutil
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +16,7 @@ from benchmarks import labelling
 from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
     OUTPUT,
+    ROOT,
     Table,
     judged,
     main,
@@ -99,23 +101,31 @@ def cost(examples: int = 100, release: str = "") -> None:
     """Sets the time of `ship` against that of a checkout of the last release, in --release."""
     if not release:
         raise SystemExit("Name a checkout of the last release, with --release FOLDER.")
-    arguments = ["ship", _trained("lora"), _data_option(examples)]
-    default = product(DEFAULT_EXPERIMENT, checkout=Path(release), seed=42)
-    with scratch_suite() as folder:
-        merged = product(*arguments, "--form=merged", "--write", folder / "out")
-    new = product(*arguments)
-    old = product(*arguments, checkout=Path(release))
+    checkout = Path(release)
     aim = "half of the release's time with the same advice, and 2.5 of its default runs"
     table = Table("", "Seconds", "Ratio", "Advice", aim=aim)
-    table.add("The release's `ship`", f"{old.seconds:.0f}", "", old.json["advice"])
-    ratio = new.seconds / old.seconds
-    is_alike = all(new.json[key] == old.json[key] for key in ("choice", "smallest"))
-    advice = judged(new.json["advice"], met=is_alike)
-    table.add("`ship`", f"{new.seconds:.0f}", judged(f"{ratio:.2f}", met=ratio <= 0.5), advice)
-    table.add("The release's default run", f"{default.seconds:.0f}", "", "")
-    ratio = merged.seconds / default.seconds
-    cells = [judged(f"{ratio:.2f}", met=ratio <= 2.5), merged.json["write_error"] or "Written."]
-    table.add("`ship --form merged --write`", f"{merged.seconds:.0f}", *cells)
+    with scratch_suite() as folder:
+        # Outside this checkout, since the release would refuse the newer settings in its defaults.
+        adapter = shutil.copytree(_trained("lora"), folder / "lora")
+        data = write_rows(folder / "eval.jsonl", HELD_OUT[:examples])
+        ship = partial(product, "ship", adapter, cwd=folder, dataset=data)
+
+        old = ship(checkout=checkout)
+        table.add("The release's `ship`", f"{old.seconds:.0f}", "", old.json["advice"])
+        new = ship()
+        ratio = new.seconds / old.seconds
+        is_alike = all(new.json[key] == old.json[key] for key in ("choice", "smallest"))
+        advice = judged(new.json["advice"], met=is_alike)
+        table.add("`ship`", f"{new.seconds:.0f}", judged(f"{ratio:.2f}", met=ratio <= 0.5), advice)
+
+        experiment = checkout / DEFAULT_EXPERIMENT.relative_to(ROOT)
+        default = product(experiment, checkout=checkout, cwd=checkout, seed=42)
+        assert default.result
+        table.add("The release's default run", f"{default.seconds:.0f}", "", "")
+        merged = ship("--form=merged", "--write=out")
+        ratio = merged.seconds / default.seconds
+        cells = [judged(f"{ratio:.2f}", met=ratio <= 2.5), merged.json["write_error"] or "Written."]
+        table.add("`ship --form merged --write`", f"{merged.seconds:.0f}", *cells)
 
 
 def gates(examples: int = 24) -> None:

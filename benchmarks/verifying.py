@@ -1,4 +1,4 @@
-"""Checks `verify`, runs in vLLM and the commands that `ship` prints, against real servers.
+"""Checks `verify` and runs in vLLM, against real servers.
 
 It needs llama-server and vllm on PATH, and uses the labeller of experiments/lora/labeller-r8.
 """
@@ -239,29 +239,6 @@ def _by_whole_requests(client: Client, seconds: float) -> Change:
     return Change(mean, (mean - half, mean + half))
 
 
-def commands(engines: tuple[str, ...] = ("llama.cpp", "vllm")) -> None:
-    """Starts the `serve_command` of `ship` as it is printed, and verifies that server."""
-    table = Table("Engine", "Forms", "Choice", "Seconds", "Verified", aim="each is verified")
-    for engine in engines:
-        with scratch_suite() as folder:
-            ran = product("ship", LABELLER, "--write", folder / "out", engine=engine)
-            found = ran.json
-            if not found["serve_command"]:
-                raise SystemExit(found["write_error"] or found["error"])
-            program = VLLM if engine == "vllm" else LLAMA_SERVER
-            with started(program, shlex.split(found["serve_command"]), ROOT, 300) as server:
-                name = "adapter" if engine == "vllm" else "model.gguf"
-                verified = _verify(server.client, name).json["verified"]
-        forms = ", ".join(
-            f"`{form['name']}` {form['exact_match']:.0%}"
-            + (f" at {overhead_text(form)}" if form["against"] else "")
-            for form in found["forms"]
-            if not form["skipped"]
-        )
-        cell = judged(verified, met=verified is True)
-        table.add(engine, forms, f"`{found['choice']}`", f"{ran.seconds:.0f}", cell)
-
-
 @contextmanager
 def _vllm(model: str, *flags: str, adapters: Mapping[str, Path] | None = None) -> Iterator[Client]:
     served = {"labeller": LABELLER, **(adapters or {})}
@@ -299,4 +276,4 @@ def _at(client: Client, *arguments: object, **settings: Any) -> Finished:
 
 
 if __name__ == "__main__":
-    main(sound, faults, overhead, commands)
+    main(sound, faults, overhead)

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from adapterbench.answers.grading import grading
-from adapterbench.answers.questions import Generated, Question
+from adapterbench.answers.marking import Marking
+from adapterbench.answers.questions import LEAST_LIMIT, Generated, Question
 from adapterbench.commands.ship.events import FirstLook, Glanced, ShipOptions
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.experiment import Experiment
@@ -13,6 +14,8 @@ from adapterbench.schema.events import Event, Report
 from adapterbench.schema.generation import Matches
 
 ROWS = 16
+_TIMES_THE_LONGEST = 4
+_SPARE_TOKENS = 16
 
 
 def takes_a_first_look(experiment: Experiment) -> bool:
@@ -32,6 +35,23 @@ def is_in_full(experiment: Experiment, arm: str) -> bool:
 def questions_for_the_look(experiment: Experiment, questions: Sequence[Question]) -> list[Question]:
     rows = rows_of_the_look(experiment)
     return [question for question in questions if question.row in rows]
+
+
+def limit_of_the_look(experiment: Experiment, adapters: Generated | None) -> int | None:
+    """Returns the most tokens of an output at the first look, given the adapter's own outputs.
+
+    A form that has lost its training writes on and on. Where an answer must equal the expected one,
+    an output that is several times as long as any of the adapter's is wrong however it ends.
+    """
+    chosen = experiment.settings.answer_max_tokens
+    if chosen or adapters is None:
+        return chosen
+    marking = Marking.of(experiment, adapters.questions)
+    if marking.rule != "exact" or marking.pattern or marking.needs_whole_outputs:
+        return None
+    longest = max(output.tokens or LEAST_LIMIT for output in adapters.outputs)
+    limit = _TIMES_THE_LONGEST * longest + _SPARE_TOKENS
+    return limit if limit < LEAST_LIMIT else None
 
 
 def marking_the_look(experiment: Experiment, report: Report) -> Report:

@@ -9,7 +9,11 @@ from torch import Tensor
 
 from adapterbench.answers.questions import Generated
 from adapterbench.commands.ship.events import FitsAlone, Glanced, ShipOptions
-from adapterbench.commands.ship.first_look import is_in_full, questions_for_the_look
+from adapterbench.commands.ship.first_look import (
+    is_in_full,
+    limit_of_the_look,
+    questions_for_the_look,
+)
 from adapterbench.commands.ship.served import measure_served_forms, score_served_forms
 from adapterbench.engines.transformers.arms.methods import virtual_tokens
 from adapterbench.engines.transformers.passes import PASSES, Pass, run_passes
@@ -22,7 +26,7 @@ from adapterbench.engines.transformers.passes.untimed import untimed
 from adapterbench.engines.transformers.tasks.interface import Answering, Workload
 from adapterbench.engines.transformers.tensors import count_parameters
 from adapterbench.errors import InputError
-from adapterbench.experiment.arms import ArmSpec
+from adapterbench.experiment.arms import ADAPTER, ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import (
     Event,
@@ -91,8 +95,16 @@ def _score(bench: Bench, report: Report) -> None:
     # A served form has no loss, and so it is judged by how far its marks are above the base's.
     needs_the_bases_marks = bool(experiment.options_as(ShipOptions).served)
     glanced = [arm for arm in others if arm.name != BASE or needs_the_bases_marks]
+    outputs: dict[str, Generated] = {}
+
+    def keeping_outputs(event: Event) -> None:
+        if isinstance(event, Generated):
+            outputs[event.arm] = event
+        report(event)
+
     if in_full:
-        measure_answers(replace(bench, arms=[*base, *in_full], base_answers=not base), report)
+        chosen = replace(bench, arms=[*base, *in_full], base_answers=not base)
+        measure_answers(chosen, keeping_outputs)
     if not (glanced and isinstance(workload, Answering)):
         return
 
@@ -105,8 +117,11 @@ def _score(bench: Bench, report: Report) -> None:
     virtual = max(virtual_tokens(arm.model) for arm in bench.arms)
     questions = questions_of(workload, virtual, lambda event: None)
     if few := questions_for_the_look(experiment, questions):
+        limit = limit_of_the_look(experiment, outputs.get(ADAPTER))
+        workload.experiment = experiment.changed(answer_max_tokens=limit)
         with untimed():
             score_on(replace(bench, arms=glanced), workload, few, as_glances)
+        workload.experiment = experiment
 
 
 def score_in_full(experiment: Experiment, report: Report) -> None:
