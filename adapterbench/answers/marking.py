@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from statistics import fmean, median
+from unicodedata import normalize
 
 from adapterbench.answers.picking import Reply, by_pattern, final_answer, reply_in, without_fence
 from adapterbench.answers.questions import Output, Question
@@ -91,6 +92,8 @@ class Marking:
         )
 
     def _against(self, question: Question, expected: str, text: str, cut_off: bool) -> Mark:
+        # macOS may save an accented letter as two characters, which no model writes.
+        expected, text = normalize("NFC", expected), normalize("NFC", text)
         if self.pattern:
             text = by_pattern(self.pattern, text) or ""
             expected = by_pattern(self.pattern, expected) or expected

@@ -20,6 +20,8 @@ _NUMBER = re.compile(
 _LATEX_FRACTION = re.compile(r"\\[dt]?frac\{(\d+)\}\{(\d+)\}")
 # A spreadsheet in many countries saves 2.5 as 2,5. With three digits, the comma marks thousands.
 _DECIMAL_COMMA = re.compile(r"(-?\d+),(\d{1,2}|\d{4,})")
+# There it also groups thousands, as in 1.250,5 or 1 250. A bare 1.250 stays a decimal.
+_GROUPED = re.compile(r"-?\d{1,3}(?:(?:[ \u00a0\u202f]\d{3})+(?:[,.]\d+)?|(?:\.\d{3})+,\d+)")
 _LONGEST_NUMBER = 1000
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args")
@@ -33,7 +35,10 @@ _ARGUMENT_IN_TAGS = re.compile(
 
 def numbers_in(text: str) -> list[Fraction]:
     text = _LATEX_FRACTION.sub(r"\1/\2", text).replace("{,}", ",")
-    if _DECIMAL_COMMA.fullmatch(text.strip()):
+    if _GROUPED.fullmatch(text.strip()):
+        separators = r"[\s.]" if "," in text else r"\s"
+        text = re.sub(separators, "", text).replace(",", ".")
+    elif _DECIMAL_COMMA.fullmatch(text.strip()):
         text = text.replace(",", ".")
     numbers = []
     for found in _NUMBER.finditer(text):
@@ -47,7 +52,7 @@ def numbers_in(text: str) -> list[Fraction]:
 def as_number(text: str) -> Fraction | None:
     """Returns the number that a text is, but for a sign of currency or percent, or else None."""
     bare = _LATEX_FRACTION.sub(r"\1/\2", text).strip(" \n$%").removesuffix(".")
-    if not (_NUMBER.fullmatch(bare) or _DECIMAL_COMMA.fullmatch(bare)):
+    if not any(layout.fullmatch(bare) for layout in (_NUMBER, _DECIMAL_COMMA, _GROUPED)):
         return None
     return next(iter(numbers_in(bare)), None)
 

@@ -191,3 +191,17 @@ def test_the_time_left_follows_the_pace_so_far():
         progress.advance(rows)
     assert [event.done for event in seen] == [(0, 100), (25, 100), (50, 100)]
     assert [event.seconds_left for event in seen] == [None, 30, 20]
+
+
+@pytest.mark.parametrize(
+    ("saved", "output"),
+    [
+        ("Ko\u0308ln", "K\u00f6ln"),
+        ("1.250,5", "1250.5"),
+        ("1 250", "1,250"),
+        ("1\u00a0250,00", "1250"),
+    ],
+)
+def test_an_answer_as_another_system_saves_it(saved, output):
+    assert mark(asking(saved), output).is_right
+    assert not mark(asking(saved), "1.25").is_right

@@ -130,6 +130,7 @@ def test_only_the_forms_that_could_be_advised_are_scored_in_full(ship, labellers
 
 
 def test_the_base_answers_every_row_if_the_first_look_shows_no_gain(ship, weak):
+    edit_config(weak, lora_alpha=1e-6)
     found = ship(weak, "--form=merged")
     assert len(load(found["path"]).generation_info.matches.correct["base"]) == 48
     assert "does not clearly beat its base" in found["advice"]

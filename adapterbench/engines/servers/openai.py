@@ -112,7 +112,9 @@ class Endpoint(Server):
             raise client.error("lists no models at /v1/models. Is it OpenAI-compatible?")
         with client.reading("/v1/models"):
             self._names = [name for m in models for name in (m["id"], *m.get("aliases", ()))]
-            self._parents = {m["id"]: m["parent"] for m in models if m.get("parent")}
+            self._parents = {
+                m["id"]: m["parent"] for m in models if m.get("parent") not in (None, "", m["id"])
+            }
         self.base_name: str = base_name or self._names[0]
         self.context = min(model.get("max_model_len") or math.inf for model in models)
         self._starts = itertools.count(secrets.randbelow(2**32))
