@@ -8,9 +8,9 @@ import random
 import shlex
 import shutil
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -63,7 +63,7 @@ def sound(runs: int = 10) -> None:
     """Verifies the labeller in three precisions. Each run has 12 rows of its own."""
     table = Table("Server", "Verified", "Distance", "Tolerance", aim="every run is verified")
     with scratch_suite() as folder:
-        servers = {
+        servers: dict[str, Callable[[], AbstractContextManager[Client]]] = {
             "vLLM, float32": lambda: _vllm(labelling.MODEL, "--dtype=float32"),
             "vLLM, bfloat16": lambda: _vllm(labelling.MODEL, "--dtype=bfloat16"),
             "llama.cpp, q8_0": lambda: _llama_cpp(folder, labelling.MODEL),

@@ -40,7 +40,7 @@ def tensor_names(file: Path | None) -> list[str]:
 
 def without_untrained_pairs(file: Path, names: Sequence[str]) -> list[str]:
     """Leaves out of `names` both matrices of each LoRA layer whose B is still all zeros."""
-    tensors = deserialize(file.read_bytes())
+    tensors = deserialize(file.read_bytes())  # type: ignore[no-untyped-call]
     idle = {
         name.partition(".lora_B")[0]
         for name, tensor in tensors

@@ -115,7 +115,7 @@ def test_a_form_that_fits_only_alone_is_scored_and_the_advice_names_the_rest(
     leave_free(int(1.7 * size))
     found = ship(folder, IN_TORCH, "--set=device=cuda:0", "--write=out")
     merged = found["forms"]["merged"]
-    assert (merged["fits_only_alone"], merged["overhead_pct"]) == (True, None)
+    assert (merged["fits_only_alone"], merged["overhead_pct"]) == (True, None), merged["skipped"]
     assert (merged["keeps_quality"], merged["size_mb"]) == (True, pytest.approx(size / 2**20, 0.01))
     assert merged["answer_loss"] == pytest.approx(found["forms"]["adapter"]["answer_loss"], 1e-4)
     assert (found["choice"], found["write_error"]) == ("merged", None)

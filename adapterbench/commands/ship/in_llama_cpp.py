@@ -22,6 +22,7 @@ from adapterbench.engines.transformers.arms.adapter import Adapted
 from adapterbench.engines.transformers.arms.lora_pairs import lora_pairs
 from adapterbench.engines.transformers.arms.precisions import merged_unquantized, unquantized
 from adapterbench.engines.transformers.arms.refusals import Unavailable
+from adapterbench.engines.transformers.passes.highwater import read_at_rest
 from adapterbench.engines.transformers.tasks.prompting import Encoded
 from adapterbench.engines.transformers.tasks.text_generation import TextGeneration
 from adapterbench.engines.verifying.probes import Probes
@@ -92,6 +93,7 @@ class InLlamaCpp(Host):
     def make_room(self, built: Mapping[str, Built]) -> bool:
         self._merged = None
         gc.collect()
+        read_at_rest(self.workload.device)
         size = sum(each.size_bytes for each in built.values())
         cards = self.workload.device.uuids()
         self.device = ServerDevice(self.workload.experiment, self._program, self._gpus, size, cards)

@@ -1,5 +1,6 @@
 """Measures the forms that run in a server. Each has a folder and a server of its own."""
 
+import gc
 import math
 import pickle
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -96,6 +97,8 @@ def measure_served_forms(loaded: Loaded, report: Report) -> None:
             with _skipping(experiment, [form], report), torch.no_grad():
                 host.folder_of(form.name).mkdir()
                 built[form.name] = host.build(form, adapter, probes)
+        # Its modules share the base's weights, and would keep them in memory.
+        del adapter
     if not built:
         return
     _free_the_weights(workload)
@@ -157,6 +160,7 @@ def _free_the_weights(workload: TextGeneration) -> None:
     """Hands torch's memory back, since the servers need it."""
     for tensor in list(tensors_of(workload.model)):
         tensor.data = tensor.data.new_empty(0)
+    gc.collect()
     read_at_rest(workload.device)
 
 
