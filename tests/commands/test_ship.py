@@ -238,11 +238,14 @@ def test_forms_are_arms_of_any_run(experiment, tiny_model):
 )
 def test_other_tasks(ship, models, suite, model, auto_class, task_type):
     base = auto_class.from_pretrained(models / model)
-    nudged(peft.get_peft_model(base, peft.LoraConfig(task_type=task_type))).save_pretrained("a")
+    # The masked language model has no pooler, so the classifier's adapter must bring one.
+    saved_whole = ["pooler"] if model == "bert" else None
+    config = peft.LoraConfig(task_type=task_type, modules_to_save=saved_whole)
+    nudged(peft.get_peft_model(base, config)).save_pretrained("a")
     rows = [{"prompt": row["prompt"], "completion": n % 3} for n, row in enumerate(LABEL_ROWS[:9])]
     data = f"--set=dataset.name={write_rows(suite / 'd.jsonl', rows)}"
     found = ship("a", data)
-    assert ship("a", data, "--write=out", "--form=rank-4")["write_error"] is None
+    assert ship("a", data, "--write=out", "--form=rank-4")["written"]
     assert (found["write_error"], found["forms"]["merged"]["keeps_quality"]) == (None, True)
     assert found["forms"]["merged-8bit"]["exact_match"] is not None
     assert "cannot build" not in str(skipped(found))
