@@ -115,7 +115,8 @@ def _quantized(base: Base, bits: int) -> Base:
     head = [name for name, part in model.named_children() if part is not model.base_model]
     left_out = None
     if head and model.base_model is not model and not model.can_generate():
-        left_out = head
+        # The same holds for a pooler that the adapter brings.
+        left_out = [*head, ".*pooler"]
     packed: Any = type(model).from_pretrained(
         None,
         config=copy.deepcopy(model.config),
