@@ -16,7 +16,7 @@ _BOUNDS = {"ge": "minimum", "gt": "exclusiveMinimum", "le": "maximum", "lt": "ex
 
 
 def settings_schema() -> dict[str, Any]:
-    """For one layer of settings, in which any key may be left to the layers below."""
+    """Returns the schema of one layer of settings, which may leave any key to the layers below."""
     schema: dict[str, Any] = _standard(BenchmarkConfig.model_json_schema())
     for part in (schema, *schema["$defs"].values()):
         part.pop("required", None)

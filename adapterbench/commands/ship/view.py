@@ -158,11 +158,12 @@ def card(
     """Returns the README that is written beside a form: its figures, and how to load it."""
     hardware = measured.hardware
     machine = hardware.cpu_model if hardware.device == "cpu" else hardware.accelerator_type
+    assert form.size_mb, "only a form that was measured is written"
     facts = [
         f"The adapter's quality: {KEEPS[form.keeps_quality]}",
         f"Precision: {recipe.precision}",
         f"Prompt format: {recipe.prompt_format}",
-        f"Size as it was measured: {binary((form.size_mb or 0) * MIB)}",
+        f"Size as it was measured: {binary(form.size_mb * MIB)}",
     ]
     if form.overhead_pct is not None:
         extra = change_text(form.overhead)

@@ -91,9 +91,9 @@ def write(
     if not served:
         return Written(form.name)
     given = experiment.server
-    program = (
-        (given.program or "llama-server") if form.engine == LLAMA_CPP else given.vllm or "vllm"
-    )
+    named_by_the_user = given.program if form.engine == LLAMA_CPP else given.vllm
+    # The README's command begins with the program's usual name.
+    program = named_by_the_user or recipe.code.split()[0]
     command = command_in(options.target, os.path.expanduser(program), served.command)
     return Written(form.name, serve_command=command)
 
