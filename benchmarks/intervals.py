@@ -47,6 +47,8 @@ STALLED = "-stalled"
 def coverage(trials: int = 100) -> None:
     """Counts how often a control's interval holds zero, on a small model.
 
+    It is timed as a suite times it: until the interval is within 2 points.
+
     Each trial is a new process that loads the model and builds its arms. It is forked from one
     that has imported torch, which would otherwise take most of the time.
     """
@@ -58,9 +60,7 @@ def coverage(trials: int = 100) -> None:
     with scratch_suite() as suite, pool:
         # A child makes the model too, since threads that torch has started do not survive a fork.
         model = pool.apply(save_small_model, [suite / "model"])
-        folder = write_experiment(
-            suite / "control", model, arms=["control"], num_inference_runs=3, max_new_tokens=8
-        )
+        folder = write_experiment(suite / "control", model, arms=["control"], max_new_tokens=32)
         for condition in ("calm", "bursts"):
             with neighbour(condition, at_most_s=20 * trials):
                 attempts = [pool.apply(_time_a_control, [folder]) for _ in repeats(trials)]
@@ -97,7 +97,7 @@ def _time_a_control(folder: Path) -> Estimate | None:
 
     measured = Measurements()
     try:
-        with set_up(load_one(folder), measured.add) as bench:
+        with set_up(replace(load_one(folder), is_in_a_suite=True), measured.add) as bench:
             warm_up(bench, 1, measured.add)
             time_in_lockstep(bench, measured.add)
     except TooBusy:

@@ -22,8 +22,10 @@ import torch
 from adapterbench.analysis.figures import generation_info
 from adapterbench.analysis.memory import memory_over_base
 from adapterbench.data.prompts import DEFAULT_PROMPTS
+from adapterbench.engines.transformers.passes import run_passes
+from adapterbench.engines.transformers.passes.bench import set_up
 from adapterbench.engines.transformers.passes.highwater import reset_mark
-from adapterbench.engines.transformers.passes.isolation import load_and_weigh
+from adapterbench.engines.transformers.passes.isolation import load_with_scales
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
@@ -135,8 +137,8 @@ def _gaps_to_the_base(tokens: int) -> list[Any]:
 
 def peaks_only(experiment: Experiment, report: Report) -> None:
     """Does the memory pass of a run in the worker, without the rest."""
-    for event in load_and_weigh(experiment, report).weighed_apart:
-        report(event)
+    with set_up(experiment, report, loaded=load_with_scales(experiment, report)) as bench:
+        run_passes(bench, {"warm_up", "memory"}, report)
 
 
 if __name__ == "__main__":

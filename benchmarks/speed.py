@@ -1,19 +1,20 @@
-"""Checks how long a run, a suite, `diff` and `report` take, and what a suite's groups change."""
+"""Checks how long a run, `diff` and `report` take, and what a suite's groups change."""
 
 import json
 import shutil
 import subprocess
 import sys
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean, median
-from typing import Any
+from typing import Any, NamedTuple
 
 from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
     ROOT,
-    Finished,
     Table,
+    command_line,
     count_holding,
     judged,
     main,
@@ -23,11 +24,10 @@ from benchmarks.harness import (
     product,
     repeats,
     scratch_suite,
-    shipped_text_generation,
     write_copies,
 )
 
-LAST_RELEASE = "593a0dc"
+LAST_RELEASE = "b73c325"
 GROUP = (
     "lora/llama-r8",
     "ia3/llama-default",
@@ -37,68 +37,65 @@ GROUP = (
 )
 
 
+class DefaultRun(NamedTuple):
+    seconds: float
+    first_figure_s: float
+    """When a figure with its interval was first on the screen."""
+    overhead: float
+    interval: Sequence[float]
+
+
 def run(runs: int = 10, against: str = LAST_RELEASE) -> None:
     """Alternates default runs of HEAD and of another git ref."""
-    folder = DEFAULT_EXPERIMENT.relative_to(ROOT)
     with scratch_suite() as top:
         checkouts = [_export(against, top / "old"), _export("HEAD", top / "new")]
-        done: dict[str, list[Finished]] = {"old": [], "new": []}
+        done: dict[str, list[DefaultRun]] = {"old": [], "new": []}
         for _ in repeats(runs):
             for checkout in checkouts:
-                one = product(checkout / folder, checkout=checkout)
-                done[checkout.name].append(one)
-                text = overhead_text(_adapter(one.result))
-                print(checkout.name, text, f"{one.seconds:.0f} s", flush=True)
-
-    aim = "0.6 of the old time, 0.8 of its half-width, a mean within 0.7, and 90% hold the mean"
-    table = Table("Code", "Median wall, s", "Median half-width", "Mean (SD)", "Hold it", aim=aim)
-    wall, half_width, mean = {}, {}, {}
-    for code, finished in done.items():
-        values = [_adapter(one.result)["overhead_pct"] for one in finished]
-        intervals = [_adapter(one.result)["overhead_ci_pct"] for one in finished]
-        wall[code] = median(one.seconds for one in finished)
+                done[checkout.name].append(_default_run(checkout))
+                print(checkout.name, done[checkout.name][-1], file=sys.stderr, flush=True)
+    headings = ["Code", "Wall, s", "First figure, s", "Half-width", "Mean (SD)", "Hold the mean"]
+    aim = (
+        "0.7 of the old time, a first figure within 0.4 of it, 1.05 of its half-width, a mean "
+        "within 0.7 of its mean, and 9 intervals in 10 that hold the mean"
+    )
+    table = Table(*headings, aim=aim)
+    wall, first, half_width, mean = {}, {}, {}, {}
+    for code, found in done.items():
+        values = [each.overhead for each in found]
+        intervals = [each.interval for each in found]
+        wall[code] = median(each.seconds for each in found)
+        first[code] = median(each.first_figure_s for each in found)
         half_width[code] = median_half_width(intervals)
         mean[code] = fmean(values)
         held = count_holding(mean[code], intervals)
-        table.add(
-            code,
-            f"{wall[code]:.2f}",
-            f"{half_width[code]:.2f}",
-            mean_and_sd(values),
-            judged(held, met=held >= 0.9 * runs),
-        )
+        cells = [f"{figure[code]:.2f}" for figure in (wall, first, half_width)]
+        table.add(code, *cells, mean_and_sd(values), judged(held, met=held >= 0.9 * runs))
     shift = mean["new"] - mean["old"]
     table.add(
         "new against old",
-        _ratio_text(wall, at_most=0.6),
-        _ratio_text(half_width, at_most=0.8),
+        _ratio_text(wall, at_most=0.7),
+        _ratio_text({"old": wall["old"], "new": first["new"]}, at_most=0.4),
+        _ratio_text(half_width, at_most=1.05),
         judged(f"{shift:+.2f}", met=abs(shift) <= 0.7),
         "",
     )
 
 
-def suite(sample: int = 10, against: str = LAST_RELEASE) -> None:
-    """Runs a sample of the shipped experiments as one suite, at HEAD and at another git ref.
-
-    The sample is evenly spaced among those that may share a group. Ten make two groups.
-    """
-    shipped = shipped_text_generation()
-    plain = [f.relative_to(ROOT) for f in shipped if not (f / "benchmark_params.json").exists()]
-    chosen = [plain[number * len(plain) // sample] for number in range(sample)]
-    minutes, half_width = {}, {}
-    with scratch_suite() as top:
-        for checkout in (_export(against, top / "old"), _export("HEAD", top / "new")):
-            done = product(*(checkout / folder for folder in chosen), "--force", checkout=checkout)
-            figures = [_adapter(result) for result in done.results]
-            print(checkout.name, *map(overhead_text, figures), sep="; ", flush=True)
-            minutes[checkout.name] = done.seconds / 60
-            half_width[checkout.name] = median_half_width(f["overhead_ci_pct"] for f in figures)
-    table = Table("Code", "Minutes", "Median half-width", aim="0.6 of the old time, and no wider")
-    for code in minutes:
-        table.add(code, f"{minutes[code]:.1f}", f"{half_width[code]:.2f}")
-    table.add(
-        "new against old", _ratio_text(minutes, at_most=0.6), _ratio_text(half_width, at_most=1)
-    )
+def _default_run(checkout: Path) -> DefaultRun:
+    """Runs the default experiment, and watches its progress lines for the first figure."""
+    command = command_line(DEFAULT_EXPERIMENT.relative_to(ROOT), "--json", checkout=checkout)
+    started = time.monotonic()
+    moments = []
+    with (checkout / "result.json").open("w+") as printed:
+        with subprocess.Popen(command, cwd=checkout, stdout=printed, stderr=subprocess.PIPE) as ran:
+            assert ran.stderr
+            moments += (time.monotonic() - started for line in ran.stderr if b"So far" in line)
+        seconds = time.monotonic() - started
+        printed.seek(0)
+        found = _adapter(json.load(printed)["results"][0])
+    first_figure_s = min(moments, default=seconds)
+    return DefaultRun(seconds, first_figure_s, found["overhead_pct"], found["overhead_ci_pct"])
 
 
 def alone(experiments: Sequence[str] = GROUP) -> None:
@@ -153,4 +150,4 @@ def _ratio_text(by_code: dict[str, float], at_most: float) -> str:
 
 
 if __name__ == "__main__":
-    main(run, suite, alone, views)
+    main(run, alone, views)

@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from contextlib import nullcontext
 from functools import cache
 from types import SimpleNamespace
 from unittest.mock import patch
@@ -109,6 +110,8 @@ def workers(request, monkeypatch, recordings):
         return None
 
     if not request.node.get_closest_marker("real_workers"):
+        for module in ("commands.run", "commands.ship.writing"):
+            monkeypatch.setattr(f"adapterbench.{module}.head_start", lambda *_: nullcontext())
         for module in STARTERS_OF_WORKERS:
             monkeypatch.setattr(f"adapterbench.{module}.supervise", in_this_process)
 

@@ -4,9 +4,11 @@ No worker then loads a model, so `check` finds no fault either.
 """
 
 import sys
+from contextlib import nullcontext
 
 from adapterbench import runner
 from adapterbench.cli import main
+from adapterbench.commands import run
 from adapterbench.commands.check import checker
 
 if __name__ == "__main__":
@@ -14,4 +16,5 @@ if __name__ == "__main__":
     supervise = runner.supervise
     runner.supervise = lambda _, *rest: supervise(f"jobs:{job}", *rest)
     checker.supervise = lambda _, *rest: supervise("jobs:find_no_fault", *rest)
+    run.head_start = lambda *_: nullcontext()
     main(arguments)

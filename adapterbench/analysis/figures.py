@@ -31,8 +31,8 @@ from adapterbench.schema.generation import (
 from adapterbench.schema.sections import BetweenRuns, EstimatedOverhead, Overhead
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.stats.disturbance import is_too_disturbed, undisturbed_share
-from adapterbench.stats.estimate import mean_of, significant
-from adapterbench.stats.overhead import PairedTimes, paired_times
+from adapterbench.stats.estimate import Estimate, mean_of, significant
+from adapterbench.stats.overhead import PairedTimes, own_times, paired_times
 from adapterbench.stats.samples import BASE, DECODE, PREFILL, Generation, by_category, with_arms
 
 TimedCategory = tuple[PairedTimes, list[Generation]]
@@ -100,6 +100,8 @@ def _arm(
     comparisons = paired_times(measured.generations, name) if is_sound else {}
     timed = {key: (paired, with_arms(groups[key], name)) for key, paired in comparisons.items()}
     arm.generations = sum(len(group) for _, group in timed.values()) or None
+    if timed and spec.form_of:
+        timed = _with_unchecked_categories(timed, groups)
     by_category = {
         category: _figures(
             name,
@@ -113,6 +115,23 @@ def _arm(
     figures = _figures(name, list(timed.values()), peaks, measured.work, batch)
     arm.size_mb = round(arm.size_bytes / MIB, 4) if arm.size_bytes else arm.size_bytes
     return arm.model_copy(update=dict(figures) | {"by_category": by_category})
+
+
+def _with_unchecked_categories(
+    timed: dict[str, TimedCategory], groups: dict[str, list[Generation]]
+) -> dict[str, TimedCategory]:
+    """Adds the categories that a form sat out, since it does the base's work and was only checked.
+
+    Its times there are the base's, times the ratio that the check found. Without them, its mean
+    time would be that of the shortest prompts alone.
+    """
+    ratio = 1 + fmean(paired.total.value for paired, _ in timed.values()) / 100
+    found = {}
+    for category, group in groups.items():
+        times = {phase: ratio * seconds for phase, seconds in own_times(group, BASE).items()}
+        inferred = PairedTimes(total=Estimate(100 * (ratio - 1)), phases={}, times=times)
+        found[category] = timed.get(category, (inferred, group))
+    return found
 
 
 def _figures(
@@ -130,19 +149,19 @@ def _figures(
     )
     if not timed:
         return figures
+    # An overhead comes only from categories in which the arm itself ran.
+    own = [paired for paired, group in timed if arm != BASE and arm in group[0].arms]
     figures.total_time = _mean(paired.total_time for paired, _ in timed)
     rate = _mean(_delivered(group[0], work, batch) / paired.total_time for paired, group in timed)
     setattr(figures, f"{work.unit}_per_second", rate)
     for name in dict.fromkeys(phase for paired, _ in timed for phase in paired.times):
         having = [(paired, group) for paired, group in timed if name in paired.times]
         phase = None
-        if arm != BASE:
-            phase = EstimatedOverhead.from_estimate(
-                mean_of([paired.phases[name] for paired, _ in having])
-            )
+        if estimates := [paired.phases[name] for paired in own if name in paired.phases]:
+            phase = EstimatedOverhead.from_estimate(mean_of(estimates))
         if name in (PREFILL, DECODE):
             setattr(figures, name, Overhead.of(phase.overhead) if phase else None)
-        counts = {len(group[0].times[name][arm]) for _, group in having}
+        counts = {len(group[0].times[name][BASE]) for _, group in having}
         figures.phases[name] = Phase(
             **dict(phase or {}),
             time=_mean(paired.times[name] for paired, _ in having),
@@ -150,8 +169,8 @@ def _figures(
         )
     if PREFILL in figures.phases:
         _add_token_figures(figures, arm, timed, batch)
-    if arm != BASE:
-        total = EstimatedOverhead.from_estimate(mean_of([paired.total for paired, _ in timed]))
+    if own:
+        total = EstimatedOverhead.from_estimate(mean_of([paired.total for paired in own]))
         figures = figures.model_copy(update=dict(total))
     return figures
 
@@ -176,13 +195,14 @@ def _add_token_figures(
         figures.language_model_time = _mean(times)
     if decoding := [(paired, group) for paired, group in timed if DECODE in paired.times]:
         paces = [
-            paired.times[DECODE] / len(group[0].times[DECODE][arm]) for paired, group in decoding
+            paired.times[DECODE] / len(group[0].times[DECODE][BASE]) for paired, group in decoding
         ]
         figures.time_per_output_token = _mean(paces)
         figures.decode_tokens_per_second = _mean(batch / pace for pace in paces)
-        tokens = [sum(s) for _, group in decoding for g in group for s in g.times[DECODE][arm]]
-        p50, p90, p99 = map(significant, np.percentile(tokens, [50, 90, 99]))
-        figures.time_per_output_token_percentiles = Percentiles(p50=p50, p90=p90, p99=p99)
+        own = [each for _, group in decoding for each in with_arms(group, arm)]
+        if tokens := [sum(step) for each in own for step in each.times[DECODE][arm]]:
+            p50, p90, p99 = map(significant, np.percentile(tokens, [50, 90, 99]))
+            figures.time_per_output_token_percentiles = Percentiles(p50=p50, p90=p90, p99=p99)
 
 
 def _metrics(base: ArmFigures, adapter: ArmFigures, tokens: float | None) -> Metrics:

@@ -5,12 +5,13 @@ from collections.abc import Iterator, Sequence
 from adapterbench.answers.scores import examples_in
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import TIMING, TRAFFIC, Measurements, Timed
-from adapterbench.schema.generation import GenerationInfo, Quality
+from adapterbench.schema.generation import ArmResult, GenerationInfo, Quality
 from adapterbench.schema.sections import EQUAL_WITHIN
 from adapterbench.stats import trends
 from adapterbench.stats.disturbance import waits_for_itself
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.samples import BASE, Generation
+from adapterbench.stats.stopping import BUDGETS_BY_NEED, TO_RANK
 
 # A step time has drifted if the two halves of a run differ by this factor.
 _DRIFT_RATIO = 1.25
@@ -124,7 +125,9 @@ def _sampling_warnings(
             else:
                 advice = "Raise time_budget_s."
             yield f"precision_pct={aim:g} was not reached: {name} is at ±{half:.2f}. {advice}"
-    asked_for_runs = experiment.chose("num_inference_runs")
+    yield from _unranked_warnings(experiment, measured, figures)
+    default_runs = experiment.layers[0].values["num_inference_runs"]
+    asked_for_runs = runs != default_runs * experiment.longer_by
     timed = len({(generation.category, generation.prompt) for generation in measured.generations})
     prompts = sum(map(len, measured.prompts.values()))
     # The default prompts of a category are equal work, so only the user's own must all be timed.
@@ -133,6 +136,21 @@ def _sampling_warnings(
     elif measured.stopped_by == "time_budget_s" and not aim and asked_for_runs:
         done = len(measured.generations) / prompts
         yield f"time_budget_s ran out after {done:.1f} of {runs} runs. Raise it to do them all."
+
+
+def _unranked_warnings(
+    experiment: Experiment, measured: Measurements, figures: GenerationInfo
+) -> Iterator[str]:
+    """Warns if a suite stopped timing an adapter at its limit, with an interval that is wide."""
+    overhead = figures.arms.get(experiment.subject or "", ArmResult()).overhead
+    is_at_the_limit = experiment.is_timed_by_need and measured.stopped_by == "time_budget_s"
+    if is_at_the_limit and overhead and not overhead.is_as_precise_as(TO_RANK.at(overhead.value)):
+        limit_s = BUDGETS_BY_NEED * (experiment.settings.time_budget_s or 0)
+        yield (
+            f"After the suite's limit of {limit_s:g} s, the interval is still wider than "
+            f"{TO_RANK.points:g} points and {TO_RANK.share:.0%} of the overhead. Run it alone "
+            f"with --longer {2 * BUDGETS_BY_NEED}."
+        )
 
 
 def trend_warnings(measured: Measurements) -> Iterator[str]:

@@ -14,13 +14,18 @@ import typer
 
 from adapterbench.commands import options
 from adapterbench.errors import InputError, missing_extra
+from adapterbench.spawning import cancel_head_starts, head_start
 
 if TYPE_CHECKING:
     from adapterbench.runner.saving import Outcome
     from adapterbench.runner.selection import Selection
 
 
+_USUAL_WORKER = "adapterbench.engines.transformers.passes"
+
+
 def command(
+    context: typer.Context,
     paths: Annotated[
         list[str] | None,
         typer.Argument(metavar="PATH...", help="Experiment folders, or folders above some."),
@@ -38,7 +43,10 @@ def command(
         bool, typer.Option("--alone", help="Give each experiment a process and a base of its own.")
     ] = False,
     longer: Annotated[
-        int, typer.Option(metavar="N", min=1, max=100, help="Take N times the time budget.")
+        int,
+        typer.Option(
+            metavar="N", min=1, max=100, help="Take N times the samples, for a tighter interval."
+        ),
     ] = 1,
     cluster: Annotated[
         str | None, typer.Option(metavar="ADDRESS", help="Run on the workers of a Dask scheduler.")
@@ -93,6 +101,8 @@ def command(
 
         require_safe_address(cluster)
 
+    # The worker imports torch while this process reads the experiment. The context ends both.
+    context.with_resource(head_start(_USUAL_WORKER, verbose))
     from adapterbench.experiment.engine import engine_of
     from adapterbench.experiment.sweep import parse_sweeps
     from adapterbench.runner.selection import select, with_scoring
@@ -121,7 +131,9 @@ def command(
         replace(each.longer(longer), server=server, keeps_text=keep_text)
         for each in with_scoring(selection.experiments, scoring)
     ]
-    engines = map(engine_of, selection.experiments)
+    engines = list(map(engine_of, selection.experiments))
+    if cluster or selection.is_suite or not engines[0].job.startswith(_USUAL_WORKER):
+        cancel_head_starts()
     if cluster is not None and not all(engine.supports("--cluster") for engine in engines):
         raise InputError('--cluster runs only the engine "transformers". Run this one here.')
 

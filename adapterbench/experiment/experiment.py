@@ -69,6 +69,9 @@ class Experiment:
     why_no_forms: str | None = None
     """Why the engine cannot run the adapter in another form, such as merged, if it cannot."""
     server: ServerOptions = field(default_factory=ServerOptions)
+    longer_by: int = 1
+    """The N of --longer, by which the settings have been multiplied."""
+    is_in_a_suite: bool = False
     trains: bool = False
     """Whether the arms take training steps. One with no adapter then trains all its weights."""
 
@@ -152,14 +155,21 @@ class Experiment:
         return self.changed(time_budget_s=_LONG_BUDGET_S)
 
     def longer(self, factor: int) -> "Experiment":
-        """Returns the same work with `factor` times the budget and timeout. That is no override."""
-        budget = self.settings.time_budget_s
-        timeout = self.settings.timeout_s
-        if budget:
-            budget *= factor
-        if timeout:
-            timeout *= factor
-        return self.changed(time_budget_s=budget, timeout_s=timeout)
+        """Returns the same work with `factor` times the samples. That is no override."""
+        settings = self.settings
+        limits = {
+            key: factor * value
+            for key in ("num_inference_runs", "time_budget_s", "timeout_s")
+            if (value := getattr(settings, key))
+        }
+        return replace(self.changed(**limits), longer_by=factor)
+
+    @property
+    def is_timed_by_need(self) -> bool:
+        """Whether it is timed until it can be ranked, as in a suite that sets no length itself."""
+        lengths = ("time_budget_s", "num_inference_runs", "precision_pct")
+        is_in_steps = self.settings.engine == "transformers" and self.settings.pairing == "step"
+        return self.is_in_a_suite and is_in_steps and not any(map(self.was_given, lengths))
 
     def budget_factor(self, arms: int) -> float:
         """Returns the factor by which a study's budget and timeout grow with its number of arms.

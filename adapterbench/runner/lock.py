@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from adapterbench.schema.events import Note, Progress, Report
+from adapterbench.spawning import cancel_head_starts
 
 # Without CUDA_VISIBLE_DEVICES the number of GPUs is unknown, so these indices stand for them all.
 _ANY_GPU = [str(index) for index in range(16)]
@@ -48,6 +49,7 @@ def device_lock(device: str, report: Report) -> Iterator[None]:
                 try:
                     held.enter_context(lock.acquire(blocking=False))
                 except Timeout:
+                    cancel_head_starts()
                     report(Progress("waiting"))
                     held.enter_context(lock.acquire(poll_interval=0.5))
         except OSError as error:

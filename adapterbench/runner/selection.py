@@ -45,7 +45,6 @@ def select(
     alone = len(folders) == 1 and all(path.is_relative_to(folders[0]) for path in named)
     if changed is not None:
         folders = changed_folders(folders, changed)
-    # Twins differ only in their training, so the first of each group runs for all.
     # Folders that differ only in their training do the same work at inference.
     groups = [[folder] for folder in folders] if for_training else twins(folders)
     folders = [first for first, *_ in groups]
@@ -70,6 +69,8 @@ def select(
         raise InputError("\n".join(dict.fromkeys(refused.values())))
     is_sweep = bool(points[0].values)
     is_suite = not (alone and named) or changed is not None or is_sweep
+    if not for_training:
+        experiments = [replace(each, is_in_a_suite=is_suite) for each in experiments]
     return Selection(experiments=experiments, refused=refused, is_suite=is_suite, notes=notes)
 
 

@@ -7,8 +7,6 @@ import queue
 import re
 import signal
 import subprocess
-import sys
-import tempfile
 import threading
 import time
 from collections.abc import Callable
@@ -17,6 +15,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from adapterbench.schema.events import Failure, Report
+from adapterbench.spawning import worker_for
 
 _CLOSED = object()
 """The message that stands for the end of the worker's output."""
@@ -36,29 +35,20 @@ def supervise(
 ) -> Failure | None:
     """Runs `job`, a "module:function" that takes `order` and `report`, in a worker."""
     kills_before = _oom_kills()
-    with tempfile.TemporaryFile() as log:
-        worker = subprocess.Popen(
-            # -P keeps the working directory, which may be a stranger's folder, off the import path.
-            [sys.executable, "-P", "-X", "faulthandler", "-m", "adapterbench.worker.main"],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=None if verbose else log,
-            env=_environment(),
-            # Ctrl-C then reaches the parent alone, and the worker's children can die with it.
-            start_new_session=True,
-        )
-        try:
-            ending = _relay(worker, (job, order), timeout, report)
-            if ending is _CLOSED:
-                with suppress(subprocess.TimeoutExpired):
-                    worker.wait(_EXIT_WAIT_S)
-        finally:
-            _stop(worker)
-        if ending is _CLOSED:
-            oom_killer_ran = _oom_kills() > kills_before
-            cause = _cause_of_death(worker.returncode, oom_killer_ran, log)
-            return Failure(cause, out_of_memory=worker.returncode == -_SIGKILL)
-        return ending if isinstance(ending, Failure) else None
+    module, _, _ = job.partition(":")
+    worker = worker_for(module, verbose)
+    try:
+        ending = _relay(worker.process, (job, order), timeout, report)
+        if ending is not _CLOSED:
+            return ending if isinstance(ending, Failure) else None
+        with suppress(subprocess.TimeoutExpired):
+            worker.process.wait(_EXIT_WAIT_S)
+        last_line = _last_line_of(worker.log)
+    finally:
+        worker.stop()
+    status = worker.process.returncode
+    cause = _cause_of_death(status, _oom_kills() > kills_before, last_line)
+    return Failure(cause, out_of_memory=status == -_SIGKILL)
 
 
 def _relay(
@@ -106,35 +96,15 @@ def _exchange(
         messages.put(_CLOSED)
 
 
-def _stop(worker: subprocess.Popen[bytes]) -> None:
-    """Kills the worker, and its children too where the system has process groups."""
-    with suppress(OSError, AttributeError):
-        os.killpg(worker.pid, signal.SIGKILL)
-    worker.kill()
-    worker.wait()
-    with suppress(OSError):
-        assert worker.stdin
-        worker.stdin.close()
+def _last_line_of(log: IO[bytes]) -> str:
+    log_size = log.seek(0, os.SEEK_END)
+    log.seek(max(log_size - _LOG_TAIL_BYTES, 0))
+    tail = log.read().decode(errors="replace").strip()
+    return tail.rpartition("\n")[2][:_MAX_QUOTED_CHARS]
 
 
-def _environment() -> dict[str, str]:
-    # The worker must import the same packages as this process, installed or not.
-    here = str(Path(__file__).parents[2])
-    paths = [path for path in sys.path if path]
-    return {
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "TOKENIZERS_PARALLELISM": "false",
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(paths if here in paths else [here, *paths]),
-    }
-
-
-def _cause_of_death(status: int, oom_killer_ran: bool, log: IO[bytes]) -> str:
+def _cause_of_death(status: int, oom_killer_ran: bool, last_line: str) -> str:
     if status >= 0:
-        log_size = log.seek(0, os.SEEK_END)
-        log.seek(max(log_size - _LOG_TAIL_BYTES, 0))
-        tail = log.read().decode(errors="replace").strip()
-        last_line = tail.rpartition("\n")[2][:_MAX_QUOTED_CHARS]
         return f"the worker exited with status {status}" + (f": {last_line}" if last_line else ".")
     name = {member.value: member.name for member in signal.Signals}.get(-status, str(-status))
     if name != "SIGKILL":

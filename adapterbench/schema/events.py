@@ -27,7 +27,7 @@ from adapterbench.schema.sections import Hardware
 from adapterbench.schema.verification import Verification
 from adapterbench.stats.samples import Generation
 
-StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s"]
+StopReason = Literal["num_inference_runs", "precision_pct", "time_budget_s", "need"]
 
 # A sample's "purpose" names the measurement that it belongs to.
 TIMING = "timing"

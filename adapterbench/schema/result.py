@@ -59,6 +59,8 @@ class RunInfo(Section):
     overridden: bool | None = None
     overridden_settings: list[str] | None = None
     overridden_adapter_fields: list[str] = []
+    longer: int = 1
+    """The N of --longer. `benchmark_config` holds the limits with this factor in them."""
     private_text: bool | None = None
     """Whether the prompts come from a file that git does not track."""
     keeps_text: bool = False

@@ -43,6 +43,8 @@ class Hardware(Section):
     accelerator_memory_mb: float | None = None
     cpu_model: str | None = None
     cpu_count: int | None = None
+    cpu_quota: float | None = None
+    """The cores' worth of time that a container allowed, if that was less than `cpu_count`."""
     num_threads: int | None = None
     ram_mb: float | None = None
 

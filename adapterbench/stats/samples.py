@@ -9,8 +9,9 @@
 - A wait is time that a slice lost because it had no core to run on.
 """
 
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from adapterbench.stats.estimate import ASSUMED, Allowance
 
@@ -66,6 +67,17 @@ class Generation:
 
     def total(self, arm: str) -> float:
         return sum(sum(step) for by_arm in self.times.values() for step in by_arm[arm])
+
+    def only(self, arms: Collection[str]) -> "Generation":
+        """Returns the generation as if only these arms had run."""
+
+        def of_these(by_phase: dict[str, dict[str, Any]]) -> dict[str, dict[str, Any]]:
+            return {
+                phase: {arm: value for arm, value in by_arm.items() if arm in arms}
+                for phase, by_arm in by_phase.items()
+            }
+
+        return replace(self, times=of_these(self.times), waits=of_these(self.waits))
 
 
 def with_arms(generations: Iterable[Generation], *arms: str) -> list[Generation]:

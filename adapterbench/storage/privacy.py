@@ -6,6 +6,7 @@ The names of columns, categories and JSON fields stay, since the figures are lis
 import os
 from contextlib import suppress
 from pathlib import Path
+from typing import TypeVar
 
 from adapterbench.data.rows import FORMATS
 from adapterbench.errors import QUOTING, InputError
@@ -13,8 +14,11 @@ from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import digest
 from adapterbench.schema.generation import Prompt, Sample
 from adapterbench.schema.result import Result
+from adapterbench.schema.sections import Section
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.storage.repository import repository
+
+_Section = TypeVar("_Section", bound=Section)
 
 
 def has_private_text(experiment: Experiment) -> bool:
@@ -55,7 +59,12 @@ def without_text(result: Result) -> Result:
         for name, category in info.by_category.items()
     }
     matches = info.matches.model_copy(update={"wrong": {}}) if info.matches else None
-    info = info.model_copy(update={"by_category": categories, "matches": matches})
+    arms = {name: _with_unquoted("skipped", arm) for name, arm in info.arms.items()}
+    info = info.model_copy(update={"by_category": categories, "matches": matches, "arms": arms})
+    shipping = result.shipping
+    if shipping:
+        forms = [_with_unquoted("skipped", form) for form in shipping.forms]
+        shipping = _with_unquoted("write_error", shipping).model_copy(update={"forms": forms})
     run = result.run_info.model_copy(
         update={
             "private_text": True,
@@ -63,7 +72,9 @@ def without_text(result: Result) -> Result:
             "warnings": list(map(_unquoted, result.run_info.warnings)),
         }
     )
-    return result.model_copy(update={"generation_info": info, "run_info": run})
+    return result.model_copy(
+        update={"generation_info": info, "run_info": run, "shipping": shipping}
+    )
 
 
 def hash_of(prompt: Prompt) -> str | None:
@@ -75,6 +86,12 @@ def _hashed(sample: Sample) -> Sample:
     return sample.model_copy(
         update={"prompt": None, "prompt_hash": hash_of(sample), "generated_text": {}}
     )
+
+
+def _with_unquoted(key: str, section: _Section) -> _Section:
+    """Returns a copy in which the message under this key, if there is one, quotes nothing."""
+    message = section[key]
+    return section.model_copy(update={key: _unquoted(message)}) if message else section
 
 
 def _unquoted(message: str) -> str:

@@ -112,8 +112,9 @@ def _changed_settings(recorded: Mapping[str, Any], experiment: Experiment) -> It
         ignored.extend(OF_TRAINING)
     for key, value in without_local_paths(experiment.settings.to_dict(), experiment.root).items():
         old = recorded.get(key)
-        # A result that had more time is still current. A budget of None is unlimited.
-        was_longer = key == "time_budget_s" and (old or math.inf) > (value or math.inf)
+        # A result with more samples is still current. A budget of None is unlimited.
+        is_a_limit = key in ("time_budget_s", "num_inference_runs")
+        was_longer = is_a_limit and (old or math.inf) > (value or math.inf)
         if old != value and key not in ignored and not was_longer:
             yield f"{key} was {show(old, 40)} and is {show(value, 40)}"
 

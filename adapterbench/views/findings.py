@@ -115,7 +115,7 @@ def next_step(result: Result) -> str | None:
     info = result.generation_info
     arm = info.arms.get(info.subject or "", ArmResult())
     if arm.verdict == "unsure":
-        return "Next: for a tighter interval, raise time_budget_s."
+        return f"Next: for a tighter interval, run it with --longer {3 * result.run_info.longer}."
     if arm.verdict != "slower":
         return None
     free = [

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 
-from rich.console import Console
+from rich.console import Console, Group
 from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.table import Table
@@ -13,6 +13,7 @@ from rich.text import Text
 
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Event, Finished, Forecast, Note, Progress
+from adapterbench.views.running_figure import RunningFigure
 from adapterbench.views.text import console, printable
 
 _STAGES = {
@@ -55,12 +56,14 @@ class ProgressView:
         stages: Mapping[str, str] | None = None,
         clock: Callable[[], float] = time.monotonic,
         budget: float | None = None,
+        subject: str | None = None,
     ) -> None:
         """Takes the timing's `budget` in seconds, to estimate the time left.
 
         Until the timing begins, most of the time left is that budget, or the first round if that is
-        longer.
+        longer. The overhead of the arm `subject` is shown as soon as it has an interval.
         """
+        self._running = RunningFigure(subject, clock) if subject else None
         self._budget = budget or 0.0
         # This is how long the timing will take. It is set from its forecast until it begins.
         self._timing_s: float | None = None
@@ -71,6 +74,7 @@ class ProgressView:
         self._stage = ""
         self._stage_began = 0.0
         self._printed_at = 0.0
+        self._has_a_new_figure = False
         self._live = None
         if screen.is_terminal and not screen.is_dumb_terminal and not plain:
             self._live = Live(console=screen, auto_refresh=False, transient=True)
@@ -83,7 +87,9 @@ class ProgressView:
         budget = None if experiment.members else experiment.settings.time_budget_s
         if budget:
             budget *= experiment.budget_factor(len(experiment.arms))
-        return cls(console(stderr=True), experiment.name, plain, stages, budget=budget)
+        subject = experiment.subject if experiment.command == "run" else None
+        screen = console(stderr=True)
+        return cls(screen, experiment.name, plain, stages, budget=budget, subject=subject)
 
     def __enter__(self) -> "ProgressView":
         if self._live:
@@ -98,6 +104,8 @@ class ProgressView:
     def __call__(self, event: Event) -> None:
         # A closed terminal or pipe is no reason to lose a run. Rich exits on a broken pipe.
         with suppress(OSError, SystemExit):
+            if self._running and self._running.take(event):
+                self._has_a_new_figure = True
             if isinstance(event, Progress):
                 self._draw(event)
             elif isinstance(event, Forecast):
@@ -130,13 +138,17 @@ class ProgressView:
         if left is not None:
             duration = f"{left:.0f} s" if left < 120 else f"{left / 60:.0f} min"
             line += f", about {duration} left"
+        figure = self._running.text if self._running else ""
         if self._live:
             row = Table.grid(padding=(0, 1))
             spent = now - self._stage_began
             bar = "" if left is None else ProgressBar(spent + left + 1e-9, spent, width=20)
             row.add_row(line, bar)
-            self._live.update(row, refresh=True)
-        elif is_new_stage or now - self._printed_at >= _PLAIN_EVERY_S:
+            self._live.update(Group(row, Text(figure)) if figure else row, refresh=True)
+        elif is_new_stage or self._has_a_new_figure or now - self._printed_at >= _PLAIN_EVERY_S:
+            if self._has_a_new_figure:
+                line += f". {figure}"
+            self._has_a_new_figure = False
             self._printed_at = now
             self._screen.print(line, soft_wrap=True)
 

@@ -27,6 +27,7 @@ from adapterbench.views.text import WIDTH, console, counted, number, percent, pr
 _STOP_REASONS = {
     "time_budget_s": "until time_budget_s was spent",
     "num_inference_runs": "all that num_inference_runs asks for",
+    "need": "until its interval was narrow enough to rank it",
     "precision_pct": "until precision_pct was reached",
 }
 
@@ -136,6 +137,8 @@ def _heading(name: str, result: Result) -> str:
     facts = [engine, *(meta.base_dtypes or []), hardware.accelerator_type]
     if hardware.device == "cpu" and hardware.num_threads:
         facts.append(counted(hardware.num_threads, "thread"))
+    if hardware.cpu_quota:
+        facts.append(f"a CPU quota of {hardware.cpu_quota:g}")
     if settings.get("batch_size", 1) != 1:
         facts.append(f"batches of {settings['batch_size']}")
     if settings.get("torch_compile"):

@@ -1,13 +1,9 @@
 """All that differs between CPU, CUDA (and ROCm), XPU and MPS."""
 
 import os
-import platform
 import re
-import subprocess
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import psutil
@@ -15,6 +11,8 @@ import torch
 
 from adapterbench.files import MIB
 from adapterbench.schema.sections import Hardware
+from adapterbench.worker.host import cpu_model, cpu_quota, output_of, usable_cores
+from adapterbench.worker.process import is_worker
 
 Usage = tuple[int, int]
 """Bytes allocated and reserved."""
@@ -99,8 +97,9 @@ class Device:
             accelerator_type=self.kind,
             pytorch_version=str(torch.__version__),
             device=self.kind,
-            cpu_model=_cpu_model(),
+            cpu_model=cpu_model(),
             cpu_count=usable_cores(),
+            cpu_quota=cpu_quota(),
             num_threads=torch.get_num_threads(),
             ram_mb=round(psutil.virtual_memory().total / MIB),
         )
@@ -269,6 +268,9 @@ def open_device(name: str, num_threads: int | None) -> Device:
     """Sets torch's threads and returns the named device. Of several cards it takes the freest."""
     if num_threads:
         torch.set_num_threads(num_threads)
+    elif is_worker() and (quota := cpu_quota()):
+        # torch counts the machine's cores, and a container stops the threads that exceed its quota.
+        torch.set_num_threads(min(torch.get_num_threads(), max(int(quota), 1)))
     device = select_device(name)
     if isinstance(device, Gpus) and len(device.indices) > 1:
         device.keep_freest()
@@ -293,35 +295,3 @@ def report_hardware(choice: tuple[str, int | None], report: Callable[[Hardware],
     """A worker's job: describes the hardware for a parent, which does not import torch."""
     name, num_threads = choice
     report(open_device(name, num_threads).describe())
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
-def cpu_cache_bytes() -> int:
-    """Returns the size of the largest cache of a core, or 0 if the system does not say."""
-    with suppress(OSError, ValueError):
-        sizes = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
-        return max(int(size.read_text().strip().removesuffix("K")) * 1024 for size in sizes)
-    return 0
-
-
-def _cpu_model() -> str:
-    with suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    name = output_of("sysctl", "-n", "machdep.cpu.brand_string").strip()
-    return name or platform.processor() or platform.machine()
-
-
-def output_of(*command: str) -> str:
-    """Returns what a command prints, or an empty string if it fails."""
-    try:
-        return subprocess.run(
-            command, capture_output=True, text=True, timeout=10, check=True
-        ).stdout
-    except (OSError, subprocess.SubprocessError):
-        return ""

@@ -6,9 +6,11 @@ import pickle
 import pkgutil
 import queue
 import signal
+import sys
 import threading
 import traceback
 from contextlib import suppress
+from importlib import import_module
 from typing import BinaryIO
 
 from adapterbench.errors import (
@@ -59,11 +61,14 @@ def main() -> None:
     outgoing = os.fdopen(os.dup(1), "wb")
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
+    # Importing torch and transformers makes a million objects, and none of them is garbage.
+    gc.disable()
+    # This need not wait for the order. If it fails, it fails again below, where that is reported.
+    with suppress(Exception):
+        import_module(sys.argv[1])
     job_name, order = pickle.load(incoming)
     parent = _Parent(incoming, outgoing)
     try:
-        # Importing torch and transformers makes a million objects, and none of them is garbage.
-        gc.disable()
         job = pkgutil.resolve_name(job_name)
         gc.freeze()
         gc.enable()

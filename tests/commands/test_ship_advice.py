@@ -1,9 +1,16 @@
 import pytest
+from support import ignore
 
+from adapterbench.answers.questions import Generated, Output
 from adapterbench.commands.ship.advice import advise
+from adapterbench.commands.ship.first_look import limit_of_the_look
 from adapterbench.commands.ship.quality import keeps_quality
+from adapterbench.engines.transformers.passes.answers import questions_of
+from adapterbench.engines.transformers.passes.bench import load_base
+from adapterbench.experiment.loading import load_one
 from adapterbench.schema.commands import ShippedForm, Shipping
 from adapterbench.schema.generation import ArmResult, GenerationInfo
+from adapterbench.settings.layers import Layer
 
 PARTS = {"within_sd": 2, "degrees_of_freedom": 30, "between_sd": 0}
 
@@ -70,3 +77,22 @@ def test_a_form_that_was_never_scored_is_not_lost_and_not_advised():
     assert [keeps_quality(form, info, GenerationInfo()).as_json for form in forms] == [None, None]
     advise(found := Shipping(forms=forms), info)
     assert (found.choice, found.advice[:14]) == (None, "Could not tell")
+
+
+@pytest.mark.parametrize(
+    ("settings", "tokens", "limit"),
+    [
+        ({}, 3, 28),
+        ({}, 100, None),
+        ({"match": "contains"}, 3, None),
+        ({"answer_max_tokens": 9}, 3, 9),
+    ],
+)
+def test_the_first_look_cuts_only_outputs_far_longer_than_a_short_answer(
+    labellers, settings, tokens, limit
+):
+    given = {"dataset": str(labellers / "eval.jsonl"), "match": "exact", **settings}
+    experiment = load_one(labellers / "good", [Layer("test", given)])
+    questions = questions_of(load_base(experiment, ignore).workload, 0, ignore)
+    outputs = Generated("adapter", questions, [Output("a", tokens)] * len(questions))
+    assert limit_of_the_look(experiment, outputs) == limit

@@ -26,7 +26,7 @@ JOB = """
 from adapterbench.schema.generation import Prompt
 from adapterbench.schema.events import Prompts
 from adapterbench.worker.timing.loop import Lineup, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request
 
 

@@ -10,6 +10,7 @@ from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
 from adapterbench.runner.lock import lock_names
 from adapterbench.schema.events import Note
+from adapterbench.spawning import head_start, worker_for
 
 pytestmark = pytest.mark.real_workers
 ENDLESS = {"num_inference_runs": 1_000_000, "time_budget_s": None}
@@ -139,3 +140,17 @@ def test_runs_share_a_lock_when_they_may_share_a_device(monkeypatch, one, other,
         return set(lock_names(device))
 
     assert bool(names(*one) & names(*other)) is clash
+
+
+def test_a_worker_with_a_head_start_is_used_once_or_else_stopped():
+    def newest_child():
+        return max(psutil.Process().children(), key=psutil.Process.create_time)
+
+    with head_start("json", verbose=False):
+        early = newest_child()
+        worker = worker_for("json", verbose=False)
+        assert worker.process.pid == early.pid
+        worker.stop()
+    with head_start("json", verbose=False):
+        unused = newest_child()
+    assert not unused.is_running()

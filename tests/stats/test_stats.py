@@ -15,7 +15,8 @@ from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.overhead import jackknife, overall, paired_times
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.timing.goals import Precision
-from adapterbench.worker.timing.plan import Plan, StoppingRule
+from adapterbench.worker.timing.plan import Plan
+from adapterbench.worker.timing.rule import StoppingRule
 
 seeds = st.integers(0, 2**32 - 1)
 

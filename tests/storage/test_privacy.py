@@ -2,8 +2,12 @@
 
 import pytest
 from checkpoints import write_rows
+from made_up import made_up
 from support import git, slow
 
+from adapterbench.errors import QUOTING
+from adapterbench.schema.commands import ShippedForm, Shipping
+from adapterbench.storage.privacy import without_text
 from benchmarks.small_model import LORA
 
 MARK = "zq7secret"
@@ -70,3 +74,12 @@ def test_the_text_of_a_tracked_file_is_kept(folder, cli, suite):
     git(suite, "add", "--force", folder / "own.jsonl")
     cli(folder)
     assert "lora--tiny.json" in files_with_the_mark(suite)
+
+
+def test_what_a_server_quoted_stays_out_of_the_reasons_of_ship():
+    said = f"The server refuses it (500).{QUOTING}a secret row"
+    result = made_up()
+    result.generation_info.arms["adapter"].skipped = said
+    result.shipping = Shipping(write_error=said, forms=[ShippedForm(name="merged", skipped=said)])
+    text = without_text(result).model_dump_json()
+    assert (text.count("refuses it (500)"), "secret" in text) == (3, False)

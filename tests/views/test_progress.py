@@ -1,10 +1,14 @@
 import io
+import itertools
 
+import numpy as np
 import pytest
+from support import synthetic
 
-from adapterbench.schema.events import Forecast, Progress
+from adapterbench.schema.events import Forecast, Progress, Prompts, Timed
+from adapterbench.stats.overhead import overall
 from adapterbench.views.progress import ProgressView
-from adapterbench.views.text import console
+from adapterbench.views.text import change_text, console
 
 
 @pytest.mark.parametrize(("round_s", "left"), [(10, "about 27 s left"), (175, "about 3 min left")])
@@ -22,3 +26,16 @@ def test_the_time_left_is_said_once_it_is_known(round_s, left):
         "x: measuring memory",
         f"x: measuring memory, {left}",
     ]
+
+
+def test_the_figure_is_shown_from_the_first_generation_on_and_narrows():
+    buffer, clock = io.StringIO(), itertools.count(step=5).__next__
+    view = ProgressView(console(buffer), "x", plain=True, clock=clock, subject="adapter")
+    generations = synthetic(np.random.default_rng(0), 8, lambda _, times: 1.1 * times)
+    view(Prompts({each.category: [] for each in generations}))
+    for generation in generations:
+        view(Timed(generation))
+        view(Progress("timing"))
+    first, *_, last = lines = buffer.getvalue().splitlines()
+    assert (len(lines), first.endswith(", on 1 of 2 categories")) == (16, True)
+    assert last == f"x: timing. So far {change_text(overall(generations, 'adapter').as_change())}"

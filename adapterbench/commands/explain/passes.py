@@ -14,12 +14,12 @@ from adapterbench.commands.explain.profiling import profile_operators
 from adapterbench.engines.transformers.arms import Arm
 from adapterbench.engines.transformers.passes import run_passes
 from adapterbench.engines.transformers.passes.bench import Bench, set_up
-from adapterbench.engines.transformers.passes.isolation import load_and_weigh
+from adapterbench.engines.transformers.passes.isolation import load_with_scales
 from adapterbench.engines.transformers.passes.timing import lineup_of
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Report
 from adapterbench.worker.timing.loop import Outputs, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks
 
 _SHARE_OF_BUDGET = 0.5
@@ -29,7 +29,7 @@ Span = tuple[int, int, Any, Any]
 
 
 def explain(experiment: Experiment, report: Report) -> None:
-    with set_up(experiment, report, loaded=load_and_weigh(experiment, report)) as bench:
+    with set_up(experiment, report, loaded=load_with_scales(experiment, report)) as bench:
         run_passes(bench, {"memory", "warm_up", "timing", "outputs"}, report)
         pair = replace(bench, arms=[bench.arms[0], bench.subject])
         modules = choose_modules(pair)

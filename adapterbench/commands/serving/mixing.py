@@ -24,7 +24,7 @@ from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.timing.loop import time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks, smallest
 
 # The rows of the batch, unless `batch_size` is over 1.

@@ -18,7 +18,7 @@ from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Report
 from adapterbench.worker.timing.goals import Runs
 from adapterbench.worker.timing.loop import Lineup, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request
 
 

@@ -40,8 +40,9 @@ def questions_for_the_look(experiment: Experiment, questions: Sequence[Question]
 def limit_of_the_look(experiment: Experiment, adapters: Generated | None) -> int | None:
     """Returns the most tokens of an output at the first look, given the adapter's own outputs.
 
-    A form that has lost its training writes on and on. Where an answer must equal the expected one,
-    an output that is several times as long as any of the adapter's is wrong however it ends.
+    A form that has lost its training writes on and on. Where the adapter gives only a short answer,
+    an output of several times that length is not what was trained, however it ends. It counts as
+    wrong at the first look, and `--form` scores such a form without this limit.
     """
     chosen = experiment.settings.answer_max_tokens
     if chosen or adapters is None:

@@ -20,7 +20,7 @@ from adapterbench.engines.transformers.passes import PASSES, Pass, run_passes
 from adapterbench.engines.transformers.passes.answers import measure_answers, questions_of, score_on
 from adapterbench.engines.transformers.passes.bench import Bench, Loaded, load_base, set_up
 from adapterbench.engines.transformers.passes.gaps import Gap, measure_rounding
-from adapterbench.engines.transformers.passes.isolation import load_and_weigh
+from adapterbench.engines.transformers.passes.isolation import load_with_scales
 from adapterbench.engines.transformers.passes.memory import measure_memory
 from adapterbench.engines.transformers.passes.untimed import untimed
 from adapterbench.engines.transformers.tasks.interface import Answering, Workload
@@ -63,7 +63,7 @@ def ship(experiment: Experiment, to_parent: Report) -> None:
     options = experiment.options_as(ShipOptions)
     # For a server, the adapter in transformers is only the reference for the answers.
     is_timed = experiment.settings.engine == "transformers"
-    loaded = load_and_weigh(experiment, report) if is_timed else load_base(experiment, report)
+    loaded = load_with_scales(experiment, report) if is_timed else load_base(experiment, report)
     if problem := loaded.workload.why_not_as_trained:
         raise InputError(f"Nothing can be shipped: {problem}")
     base, adapter, *forms = experiment.arms

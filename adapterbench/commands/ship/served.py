@@ -52,7 +52,7 @@ from adapterbench.schema.events import Note, Progress, Report, Skipped
 from adapterbench.worker.devices import Meta
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request, Turns, smallest
 
 # A form's predictions are compared with the adapter's at this many positions in the prompts, and
@@ -241,7 +241,7 @@ def _divergence_and_distance(
     ours: list[float] = []
     theirs: list[float] = []
     for prompt, probabilities in predictions:
-        listed = running.server.log_probabilities(running.adapter, prompt, _TOP_TOKENS)
+        listed = running.server.cached_log_probabilities(running.adapter, prompt, _TOP_TOKENS)
         of_adapter = probabilities[list(listed)].tolist()
         of_server = list(map(math.exp, listed.values()))
         ours += of_adapter

@@ -31,6 +31,7 @@ from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.commands import ShippedForm
 from adapterbench.schema.events import Event, Measurements, Progress, Report
 from adapterbench.schema.generation import GenerationInfo
+from adapterbench.spawning import head_start
 
 DRAFT_PREFIX = ".adapterbench-draft-"
 
@@ -73,7 +74,10 @@ def write(
     assert options.target
     served = served_as(form.name, measured) if form.engine else None
     try:
-        with _draft_of(options.target, replaces=options.target_is_ours) as draft:
+        with (
+            _draft_of(options.target, replaces=options.target_is_ours) as draft,
+            head_start(f"{__package__}.reloading", verbose),
+        ):
             writer = _Writer(experiment, report, verbose)
             recipe = writer.move(served, draft) if served else writer.save(form, info, draft)
             readme = card(experiment, measured, info, form, recipe)

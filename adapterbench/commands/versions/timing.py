@@ -14,7 +14,7 @@ from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Report
 from adapterbench.worker.timing.goals import Runs, UntilAnswered
 from adapterbench.worker.timing.loop import Lineup, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request
 
 # Inject, load and merge get this many rounds at most, and this share of the time budget.

@@ -134,9 +134,19 @@ class LlamaServer(Server):
     def log_probabilities(
         self, adapter: Adapter, prompt: Text, count: int = TOP_TOKENS
     ) -> dict[Any, float]:
+        return self._likeliest(adapter, prompt, {"n_probs": count})
+
+    def cached_log_probabilities(
+        self, adapter: Adapter, prompt: list[int], count: int
+    ) -> dict[Any, float]:
+        return self._likeliest(adapter, prompt, {"n_probs": count, "cache_prompt": True})
+
+    def _likeliest(
+        self, adapter: Adapter, prompt: Text, fields: dict[str, Any]
+    ) -> dict[Any, float]:
         # A token that ends in the middle of a character would come back with no probabilities.
         body = self._body(adapter, Completion(prompt, 1)) | {"grammar": "root ::= [ -~]+"}
-        reply = self.client.ask("/completion", body | {"n_probs": count})
+        reply = self.client.ask("/completion", body | fields)
         [first] = reply["completion_probabilities"]
         return {each["id"]: each["logprob"] for each in first["top_logprobs"]}
 

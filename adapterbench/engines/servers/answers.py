@@ -19,7 +19,7 @@ from adapterbench.data.prompts import Example
 from adapterbench.engines.servers.interface import Adapter, Server
 from adapterbench.engines.transformers.tasks.prompting import Prompter
 from adapterbench.engines.transformers.tasks.questions import Questioner
-from adapterbench.errors import QUOTING, InputError, Refused
+from adapterbench.errors import InputError, Refused
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Report
 from adapterbench.worker.timing.loop import retry_while_busy
@@ -77,7 +77,7 @@ def ask_all(
         pool.shutdown(cancel_futures=True)
     if refusals:
         row = min(refusals)
-        reason = f"the server refuses it.{QUOTING}{refusals[row]}"
+        reason = f"the server will not take it. {refusals[row]}"
         report(left_out(len(refusals), len(questions), experiment.examples[row], reason))
     kept = [question for question in questions if question.row not in refusals]
     return [Generated(name, kept, [made[q.row] for q in kept]) for name, made in outputs.items()]

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 import httpx
 
-from adapterbench.errors import Busy, Refused, ServerError, first_line
+from adapterbench.errors import QUOTING, Busy, Refused, ServerError, first_line
 
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")
 # These statuses say that the fault is in one request, and not in the server or the key.
@@ -86,7 +86,8 @@ class Client:
             events = [(at, json.loads(text)) for at, text in data]
         for _, event in events:
             if "error" in event or event.get("object") == "error":
-                raise self.error(f"failed in mid-stream: {self._message_in(json.dumps(event))}")
+                said = self._message_in(json.dumps(event))
+                raise self.error(f"failed in mid-stream.{QUOTING}{said}")
         return events
 
     def error(self, problem: str) -> ServerError:
@@ -157,7 +158,7 @@ class Client:
             message = str(self.error(f"{problem} ({status}): {said}"))
             seconds = min(int(wait), _LONGEST_WAIT_S) if wait.isdecimal() else 1
             return Busy(message, wait=seconds)
-        error = self.error(f"refuses {response.url.path} ({status}): {said}")
+        error = self.error(f"refuses {response.url.path} ({status}).{QUOTING}{said}")
         return Refused(str(error)) if status in _OF_ONE_REQUEST else error
 
     def _message_in(self, text: str) -> str:

@@ -71,6 +71,12 @@ class Server(ABC):
     ) -> dict[Any, float]:
         """Returns the log-probabilities of the likeliest next tokens."""
 
+    def cached_log_probabilities(
+        self, adapter: Adapter, prompt: list[int], count: int
+    ) -> dict[Any, float]:
+        """Is like `log_probabilities`, but may reuse what the last prompt shares with this one."""
+        return self.log_probabilities(adapter, prompt, count)
+
     @abstractmethod
     def answer(self, adapter: Adapter, question: Question, limit: int) -> Output:
         """Generates an answer greedily, up to its end or to `limit` tokens."""

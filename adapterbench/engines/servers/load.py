@@ -15,7 +15,7 @@ from adapterbench.schema.events import LOAD, LoadBlock, Report
 from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, retry_while_busy, time_arms
-from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
+from adapterbench.worker.timing.rule import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 from adapterbench.worker.timing.turns import OneTurn, Request, Turns, in_turns
 
 MIXED = "mixed"

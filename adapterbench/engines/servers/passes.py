@@ -34,7 +34,7 @@ from adapterbench.schema.events import (
 from adapterbench.stats.samples import BASE, DECODE, PREFILL
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, retry_while_busy, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request, Turns, in_turns, smallest
 
 # Each turn begins with an untimed step, and a GPU reaches its pace only after a few like steps.

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 
 from adapterbench.engines.servers.interface import Completion, Route
+from adapterbench.engines.servers.overload import require_within_reach
 from adapterbench.engines.servers.schedule import Schedule
 from adapterbench.engines.servers.traffic import NoFigure, RequestFailed, Sender, Traffic
 from adapterbench.errors import ServerError
@@ -13,7 +14,7 @@ from adapterbench.schema.events import TRAFFIC, LoadBlock, RateEnded, Report
 from adapterbench.worker.devices import Device
 from adapterbench.worker.timing.goals import Runs
 from adapterbench.worker.timing.loop import Lineup, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import Request
 
 
@@ -57,6 +58,8 @@ def _at_rate(
         started = sender.now()
         found = None
         try:
+            if name in running and request.index == 0:
+                require_within_reach(schedule, arms[name], sender)
             if name in running:
                 found = running[name].block(request.index)
         except NoFigure as end:

@@ -57,7 +57,8 @@ class TransformersEngine(Engine):
         of_the_adapter = set(BenchmarkConfig.with_role("of the adapter"))
         shared = experiment.settings.model_dump(exclude=of_the_adapter)
         texts = [experiment.prompts, experiment.general_text]
-        return digest([shared, experiment.model, str(experiment.root), texts])
+        pacing = [experiment.is_timed_by_need, experiment.was_given("time_budget_s")]
+        return digest([shared, experiment.model, str(experiment.root), texts, pacing])
 
 
 def _may_share_a_worker(experiment: Experiment) -> bool:
@@ -70,7 +71,7 @@ def _may_share_a_worker(experiment: Experiment) -> bool:
     # An adapter that names "language_model" has a multimodal base loaded whole, and not as text.
     if adapter.config.get("layer_replication") or "language_model" in str(adapter.config):
         return False
-    if settings.torch_compile or settings.precision_pct:
+    if settings.torch_compile:
         return False
     if experiment.examples or settings.energy != "off":
         return False

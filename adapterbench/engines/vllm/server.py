@@ -16,7 +16,8 @@ from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.schema.sections import Hardware
-from adapterbench.worker.devices import Device, output_of
+from adapterbench.worker.devices import Device
+from adapterbench.worker.host import output_of
 
 VLLM = Program(
     name="vllm",

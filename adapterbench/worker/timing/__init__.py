@@ -1,8 +1,8 @@
 """The measuring loop. It knows nothing of models: an arm is whatever gives it `Turns`.
 
-Start at `time_arms` in `loop.py`. `plan.py` and `goals.py` decide what is timed next and when to
-stop. `lockstep.py` has the arms take turns, through the interface in `turns.py`, which
-`in_process.py` implements for torch.
+Start at `time_arms` in `loop.py`. `plan.py` decides what is timed next, by the stopping rule of
+`rule.py` and `goals.py`. `lockstep.py` has the arms take turns, through the interface in
+`turns.py`, which `in_process.py` implements for torch.
 
 - An arm is a model under comparison. The first is the reference, with which the others are paired.
 - A generation is one input, run once by each arm. A round is one generation per category of inputs.

@@ -12,7 +12,8 @@ from typing import NamedTuple
 import psutil
 
 from adapterbench.schema.events import Note, Report
-from adapterbench.worker.devices import Device, usable_cores
+from adapterbench.worker.devices import Device
+from adapterbench.worker.host import usable_cores
 
 WITHOUT = "ADAPTERBENCH_NO_EVIDENCE"
 """The variable that turns `Evidence` off. Tests set it, so as not to depend on other load."""
@@ -102,6 +103,13 @@ def _close(files: list[int]) -> None:
 @contextmanager
 def watching_neighbours(device: Device, report: Report) -> Iterator[None]:
     """Reports a note at the end if other work used the CPU or the GPU in the meantime."""
+    if device.kind == "cpu" and not os.environ.get(WITHOUT) and Evidence.of() is None:
+        report(
+            Note(
+                "This system keeps no record of when other work held a core, so disturbed steps "
+                "stay in the figures and widen the intervals. Keep the machine quiet."
+            )
+        )
     sharing = device.other_processes()
     started = time.monotonic()
     before = _cpu_seconds_of_others()

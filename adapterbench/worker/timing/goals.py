@@ -2,14 +2,21 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar
 
 from adapterbench.schema.events import StopReason, Timed
 from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import Generation
-from adapterbench.stats.stopping import PILOT_ROUNDS, TimingQuestion, growth_needed
+from adapterbench.stats.stopping import (
+    PILOT_ROUNDS,
+    Aim,
+    TimingQuestion,
+    growth_needed,
+    growth_to_rank,
+)
 
 Counts = Mapping[str, int]
 """A number for each category."""
@@ -49,12 +56,29 @@ class Precision(Goal):
 
     def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
         pilot = {category: max(PILOT_ROUNDS, size) for category, size in inputs.items()}
-        if not timed:
-            return pilot
-        done = Counter(event.generation.category for event in timed)
-        generations = [event.generation for event in timed]
-        growth = growth_needed(generations, self.aim, pilot=done == Counter(pilot))
-        return {category: math.ceil(count * growth) for category, count in done.items()}
+        return _grown(pilot, timed, partial(growth_needed, aim=Aim(self.aim)))
+
+
+@dataclass(frozen=True)
+class Need(Goal):
+    """Times until every interval is narrow enough to rank its arm among others."""
+
+    inputs_are_alike: bool
+    """Whether the inputs of a category are equal work, so that one may stand for all."""
+    reason: ClassVar[StopReason] = "need"
+
+    def rounds(self, inputs: Counts, timed: Sequence[Timed]) -> Counts:
+        pilot = dict.fromkeys(inputs, 1) if self.inputs_are_alike else inputs
+        return _grown(pilot, timed, growth_to_rank)
+
+
+def _grown(pilot: Counts, timed: Sequence[Timed], growth_of: Callable[..., float]) -> Counts:
+    """Returns the pilot's rounds at first, and then the rounds so far times their growth."""
+    if not timed:
+        return pilot
+    done = Counter(event.generation.category for event in timed)
+    growth = growth_of([event.generation for event in timed], pilot=done == Counter(pilot))
+    return {category: math.ceil(count * growth) for category, count in done.items()}
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ from adapterbench.worker.process import (
 )
 from adapterbench.worker.timing.evidence import watching_neighbours
 from adapterbench.worker.timing.lockstep import Scheduler
-from adapterbench.worker.timing.plan import Plan, StoppingRule
+from adapterbench.worker.timing.plan import Plan
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import OneTurn, Request, Requests, Turns
 
 Outputs = dict[str, Any]

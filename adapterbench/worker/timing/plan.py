@@ -2,21 +2,23 @@
 
 import math
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import chain
 from statistics import fmean
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import StopReason, Timed
+from adapterbench.stats.change import judge
 from adapterbench.stats.disturbance import LEAST_UNDISTURBED, Part, count_pairs, undisturbed_share
-from adapterbench.worker.timing.goals import Counts, Goal, Precision, Runs
+from adapterbench.stats.overhead import overall
+from adapterbench.stats.samples import with_arms
+from adapterbench.worker.timing.goals import Counts, Need
+from adapterbench.worker.timing.rule import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 
-ROUNDS_FOR_AN_INTERVAL = 3
-# The arms in `StoppingRule.seldom` still run in one round of this many.
-_SELDOM_EVERY = 5
+# An arm that is only checked runs in the first generation of one round in this many.
+_CHECK_EVERY = 5
 # Where under this share of the planned pairs was undisturbed, sampling goes on to make up for it:
 # for twice as long again at most, but long enough to outlast a burst of other work.
 _ENOUGH_UNDISTURBED = 0.8
@@ -29,35 +31,6 @@ def _with_making_up(seconds: float) -> float:
     return seconds + max(_MAKE_UP_FACTOR * seconds, _LEAST_MAKE_UP_S)
 
 
-@dataclass(frozen=True)
-class StoppingRule:
-    goal: Goal
-    budget_s: float = math.inf
-    """Where several experiments are timed together, each of these members has this much."""
-    least_rounds: int = 1
-    """These run whatever the budget."""
-    overrun_s: float = 0.0
-    """How far the first rounds, without which an interval is very wide, may exceed the budget."""
-    seldom: Collection[str] = ()
-    """Arms that sit most rounds out, if the budget is too short for the goal."""
-
-    @classmethod
-    def of(cls, experiment: Experiment, arms: int) -> Self:
-        """Returns the rule that the settings ask for, with a budget for this many arms."""
-        settings = experiment.settings
-        aim = settings.precision_pct
-        goal = Precision(aim) if aim else Runs(settings.num_inference_runs)
-        budget_s = settings.time_budget_s or math.inf
-        return cls(goal, budget_s=budget_s * experiment.budget_factor(arms))
-
-    @classmethod
-    def in_share_of(cls, experiment: Experiment, share: float) -> Self:
-        """Returns the rule for a side measurement, which gets this share of the time budget."""
-        settings = experiment.settings
-        budget_s = settings.time_budget_s or math.inf
-        return cls(Runs(settings.num_inference_runs), budget_s=share * budget_s)
-
-
 class Due(NamedTuple):
     """The next generation to time: which input of which category, and in which arms."""
 
@@ -68,7 +41,7 @@ class Due(NamedTuple):
 
 @dataclass
 class _Account:
-    """The budget that a member has spent. It pays for its arms and the reference, as if alone."""
+    """What a member wants and has spent. It pays for its arms and the reference, as if alone."""
 
     arms: list[str]
     spent: float = 0.0
@@ -76,7 +49,14 @@ class _Account:
     first: dict[str, float] = field(default_factory=dict)
     latest: dict[str, float] = field(default_factory=dict)
     """`first` and `latest` hold the cost of the first and the latest generation, by category."""
-    is_spent: bool = False
+    wanted: Counts = field(default_factory=dict)
+    done: Counter[str] = field(default_factory=Counter)
+    timed: list[Timed] = field(default_factory=list)
+    """Its generations, with only the arms by which its goal is judged."""
+    stopped_by: StopReason | None = None
+
+    def wants(self, category: str) -> bool:
+        return self.done[category] < self.wanted[category]
 
 
 class Plan:
@@ -101,7 +81,8 @@ class Plan:
         """The seconds that pass for each one billed, since rehearsals are not billed."""
         self._limit_s: float | None = None
         """The billed seconds at which making up must end, or None until it begins."""
-        self._wanted = self._ask_the_goal()
+        for account in self._accounts.values():
+            self._ask_the_goal(account)
 
     def __iter__(self) -> Iterator[Due]:
         """Yields what is due. Each must be recorded before the next is asked for."""
@@ -121,14 +102,17 @@ class Plan:
         return share is not None and share < LEAST_UNDISTURBED
 
     def _as_planned(self) -> Iterator[Due]:
-        while categories := self._next_round():
-            for category in categories:
-                for account in self._accounts.values():
-                    if not self._can_pay(account, category):
-                        account.is_spent = True
-                if not self._paying():
-                    return
-                yield self._due(category, self._arms_for(category))
+        while self._paying():
+            for category in self._inputs:
+                for account in self._paying():
+                    if account.wants(category) and not self._can_pay(account, category):
+                        account.stopped_by = "time_budget_s"
+                if wanting := [account for account in self._paying() if account.wants(category)]:
+                    own = (arm for each in wanting for arm in self._arms_of(each, category))
+                    yield self._due(category, [self._reference, *own])
+            for account in self._paying():
+                if not any(map(account.wants, self._inputs)):
+                    self._ask_the_goal(account)
 
     def _making_up(self) -> Iterator[Due]:
         """Yields further generations to replace disturbed pairs, up to a time limit."""
@@ -185,6 +169,11 @@ class Plan:
         totals = {arm: max(generation.total(arm), 1e-9) for arm in generation.arms}
         costs = {arm: seconds * total / sum(totals.values()) for arm, total in totals.items()}
         for account in self._paying():
+            if self.is_making_up or not account.wants(category):
+                continue
+            judged = [self._reference, *(a for a in account.arms if a not in self._rule.checked)]
+            account.timed.append(replace(timed, generation=generation.only(judged)))
+            account.done[category] += 1
             own = sum(costs.get(arm, 0.0) for arm in account.arms)
             account.latest[category] = own + costs[self._reference]
             account.first.setdefault(category, account.latest[category])
@@ -194,7 +183,7 @@ class Plan:
     def stopped_by(self) -> dict[str | None, StopReason]:
         """Returns the reason for which each member stopped."""
         return {
-            member: "time_budget_s" if account.is_spent else self._rule.goal.reason
+            member: account.stopped_by or self._rule.goal.reason
             for member, account in self._accounts.items()
         }
 
@@ -211,10 +200,11 @@ class Plan:
         if not self._took:
             return math.inf
         usual = fmean(self._took.values())
-        return sum(
-            (wanted - self._done[category]) * self._took.get(category, usual)
-            for category, wanted in self._wanted.items()
-        )
+        seconds = 0.0
+        for category in self._inputs:
+            rounds = (each.wanted[category] - each.done[category] for each in self._paying())
+            seconds += max(rounds, default=0) * self._took.get(category, usual)
+        return seconds
 
     def _seconds_of_budget(self) -> float:
         """Returns the seconds until every member's budget is spent.
@@ -231,23 +221,23 @@ class Plan:
             shared = max(shared, left * (1 - share))
         return own + shared
 
-    def _ask_the_goal(self) -> dict[str, int]:
-        wanted = self._rule.goal.rounds(self._inputs, self.timed)
-        return {name: max(wanted.get(name, 0), self._rule.least_rounds) for name in self._inputs}
-
-    def _next_round(self) -> list[str]:
-        """Returns the categories that need another round."""
-        if all(self._done[category] >= count for category, count in self._wanted.items()):
-            self._wanted = self._ask_the_goal()
-        return [category for category, n in self._wanted.items() if self._done[category] < n]
+    def _ask_the_goal(self, account: _Account) -> None:
+        """Sets the rounds that a member wants. If it has had them all, it leaves the group."""
+        rule = self._rule
+        wanted = rule.goal.rounds(self._inputs, account.timed)
+        account.wanted = {
+            name: max(wanted.get(name, 0), rule.least_rounds) for name in self._inputs
+        }
+        if not any(map(account.wants, self._inputs)):
+            account.stopped_by = rule.goal.reason
 
     def _paying(self) -> list[_Account]:
-        return [account for account in self._accounts.values() if not account.is_spent]
+        return [account for account in self._accounts.values() if not account.stopped_by]
 
     def _can_pay(self, account: _Account, category: str) -> bool:
         """Returns whether at least half of another generation fits in the member's budget."""
         rule = self._rule
-        rounds = self._done[category]
+        rounds = account.done[category]
         if rounds < rule.least_rounds:
             return True
         limit = rule.budget_s
@@ -255,16 +245,23 @@ class Plan:
             limit += rule.overrun_s
         return account.spent + account.latest[category] / 2 <= limit
 
-    def _arms_for(self, category: str) -> list[str]:
-        names = [self._reference]
-        is_full_round = self._done[category] % _SELDOM_EVERY == 0
-        for account in self._paying():
-            resting: Collection[str] = ()
-            if not is_full_round and self._is_short_of_time(account):
-                resting = self._rule.seldom
-            names += [name for name in account.arms if name not in resting]
-        return names
+    def _arms_of(self, account: _Account, category: str) -> list[str]:
+        """Returns the member's arms that run in the next generation."""
+        is_first = category == next(iter(self._inputs))
+        is_check_due = is_first and account.done[category] % _CHECK_EVERY == 0
+        if is_check_due or not self._is_short_of_time(account):
+            return account.arms
+        return [arm for arm in account.arms if not self._passes_its_check(arm)]
+
+    def _passes_its_check(self, arm: str) -> bool:
+        if arm not in self._rule.checked:
+            return False
+        generations = with_arms((event.generation for event in self.timed), arm)
+        overhead = overall(generations, arm, self._reference).as_change()
+        return judge(overhead, equal_work=True) == "same"
 
     def _is_short_of_time(self, account: _Account) -> bool:
-        needed = sum(self._wanted[category] * cost for category, cost in account.first.items())
+        if isinstance(self._rule.goal, Need):
+            return True
+        needed = sum(account.wanted[category] * cost for category, cost in account.first.items())
         return needed > self._rule.budget_s

@@ -54,10 +54,10 @@ def test_each_server_is_asked_for_its_adapter_in_its_own_way(measure, server):
     ("fault", "cause"),
     [
         (429, "limits the rate (429): No, Bearer <key> It did so 5 times"),
-        (500, "refuses /v1/completions (500): No, Bearer <key>"),
+        (500, "refuses /v1/completions (500). It reads: No, Bearer <key>"),
         ("cuts", "cut a stream short"),
         ("stalls", "stalled: it sent nothing for request_timeout_s=1"),
-        ("fails", "failed in mid-stream: CUDA is gone"),
+        ("fails", "failed in mid-stream. It reads: CUDA is gone"),
         ("stops early", "made 3 tokens where 4 were asked for"),
         ("reads more", "so their work differs"),
         ("caches", "took 32 tokens of a prompt from a cache"),

@@ -15,6 +15,7 @@ from adapterbench.analysis.highest_rates import highest_rates
 from adapterbench.analysis.load import cost_of_enabling
 from adapterbench.engines.servers import client, rates, traffic
 from adapterbench.engines.servers.interface import Completion, Reply, Route
+from adapterbench.engines.servers.overload import require_within_reach
 from adapterbench.engines.servers.schedule import Schedule
 from adapterbench.engines.servers.traffic import NoFigure, Served, Traffic
 from adapterbench.schema.events import ENABLING, TRAFFIC, Measurements, Timed
@@ -111,6 +112,24 @@ def test_falling_behind_gives_the_capacity_and_no_figure(rate, most_sent):
         first_tokens(Schedule(rate, 30, PROMPTS, 1, 0), sender := OneQueue())
     assert end.value.capacity == pytest.approx(10, rel=0.07)
     assert (sender.sent < most_sent, sender.time >= sender.free) == (True, True)
+
+
+def test_a_rate_far_beyond_the_server_is_seen_in_a_few_requests():
+    route = Route(SimpleNamespace(complete=lambda *_: Reply([], 0, "")))
+    sender = OneQueue(lambda: 0.8)
+    with pytest.raises(NoFigure, match=r"overloads the server, which gets through 1\.25 a second"):
+        require_within_reach(Schedule(40, 20, PROMPTS, 1, 0), route, sender)
+    assert sender.time < 15
+
+
+def test_a_slow_server_that_batches_well_is_no_overload():
+    class Batching(OneQueue):
+        def times(self, due):
+            return [0.1, 5.0]
+
+    route, sender = Route(SimpleNamespace(complete=lambda *_: Reply([], 0, ""))), Batching()
+    require_within_reach(Schedule(40, 20, PROMPTS, 1, 0), route, sender)
+    assert sender.sent == 1 + 3 + 9 + 27 + 81
 
 
 def test_a_late_client_gives_no_figure_and_a_little_lateness_counts_as_latency():

@@ -17,7 +17,7 @@ from adapterbench.engines.transformers.passes.bench import Bench, load_base, set
 from adapterbench.engines.transformers.passes.counts import count_steps
 from adapterbench.engines.transformers.passes.energy import measure_energy
 from adapterbench.engines.transformers.passes.gaps import PREDICTIONS
-from adapterbench.engines.transformers.passes.isolation import load_and_weigh, weigh_arms
+from adapterbench.engines.transformers.passes.isolation import load_with_scales, weigh_arms
 from adapterbench.engines.transformers.passes.memory import log_memory
 from adapterbench.engines.transformers.passes.quality import compare_outputs
 from adapterbench.engines.transformers.passes.timing import finish_warm_up, time_in_lockstep
@@ -30,10 +30,10 @@ from adapterbench.worker.timing.turns import in_turns
 Pass = Literal["memory", "warm_up", "counts", "timing", "outputs", "answers", "energy"]
 
 PASSES: dict[Pass, Callable[[Bench, Report], None]] = {
-    "memory": weigh_arms,
     "warm_up": finish_warm_up,
     "counts": count_steps,
     "timing": time_in_lockstep,
+    "memory": weigh_arms,
     "outputs": compare_outputs,
     "answers": measure_answers,
     "energy": measure_energy,
@@ -42,9 +42,13 @@ PASSES: dict[Pass, Callable[[Bench, Report], None]] = {
 
 
 def run_passes(bench: Bench, wanted: Collection[Pass], report: Report) -> None:
-    for name, run in PASSES.items():
+    order = list(PASSES)
+    if not bench.scales:
+        # In this process, memory must be measured before the timing has left its own behind.
+        order.sort(key=lambda name: name != "memory")
+    for name in order:
         if name in wanted:
-            run(bench, report)
+            PASSES[name](bench, report)
 
 
 def measure(experiment: Experiment, report: Report) -> None:
@@ -52,7 +56,7 @@ def measure(experiment: Experiment, report: Report) -> None:
     if experiment.trains:
         measure_training(experiment, report)
         return
-    load = load_base if experiment.scoring.answers_only else load_and_weigh
+    load = load_base if experiment.scoring.answers_only else load_with_scales
     with set_up(experiment, report, loaded=load(experiment, report)) as bench:
         _require_equal_work(bench)
         run_passes(bench, passes_of_a_run(bench), report)

@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 import transformers
@@ -15,7 +15,7 @@ from adapterbench.engines.transformers.arms import Arm, ArmBuilder
 from adapterbench.engines.transformers.arms.quantizer import admit_bitsandbytes
 from adapterbench.engines.transformers.arms.sharing import checksum
 from adapterbench.engines.transformers.passes.compilation import compile_arm
-from adapterbench.engines.transformers.passes.highwater import read
+from adapterbench.engines.transformers.passes.highwater import Reading, read
 from adapterbench.engines.transformers.passes.memory import log_memory, report_loading, staged
 from adapterbench.engines.transformers.passes.meters import Meter, open_meter
 from adapterbench.engines.transformers.passes.untimed import Rehearsals, admit, skipping
@@ -37,11 +37,18 @@ from adapterbench.worker.timing.lockstep import SHORTEST_TURN_S, Scheduler
 from adapterbench.worker.timing.turns import Requests
 
 
+class Scales(Protocol):
+    def read(self, process_peak: Reading, report: Report) -> Sequence[Event]:
+        """Returns each arm's peaks and memory logs. An arm that fails has none."""
+
+
 @dataclass
 class History:
     """What the passes so far have done and found, as far as a later one needs to know."""
 
     warm_up_runs: int = 0
+    process_peak: Reading = field(default_factory=lambda: Reading(0))
+    """The peak of this process during the warm-up, with all arms in it."""
     like_the_base: Collection[str] = ()
     """The arms whose counts of operators, FLOPs and allocated bytes equal the base's."""
 
@@ -58,8 +65,8 @@ class Bench:
     meter: Meter
     loading: Window
     """What the meter saw while the model loaded."""
-    weighed_apart: Sequence[Event]
-    """The peaks and memory logs from a process for each arm, where there were such processes."""
+    scales: Scales | None
+    """What weighs each arm in a process of its own, where that can be done."""
     allowance: Allowance
     rehearsals: Rehearsals = field(default_factory=Rehearsals)
     history: History = field(default_factory=History)
@@ -98,7 +105,7 @@ class Loaded:
     workload: Workload
     meter: Meter
     window: Window
-    weighed_apart: Sequence[Event] = ()
+    scales: Scales | None = None
 
 
 def load_base(experiment: Experiment, report: Report) -> Loaded:
@@ -168,7 +175,7 @@ def set_up(
             timer=timer,
             meter=loaded.meter,
             loading=loaded.window,
-            weighed_apart=loaded.weighed_apart,
+            scales=loaded.scales,
             allowance=allowance,
         )
     if base_checksum and checksum(workload.model.parameters()) != base_checksum:

@@ -29,7 +29,7 @@ from adapterbench.stats.estimate import significant
 from adapterbench.stats.samples import BASE
 from adapterbench.worker.timing.goals import Counts, Goal
 from adapterbench.worker.timing.loop import Lineup, time_arms
-from adapterbench.worker.timing.plan import StoppingRule
+from adapterbench.worker.timing.rule import StoppingRule
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks, StopRun
 
 # The name of an extra job among the arms: the subject's run, cut off after its first stage.

@@ -87,6 +87,10 @@ class Gap:
         return self._count > 0 and math.isfinite(sum(self._sums.values()))
 
     @property
+    def is_zero(self) -> bool:
+        return self.is_finite and self._largest == 0
+
+    @property
     def may_be_rounding(self) -> bool:
         """Whether the gap is too large for float32's rounding, but not for its own dtype's."""
         if not self.is_finite or self._is_within_limits_of(torch.finfo(torch.float32).eps):

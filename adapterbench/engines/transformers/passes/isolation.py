@@ -1,13 +1,16 @@
 """The memory pass: each arm's peak, from a process that holds that arm and nothing else.
 
 Each process is a fork of the worker, made once the base is loaded, so that loading is paid for only
-once. Where forks cannot be used, the arms are weighed in the worker itself.
+once. The first fork only waits, so that the timing can come first, and then forks again for each
+arm. Where forks cannot be used, the arms are weighed in the worker itself.
 """
 
 import ctypes
+import math
 import multiprocessing
 import os
 import sys
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
@@ -17,16 +20,17 @@ from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
+import torch
 
 from adapterbench.engines.transformers.arms.quantizer import (
     admit_bitsandbytes,
     import_what_peft_will,
 )
 from adapterbench.engines.transformers.passes.bench import Bench, Loaded, load_base, set_up
-from adapterbench.engines.transformers.passes.highwater import HighWater
+from adapterbench.engines.transformers.passes.highwater import Reading
 from adapterbench.engines.transformers.passes.memory import measure_memory
-from adapterbench.engines.transformers.passes.timing import warm_up_briefly
 from adapterbench.engines.transformers.passes.untimed import SkippedProducts
+from adapterbench.engines.transformers.tensors import count_parameters
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Event, Forecast, MemoryRead, Peak, Progress, Report
@@ -39,14 +43,15 @@ _PAGEMAP_ENTRY_BYTES = 8
 _PAGE_PRESENT_BIT = 63
 # The cache of this many tokens is far too small to show in a reading of RAM.
 _FEW_TOKENS = 64
+# Up to this many threads take too little memory to show. Forks may then run side by side on one
+# thread each, which is quicker, since much of their work is Python's.
+_FEW_THREADS = 4
+# Building an arm may take this many times the memory of running it.
+_NEEDED_TO_BUILD = 3
 
 
-def load_and_weigh(experiment: Experiment, report: Report) -> Loaded:
-    """Loads the base, and returns it with the peaks and memory logs from a fork for each arm.
-
-    There are no such events where forks cannot be used. An arm that fails has none either, and says
-    why when it is built again.
-    """
+def load_with_scales(experiment: Experiment, report: Report) -> Loaded:
+    """Loads the base, with the scales that weigh each arm in a fork if forks can be used."""
     admit_bitsandbytes(experiment)
     import_what_peft_will()
     specs = [spec for spec in experiment.arms if not spec.skipped]
@@ -56,47 +61,94 @@ def load_and_weigh(experiment: Experiment, report: Report) -> Loaded:
     with ThreadPoolExecutor(1) as aside:
         loaded = aside.submit(load_base, experiment, report).result()
     # The number of threads that was set during the loading held only for that thread.
-    open_device("cpu", experiment.settings.num_threads)
+    device = open_device("cpu", experiment.settings.num_threads)
+    scales = _Forks(loaded, specs)
+    base_bytes = count_parameters(loaded.workload.model.parameters()) * torch.float32.itemsize
+    if device.free_bytes() < (len(specs) + _NEEDED_TO_BUILD) * base_bytes:
+        # Later, a fork might not fit beside the arms that this process has built.
+        scales.weigh(at_once=1, report=report)
+    return replace(loaded, scales=scales)
+
+
+class _Forks:
+    """The `Scales` that keep a fork of the worker as it was when it had only loaded the base."""
+
+    def __init__(self, loaded: Loaded, specs: Sequence[ArmSpec]) -> None:
+        self._count = len(specs)
+        self._device = loaded.workload.device
+        self._found: list[Event] | None = None
+        context = multiprocessing.get_context("fork")
+        self._pipe, its_end = context.Pipe()
+        arguments = (loaded, specs, _library_pages(), its_end)
+        self._keeper = context.Process(target=_fork_when_asked, args=arguments)
+        self._keeper.start()
+        its_end.close()
+
+    def read(self, process_peak: Reading, report: Report) -> Sequence[Event]:
+        if self._found is not None:
+            return self._found
+        threads = torch.get_num_threads()
+        fitting = self._device.free_bytes() // (_NEEDED_TO_BUILD * max(process_peak.ram, 1))
+        # One more than the cores keeps them busy, and lets the three arms of a run go together.
+        at_once = min(threads + 1, fitting) if 1 < threads <= _FEW_THREADS else 1
+        return self.weigh(max(at_once, 1), report)
+
+    def weigh(self, at_once: int, report: Report) -> Sequence[Event]:
+        self._found = []
+        with self._pipe, suppress(EOFError, OSError):
+            self._pipe.send(at_once)
+            for left in countdown(math.ceil(self._count / at_once)):
+                report(Progress("memory", left))
+                self._found += self._pipe.recv()
+        self._keeper.join()
+        return self._found
+
+
+def _fork_when_asked(
+    loaded: Loaded, specs: Sequence[ArmSpec], pages: list[int], worker: Connection
+) -> None:
+    """Waits to be told how many forks may run at once, and sends the events of each such batch."""
+    yield_to_parent()
+    at_once = worker.recv()
+    if at_once > 1:
+        torch.set_num_threads(1)
     context = multiprocessing.get_context("fork")
-    pages = _library_pages()
-    found: list[Event] = []
-    forecast = None
-    for spec, left in zip(specs, countdown(len(specs)), strict=True):
-        report(Progress("memory", left))
-        reader, writer = context.Pipe(duplex=False)
-        child = context.Process(target=_weigh_in_fork, args=(loaded, spec, pages, writer))
-        child.start()
-        writer.close()
-        with reader, suppress(EOFError):
-            events, seconds = reader.recv()
-            found += events
-            if not forecast:
-                forecast = Forecast(len(specs) * seconds)
-                report(forecast)
-        child.join()
-        if not found:
-            break
-    return replace(loaded, weighed_apart=found)
+    for start in range(0, len(specs), at_once):
+        running = []
+        for spec in specs[start : start + at_once]:
+            reader, writer = context.Pipe(duplex=False)
+            child = context.Process(target=_weigh_in_fork, args=(loaded, spec, pages, writer))
+            child.start()
+            writer.close()
+            running.append((child, reader))
+        found: list[Event] = []
+        for child, reader in running:
+            with reader, suppress(EOFError):
+                found += reader.recv()
+            child.join()
+        worker.send(found)
 
 
 def weigh_arms(bench: Bench, report: Report) -> None:
-    """Reports each arm's peak memory, which also warms the arms up once.
+    """Reports each arm's peak memory.
 
-    Unless every arm was weighed in a process of its own, all are weighed in this one.
+    Unless every arm could be weighed in a process of its own, all are weighed in this one, which
+    also warms them up once.
     """
-    weighed = {event.arm for event in bench.weighed_apart if isinstance(event, Peak)}
+    process_peak = bench.history.process_peak
+    events = bench.scales.read(process_peak, report) if bench.scales else ()
+    weighed = {event.arm for event in events if isinstance(event, Peak)}
     if all(arm.name in weighed for arm in bench.arms):
-        with HighWater(bench.device) as water:
-            warm_up_briefly(bench, report)
-        process_ram, _, _ = water.peak.in_mib()
-        for event in bench.weighed_apart:
+        process_ram, _, _ = process_peak.in_mib()
+        for event in events:
             if isinstance(event, Peak):
                 event = replace(event, process_ram=process_ram, alone=True)
             report(event)
-    else:
-        round_s = measure_memory(bench.arms, bench.requests, bench.device, report)
+        return
+    round_s = measure_memory(bench.arms, bench.requests, bench.device, report)
+    if not bench.scales:
         report(Forecast(round_s))
-    bench.history.warm_up_runs += 1
+        bench.history.warm_up_runs += 1
 
 
 def _may_fork(experiment: Experiment) -> bool:
@@ -108,23 +160,23 @@ def _may_fork(experiment: Experiment) -> bool:
 
 
 def _weigh_in_fork(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Connection) -> None:
-    """Builds one arm, and sends the parent its memory events and the seconds of a full run."""
+    """Builds one arm, and sends the parent its memory events."""
     yield_to_parent()
     for page in pages:
         ctypes.string_at(page, 1)
     events: list[Event] = []
-    products = SkippedProducts()
     only = replace(spec, optional=False)
     workload = loaded.workload
+    # No arm takes turns here, so no step is cut into slices.
+    workload.experiment = workload.experiment.changed(pairing="run")
     with set_up(workload.experiment, lambda event: None, only=only, loaded=loaded) as bench:
         requests = {
             name: [workload.shortened(r) if r.load.delivers <= _FEW_TOKENS else r for r in group]
             for name, group in bench.requests.items()
         }
-        with patch("torch.nn.functional.linear", products):
-            seconds = measure_memory(bench.arms, requests, bench.device, events.append)
-    weighed = [event for event in events if isinstance(event, Peak | MemoryRead)]
-    parent.send((weighed, seconds + products.saved_s))
+        with patch("torch.nn.functional.linear", SkippedProducts()):
+            measure_memory(bench.arms, requests, bench.device, events.append)
+    parent.send([event for event in events if isinstance(event, Peak | MemoryRead)])
 
 
 def _library_pages() -> list[int]:

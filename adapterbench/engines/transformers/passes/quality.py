@@ -1,12 +1,14 @@
 """The "outputs" pass: every arm reads the same inputs, and is compared with the base."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
+from adapterbench.engines.transformers.arms import Arm
 from adapterbench.engines.transformers.passes.bench import Bench
 from adapterbench.engines.transformers.passes.gaps import ROWS_AT_ONCE, Gap, measure_rounding
 from adapterbench.engines.transformers.passes.untimed import untimed
@@ -61,20 +63,23 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
     losses: dict[str, _Loss] = defaultdict(_Loss)
 
     output = bench.workload.output
-    rows = 0
+    rows = Counter[str]()
     gaps: dict[tuple[str, str], Gap] = defaultdict(lambda: Gap(bench.workload))
 
     # An adapter goes before its other forms, which are compared with it.
     arms = sorted(bench.arms, key=lambda arm: arm.spec.form_of is not None)
     originals = {arm.name: arm.spec.form_of or "" for arm in bench.arms}
     examples = bench.inputs_to_compare()
-    for example in examples:
+    for place, example in enumerate(examples):
         report(Progress("quality"))
         kept: dict[str, Tensor] = {}
+        if place == 1:
+            settled = _fresh_and_equal_to_the_base(arms, gaps)
+            arms = [arm for arm in arms if arm.name not in settled]
+            losses.update(dict.fromkeys(settled, losses[BASE]))
         for arm in arms:
             logits = bench.workload.predict(arm.model, example)
-            if arm.name == BASE:
-                rows += len(logits)
+            rows[arm.name] += len(logits)
             following = bench.workload.next_tokens(example)
             if following is not None:
                 losses[arm.name].add(logits, following)
@@ -99,9 +104,28 @@ def _score(bench: Bench, report: Report) -> dict[str, Quality]:
             **dict(differences.get((name, BASE), ())),
             perplexity=losses[name].perplexity(),
             compared=output,
-            tokens=rows if output == "tokens" else None,
-            samples=None if output == "tokens" else rows,
+            tokens=rows[name] if output == "tokens" else None,
+            samples=None if output == "tokens" else rows[name],
             against_adapter=differences.get((name, original)),
         )
         for name, original in originals.items()
+    }
+
+
+def _fresh_and_equal_to_the_base(
+    arms: Sequence[Arm], gaps: Mapping[tuple[str, str], Gap]
+) -> set[str]:
+    """Returns the arms of each untrained adapter that gave the base's very output in all forms.
+
+    Such an adapter adds zeros, so further inputs would show nothing. Its loss is the base's.
+    """
+    forms_by_adapter: dict[str, list[Arm]] = defaultdict(list)
+    for arm in arms:
+        if arm.spec.adapter and not arm.spec.adapter.trained:
+            forms_by_adapter[arm.spec.form_of or arm.name].append(arm)
+    return {
+        arm.name
+        for forms in forms_by_adapter.values()
+        if all(gaps[form.name, BASE].is_zero for form in forms)
+        for arm in forms
     }

@@ -8,19 +8,25 @@ from unittest.mock import patch
 import torch
 
 from adapterbench.engines.transformers.passes.bench import Bench
-from adapterbench.engines.transformers.passes.untimed import SkippedProducts, run_briefly
+from adapterbench.engines.transformers.passes.highwater import HighWater
+from adapterbench.engines.transformers.passes.untimed import SkippedProducts
 from adapterbench.schema.events import Progress, Report
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, Outputs, time_arms
-from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
+from adapterbench.worker.timing.rule import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns, in_turns, smallest
 
 _DEFAULT_RECOMPILE_LIMIT = 8
 
 
 def finish_warm_up(bench: Bench, report: Report) -> None:
-    """Does the warm-up runs that are still due. The memory pass counts as one."""
+    """Does the warm-up runs that are still due. A memory pass in this process counts as one."""
+    if bench.scales:
+        with HighWater(bench.device) as water:
+            warm_up_briefly(bench, report)
+        bench.history.process_peak = water.peak
+        bench.history.warm_up_runs += 1
     due = max(bench.experiment.settings.warmup_runs, 1) - bench.history.warm_up_runs
     warm_up(bench, due, report)
 
@@ -38,28 +44,29 @@ def warm_up(bench: Bench, runs: int, report: Report) -> None:
 
 
 def warm_up_briefly(bench: Bench, report: Report) -> None:
-    """Runs the first steps of the smallest input on each arm, and of the largest on the base."""
+    """Runs the first steps of the largest input on the base, and of the smallest on the others."""
     report(Progress("warm_up"))
-    for arm in bench.arms:
-        arm.job(bench.workload.shortened(smallest(bench.requests)))(StepCallbacks())
+    base, *others = bench.arms
+    shortened = bench.workload.shortened
+    for arm in others:
+        arm.job(shortened(smallest(bench.requests)))(StepCallbacks())
     requests = (request for group in bench.requests.values() for request in group)
     largest = max(requests, key=lambda request: request.size)
     # Each shape is still computed once, which is what readies a library for it.
     with patch("torch.nn.functional.linear", SkippedProducts()):
-        run_briefly(bench.arms[0].copy(), largest)
+        base.job(shortened(largest))(StepCallbacks())
 
 
 def time_in_lockstep(bench: Bench, report: Report) -> None:
     """Times the arms until the stopping rule is met.
 
-    A form of the adapter whose counts of work equal the base's, as a merged one's do, needs few
-    samples.
+    A form of the adapter whose counts of work equal the base's, as a merged one's do, needs only
+    a check.
     """
-    rule = StoppingRule.of(bench.experiment, len(bench.arms))
     names = {arm.name for arm in bench.arms}
-    if not bench.experiment.settings.precision_pct:
-        forms = {arm.name for arm in bench.arms if arm.spec.form_of in names}
-        rule = replace(rule, seldom=forms.intersection(bench.history.like_the_base))
+    forms = {arm.name for arm in bench.arms if arm.spec.form_of in names}
+    checked = forms.intersection(bench.history.like_the_base)
+    rule = StoppingRule.of(bench.experiment, len(bench.arms), checked)
     if bench.workload.compiling_itself(smallest(bench.requests)):
         _time_as_the_library_compiles(bench, rule, report)
     else:

@@ -40,7 +40,7 @@ from adapterbench.schema.events import (
     TrainingWeighed,
 )
 from adapterbench.worker.timing.loop import Lineup, time_arms
-from adapterbench.worker.timing.plan import ROUNDS_FOR_AN_INTERVAL, StoppingRule
+from adapterbench.worker.timing.rule import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks, Turns
 
 _GIB = 2**30

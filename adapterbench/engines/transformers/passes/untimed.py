@@ -6,7 +6,6 @@ matrix products.
 """
 
 import math
-import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -75,9 +74,9 @@ class SkippedProducts:
     """
 
     def __init__(self) -> None:
-        self.saved_s = 0.0
         self._linear = nn.functional.linear
-        self._took: dict[tuple[object, ...], float] = {}
+        self._computed: set[tuple[object, ...]] = set()
+        self._read: set[int] = set()
 
     def __call__(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         is_plain = type(weight) in (Tensor, nn.Parameter) and weight.dtype == input.dtype
@@ -85,16 +84,14 @@ class SkippedProducts:
         if not is_plain or weight.numel() < _LEAST_WEIGHTS or rows < _LEAST_ROWS:
             return self._linear(input, weight, bias)
         shape = (input.shape, weight.shape, weight.dtype)
-        started = time.perf_counter()
-        if shape not in self._took:
-            output = self._linear(input, weight, bias)
-            self._took[shape] = time.perf_counter() - started
-            return output
+        if shape not in self._computed:
+            self._computed.add(shape)
+            return self._linear(input, weight, bias)
         # Weights that are mapped from their file take memory only once they are read.
-        weight.amax()
-        output = torch.full((*input.shape[:-1], len(weight)), 0.01, dtype=input.dtype)
-        self.saved_s += self._took[shape] - (time.perf_counter() - started)
-        return output
+        if weight.data_ptr() not in self._read:
+            self._read.add(weight.data_ptr())
+            weight.amax()
+        return torch.full((*input.shape[:-1], len(weight)), 0.01, dtype=input.dtype)
 
 
 def run_briefly(

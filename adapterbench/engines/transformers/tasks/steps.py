@@ -13,7 +13,8 @@ from torch import nn
 from adapterbench.engines.transformers.tensors import size_in_bytes, tensors_of, unwrapped
 from adapterbench.files import MIB
 from adapterbench.settings.config import BenchmarkConfig
-from adapterbench.worker.devices import Device, cpu_cache_bytes
+from adapterbench.worker.devices import Device
+from adapterbench.worker.host import cpu_cache_bytes
 
 # From about this many tokens on, arithmetic outweighs reading the weights.
 _TOKENS_PER_READ = 32

@@ -146,3 +146,13 @@ def test_a_deep_models_rounding_is_allowed_for(furthest, mean, unchanged):
     gap = Gap(workload)
     gap.add(rows, reference)
     assert gap.difference().unchanged is unchanged
+
+
+@pytest.mark.parametrize("is_identity", [True, False])
+def test_only_an_adapter_that_equals_the_base_is_compared_on_one_input(experiment, is_identity):
+    quality = run_here(
+        experiment(LORA | {"init_lora_weights": is_identity})
+    ).generation_info.quality
+    base, adapter, merged = quality.values()
+    assert adapter.tokens == merged.tokens == (8 if is_identity else base.tokens)
+    assert (adapter.perplexity == base.perplexity, adapter.unchanged) == (is_identity, is_identity)
