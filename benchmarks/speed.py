@@ -86,7 +86,7 @@ def _default_run(checkout: Path) -> DefaultRun:
     """Runs the default experiment, and watches its progress lines for the first figure."""
     command = command_line(DEFAULT_EXPERIMENT.relative_to(ROOT), "--json", checkout=checkout)
     started = time.monotonic()
-    moments = []
+    moments: list[float] = []
     with (checkout / "result.json").open("w+") as printed:
         with subprocess.Popen(command, cwd=checkout, stdout=printed, stderr=subprocess.PIPE) as ran:
             assert ran.stderr
