@@ -1,4 +1,8 @@
-"""The helper API. The scripts of PEFT's text generation benchmark run on it as they are."""
+"""The helper API of a clone. The scripts of PEFT's text generation benchmark run on it as they are.
+
+They time the base and the adapter apart, so their results carry a warning and no interval. With a
+CPU-only build of torch, PEFT's `run_base.py` saves its result and then fails in its own summary.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -16,6 +20,7 @@ from adapterbench.schema.generation import Category, MemoryLog
 from adapterbench.schema.result import BenchmarkStatus, MetaInfo, RunInfo
 from adapterbench.schema.sections import Section
 from adapterbench.settings import config
+from adapterbench.settings.values import GenerationParams
 from adapterbench.storage.provenance import describe_packages, describe_system, git_state
 from adapterbench.storage.routing import destination
 from adapterbench.views.summary import summary_text
@@ -40,12 +45,14 @@ _suites: dict[str, Path] = {}
 """By the name of each experiment that was validated."""
 
 
-class _GenerationParams(config.GenerationParams):
+class _GenerationParams(GenerationParams):
     def get(self, key: str, default: Any = None) -> Any:
         return self.model_dump(exclude_none=True).get(key, default)
 
 
 class BenchmarkConfig(config.BenchmarkConfig):
+    """The settings, as attributes."""
+
     category_generation_params: dict[str, _GenerationParams]  # type: ignore[assignment]
 
 

@@ -83,9 +83,13 @@ def measure(
 ) -> BenchmarkResult:
     """Measures a PeftModel that is in memory, and leaves it as it was. Nothing is saved.
 
-    `tokenizer` is the processor for a model of images or audio. Otherwise it is like `run`.
+    `tokenizer` is the processor for a model of images or audio. `prompts` is a text, a list, or
+    lists by category. Otherwise it is like `run`, but a setting that says how to load a model is an
+    error.
 
-    >>> print(measure(model, tokenizer, prompts=["How do tides work?"], time_budget_s=20))
+    Only copies run, which share the model's memory. The merged one needs a copy of the weights that
+    the adapter touches, and `arms=["adapter"]` leaves it out. Your hooks are timed too. Peak memory
+    is found in your own process, whose high-water marks are reset. The base must not be offloaded.
     """
     from adapterbench.engines.transformers.in_memory import conduct, experiment_of
 

@@ -1,5 +1,6 @@
 """The entry point of the command line. It finds the command, and turns errors into a status."""
 
+import inspect
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ from typing import Any, NoReturn, TextIO, cast
 
 import typer
 
-from adapterbench.commands import COMMANDS, command_named, options, run
+from adapterbench.commands import COMMANDS, DOORS, command_named, options, run
 from adapterbench.errors import InputError
 
 
@@ -40,17 +41,18 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 
 def _main(arguments: list[str] | None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments)
+    given = list(words)
     program = options.program()
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     if name := _take_command(words):
-        app = _parser(command_named(name))
+        app = parser_of(command_named(name))
         program = f"{program} {name}"
     else:
-        app = _parser(run.command, no_args_is_help=True, help=_overview())
+        app = parser_of(run.command, no_args_is_help=True, help=_overview())
     try:
-        app(args=words, prog_name=program)
+        app(args=words, prog_name=program, obj=given)
     except InputError as error:
         from adapterbench.views.text import printable
 
@@ -65,7 +67,7 @@ def _main(arguments: list[str] | None) -> NoReturn:
     sys.exit(0)
 
 
-def _parser(function: Callable[..., None], **settings: Any) -> Any:
+def parser_of(function: Callable[..., None], **settings: Any) -> Any:
     """Returns a parser that reads the function's arguments from the command line and calls it."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
     app.command(context_settings={"help_option_names": ["-h", "--help"]}, **settings)(function)
@@ -74,11 +76,16 @@ def _parser(function: Callable[..., None], **settings: Any) -> Any:
 
 def _overview() -> str:
     """Returns the main help text, with a line for each command."""
-    lines = []
-    for name, (usage, summary) in COMMANDS.items():
-        call = f"{name} {usage}"
-        lines.append(f"{call:<22} {summary}")
-    return str(run.command.__doc__).replace("{commands}", "\n      ".join(lines))
+    groups = []
+    for door, names in DOORS.items():
+        # The backspace keeps the lines of a paragraph from being filled again.
+        lines = ["\b", f"{door}:"]
+        for name in names:
+            usage, summary = COMMANDS[name]
+            call = f"{name} {usage}"
+            lines.append(f"  {call:<21} {summary}")
+        groups.append("\n".join(lines))
+    return inspect.cleandoc(run.command.__doc__ or "").replace("{commands}", "\n\n".join(groups))
 
 
 def _take_command(words: list[str]) -> str | None:
@@ -88,7 +95,7 @@ def _take_command(words: list[str]) -> str | None:
     """
     for position, word in enumerate(words):
         if word in COMMANDS:
-            parsers = [_parser(command_named(word)), _parser(run.command)]
+            parsers = [parser_of(command_named(word)), parser_of(run.command)]
             options_with_value = {
                 option
                 for parser in parsers

@@ -19,6 +19,11 @@ from adapterbench.views.summary import summary, summary_text
 
 
 class BenchmarkResult(Result):
+    """A result. Its sections read both as attributes and by key.
+
+    It prints as its summary, and shows as a table in Jupyter.
+    """
+
     _root: Path | None = PrivateAttr(None)
     """The root of the suite in whose folders `save` stores the result."""
 

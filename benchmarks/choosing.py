@@ -28,7 +28,7 @@ from benchmarks.small_labeller import write_rows
 from benchmarks.small_model import save_small_model
 
 FOLDER = OUTPUT / "choosing"
-"""The trained adapters stay here, since docs/choosing.md uses them as its example."""
+"""The trained adapters stay here, and later calls use them again."""
 MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 Row = dict[str, str]
 

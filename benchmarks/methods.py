@@ -1,4 +1,4 @@
-"""Checks which PEFT methods run, merge and quantize, for the table in docs/adapters.md."""
+"""Checks which PEFT methods run, merge and quantize, for docs/reference/methods.md."""
 
 import json
 import sys

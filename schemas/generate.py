@@ -1,11 +1,14 @@
-"""Writes the JSON Schemas from the product's own types: `make schemas`."""
+"""Writes the JSON Schemas and docs/reference/ from the product's own source: `make schemas`."""
 
 import json
-import re
 from pathlib import Path
 from typing import Any
 
+from schemas.descriptions import own_descriptions
+from schemas.reference import pages
+
 from adapterbench.schema.result import Result
+from adapterbench.settings import values
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import packaged_defaults
 
@@ -21,12 +24,11 @@ def settings_schema() -> dict[str, Any]:
     for part in (schema, *schema["$defs"].values()):
         part.pop("required", None)
         part["patternProperties"] = COMMENTS
-    manual = (HERE.parent / "docs" / "settings.md").read_text(encoding="utf-8")
-    meanings = {
-        key: re.sub(r"\[([^]]+)\]\([^)]+\)", r"\1", meaning)
-        for keys, meaning in re.findall(r"^\| (`.+?`) \| (.+) \|$", manual, re.MULTILINE)
-        for key in re.findall(r"`(\w+)`", keys)
-    }
+    for name, part in schema["$defs"].items():
+        for key, text in own_descriptions(getattr(values, name)).items():
+            if text:
+                part["properties"][key]["description"] = text
+    meanings = own_descriptions(BenchmarkConfig)
     settings = schema["properties"]
     for key, setting in settings.items():
         setting |= {"default": packaged_defaults().values[key], "description": meanings[key]}
@@ -37,20 +39,22 @@ def settings_schema() -> dict[str, Any]:
     return (
         DIALECT
         | schema
-        | {"title": "adapterbench settings", "description": "See docs/settings.md."}
+        | {"title": "adapterbench settings", "description": "See docs/reference/settings.md."}
     )
 
 
 def result_schema() -> dict[str, Any]:
     schema: dict[str, Any] = _standard(Result.model_json_schema())
     return (
-        DIALECT | schema | {"title": "adapterbench result", "description": "See docs/results.md."}
+        DIALECT
+        | schema
+        | {"title": "adapterbench result", "description": "See docs/reference/results.md."}
     )
 
 
 def files() -> dict[Path, str]:
     schemas = {"benchmark_params": settings_schema(), "result": result_schema()}
-    return {
+    return pages() | {
         HERE / f"{name}.schema.json": json.dumps(schema, indent=1) + "\n"
         for name, schema in schemas.items()
     }

@@ -256,6 +256,18 @@ def repository(suite):
     return commit
 
 
+@pytest.fixture(scope="module")
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    names = ("chromium", "chromium-browser", "google-chrome")
+    program = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
+    if not (program or os.environ.get("REQUIRE_BROWSER")):
+        pytest.skip("needs Chromium on PATH or in $CHROMIUM")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
 @pytest.fixture
 def cli(capfd):
     def run(*arguments):

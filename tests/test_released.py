@@ -1,4 +1,4 @@
-"""What was released keeps working: the calls of docs/api.md, and the stored files, of version 1."""
+"""What was released keeps working: the calls of the manual, and the stored files, of version 1."""
 
 import json
 import tarfile

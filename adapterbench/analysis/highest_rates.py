@@ -14,7 +14,7 @@ from scipy.special import betaincinv, ndtri
 from adapterbench.analysis.load import Blocks, blocks_by_rate, strains, with_interval
 from adapterbench.schema.concurrency import HighestRate
 from adapterbench.schema.events import Measurements, RateEnded
-from adapterbench.settings.config import LatencyTarget
+from adapterbench.settings.values import LatencyTarget
 
 Point = tuple[float, float]
 """A rate and its headroom."""

@@ -17,7 +17,7 @@ from adapterbench.experiment.arms import LORA_OFF, LORA_OFF_AGAIN
 from adapterbench.schema.concurrency import Enabling, LoadFigure, UnderLoad
 from adapterbench.schema.events import ENABLING, LOAD, TRAFFIC, LoadBlock, Measurements, RateEnded
 from adapterbench.schema.sections import Overhead
-from adapterbench.settings.config import LatencyTarget
+from adapterbench.settings.values import LatencyTarget
 from adapterbench.stats.change import Interval
 from adapterbench.stats.estimate import Estimate, compounded, significant
 from adapterbench.stats.overhead import jackknife, overall

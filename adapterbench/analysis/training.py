@@ -8,8 +8,8 @@ from scipy.special import stdtrit
 
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.schema.commands import Training, TrainingArm, TrainingPhase
 from adapterbench.schema.events import Measurements, OutOfMemory, Skipped, TrainingWeighed
+from adapterbench.schema.training import Training, TrainingArm, TrainingPhase
 from adapterbench.stats.change import Interval
 from adapterbench.stats.estimate import significant
 from adapterbench.stats.overhead import paired_times

@@ -17,26 +17,43 @@ if TYPE_CHECKING:
     from adapterbench.views.summary import StudyView
 
 STUDIES = {
-    "compare": ("PATH PATH...", "Time several adapters together, and say which to choose."),
-    "ship": ("PATH", "Measure each form to deploy an adapter in, and write the best."),
-    "verify": ("PATH", "Say whether a server or a merged model is the trained one."),
-    "versions": ("PATH...", "Say what a change to PEFT did to time, memory and output."),
+    "compare": ("PATH PATH...", "Say which of several adapters to choose."),
+    "ship": ("PATH", "Say in which form to deploy an adapter, and write it."),
+    "verify": ("PATH", "Say whether a server runs the model that was trained."),
+    "versions": ("PATH...", "Say what a change did to time, memory and output."),
     "bisect": ("PATH", "Find the commit of PEFT that made such a change."),
     "training": ("PATH", "Measure a training step against full fine-tuning."),
     "fit": ("PATH", "Predict peak memory, with no weights and no GPU."),
-    "explain": ("PATH", "Say why an adapter is slow, and measure the remedies."),
-    "serving": ("PATH", "Measure the cost of keeping many adapters loaded."),
-    "calibrate": ("[PATH]", "Show how small an overhead this machine can resolve."),
+    "explain": ("PATH", "Say why an adapter is slow, and what helps."),
+    "serving": ("PATH", "Measure the cost of many loaded adapters."),
+    "calibrate": ("[PATH]", "Show how small a cost this machine can see."),
 }
 """The commands that measure arms of their own, each with its arguments and its summary."""
 
 COMMANDS = {
     "new": ("METHOD/NAME", "Write an experiment folder."),
-    "check": ("[PATH...]", "List every problem of experiments, without running them."),
+    "check": ("[PATH...]", "List the problems of experiments, timing nothing."),
     "diff": ("[OLD [NEW]]", "Compare two sets of results."),
     "report": ("[PATH...]", "Write a leaderboard with charts."),
     **STUDIES,
 }
+
+
+DOORS = {
+    "To measure a method": (
+        "new",
+        "check",
+        "explain",
+        "serving",
+        "training",
+        "fit",
+        "calibrate",
+        "report",
+    ),
+    "To ship your checkpoint": ("compare", "ship", "verify"),
+    "To review a change to PEFT": ("versions", "bisect", "diff"),
+}
+"""The commands by the job that they are for, as the help and the manual list them."""
 
 
 def command_named(name: str) -> Callable[..., None]:

@@ -17,7 +17,7 @@ Assignments = Annotated[
     typer.Option(
         "--set",
         metavar="KEY=VALUE",
-        help="Override a setting. Keys may be dotted; the value is JSON, else text.",
+        help="Change a setting, or adapter.KEY of the adapter. A value is JSON or text.",
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON document on stdout.")]

@@ -19,9 +19,10 @@ from adapterbench.schema.result import Result
 from adapterbench.stats.samples import BASE
 from adapterbench.views import grids
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
+from adapterbench.views.findings import warnings_once
 from adapterbench.views.summary import summary
 from adapterbench.views.terminal import print_blocks
-from adapterbench.views.text import change_text, console, counted, number, say, some
+from adapterbench.views.text import change_text, console, counted, number, say
 
 remark = partial(say, stderr=True)
 
@@ -138,13 +139,9 @@ def describe_suite(
     if problems := [f"{name}: {error}" for name, error in {**errors, **refused}.items()]:
         yield Heading("Errors")
         yield Items(problems, may_wrap=False)
-    warned: dict[str, list[str]] = {}
-    for run in (outcome.result.run_info for outcome in outcomes if not outcome.cached):
-        for warning in run.warnings:
-            warned.setdefault(warning, []).append(run.experiment_name or "")
-    if warned:
+    if warnings := warnings_once(outcome.result for outcome in outcomes if not outcome.cached):
         yield Heading("Warnings")
-        yield Items([f"{some(names)}: {warning}" for warning, names in warned.items()])
+        yield Items(warnings)
     if folders := dict.fromkeys(Path(o.path).parent for o in outcomes if o.path):
         yield Paragraph(f"Results: {', '.join(f'{label(folder)}/' for folder in folders)}")
 

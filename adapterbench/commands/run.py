@@ -81,14 +81,14 @@ def command(
 ) -> None:
     """Measure what a PEFT adapter costs, against its base model.
 
-    An experiment is a folder with an adapter_config.json, such as experiments/lora/llama-r8. A
-    suite of several skips those that have an up-to-date result.
+    An experiment is a folder with an adapter_config.json, such as experiments/lora/llama-r8 or your
+    own checkpoint. Several make a suite, which skips those that have an up-to-date result. It times
+    each of the others until its interval is within 2 points or a tenth of its figure.
 
-    \b
-    Other commands, each with its own --help:
-      {commands}
+    {commands}
 
-    Exit status: 0 success, 1 a failed run, 2 bad input, 130 interrupted.
+    Each command has its own --help. The exit status is 0 for success, 1 for a failure, 2 for bad
+    input and 130 after Ctrl-C.
     """
     if not paths and changed is None:
         raise InputError("Name an experiment, such as experiments/lora/llama-r8, or experiments/.")
@@ -103,6 +103,7 @@ def command(
 
     # The worker imports torch while this process reads the experiment. The context ends both.
     context.with_resource(head_start(_USUAL_WORKER, verbose))
+    from adapterbench.commands.repeating import repeatable
     from adapterbench.experiment.engine import engine_of
     from adapterbench.experiment.sweep import parse_sweeps
     from adapterbench.runner.selection import select, with_scoring
@@ -131,6 +132,9 @@ def command(
         replace(each.longer(longer), server=server, keeps_text=keep_text)
         for each in with_scoring(selection.experiments, scoring)
     ]
+    if not selection.is_suite:
+        [experiment] = selection.experiments
+        selection.experiments[0] = replace(experiment, command_line=repeatable(context.obj))
     engines = list(map(engine_of, selection.experiments))
     if cluster or selection.is_suite or not engines[0].job.startswith(_USUAL_WORKER):
         cancel_head_starts()

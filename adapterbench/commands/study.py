@@ -12,6 +12,7 @@ import typer
 
 from adapterbench.commands import options
 from adapterbench.commands.outcomes import OutcomeView, exit_status, remark, say_what_was_replaced
+from adapterbench.commands.repeating import repeatable
 from adapterbench.errors import InputError
 from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.engine import engine_of
@@ -141,6 +142,8 @@ def adapter_arm(experiment: Experiment, command: str) -> ArmSpec:
 
 def _command_for(study: Study) -> Callable[..., None]:
     def command(
+        *,
+        context: typer.Context,
         assignments: options.Assignments = None,
         keep_text: options.KeepText = False,
         as_markdown: options.AsMarkdown = False,
@@ -152,7 +155,7 @@ def _command_for(study: Study) -> Callable[..., None]:
         options.require_one_format(as_json, as_markdown)
         overrides = parse_assignments(assignments or [])
         experiment = with_result_name(study.plan(overrides, trust_remote_code, **arguments))
-        experiment = replace(experiment, keeps_text=keep_text)
+        experiment = replace(experiment, keeps_text=keep_text, command_line=repeatable(context.obj))
         for arm in experiment.arms:
             if arm.skipped and not arm.form_of:
                 remark(f"Error: {arm.skipped}")

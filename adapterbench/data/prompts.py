@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from adapterbench.errors import InputError, show
 from adapterbench.files import MIB, label
 from adapterbench.jsonfile import read_object
-from adapterbench.settings.config import MAX_PROMPTS
+from adapterbench.settings.values import MAX_PROMPTS
 
 DEFAULT_PROMPTS = Path(__file__).with_name("default_prompts.json")
 MAX_PROMPTS_BYTES = 32 * MIB

@@ -19,7 +19,7 @@ from adapterbench.errors import InputError, show, suggest
 from adapterbench.files import label
 from adapterbench.hub import explain_refusal
 from adapterbench.jsonfile import MAX_LINE, parse_json, read_json, read_lines
-from adapterbench.settings.config import DatasetSettings
+from adapterbench.settings.values import DatasetSettings
 
 Row = dict[str, Any]
 Rows = Generator[tuple[str, Row], None, None]

@@ -22,6 +22,8 @@ _Options = TypeVar("_Options")
 # A plain run times the base, the adapter and the merged adapter.
 _ARMS_OF_A_RUN = 3
 _LONG_BUDGET_S = 95.0
+LIMITS = ("num_inference_runs", "time_budget_s", "timeout_s")
+"""The settings that --longer multiplies."""
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ class Experiment:
     longer_by: int = 1
     """The N of --longer, by which the settings have been multiplied."""
     is_in_a_suite: bool = False
+    command_line: Sequence[str] = ()
+    """The arguments that measure it again, if it was the only experiment of a command line."""
     trains: bool = False
     """Whether the arms take training steps. One with no adapter then trains all its weights."""
 
@@ -157,11 +161,7 @@ class Experiment:
     def longer(self, factor: int) -> "Experiment":
         """Returns the same work with `factor` times the samples. That is no override."""
         settings = self.settings
-        limits = {
-            key: factor * value
-            for key in ("num_inference_runs", "time_budget_s", "timeout_s")
-            if (value := getattr(settings, key))
-        }
+        limits = {key: factor * value for key in LIMITS if (value := getattr(settings, key))}
         return replace(self.changed(**limits), longer_by=factor)
 
     @property

@@ -65,6 +65,7 @@ def assemble(
             overridden_adapter_fields=list(
                 experiment.adapter.overridden if experiment.adapter else ()
             ),
+            command_line=without_local_paths(list(experiment.command_line), root),
             longer=experiment.longer_by,
             private_text=provenance.private_text,
             keeps_text=experiment.keeps_text,

@@ -135,8 +135,8 @@ def require_safe_address(address: str) -> None:
     if not is_safe:
         raise InputError(
             f"--cluster {show(address, 200)}: without TLS, anyone who reaches that scheduler can "
-            "run code here. Use tls:// as docs/suites.md shows, or an SSH tunnel to localhost. On "
-            "a network that you trust, pass --plain-tcp."
+            "run code here. Use tls:// as docs/guides/run-a-suite.md shows, or an SSH tunnel to "
+            "localhost. On a network that you trust, pass --plain-tcp."
         )
 
 

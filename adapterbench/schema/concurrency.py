@@ -49,10 +49,14 @@ class HighestRate(Section):
 
 
 class Enabling(Section):
+    """What it costs a server to have LoRA on, and to use an adapter."""
+
     enabling: Overhead
     """The base in the server with LoRA on, against the base in one with LoRA off."""
     using: Overhead | None = None
+    """The adapter against the base, in the same server."""
     total: Overhead | None = None
     control: Overhead | None = None
     """Of two servers with LoRA off."""
     between_processes_sd: float
+    """The chance difference between two servers that the intervals allow for."""

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeVar, dataclass_transform
 
-from adapterbench.schema.commands import TrainingMemory
 from adapterbench.schema.generation import (
     AdapterInfo,
     Answers,
@@ -24,6 +23,7 @@ from adapterbench.schema.generation import (
 )
 from adapterbench.schema.result import ModelFacts
 from adapterbench.schema.sections import Hardware
+from adapterbench.schema.training import TrainingMemory
 from adapterbench.schema.verification import Verification
 from adapterbench.stats.samples import Generation
 

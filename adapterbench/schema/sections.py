@@ -35,6 +35,8 @@ class Section(BaseModel):
 
 
 class Hardware(Section):
+    """The machine, and the accelerators that the model landed on."""
+
     num_accelerators: int | None = None
     accelerator_type: str | None = None
     cuda_version: str | None = None
@@ -63,7 +65,14 @@ class HasOverhead(Section):
 
 
 class Overhead(HasOverhead):
+    """An overhead with its verdict."""
+
     verdict: Verdict | None = None
+    """`same` if the interval lies within one point of zero.
+
+    Otherwise it is `slower` or `faster` if the interval lies wholly on one side of zero, and
+    `unsure` if it does not.
+    """
 
     @classmethod
     def of(cls, change: Change | None) -> Self:
@@ -88,6 +97,8 @@ class HasChange(Section):
 
 
 class TimeChange(HasChange):
+    """A change in time, with a verdict like that of an overhead."""
+
     verdict: Verdict | None = None
 
     def set_change(self, change: Change) -> None:
@@ -99,8 +110,10 @@ class IntervalParts(Section):
     """The parts of an interval, in percentage points. `docs/method.md` says how they add up."""
 
     within_sd: float
+    """The standard error from the noise within the run."""
     degrees_of_freedom: float
     between_sd: float
+    """The standard deviation that is allowed for between fresh runs."""
 
     @classmethod
     def of(cls, estimate: Estimate) -> Self | None:
@@ -119,6 +132,8 @@ class IntervalParts(Section):
 
 
 class EstimatedOverhead(Overhead):
+    """An overhead with the parts of its interval."""
+
     interval_parts: IntervalParts | None = None
 
     @classmethod
@@ -136,9 +151,14 @@ class EstimatedOverhead(Overhead):
 
 
 class BetweenRuns(Section):
+    """The standard deviation between fresh runs."""
+
     points: float
+    """The part that is fixed, in points."""
     share: float
+    """The part that grows with the overhead, as a share of it."""
     processes: int | None = None
+    """Over how many runs `calibrate` measured it, or None if it is assumed."""
 
 
 class Gated(Section):
@@ -164,19 +184,33 @@ class Gated(Section):
 
 
 class Scores(Section):
-    """Losses are in nats per token. A change is against a reference arm, on the same examples."""
+    """How good a model's answers are.
+
+    Losses are in nats per token. A change is against a reference on the same rows, and each `_ci`
+    is its 95% interval over rows.
+    """
 
     answer_loss: float | None = None
+    """The cross-entropy of the expected answers, in a chat with their end of turn.
+
+    It leaves out rows that the model answers rightly in its own words. A model with over a tenth of
+    such rows has no loss, and neither has one in a server.
+    """
     loss_change: float | None = None
     loss_change_ci: Interval | None = None
     exact_match: float | None = None
+    """The share of the rows that were marked right, by any rule."""
     exact_match_change: float | None = None
     exact_match_change_ci: Interval | None = None
+    """The interval is Agresti and Min's, for paired proportions."""
     score: float | None = None
+    """The mean of chrF or of your own scorer, from 0 to 1."""
     score_change: float | None = None
     score_change_ci: Interval | None = None
     valid_json: float | None = None
+    """The share of the outputs that are valid JSON."""
     answer_tokens: float | None = None
+    """The mean length of an output, with its end token."""
     request_time: float | None = None
     """The seconds for an answer of that many tokens, at the speed that was measured."""
     forgetting: float | None = None
@@ -184,15 +218,28 @@ class Scores(Section):
 
 
 class OutputDifference(Section):
-    """Between two arms' outputs for the same inputs."""
+    """How far two models' outputs lie apart on the same inputs.
+
+    Text generation compares the predictions on the prompts. The other tasks that generate compare
+    them along the base's answer. Classifiers compare labels, encoders their mean embedding, and
+    pipelines their final latents.
+    """
 
     kl_divergence: float | None = None
+    """The divergence from the reference's prediction, in nats per token."""
     top1_agreement: float | None = None
+    """The share of the places at which both predict the same token or label."""
     mean_logit_difference: float | None = None
     max_logit_difference: float | None = None
     cosine_similarity: float | None = None
     relative_difference: float | None = None
+    """For vectors: their distance, over the length of the reference's."""
     unchanged: bool | None = None
+    """Whether rounding alone explains the difference, or None if that could not be told.
+
+    In float32, no logit may move by over a ten-thousandth of the largest. In half precision, the
+    difference is held against how far the reference lies from itself in float32.
+    """
 
     @property
     def is_finite(self) -> bool:

@@ -8,76 +8,46 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
-    BaseModel,
     BeforeValidator,
-    ConfigDict,
     Field,
     field_validator,
     model_validator,
 )
 
-from adapterbench.errors import suggest
 from adapterbench.files import write_atomically
-from adapterbench.jsonfile import read_object, whole
-from adapterbench.settings.forms import FORMS, RANK, form_named
+from adapterbench.jsonfile import read_object
 from adapterbench.settings.layers import Layer, packaged_defaults, validate_layers
+from adapterbench.settings.values import (
+    MAX_PROMPTS,
+    AdapterCount,
+    ArmName,
+    Attention,
+    BatchSize,
+    Beams,
+    Composition,
+    DatasetSettings,
+    Dtype,
+    GenerationParams,
+    LatencyTarget,
+    Optimizer,
+    Rate,
+    Seconds,
+    Strict,
+    Task,
+    Text,
+    TokenCount,
+    Whole,
+    as_dtype,
+    as_gguf_type,
+    checked_regex,
+    normalized,
+)
 
 ENGINES = ("transformers", "llama.cpp", "vllm", "endpoint")
 """The values of the setting `engine`. Each has a folder in `engines/`."""
-MAX_PROMPTS = 10_000
 _MAX_REQUESTS = 100_000
-_DTYPE_SPELLINGS = {
-    **dict.fromkeys(["fp32", "f32", "float"], "float32"),
-    **dict.fromkeys(["fp16", "f16", "half"], "float16"),
-    "bf16": "bfloat16",
-}
 
 
-def _normalized(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _dtype(value: Any) -> Any:
-    if not isinstance(value, str):
-        return value
-    name = _normalized(value).removeprefix("torch.")
-    return _DTYPE_SPELLINGS.get(name, name)
-
-
-def _gguf_type(value: Any) -> Any:
-    return "f16" if _dtype(value) == "float16" else _normalized(value)
-
-
-def _regex(pattern: str) -> str:
-    try:
-        re.compile(pattern)
-    except (re.error, OverflowError, RecursionError) as error:
-        raise ValueError(f"it is no regex: {error}") from None
-    return pattern
-
-
-Whole = Annotated[int, BeforeValidator(whole)]
-TokenCount = Annotated[Whole, Field(ge=1, le=100_000)]
-Seconds = Annotated[float, Field(gt=0, le=1e6)]
-Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
-Beams = Annotated[Whole, Field(ge=1, le=1024)]
-Dtype = Annotated[Literal["auto", "float32", "float16", "bfloat16"], BeforeValidator(_dtype)]
-BatchSize = Annotated[Whole, Field(ge=1, le=4096)]
-AdapterCount = Annotated[Whole, Field(ge=1, le=1024)]
-Rate = Annotated[float, Field(ge=0.01, le=1000)]
-Task = Literal[
-    "text-generation", "seq2seq", "image-text-to-text", "speech-to-text", "forward", "text-to-image"
-]
-Attention = Literal["auto", "eager", "sdpa", "flex_attention", "flash_attention_2"]
-Optimizer = Literal[
-    "adamw",
-    "adamw_fused",
-    "adamw_8bit",
-    "paged_adamw_8bit",
-    "paged_adamw_32bit",
-    "sgd",
-    "adafactor",
-]
 Rule = Literal["exact", "number", "json", "contains", "chrf"]
 """The rules by which an answer can be marked."""
 # `apply_chat_template` takes these itself, and does not hand them to the template as they are.
@@ -95,21 +65,6 @@ _NOT_OF_THE_TEMPLATE = (
     "truncation",
     "max_length",
 )
-_ARMS = ("base", "adapter", "merged", "control", "unquantized", *FORMS)
-
-
-def _arm(name: str) -> str:
-    if name in _ARMS or form_named(name):
-        return name
-    raise ValueError(suggest(name, _ARMS, f"Use {', '.join(_ARMS)} or rank-N.").rstrip("."))
-
-
-ArmName = Annotated[
-    str,
-    BeforeValidator(_normalized),
-    AfterValidator(_arm),
-    Field(json_schema_extra={"anyOf": [{"enum": [*_ARMS]}, {"pattern": f"^{RANK}$"}]}),
-]
 
 
 # A setting changes the work that is timed, unless its field has one of these roles. The roles tell
@@ -131,153 +86,279 @@ OfTraining = Annotated[_T, "of training"]
 Role = Literal["measuring", "incidental", "of the adapter", "resolved", "of training"]
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+class BenchmarkConfig(Strict):
+    """The settings of an experiment.
 
+    They are merged from layers, of which later ones win: the packaged defaults, the suite's
+    `default_benchmark_params.json`, the base and the task that trained weights imply, the folder's
+    `benchmark_params.json`, and `--set KEY=VALUE`. Objects merge key by key. A layer that sets
+    `max_new_tokens` replaces earlier lengths by category, and `dataset` and `prompts_file` replace
+    each other.
 
-class GenerationParams(_Strict):
-    """Arguments of `generate`. The list is closed: others run code or make the work unequal."""
+    An unknown key is an error, but one that starts with `_` is a comment. JSON may have comments
+    and trailing commas. A relative path starts at the file that gives it, or else at the suite's
+    root.
 
-    max_new_tokens: TokenCount | None = None
-    do_sample: bool | None = None
-    temperature: Annotated[float, Field(gt=0)] | None = None
-    top_k: Annotated[Whole, Field(ge=0)] | None = None
-    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
-    typical_p: Annotated[float, Field(gt=0, le=1)] | None = None
-    repetition_penalty: Annotated[float, Field(gt=0)] | None = None
-    no_repeat_ngram_size: Annotated[Whole, Field(ge=0)] | None = None
-    num_beams: Beams | None = None
-    length_penalty: float | None = None
-    use_cache: bool | None = None
-
-
-class DatasetSettings(_Strict):
-    name: Text
-    config: Text | None = None
-    split: Text | None = None
-    column: Text | None = None
-    template: Text | None = None
-    answer_column: Text | None = None
-    num_samples: Annotated[Whole, Field(ge=1, le=MAX_PROMPTS)] = 12
-    max_rows: Annotated[Whole, Field(ge=1)] | None = None
-    category_column: Text | None = None
-    length_limits: list[TokenCount] = [64, 256]
-
-    @field_validator("length_limits")
-    @classmethod
-    def _ascending(cls, limits: list[int]) -> list[int]:
-        if len(limits) != 2 or limits[0] >= limits[1]:
-            raise ValueError("give the most tokens of a short and of a medium prompt: [64, 256]")
-        return limits
-
-    @model_validator(mode="after")
-    def _one_source(self) -> Self:
-        if self.column and self.template:
-            raise ValueError("column and template are both set. Keep one")
-        return self
-
-
-class Composition(_Strict):
-    vision_encoder: Text
-    language_model: Text
-    pixel_shuffle_factor: Annotated[Whole, Field(ge=1, le=64)] = 2
-
-
-class LatencyTarget(_Strict):
-    """A target for latency, which is met if `share` of the requests keep both limits."""
-
-    first_token_ms: Annotated[float, Field(gt=0)] | None = None
-    between_tokens_ms: Annotated[float, Field(gt=0)] | None = None
-    share: Annotated[float, Field(ge=0.5, le=0.999)] = 0.9
-
-    @model_validator(mode="after")
-    def _has_a_limit(self) -> Self:
-        if not (self.first_token_ms or self.between_tokens_ms):
-            raise ValueError("give first_token_ms, between_tokens_ms or both")
-        return self
-
-
-class BenchmarkConfig(_Strict):
-    """Validated settings. Their defaults are in `default_benchmark_params.json` alone."""
+    A folder may be a stranger's, so it is treated as data. The files that it names must lie inside
+    the suite or the folder. It cannot name a program or a server's address, and it cannot make
+    PEFT, diffusers or a model run code of its own.
+    """
 
     model_id: Resolved[Text]
+    """The base model, as a hub id or a local folder."""
     revision: Resolved[Text | None]
+    """Its branch, tag or commit on the hub."""
     adapter_id: OfTheAdapter[Text | None]
+    """A trained adapter, in place of the folder's own.
+
+    It is a folder, `owner/name` on the hub, or `owner/name/subfolder`. For a diffusion LoRA it may
+    be one safetensors file, in diffusers' or kohya's naming.
+    """
     adapter_revision: OfTheAdapter[Text | None]
-    task: Annotated[Task, BeforeValidator(_normalized)]
+    """That adapter's branch, tag or commit on the hub."""
+    task: Annotated[Task, BeforeValidator(normalized)]
+    """What the model does.
+
+    Unless you set it, it is inferred from the checkpoint, and a warning says so. A vision-language
+    model that was tuned on text alone is timed on text.
+    """
     engine: Annotated[
-        str, BeforeValidator(_normalized), Field(json_schema_extra={"enum": [*ENGINES]})
+        str, BeforeValidator(normalized), Field(json_schema_extra={"enum": [*ENGINES]})
     ]
-    gguf_type: Annotated[Literal["q8_0", "f16"], BeforeValidator(_gguf_type)]
+    """What runs the models. `--endpoint` sets it to `endpoint`.
+
+    A server runs only a plain LoRA unmerged. It gives no peak memory and no loss, and it decodes
+    greedily.
+    """
+    gguf_type: Annotated[Literal["q8_0", "f16"], BeforeValidator(as_gguf_type)]
+    """The precision to which the base is converted for llama.cpp.
+
+    Llama, Mistral, Qwen 2 and Qwen 3 can be converted. The files are cached, and may be deleted.
+    """
     gguf_model: Resolved[Text | None]
+    """Your own `.gguf` file of the base, for another architecture or quantization."""
     gguf_adapter: OfTheAdapter[Text | None]
+    """Your own `.gguf` file of the LoRA. Without it, the folder's LoRA is converted."""
     dtype: Resolved[Dtype]
-    device: Resolved[Annotated[str, BeforeValidator(_normalized)]]
+    """The base's precision.
+
+    `auto` is float32 on a CPU and for a diffusion pipeline. Otherwise it is the checkpoint's, with
+    float16 on a card that lacks bfloat16.
+    """
+    device: Resolved[Annotated[str, BeforeValidator(normalized)]]
+    """`auto`, `cpu`, `mps`, `cuda`, `xpu`, or one GPU such as `cuda:1`.
+
+    Without a number, the GPU with the most free memory is taken. A model that outgrows 80% of it
+    spreads over the next.
+    """
     num_threads: Resolved[Annotated[Whole, Field(ge=1, le=4096)] | None]
+    """torch's CPU threads. `null` leaves them to torch, within a container's CPU quota."""
     use_4bit: bool
-    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], BeforeValidator(_normalized)]
+    """Quantizes the base of every model to 4 bits with bitsandbytes, on a CPU too.
+
+    Set it for an adapter that was trained so, since its files do not say. Overheads are then
+    against the quantized base.
+    """
+    bnb_4bit_quant_type: Annotated[Literal["nf4", "fp4"], BeforeValidator(normalized)]
+    """The kind of 4-bit number."""
     bnb_4bit_use_double_quant: bool
+    """Whether the scales are quantized too."""
     bnb_4bit_compute_dtype: Dtype
+    """The precision of the arithmetic in 4-bit layers. `auto` follows `dtype`."""
     use_8bit: bool
+    """Like `use_4bit`, for 8 bits. A checkpoint that is quantized already needs neither."""
     random_weights: bool
+    """Builds the base from its config, with no download of weights.
+
+    Times and memory hold, but there are no figures on its predictions. Without a tokenizer, each
+    word or mark is a token.
+    """
     compose: Composition | None
+    """Builds a vision-language model from two configs, to see what it would cost untrained."""
     autocast_adapter_dtype: OfTheAdapter[bool]
+    """PEFT's option that keeps an adapter in float32 on a half-precision base."""
     torch_compile: bool
+    """Compiles every model on its own, with dynamic shapes and without CUDA graphs.
+
+    The time to compile is reported apart. On a CPU it needs a C++ compiler.
+    """
     use_kernels: bool
-    attn_implementation: Resolved[Annotated[Attention, BeforeValidator(_normalized)]]
-    cache_implementation: Annotated[Literal["dynamic", "static"], BeforeValidator(_normalized)]
+    """Lets transformers and bitsandbytes download kernels from the hub and run them."""
+    attn_implementation: Resolved[Annotated[Attention, BeforeValidator(normalized)]]
+    """The attention kernel. `auto` leaves the choice to transformers."""
+    cache_implementation: Annotated[Literal["dynamic", "static"], BeforeValidator(normalized)]
+    """The KV cache.
+
+    With `static` on a GPU, transformers compiles the decode step, so the models take turns by whole
+    generations.
+    """
     seed: Measuring[Annotated[Whole, Field(ge=0, lt=2**32)]]
+    """The seed of fresh adapters, random weights, a data set's sample and sampled tokens."""
     prompts_file: Resolved[Text | None]
+    """A JSON file of prompts by category, such as `{"chat": ["How do tides work?"]}`.
+
+    It may have 32 MiB, 10,000 prompts and 100 categories. The default categories are `short`,
+    `medium` and `long`, of about 16, 128 and 512 tokens. A prompt that does not fit the context
+    loses its end, and the result says so.
+    """
     dataset: Resolved[DatasetSettings | None]
+    """A data set, as its name alone or as an object with the keys below."""
     chat_template: bool
+    """Sends each prompt through the tokenizer's chat template, as a user's message."""
     chat_template_kwargs: dict[str, bool | int | float | Text | None]
+    """Options of the chat template, such as `{"enable_thinking": false}`."""
     prompt_tokens: Annotated[Whole, Field(ge=1, le=2**21)] | None
+    """Times three prompts of exactly this many tokens, in place of the usual categories."""
     images: Resolved[Annotated[list[Text], Field(min_length=1)] | None]
+    """An image file or a folder, or a list of them, for a model that reads images.
+
+    PNG, JPEG, WebP, GIF, BMP and TIFF are read, up to 100 files of 32 MiB. `null` is a drawing of a
+    house.
+    """
     image_size: Annotated[Whole, Field(ge=8, le=8192)] | None
+    """The pixels a side of the images that are made or read. `null` leaves it to the model."""
     image_splitting: bool | None
+    """Whether a vision-language model cuts an image into tiles. `null` leaves it to the model."""
     audio: Resolved[Annotated[list[Text], Field(min_length=1)] | None]
+    """A sound file or a folder, or a list of them, for a model that hears.
+
+    WAV, FLAC, Ogg, Opus and MP3 are read, up to 100 files of 32 MiB. `null` is 7.5 s of English,
+    spoken by eSpeak NG.
+    """
     batch_size: BatchSize
+    """The prompts in one call. Times are for the whole batch.
+
+    Each prompt leads one batch, which the prompts after it fill, padded on the left. PEFT puts
+    virtual tokens before the padding, so the text of prompt tuning can differ from that of a prompt
+    alone.
+    """
     batch_sizes: Annotated[list[BatchSize], Field(min_length=1, max_length=16)] | None
+    """For the task `forward`: several batch sizes in one run, each as a category."""
     num_beams: Beams
+    """The beams of a beam search, from 2 on."""
     max_new_tokens: TokenCount
+    """The tokens that every model generates when it is timed, even past its end token."""
     category_generation_params: dict[str, GenerationParams]
+    """Arguments of `generate` by category. The checkpoint's own are ignored in timing."""
     num_inference_steps: Annotated[Whole, Field(ge=1, le=1000)]
+    """For `text-to-image`: the denoising steps."""
     images_per_prompt: BatchSize
+    """For `text-to-image`: the images for each prompt."""
     guidance_scale: Annotated[float, Field(ge=0, le=100)] | None
+    """For `text-to-image`: the guidance. `null` is the pipeline's own."""
     sequence_length: OfTraining[Annotated[Whole, Field(ge=2, le=2**21)]]
+    """For training: the tokens in each row. Texts are packed, so that every row is full."""
     gradient_checkpointing: OfTraining[bool]
+    """For training: computes activations again in the backward pass, to save memory."""
     gradient_accumulation_steps: OfTraining[BatchSize]
-    autocast: OfTraining[Annotated[Literal["bfloat16", "float16"], BeforeValidator(_dtype)] | None]
-    optimizer: OfTraining[Annotated[Optimizer, BeforeValidator(_normalized)]]
-    arms: Measuring[Annotated[list[ArmName], Field(min_length=1)]]
-    pairing: Measuring[Annotated[Literal["step", "run"], BeforeValidator(_normalized)]]
-    warmup_runs: Measuring[Annotated[Whole, Field(ge=0, le=10_000)]]
-    num_inference_runs: Measuring[Annotated[Whole, Field(ge=1, le=1_000_000)]]
-    precision_pct: Measuring[Annotated[float, Field(gt=0, le=100)] | None]
-    time_budget_s: Measuring[Seconds | None]
-    timeout_s: Incidental[Seconds | None]
-    quality: Measuring[bool]
-    quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
-    answer_samples: Measuring[Annotated[Whole, Field(ge=2, le=MAX_PROMPTS)]]
-    match: Measuring[Annotated[Literal["auto", Rule], BeforeValidator(_normalized)]]
-    answer_pattern: Measuring[Annotated[Text, AfterValidator(_regex)] | None]
-    answer_max_tokens: Measuring[TokenCount | None]
-    general_text: Measuring[Text | None]
-    energy: Measuring[
-        Annotated[Literal["off", "measure", "estimate"], BeforeValidator(_normalized)]
+    """For training: the batches in one optimizer step."""
+    autocast: OfTraining[
+        Annotated[Literal["bfloat16", "float16"], BeforeValidator(as_dtype)] | None
     ]
+    """For training: the dtype of mixed precision, or `null` for none."""
+    optimizer: OfTraining[Annotated[Optimizer, BeforeValidator(normalized)]]
+    """For training: one of torch's optimizers, or an 8-bit or paged one of bitsandbytes."""
+    arms: Measuring[Annotated[list[ArmName], Field(min_length=1)]]
+    """The models to compare with the base.
+
+    `control` is a second base. `unquantized` is the original of a quantized base. `merged` is
+    merged into the base as it is, even a quantized one. The other names are the forms of `ship`.
+    """
+    pairing: Measuring[Annotated[Literal["step", "run"], BeforeValidator(normalized)]]
+    """`step` for lockstep. `run` alternates whole generations, which is far noisier."""
+    warmup_runs: Measuring[Annotated[Whole, Field(ge=0, le=10_000)]]
+    """The untimed generations of each model. The first always runs, and may be shortened."""
+    num_inference_runs: Measuring[Annotated[Whole, Field(ge=1, le=1_000_000)]]
+    """The timed generations of each prompt, as far as the budget allows."""
+    precision_pct: Measuring[Annotated[float, Field(gt=0, le=100)] | None]
+    """Times until every model's interval is within this many points either side."""
+    time_budget_s: Measuring[Seconds | None]
+    """The seconds after which timing stops, or `null` for no limit.
+
+    One generation of each category always runs. Untimed repeats and pauses spend no budget, and a
+    busy machine adds to it.
+
+    Unless you set it, a run whose merged model needs only a check takes 14 s. A suite takes up to
+    six budgets for an experiment. `pairing: "run"`, a server without `request_rate` and most other
+    commands take 95 s, which grows with each model past three.
+    """
+    timeout_s: Incidental[Seconds | None]
+    """The seconds, downloads included, after which the run is stopped and fails."""
+    quality: Measuring[bool]
+    """Whether the models' outputs are compared, and their answers scored."""
+    quality_tokens: Measuring[Annotated[Whole, Field(ge=2)] | None]
+    """On how many tokens the outputs are compared.
+
+    `null` is 8,192 of your own prompts, or 200 of the default ones. Each prompt is read up to its
+    first 1,024 tokens.
+    """
+    answer_samples: Measuring[Annotated[Whole, Field(ge=2, le=MAX_PROMPTS)]]
+    """How many rows of a data set are scored.
+
+    A row that has no answer, is too long or is refused by the chat template is left out, and a
+    warning counts those.
+    """
+    match: Measuring[Annotated[Literal["auto", Rule], BeforeValidator(normalized)]]
+    """The rule that marks an answer. `auto` chooses by the expected answers.
+
+    `exact` ignores outer space, and letter case only in `true` and `false`. `number` takes the
+    final number, so `$1,000.00` is 1000. `json` takes any key order, and also calls of tools.
+    `contains` looks for whole words in any case. `chrf` gives a score by sacreBLEU's chrF.
+    """
+    answer_pattern: Measuring[Annotated[Text, AfterValidator(checked_regex)] | None]
+    """A regex that picks the final answer: its last match, or that match's first group.
+
+    Without one, a thought is dropped, and the answer is what follows `####`, `Answer:` or `The
+    answer is`, or what stands in a LaTeX box or in `<answer>` tags.
+    """
+    answer_max_tokens: Measuring[TokenCount | None]
+    """The most tokens of an output that is scored.
+
+    By default that is 256 or twice the expected answer, and 4,096 more for a thought.
+    """
+    general_text: Measuring[Text | None]
+    """A `.txt` or `.md` file on which forgetting is measured.
+
+    Its first 2,048 tokens are read, or `quality_tokens`. `null` is seven model-written paragraphs
+    of English.
+    """
+    energy: Measuring[Annotated[Literal["off", "measure", "estimate"], BeforeValidator(normalized)]]
+    """`measure` reads hardware counters through zeus, and `estimate` asks codecarbon offline.
+
+    Counters cover the whole chip, so other work on it counts too. An estimate is little more than
+    time in another unit. Where a counter is missing or frozen, the result gives the reason and no
+    figure.
+    """
     energy_rounds: Measuring[Annotated[Whole, Field(ge=2, le=1000)]]
+    """The blocks that each model runs while its energy is read."""
     energy_block_s: Measuring[Annotated[float, Field(ge=1, le=3600)]]
+    """The least seconds of such a block. Counters are too slow for single steps."""
     adapter_counts: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)]]
+    """For `serving`: the numbers of adapters to load."""
     concurrency: Measuring[Annotated[list[AdapterCount], Field(min_length=1, max_length=8)] | None]
+    """In a server: numbers of clients that each wait for their reply, such as `[1, 4, 16]`."""
     request_rate: Measuring[Annotated[list[Rate], Field(min_length=1, max_length=8)] | None]
+    """In a server: the rates to try, in requests a second.
+
+    Requests arrive at random and wait for no reply. A model has no figures from the rate at which
+    the server refuses, is overloaded or falls behind, or at which the client cannot keep its
+    schedule.
+    """
     traffic_s: Measuring[Seconds]
+    """The seconds of requests that each model gets at each rate. It gets 24 requests at least."""
     latency_target: Measuring[LatencyTarget | None]
+    """With `request_rate`: the latency that the server must keep."""
     mixed_adapters: Measuring[AdapterCount]
+    """How many copies of the adapter a server holds for a mixed load."""
     popularity_skew: Measuring[Annotated[float, Field(ge=0, le=10)]]
+    """The nth adapter of a mix gets 1 / n to this power of the first one's requests."""
     lora_off: Measuring[bool]
+    """Whether two more servers are started, to measure what enabling LoRA costs the base.
+
+    Two processes differ by themselves, so that interval includes an assumed SD of 2 points.
+    """
     request_timeout_s: Incidental[Seconds]
+    """How long a server may stay silent, while it starts or in a request."""
 
     def __init__(self, /, **values: Any) -> None:
         super().__init__(**{**packaged_defaults().values, **values})

@@ -15,8 +15,8 @@ from adapterbench.files import digest
 from adapterbench.schema.generation import ArmResult, GenerationInfo, Phase
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import IntervalParts
-from adapterbench.settings.config import DatasetSettings
 from adapterbench.settings.layers import default_settings
+from adapterbench.settings.values import DatasetSettings
 from adapterbench.stats.estimate import Allowance, Estimate, pooled_freedom
 from adapterbench.stats.samples import DECODE, PREFILL
 from adapterbench.storage.fingerprint import METHOD

@@ -1,7 +1,7 @@
 """What a run found, in plain sentences, for the screen and the page."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from adapterbench.analysis.headline import leading_arm
 from adapterbench.analysis.memory import memory_over_base
@@ -25,6 +25,7 @@ from adapterbench.views.text import (
     percent,
     rough,
     share,
+    some,
 )
 
 # How the sentence about an arm's time begins.
@@ -108,6 +109,15 @@ def _length_of_answers(scores: Scores, info: GenerationInfo) -> Iterator[str]:
             f"So a request takes about {rough(scores.request_time)} s, against "
             f"{rough(base.request_time)} s for the base ({change})."
         )
+
+
+def warnings_once(results: Iterable[Result]) -> list[str]:
+    """Returns each distinct warning once, after the names of the experiments that have it."""
+    warned: dict[str, list[str]] = {}
+    for result in results:
+        for warning in result.run_info.warnings:
+            warned.setdefault(warning, []).append(result.run_info.experiment_name or "")
+    return [f"{some(names)}: {warning}" for warning, names in warned.items()]
 
 
 def next_step(result: Result) -> str | None:

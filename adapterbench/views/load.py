@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from adapterbench.experiment.arms import ADAPTER, LORA_OFF
 from adapterbench.schema.concurrency import Enabling, HighestRate, LoadFigure, UnderLoad
 from adapterbench.schema.result import Result
-from adapterbench.settings.config import LatencyTarget
+from adapterbench.settings.values import LatencyTarget
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import settings_of
 from adapterbench.views.document import Block, Grid, Paragraph

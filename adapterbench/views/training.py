@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from adapterbench.schema.commands import TrainingArm
 from adapterbench.schema.result import Result
+from adapterbench.schema.training import TrainingArm
 from adapterbench.storage.comparability import settings_of
 from adapterbench.views.document import Block, Grid, Paragraph
 from adapterbench.views.grids import spoken

@@ -37,12 +37,29 @@ def settle_allocator() -> None:
     these blocks, as it does in any process that has freed so much.
     """
     if is_worker():
-        with suppress(OSError, AttributeError, TypeError):
-            ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 * MIB)
-            ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1024 * MIB)
+        _set_allocator(mapped_from=32 * MIB, trimmed_from=1024 * MIB)
     # Each block is just under the threshold, so it comes from the heap and stays there once freed.
     blocks = [b"." * (31 * MIB) for _ in range(4)]
     blocks.clear()
+
+
+@contextmanager
+def leaving_no_holes() -> Iterator[None]:
+    """Has glibc map each large block on its own in the body, and so return it once it is freed.
+
+    Building a model frees many temporaries between the tensors that stay. Later activations would
+    spread over those holes, and make the model seem larger than an equal one that was loaded.
+    """
+    _set_allocator(mapped_from=128 * 1024, trimmed_from=128 * 1024)
+    yield
+    # glibc raises its limits to these by itself, in a process that frees large blocks.
+    _set_allocator(mapped_from=32 * MIB, trimmed_from=64 * MIB)
+
+
+def _set_allocator(mapped_from: int, trimmed_from: int) -> None:
+    with suppress(OSError, AttributeError, TypeError):
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, mapped_from)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, trimmed_from)
 
 
 def yield_to_parent() -> None:

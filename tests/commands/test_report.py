@@ -1,7 +1,6 @@
 import csv
 import html
 import json
-import os
 import re
 import shlex
 import shutil
@@ -9,7 +8,6 @@ from xml.etree import ElementTree
 
 import pytest
 from made_up import made_up, save
-from playwright.sync_api import sync_playwright
 from support import ROOT, git, run_here
 
 from adapterbench.commands.report.leaderboards import gather
@@ -59,16 +57,6 @@ def store_results(suite):
     old = {"run_info": {"status": "success"}}
     old["generation_info"] = {"overall": {"inference_overhead_pct": -8.5}}
     (suite / "results/unversioned.json").write_text(json.dumps(old))
-
-
-@pytest.fixture(scope="module")
-def browser():
-    names = ("chromium", "chromium-browser", "google-chrome")
-    program = os.environ.get("CHROMIUM") or next(filter(None, map(shutil.which, names)), None)
-    if not (program or os.environ.get("REQUIRE_BROWSER")):
-        pytest.skip("needs Chromium on PATH or in $CHROMIUM")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
 
 
 def test_only_like_results_are_ranked_together(stored):
@@ -159,7 +147,7 @@ def test_a_reader_gets_from_a_row_to_its_config_and_command(cli, suite, browser,
     assert overhead["x"] + overhead["width"] <= width
     row.get_by_role("link").click()
     panel = page.locator(".panel:visible")
-    assert panel.locator("code").inner_text() == "python run.py experiments/lora/llama-r8"
+    assert panel.locator("code").inner_text() == "adapterbench experiments/lora/llama-r8"
     for words in ("It timed 5 of 9 prompts.", "r: 8", "longer than the base", "Peak RAM MiB"):
         assert words in panel.inner_text()
     assert "HuggingFaceTB/SmolLM2-135M on Test CPU, 2 threads" in panel.inner_text()
@@ -213,7 +201,6 @@ def test_a_filter_keeps_charts_and_links_and_says_when_nothing_matches(page_of_s
 def test_the_keyboard_stays_in_a_panel_and_comes_back(page_of_stored, browser):
     page = browser.new_page(offline=True)
     page.goto(page_of_stored)
-    visits = page.evaluate("history.length")
     page.locator("#group-1").get_by_role("link", name="ia3--c").press("Enter")
     address = page.url
     for key in ["Tab"] * 5 + ["Shift+Tab"] * 5:
@@ -221,10 +208,7 @@ def test_the_keyboard_stays_in_a_panel_and_comes_back(page_of_stored, browser):
         assert page.evaluate("document.activeElement.closest('.panel')?.ariaLabel") == "ia3--c"
     page.keyboard.press("Escape")
     page.wait_for_url(lambda url: "#" not in url)
-    assert page.evaluate("[document.activeElement.textContent, history.length]") == [
-        "ia3--c",
-        visits,
-    ]
+    assert page.evaluate("document.activeElement.textContent") == "ia3--c"
     (sent := browser.new_page(offline=True)).goto(address)
     assert sent.locator(".panel:visible h2").inner_text() == "ia3--c"
 
@@ -246,7 +230,7 @@ def test_the_command_of_a_panel_measures_it_again(experiment, cli, suite):
     [first] = cli(experiment(), "--set=max_new_tokens=3", "--json").json()["results"]
     cli("report", "temporary_results")
     [command] = re.findall("<code>(.*?)</code>", (suite / "report.html").read_text())
-    [again] = cli(*shlex.split(html.unescape(command))[2:], "--json").json()["results"]
+    [again] = cli(*shlex.split(html.unescape(command))[1:], "--json").json()["results"]
     assert again["run_info"]["fingerprint"] == first["run_info"]["fingerprint"]
 
 

@@ -8,7 +8,7 @@ import adapterbench
 from adapterbench.commands.serving.analysis import break_even
 from adapterbench.commands.serving.events import OPERATIONS
 from adapterbench.engines.transformers.tasks.generating import Generating
-from adapterbench.schema.commands import Duration, Merging
+from adapterbench.schema.causes import Duration, Merging
 from adapterbench.worker.timing.in_process import InProcess
 from benchmarks.small_model import DORA, LORA, PREFIX
 

@@ -3,6 +3,7 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from schemas.descriptions import own_descriptions
 from support import DEFAULT_MODEL, ROOT
 
 from adapterbench.errors import InputError
@@ -124,9 +125,9 @@ def test_the_defaults_file_has_every_setting():
     assert packaged_defaults().values.keys() == BenchmarkConfig.model_fields.keys()
 
 
-def test_the_manual_has_every_setting():
-    manual = (ROOT / "docs" / "settings.md").read_text()
-    assert [key for key in BenchmarkConfig.model_fields if f"`{key}`" not in manual] == []
+def test_every_setting_is_described():
+    described = own_descriptions(BenchmarkConfig)
+    assert [key for key in BenchmarkConfig.model_fields if not described[key]] == []
 
 
 def test_the_methods_read_from_source_are_those_of_peft():

@@ -68,6 +68,30 @@ def test_it_runs_as_it_is_and_the_report_joins_the_two(theirs, cli, suite, tmp_p
     assert "lora--fast-lr (50.0% right" in first_screen and "from a CPU" in first_screen
 
 
+def test_their_page_on_a_phone(theirs, cli, suite, browser):
+    cli("experiments", *BRIEF, "--set=device=cpu")
+    cli("report")
+    page = browser.new_page(offline=True, viewport={"width": 400, "height": 700})
+    page.goto((suite / "report.html").as_uri())
+    finding = page.locator(".finding").inner_text()
+    assert "1 of PEFT's 4 were not timed, and of those full--a scored higher" in finding
+    published = page.locator("#published")
+    assert "Forgetting is the rise in loss" in published.inner_text()
+    assert published.locator("svg text").first.bounding_box()["height"] >= 10
+    assert all(cell.bounding_box()["width"] <= 180 for cell in published.locator("td.words").all())
+    twin = published.locator("tr", has_text="lora--fast-lr")
+    assert twin.get_by_role("link").all_inner_texts() == ["lora--a"]
+
+    page.get_by_label("Filter").fill("full")
+    assert page.locator("output").inner_text() == "1 of 4"
+    assert not page.locator("#no-match").is_visible()
+    page.get_by_label("Pick full--a").check()
+    page.get_by_label("Filter").fill("")
+    page.locator("#group-1").get_by_label("Pick dora--a").check()
+    assert published.get_by_label("Pick dora--a").is_checked()
+    assert "Accuracy\t60.0%\t45.0%" in page.locator("#picked tbody tr").all_inner_texts()
+
+
 def test_a_changed_adapter_is_neither_official_nor_joined(theirs, cli, suite, tmp_path):
     changed = ["--set=device=cpu", "--set=adapter.use_dora=true", "--json"]
     [result] = cli("experiments/lora/a", *BRIEF, *changed).json()["results"]

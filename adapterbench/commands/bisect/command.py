@@ -22,9 +22,9 @@ from adapterbench.errors import InputError
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import absolute
-from adapterbench.schema.commands import Aspect, Bisection
 from adapterbench.schema.events import Measurements
 from adapterbench.schema.result import Result
+from adapterbench.schema.versions import Aspect, Bisection
 from adapterbench.settings.layers import Layer
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.storage.naming import with_result_name
@@ -38,15 +38,19 @@ def plan(
     path: Folder,
     repo: Annotated[str, typer.Option(metavar="FOLDER", help="A clone of PEFT. It is only read.")],
     good: Annotated[str, typer.Option(metavar="REF", help="A commit from before the change.")],
-    bad: Annotated[str, typer.Option(metavar="REF", help="One from after it, slower or faster.")],
+    bad: Annotated[str, typer.Option(metavar="REF", help="A commit from after the change.")],
     by: Annotated[
         Aspect | None, typer.Option(help="What to follow. Default: the first of these to differ.")
     ] = None,
 ) -> Experiment:
     """Find the commit of PEFT that changed an experiment's time, output or memory.
 
-    Each step times two commits in one lockstep. After Ctrl-C, the same command goes on where it
-    stopped. Exits 1 if it cannot tell.
+    It checks that the two ends differ, and then times each commit against --good in one lockstep. A
+    commit that fails or stays unsure is skipped. The answer must make a quarter of the whole change
+    against its own parent.
+
+    After Ctrl-C, the same command goes on where it stopped. Exits 1 if it could not tell, and then
+    gives the range.
     """
     folder = absolute(repo)
     if not os.path.isdir(folder):

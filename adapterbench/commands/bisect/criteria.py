@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from adapterbench.commands.versions.events import Order
-from adapterbench.schema.commands import Aspect, ExperimentChange
+from adapterbench.schema.versions import Aspect, ExperimentChange
 from adapterbench.stats.change import SAME_WITHIN_PCT
 from adapterbench.stats.stopping import TimingQuestion
 

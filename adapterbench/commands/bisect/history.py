@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from adapterbench.commands.versions.sources import folder_until_exit
-from adapterbench.schema.commands import Commit
+from adapterbench.schema.versions import Commit
 from adapterbench.storage.repository import repository
 
 

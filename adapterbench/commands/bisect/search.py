@@ -28,14 +28,14 @@ from adapterbench.commands.versions.sources import Source, at_commit
 from adapterbench.errors import InputError
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import cache_folder, digest, write_atomically
-from adapterbench.schema.commands import (
+from adapterbench.schema.events import Failure, Finished, Report
+from adapterbench.schema.versions import (
     Bisection,
     BisectStep,
     Commit,
     ExperimentChange,
     VersionChange,
 )
-from adapterbench.schema.events import Failure, Finished, Report
 from adapterbench.storage.fingerprint import INCIDENTAL, code_of, identity_of
 from adapterbench.storage.provenance import describe_packages, describe_system
 

@@ -1,8 +1,8 @@
 """What `bisect` found."""
 
 from adapterbench.commands.versions.view import figures_of_change
-from adapterbench.schema.commands import Aspect, Bisection, BisectStep
 from adapterbench.schema.result import Result
+from adapterbench.schema.versions import Aspect, Bisection, BisectStep
 from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
 from adapterbench.views.text import change_text, counted
 

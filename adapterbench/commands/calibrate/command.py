@@ -49,8 +49,13 @@ def plan(
 ) -> Experiment:
     """Show how small an overhead this machine can resolve.
 
-    Times the base against a copy of itself, and against copies with planted costs of known size.
+    Times the base against a copy of itself, and against copies with planted costs of 2% and 10%.
     Exits 1 if, beyond chance, a planted cost is missed or a false one is found.
+
+    With --processes, the scatter between fresh runs is measured and kept in the cache, under
+    between-runs/. Later intervals on this machine use it. Delete that file to go back.
+
+    --json prints the keys of a result's calibration.
     """
     if processes is not None and not 3 <= processes <= 100:
         raise InputError(f"--processes {processes}: give from 3 to 100. Six or more are best.")

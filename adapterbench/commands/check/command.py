@@ -26,7 +26,14 @@ def command(
 ) -> None:
     """List every problem of experiments, without downloading weights or timing anything.
 
-    Exits 2 if there is an error. Missing, stale and orphaned results are only warnings.
+    Exits 2 if there is an error. Missing, stale and orphaned results are only warnings. Nothing is
+    run, so a method can still fail when it generates.
+
+    A result is stale once its settings, inputs, adapter, weights or tokenizer have changed. So it
+    is with another version of PEFT, transformers, torch or their like, and with a new version of
+    adapterbench's method. More samples, or another timeout, leave it current.
+
+    --json prints errors, warnings, the folders checked, and those not_built for lack of weights.
     """
 
     studies = {name: study_named(name) for name in STUDIES}

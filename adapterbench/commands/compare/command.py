@@ -75,9 +75,20 @@ def plan(
 ) -> Experiment:
     """Time several adapters of one base in one lockstep, and say which to choose.
 
-    Each is set against the base and against the first. With answers in the data set, as in
-    --set dataset=eval.jsonl, each is also scored on them. Exits 1 if one cannot be built, or if
-    a gate fails or cannot judge.
+    Each is set against the base, and against the first, which is the reference. With answers in the
+    data set, as in --set dataset=eval.jsonl, each is also scored on them. A Trainer's folder stands
+    for its final adapter and all its checkpoints.
+
+    It advises the one with the best answers, unless a clearly faster one cannot be told from it.
+    Adapters that run the same operators count as equally fast, unless their times clearly differ.
+    The intervals of the changes are widened for their number.
+
+    The adapters must do the same work, with the same tokens. Settings that only say how to measure
+    are the first one's.
+
+    Exits 1 if one cannot be built, or if a gate fails or could not tell. A gate could not tell if a
+    measure is missing, if the reference does not work, if fewer than 3 rows were scored, if over a
+    fifth could not be, or if half the data has no answer.
     """
     require_threshold(threshold)
     limits = Limits(min_exact_match, min_score, max_forgetting)

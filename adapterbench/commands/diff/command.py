@@ -39,7 +39,7 @@ def command(
     ] = None,
     new: Annotated[
         str | None,
-        typer.Argument(metavar="[NEW]", help="The same. Default: the newest local results."),
+        typer.Argument(metavar="[NEW]", help="Like OLD. Default: the newest local results."),
     ] = None,
     threshold: Annotated[
         float,
@@ -57,9 +57,22 @@ def command(
 ) -> None:
     """Compare two sets of results.
 
+    Results are matched by experiment. Of local ones, only the newest run of a folder as it now is
+    counts. Times are compared only for the same work on the same hardware. From another machine,
+    the counts of operators, FLOPs and bytes are compared instead.
+
     Exits 1 if an overhead rose past the threshold by more than chance allows over the whole suite,
-    or if an experiment, a merge, its answers or its memory got worse. Also exits 1 if answers
-    that the old side has cannot be judged, and 2 if a file is damaged.
+    or if those counts rose. It also does so if something that ran now fails, if the answers got
+    worse or cannot be judged, if a merge now changes the output, or if peak memory rose by over a
+    quarter. For the same weights, the outputs may move by 0.2%, or by 5% outside float32. Exits 2
+    if a file is damaged.
+
+    --json prints old, new, threshold, passed, could_not_tell, regressions, comparisons, skipped and
+    experiments. An experiment has name, status, regression, error, old_file, new_file,
+    compare_command, unlike, differs and arms. An entry of unlike or differs has kind, key, old and
+    new. An arm has old_pct, old_ci_pct, new_pct, new_ci_pct, change_points, change_ci_points,
+    verdict, regression, reasons, could_not_tell, figures as pairs of old and new, and counts with
+    phase, count, old_pct and new_pct.
     """
     if not 0 <= threshold < math.inf:
         raise InputError(f"--threshold {threshold:g}: give points of overhead, 0 or more.")

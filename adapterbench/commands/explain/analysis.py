@@ -8,7 +8,7 @@ from typing import Literal
 from adapterbench.commands.explain import events
 from adapterbench.commands.explain.attribution import Attribution, Groups, by_layer, by_type
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.schema.commands import (
+from adapterbench.schema.causes import (
     Bound,
     Counts,
     Explanation,

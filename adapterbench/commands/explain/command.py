@@ -30,6 +30,10 @@ def plan(
 ) -> Experiment:
     """Say where an adapter's overhead comes from, and measure the remedies.
 
+    It times the adapted modules in lockstep with the base's, and counts the operators that the
+    adapter adds. Then it tries what applies: merging, the base's dtype, DoRA's cache, and any form
+    that the setting arms names. Only a remedy whose interval shows a gain is advised.
+
     Saves NAME.explain.json beside the experiment's own result, and a trace for Perfetto.
     """
     flags = [Layer("--compile", {"torch_compile": True})] if try_compiling else []

@@ -5,7 +5,7 @@ from typing import Any
 
 from adapterbench.analysis.memory import ram_resolution
 from adapterbench.experiment.arms import ADAPTER
-from adapterbench.schema.commands import Explanation, Part, PhaseSplit, Remedy, Split
+from adapterbench.schema.causes import Explanation, Part, PhaseSplit, Remedy, Split
 from adapterbench.schema.result import Result
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
@@ -43,7 +43,8 @@ def describe(result: Result) -> list[Block]:
     if found is None or found.total.overhead_pct is None:
         return []
     unit = result.generation_info.unit.removesuffix("s")
-    blocks: list[Block] = [Paragraph(_headline(found), "bold")]
+    finding = " ".join(filter(None, [_headline(found), _main_cause(found)]))
+    blocks: list[Block] = [Paragraph(finding, "bold"), *_attribution(found)]
     causes = [text for name, split in found.phases.items() for text in _causes(name, split)]
     if causes:
         blocks.append(Items(causes))
@@ -71,13 +72,39 @@ def _headline(found: Explanation) -> str:
     text = f"The adapter's overhead is {overhead_text(total)}."
     if total.verdict != "slower":
         return f"{text} That leaves no clear cost to explain."
-    if not (total.attributed and total.unattributed):
-        return text
+    return text
+
+
+def _main_cause(found: Explanation) -> str | None:
+    """Returns the cause in the phase that has the largest overhead."""
+    known = {name: phase for name, phase in found.phases.items() if phase.bound}
+    if found.total.verdict != "slower" or not known:
+        return None
+    name = max(known, key=lambda name: known[name].overhead_pct or 0)
+    phase = known[name]
+    step = phase.extra_per_step
+    if _rebuilds_much(phase):
+        return f"Each {name} step rebuilds {binary(step.rebuilt_bytes)} of weights."
+    if phase.bound == "dispatch":
+        return f"Most of it is dispatch: {number(step.operator_calls)} more calls a {name} step."
+    return f"In {name}, the cost is {_CAUSES[phase.bound or 'both']}."
+
+
+def _rebuilds_much(phase: PhaseSplit) -> bool:
+    step = phase.extra_per_step
+    is_notable = (step.rebuilt_bytes or 0) > _NOTABLE_SHARE * (step.bytes or 0)
+    return bool(phase.largest_rebuilt) and is_notable
+
+
+def _attribution(found: Explanation) -> Iterator[Block]:
+    total = found.total
+    if total.verdict != "slower" or not (total.attributed and total.unattributed):
+        return
     where = "adapted modules" if found.modules == "adapted" else "modules of the base"
     attributed = _whole_percent(total.attributed.share)
     unattributed = _whole_percent(total.unattributed.share)
-    return (
-        f"{text} Of that, {attributed} lies in {total.attributed.modules} {where}, "
+    yield Paragraph(
+        f"Of that overhead, {attributed} lies in {total.attributed.modules} {where}, "
         f"and {unattributed} could not be attributed."
     )
 
@@ -97,9 +124,7 @@ def _causes(name: str, phase: PhaseSplit) -> Iterator[str]:
         f"{_percent_of_base(step.operator_calls, base.operator_calls)} and "
         f"{metric(step.flops)} more FLOPs{_percent_of_base(step.flops, base.flops)}."
     )
-    rebuilt_bytes = step.rebuilt_bytes or 0
-    extra_bytes = step.bytes or 0
-    if phase.largest_rebuilt and rebuilt_bytes > _NOTABLE_SHARE * extra_bytes:
+    if phase.largest_rebuilt and _rebuilds_much(phase):
         text = (
             f"{spoken(name)}: every step rebuilds {binary(step.rebuilt_bytes)} from weights alone, "
             f"in tensors of up to {' x '.join(map(str, phase.largest_rebuilt))}."

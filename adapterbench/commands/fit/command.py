@@ -14,9 +14,9 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.training import as_training
-from adapterbench.schema.commands import Fit
 from adapterbench.schema.events import Measurements
 from adapterbench.schema.result import Result
+from adapterbench.schema.training import Fit
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import Layer
 from adapterbench.stats.samples import BASE
@@ -45,6 +45,13 @@ def plan(
 
     Runs the model's own code on tensors that have shapes and no values. It downloads none of the
     base's weights. To plan for a GPU on a machine without one, add --set device=cuda.
+
+    It counts tensors. For a GPU it adds 12% for the allocator's reserve, and an assumed 600 MiB for
+    the CUDA context. Quantized layers and the optimizers of bitsandbytes are worked out from their
+    shapes. The figures are for transformers, and a server lays its memory out otherwise.
+
+    Exits 1 if the code needs values. That holds for AdaMSS, BOFT, FRoD, SHiRA, UniLoRA, WaveFT and
+    X-LoRA, and in training also for AdaLoRA, CPT, VB-LoRA and adafactor.
     """
     if memory is not None and not 0 < memory < math.inf:
         raise InputError(f"--memory {memory:g}: give the GiB of your card, such as 24.")

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from adapterbench.schema.commands import Prediction
 from adapterbench.schema.events import Message
+from adapterbench.schema.training import Prediction
 
 LARGEST_BATCH = 4096
 """The search for the largest batch that fits goes no higher."""

@@ -31,9 +31,9 @@ from adapterbench.experiment.arms import FULL, ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.hub import model_config
-from adapterbench.schema.commands import Prediction, Saving
 from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.schema.sections import Hardware
+from adapterbench.schema.training import Prediction, Saving
 from adapterbench.worker.devices import Meta, select_device
 
 # The peak on an old card is given only if it is higher by over this share of the weights.

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from adapterbench.commands.fit.events import LARGEST_BATCH
-from adapterbench.schema.commands import Prediction
 from adapterbench.schema.result import Result
+from adapterbench.schema.training import Prediction
 from adapterbench.views.document import Block, Figure, Grid, Paragraph
 from adapterbench.views.grids import spoken
 from adapterbench.views.text import MISSING, counted, number

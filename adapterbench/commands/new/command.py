@@ -48,7 +48,14 @@ def command(
     verbose: options.Verbose = False,
     trust_remote_code: options.TrustRemoteCode = False,
 ) -> None:
-    """Write a minimal experiment folder, checked against its base. It never overwrites one."""
+    """Write a minimal experiment folder, checked against its base. It never overwrites one.
+
+    METHOD is a method of PEFT, or dora, rslora, pissa, olora or qlora. For another name, add
+    peft_type=... A key that is a setting goes to benchmark_params.json, and any other to
+    adapter_config.json. With --from, trained weights stay behind if you change the adapter.
+
+    --json prints folder, files and warnings.
+    """
 
     with saying(console(stderr=True), "checking", plain=verbose) as progress:
         checker = Checker(trust_remote_code=trust_remote_code, verbose=verbose, progress=progress)

@@ -15,7 +15,7 @@ from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.concurrency import LoadFigure, UnderLoad
 from adapterbench.schema.result import Result
-from adapterbench.settings.config import LatencyTarget
+from adapterbench.settings.values import LatencyTarget
 from adapterbench.storage.result_sets import Entry
 from adapterbench.views import load
 from adapterbench.views.charts import (
@@ -46,10 +46,11 @@ from adapterbench.views.models import ModelRow, row_of
 from adapterbench.views.text import milliseconds, printable
 
 _ROW_HEIGHT = 17
+_EQUAL_WORK = "Models that do the same work are drawn as equal, unless their times clearly differ."
 
 
 def overhead_figures(group: Group) -> Iterator[Figure]:
-    caption = "A bar is a 95% interval. A method that cannot merge has one dot."
+    caption = f"A bar is a 95% interval. A method that cannot merge has one dot. {_EQUAL_WORK}"
     yield (
         "Which costs least, and does merging remove the cost?",
         caption,
@@ -150,7 +151,13 @@ def _latency_row(row: UnderLoad, figure: LoadFigure) -> Datum:
 
 
 def overhead_chart(group: Group, width: int = 620, titled: bool = False) -> str:
-    rows = [row for entry in group.entries for row in _by_arm(entry)]
+    rows = []
+    for name, by_arm in group.shown.items():
+        for arm, shown in by_arm.items():
+            row = interval_row(name, arm_label(arm), shown.overhead)
+            if shown.is_as_the_base:
+                row["about"] = f"{name}, {arm}: does the base's work"
+            rows.append(row)
     return _intervals(group, rows, width, titled)
 
 
@@ -176,7 +183,8 @@ def accuracy_chart(joined: Sequence[Joined]) -> str:
         base.mark_rule(opacity=0.5, aria=False).encode(x=alt.X("low:Q", **x_axis), x2="high:Q"),
         at.mark_line(interpolate="step-after", aria=False).transform_filter("datum.label"),
         dots(at),
-        at.mark_text(align="left", dx=6, dy=-9, fontSize=11, aria=False).encode(text="label:N"),
+        # Above and to the left of a best trade-off there is no line, and no other dot.
+        at.mark_text(align="right", dx=-5, dy=-9, fontSize=11, aria=False).encode(text="label:N"),
     )
     return svg(chart.properties(width=2 * WIDTH - 200, height=HEIGHT + 60), rows)
 
@@ -258,7 +266,7 @@ def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False
     if titled:
         about = f"Extra time over the base, with 95% intervals. {tables.subtitle(group.conditions)}"
         heading = printable(tables.title(group.conditions))
-        chart = chart.properties(title=alt.Title(heading, subtitle=printable(about)))
+        chart = chart.properties(title=alt.Title(heading, subtitle=[printable(about), _EQUAL_WORK]))
     return svg(chart, rows)
 
 
@@ -269,7 +277,7 @@ def _scatter(group: Group, figure: str, title: str, tick_format: str) -> str | N
         arm = leading_arm(entry.result)[0]
         cost = figures_of(entry.result, arm)[figure] or 0
         if cost > 0:
-            row = interval_row(entry.name, arm, overheads(entry.result)[arm])
+            row = interval_row(entry.name, arm, group.leading(entry).overhead)
             rows.append(row | {"x": cost, "about": f"{row['about']} at {cost:,}"})
     if len(rows) < 2:
         return None

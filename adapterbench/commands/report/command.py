@@ -40,7 +40,18 @@ def command(
     as_json: options.AsJson = False,
     verbose: options.Verbose = False,
 ) -> None:
-    """Write a leaderboard with charts, as one page that works offline."""
+    """Write a leaderboard with charts, as one page that works offline.
+
+    A leaderboard holds the newest run of each experiment that did the same work on the same
+    hardware. Models that run the same operators are shown as equal, unless their times clearly
+    differ. The page also has sweeps, the other commands' results, and each experiment's last 30
+    results in git.
+
+    A .md file has the tables, and a .svg file the chart of the largest leaderboard. A .csv file has
+    a row for each model as it was measured, and only rows of one group may be ranked together.
+
+    --json prints the path, the number of results, and the files skipped.
+    """
 
     render = _FORMATS.get(output.suffix.lower())
     if render is None:

@@ -17,12 +17,14 @@ from adapterbench.commands.report.sections import panel, sections
 from adapterbench.errors import InputError
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.generation import ArmResult
+from adapterbench.stats.samples import BASE
 from adapterbench.storage.comparability import Conditions
 from adapterbench.storage.result_sets import Entry
 from adapterbench.views.document import Block, Fold, Heading, Items, Paragraph
+from adapterbench.views.findings import warnings_once
 from adapterbench.views.html import TEMPLATES, as_html
 from adapterbench.views.markdown import markdown
-from adapterbench.views.models import model_table, rows_of
+from adapterbench.views.models import model_table, rows_of, score_table
 from adapterbench.views.text import counted, printable
 
 _HERE = Path(__file__).parent
@@ -65,12 +67,14 @@ def as_markdown(leaderboards: Leaderboards) -> str:
 def as_csv(leaderboards: Leaderboards) -> str:
     """Returns a row for each arm of each result. Only rows of one `group` may be ranked together.
 
-    If the report includes PEFT's published results, there is a row for each of those instead.
+    If the report includes PEFT's published results, each has a row that holds ours for it too.
     """
     group_of = {id(e): number for number, g in enumerate(leaderboards.groups, 1) for e in g.entries}
     rows = [row for entry in leaderboards.entries for row in _rows(entry, group_of.get(id(entry)))]
     if published_rows := list(published_view.csv_rows(leaderboards.published)):
-        rows = published_rows
+        joined = {id(row.ours) for row in leaderboards.published}
+        others = (entry for entry in leaderboards.entries if id(entry) not in joined)
+        rows = published_rows + [row for e in others for row in _rows(e, group_of.get(id(e)))]
     columns = list(dict.fromkeys(key for row in rows for key in row))
     text = io.StringIO()
     writer = csv.DictWriter(text, columns, lineterminator="\n")
@@ -93,8 +97,10 @@ def _blocks(leaderboards: Leaderboards) -> Iterator[Block]:
     if timed := [entry for entry in runs if rows_of(entry.result.generation_info)]:
         yield Heading("Each model of each run", 2)
         for entry in timed:
-            yield Fold(entry.name, [model_table(rows_of(entry.result.generation_info))])
-    if warnings := [f"{e.name}: {text}" for e in runs for text in e.result.run_info.warnings]:
+            info = entry.result.generation_info
+            scores = score_table(rows_of(info), info, reference=BASE)
+            yield Fold(entry.name, [model_table(rows_of(info)), *scores])
+    if warnings := warnings_once(entry.result for entry in runs):
         yield Heading("Warnings", 2)
         yield Items(warnings)
 

@@ -3,10 +3,12 @@
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
-from adapterbench.analysis.headline import leading_overhead, overheads
+from adapterbench.analysis.headline import leading_arm, overheads
 from adapterbench.commands.report.published import Joined, join
+from adapterbench.commands.report.ranking import Ranking, Shown, ranking
 from adapterbench.errors import InputError
 from adapterbench.experiment.paths import INFERENCE_RESULTS, is_method_comparison
 from adapterbench.experiment.suite import absolute, current_suite
@@ -22,6 +24,15 @@ class Group:
 
     conditions: Conditions
     entries: list[Entry] = field(default_factory=list)
+
+    @cached_property
+    def shown(self) -> Ranking:
+        return ranking(self.entries)
+
+    def leading(self, entry: Entry) -> Shown:
+        """Returns the figure by which an entry is ranked."""
+        name, _ = leading_arm(entry.result)
+        return self.shown[entry.name][name]
 
 
 @dataclass(frozen=True)
@@ -80,7 +91,8 @@ def gather(paths: Sequence[str], keep_text: bool = False) -> Leaderboards:
     groups = _by_conditions(plain)
     for group in groups:
         group.entries = newest(group.entries, _name)
-        group.entries.sort(key=lambda entry: leading_overhead(entry.result).value)
+        costs = {entry.name: group.leading(entry).overhead.value for entry in group.entries}
+        group.entries.sort(key=lambda entry: (costs[entry.name], entry.name))
     groups.sort(key=lambda group: -len(group.entries))
     leaderboards = Leaderboards(
         published=_published(paths, groups, skipped),

@@ -5,20 +5,31 @@ import shlex
 from collections.abc import Iterator
 from statistics import median
 
-from adapterbench.analysis.headline import leading_overhead
+from adapterbench.commands.options import program
 from adapterbench.commands.report.leaderboards import Group, Leaderboards
 from adapterbench.experiment.adapter import NOT_OF_THE_ADAPTER
+from adapterbench.experiment.experiment import LIMITS
 from adapterbench.experiment.sweep import plain
 from adapterbench.storage.comparability import settings_of
 from adapterbench.storage.result_sets import Entry
 from adapterbench.views.findings import about_arm
 from adapterbench.views.text import change_text, counted, percent
 
+MEANS = (
+    "An overall overhead is the mean of the categories' overheads. An overall time is the mean of "
+    "their times, in which long prompts weigh more. So two such times need not differ by the "
+    "overhead beside them."
+)
 TERMS = {
     "Overhead": "Extra time over the base model. The range beside it is its 95% interval. Where "
     "two ranges overlap, their order may be chance.",
+    "Means": MEANS,
     "Lockstep": "The models take turns at every token, so the machine's noise hits them alike.",
     "Unmerged, merged": "With the adapter beside the base's weights, or folded into them.",
+    "as the base": "The merged model was counted to run the base's very operators, and a timed "
+    "check found no clear difference. Its panel has the figure of that check.",
+    "Same work as": "These run the same operators on the same shapes, and their times do not "
+    "clearly differ. So they show one figure, the mean of theirs.",
     "Prefill, decode": "Reading the prompt up to the first token, and making each later token.",
     "same, unsure": "The interval lies within 1 point of zero. Or it holds zero, and is wider.",
     "Over base": "Peak memory, less that of the base in the same run. It is none seen where the "
@@ -29,7 +40,7 @@ TERMS = {
 
 def finding(group: Group) -> str:
     """Returns a leaderboard's summary: its least, greatest and median overhead."""
-    costs = [leading_overhead(entry.result) for entry in group.entries]
+    costs = [group.leading(entry).overhead for entry in group.entries]
     first, last = group.entries[0].name, group.entries[-1].name
     least, most = costs[0], costs[-1]
     if len(costs) == 1:
@@ -49,10 +60,10 @@ def finding(group: Group) -> str:
         text += f" {last} has the most, {change_text(most)}."
     if len(costs) > 2:
         text += f" The median is {percent(median(value for value, _ in costs))}."
-    arms = (arm for entry in group.entries for arm in entry.result.generation_info.arms.values())
-    merged = [arm.overhead_pct for arm in arms if arm.variant_of and arm.overhead_pct is not None]
+    merged = [by_arm["merged"] for by_arm in group.shown.values() if "merged" in by_arm]
     if merged:
-        text += f" {len(merged)} can be merged, and then the median is {percent(median(merged))}."
+        free = sum(each.is_as_the_base for each in merged)
+        text += f" {len(merged)} can be merged, and {free} of those then cost nothing."
     return text
 
 
@@ -75,19 +86,38 @@ def sentences(entry: Entry) -> Iterator[str]:
 def command(entry: Entry) -> str | None:
     """Returns a shell command that measures the result again, if one can be given."""
     run = entry.result.run_info
-    settings = settings_of(entry.result)
-    if run.command not in ("run", "explain", "serving", "training", "fit"):
+    words = run.command_line or _words_from_the_settings(entry)
+    if not words:
         return None
+    # A quoted "~" would not be the home folder.
+    quoted = (
+        f"~/{shlex.quote(word[2:])}" if word.startswith("~/") else shlex.quote(word)
+        for word in words
+    )
+    return " ".join([program(), *quoted])
+
+
+def _words_from_the_settings(entry: Entry) -> list[str]:
+    """Works out the arguments for a result that a suite or a script made."""
+    run = entry.result.run_info
+    settings = settings_of(entry.result)
+    if run.command not in ("run", "explain", "serving", "training", "fit", "ship"):
+        return []
     # The oldest results do not name their folder.
     folder = run.folder or f"experiments/{(run.unswept_name or entry.name).replace('--', '/')}"
     given = {key: settings[key] for key in run.overridden_settings or () if key in settings}
+    for key in LIMITS:
+        if given.get(key):
+            given[key] = type(given[key])(given[key] / run.longer)
     fields = run.peft_config or {}
     given |= {f"adapter.{key}": fields.get(key) for key in run.overridden_adapter_fields}
     if run.sweep:
         given |= run.sweep.point
     options = [word for key, value in given.items() for word in ("--set", f"{key}={plain(value)}")]
+    if run.longer > 1:
+        options += ["--longer", str(run.longer)]
     study = [run.command] if entry.is_study else []
-    return shlex.join(["python", "run.py", *study, folder.removeprefix("./"), *options])
+    return [*study, folder.removeprefix("./"), *options]
 
 
 def config(entry: Entry) -> str | None:

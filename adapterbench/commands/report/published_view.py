@@ -6,17 +6,21 @@ from typing import Any
 
 from adapterbench.analysis.headline import overheads
 from adapterbench.commands.report import tables
+from adapterbench.commands.report.leaderboards import Group
 from adapterbench.commands.report.published import Joined
 from adapterbench.experiment.arms import ADAPTER, NEED_AN_ADAPTER
 from adapterbench.storage.comparability import Conditions
 from adapterbench.views.document import Cell, Grid
-from adapterbench.views.text import number, percent, share
+from adapterbench.views.text import number, percent, share, some
 
 HEADING = "Accuracy against the cost of inference"
 ABOUT = (
-    "Accuracy, forgetting and training memory are PEFT's, from one training each. The overheads "
-    "are ours. A best trade-off has no rival that is both as accurate and as fast. That goes by "
-    "the figures alone, so one whose interval reaches a best one's may be as good."
+    "PEFT trained each adapter once on the task of this folder, and published three figures. "
+    "Accuracy is the share of its test questions that the adapter got right. Forgetting is the "
+    "rise in loss on general text. Training GiB is the peak of GPU memory while it trained. The "
+    "overheads are ours. Experiments that differ only in their training were timed once, under "
+    "the name in Timed as. A best trade-off has no rival that is both as accurate and as fast. "
+    "That goes by the figures alone, so one whose interval reaches a best one's may be as good."
 )
 
 
@@ -26,6 +30,12 @@ def finding(rows: Sequence[Joined]) -> str:
     measured = sum(row.ours is not None for row in rows)
     text = f"Of {measured} experiments with both figures, {_named(best[0])} is the most accurate"
     text += f", and {_named(best[-1])} the fastest." if len(best) > 1 else " and the fastest."
+    if untimed := [row.theirs for row in rows if row.ours is None]:
+        text += f" {len(untimed)} of PEFT's {len(rows)} were not timed"
+        better = [
+            each.name for each in untimed if each.test_accuracy > best[0].theirs.test_accuracy
+        ]
+        text += f", and of those {some(better)} scored higher." if better else "."
     return " ".join(filter(None, [text, caveat(rows)]))
 
 
@@ -45,8 +55,8 @@ def caveat(rows: Sequence[Joined]) -> str | None:
     return None
 
 
-def table(rows: Sequence[Joined]) -> Grid:
-    return Grid.of(map(_cells, rows), left=2)
+def table(rows: Sequence[Joined], group: Group) -> Grid:
+    return Grid.of((_cells(row, group) for row in rows), left=2)
 
 
 def csv_rows(rows: Sequence[Joined]) -> Iterator[dict[str, Any]]:
@@ -71,9 +81,14 @@ def _named(row: Joined) -> str:
     return f"{theirs.name} ({share(theirs.test_accuracy)} right, {percent(row.overhead)} time)"
 
 
-def _cells(row: Joined) -> dict[str, Cell]:
+def _cells(row: Joined, group: Group) -> dict[str, Cell]:
     theirs, ours = row.theirs, row.ours
-    link = tables.anchor(ours) if ours else ""
+    name = Cell(theirs.name, search=theirs.name)
+    timed_as = Cell("")
+    if ours and ours.name == theirs.name:
+        name = tables.name_cell(ours)
+    elif ours:
+        timed_as = Cell(ours.name, link=tables.anchor(ours))
     if row.is_best:
         trade_off = "best"
     elif ours:
@@ -81,13 +96,16 @@ def _cells(row: Joined) -> dict[str, Cell]:
     else:
         trade_off = "not timed"
     cells = {
-        "Experiment": Cell(theirs.name, link=link, search=theirs.name),
+        "Experiment": name,
         "Trade-off": Cell(trade_off),
         "Accuracy": tables.cell(theirs.test_accuracy, share),
     }
-    cells |= tables.overhead_cells(ours.result if ours else None, NEED_AN_ADAPTER)
+    cells |= tables.overhead_cells(None, NEED_AN_ADAPTER)
+    if ours:
+        cells |= tables.ranked_cells(ours, group, NEED_AN_ADAPTER)
     cells["Forgetting"] = tables.cell(theirs.forgetting, partial(number, decimals=3))
     memory = theirs.accelerator_memory_max
     gib = memory / 2**30 if memory else memory
     cells["Training GiB"] = tables.cell(gib, partial(number, decimals=1))
+    cells["Timed as"] = timed_as
     return cells

@@ -3,6 +3,7 @@
 A panel is the dialog that opens on the page when a result's name is clicked.
 """
 
+import shlex
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -42,13 +43,13 @@ def sections(found: Leaderboards) -> Iterator[Section]:
         blocks: list[Block] = [
             Paragraph(published_view.ABOUT, "quiet"),
             Charts(partial(charts.published_figures, rows)),
-            replace(published_view.table(rows), sortable=True),
+            replace(published_view.table(rows, found.groups[0]), sortable=True),
         ]
         yield Section(
             "published", published_view.HEADING, blocks, gist=published_view.finding(rows)
         )
     for number, group in enumerate(found.groups, 1):
-        title = tables.title(group.conditions)
+        title = tables.title(group.conditions, owner=group.entries[0].name)
         blocks = list(_leaderboard(group))
         yield Section(f"group-{number}", title, blocks, gist=overview.finding(group))
     for number, entry in enumerate(found.studies, 1):
@@ -128,8 +129,10 @@ def _study(entry: Entry, view: StudyView) -> Iterator[Block]:
     apart = "This is a run of its own, so its figures can differ from a leaderboard's."
     link = "Its config and command", tables.anchor(entry)
     yield Paragraph(f"{tables.study_subtitle(entry)}. {apart}", "quiet", link=link)
-    yield from _warnings(entry)
     yield from view.blocks(entry.result)
+    if any(len(arm.by_category) > 1 for arm in entry.result.generation_info.arms.values()):
+        yield Paragraph(overview.MEANS, "quiet")
+    yield from _warnings(entry)
     yield Charts(partial(view.charts, entry.result))
     yield from _under_load(entry)
 
@@ -146,7 +149,6 @@ def _warnings(entry: Entry) -> Iterable[Block]:
 
 
 def _panel(entry: Entry, found: Leaderboards) -> Iterator[Block]:
-    run = entry.result.run_info
     energy = entry.result.generation_info.energy
     yield Paragraph(f"{tables.study_subtitle(entry)}.", "quiet")
     yield from map(Paragraph, overview.sentences(entry))
@@ -156,9 +158,9 @@ def _panel(entry: Entry, found: Leaderboards) -> Iterator[Block]:
     if command := overview.command(entry):
         yield Heading("Measure it again")
         yield Paragraph(command, "command")
-        if run.overridden and not run.sweep:
-            text = "It ran with --set. If that changed the adapter's config, add those fields too."
-            yield Paragraph(text, "quiet")
+    engine = entry.result.meta_info.engine
+    if engine and engine.flags:
+        yield Paragraph(f"The server's flags were: {shlex.join(engine.flags)}", "quiet")
     if config := overview.config(entry):
         yield Heading("Config")
         yield Paragraph(config, "code")

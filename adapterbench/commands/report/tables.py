@@ -1,11 +1,13 @@
 """The tables of a report, and the titles that say what a table was measured on."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from adapterbench.analysis.headline import figures_of, leading_arm, overheads
 from adapterbench.analysis.memory import memory_over_base
 from adapterbench.commands.report.leaderboards import Curve, Group, point_of
+from adapterbench.commands.report.overview import MEANS
 from adapterbench.errors import show
 from adapterbench.experiment.arms import ADAPTER, NEED_AN_ADAPTER
 from adapterbench.experiment.engine import engine_label
@@ -16,14 +18,14 @@ from adapterbench.schema.generation import ArmResult
 from adapterbench.schema.result import Result
 from adapterbench.settings.layers import default_settings
 from adapterbench.stats.samples import BASE
-from adapterbench.storage.comparability import Conditions
+from adapterbench.storage.comparability import Conditions, settings_of
 from adapterbench.storage.fingerprint import code_of
 from adapterbench.storage.result_sets import Entry
 from adapterbench.views import grids
 from adapterbench.views.document import Cell, Grid
 from adapterbench.views.grids import arm_label
 from adapterbench.views.models import model_table, rows_of
-from adapterbench.views.text import counted, interval, number, percent, share
+from adapterbench.views.text import counted, interval, number, percent, share, some
 
 _SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "exact_match": ("Exact match", share),
@@ -33,11 +35,15 @@ _SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
 }
 
 
-def title(conditions: Conditions) -> str:
+def title(conditions: Conditions, owner: str | None = None) -> str:
+    """Names the model, the engine and the machine. A local model is named after its `owner`."""
+    model = str(conditions.model["model_id"])
+    if owner and "/" not in model.removeprefix("./") and not conditions.model["model_revision"]:
+        model = f"The model of {owner}"
     label = engine_label(conditions.work["engine"])
     engine = f" in {label}" if label else ""
     changed = "".join(f", {setting}" for setting in _changed_settings(conditions))
-    return f"{conditions.model['model_id']}{engine} on {machine(conditions)}{changed}"
+    return f"{model}{engine} on {machine(conditions)}{changed}"
 
 
 def _changed_settings(conditions: Conditions) -> list[str]:
@@ -94,20 +100,39 @@ def method(result: Result) -> str:
 
 def leaderboard(group: Group) -> Grid:
     arms = _arms(group.entries)
-    return Grid.of(
+    rows = (
         {"Experiment": name_cell(entry)}
-        | overhead_cells(entry.result, arms)
+        | ranked_cells(entry, group, arms)
         | _whose(entry.result)
         | _phases(entry.result)
         | _costs(entry.result)
+        | {"Same work as": Cell(some(group.leading(entry).equal_to))}
         for entry in group.entries
     )
+    return Grid.of(rows)
+
+
+def ranked_cells(entry: Entry, group: Group, arms: Sequence[str]) -> dict[str, Cell]:
+    """Returns an entry's overheads as its leaderboard shows them."""
+    cells = overhead_cells(entry.result, arms)
+    for arm, shown in group.shown[entry.name].items():
+        heading = arm_label(arm).title()
+        value, bounds = shown.overhead
+        if shown.is_as_the_base:
+            cells[heading] = Cell("as the base", value=0)
+        elif shown.equal_to:
+            cells[heading] = replace(
+                cells[heading], text=percent(value), value=value, aside=interval(bounds)
+            )
+    return cells
 
 
 def name_cell(entry: Entry, text: str | None = None) -> Cell:
     """Returns a cell that links to the entry's panel, and that the page's filter searches."""
     run = entry.result.run_info
     words = [entry.name, method(entry.result), run.folder, entry.result.meta_info.model_id]
+    settings = settings_of(entry.result)
+    words += [settings["engine"], settings["task"], run.command if entry.is_study else None]
     flag = counted(len(run.warnings), "warning") if run.warnings else ""
     return Cell(
         text or entry.name, aside=flag, link=anchor(entry), search=" ".join(filter(None, words))
@@ -174,7 +199,7 @@ def details(result: Result) -> list[tuple[str, str, Grid]]:
     other_process = "All models are loaded here, so a figure can lie above a model's own peak."
     parts = [
         ("By category", "", grids.by_category(info)),
-        ("By model", "A peak is what that model needs alone.", model_table(rows_of(info))),
+        ("By model", f"A peak is what that model needs alone. {MEANS}", model_table(rows_of(info))),
         ("Output against the base's", "", Grid([], []) if is_fresh else grids.by_output(info)),
         ("Energy", "", grids.by_energy(info)),
         (
@@ -214,8 +239,10 @@ def overhead_cells(result: Result | None, arms: Sequence[str]) -> dict[str, Cell
         value, bounds = by_arm.get(arm, (None, None))
         verdict = result.generation_info.arms.get(arm, ArmResult()).verdict if result else None
         heading = arm_label(arm).title()
+        # A gain that may be chance must not lead a sorted table.
+        rank = max(value, 0) if value is not None and verdict in ("same", "unsure") else value
         cells[heading] = Cell(
-            percent(value), value=value, aside=interval(bounds) if bounds else "", verdict=verdict
+            percent(value), value=rank, aside=interval(bounds) if bounds else "", verdict=verdict
         )
     return cells
 

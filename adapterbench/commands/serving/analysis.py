@@ -8,7 +8,7 @@ from adapterbench.commands.serving import events
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
-from adapterbench.schema.commands import (
+from adapterbench.schema.causes import (
     AdapterCountFigures,
     BreakEven,
     Duration,

@@ -29,6 +29,10 @@ def plan(
 ) -> Experiment:
     """Measure what it costs to keep many adapters loaded, and to switch, merge and mix them.
 
+    The adapters are copies of the experiment's with changed weights, loaded through PEFT's own
+    calls. What PEFT cannot do for a method is skipped, with the reason. In PEFT 0.22, only plain
+    LoRA can be hot-swapped, and only that, GLoRA and RoAd can be mixed in a batch.
+
     Saves NAME.serving.json beside the experiment's own result.
     """
     if adapters is not None:

@@ -1,7 +1,7 @@
 """What the worker of `serving` reports, and the names that it shares with the parent."""
 
 from adapterbench.experiment.arms import ADAPTER
-from adapterbench.schema.commands import MixedBatch
+from adapterbench.schema.causes import MixedBatch
 from adapterbench.schema.events import Message
 
 MERGED_IN_PLACE = "merged_in_place"

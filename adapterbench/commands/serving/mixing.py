@@ -19,7 +19,7 @@ from adapterbench.engines.transformers.passes.timing import lineup_of, warm_up
 from adapterbench.engines.transformers.passes.untimed import Rehearsals
 from adapterbench.engines.transformers.tasks.interface import Workload
 from adapterbench.experiment.arms import ArmSpec
-from adapterbench.schema.commands import MixedBatch
+from adapterbench.schema.causes import MixedBatch
 from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.samples import BASE

@@ -4,13 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from adapterbench.commands.serving.events import OPERATIONS, arm_with
-from adapterbench.schema.commands import (
-    AdapterCountFigures,
-    BreakEven,
-    Duration,
-    MixedBatch,
-    Serving,
-)
+from adapterbench.schema.causes import AdapterCountFigures, BreakEven, Duration, MixedBatch, Serving
 from adapterbench.schema.result import Result
 from adapterbench.stats.change import Interval
 from adapterbench.views.document import Block, Figure, Grid, Items, Paragraph
@@ -28,7 +22,7 @@ def describe(result: Result) -> list[Block]:
     blocks: list[Block] = []
     if loaded:
         blocks += [
-            Paragraph(_headline(loaded), "bold"),
+            Paragraph(_headline(loaded, found.mixed_batch), "bold"),
             model_table(_model_rows(result), without={"Adapter MiB"}),
             Paragraph("Each of these models has one adapter active."),
             _table(loaded, unit),
@@ -43,13 +37,15 @@ def operation_name(operation: str) -> str:
     return operation.replace("_", "-")
 
 
-def _headline(loaded: list[AdapterCountFigures]) -> str:
+def _headline(loaded: list[AdapterCountFigures], mixed: MixedBatch) -> str:
     fewest, most = loaded[0], loaded[-1]
     what = "decoding costs" if fewest.decode else "the overhead is"
     text = f"With {counted(fewest.adapters, 'adapter')} loaded, {what} "
     text += overhead_text(fewest.decode or fewest)
     if most is not fewest:
         text += f"; with {most.adapters}, {overhead_text(most.decode or most)}"
+    if mixed.overhead:
+        text += f". Mixing {mixed.adapters} in one batch costs {overhead_text(mixed)} on top"
     return f"{text}."
 
 

@@ -77,9 +77,25 @@ def plan(
 ) -> Experiment:
     """Measure each form in which an adapter can be deployed, and say which to ship.
 
-    Give it data with answers, as in --set dataset=eval.jsonl. For an adapter that was trained on
-    a 4-bit base, add --set use_4bit=true. With --set engine=vllm or engine=llama.cpp, it measures
-    in that server, and ends with the command that serves the choice.
+    Give it data with answers, as in --set dataset=eval.jsonl. For an adapter that was trained on a
+    4-bit base, add --set use_4bit=true. With --set engine=vllm or engine=llama.cpp, it measures in
+    that server, and ends with the command that serves the choice.
+
+    A form is kept if the interval of its change in right answers lies above -5 points, and if it
+    keeps 90% of what the adapter gained in loss. It is LOST if it clearly does worse, and otherwise
+    unsure. Without answers it goes by the shift, which is how far the form moves the adapter's
+    predictions over how far the adapter moved the base's. A shift of up to 0.1 is kept.
+
+    With over 32 rows, every form first answers 16. Only merged, the forms that you name and those
+    that would be advised then answer all. A form that does not fit in memory beside the base is
+    scored alone, and is not timed.
+
+    --write saves a merged model in its base's dtype, unless that loses a right answer. The folder
+    has the tokenizer, the chat template, the end tokens, any labels and a README. It appears only
+    after the README's own code has loaded it in a fresh process and matched the measured form. A
+    server's files are written even without --write, to the cache.
+
+    Exits 1 if no form keeps the quality and fits, or if the written one does not.
     """
     if memory is not None and not 0 < memory < math.inf:
         raise InputError(f"--memory {memory:g}: give the GiB that a form may take, such as 24.")

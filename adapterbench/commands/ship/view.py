@@ -16,6 +16,7 @@ from adapterbench.schema.commands import ShippedForm, Shipping
 from adapterbench.schema.events import Measurements
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import Result
+from adapterbench.settings.forms import meaning_of
 from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
@@ -64,6 +65,8 @@ def describe(result: Result) -> list[Block]:
         ]
     if skipped := [f"No {f.name}: {f.skipped.rstrip('.')}." for f in found.forms if f.skipped]:
         blocks.append(Items(skipped))
+    meanings = [f"{row.name}: {meaning_of(row.name)}" for row in rows]
+    blocks += [Heading("What the forms are", 4, is_detail=True), Items(meanings)]
     blocks += wrong_answers(info)
     return blocks
 

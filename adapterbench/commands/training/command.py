@@ -10,9 +10,9 @@ from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.idle import ENERGY
 from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.training import as_training
-from adapterbench.schema.commands import TrainingArm
 from adapterbench.schema.events import Measurements
 from adapterbench.schema.result import Result
+from adapterbench.schema.training import TrainingArm
 from adapterbench.settings.layers import Layer
 from adapterbench.stats.samples import BASE
 from adapterbench.views.document import Figure
@@ -26,6 +26,12 @@ def plan(overrides: list[Layer], trust_remote_code: bool, path: Folder) -> Exper
 
     The work is set by batch_size, sequence_length, gradient_checkpointing,
     gradient_accumulation_steps, autocast and optimizer. No trained weight is saved.
+
+    It takes causal models, seq2seq models and classifiers, whose labels it makes up. On a quantized
+    or float16 base, the adapter is measured alone. A quantized base is prepared as in PEFT's
+    recipe. Prompt learning starts from fresh weights, since PEFT does not save its encoder.
+
+    The run fails if no trainable weight moved, or if a frozen one did.
     """
     return of_experiment(load_one(path, overrides, trust_remote_code))
 

@@ -56,15 +56,27 @@ def plan(
     ] = None,
     weight_bits: Annotated[
         int | None,
-        typer.Option(metavar="N", min=2, max=32, help="The bits of the server's weights."),
+        typer.Option(
+            metavar="N", min=2, max=32, help="The bits of its weights, if it does not say."
+        ),
     ] = None,
     llama_server: LlamaServerFlag = None,
 ) -> Experiment:
     """Say whether a server, a merged folder or a GGUF file is the model that was trained.
 
-    It compares the prompt's tokens, the log-probabilities, the answers and where they stop with
-    those of plain PEFT. It uses your rows if you give any, as in --set dataset=eval.jsonl. Exits 0
-    only if the model is verified.
+    It sends 12 prompts, from your rows if you give any, as in --set dataset=eval.jsonl. It compares
+    their tokens, the log-probabilities of up to 24 new tokens, and where the answers stop with
+    those of plain PEFT. It takes only text generation.
+
+    The tolerance is 2.5 times the noise, and at least 0.02. The noise is the distance between the
+    served base and PEFT's. Where no base is served, it is the distance between the trained model
+    and itself in the server's precision, and a wrong base then shows as wrong weights.
+
+    PEFT runs in float32 on the CPU, since the server may fill the card. For a large base, add --set
+    dtype=bfloat16 or --set device=cuda.
+
+    Exits 0 only if the model is verified. It could not tell if the server gives no
+    log-probabilities, or if the adapter's whole effect is under twice the tolerance.
     """
     if (endpoint is None) == (against is None):
         raise InputError(

@@ -17,9 +17,9 @@ from adapterbench.commands.versions.events import (
 )
 from adapterbench.commands.versions.pairing import VersionRun, import_error
 from adapterbench.files import MIB
-from adapterbench.schema.commands import ExperimentChange, PeakChange, VersionChange
 from adapterbench.schema.events import Measurements
 from adapterbench.schema.sections import IntervalParts, OutputDifference
+from adapterbench.schema.versions import ExperimentChange, PeakChange, VersionChange
 from adapterbench.stats.estimate import Estimate, mean_of, significant
 from adapterbench.stats.overhead import paired_times
 from adapterbench.stats.ruling import Ruling

@@ -23,9 +23,9 @@ from adapterbench.experiment.sweep import parse_sweeps
 from adapterbench.experiment.training import as_training
 from adapterbench.files import digest, safe_name
 from adapterbench.runner.selection import select
-from adapterbench.schema.commands import ExperimentChange, Versions
 from adapterbench.schema.events import Measurements
 from adapterbench.schema.result import Result
+from adapterbench.schema.versions import ExperimentChange, Versions
 from adapterbench.settings.layers import Layer
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.views.summary import StudyView
@@ -42,7 +42,7 @@ def plan(
         str, typer.Option(metavar="SPEC", help="A release (0.21.0), a folder, or FOLDER@REF.")
     ],
     new: Annotated[
-        str | None, typer.Option(metavar="SPEC", help="The same. Default: the installed PEFT.")
+        str | None, typer.Option(metavar="SPEC", help="Like --old. Default: the installed PEFT.")
     ] = None,
     affected: Annotated[
         bool, typer.Option("--affected", help="Only experiments that run a file that differs.")
@@ -54,8 +54,18 @@ def plan(
 ) -> Experiment:
     """Say what a change to PEFT did, with both versions in one lockstep.
 
-    Exits 1 if an experiment got slower, needs more memory, gives another output, fails or cannot
-    be judged. A folder is taken as it stands, uncommitted edits included, and is never changed.
+    A folder is taken as it stands, uncommitted edits included, and is never changed. Its code runs
+    on your machine. Both sides use the installed torch and transformers. An untrained adapter gets
+    seeded noise first, since it would otherwise give the base's output with any code.
+
+    It is a regression if the new PEFT takes longer than --threshold allows, gives another output,
+    fails, or needs over 1% and 1 MiB more tensor memory. So it is if injecting, loading or merging
+    takes over 50 ms and 25% longer. With --training, loss and gradients may differ by 0.1%.
+
+    The intervals are widened for the number of experiments. Each first gets half of its time
+    budget, and the time left over goes to those that are still unsure.
+
+    Exits 1 on a regression, and if an experiment could not be judged.
     """
     require_threshold(threshold)
     if affected and training:

@@ -18,7 +18,7 @@ from pathlib import Path
 from adapterbench.errors import InputError, show
 from adapterbench.experiment.suite import absolute
 from adapterbench.files import cache_folder
-from adapterbench.schema.commands import PeftVersion
+from adapterbench.schema.versions import PeftVersion
 from adapterbench.storage.provenance import (
     commit_tracking,
     content_of,

@@ -12,8 +12,8 @@ from adapterbench.commands.versions.pairing import VersionRun, import_error
 from adapterbench.commands.versions.sources import Source
 from adapterbench.commands.versions.view import in_a_line
 from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.commands import ExperimentChange, Versions
 from adapterbench.schema.events import Event, Failure, Finished, Progress, Report
+from adapterbench.schema.versions import ExperimentChange, Versions
 from adapterbench.stats.change import SAME_WITHIN_PCT
 from adapterbench.stats.overhead import overall
 from adapterbench.stats.ruling import Ruling

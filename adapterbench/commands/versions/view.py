@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from adapterbench.schema.commands import ExperimentChange, PeftVersion, VersionChange, Versions
 from adapterbench.schema.result import Result
+from adapterbench.schema.versions import ExperimentChange, PeftVersion, VersionChange, Versions
 from adapterbench.stats.change import SAME_WITHIN_PCT
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
 from adapterbench.views.grids import spoken

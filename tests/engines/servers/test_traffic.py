@@ -19,7 +19,7 @@ from adapterbench.engines.servers.overload import require_within_reach
 from adapterbench.engines.servers.schedule import Schedule
 from adapterbench.engines.servers.traffic import NoFigure, Served, Traffic
 from adapterbench.schema.events import ENABLING, TRAFFIC, Measurements, Timed
-from adapterbench.settings.config import LatencyTarget
+from adapterbench.settings.values import LatencyTarget
 from adapterbench.stats.samples import Generation
 
 PROMPTS = [Completion(text, 2) for text in "abc"]

@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from mmap import PAGESIZE
 from multiprocessing.connection import Connection
@@ -35,7 +35,7 @@ from adapterbench.experiment.arms import ArmSpec
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Event, Forecast, MemoryRead, Peak, Progress, Report
 from adapterbench.worker.devices import open_device, select_device
-from adapterbench.worker.process import is_worker, yield_to_parent
+from adapterbench.worker.process import is_worker, leaving_no_holes, yield_to_parent
 from adapterbench.worker.timing.countdown import countdown
 
 # /proc/self/pagemap has an entry for each page, one bit of which says that the page is in RAM.
@@ -169,7 +169,10 @@ def _weigh_in_fork(loaded: Loaded, spec: ArmSpec, pages: list[int], parent: Conn
     workload = loaded.workload
     # No arm takes turns here, so no step is cut into slices.
     workload.experiment = workload.experiment.changed(pairing="run")
-    with set_up(workload.experiment, lambda event: None, only=only, loaded=loaded) as bench:
+    building = set_up(workload.experiment, lambda event: None, only=only, loaded=loaded)
+    with ExitStack() as stack:
+        with leaving_no_holes():
+            bench = stack.enter_context(building)
         requests = {
             name: [workload.shortened(r) if r.load.delivers <= _FEW_TOKENS else r for r in group]
             for name, group in bench.requests.items()

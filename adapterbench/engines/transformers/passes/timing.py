@@ -1,5 +1,6 @@
 """The timing pass: warm up, then run the arms in lockstep until the stopping rule says stop."""
 
+import time
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -10,12 +11,19 @@ import torch
 from adapterbench.engines.transformers.passes.bench import Bench
 from adapterbench.engines.transformers.passes.highwater import HighWater
 from adapterbench.engines.transformers.passes.untimed import SkippedProducts
-from adapterbench.schema.events import Progress, Report
+from adapterbench.schema.events import Forecast, Progress, Report
 from adapterbench.stats.samples import Generation
 from adapterbench.worker.timing.lockstep import Scheduler
 from adapterbench.worker.timing.loop import Lineup, Outputs, time_arms
 from adapterbench.worker.timing.rule import ROUNDS_FOR_AN_INTERVAL, StoppingRule
-from adapterbench.worker.timing.turns import Request, StepCallbacks, Turns, in_turns, smallest
+from adapterbench.worker.timing.turns import (
+    AfterEachStep,
+    Request,
+    StepCallbacks,
+    Turns,
+    in_turns,
+    smallest,
+)
 
 _DEFAULT_RECOMPILE_LIMIT = 8
 
@@ -44,7 +52,10 @@ def warm_up(bench: Bench, runs: int, report: Report) -> None:
 
 
 def warm_up_briefly(bench: Bench, report: Report) -> None:
-    """Runs the first steps of the largest input on the base, and of the smallest on the others."""
+    """Runs the first steps of the largest input on the base, and of the smallest on the others.
+
+    The base's last step gives a forecast of how long a round will take.
+    """
     report(Progress("warm_up"))
     base, *others = bench.arms
     shortened = bench.workload.shortened
@@ -52,9 +63,13 @@ def warm_up_briefly(bench: Bench, report: Report) -> None:
         arm.job(shortened(smallest(bench.requests)))(StepCallbacks())
     requests = (request for group in bench.requests.values() for request in group)
     largest = max(requests, key=lambda request: request.size)
+    ends = [time.perf_counter()]
     # Each shape is still computed once, which is what readies a library for it.
     with patch("torch.nn.functional.linear", SkippedProducts()):
-        base.job(shortened(largest))(StepCallbacks())
+        base.job(shortened(largest))(AfterEachStep(lambda phase: ends.append(time.perf_counter())))
+    # This leaves out the prefills, and what an adapter adds.
+    steps = sum(group[0].load.params.get("max_new_tokens", 1) for group in bench.requests.values())
+    report(Forecast(len(bench.arms) * steps * (ends[-1] - ends[-2])))
 
 
 def time_in_lockstep(bench: Bench, report: Report) -> None:

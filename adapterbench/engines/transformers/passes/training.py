@@ -30,7 +30,6 @@ from adapterbench.engines.transformers.tensors import (
 from adapterbench.errors import InputError, first_line, is_out_of_memory
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
-from adapterbench.schema.commands import TrainingMemory
 from adapterbench.schema.events import (
     MemorySuspect,
     OutOfMemory,
@@ -39,6 +38,7 @@ from adapterbench.schema.events import (
     Skipped,
     TrainingWeighed,
 )
+from adapterbench.schema.training import TrainingMemory
 from adapterbench.worker.timing.loop import Lineup, time_arms
 from adapterbench.worker.timing.rule import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 from adapterbench.worker.timing.turns import AfterEachStep, Request, StepCallbacks, Turns

@@ -36,7 +36,7 @@ def test_every_method_has_an_experiment():
 
 
 def test_the_docs_list_every_experiment():
-    table = (ROOT / "docs" / "adapters.md").read_text()
+    table = (ROOT / "docs" / "reference" / "methods.md").read_text()
     assert [f for f in SHIPPED if f"`{f.parent.name}/{f.name}`" not in table] == []
 
 

@@ -1,0 +1,1 @@
+"""Writes the JSON Schemas and docs/reference/. Start at `generate.py`."""
