@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, median
+from typing import Any
 
 from adapterbench.errors import TooBusy
 from adapterbench.experiment.experiment import Experiment
@@ -44,10 +45,11 @@ STALLED_SHARE = 0.03
 STALLED = "-stalled"
 
 
-def coverage(trials: int = 100) -> None:
+def coverage(trials: int = 100, by_need: bool = False) -> None:
     """Counts how often a control's interval holds zero, on a small model.
 
-    It is timed as a suite times it: until the interval is within 2 points.
+    With --by-need it is timed as in a suite, until the interval is within 2 points. That takes
+    about an hour.
 
     Each trial is a new process that loads the model and builds its arms. It is forked from one
     that has imported torch, which would otherwise take most of the time.
@@ -60,9 +62,13 @@ def coverage(trials: int = 100) -> None:
     with scratch_suite() as suite, pool:
         # A child makes the model too, since threads that torch has started do not survive a fork.
         model = pool.apply(save_small_model, [suite / "model"])
-        folder = write_experiment(suite / "control", model, arms=["control"], max_new_tokens=32)
+        # A suite that sets its own number of runs is not timed by need.
+        length: dict[str, Any] = {"max_new_tokens": 8, "num_inference_runs": 3}
+        if by_need:
+            length = {"max_new_tokens": 32}
+        folder = write_experiment(suite / "control", model, arms=["control"], **length)
         for condition in ("calm", "bursts"):
-            with neighbour(condition, at_most_s=20 * trials):
+            with neighbour(condition, at_most_s=120 * trials):
                 attempts = [pool.apply(_time_a_control, [folder]) for _ in repeats(trials)]
             estimates = [estimate for estimate in attempts if estimate]
             if not estimates:

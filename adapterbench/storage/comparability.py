@@ -58,7 +58,7 @@ class Conditions:
         ignored = list(_NOT_COMPARED)
         if not (result.training or result.fit):
             ignored.extend(OF_TRAINING)
-        cut_short = info.sampling and info.sampling.stopped_by == "time_budget_s"
+        cut_short = info.sampling and info.sampling.stopped_by in ("time_budget_s", "need")
         prompts = {}
         for name, category in info.by_category.items():
             # A prompt is repeated only once all have been timed.

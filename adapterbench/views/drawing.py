@@ -29,7 +29,7 @@ _INK = "#24292f"
 _CONFIG = {
     "view": {"stroke": None},
     # A browser's font may be wider than the one that the labels were measured in.
-    "padding": {"left": 24, "right": 16, "top": 5, "bottom": 5},
+    "padding": {"left": 36, "right": 16, "top": 5, "bottom": 5},
     "axis": {
         "labelFontSize": 11,
         "titleFontSize": 12,

@@ -297,6 +297,9 @@ def test_the_tracked_results_make_a_page(cli, suite):
     page = (suite / "report.html").read_text()
     assert [file.stem for file in ROOT.glob("results/*.json") if file.stem not in page] == []
     assert str(ROOT) not in page
+    cli("report", ROOT / "results", "-o", "r.md")
+    longest_comment_on_github = 65_536
+    assert len((suite / "r.md").read_text()) < longest_comment_on_github
 
 
 def test_a_name_that_xml_forbids_is_still_drawn(cli, suite):

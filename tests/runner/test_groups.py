@@ -4,9 +4,11 @@ import os
 import signal
 
 import pytest
+from made_up import made_up, save
 from support import run_here
 
 from adapterbench import load
+from adapterbench.commands.report.leaderboards import gather
 from adapterbench.engines.transformers import arms, passes
 from adapterbench.experiment.loading import load_one
 from adapterbench.runner.groups import groups_of
@@ -123,6 +125,15 @@ def test_a_group_that_measures_nothing_replaces_no_result(
     assert (run.code, [r.run_info.status for r in results(run).values()]) == (1, ["failed"] * 3)
     assert len(before) == 3
     assert before == {file: file.read_bytes() for file in suite.glob("results/*")}
+
+
+def test_members_that_need_unequal_rounds_share_a_leaderboard():
+    few, many = made_up("few", rounds=1), made_up("many")
+    for category in many.generation_info.by_category.values():
+        category.samples.append(category.samples[0].model_copy(update={"prompt": "The second"}))
+    few.generation_info.sampling.stopped_by = "need"
+    [group] = gather([save("results", few, many)]).groups
+    assert len(group.entries) == 2
 
 
 def test_only_equal_work_is_grouped(experiment):

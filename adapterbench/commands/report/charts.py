@@ -1,6 +1,7 @@
 """The charts of a report's own sections, each with its heading and caption."""
 
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -264,9 +265,10 @@ def _intervals(group: Group, rows: list[Datum], width: int, titled: bool = False
         dots(base, size=40).encode(x=alt.X("y:Q", **x_axis)),
     ).properties(width=width, height=alt.Step(_ROW_HEIGHT if len(order) > 12 else 28))
     if titled:
-        about = f"Extra time over the base, with 95% intervals. {tables.subtitle(group.conditions)}"
+        work = printable(tables.subtitle(group.conditions))
+        about = ["Extra time over the base, with 95% intervals.", *textwrap.wrap(work, 100)]
         heading = printable(tables.title(group.conditions))
-        chart = chart.properties(title=alt.Title(heading, subtitle=[printable(about), _EQUAL_WORK]))
+        chart = chart.properties(title=alt.Title(heading, subtitle=[*about, _EQUAL_WORK]))
     return svg(chart, rows)
 
 

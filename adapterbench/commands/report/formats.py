@@ -28,6 +28,8 @@ from adapterbench.views.models import model_table, rows_of, score_table
 from adapterbench.views.text import counted, printable
 
 _HERE = Path(__file__).parent
+# The Markdown of more results leaves its details out, so that it fits a pull request's comment.
+_MOST_RESULTS_IN_DETAIL = 20
 
 ABOUT = (
     "An overhead is the extra time over the base model, with its 95% interval. Each table holds "
@@ -87,14 +89,20 @@ def _blocks(leaderboards: Leaderboards) -> Iterator[Block]:
     """Yields the whole report for Markdown."""
     yield Heading("What adapters cost at inference", 1)
     yield Paragraph(ABOUT)
+    is_brief = len(leaderboards.entries) > _MOST_RESULTS_IN_DETAIL
+    if is_brief:
+        yield Paragraph("The inputs, the history and each run's details are in the HTML report.")
     for section in sections(leaderboards):
+        if is_brief and section.anchor == "history":
+            continue
         yield Heading(section.heading, 2)
         if section.gist:
             yield Paragraph(section.gist)
-        yield from section.blocks
+        yield from (each for each in section.blocks if not (is_brief and isinstance(each, Fold)))
     # The page has these in each result's panel.
     runs = [entry for entry in leaderboards.entries if not entry.is_study]
-    if timed := [entry for entry in runs if rows_of(entry.result.generation_info)]:
+    timed = [entry for entry in runs if rows_of(entry.result.generation_info)]
+    if timed and not is_brief:
         yield Heading("Each model of each run", 2)
         for entry in timed:
             info = entry.result.generation_info

@@ -63,7 +63,8 @@ def finding(group: Group) -> str:
     merged = [by_arm["merged"] for by_arm in group.shown.values() if "merged" in by_arm]
     if merged:
         free = sum(each.is_as_the_base for each in merged)
-        text += f" {len(merged)} can be merged, and {free} of those then cost nothing."
+        which = "all" if free == len(merged) else free
+        text += f" Of the {len(merged)} that can be merged, {which} then cost nothing."
     return text
 
 

@@ -25,7 +25,7 @@ from adapterbench.views import grids
 from adapterbench.views.document import Cell, Grid
 from adapterbench.views.grids import arm_label
 from adapterbench.views.models import model_table, rows_of
-from adapterbench.views.text import counted, interval, number, percent, share, some
+from adapterbench.views.text import counted, interval, number, percent, share
 
 _SCORES: dict[str, tuple[str, Callable[[float | None], str]]] = {
     "exact_match": ("Exact match", share),
@@ -106,10 +106,17 @@ def leaderboard(group: Group) -> Grid:
         | _whose(entry.result)
         | _phases(entry.result)
         | _costs(entry.result)
-        | {"Same work as": Cell(some(group.leading(entry).equal_to))}
+        | {"Same work as": _equals_cell(group.leading(entry).equal_to)}
         for entry in group.entries
     )
     return Grid.of(rows)
+
+
+def _equals_cell(names: Sequence[str]) -> Cell:
+    """Names the one experiment that does the same work, or else counts them."""
+    if len(names) > 1:
+        return Cell(counted(len(names), "other"))
+    return Cell("".join(names))
 
 
 def ranked_cells(entry: Entry, group: Group, arms: Sequence[str]) -> dict[str, Cell]:

@@ -126,7 +126,18 @@ class Plan:
             for category, arms in lacking.items():
                 if self._seconds >= self._limit_s:
                     return
-                yield self._due(category, list(dict.fromkeys([self._reference, *arms])))
+                # Members that left early go on with their own next input, and so skip none.
+                inputs = {arm: self._next_input_of(arm, category) for arm in arms}
+                first = inputs[arms[0]]
+                alike = [self._reference, *(arm for arm in arms if inputs[arm] == first)]
+                yield Due(category, input=first, arms=list(dict.fromkeys(alike)))
+
+    def _next_input_of(self, arm: str, category: str) -> int:
+        """Returns the input that follows those which the arm's member has had."""
+        own = next((each.arms for each in self._accounts.values() if arm in each.arms), [arm])
+        generations = (event.generation for event in self.timed)
+        had = sum(g.category == category and not set(own).isdisjoint(g.arms) for g in generations)
+        return had % self._inputs[category]
 
     def _lacking(self, planned: dict[str, Counter[Part]]) -> dict[str, list[str]]:
         """Returns, by category, the arms that have too few undisturbed pairs in some phase."""

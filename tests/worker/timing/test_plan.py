@@ -198,6 +198,20 @@ def test_a_checked_form_has_times_for_the_categories_that_it_sat_out(experiment,
     assert merged.overhead == merged.by_category["short"].overhead
 
 
+def test_a_member_that_left_early_makes_up_with_its_own_next_input():
+    plan = Plan(StoppingRule(Runs(1), 7), GROUP, {"c": 9})
+    inputs = []
+    for due in plan:
+        is_disturbed = "slow" in due.arms and not plan.is_making_up
+        times = {"decode": {arm: [[5 if arm == "slow" else 1]] for arm in due.arms}}
+        waits = {"decode": {"slow": {0: 1.0}}} if is_disturbed else {}
+        plan.record(Timed(Generation("c", due.input, 1, times, waits=waits)), len(due.arms) * 2)
+        if "slow" in due.arms:
+            inputs.append(due.input)
+    assert plan.is_making_up
+    assert inputs == list(range(len(inputs))) != [0]
+
+
 def test_a_slow_member_of_a_group_spends_only_its_own_budget():
     assert rounds_by_arm(GROUP, {"slow": 5}, StoppingRule(Runs(10), 14)) == [7, 7, 2]
 
