@@ -4,13 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-from schemas.descriptions import own_descriptions
-from schemas.reference import pages
-
 from adapterbench.schema.result import Result
 from adapterbench.settings import values
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import packaged_defaults
+from schemas.descriptions import own_descriptions
+from schemas.reference import pages
 
 HERE = Path(__file__).parent
 DIALECT = {"$schema": "https://json-schema.org/draft/2020-12/schema"}

@@ -3,7 +3,6 @@ import json
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from schemas.descriptions import own_descriptions
 from support import DEFAULT_MODEL, ROOT
 
 from adapterbench.errors import InputError
@@ -13,6 +12,7 @@ from adapterbench.experiment.suite import experiment_name, find_experiments, sui
 from adapterbench.jsonfile import parse_json, read_json
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import Layer, merge, packaged_defaults, parse_assignments
+from schemas.descriptions import own_descriptions
 
 keys = st.sampled_from("abc")
 objects = st.dictionaries(keys, st.recursive(st.integers(), lambda v: st.dictionaries(keys, v)))
