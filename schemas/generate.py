@@ -53,7 +53,7 @@ def result_schema() -> dict[str, Any]:
 
 def files() -> dict[Path, str]:
     schemas = {"benchmark_params": settings_schema(), "result": result_schema()}
-    return pages() | {
+    return {
         HERE / f"{name}.schema.json": json.dumps(schema, indent=1) + "\n"
         for name, schema in schemas.items()
     }
@@ -71,5 +71,5 @@ def _standard(node: Any) -> Any:
 
 
 if __name__ == "__main__":
-    for path, text in files().items():
+    for path, text in (files() | pages()).items():
         path.write_text(text, encoding="utf-8")
