@@ -23,11 +23,6 @@ def leading_arm(result: Result) -> tuple[str, ArmResult]:
     return name, result.generation_info.arms.get(name, ArmResult())
 
 
-def leading_overhead(result: Result) -> Change:
-    name, _ = leading_arm(result)
-    return overheads(result)[name]
-
-
 def figures_of(result: Result, arm: str) -> dict[str, float | None]:
     """Returns an arm's figures, other than its overhead in time, as one flat mapping."""
     info = result.generation_info

@@ -145,7 +145,9 @@ def _unranked_warnings(
     overhead = figures.arms.get(experiment.subject or "", ArmResult()).overhead
     is_at_the_limit = experiment.is_timed_by_need and measured.stopped_by == "time_budget_s"
     if is_at_the_limit and overhead and not overhead.is_as_precise_as(TO_RANK.at(overhead.value)):
-        limit_s = BUDGETS_BY_NEED * (experiment.settings.time_budget_s or 0)
+        budget_s = experiment.settings.time_budget_s
+        assert budget_s, "only a run with a budget is stopped by it"
+        limit_s = BUDGETS_BY_NEED * budget_s
         yield (
             f"After the suite's limit of {limit_s:g} s, the interval is still wider than "
             f"{TO_RANK.points:g} points and {TO_RANK.share:.0%} of the overhead. Run it alone "

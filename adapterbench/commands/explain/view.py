@@ -92,8 +92,9 @@ def _main_cause(found: Explanation) -> str | None:
 
 def _rebuilds_much(phase: PhaseSplit) -> bool:
     step = phase.extra_per_step
-    is_notable = (step.rebuilt_bytes or 0) > _NOTABLE_SHARE * (step.bytes or 0)
-    return bool(phase.largest_rebuilt) and is_notable
+    rebuilt_bytes = step.rebuilt_bytes or 0
+    extra_bytes = step.bytes or 0
+    return bool(phase.largest_rebuilt) and rebuilt_bytes > _NOTABLE_SHARE * extra_bytes
 
 
 def _attribution(found: Explanation) -> Iterator[Block]:

@@ -116,7 +116,7 @@ def _equals_cell(names: Sequence[str]) -> Cell:
     """Names the one experiment that does the same work, or else counts them."""
     if len(names) > 1:
         return Cell(counted(len(names), "other"))
-    return Cell("".join(names))
+    return Cell(names[0] if names else "")
 
 
 def ranked_cells(entry: Entry, group: Group, arms: Sequence[str]) -> dict[str, Cell]:

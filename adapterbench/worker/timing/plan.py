@@ -109,7 +109,8 @@ class Plan:
                         account.stopped_by = "time_budget_s"
                 if wanting := [account for account in self._paying() if account.wants(category)]:
                     own = (arm for each in wanting for arm in self._arms_of(each, category))
-                    yield self._due(category, [self._reference, *own])
+                    place = self._done[category] % self._inputs[category]
+                    yield Due(category, input=place, arms=[self._reference, *own])
             for account in self._paying():
                 if not any(map(account.wants, self._inputs)):
                     self._ask_the_goal(account)
@@ -156,9 +157,6 @@ class Plan:
     def _pairs(self, arm: str) -> tuple[Counter[Part], Counter[Part]]:
         """Counts an arm's undisturbed pairs with the reference, and all of its pairs."""
         return count_pairs([event.generation for event in self.timed], arm, self._reference)
-
-    def _due(self, category: str, arms: list[str]) -> Due:
-        return Due(category, input=self._done[category] % self._inputs[category], arms=arms)
 
     @property
     def is_making_up(self) -> bool:

@@ -33,7 +33,8 @@ class StoppingRule:
     def of(cls, experiment: Experiment, arms: int, checked: Collection[str] = ()) -> Self:
         """Returns the rule that the settings ask for, with a budget for this many arms."""
         settings = experiment.settings
-        budget_s = (settings.time_budget_s or math.inf) * experiment.budget_factor(arms)
+        budget_s = settings.time_budget_s or math.inf
+        budget_s *= experiment.budget_factor(arms)
         if settings.precision_pct:
             # The aim holds for every arm, so none is only checked.
             return cls(Precision(settings.precision_pct), budget_s)
