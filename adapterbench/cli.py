@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import Any, NoReturn, TextIO, cast
 
 import typer
+from typer.core import TyperCommand
 
 from adapterbench.commands import COMMANDS, DOORS, command_named, options, run
 from adapterbench.errors import InputError
@@ -32,6 +33,13 @@ class _Output:
         except BrokenPipeError:
             os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
         return len(text)
+
+
+class _Command(TyperCommand):
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        """Names the arguments as the reference does. typer would add brackets of its own."""
+        arguments = [each for each in self.params if each.param_type_name == "argument"]
+        return [*(str(each.metavar) for each in arguments), "[OPTIONS]"]
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
@@ -70,7 +78,8 @@ def _main(arguments: list[str] | None) -> NoReturn:
 def parser_of(function: Callable[..., None], **settings: Any) -> Any:
     """Returns a parser that reads the function's arguments from the command line and calls it."""
     app = typer.Typer(add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-    app.command(context_settings={"help_option_names": ["-h", "--help"]}, **settings)(function)
+    help_flags = {"help_option_names": ["-h", "--help"]}
+    app.command(cls=_Command, context_settings=help_flags, **settings)(function)
     return typer.main.get_command(app)
 
 

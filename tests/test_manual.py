@@ -63,6 +63,10 @@ def test_the_help_lists_every_command_behind_a_door(cli):
     assert re.search(r"To ship your checkpoint:\s+compare PATH", cli("--help").out)
 
 
+def test_the_usage_line_names_the_arguments_as_the_reference_does(cli):
+    assert "new METHOD/NAME [KEY=VALUE...] [OPTIONS]\n" in cli("new", "--help").out
+
+
 @pytest.fixture
 def small_clone(suite, tiny_model, labellers, repository):
     """The repository's experiments on a tiny model, with a tiny labeller in place of the real."""

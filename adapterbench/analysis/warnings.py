@@ -135,23 +135,33 @@ def _sampling_warnings(
         yield f"time_budget_s ran out after {timed} of {prompts} prompts. Raise it to time all."
     elif measured.stopped_by == "time_budget_s" and not aim and asked_for_runs:
         done = len(measured.generations) / prompts
-        yield f"time_budget_s ran out after {done:.1f} of {runs} runs. Raise it to do them all."
+        yield (
+            f"time_budget_s ran out after {done:.1f} of the {runs} runs in num_inference_runs. "
+            "The interval allows for that. Raise time_budget_s for a tighter one."
+        )
 
 
 def _unranked_warnings(
     experiment: Experiment, measured: Measurements, figures: GenerationInfo
 ) -> Iterator[str]:
-    """Warns if a suite stopped timing an adapter at its limit, with an interval that is wide."""
+    """Warns if a suite stopped timing an adapter whose interval is too wide to rank it."""
     overhead = figures.arms.get(experiment.subject or "", ArmResult()).overhead
-    is_at_the_limit = experiment.is_timed_by_need and measured.stopped_by == "time_budget_s"
-    if is_at_the_limit and overhead and not overhead.is_as_precise_as(TO_RANK.at(overhead.value)):
+    if not experiment.is_timed_by_need or not overhead:
+        return
+    if overhead.is_as_precise_as(TO_RANK.at(overhead.value)):
+        return
+    too_wide = f"wider than {TO_RANK.points:g} points and {TO_RANK.share:.0%} of the overhead"
+    if measured.stopped_by == "time_budget_s":
         budget_s = experiment.settings.time_budget_s
         assert budget_s, "only a run with a budget is stopped by it"
-        limit_s = BUDGETS_BY_NEED * budget_s
         yield (
-            f"After the suite's limit of {limit_s:g} s, the interval is still wider than "
-            f"{TO_RANK.points:g} points and {TO_RANK.share:.0%} of the overhead. Run it alone "
-            f"with --longer {2 * BUDGETS_BY_NEED}."
+            f"After the suite's limit of {BUDGETS_BY_NEED * budget_s:g} s, the interval is still "
+            f"{too_wide}. Run it alone with --longer {2 * BUDGETS_BY_NEED}."
+        )
+    elif measured.stopped_by == "need":
+        yield (
+            f"The runs that replaced disturbed ones left the interval {too_wide}. "
+            "Run it again with --force on a quiet machine."
         )
 
 
@@ -162,8 +172,10 @@ def trend_warnings(measured: Measurements) -> Iterator[str]:
             yield from _warnings(generations)
         # A block of traffic takes as long as its schedule says, so its time shows no trend.
         elif len(generations[0].arms) > 1 and purpose != TRAFFIC:
-            where = purpose.replace("_", " ")
-            yield from (f"In the {where} pass: {text}" for text in _warnings(generations))
+            what = (
+                "inject, load and merge" if purpose == "operations" else purpose.replace("_", " ")
+            )
+            yield from (f"In the timing of {what}: {text}" for text in _warnings(generations))
 
 
 def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
@@ -174,7 +186,7 @@ def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
     if drift and not 1 / _DRIFT_RATIO < drift < _DRIFT_RATIO:
         subject = "The base's step time" if reference == BASE else f"The step time of {reference}"
         yield (
-            f"{subject} drifted by {drift - 1:+.0%} during the run. Pairing cancels "
+            f"{subject} drifted by {drift - 1:+.0%} during the run. Taking turns cancels "
             "that in the overheads, but not in the times. Look for throttling or other load."
         )
     for arm in others:
@@ -196,6 +208,7 @@ def _warnings(generations: Sequence[Generation]) -> Iterator[str]:
     ]
     if cold:
         yield (
-            f"The first timed round of {', '.join(cold)} was much slower than the rest, so warm-up "
-            "may not have finished. Raise warmup_runs."
+            f"The first timed round of {' and '.join(cold)} was much slower than the rest, so "
+            "warm-up may not have finished. Only the times can be affected. Raise warmup_runs, as "
+            "in --set warmup_runs=3."
         )

@@ -52,7 +52,7 @@ def about_arm(name: str, result: Result) -> Iterator[str]:
         yield f"{grids.spoken(name)}, its output changes. {_output(name, info)}"
     yield _time(name, arm, info)
     if arm.verdict in ("slower", "faster") and _verdict_given_its_work(arm, info) == "same":
-        yield "It runs the same operators as the base, so that is probably chance."
+        yield "It runs the same operators as the base, so that difference is probably chance."
     if name == leading_arm(result)[0]:
         if len(arm.phases) > 1:
             parts = ", ".join(f"{key} {overhead_text(phase)}" for key, phase in arm.phases.items())
@@ -174,15 +174,19 @@ def _time(name: str, arm: ArmResult, info: GenerationInfo) -> str:
     value = arm.overhead_pct or 0.0
     if arm.overhead_ci_pct is None:
         return f"{subject} differs from the base by {percent(value)}. Too few steps to say more."
-    if _verdict_given_its_work(arm, info) == "unsure":
+    verdict = _verdict_given_its_work(arm, info)
+    if verdict == "unsure":
         low, high = arm.overhead_ci_pct
         extent = f"between {-low:.1f}% faster and {high:.1f}% slower than the base"
         return f"{subject} is {extent}: too noisy to tell."
-    claim = {
-        "slower": f"takes {value:.1f}% longer than the base",
-        "faster": f"takes {-value:.1f}% less time than the base",
-        "unsure": f"does the same work as the base: {percent(value)}",
-    }.get(arm.verdict or "", f"is as fast as the base: {percent(value)}")
+    if verdict == "slower":
+        claim = f"takes {value:.1f}% longer than the base"
+    elif verdict == "faster":
+        claim = f"takes {-value:.1f}% less time than the base"
+    elif arm.verdict in ("slower", "faster", "unsure"):
+        claim = f"does the same work as the base: {percent(value)}"
+    else:
+        claim = f"is as fast as the base: {percent(value)}"
     return f"{subject} {claim} (95% interval {interval(arm.overhead_ci_pct)})."
 
 
@@ -191,7 +195,10 @@ def _memory(name: str, result: Result) -> Iterator[str]:
     size = result.meta_info.model_size.adapter_size_mb
     sentences = []
     if size and arm.adapter:
-        weights = "trained weights" if arm.adapter.weights == "trained" else "weights"
+        # A model in memory counts as trained, even straight from get_peft_model().
+        equals_the_base = result.generation_info.quality_of(name).unchanged
+        is_trained = arm.adapter.weights == "trained" and not equals_the_base
+        weights = "trained weights" if is_trained else "weights"
         sentences.append(f"Its {weights} take {number(size, 2)} MiB.")
     if found := memory_over_base(result, name):
         extra = f"{abs(found.extra):,.0f} {'more' if found.extra > 0 else 'less'} than the base's"

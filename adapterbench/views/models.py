@@ -27,6 +27,9 @@ from adapterbench.views.text import (
 )
 
 _SHOWN_OF_A_PROMPT = 100
+
+CUT_OFF = "Cut off counts the outputs that ran into the token limit."
+
 _RULES = {
     "exact": "the final answer must equal the expected one",
     "number": "the final number must equal the expected one",
@@ -103,10 +106,13 @@ def score_table(
         "Right": "A change is in points.",
         "Score": "A change is in points.",
         "Tokens": "Tokens is the mean length of an output.",
-        "Cut off": "Cut off counts the outputs that ran into the token limit.",
+        "Cut off": CUT_OFF,
         "Request ms": "Request is the time that an output of that length takes.",
         "Answer loss": "Answer loss is in nats a token.",
-        "Forgetting": "Forgetting is the rise in loss on general text over the base's.",
+        "Forgetting": (
+            "Forgetting is the rise in loss on general text over the base's. At 0 nothing is "
+            "forgotten, and 0.7 doubles the perplexity."
+        ),
     }
     explained = [text for term, text in terms.items() if term in grid.headings]
     if not explained:
@@ -131,7 +137,7 @@ def how_answers_were_marked(info: GenerationInfo) -> Iterator[str]:
         return
     rule = matches.rule or "exact"
     if matches.correct or not matches.scorer:
-        yield f"The rule {rule} marked {examples}: {_RULES.get(rule, rule)}."
+        yield f'The marks are from {examples}, by the rule "{rule}": {_RULES.get(rule, rule)}.'
     if matches.accepts_several:
         yield "Any of a row's listed answers counts."
     if matches.answer_pattern:

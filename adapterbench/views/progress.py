@@ -17,7 +17,7 @@ from adapterbench.views.running_figure import RunningFigure
 from adapterbench.views.text import console, printable
 
 _STAGES = {
-    "waiting": "waiting for another run on this device to finish",
+    "waiting": "waiting for another run of adapterbench to finish, so that neither is disturbed",
     "start": "starting",
     "import_peft": "importing both copies of PEFT",
     "operations": "timing inject, load and merge",
@@ -27,8 +27,8 @@ _STAGES = {
     "memory": "measuring memory",
     "warm_up": "warming up",
     "timing": "timing",
-    "making_up": "timing on, since other work disturbed too much of it",
-    "counting": "counting the work of a step",
+    "making_up": "timing for longer, because the machine was busy",
+    "counting": "counting each model's operators",
     "convert": "converting to GGUF, unless that is cached",
     "start_server": "starting the server",
     "asking": "asking the model under check",

@@ -131,7 +131,7 @@ def test_a_slower_base_shows_beside_the_fall_in_overhead(cli):
         arm.total_time *= 2
     run = cli("diff", made_up(overhead=10).save("old.json"), slowed.save("new.json"))
     assert re.search(r"faster.* 2\d{4} to 5\d{4}", run.said)
-    assert "are of the overhead" in run.out and "The base's own time changed" in run.out
+    assert "are overheads" in run.out and "The base's own time changed" in run.out
 
 
 @pytest.mark.parametrize("form", [[], ["--json"]])

@@ -289,7 +289,7 @@ def test_equal_operators_settle_only_what_the_times_leave_open(
 
 def test_noise_gives_no_choice(judged):
     found = judged({"a": 5, "b": 5}, noise=lambda rng, n: rng.lognormal(0, 0.3, (n, 2))).comparison
-    assert (found.choice, found.advice[:17]) == (None, "Too noisy to tell")
+    assert (found.choice, "cannot be told apart from" in found.advice) == (None, True)
 
 
 @pytest.mark.parametrize(("threshold", "passed"), [(None, True), (1, False), (6, True)])

@@ -14,6 +14,7 @@ from adapterbench.schema.generation import Quality, StepCounts
 from adapterbench.schema.result import EngineInfo
 from adapterbench.schema.sections import EstimatedOverhead
 from adapterbench.stats.estimate import Estimate
+from benchmarks.planted_peft import LORA_LAYER, commit_each, copy_peft, scaling_the_update
 
 
 def counted(name, overhead, operators, merged=None):
@@ -180,12 +181,17 @@ def test_a_study_leads_with_its_finding_and_a_link_to_it_takes_the_focus(experim
         "serving {good} --adapters 1,2",
         "training {good} --set sequence_length=8",
         "fit {good} --memory 9",
+        "versions {good} --old {peft}@HEAD~1 --new {peft} --threshold 50",
+        "bisect {good} --repo {peft} --good HEAD~1 --bad HEAD --by output",
     ],
 )
 def test_the_command_of_each_kind_of_panel_measures_it_again(
     labellers, tiny_model, scoring, cli, suite, words
 ):
     places = {"good": labellers / "good", "worse": labellers / "worse", "model": tiny_model}
+    if "{peft}" in words:
+        places["peft"] = copy_peft(suite / "checkout")
+        commit_each(places["peft"], [{LORA_LAYER: scaling_the_update(1.5)}])
 
     def commands():
         assert cli("report", "temporary_results").code == 0
@@ -198,6 +204,7 @@ def test_the_command_of_each_kind_of_panel_measures_it_again(
 
     cli(*words.format(**places).split(), *scoring, "--set=answer_samples=8")
     before, shown = stored(), commands()
+    assert before
     for file in (suite / "temporary_results").iterdir():
         file.unlink()
     for command in shown:

@@ -67,7 +67,7 @@ def test_every_form_of_a_lora(ship, labellers, cli, suite):
     assert forms["gguf-q4_k_m"]["against"] == "gguf-q8_0"
     assert (found["engine"], found["serve_command"]) == ("transformers", None)
     assert forms[found["smallest"]]["scored_in_full"]
-    assert "In llama.cpp, whose times stand apart" in screen_of(load(found["path"]))
+    assert "This table was measured in llama.cpp" in screen_of(load(found["path"]))
     assert cli("report", found["path"], "-o", "r.html").code == 0
     for chart in ("Exact match against overhead", "Exact match against size"):
         assert chart in (suite / "r.html").read_text()
@@ -92,7 +92,7 @@ def test_a_form_that_loses_the_training_is_never_chosen(ship, labellers, monkeyp
     )
     found = ship(labellers / "good", IN_TORCH)
     assert (found["forms"]["merged"]["keeps_quality"], found["choice"] != "merged") == (False, True)
-    assert "avoid merged" in found["advice"]
+    assert "Avoid merged" in found["advice"]
     blind = ship(labellers / "good", IN_TORCH, data=False)["forms"]
     assert (blind["merged"]["keeps_quality"], blind["merged-8bit"]["keeps_quality"]) == (
         False,
@@ -126,7 +126,7 @@ def test_only_the_forms_that_could_be_advised_are_scored_in_full(ship, labellers
     assert set(result.generation_info.matches.correct) == in_full
     assert len(result.generation_info.matches.rows) == 48
     screen = screen_of(result)
-    assert "not scored in full, but on 16 rows" in screen and "is for transformers" in screen
+    assert "scored on only 16 rows" in screen and "is for transformers" in screen
 
 
 def test_the_base_answers_every_row_if_the_first_look_shows_no_gain(ship, weak):

@@ -53,8 +53,8 @@ def test_of_the_forms_without_a_time_only_merged_counts_as_fast(adapter_pct, mer
     advise(found := Shipping(forms=forms), GenerationInfo(arms=arms))
     assert found.advice.startswith(start)
     assert found.advice.endswith(
-        "; merged, merged-8bit could be scored but not timed, for lack of memory"
-        "; merged-4bit could not be tried."
+        ". There was memory to score merged, merged-8bit, but not for the timing. "
+        "This run could not try merged-4bit."
     )
 
 

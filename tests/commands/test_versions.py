@@ -162,6 +162,7 @@ def test_a_suite_with_each_kind_of_change(experiment, checkout, cli):
     assert (found["prefix"]["outputs_equal"], found["prefix"]["regression"]) == (True, False)
     assert (found["prefix"]["peak_memory"]["change_pct"], found["prefix"]["generations"]) == (0, 2)
     assert "matches no module" in found["both"]["error"] and "eight" in found["typo"]["error"]
+    assert found["both"]["error"].endswith("It fails with both copies of PEFT.")
     assert "torch_compile" in found["compiled"]["skipped"]
 
 
@@ -175,7 +176,7 @@ def test_the_oldest_release_and_what_it_lacks(experiment, tiny_model, cli, tmp_p
     brief = ["--set=num_inference_runs=1", "--set=max_new_tokens=2", "--set=prompt_tokens=8"]
     run = cli("versions", trained, method, field, "--old", "0.18.1", ANY_TIME, *brief, "--markdown")
     assert run.code == 0
-    assert f"No regression found from 0.18.1 to {peft.__version__} in 1 experiment" in run.out
+    assert f"No regression was found from 0.18.1 to {peft.__version__} in 1 experiment" in run.out
     assert "| equal |" in run.out and "Warnings" not in run.out
     assert "0.18.1, has no method HIRA" in run.out
     assert "0.18.1, has no field lora_ga_config" in run.out

@@ -71,9 +71,11 @@ def test_a_plain_base_that_was_taught_to_chat_stops_at_the_end_of_its_turn(ship,
     assert answer_of(names, QUESTION) == f"{ANSWER}<|im_end|>"
     readme = (folder / "README.md").read_text()
     assert "Prompt format: a chat" in readme
+    assert len({file.stat().st_mode for file in folder.iterdir() if file.is_file()}) == 1
     if form == "merged":
-        assert (names["model"].dtype, "Precision: bfloat16" in readme) == (torch.bfloat16, True)
-        assert "vllm serve . --host 127.0.0.1" in readme
+        assert names["model"].dtype == torch.bfloat16
+        assert "Precision of these files: bfloat16" in readme
+        assert "vllm serve . --served-model-name adapter --host 127.0.0.1" in readme
 
 
 def test_a_merge_that_the_bases_dtype_would_spoil_stays_in_float32(ship, suite):

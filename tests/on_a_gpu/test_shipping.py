@@ -119,7 +119,7 @@ def test_a_form_that_fits_only_alone_is_scored_and_the_advice_names_the_rest(
     assert (merged["keeps_quality"], merged["size_mb"]) == (True, pytest.approx(size / 2**20, 0.01))
     assert merged["answer_loss"] == pytest.approx(found["forms"]["adapter"]["answer_loss"], 1e-4)
     assert (found["choice"], found["write_error"]) == ("merged", None)
-    assert found["advice"].startswith("Ship merged, which keeps the adapter's quality;")
-    assert "could be scored but not timed, for lack of memory" in found["advice"]
+    assert found["advice"].startswith("Ship merged, which keeps the adapter's quality.")
+    assert "but not for the timing" in found["advice"]
     assert found["forms"]["merged-into-4bit"]["skipped"] == "it does not fit in memory, even alone"
-    assert found["advice"].endswith("merged-into-4bit, gguf-q8_0, gguf-q4_k_m could not be tried.")
+    assert found["advice"].endswith("merged-into-4bit, gguf-q8_0, gguf-q4_k_m.")

@@ -1,6 +1,7 @@
 import json
 import re
 import socket
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import strategies as st
 from support import ROOT, holds, result_of, run_here, screen_of, silent, synthetic, white
 
 from adapterbench import InputError, load
+from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.loading import load_one
 from adapterbench.jsonfile import encode
 from adapterbench.schema.events import Measurements, Stopped, Timed
@@ -104,7 +106,7 @@ def test_the_fingerprint_follows_what_was_measured(experiment):
 
 @pytest.fixture
 def from_samples(experiment):
-    def build(cost=None, noise=silent, prompts=1, stopped_by=None, **params):
+    def build(cost=None, noise=silent, prompts=1, stopped_by=None, in_a_suite=False, **params):
         generations = synthetic(np.random.default_rng(0), 12, cost, noise)
         measured = Measurements(
             events=[Stopped(stopped_by)],
@@ -112,7 +114,8 @@ def from_samples(experiment):
         )
         for generation in generations:
             measured.add(Timed(generation))
-        return result_of(load_one(experiment(arms=["adapter"], **params)), measured)
+        loaded = load_one(experiment(arms=["adapter"], **params))
+        return result_of(replace(loaded, is_in_a_suite=in_a_suite), measured)
 
     return build
 
@@ -146,7 +149,7 @@ def slowing(rng, count):
         ({"precision_pct": 0.1}, "aim above that"),
         ({"prompts": 3}, "after 2 of 6 prompts"),
         ({"stopped_by": "time_budget_s", "num_inference_runs": 10}, None),
-        ({"stopped_by": "time_budget_s", "num_inference_runs": 50}, "after 12.0 of 50 runs"),
+        ({"stopped_by": "time_budget_s", "num_inference_runs": 50}, "after 12.0 of the 50 runs"),
     ],
 )
 def test_warnings(from_samples, options, warning):
@@ -154,3 +157,23 @@ def test_warnings(from_samples, options, warning):
     assert [warning in text for text in result.run_info.warnings] == [True] * bool(warning)
     if "precision_pct" in options:
         assert result.generation_info.sampling.precision_reached is False
+
+
+@pytest.mark.parametrize(
+    ("stopped_by", "advice"), [("time_budget_s", "--longer 12"), ("need", "--force")]
+)
+def test_a_suite_says_when_an_interval_is_too_wide_to_rank(
+    from_samples, monkeypatch, stopped_by, advice
+):
+    monkeypatch.setattr(Experiment, "was_given", lambda self, key: False)
+
+    def warnings(spread):
+        def cost(index, times):
+            return times * (1 + spread * (-1) ** (index // 2))
+
+        result = from_samples(cost, stopped_by=stopped_by, in_a_suite=True)
+        return [text for text in result.run_info.warnings if "wider than 2 points" in text]
+
+    assert warnings(spread=0.001) == []
+    [warning] = warnings(spread=0.2)
+    assert advice in warning

@@ -6,7 +6,7 @@ from adapterbench.schema.sections import OutputDifference
 from adapterbench.stats.change import Change, judge
 from adapterbench.views.findings import about_arm, next_step
 
-CHANCE = "It runs the same operators as the base, so that is probably chance."
+CHANCE = "It runs the same operators as the base, so that difference is probably chance."
 
 
 def with_merged(low, high, operators):
@@ -33,8 +33,8 @@ def with_merged(low, high, operators):
     [
         (-0.5, 0.5, 100, "is as fast as the base", False, "merge_and_unload"),
         (-4, 4, 100, "does the same work as the base", False, "merge_and_unload"),
-        (-3.5, -0.1, 100, "1.8% less time", True, "merge_and_unload"),
-        (0.1, 3.5, 100, "1.8% longer", True, "merge_and_unload"),
+        (-3.5, -0.1, 100, "does the same work as the base: -1.8%", True, "merge_and_unload"),
+        (0.1, 3.5, 100, "does the same work as the base: +1.8%", True, "merge_and_unload"),
         (25, 35, 100, "30.0% longer", False, "run explain experiments/lora/a"),
         (-9, -5, 90, "7.0% less time", False, "merge_and_unload"),
         (-4, 4, 120, "too noisy to tell", False, "run explain experiments/lora/a"),

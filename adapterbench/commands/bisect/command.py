@@ -40,7 +40,11 @@ def plan(
     good: Annotated[str, typer.Option(metavar="REF", help="A commit from before the change.")],
     bad: Annotated[str, typer.Option(metavar="REF", help="A commit from after the change.")],
     by: Annotated[
-        Aspect | None, typer.Option(help="What to follow. Default: the first of these to differ.")
+        Aspect | None,
+        typer.Option(
+            metavar="WHAT",
+            help="Follow time, output or memory. Default: the first of these to differ.",
+        ),
     ] = None,
 ) -> Experiment:
     """Find the commit of PEFT that changed an experiment's time, output or memory.

@@ -38,6 +38,7 @@ from adapterbench.schema.versions import (
 )
 from adapterbench.storage.fingerprint import INCIDENTAL, code_of, identity_of
 from adapterbench.storage.provenance import describe_packages, describe_system
+from adapterbench.views.text import counted
 
 Role = Literal["ends", "search", "confirmation"]
 # A step may take this many times the usual budget. Only an unsure one does, since sampling stops
@@ -178,7 +179,7 @@ class Search:
         if key not in self._journal.entries:
             runs = _BUDGET_FACTOR * self.experiment.settings.num_inference_runs
             run = VersionRun(self.experiment.changed(num_inference_runs=runs), (old, new))
-            title = f"{new.about.name} [about {self._steps_left(role)} to go]"
+            title = f"{new.about.name} [about {counted(self._steps_left(role), 'commit')} to go]"
             run.sample(order, _BUDGET_FACTOR, title, self._report, self._verbose)
             change = change_of(run)
             if role == "ends" and (run.failure or change.skipped):

@@ -18,7 +18,11 @@ def describe(result: Result) -> list[Block]:
         | figures_of_change(step)
         for step in found.steps
     )
-    about = f"Each is set against {found.good[:9]}, and the confirmation against its parent."
+    about = (
+        f"Each commit is compared with --good, which is {found.good[:9]}. The first row is --bad. "
+        '"bad" marks a commit that has the change, even if that is a gain. The confirmation '
+        "compares the answer with its parent."
+    )
     blocks: list[Block] = [Grid.of(rows, left=3), Paragraph(f"{about} Intervals are 95%.")]
     if skipped := [step for step in found.steps if step.outcome == "skip"]:
         blocks += [Heading("Skipped", 4), Items([step_in_a_line(s, found.by) for s in skipped])]
@@ -36,11 +40,13 @@ def conclusion(result: Result) -> str | None:
         return f"{_left(found)} Run the same command to go on."
     others = "".join(f" The ends also differ in {a}: use --by {a}." for a in found.also_differs)
     if not found.commit:
-        return f"Cannot tell: {found.reason} {_left(found)}{others}"
+        return f"No commit can be named: {found.reason} {_left(found)}{others}"
     # The last step is the confirmation, and the first compared the ends.
     across = _change(found.steps[-1], found.by)
     whole = _change(found.steps[0], found.by)
-    extent = across if found.by == "output" else f"{across} across it, and {whole} from end to end"
+    extent = across
+    if found.by != "output":
+        extent = f"{across} against its parent, and {whole} from --good to --bad"
     return (
         f'Commit {found.commit[:9]}, "{found.subject}", changed the {found.by}: {extent}.{others}'
     )

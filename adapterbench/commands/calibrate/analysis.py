@@ -1,5 +1,6 @@
 """Defines the costs that `calibrate` plants, and judges whether they were measured as planted."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
@@ -24,6 +25,10 @@ FALSE_ALARM_RATE = 0.01
 """How often a sound machine may fail, over all checks together."""
 # Settings that detect an overhead of this size are good enough to compare adapters.
 _FINE_ENOUGH_PCT = 2.0
+
+# A run takes no higher number in --longer.
+_MOST_LONGER = 100
+
 
 Costs = Mapping[str, Mapping[int, float]]
 """Seconds, by category and then by step."""
@@ -87,9 +92,12 @@ def _advice(passed: bool, smallest: float | None, settings: BenchmarkConfig) -> 
         return "These settings are fine enough to compare adapters on this machine."
     if settings.pairing == "run":
         return "Use --set pairing=step, which resolves far smaller overheads in the same time."
+    longer = math.ceil((smallest / _FINE_ENOUGH_PCT) ** 2)
+    if longer > _MOST_LONGER:
+        return f"To detect {_FINE_ENOUGH_PCT:g}%, use a quieter machine or more tokens."
     return (
-        f"To detect {_FINE_ENOUGH_PCT:g}%, sample about {(smallest / _FINE_ENOUGH_PCT) ** 2:.1f} "
-        "times as long (num_inference_runs and time_budget_s), or use a quieter machine."
+        f"To detect {_FINE_ENOUGH_PCT:g}%, add --longer {longer} to a run, or use a quieter "
+        "machine."
     )
 
 

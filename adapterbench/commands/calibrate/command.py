@@ -117,7 +117,7 @@ def conclusion(result: Result) -> str | None:
     if not found.passed:
         return "Failed: a recovered cost is further from the planted one than chance allows."
     smallest = found.smallest_detectable_pct
-    return f"Passed. These settings detect an overhead of {smallest:.1f}% in 4 runs of 5."
+    return f"Passed. These settings would detect an overhead of {smallest:.1f}% four times in five."
 
 
 def describe(result: Result) -> list[Block]:
@@ -126,6 +126,12 @@ def describe(result: Result) -> list[Block]:
         return []
     headings = ["Cost", "Planted", "Recovered", "95% interval", "Check"]
     blocks: list[Block] = [Grid(headings, [_row(check) for check in found.checks])]
+    blocks.append(
+        Paragraph(
+            "The control is a copy of the base. A check is ok if what was recovered agrees with "
+            "what was planted. A cost on few steps is harder to see than one on every token."
+        )
+    )
     blocks.append(Paragraph(found.advice[0]))
     if scatter := found.between_runs:
         blocks.append(

@@ -39,7 +39,7 @@ def result_warnings(
     experiment = with_result_name(experiment)
     file = result_folder(experiment.root, TRACKED) / f"{experiment.name}.json"
     if not (file.exists() or is_method_comparison(experiment.root)):
-        yield f"{label(folder)}: has no result in {TRACKED}/ yet. A run on main makes one."
+        yield f"{label(folder)}: has no result in {TRACKED}/ yet. Run it on the branch main."
     commands = ["run", *studies] if experiment.adapter else ["run"]
     for command in commands:
         stored = file.with_name(f"{file_stem(experiment.name, command)}.json")

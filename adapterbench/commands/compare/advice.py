@@ -165,5 +165,6 @@ def _by_time(by_speed: Sequence[str], race: Race) -> tuple[str | None, str]:
     extent = ""
     if change.interval:
         low, high = change.interval
-        extent = f": between {-low:.1f}% faster and {abs(high):.1f}% slower"
-    return None, f"Too noisy to tell {first} from {second}{extent}. Raise time_budget_s."
+        extent = f" It is between {-low:.1f}% faster and {abs(high):.1f}% slower."
+    remedy = "If that is too wide for you, raise time_budget_s."
+    return None, f"{first} cannot be told apart from {second} by its time.{extent} {remedy}"

@@ -19,7 +19,9 @@ def describe(result: Result) -> list[Block]:
     blocks = list(training_blocks(result))
     rows = _rows(result)
     if timed := [arm for arm in found.candidates if arm.overhead]:
-        about = f"Overhead is extra time over the base, and change over {found.reference}."
+        about = (
+            f"Overhead is extra time over the base. Change is extra time over {found.reference}."
+        )
         widened = f", widened for the {len(timed) - 1} changes" if len(timed) > 2 else ""
         blocks += [
             Paragraph(f"{about} Intervals are 95%{widened}."),

@@ -109,24 +109,28 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
 
 
 def _answer(diff: Diff) -> str:
-    """Returns the opening sentence, which says whether anything regressed."""
+    """Returns the opening lines: whether anything regressed, and what was compared."""
     counts = Counter(change.status for change in diff.experiments)
     tally = ", ".join(f"{count:,} {status}" for status, count in counts.most_common())
+    return f"{_finding(diff)} Experiments: {tally or 'none'}."
+
+
+def _finding(diff: Diff) -> str:
+    regressions = counted(diff.regressions, "regression")
     if diff.skipped:
         files = some([message.partition(": ")[0] for message in diff.skipped])
-        rest = counted(diff.regressions, "regression")
-        return f"No all-clear: {files} cannot be read. {rest} in the rest ({tally})."
+        return f"No all-clear: {files} cannot be read. The other results show {regressions}."
     if diff.regressions:
-        return f"{counted(diff.regressions, 'regression')} ({tally})."
+        return f"The new results show {regressions}."
     if diff.could_not_tell:
-        return f"No all-clear: not everything could be judged ({tally})."
+        return "No all-clear: not everything could be judged."
     if not diff.comparisons and _by_counts_alone(diff):
-        return f"No regression in the counts of work. The times cannot be compared ({tally})."
+        return "No regression was found in the counts of work. The times cannot be compared."
     if not diff.comparisons:
-        return f"Nothing to judge ({tally})."
+        return "There is nothing to judge, since no old result has a comparable new one."
     if any(change.status in NOT_JUDGED for change in diff.experiments):
-        return f"No regression in what could be compared ({tally})."
-    return f"No regression ({tally})."
+        return "No regression was found in what could be compared."
+    return "No regression was found."
 
 
 def _by_counts_alone(diff: Diff) -> list[ExperimentDiff]:
@@ -187,9 +191,9 @@ def _how_to_read(diff: Diff, changes: Sequence[ExperimentDiff]) -> Iterator[Bloc
             f", widened for the {diff.comparisons} comparisons" if diff.comparisons > 1 else ""
         )
         yield Paragraph(
-            f"Changes and verdicts are of the overhead, in points, not of the times. Intervals are "
-            f"95%{widened}. A regression is a rise of over {diff.threshold:g} whose interval is "
-            "above zero."
+            "Old and New are overheads, and Change is their difference in percentage points. "
+            f"Intervals are 95%{widened}. A regression is a Change above {diff.threshold:+g} "
+            "whose whole interval is above zero."
         )
     if moved := [change.name for change in changes if _base_moved(change)]:
         yield Paragraph(

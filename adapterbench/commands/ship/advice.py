@@ -1,4 +1,4 @@
-"""Which form to ship, in a sentence. It claims only what the evidence supports."""
+"""Which form to ship, in a few sentences. It claims only what the evidence supports."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -19,7 +19,7 @@ from adapterbench.views.text import binary, counted, some
 
 
 def advise(found: Shipping, info: GenerationInfo, named: Sequence[str] = ()) -> None:
-    """Fills in the choice, the smallest form and the sentence. Forms that were named come first."""
+    """Fills in the choice, the smallest form and the advice. Forms that were named come first."""
     if info.quality_of(ADAPTER).is_not_finite:
         found.advice = "Ship nothing: the adapter's outputs are not finite. Check its weights."
         return
@@ -30,29 +30,31 @@ def advise(found: Shipping, info: GenerationInfo, named: Sequence[str] = ()) -> 
     sound = [f for f in found.forms if f.keeps_quality and (f.fits or limit is None)]
     sound = [form for form in sound if form.name in named] or sound
     within = f" and fits in {limit:g} GiB" if limit else ""
-    clauses = [f"No form keeps the adapter's quality{within}"]
+    sentences = [f"No form keeps the adapter's quality{within}"]
     if any(form.could_not_tell and form.fits is not False for form in found.forms):
-        clauses = [f"Could not tell which form keeps the adapter's quality{within}"]
+        sentences = [f"Could not tell which form keeps the adapter's quality{within}"]
     if sound:
         choice = _fastest(sound, info)
         found.choice = choice.name
         is_the_one_named = [choice.name] == list(named)
         is_untimed = choice.fits_only_alone or (choice.engine and choice.total_time is None)
         what = "which" if is_untimed or is_the_one_named else "the fastest form that"
-        clauses = [f"Ship {choice.name}, {what} keeps the adapter's quality{within}"]
+        sentences = [f"Ship {choice.name}, {what} keeps the adapter's quality{within}"]
         smallest = _smallest(sound, choice)
         found.smallest = smallest.name
         size_mb = smallest.size_mb or 0
         size = binary(size_mb * MIB)
         if is_the_one_named:
-            clauses.append(f"it takes {size}")
+            sentences.append(f"In memory it takes {size}")
         elif smallest is choice and any(0 < (f.size_mb or 0) < size_mb for f in found.forms):
-            clauses.append(f"it takes {size}, and no smaller form is known to keep it")
+            sentences.append(
+                f"In memory it takes {size}. No smaller form is known to keep the quality"
+            )
         elif smallest is choice:
-            clauses.append(f"it is also the smallest, at {size}")
+            sentences.append(f"It is also the smallest, at {size}")
         else:
-            clauses.append(f"the smallest is {smallest.name}, at {size}")
-    found.advice = "; ".join([*clauses, *_cautions(found, info), *_gaps(found.forms)]) + "."
+            sentences.append(f"The smallest that keeps it is {smallest.name}, at {size}")
+    found.advice = ". ".join([*sentences, *_cautions(found, info), *_gaps(found.forms)]) + "."
 
 
 def still_to_score(found: Shipping, info: GenerationInfo, tried: Collection[str]) -> set[str]:
@@ -129,25 +131,25 @@ def _cautions(found: Shipping, info: GenerationInfo) -> Iterator[str]:
     lossy = [form for form in measured if form.keeps_quality is False]
     lossy.sort(key=lambda form: (form.exact_match or 0, -(form.shift or 0)))
     if lossy:
-        yield f"avoid {', '.join(form.name for form in lossy)}"
+        yield f"Avoid {', '.join(form.name for form in lossy)}"
     unsure = [form.name for form in measured if form.keeps_quality is None and form.scored_in_full]
     adapter = info.arms[ADAPTER].adapter
     examples = examples_in(info)
     if adapter and adapter.weights == "fresh":
-        yield "the adapter is untrained, so only the times and sizes say something"
+        yield "The adapter is untrained, so only the times and sizes say something"
     elif examples and not any(
         beats_the_base(each, ADAPTER) for each in (info, at_first_look(found))
     ):
-        yield f"the adapter does not clearly beat its base on {counted(examples, 'example')}"
+        yield f"The adapter does not clearly beat its base on {counted(examples, 'example')}"
     elif unsure and examples:
-        yield f"there are too few examples ({examples}) to tell for {some(unsure)}"
+        yield f"There are too few examples ({examples}) to tell for {some(unsure)}"
     elif unsure:
-        yield f"there is nothing to judge {some(unsure)} by"
+        yield f"There is nothing to judge {some(unsure)} by"
 
 
 def _gaps(forms: Sequence[ShippedForm]) -> Iterator[str]:
     """Names what "fastest" and "smallest" leave out."""
     if untimed := [form.name for form in forms if form.fits_only_alone]:
-        yield f"{some(untimed)} could be scored but not timed, for lack of memory"
+        yield f"There was memory to score {some(untimed)}, but not for the timing"
     if untried := [form.name for form in forms if form.skipped]:
-        yield f"{some(untried)} could not be tried"
+        yield f"This run could not try {some(untried)}"

@@ -5,11 +5,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
-from adapterbench.commands.ship.events import Recipe
+from adapterbench.commands.ship.events import ADAPTER_NAME, Recipe
 from adapterbench.engines.transformers.arms.precisions import bitsandbytes_bits
 from adapterbench.engines.transformers.tasks.answering import AnsweringInText
 from adapterbench.engines.transformers.tensors import unwrapped
 from adapterbench.engines.verifying.probes import Probes
+from adapterbench.engines.verifying.responses import Probe
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.hub import model_config
 
@@ -22,7 +23,7 @@ def recipe_for(model: Any, workload: Any, probes: Probes, record: bytes) -> Reci
     bits = bitsandbytes_bits(unwrapped(model))
     dtype = str(model.dtype).removeprefix("torch.")
     is_for_vllm = experiment.settings.task == "text-generation" and not (is_adapter or bits)
-    in_vllm = ["vllm", "serve", ".", "--host", "127.0.0.1"]
+    in_vllm = ["vllm", "serve", ".", "--served-model-name", ADAPTER_NAME, "--host", "127.0.0.1"]
     if options := experiment.settings.chat_template_kwargs:
         in_vllm += ["--default-chat-template-kwargs", json.dumps(options)]
     return Recipe(
@@ -46,9 +47,13 @@ def prompt_format(probes: Probes, experiment: Experiment) -> str:
     text = "a chat, through the chat template in this folder"
     if options := experiment.settings.chat_template_kwargs:
         text += f", with the options {json.dumps(options)}"
-    if any(turn["role"] == "system" for turn in first.messages):
+    if _has_a_system_prompt(first):
         text += ". It was measured with a system prompt, so send the one that it was trained with"
     return text
+
+
+def _has_a_system_prompt(probe: Probe) -> bool:
+    return any(turn["role"] == "system" for turn in probe.messages or ())
 
 
 def _lines(model: Any, workload: Any, probes: Probes) -> Iterator[str]:
@@ -123,7 +128,10 @@ def _asking(probes: Probes, workload: Any, generates: bool) -> Iterator[str]:
         if options:
             yield f"        **{options!r},"
         yield "    )"
-        example = "[{'role': 'user', 'content': 'Hello'}]"
+        turns = [{"role": "user", "content": "Hello"}]
+        if _has_a_system_prompt(first):
+            turns.insert(0, {"role": "system", "content": "Put your own system prompt here."})
+        example = repr(turns)
     else:
         arguments = "text, return_tensors='pt', return_token_type_ids=False"
         if probes.tokenizer(first.text)["input_ids"] != first.ids:

@@ -6,7 +6,7 @@ from itertools import islice
 
 from adapterbench.answers.scores import examples_in, main_measure, scores
 from adapterbench.commands.ship.analysis import SHARED_WITH_AN_ARM
-from adapterbench.commands.ship.events import LLAMA_CPP, Recipe
+from adapterbench.commands.ship.events import ADAPTER_NAME, LLAMA_CPP, Recipe
 from adapterbench.commands.ship.quality import at_first_look
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.engine import engine_label
@@ -21,7 +21,14 @@ from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
 from adapterbench.views.markdown import markdown
-from adapterbench.views.models import ModelRow, model_table, row_of, score_table, wrong_answers
+from adapterbench.views.models import (
+    CUT_OFF,
+    ModelRow,
+    model_table,
+    row_of,
+    score_table,
+    wrong_answers,
+)
 from adapterbench.views.text import MISSING, binary, change_text, counted, milliseconds, number
 
 KEEPS = {True: "kept", False: "LOST", None: "unsure"}
@@ -49,9 +56,13 @@ def describe(result: Result) -> list[Block]:
         ]
     if in_a_server:
         where = engine_label(next((f.engine for f in found.forms if f.engine), LLAMA_CPP))
-        apart = ", whose times stand apart" if in_torch else ""
-        against = f"In {where}{apart}. Overhead is against {in_a_server[0].name}."
-        blocks += [Paragraph(against), model_table(in_a_server)]
+        about = f"This table was measured in {where}."
+        if in_torch:
+            about += " Its times cannot be compared with those above."
+        if len(in_a_server) > 1:
+            about += f" Overhead is extra time over {in_a_server[0].name}."
+        about += " Time is that of one timed generation."
+        blocks += [Paragraph(about), model_table(in_a_server)]
     rows = [*in_torch, *in_a_server]
     blocks += _scores(found, rows, info)
     if not (info.answers or info.matches):
@@ -104,9 +115,11 @@ def _scores(found: Shipping, rows: Sequence[ModelRow], info: GenerationInfo) -> 
     if main_measure(at_first, BASE) and main_measure(info, BASE) in (None, "answer_loss"):
         briefly.insert(0, ModelRow(BASE, ArmResult(), scores=scores(at_first, BASE)))
     if briefly:
-        text = f"These were not scored in full, but on {counted(examples_in(at_first), 'row')}."
+        text = f"The models below were scored on only {counted(examples_in(at_first), 'row')}."
         if glanced:
             text += " None of them would be advised. To score one on all rows, name it in --form."
+        if at_first.matches and any(at_first.matches.cut_off.get(row.name) for row in briefly):
+            text += f" {CUT_OFF}"
         yield Paragraph(text)
         yield from islice(score_table(briefly, at_first, ADAPTER), 1)
 
@@ -148,7 +161,7 @@ def _row(form: ShippedForm, info: GenerationInfo) -> ModelRow:
 
 def _quality_of(form: ShippedForm) -> str:
     is_open = not form.scored_in_full and form.keeps_quality is None
-    return "few rows" if is_open else KEEPS[form.keeps_quality]
+    return "not judged" if is_open else KEEPS[form.keeps_quality]
 
 
 def card(
@@ -164,9 +177,9 @@ def card(
     assert form.size_mb, "only a form that was measured is written"
     facts = [
         f"The adapter's quality: {KEEPS[form.keeps_quality]}",
-        f"Precision: {recipe.precision}",
+        f"Precision of these files: {recipe.precision}",
         f"Prompt format: {recipe.prompt_format}",
-        f"Size as it was measured: {binary(form.size_mb * MIB)}",
+        f"Size in memory, as it was measured: {binary(form.size_mb * MIB)}",
     ]
     if form.overhead_pct is not None:
         extra = change_text(form.overhead)
@@ -183,13 +196,16 @@ def card(
         Heading(f"{experiment.name}, as {form.name}", 1),
         Paragraph(f"Made from {base} by adapterbench, and measured in {engine} on {machine}."),
         Items(facts),
+        Paragraph("Time, size and memory hold only for the precision that they were measured in."),
         *score_table([*rows, _row(form, info)], info, reference=ADAPTER),
     ]
     parts = [markdown(blocks)]
     if recipe.vllm_command:
         parts += [
-            "To serve it with vLLM, run this in the folder, and then `adapterbench verify`.\n",
+            f"To serve it with vLLM under the name `{ADAPTER_NAME}`, run this in the folder.\n",
             f"```sh\n{recipe.vllm_command}\n```\n",
+            "Then check the server against the folder that you trained, with `adapterbench verify "
+            f"FOLDER --endpoint http://127.0.0.1:8000 --adapter-name {ADAPTER_NAME}`.\n",
         ]
     verb, language = ("serve", "sh") if form.engine else ("load", "python")
     parts += [

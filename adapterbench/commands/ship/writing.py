@@ -80,8 +80,11 @@ def write(
         ):
             writer = _Writer(experiment, report, verbose)
             recipe = writer.move(served, draft) if served else writer.save(form, info, draft)
-            readme = card(experiment, measured, info, form, recipe)
-            (draft / "README.md").write_text(readme, encoding="utf-8")
+            readme = draft / "README.md"
+            readme.write_text(card(experiment, measured, info, form, recipe), encoding="utf-8")
+            # safetensors lets only the owner read its files, and a server may be another user.
+            for weights in draft.rglob("*.safetensors"):
+                shutil.copymode(readme, weights)
             # The check runs one level further down, where no path relative to the draft would work.
             (elsewhere := draft.parent / "elsewhere").mkdir()
             moved = draft.rename(elsewhere / draft.name)

@@ -30,7 +30,7 @@ from adapterbench.engines.transformers.passes.bench import Bench, prepare, set_u
 from adapterbench.engines.transformers.passes.timing import lineup_of, warm_up
 from adapterbench.engines.transformers.passes.training import Learner
 from adapterbench.engines.transformers.passes.untimed import run_briefly
-from adapterbench.errors import first_line
+from adapterbench.errors import InputError, first_line
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.events import Progress, Report
 from adapterbench.worker.timing.loop import time_arms
@@ -198,4 +198,7 @@ def _try_alone(bench: Bench, side: Side) -> None:
             else:
                 run_briefly(arm, smallest(bench.requests))
     except SideError as error:
+        if isinstance(error.__cause__, InputError):
+            both = "It fails with both copies of PEFT."
+            raise InputError(f"{error.__cause__} {both}") from None
         raise error.__cause__ or error from None

@@ -31,26 +31,30 @@ def conclusion(result: Result) -> str | None:
     between = f"from {found.old.name} to {found.new.name}"
     timed = [change for change in found.experiments if change.change_pct is not None]
     if worse := [change.name for change in found.experiments if change.regression]:
-        sentences = [f"{counted(len(worse), 'regression')} {between}: {some(worse)}."]
+        sentences = [f"{counted(len(worse), 'experiment')} regressed {between}: {some(worse)}."]
     elif timed and found.could_not_tell:
-        sentences = [f"No all-clear {between}: not everything could be judged."]
+        sentences = [
+            f"No all-clear {between}: not everything could be judged.",
+            f"No regression was found in the {counted(len(timed), 'experiment')} that ran.",
+        ]
     elif timed:
-        sentences = [f"No regression found {between} in {counted(len(timed), 'experiment')}."]
+        sentences = [f"No regression was found {between} in {counted(len(timed), 'experiment')}."]
     elif found.unaffected and not found.experiments:
         sentences = [f"No experiment runs a file that changed {between}."]
     else:
         sentences = [f"Nothing was compared {between}."]
     if faster := [change.name for change in timed if change.verdict == "faster"]:
-        sentences.append(f"Faster: {some(faster)}.")
+        sentences.append(f"The new PEFT is faster in {some(faster)}.")
     unsure = [c.name for c in timed if not c.regression and _may_be_slower(c, found.threshold)]
     if unsure:
         least = max(found.threshold, SAME_WITHIN_PCT)
         sentences.append(
-            f"Too noisy to rule out {least:g}% more time: {some(unsure)}. Raise time_budget_s."
+            f"The times are too noisy to rule out a rise of {least:g}% in {some(unsure)}. "
+            "Raise time_budget_s."
         )
     failed = [change.name for change in found.experiments if change.error]
     if missing := failed + found.not_run:
-        sentences.append(f"No answer for {some(missing)}.")
+        sentences.append(f"There is no answer for {some(missing)}.")
     return " ".join(sentences)
 
 
@@ -92,7 +96,10 @@ def _blocks(found: Versions) -> Iterator[Block]:
         widened = (
             f", widened for the {found.comparisons} experiments" if found.comparisons > 1 else ""
         )
-        yield Paragraph(f"Intervals are 95%{widened}. Peak memory counts tensors only.")
+        yield Paragraph(
+            f"Intervals are 95%{widened}. Peak memory counts tensors only, and one figure stands "
+            "for both copies."
+        )
         yield from _parts("Change by phase", measured, lambda c: c.phases, _phase_text)
         yield from _parts("Set-up, in ms", measured, lambda c: c.operations, _set_up_text)
     lists = {
@@ -100,7 +107,7 @@ def _blocks(found: Versions) -> Iterator[Block]:
         "Could not tell": [f"{c.name}: {doubt}" for c in changes for doubt in c.could_not_tell],
         "Failed": [f"{c.name}: {c.error}" for c in changes if c.error],
         "Skipped": [f"{c.name}: {c.skipped}" for c in changes if c.skipped],
-        "Not affected": [", ".join(found.unaffected)] if found.unaffected else [],
+        "Not affected": [some(found.unaffected)] if found.unaffected else [],
         "Warnings": [f"{c.name}: {text}" for c in changes for text in c.warnings],
     }
     for heading, items in lists.items():

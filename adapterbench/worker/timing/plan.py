@@ -14,7 +14,7 @@ from adapterbench.stats.change import judge
 from adapterbench.stats.disturbance import LEAST_UNDISTURBED, Part, count_pairs, undisturbed_share
 from adapterbench.stats.overhead import overall
 from adapterbench.stats.samples import with_arms
-from adapterbench.worker.timing.goals import Counts, Need
+from adapterbench.worker.timing.goals import Counts, Need, Runs
 from adapterbench.worker.timing.rule import ROUNDS_FOR_AN_INTERVAL, StoppingRule
 
 # An arm that is only checked runs in the first generation of one round in this many.
@@ -199,6 +199,9 @@ class Plan:
     def seconds_left(self) -> float | None:
         if self._limit_s is not None:
             return (self._limit_s - self._seconds) * self._wait_per_second
+        if not self._took and not isinstance(self._rule.goal, Runs):
+            # The budget is only a limit here, and most runs end long before it.
+            return None
         left = min(self._seconds_to_the_goal(), self._seconds_of_budget())
         if self._took:
             # The first round ends whatever the budget.

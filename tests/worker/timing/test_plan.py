@@ -241,3 +241,9 @@ def test_only_a_budget_that_nobody_chose_is_stretched(experiment):
     default, chosen = load_one(experiment()), load_one(experiment(time_budget_s=60))
     assert [e.with_long_budget().settings.time_budget_s for e in (default, chosen)] == [95, 60]
     assert load_one(experiment(pairing="run")).settings.time_budget_s == 95
+
+
+@pytest.mark.parametrize(("goal", "left"), [(Runs(10), 100), (Need(True), None)])
+def test_a_budget_that_is_only_a_limit_is_not_shown_as_the_time_left(goal, left):
+    plan = Plan(StoppingRule(goal, budget_s=100), ALONE, {"a": 1})
+    assert plan.seconds_left() == left

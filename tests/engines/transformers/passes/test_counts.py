@@ -37,7 +37,7 @@ def test_a_run_stores_the_counts_that_a_formula_gives(experiment):
 def test_diff_judges_the_counts_of_another_machine(experiment, cli):
     lora, again = (run_here(experiment(**ONE)) for _ in range(2))
     same = cli("diff", lora.save("main.json"), elsewhere(again).save("laptop.json"))
-    assert (same.code, "No regression in the counts of work" in same.out) == (0, True)
+    assert (same.code, "No regression was found in the counts of work" in same.out) == (0, True)
 
     dora = elsewhere(run_here(experiment(DORA, **ONE)))
     worse = cli("diff", "main.json", dora.save("dora.json"), "--json")
@@ -56,7 +56,7 @@ def test_diff_judges_the_counts_of_another_machine(experiment, cli):
     assert {count["count"] for count in arm["adapter"]["counts"]} == {"flops"}
     dora.run_info.benchmark_config["batch_size"] = 8
     other_work = cli("diff", "main.json", dora.save("dora.json"))
-    assert (other_work.code, "Nothing to judge" in other_work.out) == (0, True)
+    assert (other_work.code, "nothing to judge" in other_work.out) == (0, True)
 
 
 def test_live_tensors_are_counted_until_they_are_freed():
