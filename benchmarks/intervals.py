@@ -45,11 +45,12 @@ STALLED_SHARE = 0.03
 STALLED = "-stalled"
 
 
-def coverage(trials: int = 100, by_need: bool = False) -> None:
+def coverage(
+    trials: int = 100, by_need: bool = False, conditions: Sequence[str] = ("calm", "bursts")
+) -> None:
     """Counts how often a control's interval holds zero, on a small model.
 
-    With --by-need it is timed as in a suite, until the interval is within 2 points. That takes
-    about an hour.
+    With --by-need it is timed as in a suite, until the interval is within 2 points.
 
     Each trial is a new process that loads the model and builds its arms. It is forked from one
     that has imported torch, which would otherwise take most of the time.
@@ -65,9 +66,10 @@ def coverage(trials: int = 100, by_need: bool = False) -> None:
         # A suite that sets its own number of runs is not timed by need.
         length: dict[str, Any] = {"max_new_tokens": 8, "num_inference_runs": 3}
         if by_need:
-            length = {"max_new_tokens": 32}
+            # A shorter generation would be rehearsed, which doubles the wait.
+            length = {"max_new_tokens": 100}
         folder = write_experiment(suite / "control", model, arms=["control"], **length)
-        for condition in ("calm", "bursts"):
+        for condition in conditions:
             with neighbour(condition, at_most_s=120 * trials):
                 attempts = [pool.apply(_time_a_control, [folder]) for _ in repeats(trials)]
             estimates = [estimate for estimate in attempts if estimate]

@@ -23,7 +23,7 @@ from adapterbench.schema.result import Result
 from adapterbench.settings.layers import Layer
 from adapterbench.stats.estimate import Estimate
 from adapterbench.stats.overhead import overall
-from adapterbench.stats.samples import Generation, by_category
+from adapterbench.stats.samples import Generation, by_category, with_arms
 from benchmarks.harness import (
     DEFAULT_EXPERIMENT,
     OUTPUT,
@@ -215,7 +215,7 @@ def overhead_by(ratio: Callable[[list[Generation]], float], generations: list[Ge
 
 
 def _by_each_estimator(result: Result) -> dict[str, float]:
-    generations = generations_of(result)
+    generations = with_arms(generations_of(result), "adapter")
     return {
         "adapterbench": overall(generations, "adapter").value,
         "ratio of sums": overhead_by(ratio_of_sums, generations),
