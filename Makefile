@@ -64,6 +64,7 @@ schemas: $(READY)
 	$(BIN)/python -m schemas.generate
 
 setup: $(READY)
+	@echo "Ready. Next: source .venv/bin/activate"
 
 $(READY): pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "adapterbench needs Python 3.11 or later. Name one: make PYTHON=python3.12")'
