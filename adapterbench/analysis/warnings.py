@@ -172,9 +172,7 @@ def trend_warnings(measured: Measurements) -> Iterator[str]:
             yield from _warnings(generations)
         # A block of traffic takes as long as its schedule says, so its time shows no trend.
         elif len(generations[0].arms) > 1 and purpose != TRAFFIC:
-            what = (
-                "inject, load and merge" if purpose == "operations" else purpose.replace("_", " ")
-            )
+            what = "loading and merging" if purpose == "operations" else purpose.replace("_", " ")
             yield from (f"In the timing of {what}: {text}" for text in _warnings(generations))
 
 

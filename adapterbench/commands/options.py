@@ -12,6 +12,9 @@ FAILED = 1
 BAD_INPUT = 2
 INTERRUPTED = 130
 
+MOST_LONGER = 100
+"""The highest number that `--longer` takes."""
+
 Assignments = Annotated[
     list[str] | None,
     typer.Option(

@@ -45,7 +45,10 @@ def command(
     longer: Annotated[
         int,
         typer.Option(
-            metavar="N", min=1, max=100, help="Take N times the samples, for a tighter interval."
+            metavar="N",
+            min=1,
+            max=options.MOST_LONGER,
+            help="Take N times the samples, for a tighter interval.",
         ),
     ] = 1,
     cluster: Annotated[

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 
+from adapterbench.commands.options import MOST_LONGER
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.schema.commands import Calibration, Recovery
 from adapterbench.schema.events import Measurements, Message
@@ -25,10 +26,6 @@ FALSE_ALARM_RATE = 0.01
 """How often a sound machine may fail, over all checks together."""
 # Settings that detect an overhead of this size are good enough to compare adapters.
 _FINE_ENOUGH_PCT = 2.0
-
-# A run takes no higher number in --longer.
-_MOST_LONGER = 100
-
 
 Costs = Mapping[str, Mapping[int, float]]
 """Seconds, by category and then by step."""
@@ -93,7 +90,7 @@ def _advice(passed: bool, smallest: float | None, settings: BenchmarkConfig) -> 
     if settings.pairing == "run":
         return "Use --set pairing=step, which resolves far smaller overheads in the same time."
     longer = math.ceil((smallest / _FINE_ENOUGH_PCT) ** 2)
-    if longer > _MOST_LONGER:
+    if longer > MOST_LONGER:
         return f"To detect {_FINE_ENOUGH_PCT:g}%, use a quieter machine or more tokens."
     return (
         f"To detect {_FINE_ENOUGH_PCT:g}%, add --longer {longer} to a run, or use a quieter "

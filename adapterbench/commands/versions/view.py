@@ -35,7 +35,7 @@ def conclusion(result: Result) -> str | None:
     elif timed and found.could_not_tell:
         sentences = [
             f"No all-clear {between}: not everything could be judged.",
-            f"No regression was found in the {counted(len(timed), 'experiment')} that ran.",
+            "What was judged shows no regression.",
         ]
     elif timed:
         sentences = [f"No regression was found {between} in {counted(len(timed), 'experiment')}."]
@@ -97,8 +97,8 @@ def _blocks(found: Versions) -> Iterator[Block]:
             f", widened for the {found.comparisons} experiments" if found.comparisons > 1 else ""
         )
         yield Paragraph(
-            f"Intervals are 95%{widened}. Peak memory counts tensors only, and one figure stands "
-            "for both copies."
+            f"Intervals are 95%{widened}. Peak memory counts tensors only, and is given once "
+            "where both copies need the same."
         )
         yield from _parts("Change by phase", measured, lambda c: c.phases, _phase_text)
         yield from _parts("Set-up, in ms", measured, lambda c: c.operations, _set_up_text)
