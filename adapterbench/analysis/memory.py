@@ -9,7 +9,7 @@ from adapterbench.stats.samples import BASE
 
 # A peak of RAM may be off by this share of itself, by the method that measured it.
 _SHARE_OF_PEAK = {"own process": 0.03, "subtraction": 0.1, None: 0.1}
-# Quantizing leaves the heap full of holes, and each call unpacks a layer into one of them.
+# Each call of a quantized layer unpacks it into the heap, where the holes differ by process.
 _SHARE_OF_QUANTIZED_PEAK = 0.12
 # Freed activations leave holes too, which differ from one process to the next.
 _SHARE_OF_WORKING_MEMORY = 0.5

@@ -12,7 +12,7 @@ import os
 import sys
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from dataclasses import replace
 from mmap import PAGESIZE
 from multiprocessing.connection import Connection
@@ -57,8 +57,10 @@ def load_with_scales(experiment: Experiment, report: Report) -> Loaded:
     specs = [spec for spec in experiment.arms if not spec.skipped]
     if not _may_fork(experiment) or any(spec.compiled for spec in specs):
         return load_base(experiment, report)
+    # Quantizing frees a full-size copy of each layer, between the packed weights that stay.
+    tidily = leaving_no_holes() if experiment.settings.quantized else nullcontext()
     # OpenMP hangs in a fork of a thread that has used it.
-    with ThreadPoolExecutor(1) as aside:
+    with ThreadPoolExecutor(1) as aside, tidily:
         loaded = aside.submit(load_base, experiment, report).result()
     # The number of threads that was set during the loading held only for that thread.
     device = open_device("cpu", experiment.settings.num_threads)
