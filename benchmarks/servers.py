@@ -82,7 +82,7 @@ def _served(folder: Path, **settings: Any) -> Experiment:
     return load_one(folder, [Layer("benchmark", {"engine": "llama.cpp", **settings})])
 
 
-def scatter(runs: int = 10, budget: float = 30.0, baseline: bool = False) -> None:
+def scatter(runs: int = 10, budget: float = 95.0, baseline: bool = False) -> None:
     """Repeats the default experiment in llama.cpp, with these seconds for three arms.
 
     With --baseline, it also times the base and the adapter one after the other.

@@ -113,7 +113,9 @@ def _sampling_warnings(
             continue
         half = arm.overhead.half_width
         if half is None:
-            yield f"Too few samples for an interval on {name}. Raise num_inference_runs."
+            is_out_of_time = measured.stopped_by == "time_budget_s"
+            limit = "time_budget_s" if is_out_of_time else "num_inference_runs"
+            yield f"Too few samples for an interval on {name}. Raise {limit}."
             continue
         if aim and not arm.overhead.is_as_precise_as(aim):
             noiseless = Estimate(arm.overhead.value, variance=0.0, allowance=allowance)

@@ -159,6 +159,18 @@ def test_warnings(from_samples, options, warning):
         assert result.generation_info.sampling.precision_reached is False
 
 
+@pytest.mark.parametrize("limit", ["time_budget_s", "num_inference_runs"])
+def test_a_run_without_an_interval_names_the_limit_that_ended_it(experiment, limit):
+    [generation] = synthetic(np.random.default_rng(0), rounds=1, categories=[2.0])
+    measured = Measurements(
+        events=[Stopped(limit)], prompts={generation.category: [Prompt(prompt_tokens=2)]}
+    )
+    measured.add(Timed(replace(generation, lockstep=False)))
+    result = result_of(load_one(experiment(arms=["adapter"])), measured)
+    warning = f"Too few samples for an interval on adapter. Raise {limit}."
+    assert warning in result.run_info.warnings
+
+
 @pytest.mark.parametrize(
     ("stopped_by", "advice"), [("time_budget_s", "--longer 12"), ("need", "--force")]
 )
