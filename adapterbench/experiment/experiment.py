@@ -165,11 +165,16 @@ class Experiment:
         return replace(self.changed(**limits), longer_by=factor)
 
     @property
+    def is_timed_in_steps(self) -> bool:
+        """Whether each step is a sample. Otherwise a whole generation is one."""
+        return self.settings.engine == "transformers" and self.settings.pairing == "step"
+
+    @property
     def is_timed_by_need(self) -> bool:
         """Whether it is timed until it can be ranked, as in a suite that sets no length itself."""
         lengths = ("time_budget_s", "num_inference_runs", "precision_pct")
-        is_in_steps = self.settings.engine == "transformers" and self.settings.pairing == "step"
-        return self.is_in_a_suite and is_in_steps and not any(map(self.was_given, lengths))
+        has_own_length = any(map(self.was_given, lengths))
+        return self.is_in_a_suite and self.is_timed_in_steps and not has_own_length
 
     def budget_factor(self, arms: int) -> float:
         """Returns the factor by which a study's budget and timeout grow with its number of arms.

@@ -276,7 +276,8 @@ class BenchmarkConfig(Strict):
     """The seconds after which timing stops, or `null` for no limit.
 
     One generation of each category always runs. Untimed repeats and pauses spend no budget, and a
-    busy machine adds to it.
+    busy machine adds to it. In a server, and with `pairing: "run"`, timing goes on for up to twice
+    the budget until each category has three generations, since fewer give no useful interval.
 
     Unless you set it, a run whose merged model needs only a check takes 14 s. A suite takes up to
     six budgets for an experiment. `pairing: "run"`, a server without `request_rate` and most other

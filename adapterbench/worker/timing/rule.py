@@ -35,16 +35,19 @@ class StoppingRule:
         settings = experiment.settings
         budget_s = settings.time_budget_s or math.inf
         budget_s *= experiment.budget_factor(arms)
+        # Where a whole generation is one sample, one round gives no interval at all.
+        overrun_s = 0.0 if experiment.is_timed_in_steps else budget_s
         if settings.precision_pct:
             # The aim holds for every arm, so none is only checked.
-            return cls(Precision(settings.precision_pct), budget_s)
+            return cls(Precision(settings.precision_pct), budget_s, overrun_s=overrun_s)
         if experiment.is_timed_by_need:
             has_own_inputs = settings.prompts_file or settings.dataset or experiment.attachments
             goal = Need(inputs_are_alike=not has_own_inputs)
             return cls(goal, BUDGETS_BY_NEED * budget_s, checked=checked)
         if checked and not experiment.was_given("time_budget_s"):
             budget_s *= _SHARE_BESIDE_A_CHECK
-        return cls(Runs(settings.num_inference_runs), budget_s, checked=checked)
+        runs = Runs(settings.num_inference_runs)
+        return cls(runs, budget_s, overrun_s=overrun_s, checked=checked)
 
     @classmethod
     def in_share_of(cls, experiment: Experiment, share: float) -> Self:

@@ -228,6 +228,15 @@ def test_the_first_three_rounds_may_overrun_the_budget(overrun, rounds):
     assert rounds_by_arm(ALONE[:1], {"base": 30}, rule) == [rounds]
 
 
+@pytest.mark.parametrize(
+    ("settings", "rounds"), [({}, 1), ({"pairing": "run"}, 3), ({"engine": "llama.cpp"}, 3)]
+)
+def test_whole_generations_get_the_rounds_that_an_interval_needs(experiment, settings, rounds):
+    folder = experiment(arms=["adapter"], time_budget_s=40, num_inference_runs=10, **settings)
+    rule = StoppingRule.of(load_one(folder), arms=2)
+    assert rounds_by_arm(ALONE[:1], {"base": 30}, rule) == [rounds]
+
+
 def test_an_arm_that_sat_out_is_timed_against_the_whole_runs_base():
     both = synthetic(np.random.default_rng(0), 1, lambda _, t: 1.1 * t, silent, categories=[2.0])
     slower = {p: {"base": (1.2 * np.array(t["base"])).tolist()} for p, t in both[0].times.items()}
