@@ -37,7 +37,7 @@ class _Output:
 
 class _Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
-        """Names the arguments as the reference does. typer would add brackets of its own."""
+        """Names the arguments, for `--help` and the reference. typer would add its own brackets."""
         arguments = [each for each in self.params if each.param_type_name == "argument"]
         return [*(str(each.metavar) for each in arguments), "[OPTIONS]"]
 

@@ -57,12 +57,12 @@ def _commands() -> Iterator[str]:
 
 
 def _command(name: str, function: Any) -> Iterator[str]:
-    parameters = parser_of(function).params
-    arguments = [each.metavar for each in parameters if each.param_type_name == "argument"]
-    yield f"```\n{' '.join(filter(None, ['adapterbench', name, *arguments]))} [OPTIONS]\n```"
+    parser = parser_of(function)
+    usage = ["adapterbench", name, *parser.collect_usage_pieces(None)]
+    yield f"```\n{' '.join(filter(None, usage))}\n```"
     yield _docstring(function).replace("{commands}\n\n", "")
     rows = []
-    for parameter in parameters:
+    for parameter in parser.params:
         words = [parameter.metavar]
         if parameter.param_type_name == "option":
             words.insert(0, ", ".join(parameter.opts))
