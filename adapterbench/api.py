@@ -97,7 +97,8 @@ def measure(
     experiment = experiment_of(model, tokenizer, _by_category(prompts), given)
     experiment = experiment.scored_with(ScoringOptions.of(scorer, save_outputs))
     experiment = replace(experiment, keeps_text=keep_text)
-    with ProgressView.of(experiment, plain=False) as progress:
+    stages = {"load_model": "reading your model"}
+    with ProgressView.of(experiment, plain=False, stages=stages) as progress:
         return _result_of(experiment, run_experiment(experiment, progress, job=conduct, save=False))
 
 

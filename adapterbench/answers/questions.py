@@ -1,8 +1,8 @@
 """What an engine is asked to answer, what it gives back, and how it shows its progress."""
 
 import time
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -118,27 +118,54 @@ def row_ids(examples: Sequence[Example]) -> list[str]:
 
 
 class RowProgress:
-    """Reports how many of a stage's rows are done, and the time left at the pace so far."""
+    """Reports how many of a stage's rows are done, and the time left at the pace so far.
+
+    If several `models` each do the rows, each has a pace of its own, since an untrained base may
+    write a hundred times as much as an adapter. The time left is unknown until all have begun.
+    """
 
     def __init__(
-        self, stage: str, total: int, report: Report, clock: Callable[[], float] = time.monotonic
+        self,
+        stage: str,
+        rows: int,
+        report: Report,
+        models: Collection[str] = ("",),
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._stage = stage
-        self._total = total
+        self._rows = rows
         self._report = report
+        self._models = list(models)
         self._clock = clock
-        self._done = 0
-        self._started = self._reported_at = clock()
-        report(Progress(stage, done=(0, total)))
+        self._model = next(iter(models), "")
+        self._done = Counter[str]()
+        self._seconds = defaultdict[str, float](float)
+        self._advanced_at = self._reported_at = clock()
+        self._show()
+
+    def turn_to(self, model: str) -> None:
+        """Counts the rows and the seconds from here on as those of this model."""
+        self._model = model
 
     def advance(self, rows: int = 1) -> None:
         """Counts rows as done. With 0, it only shows that the work goes on."""
-        self._done += rows
         now = self._clock()
-        if now - self._reported_at < _REPORT_EVERY_S:
-            return
-        self._reported_at = now
-        left = None
-        if self._done:
-            left = (now - self._started) / self._done * (self._total - self._done)
-        self._report(Progress(self._stage, left, done=(self._done, self._total)))
+        self._done[self._model] += rows
+        self._seconds[self._model] += now - self._advanced_at
+        self._advanced_at = now
+        if now - self._reported_at >= _REPORT_EVERY_S:
+            self._reported_at = now
+            self._show()
+
+    def _show(self) -> None:
+        done = (self._done.total(), self._rows * len(self._models))
+        self._report(Progress(self._stage, self._seconds_left(), done=done, detail=self._model))
+
+    def _seconds_left(self) -> float | None:
+        left = 0.0
+        for model in self._models:
+            done = self._done[model]
+            if not done:
+                return None
+            left += self._seconds[model] / done * (self._rows - done)
+        return left

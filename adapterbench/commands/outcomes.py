@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 
-from adapterbench.analysis.headline import overheads
+from adapterbench.analysis.headline import leading_arm, overheads
 from adapterbench.commands import options, view_of
 from adapterbench.experiment.paths import TEMPORARY
 from adapterbench.experiment.sweep import plain
@@ -22,7 +22,7 @@ from adapterbench.views.document import Block, Grid, Heading, Items, Paragraph
 from adapterbench.views.findings import warnings_once
 from adapterbench.views.summary import summary
 from adapterbench.views.terminal import print_blocks
-from adapterbench.views.text import change_text, console, counted, number, say
+from adapterbench.views.text import change_text, console, counted, number, percent, say
 
 remark = partial(say, stderr=True)
 
@@ -123,6 +123,7 @@ def describe_suite(
     planned: int, outcomes: Sequence[Outcome], refused: Mapping[str, str]
 ) -> Iterator[Block]:
     results = [outcome.result for outcome in outcomes]
+    yield from _finding_of_a_sweep(results)
     if results:
         yield from _tables(outcomes)
     counts = Counter(map(status_of, outcomes))
@@ -144,6 +145,30 @@ def describe_suite(
         yield Items(warnings)
     if folders := dict.fromkeys(Path(o.path).parent for o in outcomes if o.path):
         yield Paragraph(f"Results: {', '.join(f'{label(folder)}/' for folder in folders)}")
+
+
+def _finding_of_a_sweep(results: Sequence[Result]) -> Iterator[Block]:
+    """Yields a sentence on the range of the overhead, if one experiment was swept."""
+    swept = set()
+    points = {}
+    for result in results:
+        sweep = result.run_info.sweep
+        _, arm = leading_arm(result)
+        if sweep and arm.overhead and result.run_info.status == "success":
+            swept.add(sweep.experiment)
+            point = " ".join(f"{key}={plain(value)}" for key, value in sweep.point.items())
+            points[point] = arm.overhead
+    if len(swept) != 1 or len(points) < 2:
+        return
+    least, *_, most = sorted(points, key=lambda point: points[point].value)
+    low, high = points[least], points[most]
+    text = (
+        f"The overhead goes from {percent(low.value)} with {least} "
+        f"to {percent(high.value)} with {most}."
+    )
+    if not (low.interval and high.is_above(low.interval[1])):
+        text += " Their intervals do not tell the two apart, so that may be chance."
+    yield Paragraph(text, "bold")
 
 
 def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
@@ -168,6 +193,8 @@ def _tables(outcomes: Sequence[Outcome]) -> Iterator[Block]:
             }
             speeds.append(labels | _speed(result))
     yield Grid.of(costs, label_columns + 1)
+    if speeds:
+        yield Paragraph("Each percentage is extra time over the base, with its 95% interval.")
     # A sweep may change the work itself, so it also shows what that takes.
     if sweeps and speeds:
         yield Grid.of(speeds, label_columns)

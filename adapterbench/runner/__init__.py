@@ -78,12 +78,18 @@ def run_members(
 
         failure = None
         status = None
+        has_begun = False
+        lock = device_lock(record.whole.settings.device, record.whole.name, report)
         try:
-            with cancellation.allowed(), device_lock(record.whole.settings.device, report):
+            with cancellation.allowed(), lock:
+                has_begun = True
                 if save:
                     record.begin_mirroring()
                 failure = conduct(members, job, report, verbose)
         except KeyboardInterrupt:
+            if not has_begun:
+                # It was still waiting for another run, so there is nothing to save.
+                raise
             status = BenchmarkStatus.CANCELLED
             failure = Failure(f"stopped by {cancellation.signal or 'SIGINT'}")
         except OSError as error:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from adapterbench.files import write_atomically
 from adapterbench.schema.events import Note, Progress, Report
 from adapterbench.spawning import cancel_head_starts
 
@@ -35,8 +36,11 @@ def lock_names(device: str) -> list[str]:
 
 
 @contextmanager
-def device_lock(device: str, report: Report) -> Iterator[None]:
-    """Holds the device's locks, and waits for them if needed. If it cannot lock, it only warns."""
+def device_lock(device: str, holder: str, report: Report) -> Iterator[None]:
+    """Holds the device's locks, and waits for them if needed. If it cannot lock, it only warns.
+
+    `holder` is the name by which a run that waits for this one calls it.
+    """
     folder = Path(tempfile.gettempdir()) / "adapterbench-locks"
     with ExitStack() as held:
         try:
@@ -46,12 +50,24 @@ def device_lock(device: str, report: Report) -> Iterator[None]:
                 folder.chmod(0o777)
             for name in lock_names(device):
                 lock = FileLock(folder / f"{name}.lock", mode=0o666)
+                label = folder / f"{name}.holder"
                 try:
                     held.enter_context(lock.acquire(blocking=False))
                 except Timeout:
                     cancel_head_starts()
-                    report(Progress("waiting"))
+                    report(Progress("waiting", detail=_holder_in(label)))
                     held.enter_context(lock.acquire(poll_interval=0.5))
+                with suppress(OSError):
+                    write_atomically(label, f"{holder}, process {os.getpid()}")
+                    held.callback(label.unlink, missing_ok=True)
         except OSError as error:
             report(Note(f"Could not lock the device ({error.strerror}). Another run may share it."))
         yield
+
+
+def _holder_in(label: Path) -> str | None:
+    """Returns who holds a lock, or None if its label is missing or belongs to another user."""
+    try:
+        return label.read_text(encoding="utf-8", errors="replace")
+    except OSError:
+        return None

@@ -131,7 +131,7 @@ def measure(bundle: JobBundle, job: str | None, verbose: bool) -> JobResult:
                 f"at most {MAX_MODEL_BYTES // 2**30} GiB is sent along. Copy it there."
             )
             return JobResult(Failure(str(experiment.error("model_id", problem)), bad_input=True))
-        with device_lock(experiment.settings.device, report):
+        with device_lock(experiment.settings.device, experiment.name, report):
             started = time.monotonic()
             failure = conduct([experiment], job, report, verbose)
     if failure:

@@ -61,7 +61,7 @@ def describe_machine(choice: Choice) -> Iterable[Machine]:
     verbose = False
     events: list[object] = []
     # The worker imports torch, which would disturb a run that is being timed.
-    with device_lock(device, events.append):
+    with device_lock(device, "a suite", events.append):
         supervise(job, choice, events.append, verbose, _DESCRIBE_TIMEOUT_S)
     return [Machine(e, describe_packages()) for e in events if isinstance(e, Hardware)]
 

@@ -58,6 +58,8 @@ class Progress(Message):
     """The part that is under way, in a study that consists of several runs."""
     done: tuple[int, int] | None = None
     """How many parts of the stage are done, such as answers, and how many it has in all."""
+    detail: str | None = None
+    """What the stage is at, such as the model that answers, or the run that is waited for."""
 
 
 class Forecast(Message):

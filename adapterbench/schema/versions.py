@@ -20,6 +20,8 @@ class PeftVersion(Section):
     name: str
     version: str | None = None
     commit: str | None = None
+    ref: str | None = None
+    """The branch or tag by which the command line named that commit."""
     dirty: bool = False
     content: str | None = None
     """A hash of its code."""
@@ -105,6 +107,10 @@ class Bisection(VersionChange):
 
     good: str
     bad: str
+    good_ref: str | None = None
+    """The branch or tag by which the command line named `good`."""
+    bad_ref: str | None = None
+    """The same for `bad`."""
     by: Aspect | None = None
     also_differs: list[Aspect] = []
     commit: str | None = None

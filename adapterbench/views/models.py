@@ -49,13 +49,12 @@ class ModelRow:
     """Its changes are against the table's reference."""
     change: Change | None = None
     """Its change in time against the reference, where that is not the base."""
-    verdict: str | None = None
     shift: float | None = None
     """How far a form moves the adapter's predictions. It stands in where there are no answers."""
     words: Mapping[str, str] = field(default_factory=dict)
     """The command's own columns of words, which follow the name."""
     further: Mapping[str, str] = field(default_factory=dict)
-    """The command's own columns of figures, which come last."""
+    """The command's own further columns, which come last."""
 
 
 def row_of(info: GenerationInfo, name: str) -> ModelRow:
@@ -88,7 +87,6 @@ def _cells(row: ModelRow) -> dict[str, str]:
     return {
         "Overhead": change_text(figures.overhead),
         "Change": change_text(row.change),
-        "Verdict": row.verdict or MISSING,
         **speeds(figures),
         "Size MiB": number(figures.size_mb, 1),
         "Adapter MiB": number(figures.adapter.size_mb if figures.adapter else None, 2),

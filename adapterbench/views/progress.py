@@ -2,8 +2,8 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -17,7 +17,8 @@ from adapterbench.views.running_figure import RunningFigure
 from adapterbench.views.text import console, printable
 
 _STAGES = {
-    "waiting": "waiting for another run of adapterbench to finish, so that neither is disturbed",
+    "waiting": "waiting for another run of adapterbench to finish",
+    "checking": "checking",
     "start": "starting",
     "import_peft": "importing both copies of PEFT",
     "operations": "timing inject, load and merge",
@@ -38,11 +39,13 @@ _STAGES = {
     "enabling": "timing against a server with LoRA off",
     "energy": "reading the energy",
     "quality": "comparing the outputs",
-    "answering": "answering",
+    "answering": "generating answers",
     "scoring": "running your scorer",
     "forgetting": "scoring general text",
 }
 _PLAIN_EVERY_S = 15
+# More overheads than this would fill the screen, and the worker waits while they are worked out.
+_MOST_FOLLOWED = 8
 
 
 class ProgressView:
@@ -56,14 +59,14 @@ class ProgressView:
         stages: Mapping[str, str] | None = None,
         clock: Callable[[], float] = time.monotonic,
         budget: float | None = None,
-        subject: str | None = None,
+        followed: Mapping[str, str] | None = None,
     ) -> None:
         """Takes the timing's `budget` in seconds, to estimate the time left.
 
         Until the timing begins, most of the time left is that budget, or the first round if that is
-        longer. The overhead of the arm `subject` is shown as soon as it has an interval.
+        longer. The overhead of each arm in `followed` is shown as soon as it has an interval.
         """
-        self._running = RunningFigure(subject, clock) if subject else None
+        self._running = RunningFigure(followed, clock) if followed else None
         self._budget = budget or 0.0
         # This is how long the timing will take. It is set from its forecast until it begins.
         self._timing_s: float | None = None
@@ -87,9 +90,9 @@ class ProgressView:
         budget = None if experiment.members else experiment.settings.time_budget_s
         if budget:
             budget *= experiment.budget_factor(len(experiment.arms))
-        subject = experiment.subject if experiment.command == "run" else None
+        followed = _arms_to_follow(experiment)
         screen = console(stderr=True)
-        return cls(screen, experiment.name, plain, stages, budget=budget, subject=subject)
+        return cls(screen, experiment.name, plain, stages, budget=budget, followed=followed)
 
     def __enter__(self) -> "ProgressView":
         if self._live:
@@ -133,19 +136,23 @@ class ProgressView:
             left = self._timing_s + (left or 0)
         name = printable(event.about or self._name)
         line = f"{name}: {self._stages.get(event.stage, event.stage)}"
+        if event.detail:
+            line += f" ({printable(event.detail)})"
         if event.done:
             line += f", {event.done[0]:,} of {event.done[1]:,}"
         if left is not None:
             duration = f"{left:.0f} s" if left < 120 else f"{left / 60:.0f} min"
             line += f", about {duration} left"
-        figure = self._running.text if self._running else ""
+        figure = printable(self._running.text) if self._running else ""
+        # A list of figures would flood a log, so it waits for the next line that is due anyway.
+        is_news = self._has_a_new_figure and "\n" not in figure
         if self._live:
             row = Table.grid(padding=(0, 1))
             spent = now - self._stage_began
             bar = "" if left is None else ProgressBar(spent + left + 1e-9, spent, width=20)
             row.add_row(line, bar)
             self._live.update(Group(row, Text(figure)) if figure else row, refresh=True)
-        elif is_new_stage or self._has_a_new_figure or now - self._printed_at >= _PLAIN_EVERY_S:
+        elif is_new_stage or is_news or now - self._printed_at >= _PLAIN_EVERY_S:
             if self._has_a_new_figure:
                 line += f". {figure}"
             self._has_a_new_figure = False
@@ -153,11 +160,11 @@ class ProgressView:
             self._screen.print(line, soft_wrap=True)
 
 
-@contextmanager
-def saying(screen: Console, verb: str, plain: bool) -> Iterator[Callable[[str], None]]:
-    """Yields a function that shows "name: verb" for the name it is given, on a terminal only."""
-    if plain or not screen.is_terminal or screen.is_dumb_terminal:
-        yield lambda name: None
-        return
-    with Live(console=screen, auto_refresh=False, transient=True) as live:
-        yield lambda name: live.update(Text(printable(f"{name}: {verb}")), refresh=True)
+def _arms_to_follow(experiment: Experiment) -> dict[str, str]:
+    """Returns the arms whose overheads are shown while they are timed, each with its name."""
+    if experiment.command not in ("run", "compare"):
+        return {}
+    adapters = [arm for arm in experiment.arms if arm.adapter and not arm.form_of]
+    if len(adapters) > _MOST_FOLLOWED:
+        return {}
+    return {arm.name: arm.member or arm.name for arm in adapters}

@@ -1,7 +1,7 @@
-"""The overhead so far, which the progress line shows while its interval narrows."""
+"""The overheads so far, which the progress line shows while their intervals narrow."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from adapterbench.schema.events import TIMING, Event, Prompts, SamplesDiscarded, Timed
 from adapterbench.stats.disturbance import is_too_disturbed
@@ -14,10 +14,11 @@ _EVERY_S = 2.0
 
 
 class RunningFigure:
-    def __init__(self, arm: str, clock: Callable[[], float]) -> None:
+    def __init__(self, names: Mapping[str, str], clock: Callable[[], float]) -> None:
+        """Follows the arms in `names`, which holds what the screen calls each of them."""
         self.text = ""
-        """A sentence with the figure. It is empty until there is one with an interval."""
-        self._arm = arm
+        """The figures in words. It is empty until there is one with an interval."""
+        self._names = names
         self._clock = clock
         self._categories = 0
         self._generations: list[Generation] = []
@@ -31,19 +32,31 @@ class RunningFigure:
             self._generations.clear()
             self.text = ""
         elif isinstance(event, Timed) and event.purpose == TIMING:
-            self._generations += with_arms([event.generation], self._arm)
+            self._generations.append(event.generation)
             return self._clock() - self._shown_at >= _EVERY_S and self._update()
         return False
 
     def _update(self) -> bool:
-        if not self._generations or is_too_disturbed(self._generations, self._arm, BASE):
+        figures = {name: self._figure_of(arm) for arm, name in self._names.items()}
+        if not any(figures.values()):
             return False
-        overhead = overall(self._generations, self._arm).as_change()
-        if overhead.interval is None:
-            return False
-        self.text = f"So far {change_text(overhead)}"
-        timed = len(by_category(self._generations))
-        if timed < self._categories:
-            self.text += f", on {timed} of {self._categories} categories"
+        if len(figures) == 1:
+            [figure] = figures.values()
+            self.text = f"So far {figure}"
+        else:
+            lines = [f"  {name}: {figure}" for name, figure in figures.items() if figure]
+            self.text = "\n".join(["The overheads so far:", *lines])
         self._shown_at = self._clock()
         return True
+
+    def _figure_of(self, arm: str) -> str | None:
+        generations = with_arms(self._generations, arm)
+        if not generations or is_too_disturbed(generations, arm, BASE):
+            return None
+        overhead = overall(generations, arm).as_change()
+        if overhead.interval is None:
+            return None
+        timed = len(by_category(generations))
+        if timed < self._categories:
+            return f"{change_text(overhead)}, on {timed} of {self._categories} categories"
+        return change_text(overhead)

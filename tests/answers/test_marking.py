@@ -193,6 +193,21 @@ def test_the_time_left_follows_the_pace_so_far():
     assert [event.seconds_left for event in seen] == [None, 30, 20]
 
 
+def test_the_time_left_does_not_take_a_slow_base_for_the_adapters_pace():
+    seen = []
+    times = iter([0, 100, 101])
+    models = ["base", "adapter"]
+    progress = RowProgress("answering", 10, seen.append, models, clock=lambda: next(times))
+    progress.advance(10)
+    progress.turn_to("adapter")
+    progress.advance(2)
+    assert [(event.detail, event.done, event.seconds_left) for event in seen] == [
+        ("base", (0, 20), None),
+        ("base", (10, 20), None),
+        ("adapter", (12, 20), 4),
+    ]
+
+
 @pytest.mark.parametrize(
     ("saved", "output"),
     [

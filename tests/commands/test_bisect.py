@@ -58,6 +58,11 @@ def test_it_finds_the_commit_and_confirms_it(bisect, repo, worker, code, by, pla
     assert state == (git(repo, "for-each-ref"), git(repo, "status", "--branch", "--porcelain"))
 
 
+def test_the_ends_are_called_as_the_user_named_them(bisect, repo, worker):
+    commits = history(repo, 2, {2: SLOWER})
+    assert f"from {commits[0][:9]} to main" in bisect(commits[0]).said
+
+
 def test_a_change_that_arrives_through_a_merge(bisect, repo, worker):
     commits = history(repo, 4, {})
     git(repo, "switch", "--detach", commits[1])

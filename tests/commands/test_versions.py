@@ -111,6 +111,7 @@ def test_a_commit_against_edits_by_a_real_worker(experiment, checkout, spawn, cl
     for side, dirty in (("old", False), ("new", True)):
         about = [found[side][key] for key in ("version", "commit", "dirty")]
         assert about == [peft.__version__, commit, dirty]
+    assert (found["old"]["ref"], found["new"]["ref"]) == ("main", None)
     [change] = found["experiments"]
     assert (change["outputs_equal"], change["regression"]) == (False, True)
     assert {form: c["unchanged"] for form, c in change["outputs"].items()} == {

@@ -8,7 +8,7 @@ from support import wait_for
 from adapterbench import load
 from adapterbench.experiment.loading import load_one
 from adapterbench.runner import run_experiment
-from adapterbench.runner.lock import lock_names
+from adapterbench.runner.lock import device_lock, lock_names
 from adapterbench.schema.events import Note
 from adapterbench.spawning import head_start, worker_for
 
@@ -82,12 +82,24 @@ def test_even_a_stuck_worker_dies_with_its_parent(timing, suite):
 def test_a_second_run_waits_for_the_device(timing, experiment, spawn, suite):
     first, _ = timing
     second = spawn(experiment(name="lora/second"), job="replay")
-    assert "waiting for another run" in second.stderr.readline()
+    assert f"to finish (lora--tiny, process {first.pid})" in second.stderr.readline()
     assert second.children() == []
     first.terminate()
     second.communicate(timeout=180)
     assert second.returncode == 0
     assert (suite / "results" / "lora--second.json").exists()
+
+
+def test_a_run_that_is_stopped_while_it_waits_saves_nothing(experiment, suite):
+    def press_ctrl_c(event):
+        assert event.stage == "waiting"
+        raise KeyboardInterrupt
+
+    waiting = load_one(experiment())
+    other_run = device_lock(waiting.settings.device, "another", print)
+    with other_run, pytest.raises(KeyboardInterrupt):
+        run_experiment(waiting, press_ctrl_c)
+    assert list(suite.glob("*results/*")) == []
 
 
 @pytest.mark.parametrize(

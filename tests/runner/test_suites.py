@@ -168,7 +168,9 @@ def test_a_sweep_is_a_cached_grid(experiment, cli, ran, repository, suite):
     assert ran()[:2] == [f"lora--tiny+adapter.r=4+batch_size={size}" for size in (1, 2)]
     grid = [(e.adapter.config["r"], e.settings.batch_size) for e in ran.last]
     assert grid == [(4, 1), (4, 2), (16, 1), (16, 2)]
-    assert run.out.split()[:3] == ["adapter.r", "batch_size", "Status"]
+    finding, table, *_ = run.out.split("\n\n")
+    assert finding.startswith("The overhead goes from") and "may be chance" in run.said
+    assert table.split()[:3] == ["adapter.r", "batch_size", "Status"]
     sweep = load("temporary_results/lora--tiny+adapter.r=16+batch_size=2.json").run_info.sweep
     assert (sweep.experiment, sweep.point) == ("lora--tiny", {"adapter.r": 16, "batch_size": 2})
     cli(folder, "--sweep", "adapter.r=4,16,32", "--sweep", "batch_size=1,2")

@@ -17,7 +17,7 @@ from adapterbench.commands.versions.pairing import (
     standing_for,
     why_not_comparable,
 )
-from adapterbench.commands.versions.sources import Source, at_commit
+from adapterbench.commands.versions.sources import Source, at_ref
 from adapterbench.errors import InputError
 from adapterbench.experiment.experiment import Experiment
 from adapterbench.experiment.loading import load_one
@@ -73,19 +73,20 @@ def plan(
         raise InputError(f"{path}: cannot be bisected: {reason}.")
     if by == "output" and not experiment.settings.quality:
         raise experiment.error("quality", "is off, and --by output needs it. Turn it on.")
+    found = Bisection(
+        good=first, bad=last, good_ref=ends[0].about.ref, bad_ref=ends[1].about.ref, by=by
+    )
     return replace(
         standing_for([experiment], "bisect", f"{experiment.name}+{first[:9]}-to-{last[:9]}"),
         warnings=[*experiment.warnings, *idle_here(experiment, "bisect")],
-        options=Search(experiment, folder, ends, Bisection(good=first, bad=last, by=by)),
+        options=Search(experiment, folder, ends, found),
     )
 
 
 def _end(folder: Path, option: str, ref: str) -> Source:
     """Returns the copy of PEFT at one end of the range. An error names the option at fault."""
     try:
-        with repository(folder) as repo:
-            commit = repo.require_commit(ref)
-        return at_commit(folder, commit, f"{option} {ref}")
+        return at_ref(folder, ref, f"{option} {ref}")
     except InputError as error:
         raise InputError(f"{option} {ref}: {error}") from error
 

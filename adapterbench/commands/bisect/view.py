@@ -18,8 +18,9 @@ def describe(result: Result) -> list[Block]:
         | figures_of_change(step)
         for step in found.steps
     )
+    good, bad = _ends(found)
     about = (
-        f"Each commit is compared with --good, which is {found.good[:9]}. The first row is --bad. "
+        f"Each commit is compared with --good, which is {good}. The first row is --bad, {bad}. "
         '"bad" marks a commit that has the change, even if that is a gain. The confirmation '
         "compares the answer with its parent."
     )
@@ -46,10 +47,16 @@ def conclusion(result: Result) -> str | None:
     whole = _change(found.steps[0], found.by)
     extent = across
     if found.by != "output":
-        extent = f"{across} against its parent, and {whole} from --good to --bad"
+        good, bad = _ends(found)
+        extent = f"{across} against its parent, and {whole} from {good} to {bad}"
     return (
         f'Commit {found.commit[:9]}, "{found.subject}", changed the {found.by}: {extent}.{others}'
     )
+
+
+def _ends(found: Bisection) -> tuple[str, str]:
+    """Returns the names of --good and --bad, as the user gave them."""
+    return found.good_ref or found.good[:9], found.bad_ref or found.bad[:9]
 
 
 def step_in_a_line(step: BisectStep, by: Aspect | None) -> str:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,7 +16,7 @@ from adapterbench.experiment.paths import is_method_comparison
 from adapterbench.files import label
 from adapterbench.runner.selection import changed_folders
 from adapterbench.runner.supervisor import supervise
-from adapterbench.schema.events import ValidationResult
+from adapterbench.schema.events import Progress, Report, ValidationResult
 from adapterbench.storage.fingerprint import identity_of
 from adapterbench.storage.provenance import describe_packages
 
@@ -36,8 +36,7 @@ class CheckReport:
 class Checker:
     trust_remote_code: bool = False
     verbose: bool = False
-    progress: Callable[[str], None] = lambda name: None
-    """Is called with the name of each experiment as its dry run starts."""
+    progress: Report = lambda event: None
 
     def check(self, paths: Sequence[str], changed: str | None, studies: Remakers) -> CheckReport:
         """Checks the experiments at or below `paths`. The git ref `changed` narrows them down."""
@@ -105,13 +104,18 @@ class Checker:
         """
         validations: list[ValidationResult] = []
 
+        def announce_the_next() -> None:
+            place = len(validations)
+            done = (place + 1, len(experiments)) if len(experiments) > 1 else None
+            self.progress(Progress("checking", about=experiments[place].name, done=done))
+
         def receive(validation: ValidationResult) -> None:
             validations.append(validation)
             if len(validations) < len(experiments):
-                self.progress(experiments[len(validations)].name)
+                announce_the_next()
 
         while rest := experiments[len(validations) :]:
-            self.progress(rest[0].name)
+            announce_the_next()
             job = "adapterbench.engines.transformers.dry_run:validate_all"
             timeout = _TIMEOUT_PER_EXPERIMENT_S * (len(rest) + 1)
             if failure := supervise(job, rest, receive, self.verbose, timeout):

@@ -10,7 +10,7 @@ from adapterbench.commands import STUDIES, options, study_named
 from adapterbench.commands.check.checker import Checker
 from adapterbench.jsonfile import encode
 from adapterbench.runner.selection import whole_suite
-from adapterbench.views.progress import saying
+from adapterbench.views.progress import ProgressView
 from adapterbench.views.text import console, counted, say
 
 
@@ -38,7 +38,7 @@ def command(
 
     studies = {name: study_named(name) for name in STUDIES}
     remakers = {name: s.of_experiment for name, s in studies.items() if s and s.of_experiment}
-    with saying(console(stderr=True), "checking", plain=verbose) as progress:
+    with ProgressView(console(stderr=True), "check", plain=verbose) as progress:
         checker = Checker(trust_remote_code=trust_remote_code, verbose=verbose, progress=progress)
         found = checker.check(paths or whole_suite(), changed, remakers)
     if as_json:

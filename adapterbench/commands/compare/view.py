@@ -1,7 +1,6 @@
 """What `compare` found, for the terminal, Markdown and the page."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from adapterbench.answers.scores import main_measure
 from adapterbench.schema.commands import Comparison
@@ -57,15 +56,15 @@ def _rows(result: Result) -> list[ModelRow]:
     for arm in found.candidates:
         if arm.overhead is None and not main_measure(info, arm.name):
             continue
+        is_reference = arm.name == found.reference
+        verdict = "reference" if is_reference else gate_verdict(arm) or arm.verdict
         row = ModelRow(
             arm.name,
             info.arms[arm.name],
             scores=arm,
-            change=arm.change,
-            verdict=gate_verdict(arm) or arm.verdict,
-            words={"Method": (arm.method or MISSING).lower()},
+            change=None if is_reference else arm.change,
+            words={"Verdict": verdict or MISSING},
+            further={"Method": (arm.method or MISSING).lower()},
         )
-        if arm.name == found.reference:
-            row = replace(row, change=None, verdict="reference")
         rows.append(row)
     return rows

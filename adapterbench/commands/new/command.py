@@ -24,7 +24,7 @@ from adapterbench.files import label, write_atomically
 from adapterbench.jsonfile import encode
 from adapterbench.settings.config import BenchmarkConfig
 from adapterbench.settings.layers import Layer, merge, merge_layers, parse_assignments
-from adapterbench.views.progress import saying
+from adapterbench.views.progress import ProgressView
 from adapterbench.views.text import console, say
 
 SCHEMA = "schemas/benchmark_params.schema.json"
@@ -57,7 +57,7 @@ def command(
     --json prints folder, files and warnings.
     """
 
-    with saying(console(stderr=True), "checking", plain=verbose) as progress:
+    with ProgressView(console(stderr=True), "new", plain=verbose) as progress:
         checker = Checker(trust_remote_code=trust_remote_code, verbose=verbose, progress=progress)
         origin = None if source is None else Origin.at(source, trust_remote_code)
         created = create(name, parse_assignments(fields or [], "new"), checker, origin)

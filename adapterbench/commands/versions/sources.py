@@ -62,6 +62,16 @@ def resolve(option: str, spec: str | None) -> Source:
         raise InputError(f"{given}: {error}") from error
 
 
+def at_ref(folder: Path, ref: str, given: str) -> Source:
+    """Returns a copy of PEFT at a branch, a tag or a commit that the user named."""
+    with repository(folder) as repo:
+        commit = repo.require_commit(ref)
+    source = at_commit(folder, commit, given)
+    if not commit.startswith(ref):
+        source.about.ref = ref
+    return source
+
+
 def at_commit(folder: Path, commit: str, given: str) -> Source:
     """Returns a copy of PEFT as it was at one commit of the repository in `folder`."""
     package = folder_until_exit() / "peft"
@@ -86,9 +96,7 @@ def _resolve(spec: str | None, given: str) -> Source:
     for at in re.finditer("@", spec):
         folder = absolute(spec[: at.start()])
         if os.path.isdir(folder):
-            with repository(folder) as repo:
-                commit = repo.require_commit(spec[at.end() :])
-            return at_commit(folder, commit, given)
+            return at_ref(folder, spec[at.end() :], given)
     raise InputError(f"{show(spec.partition('@')[0], 200)} is no folder or release. {_SPEC_HINT}")
 
 

@@ -28,7 +28,7 @@ def conclusion(result: Result) -> str | None:
     found = result.versions
     if not found or result.run_info.status == "failed":
         return None
-    between = f"from {found.old.name} to {found.new.name}"
+    between = f"from {_short_name(found.old)} to {_short_name(found.new)}"
     timed = [change for change in found.experiments if change.change_pct is not None]
     if worse := [change.name for change in found.experiments if change.regression]:
         sentences = [f"{counted(len(worse), 'experiment')} regressed {between}: {some(worse)}."]
@@ -147,8 +147,14 @@ def _set_up_text(change: VersionChange) -> str:
     return f"{milliseconds(change.old_time)} to {milliseconds(change.new_time)}{clear}"
 
 
+def _short_name(peft: PeftVersion) -> str:
+    return "the edited checkout" if peft.dirty else peft.ref or peft.name
+
+
 def _named(peft: PeftVersion) -> str:
     commit = f" at {peft.commit[:9]}" if peft.commit else ""
+    if peft.ref:
+        commit += f" ({peft.ref})"
     edits = " with edits" if peft.dirty else ""
     return f"{peft.version or 'of unknown version'}{commit}{edits}"
 

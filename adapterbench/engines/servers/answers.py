@@ -57,7 +57,7 @@ def ask_all(
     limit = experiment.settings.answer_max_tokens
     # Sorting puts alike prompts together, so the server's cache can serve the start they share.
     alike_together = sorted(questions, key=lambda question: question.asked)
-    progress = RowProgress("answering", len(arms) * len(questions), report)
+    progress = RowProgress("answering", len(questions), report, models=arms)
     outputs: dict[str, dict[int, Output]] = {name: {} for name in arms}
     refusals: dict[int, Refused] = {}
     pool = ThreadPoolExecutor(server.answers_at_once)
@@ -68,6 +68,7 @@ def ask_all(
             for question in alike_together
         ]
         for name, question, answer in asked:
+            progress.turn_to(name)
             try:
                 outputs[name][question.row] = answer.result()
             except Refused as refusal:

@@ -92,12 +92,13 @@ def score_on(bench: Bench, workload: Answering, questions: list[Question], repor
     if experiment.scoring.answers_only or not bench.base_answers:
         # An untrained base writes far more than any checkpoint, and is not among the choices.
         outputs.pop(BASE, None)
-    progress = RowProgress("answering", len(outputs) * len(questions), report)
+    progress = RowProgress("answering", len(questions), report, models=outputs)
     turns = math.ceil(len(questions) / _ROWS_OF_A_TURN)
     for turn, arm in product(range(turns), bench.arms):
         if arm.name not in losses:
             continue
         chosen = questions[turn::turns]
+        progress.turn_to(arm.name)
         try:
             summed, starts = _read(workload, arm, chosen, progress)
             if not math.isfinite(sum(summed.values())):

@@ -47,7 +47,7 @@ _FEW_TOKENS = 64
 # thread each, which is quicker, since much of their work is Python's.
 _FEW_THREADS = 4
 # Building an arm may take this many times the memory of running it.
-_NEEDED_TO_BUILD = 3
+_BUILDING_FACTOR = 3
 
 
 def load_with_scales(experiment: Experiment, report: Report) -> Loaded:
@@ -66,7 +66,7 @@ def load_with_scales(experiment: Experiment, report: Report) -> Loaded:
     device = open_device("cpu", experiment.settings.num_threads)
     scales = _Forks(loaded, specs)
     base_bytes = count_parameters(loaded.workload.model.parameters()) * torch.float32.itemsize
-    if device.free_bytes() < (len(specs) + _NEEDED_TO_BUILD) * base_bytes:
+    if device.free_bytes() < (len(specs) + _BUILDING_FACTOR) * base_bytes:
         # Later, a fork might not fit beside the arms that this process has built.
         scales.weigh(at_once=1, report=report)
     return replace(loaded, scales=scales)
@@ -90,7 +90,7 @@ class _Forks:
         if self._found is not None:
             return self._found
         threads = torch.get_num_threads()
-        fitting = self._device.free_bytes() // (_NEEDED_TO_BUILD * max(process_peak.ram, 1))
+        fitting = self._device.free_bytes() // (_BUILDING_FACTOR * max(process_peak.ram, 1))
         # One more than the cores keeps them busy, and lets the three arms of a run go together.
         at_once = min(threads + 1, fitting) if 1 < threads <= _FEW_THREADS else 1
         return self.weigh(max(at_once, 1), report)
