@@ -227,11 +227,21 @@ class Plan:
             return math.inf
         own = shared = 0.0
         for account in self._paying():
-            left = max(self._rule.budget_s - account.spent, 0)
+            left = self._still_to_spend(account)
             share = account.spent_on_own_arms / account.spent if account.spent else 0.5
             own += left * share
             shared = max(shared, left * (1 - share))
         return own + shared
+
+    def _still_to_spend(self, account: _Account) -> float:
+        """Returns what is left of a member's budget, or more if its first rounds overrun it."""
+        within_the_budget = self._rule.budget_s - account.spent
+        for_the_first_rounds = sum(
+            cost * max(ROUNDS_FOR_AN_INTERVAL - account.done[category], 0)
+            for category, cost in account.latest.items()
+        )
+        with_the_overrun = min(for_the_first_rounds, within_the_budget + self._rule.overrun_s)
+        return max(within_the_budget, with_the_overrun, 0)
 
     def _ask_the_goal(self, account: _Account) -> None:
         """Sets the rounds that a member wants. If it has had them all, it leaves the group."""

@@ -228,6 +228,12 @@ def test_the_first_three_rounds_may_overrun_the_budget(overrun, rounds):
     assert rounds_by_arm(ALONE[:1], {"base": 30}, rule) == [rounds]
 
 
+def test_the_time_left_includes_the_overrun():
+    rule = StoppingRule(Runs(10), 50, overrun_s=50)
+    plan, _ = next(planned(ALONE[:1], {"base": 30}, rule))
+    assert plan.seconds_left() == pytest.approx(60)
+
+
 @pytest.mark.parametrize(
     ("settings", "rounds"), [({}, 1), ({"pairing": "run"}, 3), ({"engine": "llama.cpp"}, 3)]
 )
