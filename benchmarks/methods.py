@@ -15,6 +15,7 @@ from adapterbench.engines.transformers.tensors import address, unique
 from adapterbench.errors import InputError
 from adapterbench.experiment.loading import load_one
 from adapterbench.experiment.suite import ADAPTER_FILE, find_experiments
+from adapterbench.worker.timing import evidence
 from benchmarks.harness import Table, main, product, scratch_suite, shipped_text_generation
 from benchmarks.small_model import save_small_model, write_experiment
 
@@ -43,10 +44,12 @@ def _on_the_default_model(folder: Path) -> list[str]:
     with scratch_suite() as scratch:
         prompts = scratch / "prompts.json"
         prompts.write_text(json.dumps(PROMPTS))
-        # A temporary folder of its own gives the run its own device lock.
-        done = product(folder, env={"TMPDIR": str(scratch)}, prompts_file=prompts, **SHORT)
+        # The run gets a device lock of its own, and does not fail for the others beside it.
+        sharing = {"TMPDIR": str(scratch), evidence.WITHOUT: "1"}
+        done = product(folder, env=sharing, prompts_file=prompts, **SHORT)
     if done.status:
-        return [done.stderr.strip().splitlines()[-2], "", "", ""]
+        print(done.stderr, file=sys.stderr)
+        return ["no", "", "", ""]
     quality = done.result["generation_info"]["quality"]
     if "merged" not in quality:
         merges = "no"
