@@ -78,6 +78,7 @@ class ProgressView:
         self._stage_began = 0.0
         self._printed_at = 0.0
         self._has_a_new_figure = False
+        self._has_printed_a_figure = False
         self._live = None
         if screen.is_terminal and not screen.is_dumb_terminal and not plain:
             self._live = Live(console=screen, auto_refresh=False, transient=True)
@@ -144,8 +145,9 @@ class ProgressView:
             duration = f"{left:.0f} s" if left < 120 else f"{left / 60:.0f} min"
             line += f", about {duration} left"
         figure = printable(self._running.text) if self._running else ""
-        # A list of figures would flood a log, so it waits for the next line that is due anyway.
-        is_news = self._has_a_new_figure and "\n" not in figure
+        # Lists of figures would flood a log, so all but the first wait for a line that is due.
+        may_wait = "\n" in figure and self._has_printed_a_figure
+        is_news = self._has_a_new_figure and not may_wait
         if self._live:
             row = Table.grid(padding=(0, 1))
             spent = now - self._stage_began
@@ -155,6 +157,7 @@ class ProgressView:
         elif is_new_stage or is_news or now - self._printed_at >= _PLAIN_EVERY_S:
             if self._has_a_new_figure:
                 line += f". {figure}"
+                self._has_printed_a_figure = True
             self._has_a_new_figure = False
             self._printed_at = now
             self._screen.print(line, soft_wrap=True)

@@ -55,10 +55,12 @@ def test_a_group_shows_the_figure_of_each_member(experiment, capsys):
         | {f"{member.name}/adapter": arms["adapter"] for member in members}
         for phase, arms in generation.times.items()
     }
+    view(Progress("timing"))
     view(Timed(replace(generation, times=times, waits={})))
     view(Progress("timing"))
     figure = change_text(overall([generation], "adapter").as_change())
     assert capsys.readouterr().err.splitlines() == [
+        "lora--a and 1 more: timing",
         "lora--a and 1 more: timing. The overheads so far:",
         f"  lora--a: {figure}",
         f"  lora--b: {figure}",
