@@ -3,6 +3,7 @@
 import difflib
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -94,3 +95,8 @@ def first_line(error: BaseException) -> str:
     # A first line that ends in a colon only announces the cause.
     gist = " ".join(lines[:2]) if lines[0].endswith(":") else lines[0]
     return gist[:_MAX_GIST_LENGTH]
+
+
+def program() -> str:
+    """Returns the command that started this program, for use in help and hints."""
+    return "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"

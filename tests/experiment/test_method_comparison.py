@@ -2,14 +2,19 @@
 
 import csv
 import json
+from types import SimpleNamespace
 
 import pytest
 from made_up_peft import stub
 from support import git
 
+from adapterbench.commands.report.published import Joined, Published
+from adapterbench.commands.report.published_view import finding
 from adapterbench.commands.versions.command import plan
 from adapterbench.experiment.loading import load_one
 from adapterbench.runner.groups import groups_of
+from adapterbench.schema.generation import ArmResult
+from adapterbench.schema.result import Result, RunInfo
 from benchmarks.small_model import DORA, LORA
 
 BRIEF = ["--set=num_inference_runs=2", "--set=prompt_tokens=8", "--set=max_new_tokens=3"]
@@ -52,7 +57,7 @@ def test_it_runs_as_it_is_and_the_report_joins_the_two(theirs, cli, suite, tmp_p
     assert git(suite, "status", "--porcelain").split() == ["??", "inference_results/"]
 
     reported = cli("report", "-o", tmp_path / "joined.csv")
-    assert "not from their big/base; from a CPU" in reported.err
+    assert "not from their big/base. They are from a CPU" in reported.err
     with (tmp_path / "joined.csv").open() as file:
         rows = {row["experiment_name"]: row for row in csv.DictReader(file)}
     assert {name: float(row["test_accuracy"]) for name, row in rows.items()} == ACCURACIES
@@ -73,11 +78,14 @@ def test_their_page_on_a_phone(theirs, cli, suite, browser):
     cli("report")
     page = browser.new_page(offline=True, viewport={"width": 400, "height": 700})
     page.goto((suite / "report.html").as_uri())
-    finding = page.locator(".finding").inner_text()
-    assert "1 of PEFT's 4 were not timed, and of those full--a scored higher" in finding
+    headline = page.locator(".finding").inner_text()
+    assert "1 of PEFT's 4 were not timed, and of those full--a scored higher" in headline
     published = page.locator("#published")
     assert "Forgetting is the rise in loss" in published.inner_text()
-    assert published.locator("svg text").first.bounding_box()["height"] >= 10
+    chart = published.locator("svg:visible")
+    assert chart.locator("text").first.bounding_box()["height"] >= 10
+    assert chart.bounding_box()["width"] <= 400
+    assert "1 is lora--fast-lr" in published.inner_text()
     assert all(cell.bounding_box()["width"] <= 180 for cell in published.locator("td.words").all())
     twin = published.locator("tr", has_text="lora--fast-lr")
     assert twin.get_by_role("link").all_inner_texts() == ["lora--a"]
@@ -90,6 +98,22 @@ def test_their_page_on_a_phone(theirs, cli, suite, browser):
     page.locator("#group-1").get_by_label("Pick dora--a").check()
     assert published.get_by_label("Pick dora--a").is_checked()
     assert "Accuracy\t60.0%\t45.0%" in page.locator("#picked tbody tr").all_inner_texts()
+
+
+@pytest.mark.parametrize(
+    ("slower", "words"), [(3, "a and 1 other, which are too close to rank"), (9, "is the fastest")]
+)
+def test_the_fastest_is_named_only_if_it_clearly_is(slower, words):
+    def row(name, overhead, is_best):
+        theirs = Published.model_construct(experiment_name=name, model_id="m", test_accuracy=0.5)
+        result = Result(run_info=RunInfo(status="success"))
+        interval = (overhead - 2, overhead + 2)
+        result.generation_info.arms["adapter"] = ArmResult(
+            overhead_pct=overhead, overhead_ci_pct=interval
+        )
+        return Joined(theirs, SimpleNamespace(result=result), is_best)
+
+    assert words in finding([row("a", 1, is_best=True), row("b", slower, is_best=False)])
 
 
 def test_a_changed_adapter_is_neither_official_nor_joined(theirs, cli, suite, tmp_path):

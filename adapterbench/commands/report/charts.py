@@ -4,6 +4,7 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 import altair as alt
@@ -12,7 +13,6 @@ from adapterbench.analysis.headline import figures_of, leading_arm, overheads
 from adapterbench.commands.report import tables
 from adapterbench.commands.report.leaderboards import Curve, Group, point_of
 from adapterbench.commands.report.published import Joined
-from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.sweep import plain
 from adapterbench.schema.concurrency import LoadFigure, UnderLoad
 from adapterbench.schema.result import Result
@@ -82,9 +82,13 @@ def _scored_alike(group: Group) -> list[ModelRow]:
 
 
 def published_figures(rows: Sequence[Joined]) -> Iterator[Figure]:
-    if timed := [row for row in rows if row.ours]:
-        caption = "Higher is more accurate, and further left is faster. A bar is a 95% interval."
-        yield "What does each method buy, and what does it cost?", caption, accuracy_chart(timed)
+    if best := [row.theirs.name for row in rows if row.is_best]:
+        names = "; ".join(f"{number} is {name}" for number, name in enumerate(best, 1))
+        caption = (
+            "Higher is more accurate, and further left is faster. A bar is a 95% interval. "
+            f"The best trade-offs are numbered: {names}."
+        )
+        yield "What does each method buy, and what does it cost?", caption, accuracy_chart(rows)
 
 
 def sweep_figures(curve: Curve) -> Iterator[Figure]:
@@ -166,16 +170,22 @@ def parameter_chart(group: Group) -> str | None:
     return _scatter(group, "trainable_params", title="Trainable parameters", tick_format="~s")
 
 
-def accuracy_chart(joined: Sequence[Joined]) -> str:
-    """Draws accuracy against overhead. A line joins the best trade-offs, which alone are named."""
+def accuracy_chart(joined: Sequence[Joined], width: int = 740) -> str:
+    """Draws accuracy against overhead. A line joins the best trade-offs.
+
+    Those are numbered, since their names are long enough to cover the axis or each other.
+    """
     rows = []
+    numbers = count(1)
     for each in joined:
-        assert each.ours
+        if not each.change:
+            continue
         name = each.theirs.name
         right = 100 * each.theirs.test_accuracy
-        row = interval_row(name, f"{right:.1f}% right", overheads(each.ours.result)[ADAPTER])
+        row = interval_row(name, f"{right:.1f}% right", each.change)
         series = "best trade-off" if each.is_best else "other"
-        rows.append(row | {"right": right, "series": series, "label": name if each.is_best else ""})
+        label = str(next(numbers)) if each.is_best else ""
+        rows.append(row | {"right": right, "series": series, "label": label})
     x_axis = ruler_for(rows).encoding(OVERHEAD_TITLE, labelOverlap=True)
     up = alt.Y("right:Q", title="Test accuracy, %", scale=alt.Scale(zero=False, padding=20))
     base = start().encode(y=up, color=colour("series", ["best trade-off", "other"]))
@@ -185,9 +195,9 @@ def accuracy_chart(joined: Sequence[Joined]) -> str:
         at.mark_line(interpolate="step-after", aria=False).transform_filter("datum.label"),
         dots(at),
         # Above and to the left of a best trade-off there is no line, and no other dot.
-        at.mark_text(align="right", dx=-5, dy=-9, fontSize=11, aria=False).encode(text="label:N"),
+        at.mark_text(align="right", dx=-5, dy=-9, fontSize=13, aria=False).encode(text="label:N"),
     )
-    return svg(chart.properties(width=2 * WIDTH - 200, height=HEIGHT + 60), rows)
+    return svg(chart.properties(width=width, height=HEIGHT + 60), rows)
 
 
 def sweep_chart(curve: Curve) -> str:

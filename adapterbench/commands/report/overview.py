@@ -2,14 +2,15 @@
 
 import json
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from statistics import median
 
-from adapterbench.commands.options import program
 from adapterbench.commands.report.leaderboards import Group, Leaderboards
+from adapterbench.errors import program
 from adapterbench.experiment.adapter import NOT_OF_THE_ADAPTER
 from adapterbench.experiment.experiment import LIMITS
 from adapterbench.experiment.sweep import plain
+from adapterbench.stats.change import Change
 from adapterbench.storage.comparability import settings_of
 from adapterbench.storage.result_sets import Entry
 from adapterbench.views.findings import about_arm
@@ -45,15 +46,12 @@ def finding(group: Group) -> str:
     least, most = costs[0], costs[-1]
     if len(costs) == 1:
         return f"{first} has an overhead of {change_text(least)}."
-    least_value, least_bounds = least
-    reach = least_bounds[1] if least_bounds else least_value
-    # An experiment is too close to rank if its interval reaches down to that of the cheapest.
-    close = [(value, bounds) for value, bounds in costs[1:] if bounds and bounds[0] <= reach]
+    close = too_close_to_rank(least, costs[1:])
     cheapest = f"{first} has the least overhead, {change_text(least)}"
     if close:
         cheapest = (
             f"{first} and {counted(len(close), 'other')} have the least overhead, "
-            f"{percent(least_value)} to {percent(close[-1][0])}, and are too close to rank"
+            f"{percent(least.value)} to {percent(close[-1].value)}, and are too close to rank"
         )
     text = f"Of {len(costs)} experiments, {cheapest}."
     if most not in close:
@@ -66,6 +64,12 @@ def finding(group: Group) -> str:
         which = "all" if free == len(merged) else free
         text += f" Of the {len(merged)} that can be merged, {which} then cost nothing."
     return text
+
+
+def too_close_to_rank(least: Change, others: Iterable[Change]) -> list[Change]:
+    """Returns the overheads whose intervals reach down to that of the least."""
+    reach = least.interval[1] if least.interval else least.value
+    return [other for other in others if other.interval and other.interval[0] <= reach]
 
 
 def untrained(group: Group) -> str | None:

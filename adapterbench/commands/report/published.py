@@ -15,6 +15,7 @@ from adapterbench.experiment.paths import TRACKED
 from adapterbench.experiment.suite import EXPERIMENTS, at_or_below, experiment_name
 from adapterbench.files import label
 from adapterbench.jsonfile import read_object
+from adapterbench.stats.change import Change
 from adapterbench.storage.result_sets import Entry, json_files
 
 
@@ -50,8 +51,13 @@ class Joined:
     """Whether no other row is at least as accurate and as fast, and better in one of the two."""
 
     @property
+    def change(self) -> Change | None:
+        """Our overhead, with its interval."""
+        return overheads(self.ours.result)[ADAPTER] if self.ours else None
+
+    @property
     def overhead(self) -> float | None:
-        return overheads(self.ours.result)[ADAPTER][0] if self.ours else None
+        return self.change.value if self.change else None
 
 
 def join(root: Path, alike: Sequence[Entry], skipped: list[str]) -> list[Joined]:

@@ -7,11 +7,12 @@ from typing import Any
 from adapterbench.analysis.headline import overheads
 from adapterbench.commands.report import tables
 from adapterbench.commands.report.leaderboards import Group
+from adapterbench.commands.report.overview import too_close_to_rank
 from adapterbench.commands.report.published import Joined
 from adapterbench.experiment.arms import ADAPTER, NEED_AN_ADAPTER
 from adapterbench.storage.comparability import Conditions
 from adapterbench.views.document import Cell, Grid
-from adapterbench.views.text import number, percent, share, some
+from adapterbench.views.text import counted, number, percent, share, some
 
 HEADING = "Accuracy against the cost of inference"
 ABOUT = (
@@ -28,8 +29,8 @@ def finding(rows: Sequence[Joined]) -> str:
     if not (best := [row for row in rows if row.is_best]):
         return "None of PEFT's results has a figure of ours yet."
     measured = sum(row.ours is not None for row in rows)
-    text = f"Of {measured} experiments with both figures, {_named(best[0])} is the most accurate"
-    text += f", and {_named(best[-1])} the fastest." if len(best) > 1 else " and the fastest."
+    text = f"Of {measured} experiments with both figures, {_named(best[0])} is the most accurate."
+    text += f" {_the_fastest(best[-1], rows)}"
     if untimed := [row.theirs for row in rows if row.ours is None]:
         text += f" {len(untimed)} of PEFT's {len(rows)} were not timed"
         better = [
@@ -37,6 +38,17 @@ def finding(rows: Sequence[Joined]) -> str:
         ]
         text += f", and of those {some(better)} scored higher." if better else "."
     return " ".join(filter(None, [text, caveat(rows)]))
+
+
+def _the_fastest(least: Joined, rows: Sequence[Joined]) -> str:
+    """Returns a sentence on the row of the least overhead, and on those that may be as fast."""
+    assert least.change
+    # A twin of it has the very same figure, and is no rival.
+    others = [row.change for row in rows if row.change and row.ours is not least.ours]
+    if close := too_close_to_rank(least.change, others):
+        rivals = counted(len(close), "other")
+        return f"The fastest are {least.theirs.name} and {rivals}, which are too close to rank."
+    return f"{_named(least)} is the fastest."
 
 
 def caveat(rows: Sequence[Joined]) -> str | None:
@@ -51,7 +63,7 @@ def caveat(rows: Sequence[Joined]) -> str | None:
                 unlike.append("from random weights")
             if row.ours.result.run_info.hardware.device == "cpu":
                 unlike.append("from a CPU, and a GPU may rank them otherwise")
-            return f"Our overheads are {'; '.join(unlike)}." if unlike else None
+            return f"Our overheads are {'. They are '.join(unlike)}." if unlike else None
     return None
 
 

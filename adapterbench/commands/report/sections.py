@@ -40,9 +40,10 @@ class Section:
 
 def sections(found: Leaderboards) -> Iterator[Section]:
     if rows := found.published:
+        narrow = partial(charts.accuracy_chart, rows, width=300)
         blocks: list[Block] = [
             Paragraph(published_view.ABOUT, "quiet"),
-            Charts(partial(charts.published_figures, rows)),
+            Charts(partial(charts.published_figures, rows), draw_narrow=narrow),
             replace(published_view.table(rows, found.groups[0]), sortable=True),
         ]
         yield Section(
