@@ -14,7 +14,7 @@ import typer
 from typer.core import TyperCommand
 
 from adapterbench.commands import COMMANDS, DOORS, command_named, options, run
-from adapterbench.errors import InputError
+from adapterbench.errors import InputError, program
 
 
 class _Output:
@@ -50,17 +50,17 @@ def main(arguments: list[str] | None = None) -> NoReturn:
 def _main(arguments: list[str] | None) -> NoReturn:
     words = list(sys.argv[1:] if arguments is None else arguments)
     given = list(words)
-    program = options.program()
+    typed = program()
     for stream in (sys.stdout, sys.stderr):
         if reconfigure := getattr(stream, "reconfigure", None):
             reconfigure(errors="backslashreplace")
     if name := _take_command(words):
         app = parser_of(command_named(name))
-        program = f"{program} {name}"
+        typed = f"{typed} {name}"
     else:
         app = parser_of(run.command, no_args_is_help=True, help=_overview())
     try:
-        app(args=words, prog_name=program, obj=given)
+        app(args=words, prog_name=typed, obj=given)
     except InputError as error:
         from adapterbench.views.text import printable
 

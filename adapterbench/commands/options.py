@@ -1,6 +1,5 @@
 """The options that several commands share, and the exit statuses."""
 
-import sys
 from typing import Annotated
 
 import typer
@@ -80,11 +79,6 @@ ApiKeyEnv = Annotated[
     str | None,
     typer.Option("--api-key-env", metavar="NAME", help="The variable that holds the server's key."),
 ]
-
-
-def program() -> str:
-    """Returns the command that started this program, for use in help and hints."""
-    return "python run.py" if sys.argv[0].endswith("run.py") else "adapterbench"
 
 
 def require_one_format(as_json: bool, as_markdown: bool) -> None:

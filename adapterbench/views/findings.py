@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from adapterbench.analysis.headline import leading_arm
 from adapterbench.analysis.memory import memory_over_base
 from adapterbench.answers.scores import examples_in
+from adapterbench.errors import program
 from adapterbench.experiment.engine import engine_named
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import Result
@@ -89,8 +90,11 @@ def _scores(name: str, info: GenerationInfo) -> Iterator[str]:
             f"Its loss on {examples} is {scores.answer_loss:.3f}, a change of "
             f"{loss_change_text(scores)} from the base's."
         )
-    if scores.forgetting is not None:
-        yield f"Forgetting: its loss on general text is {scores.forgetting:+z.3f} from the base's."
+    if scores.forgetting is not None and not scores.unchanged:
+        yield (
+            f"Forgetting: its loss on general text is {scores.forgetting:+z.3f} from the base's, "
+            "where 0 means that it forgot nothing."
+        )
 
 
 def _length_of_answers(scores: Scores, info: GenerationInfo) -> Iterator[str]:
@@ -144,11 +148,10 @@ def next_step(result: Result) -> str | None:
     folder = shlex.quote(result.run_info.folder.removeprefix("./"))
     is_unchecked = any(drift is None or drift.unchanged is not False for drift in free)
     if is_unchecked and engine.supports("ship"):
-        return (
-            f"Next: merging would lose the overhead. To check the answers first, run ship {folder}"
-        )
+        how = f"To check the answers first: {program()} ship {folder}"
+        return f"Next: merging would lose the overhead. {how}"
     if engine.supports("explain"):
-        return f"Next: to see why it is slower, run explain {folder}"
+        return f"Next: to see why it is slower: {program()} explain {folder}"
     return None
 
 
@@ -237,6 +240,6 @@ def _output(name: str, info: GenerationInfo) -> str | None:
     if difference.unchanged and name == info.subject:
         adapter = info.arms[name].adapter
         if adapter and adapter.weights == "trained":
-            return "Its output equals the base's."
+            return "Its output equals the base's, as an untrained adapter's does."
         return "It is untrained, so its output equals the base's. Its timing still holds."
     return None

@@ -97,7 +97,8 @@ def summary(name: str, result: Result, study: StudyView, detailed: bool) -> Iter
     if detailed:
         closing += map(Paragraph, _footer(result))
     closing += [Paragraph(f"Warning: {warning}", "warning") for warning in run.warnings]
-    if run.command == "run" and timed and (advice := next_step(result)):
+    is_whole_run = run.command == "run" and run.status is BenchmarkStatus.SUCCESS
+    if is_whole_run and (advice := next_step(result)):
         closing.append(Paragraph(advice))
     yield from _without_gaps(closing)
     yield from study.closing(result)
@@ -190,7 +191,9 @@ def _footer(result: Result) -> Iterator[str]:
         if sampling.shared_with:
             yield f"Group:   in one lockstep with {some(sampling.shared_with)}"
         runs = sampling.between_runs.processes if sampling.between_runs else None
-        how = f"measured over {runs} runs" if runs else "assumed until calibrated"
+        how = "assumed until you run calibrate --processes 6"
+        if runs:
+            how = f"measured over {runs} runs"
         yield (
             f"Intervals cover this run's noise and the scatter between runs, which is {how}. They "
             "do not cover another machine, or a cost too rare for this run to meet."

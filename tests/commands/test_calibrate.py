@@ -24,7 +24,7 @@ def test_it_passes_a_fair_machine_and_fails_one_with_a_false_cost(
 
 @pytest.mark.parametrize(
     ("bias", "start", "control"),
-    [(0, "Passed. These settings", "ok"), (0.03, "Failed", "false cost")],
+    [(0, "Passed. If an adapter", "ok"), (0.03, "Failed", "false cost")],
 )
 def test_the_screen_opens_with_its_verdict(experiment, cli, step_costs, bias, start, control):
     step_costs(lambda arm: bias * (arm == "control"))

@@ -66,7 +66,7 @@ def test_a_signal_saves_the_samples_so_far(timing, suite, target, number, code, 
     assert run.returncode == code
     assert cause in err
     assert "cancelled_results/lora--tiny.json" in err
-    assert "Traceback" not in err
+    assert "Traceback" not in err and "Next:" not in err
     assert gone(worker)
 
 

@@ -35,10 +35,10 @@ def with_merged(low, high, operators):
         (-4, 4, 100, "does the same work as the base", False, "merge_and_unload"),
         (-3.5, -0.1, 100, "does the same work as the base: -1.8%", True, "merge_and_unload"),
         (0.1, 3.5, 100, "does the same work as the base: +1.8%", True, "merge_and_unload"),
-        (25, 35, 100, "30.0% longer", False, "run explain experiments/lora/a"),
+        (25, 35, 100, "30.0% longer", False, "adapterbench explain experiments/lora/a"),
         (-9, -5, 90, "7.0% less time", False, "merge_and_unload"),
-        (-4, 4, 120, "too noisy to tell", False, "run explain experiments/lora/a"),
-        (5, 9, 120, "7.0% longer", False, "run explain experiments/lora/a"),
+        (-4, 4, 120, "too noisy to tell", False, "adapterbench explain experiments/lora/a"),
+        (5, 9, 120, "7.0% longer", False, "adapterbench explain experiments/lora/a"),
     ],
 )
 def test_merging_is_advised_where_it_costs_nothing(low, high, operators, words, by_chance, advice):
@@ -53,10 +53,10 @@ def test_a_merge_that_changes_the_output_is_not_advised():
     result = with_merged(-0.5, 0.5, 100)
     changed = Quality(against_adapter=OutputDifference(unchanged=False))
     result.generation_info.quality = {"merged": changed}
-    assert "run explain" in next_step(result)
+    assert "adapterbench explain" in next_step(result)
 
 
 def test_a_merge_whose_output_was_not_compared_is_not_advised():
     result = with_merged(-0.5, 0.5, 100)
     result.generation_info.quality = None
-    assert "To check the answers first, run ship" in next_step(result)
+    assert "To check the answers first: adapterbench ship" in next_step(result)

@@ -117,7 +117,10 @@ def conclusion(result: Result) -> str | None:
     if not found.passed:
         return "Failed: a recovered cost is further from the planted one than chance allows."
     smallest = found.smallest_detectable_pct
-    return f"Passed. These settings would detect an overhead of {smallest:.1f}% four times in five."
+    return (
+        f"Passed. If an adapter costs {smallest:.1f}% on every token, a run with these settings "
+        "would detect that four times in five."
+    )
 
 
 def describe(result: Result) -> list[Block]:
@@ -129,7 +132,8 @@ def describe(result: Result) -> list[Block]:
     blocks.append(
         Paragraph(
             "The control is a copy of the base. A check is ok if what was recovered agrees with "
-            "what was planted. A cost on few steps is harder to see than one on every token."
+            "what was planted, however wide its interval. A cost on few steps is harder to see "
+            "than one on every token."
         )
     )
     blocks.append(Paragraph(found.advice[0]))

@@ -15,7 +15,7 @@ from adapterbench.commands import options
 from adapterbench.commands.diff.analysis import diff
 from adapterbench.commands.diff.view import describe_diff
 from adapterbench.commands.options import MaxForgetting, MinExactMatch, MinScore
-from adapterbench.errors import InputError
+from adapterbench.errors import InputError, program
 from adapterbench.experiment.sources import FILE_SETTINGS
 from adapterbench.experiment.suite import absolute, current_suite
 from adapterbench.experiment.sweep import plain
@@ -83,7 +83,7 @@ def command(
     before = on_main(root) if old is None else from_anywhere(old, root)
     after = local_results(root) if new is None else from_anywhere(new, root)
     folders = Folders(root)
-    settle = partial(compare_command, options.program(), folders)
+    settle = partial(compare_command, folders)
     found = diff(
         before,
         after,
@@ -105,7 +105,7 @@ def command(
     raise typer.Exit(options.SUCCESS if found.passed else options.FAILED)
 
 
-def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str:
+def compare_command(known: Folders, old: Entry, new: Entry) -> str:
     """Returns the command line that compares the adapters of two results.
 
     An adapter that neither git nor a folder holds gets a placeholder for the user to fill in.
@@ -134,7 +134,7 @@ def compare_command(program: str, known: Folders, old: Entry, new: Entry) -> str
         if key in FILE_SETTINGS and new_folder:
             value = _relative_to_cwd(value, new_folder)
         words += ["--set", f"{key}={plain(value)}"]
-    return f"{program} {shlex.join(words)}"
+    return f"{program()} {shlex.join(words)}"
 
 
 def _settings_to_align(old: Entry, new: Entry) -> dict[str, Any]:

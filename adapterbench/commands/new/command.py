@@ -16,7 +16,7 @@ import typer
 from adapterbench.commands import options
 from adapterbench.commands.check.checker import Checker
 from adapterbench.commands.new.origin import Origin
-from adapterbench.errors import InputError, raise_all, show, suggest
+from adapterbench.errors import InputError, program, raise_all, show, suggest
 from adapterbench.experiment import suite
 from adapterbench.experiment.loading import inspect_folder
 from adapterbench.experiment.methods import LORA_VARIANTS, known_methods, quirks_of
@@ -67,7 +67,7 @@ def command(
         sys.stdout.write(encode({"folder": folder, "files": files, "warnings": created.warnings}))
         return
     lines = [f"Wrote {file}" for file in files] + [f"Warning: {w}" for w in created.warnings]
-    lines.append(f"To measure it: {options.program()} {folder}")
+    lines.append(f"To measure it: {program()} {folder}")
     say("\n".join(lines))
 
 
