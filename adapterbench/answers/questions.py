@@ -12,6 +12,8 @@ from adapterbench.files import digest
 from adapterbench.schema.events import Message, Note, Progress, Report
 
 _REPORT_EVERY_S = 0.5
+# Rows end in batches, so a model's pace is known only after this many, or a quarter of all.
+_ROWS_FOR_A_PACE = 50
 LEAST_LIMIT = 256
 _THOUGHT_TOKENS = 4096
 """The further tokens that an output gets by default if it holds a thought."""
@@ -121,7 +123,7 @@ class RowProgress:
     """Reports how many of a stage's rows are done, and the time left at the pace so far.
 
     If several `models` each do the rows, each has a pace of its own, since an untrained base may
-    write a hundred times as much as an adapter. The time left is unknown until all have begun.
+    write a hundred times as much as an adapter. The time left is unknown until all have a pace.
     """
 
     def __init__(
@@ -158,14 +160,17 @@ class RowProgress:
             self._show()
 
     def _show(self) -> None:
-        done = (self._done.total(), self._rows * len(self._models))
-        self._report(Progress(self._stage, self._seconds_left(), done=done, detail=self._model))
+        detail = self._model
+        if len(self._models) > 1:
+            detail += f", model {self._models.index(self._model) + 1} of {len(self._models)}"
+        done = (self._done[self._model], self._rows)
+        self._report(Progress(self._stage, self._seconds_left(), done=done, detail=detail))
 
     def _seconds_left(self) -> float | None:
         left = 0.0
         for model in self._models:
             done = self._done[model]
-            if not done:
+            if not done or done < min(self._rows / 4, _ROWS_FOR_A_PACE):
                 return None
             left += self._seconds[model] / done * (self._rows - done)
         return left

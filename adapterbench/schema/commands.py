@@ -51,6 +51,8 @@ class ShippedForm(Scores, HasOverhead):
     name: str
     engine: str | None = None
     """The server in which it was measured, if it was not measured in transformers."""
+    precision: str | None = None
+    """The dtype or the GGUF type in which that server ran it."""
     skipped: str | None = None
     against: str | None = None
     """What its overhead is against: the base, or in a server another form there."""
@@ -98,6 +100,10 @@ class Shipping(Section):
     written: str | None = None
     """The folder that was written."""
     written_form: str | None = None
+    written_precision: str | None = None
+    """The precision of the written files, which may be lower than the one that was timed."""
+    written_mb: float | None = None
+    """The size of the written files."""
     write_error: str | None = None
     serve_command: str | None = None
     """The command that serves the written form, where that is one for a server."""

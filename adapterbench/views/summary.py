@@ -135,7 +135,10 @@ def _heading(name: str, result: Result) -> str:
     hardware, meta = result.run_info.hardware, result.meta_info
     settings = result.run_info.benchmark_config or {}
     engine = engine_label(settings["engine"]) if "engine" in settings else None
-    facts = [engine, *(meta.base_dtypes or []), hardware.accelerator_type]
+    # In a server, `ship` loads the base only as a reference. Its table names the server's dtype.
+    is_only_a_reference = result.shipping and result.shipping.engine != "transformers"
+    dtypes = [] if is_only_a_reference else meta.base_dtypes or []
+    facts = [engine, *dtypes, hardware.accelerator_type]
     if hardware.device == "cpu" and hardware.num_threads:
         facts.append(counted(hardware.num_threads, "thread"))
     if hardware.cpu_quota:

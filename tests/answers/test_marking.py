@@ -195,16 +195,18 @@ def test_the_time_left_follows_the_pace_so_far():
 
 def test_the_time_left_does_not_take_a_slow_base_for_the_adapters_pace():
     seen = []
-    times = iter([0, 100, 101])
+    times = iter([0, 100, 101, 102])
     models = ["base", "adapter"]
     progress = RowProgress("answering", 10, seen.append, models, clock=lambda: next(times))
     progress.advance(10)
     progress.turn_to("adapter")
-    progress.advance(2)
+    progress.advance(1)
+    progress.advance(3)
     assert [(event.detail, event.done, event.seconds_left) for event in seen] == [
-        ("base", (0, 20), None),
-        ("base", (10, 20), None),
-        ("adapter", (12, 20), 4),
+        ("base, model 1 of 2", (0, 10), None),
+        ("base, model 1 of 2", (10, 10), None),
+        ("adapter, model 2 of 2", (1, 10), None),
+        ("adapter, model 2 of 2", (4, 10), 3),
     ]
 
 

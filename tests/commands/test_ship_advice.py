@@ -96,3 +96,14 @@ def test_the_first_look_cuts_only_outputs_far_longer_than_a_short_answer(
     questions = questions_of(load_base(experiment, ignore).workload, 0, ignore)
     outputs = Generated("adapter", questions, [Output("a", tokens)] * len(questions))
     assert limit_of_the_look(experiment, outputs) == limit
+
+
+def test_a_smallest_form_that_is_slow_is_called_so():
+    merged = ShippedForm(name="merged", against="base", size_mb=9, keeps_quality=True)
+    slow = {"against": "gguf-q8_0", "overhead_pct": 390, "overhead_ci_pct": (360, 420)}
+    small = ShippedForm(
+        name="gguf-q4_k_m", engine="llama.cpp", size_mb=1, keeps_quality=True, **slow
+    )
+    found = Shipping(forms=[merged, small])
+    advise(found, GenerationInfo(arms={"adapter": ArmResult(), "merged": ArmResult()}))
+    assert found.advice.endswith("That one takes 390% longer than gguf-q8_0.")

@@ -54,6 +54,9 @@ def advise(found: Shipping, info: GenerationInfo, named: Sequence[str] = ()) -> 
             sentences.append(f"It is also the smallest, at {size}")
         else:
             sentences.append(f"The smallest that keeps it is {smallest.name}, at {size}")
+            if smallest.engine and smallest.overhead and judge(smallest.overhead) == "slower":
+                longer = f"{smallest.overhead.value:.0f}% longer than {smallest.against}"
+                sentences.append(f"That one takes {longer}")
     found.advice = ". ".join([*sentences, *_cautions(found, info), *_gaps(found.forms)]) + "."
 
 

@@ -48,6 +48,8 @@ def analyse(experiment: Experiment, measured: Measurements, result: Result) -> N
     if written := measured.last(Written):
         found.write_error = without_local_paths(written.error, experiment.root)
         found.written_form = written.form
+        found.written_precision = written.precision
+        found.written_mb = written.size_mb
         found.serve_command = written.serve_command
         if not written.error:
             found.written = without_local_paths(
@@ -113,6 +115,7 @@ def _in_a_server(
     form = ShippedForm(
         name=name,
         engine=engine,
+        precision=served.precision,
         fits_only_alone=served.is_alone,
         size_mb=round(served.size_bytes / MIB, 4),
         peak_ram_memory_mb=served.peak_ram_mb,

@@ -78,6 +78,7 @@ class Served(Message):
 
     form: str
     size_bytes: int
+    precision: str
     peak_ram_mb: float
     on_gpu: bool
     on_card_mb: float | None
@@ -116,6 +117,8 @@ class Written(Message):
 
     form: str | None = None
     error: str | None = None
+    precision: str | None = None
+    size_mb: float | None = None
     serve_command: str | None = None
 
 

@@ -48,7 +48,10 @@ def prompt_format(probes: Probes, experiment: Experiment) -> str:
     if options := experiment.settings.chat_template_kwargs:
         text += f", with the options {json.dumps(options)}"
     if _has_a_system_prompt(first):
-        text += ". It was measured with a system prompt, so send the one that it was trained with"
+        text += (
+            ". Send the system prompt that it was trained with, which is left out here since it "
+            "may be private"
+        )
     return text
 
 

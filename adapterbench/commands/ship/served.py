@@ -221,6 +221,7 @@ def _weighed(
     return Served(
         form=form,
         size_bytes=built.size_bytes,
+        precision=built.precision,
         peak_ram_mb=round(ram / MIB, 1),
         on_gpu=host.on_gpu,
         on_card_mb=None,

@@ -33,6 +33,7 @@ from adapterbench.views.text import MISSING, binary, change_text, counted, milli
 
 KEEPS = {True: "kept", False: "LOST", None: "unsure"}
 _IN_PEFT = "adapter in PEFT"
+_TIME = "Generation ms"
 _FITS = {True: "yes", False: "no", None: MISSING}
 
 
@@ -55,14 +56,7 @@ def describe(result: Result) -> list[Block]:
             model_table(in_torch, without={"Adapter MiB"}),
         ]
     if in_a_server:
-        where = engine_label(next((f.engine for f in found.forms if f.engine), LLAMA_CPP))
-        about = f"This table was measured in {where}."
-        if in_torch:
-            about += " Its times cannot be compared with those above."
-        if len(in_a_server) > 1:
-            about += f" Overhead is extra time over {in_a_server[0].name}."
-        about += " Time is that of one timed generation."
-        blocks += [Paragraph(about), model_table(in_a_server)]
+        blocks += _of_the_server(found, in_a_server, follows_another=bool(in_torch))
     rows = [*in_torch, *in_a_server]
     blocks += _scores(found, rows, info)
     if not (info.answers or info.matches):
@@ -82,6 +76,31 @@ def describe(result: Result) -> list[Block]:
     return blocks
 
 
+def _of_the_server(
+    found: Shipping, rows: Sequence[ModelRow], follows_another: bool
+) -> Iterator[Block]:
+    """Yields the table of the forms that were measured in a server, after what it holds."""
+    where = engine_label(next((form.engine for form in found.forms if form.engine), LLAMA_CPP))
+    precisions = {form.precision for form in found.forms if form.precision}
+    if len(precisions) == 1:
+        where += f", in {precisions.pop()}"
+    about = f"This table was measured in {where}."
+    if follows_another:
+        about += " Its times cannot be compared with those above."
+    table = model_table(rows)
+    if len(rows) > 1:
+        about += f" Overhead is extra time over {rows[0].name}."
+        table = replace(table, details={*table.details, _TIME})
+    yield Paragraph(about)
+    yield table
+
+
+def _on_forgetting(info: GenerationInfo) -> Iterator[Block]:
+    if info.quality_of(ADAPTER).forgetting is not None:
+        text = 'Forgetting comes from the training, so it does not count against "kept".'
+        yield Paragraph(text, tight=True)
+
+
 def closing(result: Result) -> Iterator[Block]:
     """Yields what was written, and the command that serves it."""
     found = result.shipping or Shipping()
@@ -91,7 +110,11 @@ def closing(result: Result) -> Iterator[Block]:
         what = found.written_form or "The form"
         checked = "Run by its README's own code, it matched the measured form on a few prompts."
         how = checked if found.written_form else "It was checked in a fresh process."
-        yield Paragraph(f"{what} is written to {found.written}. {how}")
+        where = found.written
+        if found.written_mb:
+            size = binary(found.written_mb * MIB)
+            where += f", as {size} of files that load in {found.written_precision}"
+        yield Paragraph(f"{what} is written to {where}. {how}")
     for form in found.forms:
         if form.name == found.written_form and False in (form.keeps_quality, form.fits):
             why = "; ".join(form.reasons) or "it does not fit in that memory"
@@ -110,6 +133,7 @@ def _scores(found: Shipping, rows: Sequence[ModelRow], info: GenerationInfo) -> 
     in_full = [*references, *(row for row in rows if row.name not in glanced)]
     reference = ADAPTER if found.engine == "transformers" else _IN_PEFT
     yield from score_table(in_full, info, reference)
+    yield from _on_forgetting(info)
     at_first = at_first_look(found)
     briefly = [row for row in rows if row.name in glanced]
     if main_measure(at_first, BASE) and main_measure(info, BASE) in (None, "answer_loss"):
@@ -148,7 +172,7 @@ def _row(form: ShippedForm, info: GenerationInfo) -> ModelRow:
     if figures is None:
         # A form in a server is no arm, so it has only the figures of this section.
         figures = ArmResult(**{key: form[key] for key in SHARED_WITH_AN_ARM})
-        further["Time ms"] = milliseconds(form.total_time)
+        further[_TIME] = milliseconds(form.total_time)
     return ModelRow(
         form.name,
         figures,
@@ -188,28 +212,45 @@ def card(
         facts.append(f"Peak memory: {number(peak)} MiB")
     if recipe.needs:
         facts.append(f"It needs its base, {recipe.needs}, which is not in this folder")
-    rows = [row_of(info, name) for name in (BASE, ADAPTER) if name != form.arm]
+    rows = [row_of(info, BASE)]
+    reference = _IN_PEFT if form.engine else ADAPTER
+    if form.arm != ADAPTER:
+        rows.append(replace(row_of(info, ADAPTER), name=reference))
     base = without_local_paths(measured.model.model_id, experiment.root)
-    dtypes = ", ".join(measured.model.base_dtypes or ())
-    engine = engine_label(form.engine) if form.engine else f"transformers ({dtypes})"
+    precision = form.precision or ", ".join(measured.model.base_dtypes or ())
+    engine = f"{engine_label(form.engine) if form.engine else 'transformers'} ({precision})"
     blocks: list[Block] = [
         Heading(f"{experiment.name}, as {form.name}", 1),
         Paragraph(f"Made from {base} by adapterbench, and measured in {engine} on {machine}."),
         Items(facts),
         Paragraph("Time, size and memory hold only for the precision that they were measured in."),
-        *score_table([*rows, _row(form, info)], info, reference=ADAPTER),
+        *score_table([*rows, _row(form, info)], info, reference),
+        *_on_forgetting(info),
     ]
-    parts = [markdown(blocks)]
+    return "\n".join([markdown(blocks), *_how_to_use(form, recipe)])
+
+
+def _how_to_use(form: ShippedForm, recipe: Recipe) -> Iterator[str]:
+    """Yields the last paragraphs of the README. Its last code block is what checks the folder."""
+    verifying = (
+        "To check the running server, put the checkpoint that you trained in place of CHECKPOINT: "
+        "`adapterbench verify CHECKPOINT --endpoint http://127.0.0.1:8000 "
+        f"--adapter-name {ADAPTER_NAME}`.\n"
+    )
+    if form.engine:
+        yield "To serve it, run this in this folder. It is what was run to check the files.\n"
+        yield f"```sh\n{recipe.code}\n```\n"
+        if "--enforce-eager" in recipe.code:
+            yield "`--enforce-eager` saves minutes of compiling on a CPU. On a GPU, leave it out.\n"
+        if form.engine == "vllm":
+            yield verifying
+        return
     if recipe.vllm_command:
-        parts += [
-            f"To serve it with vLLM under the name `{ADAPTER_NAME}`, run this in the folder.\n",
-            f"```sh\n{recipe.vllm_command}\n```\n",
-            "Then check the server against the folder that you trained, with `adapterbench verify "
-            f"FOLDER --endpoint http://127.0.0.1:8000 --adapter-name {ADAPTER_NAME}`.\n",
-        ]
-    verb, language = ("serve", "sh") if form.engine else ("load", "python")
-    parts += [
-        f"To {verb} it, run this in the folder. It is what was run to check the files.\n",
-        f"```{language}\n{recipe.code}\n```\n",
-    ]
-    return "\n".join(parts)
+        yield f"To serve it with vLLM under the name `{ADAPTER_NAME}`, run this in this folder.\n"
+        yield f"```sh\n{recipe.vllm_command}\n```\n"
+        yield verifying
+    yield (
+        "To load it, run this in this folder. It is what was run to check the files. Any prompt in "
+        "it is only an example, so put in one of your own.\n"
+    )
+    yield f"```python\n{recipe.code}\n```\n"

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from adapterbench.analysis.figures import generation_info
@@ -25,7 +26,7 @@ from adapterbench.commands.ship.view import card
 from adapterbench.errors import InputError
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.experiment import Experiment
-from adapterbench.files import label, scratch_folder
+from adapterbench.files import MIB, label, scratch_folder
 from adapterbench.runner import timeout_of
 from adapterbench.runner.supervisor import supervise
 from adapterbench.schema.commands import ShippedForm
@@ -91,18 +92,20 @@ def write(
             _require_unchanged(stamps, experiment)
             writer.check(Reload(experiment, moved, recipe, form.engine))
             moved.rename(draft)
+            size = sum(file.stat().st_size for file in draft.rglob("*") if file.is_file())
     except InputError as error:
         return Written(error=str(error))
     except OSError as error:
         return Written(error=f"{error.filename or options.target}: {error.strerror}.")
+    written = Written(form.name, precision=recipe.precision, size_mb=round(size / MIB, 4))
     if not served:
-        return Written(form.name)
+        return written
     given = experiment.server
     named_by_the_user = given.program if form.engine == LLAMA_CPP else given.vllm
     # The README's command begins with the program's usual name.
     program = named_by_the_user or recipe.code.split()[0]
     command = command_in(options.target, os.path.expanduser(program), served.command)
-    return Written(form.name, serve_command=command)
+    return replace(written, serve_command=command)
 
 
 def _require_unchanged(stamps: Stamps, experiment: Experiment) -> None:

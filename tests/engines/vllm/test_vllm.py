@@ -13,8 +13,9 @@ import psutil
 import pytest
 from chat_models import at_endpoint, verify_at
 from checkpoints import edit_config, rename_keys
-from support import wait_for
+from support import screen_of, wait_for
 
+from adapterbench import load
 from adapterbench.engines.servers.process import started
 from adapterbench.engines.vllm import flags
 from adapterbench.engines.vllm import server as vllm_server
@@ -134,6 +135,14 @@ def test_ship_ends_with_a_command_whose_server_passes_verify(vllm, cli, form):
     forms = {each["name"]: each["exact_match"] for each in found["forms"]}
     assert forms == ({"adapter": 1} if form else {"merged": 1, "adapter": 1})
     assert (found["write_error"], found["engine"]) == (None, "vllm")
+    precision = found["forms"][0]["precision"]
+    screen = " ".join(screen_of(load(found["path"])).split())
+    assert "(vLLM, cpu" in screen and f"measured in vLLM, in {precision}." in screen
+    if form:
+        readme = Path("a folder/README.md").read_text()
+        assert f"vLLM ({precision})" in readme and "adapterbench verify CHECKPOINT" in readme
+        assert "| adapter in PEFT |" in readme
+        assert f"of files that load in {precision}" in screen
     with started(VLLM, shlex.split(found["serve_command"]), Path("/"), 300) as server:
         assert verify_at(cli, server.client, "adapter", "adapter", DATA)["verified"]
 

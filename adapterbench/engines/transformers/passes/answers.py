@@ -98,7 +98,8 @@ def score_on(bench: Bench, workload: Answering, questions: list[Question], repor
         if arm.name not in losses:
             continue
         chosen = questions[turn::turns]
-        progress.turn_to(arm.name)
+        if arm.name in outputs:
+            progress.turn_to(arm.name)
         try:
             summed, starts = _read(workload, arm, chosen, progress)
             if not math.isfinite(sum(summed.values())):
