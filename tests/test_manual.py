@@ -18,6 +18,7 @@ GUIDES = sorted(ROOT.glob("docs/guides/*.md"))
 # A command with one of these needs a server, a download or the reader's file, and is only parsed.
 NEEDS_MORE = (
     "--endpoint|engine=|--cluster|--old|--repo|whisper|smolvlm|safetensors|dataset=eval|HEAD~1"
+    "|llama-3b"
 )
 
 
@@ -95,7 +96,7 @@ def test_a_guide_can_be_followed(guide, small_clone, cli, suite):
     if guide.stem == "compare-stored-results":
         cli("experiments/ia3")
     for call in commands_in(guide):
-        if re.search(NEEDS_MORE, call) or re.match(r"experiments($| )", call):
+        if re.search(NEEDS_MORE, call):
             continue
         ran = cli(*shlex.split(call))
         # On a model this small, a planted cost may be lost in the noise.

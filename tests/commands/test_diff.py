@@ -243,3 +243,12 @@ def test_only_a_close_alarm_asks_to_be_settled(cli, rise, close):
     save("old", made_up())
     save("new", made_up(overhead=5 + rise, day=2))
     assert ("adapterbench compare OLD_FOLDER" in cli("diff", "old", "new").out) is close
+
+
+def test_a_long_diff_gives_all_figures_only_of_what_regressed(cli):
+    steady = [made_up(f"steady-{number}") for number in range(10)]
+    save("old", made_up("worse"), *steady)
+    save("new", made_up("worse", 19, 2), *(made_up(f"steady-{n}", 5, 2) for n in range(10)))
+    figures = cli("diff", "old", "new").out.partition("Memory, size and quality")[2]
+    assert "worse" in figures and "steady" not in figures.partition("-v adds")[0]
+    assert "steady-9" in cli("diff", "old", "new", "-v").out.partition("Memory, size")[2]

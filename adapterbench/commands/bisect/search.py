@@ -179,7 +179,7 @@ class Search:
         if key not in self._journal.entries:
             runs = _BUDGET_FACTOR * self.experiment.settings.num_inference_runs
             run = VersionRun(self.experiment.changed(num_inference_runs=runs), (old, new))
-            title = f"{new.about.name} [about {counted(self._steps_left(role), 'commit')} to go]"
+            title = f"{new.about.name} [about {counted(self._steps_left(role), 'step')} to go]"
             run.sample(order, _BUDGET_FACTOR, title, self._report, self._verbose)
             change = change_of(run)
             if role == "ends" and (run.failure or change.skipped):
@@ -191,11 +191,10 @@ class Search:
 
     def _steps_left(self, role: Role) -> int:
         """Estimates how many comparisons remain, including the one that is about to start."""
-        steps = math.ceil(math.log2(len(self.found.range) or 1))
-        if role != "confirmation":
-            steps += 1  # The confirmation is still to come.
+        halvings = math.ceil(math.log2(len(self.found.range) or 1))
+        steps = halvings + 1  # The confirmation comes last.
         if role == "ends":
-            steps += 1  # So is the comparison of the ends.
+            steps += 1
         return steps
 
     def _note(

@@ -57,9 +57,9 @@ def command(
 ) -> None:
     """Compare two sets of results.
 
-    Results are matched by experiment. Of local ones, only the newest run of a folder as it now is
-    counts. Times are compared only for the same work on the same hardware. From another machine,
-    the counts of operators, FLOPs and bytes are compared instead.
+    Results are matched by experiment. Only plain runs count, and of local ones only the newest of a
+    folder as it now is. Times are compared only for the same work on the same hardware. From
+    another machine, the counts of operators, FLOPs and bytes are compared instead.
 
     Exits 1 if an overhead rose past the threshold by more than chance allows over the whole suite,
     or if those counts rose. It also does so if something that ran now fails, if the answers got
@@ -97,9 +97,9 @@ def command(
     if as_json:
         sys.stdout.write(encode(found.model_dump(mode="json")))
     elif as_markdown:
-        sys.stdout.write(markdown(describe_diff(found)))
+        sys.stdout.write(markdown(describe_diff(found, detailed=verbose)))
     else:
-        print_blocks(console(), describe_diff(found))
+        print_blocks(console(), describe_diff(found, detailed=verbose))
     if found.skipped:
         raise typer.Exit(options.BAD_INPUT)
     raise typer.Exit(options.SUCCESS if found.passed else options.FAILED)

@@ -45,16 +45,24 @@ _FIGURES: dict[str, tuple[str, Callable[[float | None], str]]] = {
 }
 _TIMES = ("base_total_time", "total_time")
 _BASE_MOVED_FACTOR = 1.15
+# All figures of more experiments than this would bury the answer.
+_MOST_IN_FULL = 10
 # The statuses of an experiment that has two different, successful results.
 _IN_BOTH = ("compared", "not comparable", "too noisy")
 
 
-def describe_diff(diff: Diff) -> Iterator[Block]:
+def describe_diff(diff: Diff, detailed: bool) -> Iterator[Block]:
     def having(*statuses: str) -> list[ExperimentDiff]:
         return [change for change in diff.experiments if change.status in statuses]
 
+    both = sorted(having(*_IN_BOTH), key=lambda change: not change.regression)
+    is_brief = len(both) > _MOST_IN_FULL and not detailed
+    in_full = [change for change in both if change.regression or not is_brief]
     yield Heading(f"From {diff.old} to {diff.new}")
     yield Paragraph(_answer(diff), "bold" if diff.passed else "error")
+    if lines := _differences(both, "unlike"):
+        yield Heading("Not comparable, because of", 4)
+        yield Items(lines)
     reasons = [
         f"{change.name}, {name}: {reason}"
         for change in diff.experiments
@@ -67,15 +75,14 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
     if diff.could_not_tell and not diff.skipped:
         yield Heading("Could not tell", 4)
         yield Items(diff.could_not_tell)
-    if both := sorted(having(*_IN_BOTH), key=lambda change: not change.regression):
-        yield _by_arm(
-            both, ["Old", "New", "Change", "Interval", "Verdict", "Base ms", "Model ms"], _overheads
-        )
-        yield from _how_to_read(diff, both)
-    if counted_only := _by_counts_alone(diff):
+    if timed := [each for each in both if each in in_full or each.status != "not comparable"]:
+        headings = ["Old", "New", "Change", "Interval", "Verdict", "Base ms", "Model ms"]
+        yield _by_arm(timed, headings, _overheads)
+        yield from _how_to_read(diff, timed)
+    if counted_only := [change for change in _by_counts_alone(diff) if change in in_full]:
         yield Heading("Work added to a step, in percent of the base's", 4)
         yield Grid.of(_counts(counted_only), left=3)
-    if commands := [c.compare_command for c in both if c.compare_command]:
+    if commands := [c.compare_command for c in timed if c.compare_command]:
         yield Heading("To settle it, time both adapters in one lockstep", 4)
         yield Items(commands, may_wrap=False)
         if any("_FOLDER" in command for command in commands):
@@ -90,13 +97,14 @@ def describe_diff(diff: Diff) -> Iterator[Block]:
         if changes:
             yield Heading(title, 4)
             yield _by_arm(changes, ["Overhead (95% interval)"], _new_overhead)
-    if measured := [*both, *having("added", "mended")]:
+    if measured := [*in_full, *having("added", "mended")]:
         yield Heading("Memory, size and quality", 4)
         yield _by_arm(measured, (heading for heading, _ in _FIGURES.values()), _figures)
-    for title, key in (("Not comparable, because of", "unlike"), ("What else differs", "differs")):
-        if lines := _differences(both, key):
-            yield Heading(title, 4)
-            yield Items(lines)
+    if is_brief:
+        yield Paragraph("-v adds all figures of the experiments that show no regression.")
+    if lines := _differences(both, "differs"):
+        yield Heading("What else differs", 4)
+        yield Items(lines)
     if stale := having("stale"):
         yield Heading("Not measured as the folder now is. Run these, without --set", 4)
         yield Items([", ".join(change.name for change in stale)])
@@ -126,6 +134,8 @@ def _finding(diff: Diff) -> str:
         return "No all-clear: not everything could be judged."
     if not diff.comparisons and _by_counts_alone(diff):
         return "No regression was found in the counts of work. The times cannot be compared."
+    if {change.status for change in diff.experiments} == {"unchanged"}:
+        return "Both sides hold the same results of plain runs, so there is nothing to judge."
     if not diff.comparisons:
         return "There is nothing to judge, since no old result has a comparable new one."
     if any(change.status in NOT_JUDGED for change in diff.experiments):

@@ -61,8 +61,7 @@ def finding(group: Group) -> str:
     merged = [by_arm["merged"] for by_arm in group.shown.values() if "merged" in by_arm]
     if merged:
         free = sum(each.is_as_the_base for each in merged)
-        which = "all" if free == len(merged) else free
-        text += f" Of the {len(merged)} that can be merged, {which} then cost nothing."
+        text += f" Merging removes the cost for {free} of the {len(merged)} that can be merged."
     return text
 
 

@@ -61,7 +61,9 @@ def machine(conditions: Conditions) -> str:
         count = hardware["num_accelerators"] or 1
         prefix = f"{count} of " if count > 1 else ""
         return f"{prefix}{hardware['accelerator_type']}"
-    return f"{hardware['cpu_model']}, {counted(hardware['num_threads'] or 0, 'thread')}"
+    if not hardware["num_threads"]:
+        return str(hardware["cpu_model"])
+    return f"{hardware['cpu_model']}, {counted(hardware['num_threads'], 'thread')}"
 
 
 def subtitle(conditions: Conditions) -> str:

@@ -69,7 +69,10 @@ def plan(
     """
     require_threshold(threshold)
     if affected and training:
-        raise InputError("--affected finds only the files that inference runs. Drop one option.")
+        raise InputError(
+            "--affected does not work with --training, since it finds only the files that "
+            "inference runs. Drop --affected, and name the experiments, such as experiments/ia3."
+        )
     sources = [resolve("--old", old), resolve("--new", new)]
     with knowing_the_methods_of(sources):
         selection = select(

@@ -199,6 +199,9 @@ def _try_alone(bench: Bench, side: Side) -> None:
                 run_briefly(arm, smallest(bench.requests))
     except SideError as error:
         if isinstance(error.__cause__, InputError):
-            both = "It fails with both copies of PEFT."
+            both = (
+                "It fails with both copies of PEFT, so the change is not the cause. "
+                "Mend this experiment, or leave it out."
+            )
             raise InputError(f"{error.__cause__} {both}") from None
         raise error.__cause__ or error from None

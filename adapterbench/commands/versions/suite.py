@@ -128,7 +128,8 @@ class VersionSuite:
             elif isinstance(event, Unimportable):
                 errors.append(import_error(event, self.sources))
             if len(used) < len(self.runs):
-                report(Progress("tracing", about=self.runs[len(used)].experiment.name))
+                name = self.runs[len(used)].experiment.name
+                report(Progress("tracing", about=name, done=(len(used) + 1, len(self.runs))))
 
         if differences.files:
             experiments = [run.for_the_worker for run in self.runs]
