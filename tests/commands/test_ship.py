@@ -126,7 +126,7 @@ def test_only_the_forms_that_could_be_advised_are_scored_in_full(ship, labellers
     assert set(result.generation_info.matches.correct) == in_full
     assert len(result.generation_info.matches.rows) == 48
     screen = screen_of(result)
-    assert "scored on only 16 rows" in screen and "is for transformers" in screen
+    assert "rests on only 16 rows" in screen and "is for transformers" in screen
 
 
 def test_the_base_answers_every_row_if_the_first_look_shows_no_gain(ship, weak):

@@ -139,9 +139,9 @@ def _scores(found: Shipping, rows: Sequence[ModelRow], info: GenerationInfo) -> 
     if main_measure(at_first, BASE) and main_measure(info, BASE) in (None, "answer_loss"):
         briefly.insert(0, ModelRow(BASE, ArmResult(), scores=scores(at_first, BASE)))
     if briefly:
-        text = f"The models below were scored on only {counted(examples_in(at_first), 'row')}."
+        text = f"The table below rests on only {counted(examples_in(at_first), 'row')}."
         if glanced:
-            text += " None of them would be advised. To score one on all rows, name it in --form."
+            text += " None of its forms would be advised. To score one on all rows, name it in --form."
         if at_first.matches and any(at_first.matches.cut_off.get(row.name) for row in briefly):
             text += f" {CUT_OFF}"
         yield Paragraph(text)
