@@ -50,7 +50,7 @@ class RunningFigure:
         return True
 
     def _figure_of(self, arm: str) -> str | None:
-        generations = with_arms(self._generations, arm)
+        generations = with_arms(self._generations, arm, BASE)
         if not generations or is_too_disturbed(generations, arm, BASE):
             return None
         overhead = overall(generations, arm).as_change()

@@ -10,6 +10,7 @@ from adapterbench.experiment.loading import load_one
 from adapterbench.runner.groups import joined
 from adapterbench.schema.events import Forecast, Progress, Prompts, Timed
 from adapterbench.stats.overhead import overall
+from adapterbench.stats.samples import Generation
 from adapterbench.views.progress import ProgressView
 from adapterbench.views.text import change_text, console
 
@@ -65,3 +66,12 @@ def test_a_group_shows_the_figure_of_each_member(experiment, capsys):
         f"  lora--a: {figure}",
         f"  lora--b: {figure}",
     ]
+
+
+def test_a_timing_without_the_base_shows_no_overhead():
+    """`compare --training` is one."""
+    view = ProgressView(console(buffer := io.StringIO()), "x", plain=True, followed={"a": "a"})
+    steps = [[1.0, 1.1, 0.9]] * 4
+    view(Timed(Generation("short", 0, 1, {"forward": {"a": steps, "b": steps}})))
+    view(Progress("timing"))
+    assert buffer.getvalue() == "x: timing\n"
