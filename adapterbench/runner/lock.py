@@ -66,7 +66,7 @@ def device_lock(device: str, holder: str, report: Report) -> Iterator[None]:
 
 
 def _holder_in(label: Path) -> str | None:
-    """Returns who holds a lock, or None if its label is missing or belongs to another user."""
+    """Returns who holds a lock, or None if its label cannot be read."""
     try:
         return label.read_text(encoding="utf-8", errors="replace")
     except OSError:

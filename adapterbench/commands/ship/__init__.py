@@ -7,7 +7,8 @@ lists the forms, and then read `conduct.py`, which starts the workers.
   `in_llama_cpp.py` and `in_vllm.py` build and start the latter, each as a `Host` of `host.py`.
   `first_look.py` has every form answer a few rows, so that only some need answer all.
 - To write: `writing.py` fills the folder. `saving.py` saves a form, `recipe.py` writes the code
-  that loads it, and `reloading.py` runs that code from the README and checks what it gives.
+  that loads it, and `readme.py` puts that into a README. `reloading.py` runs the README's code,
+  and checks what it gives.
 
 From the workers' `events.py`, `analysis.py` works out the figures, `quality.py` judges them,
 `advice.py` chooses, and `view.py` shows it all.

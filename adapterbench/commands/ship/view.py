@@ -1,4 +1,4 @@
-"""What `ship` found, for the screen and for the README beside a written form."""
+"""What `ship` found, for the screen and the page."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -6,21 +6,17 @@ from itertools import islice
 
 from adapterbench.answers.scores import examples_in, main_measure, scores
 from adapterbench.commands.ship.analysis import SHARED_WITH_AN_ARM
-from adapterbench.commands.ship.events import ADAPTER_NAME, LLAMA_CPP, Recipe
+from adapterbench.commands.ship.events import LLAMA_CPP
 from adapterbench.commands.ship.quality import at_first_look
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.engine import engine_label
-from adapterbench.experiment.experiment import Experiment
 from adapterbench.files import MIB
 from adapterbench.schema.commands import ShippedForm, Shipping
-from adapterbench.schema.events import Measurements
 from adapterbench.schema.generation import ArmResult, GenerationInfo
 from adapterbench.schema.result import Result
 from adapterbench.settings.forms import meaning_of
 from adapterbench.stats.samples import BASE
-from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.views.document import Block, Figure, Grid, Heading, Items, Paragraph
-from adapterbench.views.markdown import markdown
 from adapterbench.views.models import (
     CUT_OFF,
     ModelRow,
@@ -29,10 +25,10 @@ from adapterbench.views.models import (
     score_table,
     wrong_answers,
 )
-from adapterbench.views.text import MISSING, binary, change_text, counted, milliseconds, number
+from adapterbench.views.text import MISSING, binary, counted, milliseconds, number
 
 KEEPS = {True: "kept", False: "LOST", None: "unsure"}
-_IN_PEFT = "adapter in PEFT"
+IN_PEFT = "adapter in PEFT"
 _TIME = "Generation ms"
 _FITS = {True: "yes", False: "no", None: MISSING}
 
@@ -95,7 +91,7 @@ def _of_the_server(
     yield table
 
 
-def _on_forgetting(info: GenerationInfo) -> Iterator[Block]:
+def on_forgetting(info: GenerationInfo) -> Iterator[Block]:
     if info.quality_of(ADAPTER).forgetting is not None:
         text = 'Forgetting comes from the training, so it does not count against "kept".'
         yield Paragraph(text, tight=True)
@@ -129,11 +125,11 @@ def _scores(found: Shipping, rows: Sequence[ModelRow], info: GenerationInfo) -> 
     glanced = [form.name for form in found.forms if not form.scored_in_full]
     references = [row_of(info, BASE)]
     if found.engine != "transformers":
-        references.append(replace(row_of(info, ADAPTER), name=_IN_PEFT))
+        references.append(replace(row_of(info, ADAPTER), name=IN_PEFT))
     in_full = [*references, *(row for row in rows if row.name not in glanced)]
-    reference = ADAPTER if found.engine == "transformers" else _IN_PEFT
+    reference = ADAPTER if found.engine == "transformers" else IN_PEFT
     yield from score_table(in_full, info, reference)
-    yield from _on_forgetting(info)
+    yield from on_forgetting(info)
     at_first = at_first_look(found)
     briefly = [row for row in rows if row.name in glanced]
     if main_measure(at_first, BASE) and main_measure(info, BASE) in (None, "answer_loss"):
@@ -141,7 +137,8 @@ def _scores(found: Shipping, rows: Sequence[ModelRow], info: GenerationInfo) -> 
     if briefly:
         text = f"The table below rests on only {counted(examples_in(at_first), 'row')}."
         if glanced:
-            text += " None of its forms would be advised. To score one on all rows, name it in --form."
+            text += " None of its forms would be advised."
+            text += " To score one on all rows, name it in --form."
         if at_first.matches and any(at_first.matches.cut_off.get(row.name) for row in briefly):
             text += f" {CUT_OFF}"
         yield Paragraph(text)
@@ -161,12 +158,12 @@ def _rows(result: Result) -> tuple[list[ModelRow], list[ModelRow]]:
     """Returns the rows of the forms that were measured in transformers, and in a server."""
     info = result.generation_info
     measured = [form for form in (result.shipping or Shipping()).forms if form.size_mb]
-    in_torch = [_row(form, info) for form in measured if form.against == BASE]
-    in_a_server = [_row(form, info) for form in measured if form.against != BASE]
+    in_torch = [row_of_form(form, info) for form in measured if form.against == BASE]
+    in_a_server = [row_of_form(form, info) for form in measured if form.against != BASE]
     return in_torch, in_a_server
 
 
-def _row(form: ShippedForm, info: GenerationInfo) -> ModelRow:
+def row_of_form(form: ShippedForm, info: GenerationInfo) -> ModelRow:
     further = {"Fits": _FITS[form.fits]}
     figures = info.arms.get(form.arm)
     if figures is None:
@@ -186,71 +183,3 @@ def _row(form: ShippedForm, info: GenerationInfo) -> ModelRow:
 def _quality_of(form: ShippedForm) -> str:
     is_open = not form.scored_in_full and form.keeps_quality is None
     return "not judged" if is_open else KEEPS[form.keeps_quality]
-
-
-def card(
-    experiment: Experiment,
-    measured: Measurements,
-    info: GenerationInfo,
-    form: ShippedForm,
-    recipe: Recipe,
-) -> str:
-    """Returns the README that is written beside a form: its figures, and how to load it."""
-    hardware = measured.hardware
-    machine = hardware.cpu_model if hardware.device == "cpu" else hardware.accelerator_type
-    assert form.size_mb, "only a form that was measured is written"
-    facts = [
-        f"The adapter's quality: {KEEPS[form.keeps_quality]}",
-        f"Precision of these files: {recipe.precision}",
-        f"Prompt format: {recipe.prompt_format}",
-        f"Size in memory, as it was measured: {binary(form.size_mb * MIB)}",
-    ]
-    if form.overhead_pct is not None:
-        extra = change_text(form.overhead)
-        facts.append(f"Time against {form.against}: {extra}")
-    if peak := form.peak_accelerator_memory_mb or form.peak_ram_memory_mb:
-        facts.append(f"Peak memory: {number(peak)} MiB")
-    if recipe.needs:
-        facts.append(f"It needs its base, {recipe.needs}, which is not in this folder")
-    rows = [row_of(info, BASE)]
-    reference = _IN_PEFT if form.engine else ADAPTER
-    if form.arm != ADAPTER:
-        rows.append(replace(row_of(info, ADAPTER), name=reference))
-    base = without_local_paths(measured.model.model_id, experiment.root)
-    precision = form.precision or ", ".join(measured.model.base_dtypes or ())
-    engine = f"{engine_label(form.engine) if form.engine else 'transformers'} ({precision})"
-    blocks: list[Block] = [
-        Heading(f"{experiment.name}, as {form.name}", 1),
-        Paragraph(f"Made from {base} by adapterbench, and measured in {engine} on {machine}."),
-        Items(facts),
-        Paragraph("Time, size and memory hold only for the precision that they were measured in."),
-        *score_table([*rows, _row(form, info)], info, reference),
-        *_on_forgetting(info),
-    ]
-    return "\n".join([markdown(blocks), *_how_to_use(form, recipe)])
-
-
-def _how_to_use(form: ShippedForm, recipe: Recipe) -> Iterator[str]:
-    """Yields the last paragraphs of the README. Its last code block is what checks the folder."""
-    verifying = (
-        "To check the running server, put the checkpoint that you trained in place of CHECKPOINT: "
-        "`adapterbench verify CHECKPOINT --endpoint http://127.0.0.1:8000 "
-        f"--adapter-name {ADAPTER_NAME}`.\n"
-    )
-    if form.engine:
-        yield "To serve it, run this in this folder. It is what was run to check the files.\n"
-        yield f"```sh\n{recipe.code}\n```\n"
-        if "--enforce-eager" in recipe.code:
-            yield "`--enforce-eager` saves minutes of compiling on a CPU. On a GPU, leave it out.\n"
-        if form.engine == "vllm":
-            yield verifying
-        return
-    if recipe.vllm_command:
-        yield f"To serve it with vLLM under the name `{ADAPTER_NAME}`, run this in this folder.\n"
-        yield f"```sh\n{recipe.vllm_command}\n```\n"
-        yield verifying
-    yield (
-        "To load it, run this in this folder. It is what was run to check the files. Any prompt in "
-        "it is only an example, so put in one of your own.\n"
-    )
-    yield f"```python\n{recipe.code}\n```\n"

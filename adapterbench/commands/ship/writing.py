@@ -22,7 +22,7 @@ from adapterbench.commands.ship.events import (
     Written,
     command_in,
 )
-from adapterbench.commands.ship.view import card
+from adapterbench.commands.ship.readme import readme_of
 from adapterbench.errors import InputError
 from adapterbench.experiment.arms import ADAPTER
 from adapterbench.experiment.experiment import Experiment
@@ -82,7 +82,8 @@ def write(
             writer = _Writer(experiment, report, verbose)
             recipe = writer.move(served, draft) if served else writer.save(form, info, draft)
             readme = draft / "README.md"
-            readme.write_text(card(experiment, measured, info, form, recipe), encoding="utf-8")
+            text = readme_of(experiment, measured, info, form, recipe)
+            readme.write_text(text, encoding="utf-8")
             # safetensors lets only the owner read its files, and a server may be another user.
             for weights in draft.rglob("*.safetensors"):
                 shutil.copymode(readme, weights)
