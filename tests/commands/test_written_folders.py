@@ -196,9 +196,11 @@ def test_a_checkpoint_that_changes_while_it_is_measured_is_not_written(ship, usu
 
 
 def test_a_readme_whose_code_does_not_stop_the_model_fails_the_check(ship, usual, monkeypatch):
-    card = writing.card
+    sound = writing.readme_of
     fault = "model.generation_config.eos_token_id = 0\n\ndef encode"
-    monkeypatch.setattr(writing, "card", lambda *given: card(*given).replace("def encode", fault))
+    monkeypatch.setattr(
+        writing, "readme_of", lambda *given: sound(*given).replace("def encode", fault)
+    )
     found = ship("--write=out", "--form=merged", adapter=usual)
     assert "writes on past" in found["write_error"]
 
