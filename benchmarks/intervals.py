@@ -46,11 +46,15 @@ STALLED = "-stalled"
 
 
 def coverage(
-    trials: int = 100, by_need: bool = False, conditions: Sequence[str] = ("calm", "bursts")
+    trials: int = 100,
+    by_need: bool = False,
+    conditions: Sequence[str] = ("calm", "bursts"),
+    model_id: str = "",
 ) -> None:
     """Counts how often a control's interval holds zero, on a small model.
 
-    With --by-need it is timed as in a suite, until the interval is within 2 points.
+    With --by-need it is timed as in a suite, until the interval is within 2 points. --model-id
+    names a real model in its place, which gets one short prompt so that a trial takes seconds.
 
     Each trial is a new process that loads the model and builds its arms. It is forked from one
     that has imported torch, which would otherwise take most of the time.
@@ -62,12 +66,14 @@ def coverage(
     pool = multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1)
     with scratch_suite() as suite, pool:
         # A child makes the model too, since threads that torch has started do not survive a fork.
-        model = pool.apply(save_small_model, [suite / "model"])
+        model: Any = model_id or pool.apply(save_small_model, [suite / "model"])
         # A suite that sets its own number of runs is not timed by need.
         length: dict[str, Any] = {"max_new_tokens": 8, "num_inference_runs": 3}
         if by_need:
             # A shorter generation would be rehearsed, which doubles the wait.
             length = {"max_new_tokens": 100}
+        if model_id:
+            length |= {"max_new_tokens": 8, "prompts": {"short": ["The capital of France is"]}}
         folder = write_experiment(suite / "control", model, arms=["control"], **length)
         for condition in conditions:
             with neighbour(condition, at_most_s=120 * trials):
