@@ -18,7 +18,6 @@ from adapterbench.views.text import console, printable
 
 _STAGES = {
     "waiting": "waiting for another run of adapterbench to finish",
-    "checking": "checking",
     "start": "starting",
     "import_peft": "importing both copies of PEFT",
     "operations": "timing inject, load and merge",

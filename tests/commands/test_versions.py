@@ -163,6 +163,7 @@ def test_a_suite_with_each_kind_of_change(experiment, checkout, cli):
     assert (found["prefix"]["outputs_equal"], found["prefix"]["regression"]) == (True, False)
     assert (found["prefix"]["peak_memory"]["change_pct"], found["prefix"]["generations"]) == (0, 2)
     assert "matches no module" in found["both"]["error"] and "eight" in found["typo"]["error"]
+    assert "It fails with both copies of PEFT" in found["both"]["error"]
     assert found["both"]["error"].endswith("Mend this experiment, or leave it out.")
     assert "torch_compile" in found["compiled"]["skipped"]
 

@@ -57,7 +57,10 @@ def describe_diff(diff: Diff, detailed: bool) -> Iterator[Block]:
 
     both = sorted(having(*_IN_BOTH), key=lambda change: not change.regression)
     is_brief = len(both) > _MOST_IN_FULL and not detailed
-    in_full = [change for change in both if change.regression or not is_brief]
+
+    def is_in_full(change: ExperimentDiff) -> bool:
+        return change.regression or not is_brief
+
     yield Heading(f"From {diff.old} to {diff.new}")
     yield Paragraph(_answer(diff), "bold" if diff.passed else "error")
     if lines := _differences(both, "unlike"):
@@ -75,11 +78,11 @@ def describe_diff(diff: Diff, detailed: bool) -> Iterator[Block]:
     if diff.could_not_tell and not diff.skipped:
         yield Heading("Could not tell", 4)
         yield Items(diff.could_not_tell)
-    if timed := [each for each in both if each in in_full or each.status != "not comparable"]:
+    if timed := [each for each in both if is_in_full(each) or each.status != "not comparable"]:
         headings = ["Old", "New", "Change", "Interval", "Verdict", "Base ms", "Model ms"]
         yield _by_arm(timed, headings, _overheads)
         yield from _how_to_read(diff, timed)
-    if counted_only := [change for change in _by_counts_alone(diff) if change in in_full]:
+    if counted_only := list(filter(is_in_full, _by_counts_alone(diff))):
         yield Heading("Work added to a step, in percent of the base's", 4)
         yield Grid.of(_counts(counted_only), left=3)
     if commands := [c.compare_command for c in timed if c.compare_command]:
@@ -97,7 +100,7 @@ def describe_diff(diff: Diff, detailed: bool) -> Iterator[Block]:
         if changes:
             yield Heading(title, 4)
             yield _by_arm(changes, ["Overhead (95% interval)"], _new_overhead)
-    if measured := [*in_full, *having("added", "mended")]:
+    if measured := [*filter(is_in_full, both), *having("added", "mended")]:
         yield Heading("Memory, size and quality", 4)
         yield _by_arm(measured, (heading for heading, _ in _FIGURES.values()), _figures)
     if is_brief:

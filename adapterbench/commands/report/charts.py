@@ -4,7 +4,6 @@ import math
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import count
 from typing import Any
 
 import altair as alt
@@ -82,13 +81,19 @@ def _scored_alike(group: Group) -> list[ModelRow]:
 
 
 def published_figures(rows: Sequence[Joined]) -> Iterator[Figure]:
-    if best := [row.theirs.name for row in rows if row.is_best]:
-        names = "; ".join(f"{number} is {name}" for number, name in enumerate(best, 1))
+    if numbers := _numbers_of_the_best(rows):
+        names = "; ".join(f"{number} is {name}" for name, number in numbers.items())
         caption = (
             "Higher is more accurate, and further left is faster. A bar is a 95% interval. "
             f"The best trade-offs are numbered: {names}."
         )
         yield "What does each method buy, and what does it cost?", caption, accuracy_chart(rows)
+
+
+def _numbers_of_the_best(rows: Sequence[Joined]) -> dict[str, str]:
+    """Returns, by name, the number that marks each best trade-off in the chart and its caption."""
+    best = (row.theirs.name for row in rows if row.is_best)
+    return {name: str(number) for number, name in enumerate(best, 1)}
 
 
 def sweep_figures(curve: Curve) -> Iterator[Figure]:
@@ -176,7 +181,7 @@ def accuracy_chart(joined: Sequence[Joined], width: int = 740) -> str:
     Those are numbered, since their names are long enough to cover the axis or each other.
     """
     rows = []
-    numbers = count(1)
+    numbers = _numbers_of_the_best(joined)
     for each in joined:
         if not each.change:
             continue
@@ -184,8 +189,7 @@ def accuracy_chart(joined: Sequence[Joined], width: int = 740) -> str:
         right = 100 * each.theirs.test_accuracy
         row = interval_row(name, f"{right:.1f}% right", each.change)
         series = "best trade-off" if each.is_best else "other"
-        label = str(next(numbers)) if each.is_best else ""
-        rows.append(row | {"right": right, "series": series, "label": label})
+        rows.append(row | {"right": right, "series": series, "label": numbers.get(name, "")})
     x_axis = ruler_for(rows).encoding(OVERHEAD_TITLE, labelOverlap=True)
     up = alt.Y("right:Q", title="Test accuracy, %", scale=alt.Scale(zero=False, padding=20))
     base = start().encode(y=up, color=colour("series", ["best trade-off", "other"]))

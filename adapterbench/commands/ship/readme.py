@@ -16,10 +16,7 @@ from adapterbench.stats.samples import BASE
 from adapterbench.storage.fingerprint import without_local_paths
 from adapterbench.views.document import Block, Heading, Items, Paragraph
 from adapterbench.views.markdown import markdown
-from adapterbench.views.models import (
-    row_of,
-    score_table,
-)
+from adapterbench.views.models import row_of, score_table
 from adapterbench.views.text import binary, change_text, number
 
 
